@@ -1,0 +1,1 @@
+"""Devices and memory. Private: import these names from `oprkit`."""

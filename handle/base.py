@@ -1,0 +1,127 @@
+"""Handle: one device, the operators made on it, and the choices made for them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+
+from .attribute import Attribute
+from .cache import LruCache
+from .device import DEFAULT_STREAM, Device, Stream, as_stream
+from .dtype import DType, uint8
+from .errors import ArgumentTypeError, DeviceMismatchError
+from .interop import as_tensor
+from .layout import MAX_ALIGNMENT, TensorLayout, round_up
+from .registry import registry
+from .tensor import Tensor
+
+if TYPE_CHECKING:
+    from ..opr.operator import Operator
+
+T = TypeVar("T")
+OperatorT = TypeVar("OperatorT", bound="Operator[Any]")
+
+Launch = Callable[[int], None]
+"""Queues work on the stream at the given address. On the CPU it does the work."""
+
+_KEPT_CHOICES = 4096
+
+
+class Handle(ABC):
+    """Serves one thread at a time. `workspace_limit_in_bytes`, `positive_attr` and `negative_attr` are the
+    defaults for every choice of algorithm."""
+
+    def __init__(self, device: Device, stream: object = None) -> None:
+        self.device = device
+        self.stream = stream
+        self.workspace_limit_in_bytes: int | None = None
+        self.positive_attr = Attribute.DEFAULT
+        self.negative_attr = Attribute.DEFAULT
+        self.choices = LruCache(_KEPT_CHOICES)
+        self._resources: dict[Hashable, object] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.device})"
+
+    @property
+    def stream(self) -> object:
+        """Where launches go unless a call says otherwise. None follows the arrays' library."""
+        return self._stream and (self._stream.owner or self._stream.pointer)
+
+    @stream.setter
+    def stream(self, stream: object) -> None:
+        self._stream = None if stream is None else as_stream(stream)
+
+    @overload
+    def create_operator(self, operator: type[OperatorT], param: object = None, /, **fields: Any) -> OperatorT: ...
+    @overload
+    def create_operator(self, operator: str, param: object = None, /, **fields: Any) -> "Operator[Any]": ...
+    def create_operator(self, operator: object, param: object = None, /, **fields: Any) -> "Operator[Any]":
+        """An operator by name or class. Keywords set fields of its Param."""
+        return registry.operator(operator)(self, param, **fields)
+
+    def tensor(self, array: object, dtype: DType | None = None) -> Tensor:
+        """Wrap an array on this device, or copy one from elsewhere. `dtype` relabels and never converts."""
+        source = as_tensor(array, dtype, self.launch_stream(None, ()))
+        if source.device == self.device:
+            return source
+        from .cuda.memory import copy_span
+
+        target = self.empty(source.layout)
+        copy_span(target, source)
+        return target
+
+    def empty(self, layout: TensorLayout) -> Tensor:
+        """An uninitialised tensor."""
+        return self.allocate(layout, None, ())
+
+    def alloc_workspace(self, size_in_bytes: int) -> Tensor:
+        return self.empty(TensorLayout((size_in_bytes,), uint8))
+
+    def allocate(self, layout: TensorLayout, stream: object, arrays: Iterable[object]) -> Tensor:
+        """Memory that is safe to drop right after a launch on `arrays` that was given `stream`."""
+        if not isinstance(layout, TensorLayout):
+            raise ArgumentTypeError(f"layout is {layout!r}; it must be a TensorLayout")
+        # Negative strides put the first element above the start; it still gets the full alignment.
+        before = round_up(-layout.span.low, MAX_ALIGNMENT)
+        return self._allocate_bytes(before + layout.span.high, stream, arrays).view(layout, before)
+
+    def view(self, name: str, array: object, stream: Stream | None = None) -> Tensor:
+        """The argument `name` as a Tensor, which must be on this device."""
+        try:
+            tensor = as_tensor(array, None, stream)
+        except (ArgumentTypeError, DeviceMismatchError) as error:
+            raise type(error)(f"{name}: {error}") from None
+        self.require_local(name, tensor)
+        return tensor
+
+    def require_local(self, name: str, tensor: Tensor) -> None:
+        if tensor.device != self.device:
+            raise DeviceMismatchError(
+                f"{name} is on {tensor.device}, but the handle is on {self.device}; copy it with handle.tensor()"
+            )
+
+    def resource(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something made once and kept as long as the handle, such as a vendor library's context."""
+        if key not in self._resources:
+            with self.activate():
+                self._resources[key] = make()
+        return cast(T, self._resources[key])
+
+    def launch_stream(self, stream: object, arrays: Iterable[object]) -> Stream:
+        """The stream given, else the handle's, else the current one of the library that owns `arrays`."""
+        return as_stream(stream) if stream is not None else self._stream or self._current_stream(arrays)
+
+    def activate(self) -> AbstractContextManager[object]:
+        """Make this device current, and restore the caller's afterwards."""
+        return nullcontext()
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the device, and raise if a kernel met a bad length or page number since the last call."""
+
+    def _current_stream(self, arrays: Iterable[object]) -> Stream:
+        return DEFAULT_STREAM
+
+    @abstractmethod
+    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor: ...

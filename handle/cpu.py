@@ -1,0 +1,24 @@
+"""The CPU handle."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from .base import Handle
+from .device import CPU
+from .interop import as_tensor
+from .layout import MAX_ALIGNMENT
+from .tensor import Tensor
+
+
+class CpuHandle(Handle):
+    def __init__(self) -> None:
+        super().__init__(CPU)
+
+    def synchronize(self) -> None:
+        """Nothing is ever pending on the CPU."""
+
+    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor:
+        memory = np.empty(size + MAX_ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % MAX_ALIGNMENT
+        return as_tensor(memory[start : start + size])

@@ -1,0 +1,49 @@
+"""create_handle: the right handle for this machine."""
+
+import ctypes
+import warnings
+
+from .base import Handle
+from .cpu import CpuHandle
+from .cuda.handle import CudaHandle
+from .device import CPU, Device, parse_device
+from .errors import ArgumentError, DeviceError
+
+
+def _driver_version() -> int | None:
+    """The newest CUDA that the NVIDIA driver runs, as 13000 for 13.0; None without a driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def _open_gpu(device: Device, stream: object) -> CudaHandle:
+    version = _driver_version()
+    if version is None:
+        raise DeviceError(f"{device} needs an NVIDIA driver, and this machine has none")
+    try:
+        return CudaHandle(device, stream)
+    except ImportError as error:
+        extra = "cuda13" if version >= 13000 else "cuda12"
+        raise DeviceError(f"{device} needs oprkit's {extra} extra: pip install 'oprkit[{extra}]' ({error})") from error
+
+
+def create_handle(device: object = None, *, stream: object = None) -> Handle:
+    """A handle on "cpu", "cuda" or "cuda:N". By default the first GPU if there is one, else the CPU."""
+    if device is None and stream is None:
+        try:
+            return _open_gpu(Device("cuda"), None)
+        except DeviceError as error:
+            if _driver_version() is not None:
+                warnings.warn(f"oprkit is running on the CPU: {error}", RuntimeWarning, stacklevel=2)
+            return CpuHandle()
+    wanted = parse_device("cuda" if device is None else device)
+    if wanted != CPU:
+        return _open_gpu(wanted, stream)
+    if stream is not None:
+        raise ArgumentError(f"stream is {stream!r}; a CPU handle has no streams")
+    return CpuHandle()

@@ -1,0 +1,50 @@
+"""The CUDA driver: checked calls, and contexts."""
+
+from functools import cache
+from typing import Any
+
+from ..errors import DeviceError
+
+
+@cache
+def api() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, if it succeeded."""
+    if result[0]:
+        raise DeviceError(f"the CUDA driver reported {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+class Context:
+    """A device's primary context, the one CuPy and torch use. `with` makes it current, then restores the caller's."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._driver = api()
+        checked(self._driver.cuInit(0))
+        count = checked(self._driver.cuDeviceGetCount())
+        if ordinal >= count:
+            raise DeviceError(f"there is no cuda:{ordinal}; the number of GPUs here is {count}")
+        self.device = checked(self._driver.cuDeviceGet(ordinal))
+        self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self.device))
+
+    def __enter__(self) -> None:
+        checked(self._driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        self._driver.cuCtxPopCurrent()
+
+    def attribute(self, name: str) -> int:
+        key = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(self._driver.cuDeviceGetAttribute(key, self.device)))
+
+    def synchronize(self) -> None:
+        with self:
+            checked(self._driver.cuCtxSynchronize())
+
+
+context_of = cache(Context)

@@ -1,0 +1,96 @@
+"""The CUDA handle."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..base import Handle
+from ..device import Device, Stream
+from ..errors import ArgumentError, DeviceError
+from ..interop import as_tensor, is_torch_tensor
+from ..tensor import Tensor
+from . import memory, nvrtc
+from .driver import api, checked, context_of
+from .kernel import Kernel, load_kernel
+from .nvrtc import Constant
+from .stream_state import FAULT_RULES, StreamState, StreamStates
+
+OLDEST_SM = 80
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What algorithms may know about the device."""
+
+    name: str
+    sm: int
+    """The compute capability, as 90 for 9.0."""
+    sm_count: int
+    shared_bytes: int
+    """The most shared memory that one block can have."""
+    l2_bytes: int
+
+    @property
+    def arch(self) -> str:
+        return "sm_90a" if self.sm == 90 else f"sm_{self.sm}"
+
+
+def _describe(ordinal: int) -> Gpu:
+    context = context_of(ordinal)
+    return Gpu(
+        name=checked(api().cuDeviceGetName(128, context.device)).split(b"\0")[0].decode(),
+        sm=10 * context.attribute("COMPUTE_CAPABILITY_MAJOR") + context.attribute("COMPUTE_CAPABILITY_MINOR"),
+        sm_count=context.attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=context.attribute("L2_CACHE_SIZE"),
+    )
+
+
+def _any_torch(arrays: Iterable[object]) -> bool:
+    return any(is_torch_tensor(array.owner if isinstance(array, Tensor) else array) for array in arrays)
+
+
+class CudaHandle(Handle):
+    def __init__(self, device: Device, stream: object = None) -> None:
+        super().__init__(device, stream)
+        self._context = context_of(device.ordinal)
+        self.gpu = _describe(device.ordinal)
+        if self.gpu.sm < OLDEST_SM:
+            raise DeviceError(f"{device} is a {self.gpu.name} (sm_{self.gpu.sm}); oprkit needs sm_{OLDEST_SM} or newer")
+        nvrtc.version()  # a missing compiler is reported now, not at the first kernel
+        self._states = StreamStates(device)
+
+    def activate(self) -> AbstractContextManager[object]:
+        return self._context
+
+    def load_kernel(self, path: Path, entry: str, **constants: Constant) -> Kernel:
+        """Compile the `extern "C"` kernel `entry` of a `.cuh` file, or fetch it from the cache.
+
+        Each constant becomes a macro: a number, a bool, or a dtype, which names the element type.
+        """
+        return load_kernel(Path(path), entry, self.gpu.arch, nvrtc.macros(constants), self.device.ordinal)
+
+    def stream_state(self, stream: int) -> StreamState:
+        return self._states.get(stream)
+
+    def synchronize(self) -> None:
+        self._context.synchronize()
+        if faults := self._states.take_faults():
+            rules = "; ".join(FAULT_RULES[fault] for fault in faults)
+            raise ArgumentError(f"a kernel met a bad value, so its results are invalid: {rules}")
+
+    def _current_stream(self, arrays: Iterable[object]) -> Stream:
+        if _any_torch(arrays):
+            # The public call builds a Stream object, which costs as much as a launch.
+            return Stream(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.device.ordinal))
+        current = sys.modules["cupy"].cuda.get_current_stream(self.device.ordinal)
+        return Stream(current.ptr, current)
+
+    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor:
+        target = self.launch_stream(stream, arrays)
+        if stream is None and self.stream is None and _any_torch(arrays):
+            torch = sys.modules["torch"]
+            return replace(as_tensor(torch.empty(size, dtype=torch.uint8, device=str(self.device))), home_stream=target)
+        return memory.allocate(size, self.device, target)

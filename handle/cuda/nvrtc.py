@@ -1,0 +1,158 @@
+"""Source files to cubins, through NVRTC and a disk cache. None of this needs a GPU."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+import time
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+
+from ..dtype import DType
+from ..errors import ArgumentTypeError, CompileError
+
+logger = logging.getLogger("oprkit.compile")
+
+Constant = bool | int | DType
+Macros = tuple[tuple[str, str], ...]
+
+_INCLUDE = re.compile(r'^#include (?:"(.+)"|<oprkit/(.+)>).*$', re.MULTILINE)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_include_folders: list[Path] = []
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str
+    """The compiler's report, with registers and spills."""
+
+
+def add_include_folder(folder: Path) -> None:
+    """Let any kernel reach the headers in `folder` as `#include <oprkit/name.cuh>`."""
+    _include_folders.append(folder)
+
+
+def macros(constants: Mapping[str, Constant]) -> Macros:
+    """Spell constants for the preprocessor. Only numbers and dtypes are taken, so no caller's text becomes code."""
+    spelled = []
+    for name, value in sorted(constants.items()):
+        if not (name.isidentifier() and isinstance(value, int | DType)):
+            raise ArgumentTypeError(f"kernel constant {name!r} is {value!r}; it must be an int, a bool or a dtype")
+        spelled.append((name, f"ok::{value.name}_t" if isinstance(value, DType) else str(int(value))))
+    return tuple(spelled)
+
+
+def read_source(path: Path) -> str:
+    """The file with its headers pasted in, each once, so that one text is all that the compiler reads."""
+    seen = set()
+
+    def paste(file: Path) -> str:
+        file = file.resolve()
+        if file in seen:
+            return ""
+        seen.add(file)
+        try:
+            text = file.read_text(encoding="utf-8-sig").replace("#pragma once", "")
+        except (OSError, UnicodeError) as error:
+            raise CompileError(f"cannot read kernel source {file}: {error}") from error
+        label = json.dumps(file.name)
+
+        def header(match: re.Match[str]) -> str:
+            folders, name = ([file.parent], match[1]) if match[1] else (_include_folders, match[2])
+            found = next((folder / name for folder in folders if (folder / name).exists()), None)
+            if found is None:
+                raise CompileError(f"{file} includes {name}, which does not exist")
+            next_line = text.count("\n", 0, match.start()) + 2
+            return f"{paste(found)}\n#line {next_line} {label}"
+
+        return f"#line 1 {label}\n{_INCLUDE.sub(header, text)}"
+
+    return paste(path)
+
+
+def _api() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+@cache
+def version() -> str:
+    """Identifies the compiler, patch release included."""
+    from cuda import pathfinder
+
+    try:
+        library = pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    except pathfinder.DynamicLibNotFoundError as error:
+        raise ImportError("NVRTC was not found") from error
+    _, major, minor = _api().nvrtcVersion()
+    # NVRTC does not report its patch release; its file's size tells those apart.
+    return f"{major}.{minor} ({Path(library.abs_path).stat().st_size} bytes)"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("OPRKIT_CACHE_DIR") or platformdirs.user_cache_dir("oprkit")).expanduser()
+
+
+def compile_source(source: str, name: str, arch: str, defined: Macros) -> Binary:
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space", "-Xptxas=-v"]
+    options += [f"-D{macro}={value}" for macro, value in defined]
+    key = hashlib.sha256(json.dumps([version(), options, source]).encode()).hexdigest()
+    entry = cache_folder() / "kernels" / key
+    binary = _read_entry(entry)
+    if binary is None:
+        start = time.perf_counter()
+        binary = _run_nvrtc(source, name, options)
+        logger.info("compiled %s for %s in %.1f s: %s", name, arch, time.perf_counter() - start, dict(defined))
+        _write_entry(entry, binary)
+    return binary
+
+
+def _run_nvrtc(source: str, name: str, options: list[str]) -> Binary:
+    nvrtc = _api()
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        raw_log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, raw_log)
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CompileError(f"{name} did not compile with NVRTC {version()} and {' '.join(options)}:\n{log}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return Binary(cubin, log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+# An entry is the SHA-256 of the rest, the log, a zero byte and the cubin. A damaged one is a miss.
+def _read_entry(entry: Path) -> Binary | None:
+    try:
+        data = entry.read_bytes()
+    except OSError:
+        return None
+    digest, body = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    if hashlib.sha256(body).digest() != digest:
+        return None
+    log, _, cubin = body.partition(b"\0")
+    return Binary(cubin, log.decode())
+
+
+def _write_entry(entry: Path, binary: Binary) -> None:
+    body = binary.log.encode() + b"\0" + binary.cubin
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+            draft = Path(folder, entry.name)
+            draft.write_bytes(hashlib.sha256(body).digest() + body)
+            draft.replace(entry)
+    except OSError as error:
+        message = f"kernels are not being cached in {entry.parent} ({error.strerror}); set OPRKIT_CACHE_DIR"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,102 @@
+"""A kernel's parameter struct, read from its source, so that the host's packing cannot drift from it."""
+
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ArgumentError, ArgumentTypeError, CompileError
+from ..layout import round_up
+from ..tensor import Tensor
+
+_CODES = {
+    "bool": "?",
+    "int": "i",
+    "unsigned": "I",
+    "long long": "q",
+    "unsigned long long": "Q",
+    "float": "f",
+    "double": "d",
+}
+_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+_FIELD = re.compile(r"(?:const )?(?:ok::)?(?P<type>[\w ]+?)(?P<pointer>\*)? (?P<name>\w+)(?:\[(?P<count>\d+)\])?")
+
+
+@dataclass(frozen=True)
+class _Scalar:
+    """A number, a pointer, an array of numbers or a tensor map."""
+
+    packer: struct.Struct
+    alignment: int
+    count: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.packer.size
+
+    def pack(self, buffer: bytearray, offset: int, value: Any) -> None:
+        if self.count is not None:
+            self.packer.pack_into(buffer, offset, *value, *[0] * (self.count - len(value)))
+        else:
+            self.packer.pack_into(buffer, offset, value.ptr if isinstance(value, Tensor) else value)
+
+
+@dataclass(frozen=True)
+class StructLayout:
+    name: str
+    fields: Mapping[str, "tuple[int, _Scalar | StructLayout]"]
+    size: int
+    alignment: int
+
+    def pack(self, buffer: bytearray, offset: int, values: Any) -> None:
+        """Write a value for every field, converted to its declared type. None leaves a field zero."""
+        if isinstance(values, Tensor):
+            # Length-1 axes get stride 0, so that they broadcast.
+            strides = [step if n > 1 else 0 for n, step in zip(values.shape, values.strides, strict=True)]
+            values = {"data": values.ptr, "stride": strides}
+        if values.keys() != self.fields.keys():
+            raise ArgumentTypeError(f"{self.name} has the fields {sorted(self.fields)}, but got {sorted(values)}")
+        for name, value in values.items():
+            if value is not None:
+                at, field = self.fields[name]
+                try:
+                    field.pack(buffer, offset + at, value)
+                except (struct.error, OverflowError) as error:
+                    raise ArgumentError(f"{self.name}.{name} cannot hold {value!r}: {error}") from None
+
+
+def read_params(source: str, entry: str) -> StructLayout:
+    """The layout of the one struct that the kernel `entry` takes."""
+    source = re.sub(r"//.*|(?s:/\*.*?\*/)", "", source)
+    signature = re.search(rf"\b{re.escape(entry)}\(\s*(?:const\s+)?(?:__grid_constant__\s+)?(\w+)\s+\w+\s*\)", source)
+    if signature is None:
+        raise CompileError(f"the source has no kernel {entry}(Params p); a kernel takes one struct by value")
+    return _read_struct(source, signature[1])
+
+
+def _read_struct(source: str, name: str) -> StructLayout:
+    body = re.search(rf"\bstruct {name} \{{([^{{}}]*)\}};", source)
+    if body is None:
+        raise CompileError(f"kernel parameter type {name} is not a plain struct or one of: {', '.join(_CODES)}")
+    fields, size, alignment = {}, 0, 1
+    for declaration in body[1].split(";")[:-1]:
+        match = _FIELD.fullmatch(" ".join(declaration.split()))
+        if match is None:
+            raise CompileError(f"cannot read {declaration.strip()!r} in {name}; write `type name;` or `type* name;`")
+        field = _read_field(source, match)
+        offset = round_up(size, field.alignment)
+        fields[match["name"]] = (offset, field)
+        size, alignment = offset + field.size, max(alignment, field.alignment)
+    return StructLayout(name, fields, round_up(size, alignment), alignment)
+
+
+def _read_field(source: str, match: re.Match[str]) -> "_Scalar | StructLayout":
+    count = int(match["count"]) if match["count"] else None
+    if code := "Q" if match["pointer"] else _CODES.get(match["type"]):
+        return _Scalar(struct.Struct(f"<{count or 1}{code}"), struct.calcsize(code), count)
+    if count is not None:
+        raise CompileError(f"{match[0]!r}: only numbers and pointers can be array fields of a kernel's parameter")
+    if match["type"] == "TensorMap":
+        return _Scalar(struct.Struct(f"{_TENSOR_MAP_BYTES}s"), _TENSOR_MAP_ALIGNMENT)
+    return _read_struct(source, match["type"])

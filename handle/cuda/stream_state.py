@@ -1,0 +1,77 @@
+"""The few device words that a handle keeps for each stream."""
+
+from enum import IntFlag
+from typing import NamedTuple
+
+from ..device import DEFAULT_STREAM, Device
+from ..dtype import int32
+from ..layout import TensorLayout
+from ..tensor import Tensor
+from . import memory
+from .driver import api, checked, context_of
+
+_SLOT_WORDS = 32
+# Slots are made in bulk because a stream is often first seen during graph capture, when nothing may be allocated.
+_SLOTS_A_BLOCK = 1024
+
+
+class Fault(IntFlag):
+    """Bad values that kernels report. `algos/include/fault.cuh` has the same bits."""
+
+    QUERY_LENGTH = 1
+    KEY_LENGTH = 2
+    PAGE_NUMBER = 4
+
+
+FAULT_RULES = {
+    Fault.QUERY_LENGTH: "seqlens_q or cu_seqlens_q holds a length that is negative, past the tensor or max_seqlen_q",
+    Fault.KEY_LENGTH: "seqlens_k or cu_seqlens_k holds a length that is negative, past the tensor or max_seqlen_k",
+    Fault.PAGE_NUMBER: "page_table holds a page number outside the pool",
+}
+
+
+class StreamState(NamedTuple):
+    """Device addresses of int32 words."""
+
+    faults: int
+    """Kernels OR `Fault` bits into it."""
+    counter: int
+    """Zero at every launch: a kernel that counts in it leaves it zero."""
+
+
+class StreamStates:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._blocks: list[Tensor] = []
+        self._states: dict[int, StreamState] = {}
+        self._add_block()
+
+    def get(self, stream: int) -> StreamState:
+        if stream not in self._states:
+            block, slot = divmod(len(self._states), _SLOTS_A_BLOCK)
+            if block == len(self._blocks):
+                self._add_block()
+            words = self._blocks[block][slot]
+            self._states[stream] = StreamState(faults=words[0].ptr, counter=words[1].ptr)
+        return self._states[stream]
+
+    def take_faults(self) -> Fault:
+        """Wait for the device, then read and clear what kernels reported."""
+        faults = Fault(0)
+        for block in self._blocks:
+            for slot, word in enumerate(block[: len(self._states), 0].numpy().tolist()):
+                if word:
+                    faults |= word
+                    self._zero(block[slot, 0])
+        return faults
+
+    def _add_block(self) -> None:
+        layout = TensorLayout((_SLOTS_A_BLOCK, _SLOT_WORDS), int32)
+        self._blocks.append(memory.allocate(layout.nbytes, self._device, DEFAULT_STREAM).view(layout))
+        self._zero(self._blocks[-1])
+
+    def _zero(self, words: Tensor) -> None:
+        context = context_of(self._device.ordinal)
+        with context:
+            checked(api().cuMemsetD32(words.ptr, 0, words.layout.size))
+        context.synchronize()

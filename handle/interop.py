@@ -1,0 +1,71 @@
+"""Other libraries' arrays as Tensors, without a copy. Nothing here imports those libraries."""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from . import dlpack
+from .device import CPU, Device, Stream
+from .dtype import DType, dtype_of_storage
+from .errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
+from .layout import Shape, TensorLayout, alignment_of
+from .tensor import Tensor
+
+
+def is_torch_tensor(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def _is_cupy_array(array: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(array, cupy.ndarray)
+
+
+@lru_cache(maxsize=4096)
+def _layout(shape: Shape, strides: Shape | None, storage: object, label: DType | None, alignment: int) -> TensorLayout:
+    dtype = dtype_of_storage(str(storage).removeprefix("torch."), label)
+    if strides is not None and isinstance(storage, np.dtype):
+        if any(step % storage.itemsize for n, step in zip(shape, strides, strict=True) if n > 1):
+            raise ArgumentError(f"strides are {strides} bytes; they must be multiples of the size of {dtype}")
+        strides = tuple(step // storage.itemsize for step in strides)
+    return TensorLayout(shape, dtype, strides, alignment)
+
+
+def _torch_device(array: Any) -> Device:
+    if array.is_cuda:
+        return Device("cuda", array.get_device())
+    if not array.is_cpu:
+        raise DeviceMismatchError(f"the array is on {array.device}; only CPU and CUDA memory is taken")
+    return CPU
+
+
+def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = None) -> Tensor:
+    """View a NumPy, CuPy, torch or DLPack array. A DLPack producer orders its pending work before `stream`."""
+    if isinstance(array, Tensor):
+        if label is None:
+            return array
+        return array.view(TensorLayout(array.shape, dtype_of_storage(array.dtype.storage.name, label), array.strides))
+    owner, readonly = array, False
+    strides: Shape | None
+    if is_torch_tensor(array):
+        if array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
+            raise ArgumentTypeError("a sparse, nested or lazily negated torch tensor has no plain strided memory")
+        device = _torch_device(array)
+        ptr, shape, strides, storage = array.data_ptr(), array.shape, array.stride(), array.dtype
+    elif isinstance(array, np.ndarray):
+        device, readonly = CPU, not array.flags.writeable
+        ptr, shape, strides, storage = array.ctypes.data, array.shape, array.strides, array.dtype
+    elif _is_cupy_array(array):
+        device = Device("cuda", array.data.device_id)
+        ptr, shape, strides, storage = array.data.ptr, array.shape, array.strides, array.dtype
+    elif hasattr(array, "__dlpack__"):
+        device = dlpack.device_of(array)
+        # DLPack calls the default stream 1.
+        owner = array.__dlpack__(stream=stream.pointer or 1) if stream and device != CPU else array.__dlpack__()
+        ptr, shape, strides, storage = dlpack.read(owner)
+    else:
+        raise ArgumentTypeError(f"a {type(array).__name__} is not a Tensor or a NumPy, CuPy, torch or DLPack array")
+    return Tensor(ptr, _layout(shape, strides, storage, label, alignment_of(ptr)), device, owner, readonly)

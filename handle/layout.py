@@ -1,0 +1,175 @@
+"""TensorLayout: all that a plan may know about a tensor."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .dtype import DType
+from .errors import ArgumentError, ArgumentTypeError
+
+MAX_ALIGNMENT = 256
+MAX_NDIM = 7
+
+Shape = tuple[int, ...]
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def alignment_of(*byte_offsets: int) -> int:
+    """The largest power of two, up to MAX_ALIGNMENT, that divides every offset."""
+    return math.gcd(MAX_ALIGNMENT, *byte_offsets)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _integers(what: str, values: Iterable[int]) -> Shape:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise ArgumentTypeError(f"{what} is {values!r}; it must be a sequence of integers") from None
+
+
+class Span(NamedTuple):
+    """The bytes [low, high) that a tensor reaches, counted from its pointer."""
+
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class TensorLayout:
+    """Shape, dtype, strides in elements (row-major by default), and the pointer's alignment in bytes.
+
+    Strides that address nothing, those of length-1 axes and of empty tensors, are set to their row-major
+    values, so that equal memory gives equal layouts.
+    """
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    alignment: int
+    span: Span = field(compare=False)
+    _hash: int = field(compare=False)
+
+    def __init__(
+        self, shape: Iterable[int], dtype: DType, strides: Iterable[int] | None = None, alignment: int = MAX_ALIGNMENT
+    ) -> None:
+        shape = _integers("shape", shape)
+        if not isinstance(dtype, DType):
+            raise ArgumentTypeError(f"dtype is {dtype!r}; it must be an oprkit dtype, such as oprkit.float32")
+        if len(shape) > MAX_NDIM or min(shape, default=0) < 0:
+            raise ArgumentError(f"shape is {shape}; it must have at most {MAX_NDIM} lengths, none negative")
+        dense = dense_strides(shape)
+        given = dense if strides is None else _integers("strides", strides)
+        if len(given) != len(shape):
+            raise ArgumentError(f"strides are {given}; shape {shape} needs {len(shape)} of them")
+        if not isinstance(alignment, int) or alignment < dtype.itemsize or alignment & (alignment - 1):
+            raise ArgumentError(
+                f"alignment is {alignment!r} bytes; for {dtype} it must be a power of two, at least {dtype.itemsize}"
+            )
+        if 0 in shape:
+            strides, span, alignment = dense, Span(0, 0), MAX_ALIGNMENT
+        else:
+            strides = tuple(step if n > 1 else usual for n, step, usual in zip(shape, given, dense, strict=True))
+            reaches = [(n - 1) * step * dtype.itemsize for n, step in zip(shape, strides, strict=True)]
+            span = Span(sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + dtype.itemsize)
+        key = (shape, dtype, strides, min(alignment, MAX_ALIGNMENT))
+        for name, value in zip(self.__slots__, (*key, span, hash(key)), strict=True):
+            object.__setattr__(self, name, value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # The stored hash holds for this process only.
+        return TensorLayout, (self.shape, self.dtype, self.strides, self.alignment)
+
+    def __repr__(self) -> str:
+        text = f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        if not self.is_contiguous():
+            text += f" strides({','.join(map(str, self.strides))})"
+        return text if self.alignment == MAX_ALIGNMENT else f"{text} alignment({self.alignment})"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes from the lowest element to the highest, gaps included."""
+        return self.span.high - self.span.low
+
+    def is_contiguous(self) -> bool:
+        return self.strides == dense_strides(self.shape)
+
+    def has_aligned_rows(self, alignment: int) -> bool:
+        """Whether the last axis is dense and each of its rows starts at a multiple of `alignment` bytes."""
+        steps = (step * self.dtype.itemsize for n, step in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
+        return self.size == 0 or (self.strides[-1] == 1 and alignment_of(self.alignment, *steps) >= alignment)
+
+    def may_overlap_itself(self) -> bool:
+        """False when each axis steps past all that the finer axes reach, as in any slice or permutation."""
+        reach = 0
+        for step, n in sorted((abs(step), n) for n, step in zip(self.shape, self.strides, strict=True) if n > 1):
+            if step <= reach:
+                return self.size > 0
+            reach += step * (n - 1)
+        return False
+
+    def permute(self, *axes: int) -> "TensorLayout":
+        if sorted(axes) != list(range(self.ndim)):
+            raise ArgumentError(f"axes are {axes}; they must be a permutation of the {self.ndim} axes of {self}")
+        shape, strides = ([values[axis] for axis in axes] for values in (self.shape, self.strides))
+        return TensorLayout(shape, self.dtype, strides, self.alignment)
+
+    def broadcasts_to(self, shape: Shape) -> bool:
+        pairs = zip(self.shape[::-1], shape[::-1], strict=False)
+        return self.ndim <= len(shape) and all(have in (1, want) for have, want in pairs)
+
+    def broadcast_to(self, shape: Shape) -> "TensorLayout":
+        if not self.broadcasts_to(shape):
+            raise ArgumentError(f"{self} does not broadcast to {list(shape)}")
+        kept = [step if n > 1 else 0 for n, step in zip(self.shape, self.strides, strict=True)]
+        return TensorLayout(shape, self.dtype, [0] * (len(shape) - self.ndim) + kept, self.alignment)
+
+    def try_reshape(self, *shape: int) -> "TensorLayout | None":
+        """The same elements in row-major order under another shape, or None if no strides describe that."""
+        if math.prod(shape) != self.size:
+            return None
+        if self.size == 0:
+            return TensorLayout(shape, self.dtype)
+        axes = [(n, step) for n, step in zip(self.shape, self.strides, strict=True) if n > 1]
+        strides, left, step = [], 1, 1
+        for wanted in reversed(shape):
+            # `left` elements, `step` apart, remain of the old axes taken so far.
+            while left % wanted:
+                outer, outer_step = axes.pop()
+                if left == 1:
+                    step = outer_step
+                elif outer_step != left * step:
+                    return None
+                left *= outer
+            strides.append(step)
+            left, step = left // wanted, step * wanted
+        return TensorLayout(shape, self.dtype, strides[::-1], self.alignment)
+
+    def reshape(self, *shape: int) -> "TensorLayout":
+        reshaped = self.try_reshape(*shape)
+        if reshaped is None:
+            raise ArgumentError(f"{self} cannot be viewed as {list(shape)}")
+        return reshaped

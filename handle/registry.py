@@ -1,0 +1,48 @@
+"""Which operators and algorithms exist, by name."""
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import ArgumentError, UnknownNameError, unknown_name
+
+if TYPE_CHECKING:
+    from ..opr.algorithm import Algorithm
+    from ..opr.operator import Operator
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._operators: dict[str, type[Operator[Any]]] = {}
+        self._algorithms: dict[tuple[str, str], list[tuple[int, Algorithm[Any]]]] = {}
+
+    def add_operator(self, operator: "type[Operator[Any]]") -> None:
+        names = (operator.name, *operator.aliases)
+        for name in names:
+            if name in self._operators:
+                raise ArgumentError(f"an operator named {name!r} is already registered")
+        self._operators.update(dict.fromkeys(names, operator))
+
+    def add_algorithm(self, operator: object, kinds: tuple[str, ...], algorithm: "Algorithm[Any]", rank: int) -> None:
+        owner = self.operator(operator)
+        for kind in kinds:
+            if any(other.name == algorithm.name for other in self.algorithms(owner, kind)):
+                raise ArgumentError(f"{owner.name} already has a {kind} algorithm named {algorithm.name!r}")
+        for kind in kinds:
+            ranked = self._algorithms.setdefault((owner.name, kind), [])
+            ranked.append((rank, algorithm))
+            ranked.sort(key=lambda entry: -entry[0])
+
+    def operator(self, name_or_class: object) -> "type[Operator[Any]]":
+        name = getattr(name_or_class, "name", None) if isinstance(name_or_class, type) else name_or_class
+        if not isinstance(name, str) or name not in self._operators:
+            raise UnknownNameError(unknown_name("operator", name_or_class, sorted(self._operators)))
+        return self._operators[name]
+
+    def operators(self) -> "list[type[Operator[Any]]]":
+        return list(dict.fromkeys(self._operators.values()))
+
+    def algorithms(self, operator: "type[Operator[Any]]", kind: str) -> "list[Algorithm[Any]]":
+        """Those for one kind of device, the most preferred first."""
+        return [algorithm for _, algorithm in self._algorithms.get((operator.name, kind), [])]
+
+
+registry = Registry()

@@ -1,0 +1,137 @@
+"""Tensor: a pointer, a layout and a device."""
+
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import dlpack
+from .device import Device, Stream, parse_device
+from .dtype import DType
+from .errors import ArgumentError, ArgumentTypeError
+from .layout import Shape, TensorLayout, alignment_of
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_OVERLAP_SEARCH_STEPS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """A view of memory that `owner` keeps alive. Slicing, `permute` and `reshape` never copy."""
+
+    ptr: int
+    layout: TensorLayout
+    device: Device
+    owner: object = None
+    readonly: bool = False
+    # The stream for which oprkit allocated the memory. DLPack consumers are ordered after it.
+    home_stream: Stream | None = None
+
+    @classmethod
+    def from_pointer(cls, ptr: int, layout: TensorLayout, device: object, owner: object = None) -> "Tensor":
+        """Wrap a framework's own memory. The layout's alignment is read from the pointer."""
+        if not isinstance(ptr, int) or not isinstance(layout, TensorLayout):
+            raise ArgumentTypeError(f"ptr and layout are {ptr!r} and {layout!r}; they must be an int and a layout")
+        if ptr <= 0 and layout.size:
+            raise ArgumentError(f"ptr is {ptr}; {layout} needs memory")
+        aligned = TensorLayout(layout.shape, layout.dtype, layout.strides, alignment_of(ptr))
+        return cls(ptr, aligned, parse_device(device), owner)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.layout}, {self.device})"
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.layout.ndim
+
+    def view(self, layout: TensorLayout, byte_offset: int = 0) -> "Tensor":
+        """The memory from `byte_offset` on, under another layout, which must stay within this tensor's span."""
+        low, high = self.layout.span
+        if layout.size and not low <= byte_offset + layout.span.low <= byte_offset + layout.span.high <= high:
+            raise ArgumentError(f"{layout} at byte {byte_offset} reaches outside {self.layout}")
+        alignment = alignment_of(self.layout.alignment, byte_offset)
+        aligned = TensorLayout(layout.shape, layout.dtype, layout.strides, alignment)
+        return replace(self, ptr=self.ptr + byte_offset, layout=aligned)
+
+    def permute(self, *axes: int) -> "Tensor":
+        return replace(self, layout=self.layout.permute(*axes))
+
+    def reshape(self, *shape: int) -> "Tensor":
+        return replace(self, layout=self.layout.reshape(*shape))
+
+    def broadcast_to(self, shape: Shape) -> "Tensor":
+        return replace(self, layout=self.layout.broadcast_to(shape))
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Tensor":
+        parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) > self.ndim:
+            raise IndexError(f"{len(parts)} indices for {self.layout}")
+        shape, strides, offset = [], [], 0
+        for axis, (n, step) in enumerate(zip(self.shape, self.strides, strict=True)):
+            taken = range(n)[parts[axis]] if axis < len(parts) else range(n)
+            if isinstance(taken, range):
+                shape.append(len(taken))
+                strides.append(step * taken.step)
+            offset += step * (taken.start if isinstance(taken, range) else taken)
+        return self.view(TensorLayout(shape, self.dtype, strides), offset * self.dtype.itemsize)
+
+    def overlaps(self, other: "Tensor") -> bool:
+        """Whether some byte belongs to both. Interleaved views that only share a span do not overlap."""
+        (low, high), (other_low, other_high) = self.layout.span, other.layout.span
+        if max(self.ptr + low, other.ptr + other_low) >= min(self.ptr + high, other.ptr + other_high):
+            return False
+        try:
+            # NumPy solves this from addresses and strides, and reads no memory.
+            return bool(np.shares_memory(self._addressed(), other._addressed(), _OVERLAP_SEARCH_STEPS))
+        except np.exceptions.TooHardError:
+            return True
+
+    def numpy(self) -> Array:
+        """The stored values. A view on the CPU; from a GPU a copy, made once the device is idle."""
+        if self.device.kind == "cpu":
+            return self._addressed().view(self.dtype.storage)
+        from .cuda.memory import download
+
+        return download(self).numpy()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self.device)
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: object = None, dl_device: object = None, copy: object = None
+    ) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a Tensor is exported only as a view on its own device")
+        if self.device.kind == "cpu":
+            return dlpack.relabel(self._addressed().__dlpack__(), self.dtype)
+        from .cuda.memory import export_words
+
+        return dlpack.relabel(export_words(self, stream), self.dtype)
+
+    def _addressed(self) -> Array:
+        """A NumPy array of unsigned words at this address. It may be read only if the device is the CPU."""
+        size = self.dtype.itemsize
+        if self.layout.size == 0:
+            return np.empty(self.shape, f"u{size}")
+        interface = {
+            "version": 3,
+            "data": (self.ptr, self.readonly),
+            "typestr": f"=u{size}",
+            "shape": self.shape,
+            "strides": tuple(step * size for step in self.strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))

@@ -1,0 +1,75 @@
+"""WorkspaceBundle: one buffer carved into aligned chunks."""
+
+import operator
+from collections.abc import Iterable
+from itertools import accumulate
+
+from .dtype import uint8
+from .errors import ArgumentError, WorkspaceError
+from .interop import as_tensor
+from .layout import TensorLayout, round_up
+from .tensor import Tensor
+
+
+def as_workspace(buffer: object, needed: int) -> Tensor:
+    """View `buffer` as flat bytes, and refuse it if it holds fewer than `needed`."""
+    # The bytes' own label does not matter, so int8 needs no scale here.
+    tensor = as_tensor(buffer, uint8 if str(getattr(buffer, "dtype", "")).endswith("int8") else None)
+    if not tensor.layout.is_contiguous():
+        raise WorkspaceError(f"workspace is {tensor.layout}; it must be contiguous")
+    if tensor.layout.nbytes < needed:
+        raise WorkspaceError(f"workspace has {tensor.layout.nbytes} bytes; {needed} are needed")
+    if tensor.ndim == 1 and tensor.dtype is uint8:
+        return tensor
+    return tensor.view(TensorLayout((tensor.layout.nbytes,), uint8))
+
+
+class WorkspaceBundle:
+    """Chunks of `sizes` bytes, each starting at a multiple of `align`. Without a buffer it only gives sizes."""
+
+    def __init__(self, buffer: object, sizes: Iterable[int], align: int = 512) -> None:
+        self._sizes = tuple(map(operator.index, sizes))
+        if min(self._sizes, default=0) < 0:
+            raise ArgumentError(f"sizes are {list(self._sizes)}; none may be negative")
+        if align < 1 or align & (align - 1):
+            raise ArgumentError(f"align is {align}; it must be a power of two")
+        self._align = align
+        self._offsets = tuple(accumulate((round_up(size, align) for size in self._sizes), initial=0))
+        self.set(buffer)
+
+    def total_size_in_bytes(self) -> int:
+        """Enough for a buffer at any address."""
+        return self._offsets[-1] and self._offsets[-1] + self._align
+
+    def nr_workspace(self) -> int:
+        return len(self._sizes)
+
+    def set(self, buffer: object) -> None:
+        """Carve another buffer."""
+        self._buffer = None if buffer is None else as_workspace(buffer, self.total_size_in_bytes())
+
+    def carve(self, buffer: object) -> "WorkspaceBundle":
+        """A new bundle of the same chunks over `buffer`."""
+        return WorkspaceBundle(buffer, self._sizes, self._align)
+
+    def ptr(self) -> int:
+        """The buffer's address as given, or 0 without one."""
+        return 0 if self._buffer is None else self._buffer.ptr
+
+    def get(self, index: int) -> int:
+        """The address of a chunk; without a buffer, its offset."""
+        return round_up(self.ptr(), self._align) + self._offsets[range(len(self._sizes))[index]]
+
+    def get_size(self, index: int) -> int:
+        return self._sizes[index]
+
+    def get_workspace(self, index: int) -> Tensor:
+        """A chunk as a byte tensor of the size requested."""
+        if self._buffer is None:
+            raise WorkspaceError("the bundle has no buffer; give it one with set()")
+        layout = TensorLayout((self._sizes[index],), uint8)
+        return Tensor.from_pointer(self.get(index), layout, self._buffer.device, self._buffer.owner)
+
+    def get_tensor(self, index: int, layout: TensorLayout) -> Tensor:
+        """A chunk viewed under `layout`."""
+        return self.get_workspace(index).view(layout)

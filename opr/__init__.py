@@ -1,0 +1,1 @@
+"""What operators mean. Private: import these names from `oprkit`."""

@@ -1,0 +1,91 @@
+"""Algorithms that only call other operators. One recipe gives their parts, their workspace and their launches."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from ..handle.attribute import Attribute
+from ..handle.base import Launch
+from ..handle.dtype import DType
+from ..handle.layout import Shape, TensorLayout
+from ..handle.tensor import Tensor
+from ..handle.workspace import WorkspaceBundle
+from .algorithm import Algorithm, Args, Binder, P, SubOperator, Tensors, in_sequence
+from .operator import Operator
+from .param import Param
+
+
+@dataclass(frozen=True)
+class _Call:
+    sub: SubOperator
+    views: Tensors
+
+
+class Recipe:
+    """Records calls on placeholder tensors. A placeholder's `owner` says which argument or chunk it views, and its
+    `ptr` is the offset within that, so it can be sliced and reshaped like any Tensor."""
+
+    def __init__(self, args: Args[Any]) -> None:
+        self._handle = args.handle
+        self.arguments = {name: Tensor(0, layout, args.handle.device, name) for name, layout in args.layouts.items()}
+        self.chunk_sizes: list[int] = []
+        self.calls: list[_Call] = []
+
+    def scratch(self, shape: Shape, dtype: DType) -> Tensor:
+        """A new, uninitialised chunk of the workspace."""
+        layout = TensorLayout(shape, dtype)
+        self.chunk_sizes.append(layout.nbytes)
+        return Tensor(0, layout, self._handle.device, len(self.chunk_sizes) - 1)
+
+    def call(
+        self,
+        role: str,
+        operator: type[Operator[Any]],
+        param: Param | None = None,
+        /,
+        *,
+        algorithm: str | None = None,
+        **tensors: Tensor | None,
+    ) -> None:
+        """Call `operator` as `exec` would."""
+        views = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        layouts = dict.fromkeys(operator.outputs) | {name: tensor.layout for name, tensor in views.items()}
+        args = operator.make_args(self._handle, param or operator.Param(), layouts)
+        self.calls.append(_Call(SubOperator(role, args, algorithm), views))
+
+
+class ComposedAlgorithm(Algorithm[P]):
+    """A subclass writes `compose`. Its parts run one after another, so they share one chunk of workspace."""
+
+    attribute = Attribute.REPRODUCIBLE
+
+    @abstractmethod
+    def compose(self, args: Args[P], recipe: Recipe) -> None: ...
+
+    def get_subopr_list(self, args: Args[P]) -> list[SubOperator]:
+        return [call.sub for call in self._recipe(args).calls]
+
+    def get_workspace_bundle(self, args: Args[P]) -> WorkspaceBundle:
+        for_parts = max((part.workspace_in_bytes for part in args.parts), default=0)
+        return WorkspaceBundle(None, [*self._recipe(args).chunk_sizes, for_parts])
+
+    def prepare(self, args: Args[P], config: Any) -> Binder:
+        steps = [(part.bind, call.views) for part, call in zip(args.parts, self._recipe(args).calls, strict=True)]
+
+        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+            def place(view: Tensor) -> Tensor:
+                base = bundle.get(view.owner) if isinstance(view.owner, int) else tensors[str(view.owner)].ptr
+                return Tensor(base + view.ptr, view.layout, view.device)
+
+            for_parts = bundle.get_workspace(-1) if bundle.get_size(-1) else None
+            return in_sequence(*(part({n: place(v) for n, v in views.items()}, for_parts) for part, views in steps))
+
+        return bind
+
+    def _recipe(self, args: Args[P]) -> Recipe:
+        def record() -> Recipe:
+            recipe = Recipe(args)
+            self.compose(args, recipe)
+            return recipe
+
+        return args.handle.choices.get((self, args.key, args.config), record)

@@ -1,0 +1,39 @@
+"""MatrixMul."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..handle.dtype import FLOATS, DType, float32
+from ..handle.layout import TensorLayout
+from .operator import Deduced, Operator, register_operator
+from .param import Param
+from .rules import Layouts, require, require_dtype, require_shape
+
+
+@register_operator
+class MatrixMul(Operator[Param]):
+    """`c = a @ b + bias`, summed in float32. Leading axes are batches and broadcast; transposes are strides.
+
+    `c` has the inputs' dtype, or float32 if it is given so. `bias` is [N], in the dtype of `c`.
+    """
+
+    aliases = ("MatrixMulForward", "BatchedMatrixMul")
+    inputs = ("a", "b")
+    keyword_inputs = ("bias",)
+    outputs = ("c",)
+
+    @classmethod
+    def deduce(cls, param: Param, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        a, b = layouts["a"], layouts["b"]
+        require_dtype(layouts, "a", *FLOATS)
+        require_dtype(layouts, "b", a.dtype)
+        require(a.ndim >= 2, layouts, "a", "it must be [..., M, K]")
+        require(b.ndim >= 2 and b.shape[-2] == a.shape[-1], layouts, "b", f"it must be [..., {a.shape[-1]}, N]")
+        pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+        require(all(x == y or 1 in (x, y) for x, y in pairs), layouts, "b", f"its batch axes must broadcast with {a}")
+        dtype = float32 if output_dtypes.get("c") == float32 else a.dtype
+        require_dtype(layouts, "bias", dtype)
+        require_shape(layouts, "bias", "a value a column", b.shape[-1:])
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return {"c": TensorLayout((*batch, a.shape[-2], b.shape[-1]), dtype)}

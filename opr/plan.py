@@ -1,0 +1,100 @@
+"""Plan, with every choice made, and Step, with every pointer known."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..handle.attribute import Attribute
+from ..handle.base import Launch
+from ..handle.device import CPU
+from ..handle.errors import ArgumentError, ArgumentTypeError, WorkspaceError
+from ..handle.layout import TensorLayout
+from ..handle.tensor import Tensor
+from ..handle.workspace import as_workspace
+from .algorithm import Args, Tensors
+from .explain import describe
+from .policy import ExecutionPolicy
+from .selection import Choice
+
+
+class Step:
+    """A plan bound to its tensors, which it keeps alive. Calling it only launches."""
+
+    def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object) -> None:
+        self._args, self._tensors, self._launch, self._stream = args, tensors, launch, stream
+
+    def __call__(self, stream: object = None) -> None:
+        args, handle = self._args, self._args.handle
+        if handle.device == CPU:
+            args.operator.check_values(args.param, self._tensors)
+        target = handle.launch_stream(self._stream if stream is None else stream, self._tensors.values())
+        with handle.activate():
+            self._launch(target.pointer)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An algorithm, compiled for one Param and one set of layouts."""
+
+    algorithm: str
+    workspace_in_bytes: int
+    attribute: Attribute
+    config: Hashable
+    _choice: Choice = field(repr=False)
+
+    @property
+    def layouts(self) -> dict[str, TensorLayout]:
+        """The arguments that `bind` needs."""
+        return dict(self._choice.args.layouts)
+
+    @property
+    def policy(self) -> ExecutionPolicy:
+        """The policy that pins exactly this."""
+        return describe(self._choice).policy
+
+    def bind(self, /, *positional: object, stream: object = None, **keywords: object) -> Step:
+        """Take the arguments of `exec`. Their layouts must be the plan's, with at least its alignment."""
+        args = self._choice.args
+        given = args.operator.name_arguments(positional, keywords, with_workspace=True)
+        workspace = given.pop("workspace", None)
+        tensors = args.operator.view_arguments(args.handle, given, stream)
+        for name in tensors.keys() ^ args.layouts.keys():
+            state = "absent from the plan" if name in tensors else f"missing; the plan has {args.layouts[name]}"
+            raise ArgumentTypeError(f"{name} is {state}")
+        for name, planned in args.layouts.items():
+            have = tensors[name].layout
+            same_view = (have.shape, have.dtype, have.strides) == (planned.shape, planned.dtype, planned.strides)
+            if not same_view or have.alignment < planned.alignment:
+                raise ArgumentError(f"{name} is {have}; the plan was made for {planned}")
+        return bind_step(self._choice, tensors, workspace, stream)
+
+
+def make_plan(choice: Choice) -> Plan:
+    _ = choice.bind  # compiles now, so that binding never does
+    return Plan(choice.algorithm.name, choice.workspace_in_bytes, choice.attribute, choice.args.config, choice)
+
+
+def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object) -> Step:
+    """Check what layouts cannot show, the workspace and the addresses, and bind."""
+    args, needed = choice.args, choice.workspace_in_bytes
+    scratch = None
+    if workspace is not None:
+        scratch = as_workspace(workspace, needed)
+        args.handle.require_local("workspace", scratch)
+    elif needed:
+        raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
+    everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
+    _check_written(everything, (*args.operator.outputs, "workspace"))
+    bind = choice.bind
+    with args.handle.activate():
+        return Step(args, everything, bind(tensors, scratch), stream)
+
+
+def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...]) -> None:
+    for name in written:
+        if tensor := tensors.get(name):
+            if tensor.readonly:
+                raise ArgumentError(f"{name} is read-only; it must be writable")
+            for other_name, other in tensors.items():
+                if other_name != name and tensor.overlaps(other):
+                    raise ArgumentError(f"{name} overlaps {other_name}; what is written must overlap nothing")
