@@ -41,6 +41,8 @@ class Add(Operator[Param]):
 
 @dataclass(frozen=True)
 class FillParam(Param):
+    may_be_infinite = ("value",)
+
     value: float = 0.0
 
 

@@ -68,7 +68,7 @@ class Operator(ABC, Generic[P]):
         `layouts` also holds those outputs that the caller gave in full.
         """
 
-    @classmethod  # noqa: B027 (most operators have no rule on values)
+    @classmethod
     def check_values(cls, param: P, tensors: Tensors) -> None:
         """On the CPU, raise for bad values, such as lengths, before anything is written."""
 
@@ -164,7 +164,9 @@ class Operator(ABC, Generic[P]):
         """Give the positional arguments of a call their names."""
         order = (*cls.inputs, *cls.outputs, *(["workspace"] if with_workspace else []))
         if len(positional) > len(order):
-            raise ArgumentTypeError(f"{cls.name} takes {len(order)} arguments ({', '.join(order)}), not {len(positional)}")
+            raise ArgumentTypeError(
+                f"{cls.name} takes {len(order)} arguments ({', '.join(order)}), not {len(positional)}"
+            )
         named = dict(zip(order, positional, strict=False))
         for name in keywords:
             if name in named:

@@ -1,6 +1,7 @@
 """Param: an operator's settings, as a frozen dataclass whose fields are checked against their types."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from enum import Enum
 from functools import cache
@@ -26,7 +27,7 @@ def as_enum(name: str, value: object, kind: type[Enum]) -> Any:
     raise UnknownNameError(unknown_name(name, value, kind.__members__))
 
 
-def _convert(name: str, value: object, annotation: Any) -> object:
+def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -> object:
     kind, *others = get_args(annotation) or (annotation,)
     is_flag = isinstance(value, bool | np.bool_)
     if value is None and NoneType in others:
@@ -38,7 +39,7 @@ def _convert(name: str, value: object, annotation: Any) -> object:
     if kind is int and isinstance(value, Integral) and not is_flag:
         return int(value)
     if kind is float and isinstance(value, Real) and not is_flag:
-        if not abs(value) <= _LARGEST_FLOAT32:
+        if not (abs(value) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(value))):
             raise ArgumentError(f"{name} is {value}; it must be finite in float32")
         return float(value)
     if kind in (bool, int, float):
@@ -67,10 +68,13 @@ class Param(metaclass=_ParamType):
 
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names that fields answer to."""
+    may_be_infinite: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for name, annotation in _field_types(type(self)).items():
-            object.__setattr__(self, name, _convert(name, getattr(self, name), annotation))
+            object.__setattr__(
+                self, name, _convert(name, getattr(self, name), annotation, name in self.may_be_infinite)
+            )
         for alias, name in self.aliases.items():
             object.__setattr__(self, alias, getattr(self, name))
         self.check()

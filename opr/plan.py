@@ -52,6 +52,11 @@ class Plan:
         """The policy that pins exactly this."""
         return describe(self._choice).policy
 
+    @property
+    def all_configs(self) -> list[Hashable]:
+        """The algorithm's configurations for this problem, any of which a policy can pin."""
+        return [None] if self.config is None else list(self._choice.algorithm.configs(self._choice.args))
+
     def bind(self, /, *positional: object, stream: object = None, **keywords: object) -> Step:
         """Take the arguments of `exec`. Their layouts must be the plan's, with at least its alignment."""
         args = self._choice.args

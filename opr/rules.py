@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ..handle.dtype import DType
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.layout import Shape, TensorLayout
+from ..handle.tensor import Tensor
 
 Layouts = Mapping[str, TensorLayout]
 """The arguments that are present, by name."""
@@ -28,3 +29,7 @@ def require_shape(layouts: Layouts, name: str, meaning: str, *allowed: Shape) ->
     if name in layouts:
         choices = " or ".join(str(list(shape)) for shape in dict.fromkeys(allowed))
         require(layouts[name].shape in allowed, layouts, name, f"its shape must be {choices} ({meaning})")
+
+
+def layouts_of(tensors: Mapping[str, Tensor]) -> Layouts:
+    return {name: tensor.layout for name, tensor in tensors.items()}

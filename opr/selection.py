@@ -81,7 +81,9 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
     for algorithm in algorithms_for(args):
         if policy.algo in (None, algorithm.name):
             each = assess(algorithm, args, policy, constraints)
-            lines.append(f"{algorithm.name}: {each.complaint(constraints) if isinstance(each, Choice) else each.reason}")
+            lines.append(
+                f"{algorithm.name}: {each.complaint(constraints) if isinstance(each, Choice) else each.reason}"
+            )
     raise NoAlgorithmError("\n  ".join(lines))
 
 

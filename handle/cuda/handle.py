@@ -53,6 +53,9 @@ def _any_torch(arrays: Iterable[object]) -> bool:
 
 
 class CudaHandle(Handle):
+    can_launch = True
+    """False on a handle that only compiles."""
+
     def __init__(self, device: Device, stream: object = None) -> None:
         super().__init__(device, stream)
         self._context = context_of(device.ordinal)

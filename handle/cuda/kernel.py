@@ -33,7 +33,9 @@ class Kernel:
             function = checked(driver.cuModuleGetFunction(module, self.entry.encode()))
             static = checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
             room = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
-            checked(driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
+            checked(
+                driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
+            )
         return function
 
     def bind(

@@ -15,7 +15,10 @@ from .driver import api, checked, context_of
 def _cupy_on(device: Device, stream: Stream | None) -> Iterator[None]:
     import cupy
 
-    with context_of(device.ordinal), cupy.cuda.Stream.from_external(stream) if stream else cupy.cuda.get_current_stream():
+    with (
+        context_of(device.ordinal),
+        cupy.cuda.Stream.from_external(stream) if stream else cupy.cuda.get_current_stream(),
+    ):
         yield
 
 

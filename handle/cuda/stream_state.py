@@ -16,16 +16,14 @@ _SLOTS_A_BLOCK = 1024
 
 
 class Fault(IntFlag):
-    """Bad values that kernels report. `algos/include/fault.cuh` has the same bits."""
+    """Bad values that kernels report. `algos/include/params.cuh` has the same bits."""
 
-    QUERY_LENGTH = 1
-    KEY_LENGTH = 2
-    PAGE_NUMBER = 4
+    LENGTH = 1
+    PAGE_NUMBER = 2
 
 
 FAULT_RULES = {
-    Fault.QUERY_LENGTH: "seqlens_q or cu_seqlens_q holds a length that is negative, past the tensor or max_seqlen_q",
-    Fault.KEY_LENGTH: "seqlens_k or cu_seqlens_k holds a length that is negative, past the tensor or max_seqlen_k",
+    Fault.LENGTH: "a length in seqlens_* or cu_seqlens_* is negative, past its tensor, or over max_seqlen_*",
     Fault.PAGE_NUMBER: "page_table holds a page number outside the pool",
 }
 

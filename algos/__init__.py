@@ -1,0 +1,19 @@
+"""How operators are computed: a folder an operator, a file an algorithm. Importing a file registers it."""
+
+from pathlib import Path
+
+from ..handle.cuda.nvrtc import add_include_folder
+from . import (
+    add,
+    attn_softmax,
+    fill,
+    fused_attn,
+    matrix_mul,
+    multi_head_attn,
+    relayout,
+    sequence_gather,
+    sequence_scatter,
+    softmax,
+)
+
+add_include_folder(Path(__file__).with_name("include"))

@@ -1,0 +1,3 @@
+"""Algorithms of Add."""
+
+from . import naive, strided

@@ -1,0 +1,3 @@
+"""Algorithms of AttnSoftmax."""
+
+from . import naive, warp_rows

@@ -1,0 +1,1 @@
+"""Code that the algorithms of several operators share."""

@@ -1,0 +1,62 @@
+"""Values for the structs of sequences.cuh and scores.cuh."""
+
+from ...handle.cuda.nvrtc import Constant
+from ...handle.dtype import float32
+from ...handle.tensor import Tensor
+from ...opr.algorithm import Tensors
+from ...opr.rules import Layouts
+from ...opr.scores import Alignment, BiasType, ScoreParam
+from ...opr.sequences import MAX_TOKENS, Sequences, Storage
+
+_UNBOUNDED = 2 * MAX_TOKENS
+
+
+def with_axes(tensor: Tensor | None, ndim: int) -> Tensor | None:
+    """Prepend axes of length 1, which a kernel's TensorRef broadcasts."""
+    if tensor is None or tensor.ndim == ndim:
+        return tensor
+    return tensor.broadcast_to((1,) * (ndim - tensor.ndim) + tensor.shape)
+
+
+def sequences_fields(sequences: Sequences, tensors: Tensors) -> dict[str, object]:
+    seqlens, cu_seqlens = (tensors[name] if name else None for name in (sequences.seqlens, sequences.cu_seqlens))
+    lengths = seqlens or cu_seqlens
+    return {
+        "seqlens": seqlens,
+        "cu_seqlens": cu_seqlens,
+        "stride": lengths and lengths.strides[0],
+        "batch": sequences.batch,
+        "rows": sequences.rows,
+        "bound": sequences.bound,
+        "packed": sequences.storage is Storage.PACKED,
+    }
+
+
+def page_table_fields(tensors: Tensors, pool: str) -> dict[str, object] | None:
+    if "page_table" not in tensors:
+        return None
+    pages, page_size = tensors[pool].shape[:2]
+    return {"entries": tensors["page_table"], "page_size": page_size, "pages": pages}
+
+
+def score_constants(layouts: Layouts) -> dict[str, Constant]:
+    return {"HAS_BIAS": "bias" in layouts, "BiasElem": layouts["bias"].dtype if "bias" in layouts else float32}
+
+
+def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: float = 1.0) -> dict[str, object]:
+    def reach(window: int) -> int:
+        return _UNBOUNDED if window < 0 else min(window, _UNBOUNDED)
+
+    return {
+        "bias": with_axes(tensors.get("bias"), 4),
+        "alibi_slopes": with_axes(tensors.get("alibi_slopes"), 2),
+        "sinks": tensors.get("sinks"),
+        "key_windows": tensors.get("key_windows"),
+        "scale": scale * key_scale,
+        "pre_bias_scale": scale,
+        "softcap": param.softcap,
+        "keys_before": reach(param.window_left),
+        "keys_after": reach(param.keys_after),
+        "bottom_right": param.alignment is Alignment.BOTTOM_RIGHT,
+        "pre_scale_bias": param.bias_type is BiasType.PRE_SCALE_BIAS,
+    }

@@ -1,0 +1,35 @@
+"""cuDNN's graph API, if it is installed."""
+
+from functools import cache
+from typing import Any
+
+from ...handle.base import Handle
+from ...opr.algorithm import Availability, Unavailable
+
+# 9.10 has releases with broken attention, and earlier ones refuse features that the algorithms pass on.
+OLDEST_BACKEND = 91100
+OLDEST_FRONTEND = (1, 26)
+_INSTALL = "install oprkit's cudnn12 or cudnn13 extra"
+
+
+def frontend() -> Any:
+    import cudnn
+
+    return cudnn
+
+
+@cache
+def check_installation() -> Availability:
+    try:
+        backend, version = frontend().backend_version(), frontend().__version__
+    except (ImportError, OSError, RuntimeError) as error:
+        return Unavailable(f"cuDNN did not load ({error}); {_INSTALL}")
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_FRONTEND:
+        return Unavailable(f"nvidia-cudnn-frontend is {version}, older than 1.26; {_INSTALL}")
+    if backend < OLDEST_BACKEND:
+        return Unavailable(f"cuDNN is {backend // 10000}.{backend // 100 % 100}, older than 9.11; {_INSTALL}")
+    return True
+
+
+def library_handle(handle: Handle) -> int:
+    return int(handle.resource("cudnn", frontend().create_handle))

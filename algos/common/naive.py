@@ -1,0 +1,40 @@
+"""The base of every `naive` algorithm."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ...handle.attribute import Attribute
+from ...handle.base import Launch
+from ...handle.tensor import Array, Tensor
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Algorithm, Args, Binder, P, Tensors
+
+NAIVE_PRIORITY = 100
+
+
+def real_values(tensor: Tensor) -> Array:
+    """As float64, with a quantised dtype's scale applied."""
+    return tensor.numpy().astype(np.float64) * (tensor.dtype.scale or 1)
+
+
+class NaiveAlgorithm(Algorithm[P]):
+    """Plain NumPy in float64, rounded once at the end. Every other algorithm is tested against it."""
+
+    name = "naive"
+    attribute = Attribute.NAIVE | Attribute.REPRODUCIBLE | Attribute.EXACT
+
+    @abstractmethod
+    def compute(self, param: P, tensors: Tensors) -> None: ...
+
+    def prepare(self, args: Args[P], config: Any) -> Binder:
+        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+            def launch(stream: int) -> None:
+                # Infinities and NaN pass through silently, as they do in a kernel.
+                with np.errstate(all="ignore"):
+                    self.compute(args.param, tensors)
+
+            return launch
+
+        return bind

@@ -1,0 +1,3 @@
+"""Algorithms of Fill."""
+
+from . import naive, strided

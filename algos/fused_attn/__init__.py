@@ -1,0 +1,3 @@
+"""Algorithms of FusedAttnForward."""
+
+from . import cudnn, mma, naive, proxy, wgmma

@@ -1,0 +1,95 @@
+from typing import cast
+
+from ...handle.base import Handle, Launch
+from ...handle.layout import ceil_div
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
+from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ...opr.sequences import Storage
+from ..common.cudnn_library import check_installation, frontend, library_handle
+from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.vendor import has_real_gpu
+from .cudnn_graph import LENGTHS, OFFSETS, AttnGraph, attention_graph
+from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
+
+_THREADS = 256
+_INPUTS_NOT_TAKEN = ("bias", "page_table", "alibi_slopes", "sinks", "key_windows")
+
+
+def _may_have_empty_rows(shape: AttnShape) -> bool:
+    return shape.queries.is_ragged or shape.keys.is_ragged or shape.queries.rows > shape.keys.rows
+
+
+@register_algorithm(FusedAttnForward, device="cuda", priority=30)
+class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
+    """cuDNN's graph attention. It ranks below the own kernels because each new shape costs it a second."""
+
+    name = "cudnn"
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return has_real_gpu(handle) and check_installation()
+
+    def is_available(self, args: Args[FusedAttnParam]) -> Availability:
+        if not (fits := fits_tensor_cores(args)):
+            return fits
+        shape = attn_shape(args.param, args.layouts)
+        for name in _INPUTS_NOT_TAKEN:
+            if name in args.layouts:
+                return Unavailable(f"it does not take {name}")
+        if adjusts_scores(args, shape):
+            return Unavailable("it takes neither a softcap nor a scale that is not positive")
+        if 0 in shape.scores:
+            return Unavailable("there are no queries or no keys")
+        if (shape.queries.storage is Storage.PACKED) != (shape.keys.storage is Storage.PACKED):
+            return Unavailable("queries and keys must be both packed or both dense")
+        for name in OFFSETS:
+            if name in args.layouts and min(args.layouts[name].strides) <= 0:
+                return Unavailable(f"{name} is {args.layouts[name]}; its strides must be positive")
+        if "lse" in args.layouts and not (args.layouts["lse"].is_contiguous() and args.layouts["lse"].alignment >= 16):
+            return Unavailable(f"lse is {args.layouts['lse']}; it must be contiguous and aligned to 16 bytes")
+        graph = attention_graph(args)
+        return graph if isinstance(graph, Unavailable) else True
+
+    def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
+        """cuDNN's own workspace, then a chunk for each vector that cudnn.cuh prepares."""
+        shape = attn_shape(args.param, args.layouts)
+        vectors = [4 * shape.batch] * len(LENGTHS) + [8 * (shape.batch + 1)] * len(OFFSETS)
+        is_ragged = shape.queries.is_ragged or shape.keys.is_ragged
+        return WorkspaceBundle(None, [cast(AttnGraph, attention_graph(args)).workspace_bytes, *vectors * is_ragged])
+
+    def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
+        shape, built = attn_shape(args.param, args.layouts), cast(AttnGraph, attention_graph(args))
+        library, set_stream = library_handle(args.handle), frontend().set_stream
+        vector_names = [f"lengths:{name}" for name in LENGTHS] + [f"offsets:{name}" for name in OFFSETS]
+        constants = problem_constants(args, shape)
+        before, after = (self.load(args, entry, **constants) for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows"))
+
+        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+            vectors = [bundle.get(index) for index in range(1, bundle.nr_workspace())]
+            addresses = {name: tensor.ptr for name, tensor in tensors.items()}
+            addresses |= dict(zip(vector_names, vectors, strict=False))
+            pointers, workspace = {uid: addresses[name] for name, uid in built.uids.items()}, bundle.get(0)
+
+            def attend(stream: int) -> None:
+                set_stream(handle=library, stream=stream)
+                built.graph.execute(pointers, workspace, handle=library)
+
+            if not _may_have_empty_rows(shape):
+                return attend
+            prepare, clear = (
+                kernel.bind(
+                    blocks,
+                    _THREADS,
+                    stream_state=args.cuda.stream_state,
+                    problem=problem_fields(args.param, shape, tensors),
+                    lengths=vectors[: len(LENGTHS)],
+                    offsets=vectors[len(LENGTHS) :],
+                )
+                for kernel, blocks in (
+                    (before, ceil_div(shape.batch, _THREADS) if vectors else 0),
+                    (after, shape.batch),
+                )
+            )
+            return in_sequence(prepare, attend, clear)
+
+        return bind

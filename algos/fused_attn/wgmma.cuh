@@ -1,0 +1,270 @@
+// Attention for sm_90a: persistent, warp-specialised, on TMA and wgmma.
+//
+// The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
+// the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
+// Constants: SLAB_BYTES, STAGES, QUERY_STAGES, TILES_AHEAD, TAKE_TURNS, SHARED_BYTES.
+#include <oprkit/wgmma.cuh>
+#include "online_softmax.cuh"
+#include "tile_scheduler.cuh"
+
+using namespace ok;
+
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
+constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
+static_assert(CONSUMERS == 2 || CONSUMERS == 3);
+static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
+
+struct Params {
+  TensorMap q_map;
+  TensorMap k_map;
+  TensorMap v_map;
+  TensorMap out_map;
+  AttnProblem problem;
+  Schedule schedule;
+  StreamState state;
+};
+
+struct Shared {
+  SwizzledTile<BLOCK_QUERIES, (KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES), SLAB_BYTES> q[QUERY_STAGES];
+  SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES> k[STAGES];
+  SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES> v[STAGES];
+  Tile tiles[TILES_AHEAD];
+  Ring<TILES_AHEAD> tile_ring;
+  Ring<QUERY_STAGES> q_ring;
+  Ring<STAGES> k_ring;
+  Ring<STAGES> v_ring;
+  Barrier out_ready[QUERY_STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The maps count rows back from the end of a sequence (see wgmma.py), so the hardware stops at that end: loads get
+// zeros in place of padding or of the next sequence, and stores leave the next sequence alone.
+__forceinline__ BoxCorner corner(const Sequences& all, int batch, int head, int start, int length, int row) {
+  return {all.rows - length + row, start + length, head, all.packed ? 0 : batch};
+}
+
+template <int ROW_BYTES, class Buffer>
+__forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCorner& from, Barrier& done) {
+  done.arrive_expecting(ROW_BYTES / SLAB_BYTES * sizeof(buffer.slabs[0]));
+#pragma unroll
+  for (int slab = 0; slab < ROW_BYTES / SLAB_BYTES; ++slab) {
+    load_box(buffer.slabs[slab], map, slab * SLAB_BYTES / 2, from, done);
+  }
+}
+
+// Called by a whole warp.
+template <class Work> __forceinline__ void for_each_tile(Shared& shared, Work work) {
+  for (Cursor<TILES_AHEAD> at;;) {
+    shared.tile_ring.wait_full(at);
+    const Tile tile = shared.tiles[at.stage];
+    __syncwarp();
+    shared.tile_ring.release(at);
+    if (uniform(tile.batch) < 0) return;
+    work(tile);
+  }
+}
+
+__forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
+  TileScheduler scheduler;
+  Cursor<QUERY_STAGES> q_at;
+  for (Cursor<TILES_AHEAD> at;; at.advance(), q_at.advance()) {
+    shared.tile_ring.wait_empty(at);
+    const Tile tile = scheduler.next(p.problem, p.schedule, p.state.counter);
+    if (elect_one()) {
+      shared.tiles[at.stage] = tile;
+      shared.tile_ring.full[at.stage].arrive();
+    }
+    if (tile.batch < 0) return;
+    shared.q_ring.wait_empty(q_at);
+    const BoxCorner from =
+        corner(p.problem.queries, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
+    if (elect_one()) load_tile<KEY_BYTES>(shared.q[q_at.stage], p.q_map, from, shared.q_ring.full[q_at.stage]);
+  }
+}
+
+// Blocks run last to first, so that the masked ones come at the start.
+template <int ROW_BYTES, class Buffer>
+__forceinline__ void load_key_blocks(Shared& shared, const AttnProblem& problem, const TensorMap& map,
+                                     Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
+  prefetch_map(map);
+  Cursor<STAGES> at;
+  for_each_tile(shared, [&](const Tile& tile) {
+    const int kv_head = tile.head / problem.group_size;
+#pragma unroll 1
+    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
+      const BoxCorner from = corner(problem.keys, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
+      ring.wait_empty(at);
+      if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], map, from, ring.full[at.stage]);
+    }
+  });
+}
+
+__forceinline__ void store_outputs(Shared& shared, const Params& p) {
+  prefetch_map(p.out_map);
+  tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
+  Cursor<QUERY_STAGES> at;
+  for_each_tile(shared, [&](const Tile& tile) {
+    const BoxCorner to = corner(p.problem.queries, tile.batch, tile.head, tile.query_start,
+                                rows_to_write(p.problem, tile.queries), tile.first_query);
+    shared.out_ready[at.stage].wait(at.parity);
+    if (elect_one()) {
+#pragma unroll
+      for (int slab = 0; slab < VALUE_BYTES / SLAB_BYTES; ++slab) {
+        store_box(shared.q[at.stage].slabs[slab], p.out_map, slab * SLAB_BYTES / 2, to);
+      }
+      drain_stores();
+    }
+    __syncwarp();
+    shared.q_ring.release(at);
+  });
+}
+
+class Consumer {
+ public:
+  __forceinline__ Consumer(Shared& shared, const AttnProblem& problem, int index)
+      : shared_(shared), problem_(problem), index_(index) {
+    if (index == CONSUMERS - 1) pass_turn();
+  }
+
+  __forceinline__ void compute(const Tile& tile) {
+    const int first_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
+    OnlineSoftmax softmax(problem_.rules, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
+    float context[VALUE_BYTES / 4] = {};
+
+    // These 64 queries may see fewer blocks than the tile does, or none.
+    const KeyRange seen = band(problem_.rules, first_query, first_query + 63, tile.queries, tile.keys);
+    const int first_block = uniform(seen.end ? seen.begin / BLOCK_KEYS : tile.first_block);
+    const int end_block = uniform(seen.end ? ceil_div(seen.end, BLOCK_KEYS) : tile.first_block);
+    skip_blocks(uniform(tile.end_block) - end_block);
+    shared_.q_ring.wait_full(q_at_);
+    if (first_block < end_block) attend(context, softmax, first_block, end_block);
+
+    softmax.finish(context, problem_, tile.batch, tile.head, first_query + warp_row, tile.query_start, tile.queries);
+    hand_over(context, 64 * index_ + warp_row);
+    skip_blocks(first_block - uniform(tile.first_block));
+  }
+
+ private:
+  // The tensor cores work on the next block's scores and the last block's values while this one's softmax runs.
+  __forceinline__ void attend(float (&context)[VALUE_BYTES / 4], OnlineSoftmax& softmax, int first_block,
+                              int end_block) {
+    float scores[BLOCK_KEYS / 2], rescale[2];
+    unsigned weights[BLOCK_KEYS / 4];
+    start_scores(scores);
+    pass_turn();
+    wgmma_wait<0>(scores);
+    shared_.k_ring.release(k_at_);
+    softmax.absorb(scores, rescale, problem_.rules, (end_block - 1) * BLOCK_KEYS);
+    pack_fragment(weights, scores);
+
+#pragma unroll 1
+    for (int block = end_block - 2; block >= first_block; --block) {
+      start_scores(scores);
+      if (RESCALE_LATE) scale_rows(context, rescale);
+      start_values(context, weights);
+      pass_turn();
+      wgmma_wait<1>(scores);
+      shared_.k_ring.release(k_at_);
+      softmax.absorb(scores, rescale, problem_.rules, block * BLOCK_KEYS);
+      pin(scores);
+      wgmma_wait<0>(context);
+      shared_.v_ring.release(v_at_);
+      pack_fragment(weights, scores);
+      if (!RESCALE_LATE) scale_rows(context, rescale);
+    }
+
+    if (RESCALE_LATE) scale_rows(context, rescale);
+    start_values(context, weights);
+    wgmma_wait<0>(context);
+    shared_.v_ring.release(v_at_);
+  }
+
+  __forceinline__ void start_scores(float (&scores)[BLOCK_KEYS / 2]) {
+    shared_.k_ring.wait_full(k_at_);
+    wait_turn();
+    start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
+  }
+
+  __forceinline__ void start_values(float (&context)[VALUE_BYTES / 4], unsigned (&weights)[BLOCK_KEYS / 4]) {
+    shared_.v_ring.wait_full(v_at_);
+    start_product_nn<Elem>(context, weights, shared_.v[v_at_.stage]);
+  }
+
+  __forceinline__ void skip_blocks(int count) {
+#pragma unroll 1
+    for (; count > 0; --count) {
+      wait_turn();
+      pass_turn();
+      shared_.k_ring.wait_full(k_at_);
+      shared_.k_ring.release(k_at_);
+      shared_.v_ring.wait_full(v_at_);
+      shared_.v_ring.release(v_at_);
+    }
+  }
+
+  // A warp overwrites only its own rows of Q.
+  __forceinline__ void hand_over(const float (&context)[VALUE_BYTES / 4], int first_row) {
+    const int lane = threadIdx.x % 32;
+    unsigned pairs[VALUE_BYTES / 8];
+    pack_fragment(pairs, context);
+#pragma unroll
+    for (int byte = 0; byte < VALUE_BYTES; byte += 32) {
+      store_matrices(shared_.q[q_at_.stage].at(first_row + lane % 16, byte + lane / 16 * 16), pairs + byte / 8);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    shared_.out_ready[q_at_.stage].arrive_warp();
+    q_at_.advance();
+  }
+
+  // Warpgroups start their products in turn, so that one's softmax runs under another's products.
+  __forceinline__ void wait_turn() const {
+    if (TAKE_TURNS) named_barrier_sync<256>(1 + index_);
+  }
+
+  __forceinline__ void pass_turn() const {
+    if (TAKE_TURNS) named_barrier_arrive<256>(index_ == CONSUMERS - 1 ? 1 : 2 + index_);
+  }
+
+  Shared& shared_;
+  const AttnProblem& problem_;
+  const int index_;
+  Cursor<QUERY_STAGES> q_at_;
+  Cursor<STAGES> k_at_;
+  Cursor<STAGES> v_at_;
+};
+
+extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
+    attention_wgmma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    prefetch_map(p.q_map);
+    shared.tile_ring.init(1, 3 + CONSUMER_WARPS);
+    shared.q_ring.init(1, 1);
+    shared.k_ring.init(1, CONSUMER_WARPS);
+    shared.v_ring.init(1, CONSUMER_WARPS);
+    for (Barrier& ready : shared.out_ready) ready.init(CONSUMER_WARPS);
+    publish_barrier_init();
+  }
+  __syncthreads();
+
+  if (warp < 4) {
+    shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+    if (warp == 0) {
+      schedule_and_load_queries(shared, p);
+    } else if (warp == 1) {
+      load_key_blocks<KEY_BYTES>(shared, p.problem, p.k_map, shared.k, shared.k_ring);
+    } else if (warp == 2) {
+      load_key_blocks<VALUE_BYTES>(shared, p.problem, p.v_map, shared.v, shared.v_ring);
+    } else {
+      store_outputs(shared, p);
+    }
+  } else {
+    grow_registers<CONSUMERS == 2 ? 232 : 160>();
+    Consumer consumer(shared, p.problem, warp / 4 - 1);
+    for_each_tile(shared, [&](const Tile& tile) { consumer.compute(tile); });
+  }
+}

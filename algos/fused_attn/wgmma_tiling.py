@@ -1,0 +1,74 @@
+"""Tile sizes and work order for the wgmma kernel. Pure functions of the problem and the GPU."""
+
+from dataclasses import dataclass
+
+from ...handle.cuda.handle import Gpu
+from ...handle.layout import ceil_div, round_up
+from ...opr.fused_attn import AttnShape, FusedAttnParam
+from ...opr.sequences import Storage
+
+_BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Tiling:
+    consumers: int
+    """Warpgroups of 64 queries each."""
+    keys: int
+    stages: int = 2
+    query_stages: int = 2
+    tiles_ahead: int = 1
+    take_turns: bool = True
+    rescale_late: bool = False
+
+    @property
+    def queries(self) -> int:
+        return 64 * self.consumers
+
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys}"
+
+    def shared_bytes(self, shape: AttnShape) -> int:
+        key_bytes, value_bytes = (round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size))
+        for_queries = self.query_stages * self.queries * max(key_bytes, value_bytes)
+        return for_queries + self.stages * self.keys * (key_bytes + value_bytes) + _BARRIER_BYTES
+
+
+def slab_bytes(shape: AttnShape) -> int:
+    """The width of a TMA box: 128 bytes unless that would pad a head more than 64 does."""
+    return 128 if all(round_up(size, 32) % 64 == 0 for size in (shape.head_size, shape.value_size)) else 64
+
+
+def is_banded(param: FusedAttnParam) -> bool:
+    return param.window_left >= 0 or param.keys_after >= 0
+
+
+def tilings(param: FusedAttnParam, shape: AttnShape, adjusts_scores: bool) -> list[Tiling]:
+    """The best guess first."""
+    widest = max(shape.head_size, shape.value_size)
+    if widest <= 64:
+        return [Tiling(2, 128, 3)] if adjusts_scores else [Tiling(3, 128, 3), Tiling(2, 128, 3)]
+    if widest <= 128:
+        return [Tiling(2, 128)]
+    if widest <= 192:
+        return [Tiling(2, 96, query_stages=1)]
+    return [Tiling(2, 64 if adjusts_scores else 80, query_stages=1)]
+
+
+def most_tiles(shape: AttnShape, tiling: Tiling) -> int:
+    per_head = shape.batch * ceil_div(shape.queries.padded_length, tiling.queries)
+    if shape.queries.storage is Storage.PACKED:
+        per_head = min(per_head, shape.queries.rows // tiling.queries + shape.batch)
+    return per_head * shape.heads
+
+
+def schedule_fields(param: FusedAttnParam, shape: AttnShape, gpu: Gpu) -> dict[str, object]:
+    """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
+    if not is_banded(param):
+        return {"heads_a_section": 1, "dynamic": shape.queries.is_ragged or shape.keys.is_ragged}
+    typical_keys = shape.keys.bound
+    if shape.keys.storage is Storage.PACKED:
+        typical_keys = min(typical_keys, 2 * shape.keys.rows // max(shape.batch, 1))
+    kv_head_bytes = 2 * max(typical_keys, 1) * (shape.head_size + shape.value_size)
+    kv_heads = 1 << max(gpu.l2_bytes // 2 // kv_head_bytes, 1).bit_length() - 1
+    return {"heads_a_section": kv_heads * shape.group_size, "dynamic": True}

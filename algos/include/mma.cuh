@@ -1,0 +1,48 @@
+// sm_80 building blocks: asynchronous copies, matrix loads, and the warp-wide MMA.
+#pragma once
+#include "numeric.cuh"
+
+namespace ok {
+
+__forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Copies 16 bytes, or writes zeros without reading.
+__forceinline__ void copy_async(void* target, const void* source, bool read) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(read ? 16 : 0)
+               : "memory");
+}
+
+__forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four 8x8 matrices of 16-bit values. Lane l passes the address of row l % 8 of matrix l / 8.
+__forceinline__ void load_matrices(unsigned (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+__forceinline__ void load_matrices_transposed(unsigned (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8]
+template <class T> __forceinline__ void mma(float* sum, const unsigned* a, unsigned b0, unsigned b1) {
+#define OK_MMA(TYPE)                                                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
+      "{%8, %9}, {%0, %1, %2, %3};"                                                                       \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<T, float16_t>) {
+    OK_MMA("f16");
+  } else {
+    OK_MMA("bf16");
+  }
+#undef OK_MMA
+}
+
+}  // namespace ok

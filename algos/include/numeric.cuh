@@ -1,0 +1,85 @@
+// Element types and arithmetic. No CUDA header is included, so kernels compile wherever NVRTC loads.
+#pragma once
+
+namespace ok {
+
+// A dtype given to load_kernel as a constant names one of these.
+using float32_t = float;
+using int32_t = int;
+using qint32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+using qint8_t = signed char;
+using bool_t = bool;
+struct float16_t { unsigned short bits; };
+struct bfloat16_t { unsigned short bits; };
+struct qfloat8_t { unsigned char bits; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LN_2 = 0.6931471805599453f;
+constexpr unsigned WHOLE_WARP = 0xffffffffu;
+
+__forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
+constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
+
+// Quantised types give their stored value, without the scale.
+__forceinline__ float to_float(float x) { return x; }
+__forceinline__ float to_float(qint8_t x) { return x; }
+__forceinline__ float to_float(bfloat16_t x) { return __uint_as_float(unsigned(x.bits) << 16); }
+__forceinline__ float to_float(float16_t x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+__forceinline__ float to_float(qfloat8_t x) {
+  // sm_80 has no e4m3 conversion. Move the fields into a float32 and fix the exponent's bias; subnormals follow.
+  const unsigned sign = (x.bits & 0x80u) << 24, magnitude = x.bits & 0x7fu;
+  return __uint_as_float(magnitude == 0x7f ? 0x7fffffffu : sign | magnitude << 20) * 0x1p120f;
+}
+
+// Two 16-bit floats in one register, `low` at the lower address.
+template <class T> __forceinline__ unsigned pack_pair(float low, float high) {
+  unsigned pair;
+  if constexpr (is_same<T, float16_t>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    static_assert(is_same<T, bfloat16_t>);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T> __forceinline__ T from_float(float x) {
+  if constexpr (is_same<T, float>) {
+    return x;
+  } else {
+    return T{static_cast<unsigned short>(pack_pair<T>(x, 0.f))};
+  }
+}
+
+__forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// tanh.approx is good to only 11 bits, which a softcap of 50 would magnify.
+__forceinline__ float fast_tanh(float x) { return 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f); }
+
+// Reductions over groups of LANES neighbouring lanes; every lane gets the result.
+template <int LANES> __forceinline__ float lanes_max(float x) {
+#pragma unroll
+  for (int step = 1; step < LANES; step *= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+  return x;
+}
+
+template <int LANES> __forceinline__ float lanes_sum(float x) {
+#pragma unroll
+  for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+  return x;
+}
+
+}  // namespace ok

@@ -1,0 +1,56 @@
+// Types for the fields of a kernel's parameter struct. Kernel.bind fills them.
+#pragma once
+
+namespace ok {
+
+// Strides are in elements, and 0 on axes of length 1, which therefore broadcast. `data` is null for None.
+struct TensorRef {
+  void* data;
+  long long stride[7];
+};
+
+template <class T, class... Index> __forceinline__ T* element(const TensorRef& tensor, Index... index) {
+  long long offset = 0;
+  int axis = 0;
+  ((offset += index * tensor.stride[axis++]), ...);
+  return static_cast<T*>(tensor.data) + offset;
+}
+
+// The shape that several TensorRefs are walked over together.
+struct Axes {
+  int count;
+  long long size[7];
+};
+
+// Moves each tensor's offset to the element with this row-major `index`.
+template <int N>
+__forceinline__ void locate_element(const Axes& axes, unsigned long long index, const TensorRef* const (&tensors)[N],
+                                    long long (&offsets)[N]) {
+  for (int t = 0; t < N; ++t) offsets[t] = 0;
+  for (int axis = axes.count - 1; axis >= 0; --axis) {
+    const unsigned long long outer = axis == 0 ? 0 : index / axes.size[axis];
+    const long long position = index - outer * axes.size[axis];
+    for (int t = 0; t < N; ++t) offsets[t] += position * tensors[t]->stride[axis];
+    index = outer;
+  }
+}
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// The handle's words for the stream of this launch.
+struct StreamState {
+  int* faults;
+  int* counter;  // zero at launch, and to be left so
+};
+
+enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2 };
+
+// handle.synchronize() raises for it.
+__forceinline__ void report(const StreamState& state, Fault fault) { atomicOr(state.faults, fault); }
+
+__forceinline__ long long thread_in_grid() { return static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x; }
+__forceinline__ long long threads_in_grid() { return static_cast<long long>(gridDim.x) * blockDim.x; }
+
+}  // namespace ok

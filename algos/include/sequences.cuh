@@ -1,0 +1,66 @@
+// Finding a sequence in a dense, packed or paged tensor. Bad lengths and page numbers never lead out of bounds.
+#pragma once
+#include "params.cuh"
+
+namespace ok {
+
+struct Sequences {
+  const int* seqlens;     // or null
+  const int* cu_seqlens;  // or null
+  long long stride;       // of whichever is given
+  int batch;
+  int rows;   // along the token axis
+  int bound;  // on a length
+  bool packed;
+};
+
+struct Sequence {
+  int start;  // its first row along the token axis
+  int length;
+  bool valid;  // if not, it is taken as empty
+};
+
+__forceinline__ Sequence find_sequence(const Sequences& all, int index) {
+  long long start = 0, length = all.rows;
+  if (all.seqlens) {
+    length = all.seqlens[index * all.stride];
+  } else if (all.cu_seqlens) {
+    const long long before = all.cu_seqlens[index * all.stride];
+    length = all.cu_seqlens[(index + 1) * all.stride] - before;
+    start = all.packed ? before : 0;
+  }
+  const bool valid = length >= 0 && length <= all.bound && start >= 0 && start + length <= all.rows;
+  return valid ? Sequence{int(start), int(length), true} : Sequence{0, 0, false};
+}
+
+// Called by `threads` threads, numbered `thread`, of the whole launch.
+__forceinline__ void report_bad_lengths(const Sequences& all, const StreamState& state, long long thread,
+                                        long long threads) {
+  if (!all.seqlens && !all.cu_seqlens) return;
+  for (long long index = thread; index < all.batch; index += threads) {
+    if (!find_sequence(all, index).valid) report(state, BAD_LENGTH);
+  }
+}
+
+struct PageTable {
+  TensorRef entries;  // null unless paged
+  int page_size;
+  int pages;
+};
+
+// A token's place along a tensor's first two axes. Packed tensors have a leading axis of length 1.
+struct TokenPlace {
+  int outer;
+  int row;
+  bool valid;
+};
+
+__forceinline__ TokenPlace find_paged_token(const PageTable& table, int sequence, int token, const StreamState& state) {
+  const int slot = token / table.page_size;
+  const int page = *element<int>(table.entries, sequence, slot);
+  const bool valid = page >= 0 && page < table.pages;
+  if (!valid) report(state, BAD_PAGE_NUMBER);
+  return {page, token - slot * table.page_size, valid};
+}
+
+}  // namespace ok

@@ -1,0 +1,55 @@
+// sm_90 bulk tensor copies, and the swizzled tiles in shared memory that they fill.
+#pragma once
+#include "params.cuh"
+#include "pipeline.cuh"
+
+namespace ok {
+
+// A tile is stored as slabs of ROWS x SLAB_BYTES, one TMA box each, swizzled at that width.
+template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) SwizzledTile {
+  static_assert(SLAB_BYTES == 64 || SLAB_BYTES == 128);
+  static_assert(ROW_BYTES % SLAB_BYTES == 0 && ROWS * SLAB_BYTES % 1024 == 0);
+
+  unsigned char slabs[ROW_BYTES / SLAB_BYTES][ROWS * SLAB_BYTES];
+
+  __forceinline__ void* at(int row, int byte) {
+    const int plain = row * SLAB_BYTES + byte % SLAB_BYTES;
+    return &slabs[byte / SLAB_BYTES][plain ^ (plain >> 3 & SLAB_BYTES - 16)];
+  }
+};
+
+// A box's first element along the four outer axes of a five-axis tensor map.
+struct BoxCorner {
+  int at[4];
+};
+
+__forceinline__ void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+__forceinline__ void load_box(void* target, const TensorMap& map, int column, const BoxCorner& c, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], "
+      "[%7];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(shared_address(&done))
+      : "memory");
+}
+
+__forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
+                   shared_address(source)),
+               "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3])
+               : "memory");
+}
+
+// Returns once this thread's stores no longer need their shared memory.
+__forceinline__ void drain_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Lane l passes the address of row l % 8 of matrix l / 8.
+__forceinline__ void store_matrices(void* row, const unsigned* fragment) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
+}
+
+}  // namespace ok

@@ -1,0 +1,68 @@
+// sm_90a warpgroup MMAs on swizzled tiles of 16-bit values. All 128 threads of a warpgroup call these together.
+#pragma once
+#include "tma.cuh"
+#include "wgmma_shapes.cuh"
+
+namespace ok {
+
+// Stops the compiler from moving uses of registers across the MMAs that own them.
+template <int N> __forceinline__ void pin(float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int N> __forceinline__ void pin(unsigned (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+__forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING products are unfinished; `sum` belongs to the newest one that then is finished.
+template <int PENDING, int N> __forceinline__ void wgmma_wait(float (&sum)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  pin(sum);
+}
+
+// Describes an operand that starts `offset` bytes into a tile. Only the low word varies at run time.
+template <int ROWS, int SLAB_BYTES> __forceinline__ unsigned long long describe_operand(const void* tile, int offset) {
+  constexpr unsigned next_slab = ROWS * SLAB_BYTES, next_eight_rows = 8 * SLAB_BYTES;
+  constexpr unsigned long long high = next_eight_rows >> 4 | (SLAB_BYTES == 128 ? 1u : 2u) << 30;
+  return high << 32 | (shared_address(tile) >> 4 & 0x3fff | next_slab >> 4 << 16) + (offset >> 4);
+}
+
+// Starts sum[64 x N] = a[first_row.., :DEPTH] * b[:, :DEPTH]ᵀ.
+template <class T, int DEPTH, int M, int N, int A_BYTES, int B_BYTES, int SLAB_BYTES>
+__forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M, A_BYTES, SLAB_BYTES>& a,
+                                      int first_row, const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
+  wgmma_fence();
+#pragma unroll
+  for (int byte = 0; byte < 2 * DEPTH; byte += 32) {
+    const int slab = byte / SLAB_BYTES, within = byte % SLAB_BYTES;
+    const auto from_a = describe_operand<M, SLAB_BYTES>(a.slabs[0] + first_row * SLAB_BYTES, slab * M * SLAB_BYTES + within);
+    const auto from_b = describe_operand<N, SLAB_BYTES>(&b, slab * N * SLAB_BYTES + within);
+    if (byte == 0) {
+      Wgmma<N>::template shared_a<T, false>(sum, from_a, from_b);
+    } else {
+      Wgmma<N>::template shared_a<T, true>(sum, from_a, from_b);
+    }
+  }
+  wgmma_commit();
+}
+
+// Starts sum[64 x N] += a[64 x DEPTH] * b, where `a` is an earlier sum packed in pairs.
+template <class T, int DEPTH, int B_BYTES, int SLAB_BYTES>
+__forceinline__ void start_product_nn(float (&sum)[B_BYTES / 4], unsigned (&a)[DEPTH / 4],
+                                      const SwizzledTile<DEPTH, B_BYTES, SLAB_BYTES>& b) {
+  pin(sum);
+  pin(a);
+  wgmma_fence();
+#pragma unroll
+  for (int row = 0; row < DEPTH; row += 16) {
+    Wgmma<B_BYTES / 2>::template register_a<T>(sum, a + row / 4, describe_operand<DEPTH, SLAB_BYTES>(&b, row * SLAB_BYTES));
+  }
+  wgmma_commit();
+}
+
+}  // namespace ok

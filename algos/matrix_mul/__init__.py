@@ -1,0 +1,3 @@
+"""Algorithms of MatrixMul."""
+
+from . import cublaslt, naive, simt

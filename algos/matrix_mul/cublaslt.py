@@ -1,0 +1,192 @@
+"""MatrixMul by cuBLASLt. It is column-major, so it is asked for cᵀ = bᵀ aᵀ, which is the same memory."""
+
+import weakref
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from ...handle.attribute import Attribute
+from ...handle.base import Handle, Launch
+from ...handle.dtype import bfloat16, float16, float32
+from ...handle.layout import alignment_of
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Algorithm, Args, Availability, Binder, Tensors, Unavailable, register_algorithm
+from ...opr.matrix_mul import MatrixMul
+from ...opr.param import INT32_MAX, Param
+from ...opr.rules import Layouts
+from ..common.vendor import has_real_gpu
+from .batches import batch_walk
+
+_DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}
+_COMPUTE_32F = 68  # full float32; TF32 is another code
+_MAX_WORKSPACE_BYTES = 4 << 20
+_MAX_BATCH = 65535
+_ONE_AND_ZERO = np.array([1, 0], np.float32)
+
+
+def _lt() -> Any:
+    from nvmath.bindings import cublasLt
+
+    return cublasLt
+
+
+@cache
+def _check_installation() -> Availability:
+    try:
+        _lt().get_version()
+    except (ImportError, RuntimeError) as error:
+        return Unavailable(f"cuBLASLt did not load ({error}); install oprkit's cuda12 or cuda13 extra")
+    return True
+
+
+class _Matrix(NamedTuple):
+    """As stored, in cuBLASLt's column-major terms."""
+
+    rows: int
+    columns: int
+    leading: int
+    transposed: bool
+    batch_stride: int
+
+
+def _matrix(shape: tuple[int, int], strides: tuple[int, int], batch_stride: int) -> _Matrix | None:
+    for transposed in (False, True):
+        (outer, inner), (outer_step, inner_step) = (shape[::-1], strides[::-1]) if transposed else (shape, strides)
+        leading = outer_step if outer > 1 else inner
+        if (inner == 1 or inner_step == 1) and inner <= leading <= INT32_MAX >= outer and batch_stride >= 0:
+            return _Matrix(inner, outer, leading, transposed, batch_stride)
+    return None
+
+
+def _describe(layouts: Layouts) -> tuple[int, dict[str, _Matrix]] | Unavailable:
+    """The batch count, and c, a and b."""
+    walk = batch_walk(layouts)
+    if len(walk.shape) > 1:
+        return Unavailable("the batch axes do not merge into one evenly strided axis")
+    batch = walk.count
+    batch_strides = {name: steps[0] if batch > 1 else 0 for name, steps in zip("cab", walk.strides, strict=True)}
+    shapes = {name: (layouts[name].shape[-2], layouts[name].shape[-1]) for name in "cab"}
+    strides = {name: (layouts[name].strides[-2], layouts[name].strides[-1]) for name in "cab"}
+    rows = shapes["a"][0]
+    if batch_strides["b"] == 0 and all(batch_strides[name] == rows * strides[name][0] for name in "ca"):
+        # One b for the whole batch: a single tall product is faster than many short ones.
+        shapes |= {name: (batch * rows, shapes[name][1]) for name in "ca"}
+        batch, batch_strides = 1, dict.fromkeys("cab", 0)
+    matrices = {}
+    for name in "cab":
+        matrix = _matrix(shapes[name], strides[name], batch_strides[name])
+        if matrix is None or (name == "c" and matrix.transposed):
+            return Unavailable(f"{name} is {layouts[name]}; it needs {'' if name == 'c' else 'columns or '}rows dense")
+        matrices[name] = matrix
+    return (batch, matrices) if batch <= _MAX_BATCH else Unavailable(f"a batch of {batch} is over {_MAX_BATCH}")
+
+
+def _set(setter: Any, target: int, attribute: int, value: int, kind: type) -> None:
+    holder = np.array(value, kind)
+    setter(target, attribute, holder.ctypes.data, holder.nbytes)
+
+
+class _Product:
+    """cuBLASLt's descriptors for one problem, and the algorithm that it suggests."""
+
+    def __init__(self, args: Args[Param], batch: int, matrices: dict[str, _Matrix]) -> None:
+        lt = _lt()
+        self._library = args.handle.resource("cublaslt", lt.create)
+        self._operation = self._own(lt.matmul_desc_create(_COMPUTE_32F, _DATA_TYPES[float32]), lt.matmul_desc_destroy)
+        self._set_operation("TRANSA", matrices["b"].transposed, np.int32)
+        self._set_operation("TRANSB", matrices["a"].transposed, np.int32)
+        if "bias" in args.layouts:
+            self._set_operation("EPILOGUE", lt.Epilogue.BIAS, np.uint32)
+            # The heuristic reads only the pointer's alignment.
+            self._set_operation("BIAS_POINTER", args.layouts["bias"].alignment, np.uint64)
+
+        preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+
+        def prefer(name: str, value: int, kind: type) -> None:
+            _set(lt.matmul_preference_set_attribute, preference, lt.MatmulPreferenceAttribute[name], value, kind)
+
+        prefer("MAX_WORKSPACE_BYTES", args.config, np.uint64)
+        prefer("REDUCTION_SCHEME_MASK", lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
+        self._layouts = []
+        for role, name in zip("ABCD", "bacc", strict=True):
+            matrix, dtype = matrices[name], args.layouts[name].dtype
+            created = lt.matrix_layout_create(_DATA_TYPES[dtype], matrix.rows, matrix.columns, matrix.leading)
+            self._layouts.append(self._own(created, lt.matrix_layout_destroy))
+            attribute = lt.MatrixLayoutAttribute
+            _set(lt.matrix_layout_set_attribute, created, attribute.BATCH_COUNT, batch, np.int32)
+            _set(lt.matrix_layout_set_attribute, created, attribute.STRIDED_BATCH_OFFSET, matrix.batch_stride, np.int64)
+            steps = (matrix.leading * dtype.itemsize, matrix.batch_stride * dtype.itemsize)
+            prefer(f"MIN_ALIGNMENT_{role}_BYTES", alignment_of(args.layouts[name].alignment, *steps), np.uint32)
+
+        self._suggestion, count = lt.MatmulHeuristicResult(), np.zeros((), np.int32)
+        lt.matmul_algo_get_heuristic(
+            self._library, self._operation, *self._layouts, preference, 1, self._suggestion.ptr, count.ctypes.data
+        )
+        self.found = bool(count)
+        self.workspace_bytes = int(self._suggestion.workspace_size)
+
+    def bind(self, tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+        matmul, one = _lt().matmul, _ONE_AND_ZERO.ctypes.data
+        b, a, c, d = ((tensors[name].ptr, layout) for name, layout in zip("bacc", self._layouts, strict=True))
+        # The algorithm is the first member of the suggestion.
+        rest = (*b, *a, one + 4, *c, *d, self._suggestion.ptr, bundle.get(0), bundle.get_size(0))
+
+        def launch(stream: int) -> None:
+            if "bias" in tensors:
+                self._set_operation("BIAS_POINTER", tensors["bias"].ptr, np.uint64)
+            matmul(self._library, self._operation, one, *rest, stream)
+
+        return launch
+
+    def _set_operation(self, name: str, value: int, kind: type) -> None:
+        _set(_lt().matmul_desc_set_attribute, self._operation, _lt().MatmulDescAttribute[name], value, kind)
+
+    def _own(self, descriptor: int, destroy: Any) -> int:
+        weakref.finalize(self, destroy, descriptor)
+        return descriptor
+
+
+def _product(args: Args[Param]) -> _Product | Unavailable:
+    def build() -> _Product | Unavailable:
+        described = _describe(args.layouts)
+        if isinstance(described, Unavailable):
+            return described
+        try:
+            with args.handle.activate():
+                product = _Product(args, *described)
+        except _lt().cuBLASLtError as error:
+            return Unavailable(f"cuBLASLt refuses it: {error}")
+        return product if product.found else Unavailable("cuBLASLt has no kernel for it")
+
+    return args.handle.choices.get((_Product, args.key, args.config), build)
+
+
+@register_algorithm(MatrixMul, device="cuda", priority=50)
+class CublasLtMatrixMul(Algorithm[Param]):
+    """Its configuration is the most workspace that cuBLASLt may ask for."""
+
+    name = "cublaslt"
+    attribute = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return has_real_gpu(handle) and _check_installation()
+
+    def is_available(self, args: Args[Param]) -> Availability:
+        if args.layouts["a"].shape[-1] == 0:
+            return Unavailable("K is 0")
+        if "bias" in args.layouts and not args.layouts["bias"].is_contiguous():
+            return Unavailable(f"bias is {args.layouts['bias']}; it must be contiguous")
+        product = _product(replace(args, config=_MAX_WORKSPACE_BYTES))
+        return product if isinstance(product, Unavailable) else True
+
+    def configs(self, args: Args[Param]) -> list[int]:
+        needs_none = self.get_workspace_bundle(replace(args, config=_MAX_WORKSPACE_BYTES)).get_size(0) == 0
+        return [_MAX_WORKSPACE_BYTES] + ([] if needs_none or not _product(replace(args, config=0)) else [0])
+
+    def get_workspace_bundle(self, args: Args[Param]) -> WorkspaceBundle:
+        return WorkspaceBundle(None, [cast(_Product, _product(args)).workspace_bytes])
+
+    def prepare(self, args: Args[Param], config: int) -> Binder:
+        return cast(_Product, _product(args)).bind

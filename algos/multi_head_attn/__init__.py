@@ -1,0 +1,3 @@
+"""Algorithms of MultiHeadAttnForward."""
+
+from . import cudnn, fused, naive, proxy

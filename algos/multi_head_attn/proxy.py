@@ -1,0 +1,19 @@
+from ...opr.algorithm import Args, Tensors, register_algorithm
+from ...opr.composed import Recipe
+from ...opr.multi_head_attn import MultiHeadAttnForward
+from ...opr.multi_head_attn_param import MultiHeadAttnParam
+from ..common.unfused_attention import CHUNKINGS, Chunking, UnfusedAttention
+from .layer import LayerAlgorithm, core_param
+
+
+@register_algorithm(MultiHeadAttnForward, device=("cpu", "cuda"), priority=10)
+class ProxyLayer(LayerAlgorithm):
+    """Unfused, so it can return the weights."""
+
+    name = "proxy"
+
+    def configs(self, args: Args[MultiHeadAttnParam]) -> tuple[Chunking, ...]:
+        return CHUNKINGS
+
+    def attend(self, args: Args[MultiHeadAttnParam], recipe: Recipe, tensors: Tensors) -> None:
+        UnfusedAttention(recipe, core_param(args.param), tensors, args.config, args.param.appended_keys).record()

@@ -1,0 +1,3 @@
+"""Algorithms of Relayout."""
+
+from . import naive, strided

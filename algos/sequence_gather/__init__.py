@@ -1,0 +1,3 @@
+"""Algorithms of SequenceGather."""
+
+from . import naive, rows

@@ -1,0 +1,14 @@
+from ...opr.algorithm import Tensors, register_algorithm
+from ...opr.rules import layouts_of
+from ...opr.sequence_copy import SequenceGather, SequenceGatherParam
+from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..common.naive_attention import read_tokens
+
+
+@register_algorithm(SequenceGather, device="cpu", priority=NAIVE_PRIORITY)
+class NaiveSequenceGather(NaiveAlgorithm[SequenceGatherParam]):
+    def compute(self, param: SequenceGatherParam, tensors: Tensors) -> None:
+        sequences, dst = SequenceGather.sequences(param, layouts_of(tensors)), tensors["dst"].numpy()
+        dst[...] = 0
+        for index, rows in enumerate(sequences.read(tensors)):
+            dst[index, : len(rows)] = read_tokens(tensors, "src", sequences, index, rows).repeat(param.repeat_heads, 1)

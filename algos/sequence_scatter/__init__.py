@@ -1,0 +1,3 @@
+"""Algorithms of SequenceScatter."""
+
+from . import naive, rows

@@ -1,0 +1,3 @@
+"""Algorithms of SoftmaxForward."""
+
+from . import naive, warp_rows

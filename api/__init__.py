@@ -1,0 +1,126 @@
+"""oprkit: GPU operators in the style of MegDNN. Start with `create_handle`.
+
+The names exported here and from `oprkit.testing` are the public API. The other subpackages are private.
+"""
+
+from . import algos as _algos  # noqa: F401 (registers the algorithms)
+from .handle.attribute import Attribute
+from .handle.base import Handle, Launch
+from .handle.create import create_handle
+from .handle.cuda.handle import CudaHandle, Gpu
+from .handle.cuda.kernel import Kernel
+from .handle.device import Device
+from .handle.dtype import (
+    DType,
+    QuantizedF8,
+    QuantizedS8,
+    QuantizedS32,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    int32,
+    int64,
+    uint8,
+)
+from .handle.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CompileError,
+    DeviceError,
+    DeviceMismatchError,
+    NoAlgorithmError,
+    OprkitError,
+    UnknownNameError,
+    WorkspaceError,
+)
+from .handle.layout import TensorLayout
+from .handle.tensor import Tensor
+from .handle.workspace import WorkspaceBundle
+from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
+from .opr.attn_softmax import AttnSoftmax
+from .opr.composed import ComposedAlgorithm, Recipe
+from .opr.elementwise import Add, Fill, Relayout
+from .opr.explain import AlgorithmInfo, Explanation, Finding
+from .opr.fused_attn import FusedAttnForward
+from .opr.matrix_mul import MatrixMul
+from .opr.multi_head_attn import MultiHeadAttnForward
+from .opr.multi_head_attn_param import AttnMaskType, TensorCombinationType
+from .opr.operator import Operator, register_operator
+from .opr.param import Param
+from .opr.plan import Plan, Step
+from .opr.policy import ExecutionPolicy
+from .opr.qkv_layout import MHALayout, split_qkv
+from .opr.scores import Alignment, BiasType
+from .opr.sequence_copy import SequenceGather, SequenceScatter
+from .opr.softmax import SoftmaxForward
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Add",
+    "Algorithm",
+    "AlgorithmInfo",
+    "Alignment",
+    "Args",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "AttnMaskType",
+    "AttnSoftmax",
+    "Attribute",
+    "Availability",
+    "BiasType",
+    "Binder",
+    "CompileError",
+    "ComposedAlgorithm",
+    "CudaHandle",
+    "DType",
+    "Device",
+    "DeviceError",
+    "DeviceMismatchError",
+    "ExecutionPolicy",
+    "Explanation",
+    "Fill",
+    "Finding",
+    "FusedAttnForward",
+    "Gpu",
+    "Handle",
+    "Kernel",
+    "Launch",
+    "MHALayout",
+    "MatrixMul",
+    "MultiHeadAttnForward",
+    "NoAlgorithmError",
+    "Operator",
+    "OprkitError",
+    "Param",
+    "Plan",
+    "QuantizedF8",
+    "QuantizedS8",
+    "QuantizedS32",
+    "Recipe",
+    "Relayout",
+    "SequenceGather",
+    "SequenceScatter",
+    "SoftmaxForward",
+    "Step",
+    "SubOperator",
+    "Tensor",
+    "TensorCombinationType",
+    "TensorLayout",
+    "Unavailable",
+    "UnknownNameError",
+    "WorkspaceBundle",
+    "WorkspaceError",
+    "bfloat16",
+    "bool_",
+    "create_handle",
+    "float16",
+    "float32",
+    "int32",
+    "int64",
+    "register_algorithm",
+    "register_operator",
+    "split_qkv",
+    "uint8",
+]

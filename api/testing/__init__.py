@@ -1,0 +1,17 @@
+"""Testing operators and algorithms, built-in or your own."""
+
+from .checker import Checker, CheckError
+from .generate import generate_tests
+from .offline import OfflineHandle
+from .specs import BUILTIN_SPECS, Case, SpecError, load_specs
+
+__all__ = [
+    "BUILTIN_SPECS",
+    "Case",
+    "CheckError",
+    "Checker",
+    "OfflineHandle",
+    "SpecError",
+    "generate_tests",
+    "load_specs",
+]

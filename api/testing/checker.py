@@ -1,0 +1,135 @@
+"""Checker: holds each algorithm of an operator to `naive`."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from ..handle.attribute import Attribute
+from ..handle.base import Handle
+from ..handle.cpu import CpuHandle
+from ..handle.dtype import DType, uint8
+from ..handle.errors import OprkitError
+from ..handle.layout import TensorLayout
+from ..handle.tensor import Array, Tensor
+from ..opr.operator import Operator
+from ..opr.policy import ExecutionPolicy
+from .compare import TOLERANCES, relative_errors
+from .guarded import GuardedTensor
+
+# The first is NaN in every float dtype. The second exposes whatever happens to look right under the first.
+_POISONS = (0xFF, 0x5A)
+
+
+class CheckError(OprkitError, AssertionError):
+    """An algorithm broke its contract."""
+
+
+class Checker:
+    """Runs algorithms on guarded copies of the inputs, with poisoned outputs and exactly the queried workspace,
+    poisoned and misaligned.
+
+    A check fails on a wrong or unwritten element, a write outside an output or the workspace, a changed input, or
+    two runs of a REPRODUCIBLE algorithm that differ. `tolerance` replaces that of the 16-bit dtypes.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        operator: str | type[Operator[Any]],
+        param: object = None,
+        /,
+        *,
+        tolerance: float | None = None,
+        **fields: object,
+    ) -> None:
+        self._operator = handle.create_operator(operator, param, **fields)
+        self._reference = CpuHandle().create_operator(operator, self._operator.param)
+        self._reference.execution_policy = "naive"
+        self._tolerance = tolerance
+
+    def check(
+        self, algorithm: ExecutionPolicy | str | None = None, /, **arguments: object
+    ) -> dict[str, dict[str, Array]]:
+        """Check one algorithm, or every available one in each of its configurations.
+
+        Inputs are arrays on any device; their strides and alignment are kept. An output may be a layout, a dtype
+        or None. Returns each algorithm's outputs.
+        """
+        cpu, outputs = self._reference.handle, self._operator.outputs
+        given = {
+            name: value if isinstance(value, TensorLayout | DType | None) else cpu.tensor(value)
+            for name, value in arguments.items()
+        }
+        inputs = {name: value for name, value in given.items() if isinstance(value, Tensor) and name not in outputs}
+        layouts = self._reference.deduce_layout(**given)
+        expected = self._reference(**layouts | inputs)._asdict()
+        if algorithm is None:
+            names = [info.name for info in self._operator.get_all_algorithms_info(**layouts)]
+        else:
+            names = [cast(str, algorithm.algo if isinstance(algorithm, ExecutionPolicy) else algorithm)]
+        results: dict[str, dict[str, Array]] = {}
+        for name in names:
+            for policy in [algorithm] if isinstance(algorithm, ExecutionPolicy) else self._policies(name, layouts):
+                results.setdefault(name, self._check_policy(policy, layouts, inputs, expected))
+        return results
+
+    def _policies(self, name: str, layouts: Mapping[str, TensorLayout | None]) -> list[ExecutionPolicy]:
+        self._operator.execution_policy = name
+        return [ExecutionPolicy(name, config=config) for config in self._operator.plan(**layouts).all_configs]
+
+    def _check_policy(
+        self,
+        policy: ExecutionPolicy,
+        layouts: Mapping[str, TensorLayout | None],
+        inputs: Mapping[str, Tensor],
+        expected: Mapping[str, Tensor | None],
+    ) -> dict[str, Array]:
+        self._operator.execution_policy = policy
+        label = f"{policy.algo}" if policy.config is None else f"{policy.algo} ({policy.config})"
+        first, second = (self._run(label, layouts, inputs, poison) for poison in _POISONS)
+        reproducible = Attribute.REPRODUCIBLE in self._operator.plan(**layouts).attribute
+        for name in first:
+            if name not in self._operator.reserves:
+                self._compare(f"{label}: {name}", first[name], cast(Tensor, expected[name]))
+                self._compare(f"{label}: {name}", second[name], cast(Tensor, expected[name]))
+                if reproducible and first[name].tobytes() != second[name].tobytes():
+                    raise CheckError(f"{label} claims REPRODUCIBLE, but two runs gave different bits in {name}")
+        return first
+
+    def _run(
+        self, label: str, layouts: Mapping[str, TensorLayout | None], inputs: Mapping[str, Tensor], poison: int
+    ) -> dict[str, Array]:
+        handle = self._operator.handle
+        workspace = TensorLayout((self._operator.get_workspace_in_bytes(**layouts),), uint8, alignment=1)
+        buffers = {
+            name: GuardedTensor(handle, layout, poison, inputs[name].numpy() if name in inputs else None)
+            for name, layout in {**layouts, "workspace": workspace}.items()
+            if layout is not None
+        }
+        self._operator.exec(**{name: buffer.tensor for name, buffer in buffers.items()})
+        handle.synchronize()
+        found = {name: buffer.inspect() for name, buffer in buffers.items()}
+        for name, inspection in found.items():
+            if inspection.stray_write is not None:
+                where = f"at byte {inspection.stray_write} of {buffers[name].tensor.layout}"
+                raise CheckError(f"{label} wrote outside {name}, {where}")
+            if inspection.changed and name in inputs:
+                raise CheckError(f"{label} changed its input {name}")
+        return {name: found[name].values for name in self._operator.outputs if name in found}
+
+    def _compare(self, label: str, actual: Array, expected: Tensor) -> None:
+        tolerance = TOLERANCES.get(expected.dtype, 0.0)
+        if self._tolerance is not None and tolerance and expected.dtype.itemsize == 2:
+            tolerance = self._tolerance
+        wanted = expected.numpy()
+        errors = relative_errors(actual, wanted) if tolerance else np.array(actual != wanted, np.float64, ndmin=1)
+        wrong = errors > tolerance
+        if wrong.any():
+            at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))
+            unwritten = set(actual[at].tobytes()) in [{poison} for poison in _POISONS]
+            raise CheckError(
+                f"{label}{list(at)} {'was never written' if unwritten else f'is {actual[at]}'}; naive gives "
+                f"{wanted[at]}. {wrong.sum()} of {wrong.size} elements are off, by up to {errors.max():.3g}; "
+                f"the tolerance is {tolerance:.3g}"
+            )

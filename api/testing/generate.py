@@ -1,0 +1,35 @@
+"""Spec files as pytest tests."""
+
+from collections.abc import Callable
+from os import PathLike
+
+from ..handle.registry import registry
+from .run_case import check_availability, check_refusal, check_results
+from .specs import BUILTIN_SPECS, Case, load_specs
+
+
+def generate_tests(path: str | PathLike[str] = BUILTIN_SPECS) -> Callable[..., None]:
+    """A test for each case, device and registered algorithm. Use it as `test_specs = generate_tests(path)`."""
+    import pytest
+
+    from .pytest_plugin import handle_for
+
+    rows = [
+        pytest.param(device, case, name, id=f"{device}-{case}-{name or 'refused'}")
+        for case in load_specs(path)
+        for device in ("cpu", "cuda")
+        for name in ([None] if case.refused else [each.name for each in registry.algorithms(case.operator, device)])
+    ]
+
+    def test(device: str, case: Case, algorithm: str | None) -> None:
+        handle = handle_for(device)
+        if algorithm is None:
+            return check_refusal(handle, case)
+        registered = next(each for each in registry.algorithms(case.operator, device) if each.name == algorithm)
+        supported = registered.is_supported(handle)
+        if supported is not True:
+            pytest.skip(f"{algorithm}: {supported.reason}")
+        if check_availability(handle, case, algorithm):
+            check_results(handle, case, algorithm)
+
+    return pytest.mark.parametrize(("device", "case", "algorithm"), rows)(test)

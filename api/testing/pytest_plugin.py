@@ -1,0 +1,69 @@
+"""Handle fixtures, and the option `--require-gpu`. Load it with `-p oprkit.testing.pytest_plugin`."""
+
+from collections.abc import Generator
+from functools import cache
+from typing import TypeVar
+
+import pytest
+
+from ..handle.base import Handle
+from ..handle.create import create_handle
+from ..handle.errors import DeviceError
+
+Report = TypeVar("Report", pytest.TestReport, pytest.CollectReport)
+
+
+@cache
+def _open(device: str) -> Handle | str:
+    try:
+        return create_handle(device)
+    except DeviceError as error:
+        return str(error)
+
+
+def handle_for(device: str) -> Handle:
+    """A handle shared by all tests. Without that device, the test is skipped with the reason."""
+    opened = _open(device)
+    if isinstance(opened, str):
+        pytest.skip(opened)
+    return opened
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def handle(request: pytest.FixtureRequest) -> Handle:
+    """A fresh handle on each kind of device."""
+    return create_handle(handle_for(request.param).device)
+
+
+@pytest.fixture
+def cpu_handle() -> Handle:
+    return create_handle("cpu")
+
+
+@pytest.fixture
+def cuda_handle() -> Handle:
+    return create_handle(handle_for("cuda").device)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--require-gpu", action="store_true", help="fail every test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    return _forbid_skip(item.config, report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    return _forbid_skip(collector.config, report)
+
+
+def _forbid_skip(config: pytest.Config, report: Report) -> Report:
+    if report.skipped and isinstance(report.longrepr, tuple) and config.getoption("--require-gpu"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu allows no skip. {report.longrepr[2]}"
+    return report

@@ -1,0 +1,41 @@
+"""Holding one algorithm to one case."""
+
+from ..handle.base import Handle
+from ..handle.errors import NoAlgorithmError, OprkitError
+from ..handle.tensor import Tensor
+from .checker import Checker, CheckError
+from .specs import Case
+
+
+def check_availability(handle: Handle, case: Case, algorithm: str) -> bool:
+    """Whether the algorithm takes the case. Raises if the case says otherwise."""
+    operator = handle.create_operator(case.operator, **case.param)
+    operator.execution_policy = algorithm
+    try:
+        operator.get_workspace_in_bytes(**case.layouts())
+    except NoAlgorithmError as error:
+        reason = str(error).splitlines()[-1]
+        if algorithm in case.available or algorithm == "naive" or case.unavailable.get(algorithm, "") not in reason:
+            raise CheckError(f"{case} is declined by {reason.strip()}") from error
+        return False
+    if algorithm in case.unavailable:
+        raise CheckError(f"{algorithm} takes {case}, and should decline it: {case.unavailable[algorithm]}")
+    return True
+
+
+def check_results(handle: Handle, case: Case, algorithm: str) -> None:
+    Checker(handle, case.operator, tolerance=case.tolerance, **case.param).check(algorithm, **case.arguments())
+
+
+def check_refusal(handle: Handle, case: Case) -> None:
+    """The case must raise with its words in the message: at the call, or on a GPU at the next synchronize."""
+    try:
+        arguments = case.arguments()
+        on_device = {name: handle.tensor(x) for name, x in arguments.items() if isinstance(x, Tensor)}
+        handle.create_operator(case.operator, **case.param)(**arguments | on_device)
+        handle.synchronize()
+    except OprkitError as error:
+        if str(case.refused) not in str(error):
+            raise CheckError(f"{case} should be refused for {case.refused!r}, but the error is: {error}") from error
+    else:
+        raise CheckError(f"{case} should be refused for {case.refused!r}, but it ran")

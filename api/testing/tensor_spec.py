@@ -1,0 +1,109 @@
+"""The one-line description of a tensor in a spec file, such as `bfloat16[2,8,64] order(1,0,2) normal(0,3)`."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..handle.cpu import CpuHandle
+from ..handle.dtype import PLAIN_DTYPES, QUANTIZED_DTYPES, DType, bool_
+from ..handle.errors import ArgumentError, UnknownNameError, unknown_name
+from ..handle.layout import MAX_ALIGNMENT, Shape, TensorLayout
+from ..handle.tensor import Array, Tensor
+
+Rng = np.random.Generator
+
+_HEAD = re.compile(r"\s*(?P<dtype>\w+)(?:\((?P<scale>[^()]*)\))?\s*(?:\[(?P<shape>[^][]*)\])?")
+_MODIFIER = re.compile(r"\s+(?P<name>\w+)(?:\((?P<numbers>[^()]*)\))?")
+
+
+def _values(rng: Rng, shape: Shape, *values: float) -> Array:
+    if len(values) != math.prod(shape):
+        raise ArgumentError(f"{len(values)} values do not fill the shape {list(shape)}")
+    return np.reshape(values, shape)
+
+
+def _running_sum(rng: Rng, shape: Shape, *lengths: float) -> Array:
+    return _values(rng, shape, 0, *np.cumsum(lengths))
+
+
+# Each takes the generator, the shape, and the modifier's numbers.
+_DISTRIBUTIONS: dict[str, Callable[..., Array]] = {
+    "normal": lambda rng, shape, mean=0, deviation=1: rng.normal(mean, deviation, shape),
+    "uniform": lambda rng, shape, low, high: rng.uniform(low, high, shape),
+    "integers": lambda rng, shape, low, high: rng.integers(low, high, shape, endpoint=True),
+    "bernoulli": lambda rng, shape, share: rng.random(shape) < share,
+    "constant": lambda rng, shape, value: np.full(shape, value),
+    "permutation": lambda rng, shape: rng.permutation(math.prod(shape)).reshape(shape),
+    "values": _values,
+    "lengths": _running_sum,
+}
+_MODIFIERS = (*_DISTRIBUTIONS, "hide", "strides", "order", "alignment")
+
+
+def _numbers(text: str | None) -> list[float]:
+    return [float(item) for item in text.split(",")] if text and text.strip() else []
+
+
+def _whole(numbers: list[float]) -> list[int]:
+    if not all(number.is_integer() for number in numbers):
+        raise ArgumentError(f"{numbers} must be whole numbers")
+    return list(map(int, numbers))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: DType
+    layout: TensorLayout | None
+    """None for an output given as its dtype alone."""
+    modifiers: dict[str, list[float]]
+
+    @classmethod
+    def parse(cls, text: str) -> "TensorSpec":
+        head = _HEAD.match(text)
+        if head is None or _MODIFIER.sub("", text[head.end() :]).strip():
+            raise ArgumentError(f"cannot read {text!r}; write a tensor like 'float16[2,3] uniform(0,1)'")
+        if head["dtype"] in QUANTIZED_DTYPES and head["scale"]:
+            dtype = QUANTIZED_DTYPES[head["dtype"]](float(head["scale"]))
+        elif head["dtype"] in PLAIN_DTYPES and head["scale"] is None:
+            dtype = PLAIN_DTYPES[head["dtype"]]
+        else:
+            known = [*PLAIN_DTYPES, *(f"{name}(scale)" for name in QUANTIZED_DTYPES)]
+            raise UnknownNameError(unknown_name("dtype", head["dtype"], known))
+        modifiers = {match["name"]: _numbers(match["numbers"]) for match in _MODIFIER.finditer(text, head.end())}
+        for name in modifiers.keys() - _MODIFIERS:
+            raise UnknownNameError(unknown_name("modifier", name, _MODIFIERS))
+        if head["shape"] is None:
+            return cls(dtype, None, modifiers)
+        shape = _whole(_numbers(head["shape"]))
+        strides = _whole(modifiers["strides"]) if "strides" in modifiers else None
+        if "order" in modifiers:
+            order = _whole(modifiers["order"])
+            in_memory = TensorLayout(TensorLayout(shape, dtype).permute(*order).shape, dtype)
+            strides = list(in_memory.permute(*np.argsort(order)).strides)
+        (alignment,) = _whole(modifiers.get("alignment", [float(MAX_ALIGNMENT)]))
+        return cls(dtype, TensorLayout(shape, dtype, strides, alignment), modifiers)
+
+    def generate(self, rng: Rng) -> Tensor:
+        """Random contents on the CPU. Numbers are stored values, so a quantised dtype's scale multiplies them."""
+        layout = self.layout
+        if layout is None:
+            raise ArgumentError(f"an input needs a shape, not only the dtype {self.dtype}")
+        name = next((name for name in self.modifiers if name in _DISTRIBUTIONS), None)
+        if name is not None:
+            values = _DISTRIBUTIONS[name](rng, layout.shape, *self.modifiers[name])
+        elif self.dtype == bool_:
+            values = rng.random(layout.shape) < 0.5
+        elif self.dtype.storage.kind in "iu":
+            values = rng.integers(-128 if self.dtype.storage.kind == "i" else 0, 128, layout.shape)
+        else:
+            values = rng.normal(size=layout.shape)
+        if "hide" in self.modifiers:
+            (share,) = self.modifiers["hide"]
+            values = np.where(rng.random(layout.shape) < share, -np.inf, values)
+        start = MAX_ALIGNMENT * -(layout.span.low // MAX_ALIGNMENT) + layout.alignment % MAX_ALIGNMENT
+        tensor = CpuHandle().alloc_workspace(start + layout.span.high).view(layout, start)
+        tensor.numpy()[...] = values
+        return tensor

@@ -1,0 +1,155 @@
+"""MultiHeadAttnForward: the whole attention layer, projections included."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..handle.dtype import FLOATS, DType, float32, int32, uint8
+from ..handle.errors import ArgumentError
+from ..handle.layout import MAX_ALIGNMENT, TensorLayout, round_up
+from ..handle.tensor import Tensor
+from .algorithm import Tensors
+from .fused_attn import RNG_STATE_BYTES
+from .multi_head_attn_param import AttnMaskType, MultiHeadAttnParam
+from .operator import Deduced, Operator, register_operator
+from .rules import Layouts, layouts_of, require, require_dtype, require_shape
+from .sequences import MAX_TOKENS
+
+INPUT_OF = {"q": "queries", "k": "keys", "v": "values"}
+
+
+class CudnnStyleMask(NamedTuple):
+    key_windows: Tensor
+    seqlens_q: Tensor
+    seqlens_k: Tensor
+
+
+def split_cudnn_mask(mask: Tensor, batch: int, length: int) -> CudnnStyleMask:
+    lengths = mask[2 * length :]
+    return CudnnStyleMask(mask[: 2 * length].reshape(2, length), lengths[:batch], lengths[batch:])
+
+
+def _time_major(layout: TensorLayout) -> TensorLayout:
+    batch, length, width = layout.shape
+    return TensorLayout(layout.shape, layout.dtype, (width, batch * width, 1), layout.alignment)
+
+
+def in_input_order(param: MultiHeadAttnParam, tensor: Tensor) -> Tensor:
+    """With a time-major `input_order`, a contiguous tensor labelled (N, L, width) holds [L, N, width] in memory."""
+    return replace(tensor, layout=_time_major(tensor.layout)) if param.is_time_major else tensor
+
+
+def saved_layouts(param: MultiHeadAttnParam, layouts: Layouts) -> dict[str, TensorLayout]:
+    """What training keeps, in the order of `othr_reservespace`: "q", "k" and "v" where they differ from the
+    inputs, the heads' "context", and "lse"."""
+    (batch, length, _), dtype = layouts["queries"].shape, layouts["queries"].dtype
+    saved = {}
+    for part, name in INPUT_OF.items():
+        appended = 0 if part == "q" else param.appended_keys
+        if param.projection_size(part) or appended:
+            saved[part] = TensorLayout((batch, layouts[name].shape[1] + appended, param.width(part)), dtype)
+    saved["context"] = TensorLayout((batch, length, param.input_width("o")), dtype)
+    saved["lse"] = TensorLayout((batch, param.num_heads, length), float32)
+    return saved
+
+
+def split_reserve(param: MultiHeadAttnParam, tensors: Tensors) -> dict[str, Tensor]:
+    """Views of the pieces of `othr_reservespace`."""
+    pieces, offset = {}, 0
+    for name, layout in saved_layouts(param, layouts_of(tensors)).items():
+        pieces[name] = tensors["othr_reservespace"].view(layout, offset)
+        offset += round_up(layout.nbytes, MAX_ALIGNMENT)
+    return pieces
+
+
+@register_operator
+class MultiHeadAttnForward(Operator[MultiHeadAttnParam]):
+    """Projects queries, keys and values, attends with each head, and projects the result."""
+
+    aliases = ("MultiHeadAttn",)
+    Param = MultiHeadAttnParam
+    inputs = ("queries", "keys", "values", "qkvo_weight_bias", "attn_mask", "bias_k", "bias_v")
+    outputs = ("out", "attn_weight", "mask_reservespace", "othr_reservespace")
+    optional = inputs[3:]
+    reserves = outputs[2:]
+
+    def get_mask_reservespace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
+        return self.get_reservespace(*positional, **keywords)["mask_reservespace"]
+
+    def get_othr_reservespace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
+        return self.get_reservespace(*positional, **keywords)["othr_reservespace"]
+
+    @classmethod
+    def deduce(cls, param: MultiHeadAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        param.check_consistent()
+        _check_data(param, layouts)
+        _check_weights(param, layouts)
+        queries = layouts["queries"]
+        batch, length, _ = queries.shape
+        weights = TensorLayout(
+            (batch * param.num_heads, length, layouts["keys"].shape[1] + param.appended_keys), queries.dtype
+        )
+        _check_mask(param, layouts, weights)
+        out = TensorLayout((batch, length, param.width("o")), queries.dtype)
+        saved = saved_layouts(param, layouts).values() if param.training else ()
+        saved_bytes = sum(round_up(layout.nbytes, MAX_ALIGNMENT) for layout in saved)
+        return {
+            "out": _time_major(out) if param.is_time_major and not queries.is_contiguous() else out,
+            "attn_weight": weights if param.need_weights else None,
+            "mask_reservespace": TensorLayout((RNG_STATE_BYTES if param.has_dropout else 0,), uint8),
+            "othr_reservespace": TensorLayout((saved_bytes // queries.dtype.itemsize,), queries.dtype),
+        }
+
+    @classmethod
+    def check_values(cls, param: MultiHeadAttnParam, tensors: Tensors) -> None:
+        if param.attn_mask_type is not AttnMaskType.CUDNN_STYLE_MASK:
+            return
+        mask = split_cudnn_mask(tensors["attn_mask"], *tensors["queries"].shape[:2])
+        for label, lengths, name in (("q_len", mask.seqlens_q, "queries"), ("k_len", mask.seqlens_k, "keys")):
+            for item, length in enumerate(lengths.numpy()):
+                if not 0 <= length <= tensors[name].shape[1]:
+                    bound = tensors[name].shape[1]
+                    raise ArgumentError(f"attn_mask has {label}[{item}] = {length}; it must be from 0 to {bound}")
+
+
+def _check_data(param: MultiHeadAttnParam, layouts: Layouts) -> None:
+    queries = layouts["queries"]
+    require_dtype(layouts, "queries", *FLOATS)
+    require_dtype(layouts, "keys values qkvo_weight_bias bias_k bias_v", queries.dtype)
+    for name in INPUT_OF.values():
+        require(layouts[name].ndim == 3, layouts, name, "it must be (batch, length, width)")
+        require(layouts[name].shape[1] < MAX_TOKENS - 2, layouts, name, f"its length must be under {MAX_TOKENS - 2}")
+    (batch, length, _), key_length = queries.shape, layouts["keys"].shape[1]
+    require_shape(layouts, "queries", "batch, length, embedding_size", (batch, length, param.embedding_size))
+    require_shape(layouts, "keys", "the queries' batch, length, k_size", (batch, key_length, param.k_size))
+    require_shape(layouts, "values", "the keys' batch and length, v_size", (batch, key_length, param.v_size))
+    for name in (*INPUT_OF.values(), "out") if param.is_time_major else ():
+        if (layout := layouts.get(name)) and layout.ndim == 3:
+            rule = f"with input_order {param.input_order} it must be contiguous, or a view of [length, batch, width]"
+            require(layout.is_contiguous() or layout == _time_major(layout), layouts, name, rule)
+
+
+def _check_weights(param: MultiHeadAttnParam, layouts: Layouts) -> None:
+    packed, count = layouts.get("qkvo_weight_bias", TensorLayout((0,), float32)), param.weight_count()
+    pieces = ", ".join(f"{name}{list(shape)}" for name, shape in param.weight_shapes().items())
+    require(packed.size == count, layouts, "qkvo_weight_bias", f"it must have {count} elements ({pieces})")
+    require(packed.try_reshape(count), layouts, "qkvo_weight_bias", "its elements must be evenly spaced")
+    for part in "kv":
+        name, combination = f"bias_{part}", param.tensor_combination_type.name
+        rule = f"it goes with tensor_combination_type ONLY_BIASKV or ALL, and that is {combination}"
+        require((name in layouts) == param.has_bias_kv, layouts, name, rule)
+        require_shape(layouts, name, "one position, after projection", (1, 1, param.width(part)))
+
+
+def _check_mask(param: MultiHeadAttnParam, layouts: Layouts, weights: TensorLayout) -> None:
+    kind, (batch, length, _) = param.attn_mask_type, layouts["queries"].shape
+    if kind is AttnMaskType.NO_MASK:
+        return
+    if kind is not AttnMaskType.DEFAULT_MASK:
+        require("attn_mask" in layouts, layouts, "attn_mask", f"{kind.name} needs it")
+    if kind is AttnMaskType.CUDNN_STYLE_MASK:
+        require_dtype(layouts, "attn_mask", int32)
+        require_shape(layouts, "attn_mask", "lo[L], hi[L], q_len[N], k_len[N]", (2 * length + 2 * batch,))
+    else:
+        require_dtype(layouts, "attn_mask", weights.dtype, float32)
+        require_shape(layouts, "attn_mask", "appended keys count too", weights.shape[1:], weights.shape)

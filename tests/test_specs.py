@@ -1,0 +1,3 @@
+from oprkit.testing import generate_tests
+
+test_spec = generate_tests()
