@@ -30,7 +30,7 @@ def split_cudnn_mask(mask: Tensor, batch: int, length: int) -> CudnnStyleMask:
 
 
 def _time_major(layout: TensorLayout) -> TensorLayout:
-    batch, length, width = layout.shape
+    batch, _, width = layout.shape
     return TensorLayout(layout.shape, layout.dtype, (width, batch * width, 1), layout.alignment)
 
 

@@ -39,7 +39,7 @@ def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -
     if kind is int and isinstance(value, Integral) and not is_flag:
         return int(value)
     if kind is float and isinstance(value, Real) and not is_flag:
-        if not (abs(value) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(value))):
+        if not (abs(float(value)) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(value))):
             raise ArgumentError(f"{name} is {value}; it must be finite in float32")
         return float(value)
     if kind in (bool, int, float):
@@ -56,7 +56,8 @@ def _field_types(param_class: type) -> dict[str, Any]:
 class _ParamType(type):
     def __call__(cls, *values: object, **fields: object) -> Any:
         aliases, known = getattr(cls, "aliases", {}), _field_types(cls)
-        fields = {aliases.get(name, name): value for name, value in fields.items()}
+        # An alias wins, because dataclasses.replace passes the old value under the field's own name.
+        fields |= {aliases[alias]: fields.pop(alias) for alias in fields.keys() & aliases.keys()}
         for name in fields.keys() - known.keys():
             raise ArgumentTypeError(unknown_name("param", name, known))
         return super().__call__(*values, **fields)

@@ -7,6 +7,7 @@ using namespace ok;
 
 constexpr int WARPS = 4;
 constexpr int BLOCK_QUERIES = 16 * WARPS;
+constexpr int KEY_DEPTH = round_up(HEAD_SIZE, 16), VALUE_DEPTH = round_up(VALUE_SIZE, 16);
 
 struct Params {
   AttnProblem problem;
@@ -80,7 +81,7 @@ __forceinline__ Work find_work(const AttnProblem& problem) {
   return {low, head, queries.batch == 0 ? -1 : (slot - first_slot(low)) * BLOCK_QUERIES};
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const AttnProblem& problem = p.problem;
@@ -112,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_mma(const __g
 
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16;
   OnlineSoftmax softmax(problem.rules, batch, head, first_query + warp_row, queries.length, keys.length);
-  float context[shared.v.DEPTH / 2] = {};
+  float context[VALUE_DEPTH / 2] = {};
 
   // V loads while the scores are computed, and the next K while they are used.
   for (int first_key = seen.begin; first_key < seen.end; first_key += BLOCK_KEYS) {
@@ -122,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_mma(const __g
 
     float scores[BLOCK_KEYS / 2] = {};
 #pragma unroll
-    for (int channel = 0; channel < shared.q.DEPTH; channel += 16) {
+    for (int channel = 0; channel < KEY_DEPTH; channel += 16) {
       unsigned a[4], b[4];
       load_matrices(a, &shared.q.rows[warp_row + lane % 16][channel + lane / 16 * 8]);
 #pragma unroll
@@ -145,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_mma(const __g
 #pragma unroll
     for (int key = 0; key < BLOCK_KEYS; key += 16) {
 #pragma unroll
-      for (int channel = 0; channel < shared.v.DEPTH; channel += 16) {
+      for (int channel = 0; channel < VALUE_DEPTH; channel += 16) {
         unsigned b[4];
         load_matrices_transposed(b, &shared.v.rows[key + lane % 16][channel + lane / 16 * 8]);
         mma<Elem>(context + channel / 2, weights + key / 4, b[0], b[1]);

@@ -53,15 +53,17 @@ class OnlineSoftmax {
 
     // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
     const float to_log2 = ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E;
-    float top[2] = {scores[0], scores[2]}, reference[2];
+    // Two chains a row hide the latency of fmaxf.
+    float chains[4] = {scores[0], scores[1], scores[2], scores[3]}, reference[2];
 #pragma unroll
-    for (int e = 0; e < N; ++e) top[row_of(e)] = fmaxf(top[row_of(e)], scores[e]);
+    for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], scores[e]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      top[row] = fmaxf(largest_[row], lanes_max<4>(top[row]) * (ADJUST_SCORES ? 1.f : to_log2));
-      reference[row] = top[row] == minus_infinity() ? 0.f : top[row];
+      const float block_top = lanes_max<4>(fmaxf(chains[2 * row], chains[2 * row + 1]));
+      const float top = fmaxf(largest_[row], block_top * (ADJUST_SCORES ? 1.f : to_log2));
+      reference[row] = top == minus_infinity() ? 0.f : top;
       rescale[row] = fast_exp2((largest_[row] - reference[row]) * (ADJUST_SCORES ? to_log2 : 1.f));
-      largest_[row] = top[row];
+      largest_[row] = top;
       sum_[row] *= rescale[row];
     }
 #pragma unroll

@@ -167,7 +167,9 @@ class Consumer {
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
       softmax.absorb(scores, rescale, problem_.rules, block * BLOCK_KEYS);
+      // This wait passes at once, but its branch stops ptxas from hoisting the next one above the softmax.
       pin(scores);
+      if (OVERLAP) shared_.v_ring.wait_full(v_at_);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
       pack_fragment(weights, scores);

@@ -69,6 +69,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             TILES_AHEAD=config.tiles_ahead,
             TAKE_TURNS=config.take_turns,
             RESCALE_LATE=config.rescale_late,
+            OVERLAP=config.overlap,
             SLAB_BYTES=slab,
             SHARED_BYTES=shared_bytes,
         )

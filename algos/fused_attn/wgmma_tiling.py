@@ -20,6 +20,7 @@ class Tiling:
     tiles_ahead: int = 1
     take_turns: bool = True
     rescale_late: bool = False
+    overlap: bool = True
 
     @property
     def queries(self) -> int:

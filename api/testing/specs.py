@@ -114,7 +114,7 @@ def _expand(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     sweep = _mapping(body.get("sweep", {}))
     for names, values in sweep.items():
         width = len(str(names).split())
-        rows_fit = isinstance(values, list) and (width == 1 or all(np.shape(row) == (width,) for row in values))
+        rows_fit = isinstance(values, list) and (width == 1 or all(_is_row(row, width) for row in values))
         if not (values and rows_fit):
             raise ArgumentError(f"sweep: {names} needs a list of {'values' if width == 1 else f'{width}-value rows'}")
     if (count := math.prod(map(len, sweep.values()))) > MAX_SWEEP:
@@ -125,6 +125,10 @@ def _expand(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
             bound |= dict(zip(names, value if len(names) > 1 else [value], strict=True))
         suffix = "".join(f"-{value}" for value in bound.values())
         yield suffix, {key: _substitute(value, bound) for key, value in body.items() if key != "sweep"}
+
+
+def _is_row(row: object, width: int) -> bool:
+    return isinstance(row, list) and len(row) == width
 
 
 def _substitute(value: object, bound: Mapping[str, object], nested: bool = False) -> Any:

@@ -40,6 +40,7 @@ _DISTRIBUTIONS: dict[str, Callable[..., Array]] = {
     "values": _values,
     "lengths": _running_sum,
 }
+_LISTED = ("values", "lengths")
 _MODIFIERS = (*_DISTRIBUTIONS, "hide", "strides", "order", "alignment")
 
 
@@ -84,6 +85,12 @@ class TensorSpec:
             in_memory = TensorLayout(TensorLayout(shape, dtype).permute(*order).shape, dtype)
             strides = list(in_memory.permute(*np.argsort(order)).strides)
         (alignment,) = _whole(modifiers.get("alignment", [float(MAX_ALIGNMENT)]))
+        for name in modifiers.keys() & _DISTRIBUTIONS:
+            # A trial draw finds mistakes now, while the file and the case can still be named.
+            try:
+                _DISTRIBUTIONS[name](np.random.default_rng(), shape if name in _LISTED else (), *modifiers[name])
+            except TypeError:
+                raise ArgumentError(f"{name} does not take {len(modifiers[name])} numbers") from None
         return cls(dtype, TensorLayout(shape, dtype, strides, alignment), modifiers)
 
     def generate(self, rng: Rng) -> Tensor:

@@ -71,9 +71,9 @@ class CudaHandle(Handle):
     def load_kernel(self, path: Path, entry: str, **constants: Constant) -> Kernel:
         """Compile the `extern "C"` kernel `entry` of a `.cuh` file, or fetch it from the cache.
 
-        Each constant becomes a macro: a number, a bool, or a dtype, which names the element type.
+        The source sees each constant by name: an int or a bool as a constexpr, a dtype as its element type.
         """
-        return load_kernel(Path(path), entry, self.gpu.arch, nvrtc.macros(constants), self.device.ordinal)
+        return load_kernel(Path(path), entry, self.gpu.arch, nvrtc.declare(constants), self.device.ordinal)
 
     def stream_state(self, stream: int) -> StreamState:
         return self._states.get(stream)

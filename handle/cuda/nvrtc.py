@@ -21,7 +21,6 @@ from ..errors import ArgumentTypeError, CompileError
 logger = logging.getLogger("oprkit.compile")
 
 Constant = bool | int | DType
-Macros = tuple[tuple[str, str], ...]
 
 _INCLUDE = re.compile(r'^#include (?:"(.+)"|<oprkit/(.+)>).*$', re.MULTILINE)
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -39,14 +38,17 @@ def add_include_folder(folder: Path) -> None:
     _include_folders.append(folder)
 
 
-def macros(constants: Mapping[str, Constant]) -> Macros:
-    """Spell constants for the preprocessor. Only numbers and dtypes are taken, so no caller's text becomes code."""
-    spelled = []
+def declare(constants: Mapping[str, Constant]) -> str:
+    """Source that defines the constants. Only numbers and dtypes are taken, so no caller's text becomes code."""
+    lines = []
     for name, value in sorted(constants.items()):
         if not (name.isidentifier() and isinstance(value, int | DType)):
             raise ArgumentTypeError(f"kernel constant {name!r} is {value!r}; it must be an int, a bool or a dtype")
-        spelled.append((name, f"ok::{value.name}_t" if isinstance(value, DType) else str(int(value))))
-    return tuple(spelled)
+        if isinstance(value, DType):
+            lines.append(f"#define {name} ok::{value.name}_t")  # a macro, because numeric.cuh comes later
+        else:
+            lines.append(f"[[maybe_unused]] constexpr auto {name} = {json.dumps(value)};")
+    return "\n".join(lines)
 
 
 def read_source(path: Path) -> str:
@@ -101,16 +103,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("OPRKIT_CACHE_DIR") or platformdirs.user_cache_dir("oprkit")).expanduser()
 
 
-def compile_source(source: str, name: str, arch: str, defined: Macros) -> Binary:
+def compile_source(source: str, name: str, arch: str) -> Binary:
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space", "-Xptxas=-v"]
-    options += [f"-D{macro}={value}" for macro, value in defined]
     key = hashlib.sha256(json.dumps([version(), options, source]).encode()).hexdigest()
     entry = cache_folder() / "kernels" / key
     binary = _read_entry(entry)
     if binary is None:
         start = time.perf_counter()
         binary = _run_nvrtc(source, name, options)
-        logger.info("compiled %s for %s in %.1f s: %s", name, arch, time.perf_counter() - start, dict(defined))
+        logger.info("compiled %s for %s in %.1f s", name, arch, time.perf_counter() - start)
         _write_entry(entry, binary)
     return binary
 

@@ -1,0 +1,28 @@
+"""oprkit's algorithms as contenders."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from timing import Call
+
+import oprkit as ok
+
+
+def algorithms(operator: ok.Operator[Any], sets: list[dict[str, Any]]) -> dict[str, Callable[[], list[Call]]]:
+    """`sets` holds the arguments of each call, "out" included."""
+
+    def calls(policy: ok.ExecutionPolicy | str) -> list[Call]:
+        operator.execution_policy = policy
+        plan = operator.plan(**sets[0])
+        workspace = operator.handle.alloc_workspace(plan.workspace_in_bytes)
+        sets[0]["out"].fill_(torch.nan)
+        return [partial(_run, plan.bind(**each, workspace=workspace), each["out"]) for each in sets]
+
+    return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
+
+
+def _run(step: ok.Step, out: torch.Tensor) -> torch.Tensor:
+    step()
+    return out

@@ -1,0 +1,76 @@
+"""Timing contenders against one another on the GPU."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+ROUNDS = 9
+_ROUND_MICROSECONDS = 10_000
+_BYTES_TO_FLUSH_L2 = 200e6
+
+Call = Callable[[], torch.Tensor]
+"""Runs a contender on one set of inputs, and returns its output."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One case of the suite."""
+
+    flops: float
+    error: Callable[[torch.Tensor], float]
+    """How far an output for the first set of inputs is from a float32 reference."""
+    ours: dict[str, Callable[[], list[Call]]]
+    """For each algorithm, a function that sets up one call for each set of inputs."""
+    peers: dict[str, Callable[[], list[Call]]]
+
+
+def input_sets(bytes_a_set: int) -> range:
+    """Enough sets that none is still in L2 when its turn comes again."""
+    return range(min(math.ceil(_BYTES_TO_FLUSH_L2 / bytes_a_set), 64))
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return errors.nan_to_num(math.inf).max().item()
+
+
+class Replay:
+    """A contender's calls in a CUDA graph, so that the host's cost is left out."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = list(calls) * math.ceil(4 / len(calls))
+        for call in calls:
+            call()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
+            for call in self._calls:
+                call()
+        self._replays = 1
+        self._replays = max(int(_ROUND_MICROSECONDS / self.microseconds() / len(self._calls)), 1)
+
+    def microseconds(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graph.replay()
+        start.record()
+        for _ in range(self._replays):
+            self._graph.replay()
+        end.record()
+        end.synchronize()
+        return 1e3 * start.elapsed_time(end) / self._replays / len(self._calls)
+
+
+def alternate(replays: dict[str, Replay], rounds: int = ROUNDS) -> dict[str, float]:
+    """Median microseconds a call. Contenders take turns, in a rotating order, so that all meet the same clocks."""
+    names = list(replays)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for index in range(rounds if names else 0):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            samples[name].append(replays[name].microseconds())
+    return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,0 +1,55 @@
+import numpy as np
+
+import oprkit as ok
+
+
+def normal(*shape, dtype=ok.float16, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype.storage)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def qkv(batch=2, queries=5, keys=7, heads=2, size=64, dtype=ok.float16):
+    lengths = {"q": queries, "k": keys, "v": keys}
+    return {name: normal(batch, n, heads, size, dtype=dtype, seed=ord(name)) for name, n in lengths.items()}
+
+
+def on(handle, arrays):
+    return {name: handle.tensor(array) for name, array in arrays.items()}
+
+
+def reference(operator="FusedAttnForward", param=None, **arrays):
+    return ok.create_handle("cpu").create_operator(operator, param)(**arrays)
+
+
+def assert_close(actual, expected, tolerance=4e-3):
+    actual, expected = (
+        np.asarray(x.numpy() if isinstance(x, ok.Tensor) else x, np.float64) for x in (actual, expected)
+    )
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def each_algorithm(operator, **arguments):
+    """Pins each available algorithm in turn."""
+    for info in operator.get_all_algorithms_info(**arguments):
+        operator.execution_policy = info.name
+        yield info.name
+
+
+def layer_param(width=64, heads=2, **changes):
+    sizes = dict.fromkeys(("embedding_size", "k_size", "v_size", *(f"{part}proj_size" for part in "qkvo")), width)
+    biases = {f"{part}bias": True for part in "qkvo"}
+    fields = {"num_heads": heads, "sm_scaler": (width // heads) ** -0.5, **sizes, **biases}
+    return ok.MultiHeadAttnForward.Param(**fields | changes)
+
+
+def layer_inputs(param, batch=2, queries=5, keys=7, dtype=ok.float32):
+    weights = normal(param.weight_count(), dtype=ok.float32) * param.embedding_size**-0.5
+    return {
+        "queries": normal(batch, queries, param.embedding_size, dtype=dtype, seed=1),
+        "keys": normal(batch, keys, param.k_size, dtype=dtype, seed=2),
+        "values": normal(batch, keys, param.v_size, dtype=dtype, seed=3),
+        "qkvo_weight_bias": weights.astype(dtype.storage),
+    }

@@ -1,0 +1,184 @@
+"""Kernels and the NVRTC loader. These need NVRTC, and no GPU."""
+
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oprkit as ok
+from oprkit.handle.cuda import kernel, nvrtc
+from oprkit.testing import OfflineHandle, load_specs
+from oprkit.testing.run_case import check_availability
+
+TARGETS = ["sm_80", "sm_86", "sm_90"]
+CASES = [case for case in load_specs() if not case.refused]
+KERNEL_NAMES = {
+    entry
+    for path in Path(ok.algos.__file__).parent.glob("*/*.cuh")
+    for entry in re.findall(r"(\w+)\(const __grid_constant__", path.read_text())
+}
+SOURCE = """
+#include "factor.cuh"
+#include <oprkit/numeric.cuh>
+struct Params {
+  Elem* data;
+  bool negate;
+  double unused;
+  float addend;
+  int count;
+};
+extern "C" __global__ void scale(const __grid_constant__ Params p) {
+  if (threadIdx.x < p.count) p.data[threadIdx.x] = (p.negate ? -1 : 1) * FACTOR * TIMES * threadIdx.x + p.addend;
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def needs_nvrtc():
+    try:
+        nvrtc.version()
+    except ImportError as error:
+        pytest.skip(f"needs the cuda12 or cuda13 extra: {error}")
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPRKIT_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "factor.cuh").write_text("#pragma once\nconstexpr int FACTOR = 2;\n")
+    (tmp_path / "scale.cuh").write_text(SOURCE)
+    return tmp_path / "scale.cuh"
+
+
+@pytest.fixture
+def compiles(source, caplog):
+    """Loads the kernel as a new process would, and says whether NVRTC ran."""
+
+    def load(target="sm_90", **constants):
+        kernel.load_kernel.cache_clear()
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "oprkit"):
+            OfflineHandle(target).load_kernel(source, "scale", **{"Elem": ok.float32, "TIMES": 3} | constants)
+        return bool(caplog.records)
+
+    return load
+
+
+def test_the_cache_key_covers_all_that_the_compiler_sees(source, compiles, monkeypatch):
+    assert [compiles(), compiles()] == [True, False]
+    assert compiles(TIMES=4)
+    assert compiles(Elem=ok.int32)
+    assert compiles("sm_80")
+    source.with_name("factor.cuh").write_text("constexpr int FACTOR = 5;\n")
+    assert [compiles(), compiles()] == [True, False]
+    monkeypatch.setattr(nvrtc, "version", lambda: "another")
+    assert compiles()
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:-1] + b"?"])
+def test_a_damaged_entry_is_a_miss_and_is_replaced(source, compiles, damage):
+    compiles()
+    (entry,) = (source.parent / "cache" / "kernels").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(source, compiles):
+    (source.parent / "cache").write_text("a file is in the way")
+    with pytest.warns(RuntimeWarning, match="not being cached"):
+        assert compiles()
+
+
+def test_source_saved_with_crlf_and_a_byte_order_mark_is_the_same_source(source, compiles):
+    compiles()
+    source.write_bytes(SOURCE.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert not compiles()
+
+
+def test_a_compile_error_names_the_file_and_line(source, compiles):
+    source.write_text(SOURCE.replace("p.addend;", "p.nothing;"))
+    with pytest.raises(ok.CompileError, match=r"scale\.cuh\(12\): error.*nothing"):
+        compiles()
+
+
+def test_text_is_not_taken_as_a_constant(compiles):
+    with pytest.raises(TypeError, match="must be an int, a bool or a dtype"):
+        compiles(TIMES="1; int injected")
+
+
+def test_fields_are_converted_to_their_declared_types(cuda_handle, source):
+    scale, data = cuda_handle.load_kernel(source, "scale", Elem=ok.float32, TIMES=3), np.zeros(4, np.float32)
+    fields = {"data": cuda_handle.tensor(data), "negate": True, "unused": None, "addend": 1, "count": np.int64(3)}
+    with cuda_handle.activate():
+        scale.bind(1, 32, **fields)(0)
+    assert fields["data"].numpy().tolist() == [1, -5, -11, 0]
+    with pytest.raises(ok.ArgumentError, match=r"Params\.count cannot hold 2147483648"):
+        scale.bind(1, 32, **fields | {"count": 2**31})
+
+
+def test_no_kernel_needs_a_cuda_header():
+    """So pip's NVRTC works alone, and cannot meet the headers of another CUDA."""
+    for path in Path(ok.algos.__file__).parent.glob("*/*.cuh"):
+        assert "#include" not in nvrtc.read_source(path)
+
+
+def test_own_algorithms_are_available_as_the_specs_say():
+    handle = OfflineHandle("sm_90")
+    pairs = [(case, name) for case in CASES for name in (*case.available, *case.unavailable)]
+    for case, name in pairs:
+        if name not in ("cudnn", "cublaslt"):
+            assert check_availability(handle, case, name) == (name in case.available)
+
+
+def test_before_hopper_the_heuristic_falls_to_mma_and_says_why():
+    layout = ok.TensorLayout((1, 64, 2, 64), ok.float16)
+    explanation = OfflineHandle("sm_80").create_operator("FusedAttn").explain(layout, layout, layout)
+    assert (explanation.chosen, explanation["wgmma"].reason) == ("mma", "the GPU is sm_80; wgmma exists only on sm_90")
+
+
+def compile_all_configs(operator, **layouts):
+    for info in operator.get_all_algorithms_info(**layouts):
+        operator.execution_policy = info.name
+        for config in operator.plan(**layouts).all_configs:
+            operator.execution_policy = ok.ExecutionPolicy(info.name, config=config)
+            operator.plan(**layouts)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_family_compiles(target):
+    handle = OfflineHandle(target)
+    wanted = r"everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast|Softmax\w+-large"
+    for case in CASES:
+        if re.search(wanted, str(case)):
+            compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
+    constants = {"Elem": ok.float16, "VALUE_SIZE": 64, "HAS_BIAS": False, "BiasElem": ok.float32}
+    for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows"):
+        handle.load_kernel(Path(ok.algos.__file__).parent / "fused_attn" / "cudnn.cuh", entry, **constants)
+    expected = KERNEL_NAMES - ({"attention_wgmma"} if target != "sm_90" else set())
+    assert {compiled.entry for compiled in handle.kernels} == expected
+
+
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("target", TARGETS)
+def test_tuned_variants_neither_spill_nor_serialise(target, size):
+    handle, layout = OfflineHandle(target), ok.TensorLayout((1, 1024, 2, size), ok.bfloat16)
+    compile_all_configs(handle.create_operator("FusedAttn"), q=layout, k=layout, v=layout)
+    for compiled, constants in handle.kernels.items():
+        assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (constants, compiled.log)
+        assert "Performance Loss" not in compiled.log, (constants, compiled.log)
+        assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
+
+
+def test_new_lengths_and_batch_sizes_compile_nothing():
+    handle = OfflineHandle()
+
+    def compile_for(batch, length):
+        layout = ok.TensorLayout((batch, length, 2, 64), ok.float16)
+        compile_all_configs(handle.create_operator("FusedAttn", causal=True), q=layout, k=layout, v=layout)
+
+    compile_for(2, 100)
+    before = len(handle.kernels)
+    for batch, length in [(1, 1), (3, 17), (64, 197), (1, 3001)]:
+        compile_for(batch, length)
+    assert len(handle.kernels) == before

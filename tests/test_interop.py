@@ -1,0 +1,107 @@
+import gc
+import subprocess
+import sys
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from helpers import assert_close, qkv, reference
+
+import oprkit as ok
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_import_loads_no_gpu_library_and_no_torch():
+    code = "import sys, oprkit, oprkit.testing; print(*{'cupy', 'cuda', 'cudnn', 'nvmath', 'torch'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, OnlyDLPack], ids=["torch", "dlpack"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int32", "int64", "uint8", "bool"])
+def test_torch_views_come_and_go_without_a_copy(handle, dtype, wrap):
+    view = torch.arange(48, device=str(handle.device)).to(getattr(torch, dtype)).view(6, 8)[1:, ::2].T
+    tensor = handle.tensor(wrap(view))
+    assert (tensor.ptr, tensor.shape, tensor.strides, tensor.dtype.name) == (view.data_ptr(), (4, 5), (2, 8), dtype)
+    back = torch.from_dlpack(tensor)
+    assert back.data_ptr() == view.data_ptr()
+    assert back.dtype == view.dtype
+    assert torch.equal(back, view)
+
+
+def test_bfloat16_torch_tensors_are_written_in_place(handle):
+    arrays = qkv(dtype=ok.bfloat16)
+    q, k, v = (torch.tensor(x.astype(np.float32), device=str(handle.device)).bfloat16() for x in arrays.values())
+    out = torch.empty_like(q)
+    result = handle.create_operator("FusedAttn")(q, k, v, out=out)
+    assert result.out.ptr == out.data_ptr()
+    assert_close(out.float().cpu(), reference(**arrays).out, 2e-2)
+
+
+def test_cupy_arrays_are_taken_as_they_are(cuda_handle):
+    import cupy
+
+    source = cupy.arange(32, dtype=cupy.float32).reshape(4, 8)[::-1, :3]
+    result = cuda_handle.create_operator("Relayout")(source, workspace=cupy.empty(9, cupy.uint8)).dst
+    assert cuda_handle.tensor(source).ptr == source.data.ptr
+    assert (cupy.from_dlpack(result) == source).all()
+
+
+@pytest.mark.parametrize(
+    ("array", "words"),
+    [
+        (np.zeros(3), "float64 is not supported"),
+        (np.zeros(3, ">f4"), ">f4 is not supported"),
+        (np.zeros(3, np.int8), "needs a scale"),
+        (torch.zeros(3, dtype=torch.complex64), "complex64 is not supported"),
+        (torch.zeros(3, dtype=torch.float8_e5m2), "float8_e5m2 is not supported"),
+        (torch.eye(3).to_sparse(), "sparse"),
+        (OnlyDLPack(np.zeros(3, np.int16)), "int16 is not supported"),
+        ([1.0, 2.0], "a list is not"),
+    ],
+)
+def test_what_is_not_supported_is_a_type_error(cpu_handle, array, words):
+    with pytest.raises(TypeError, match=f"src: .*{words}"):
+        cpu_handle.create_operator("Relayout")(array)
+
+
+def test_tensor_relabels_and_never_converts(handle):
+    values = np.array([[1, -2], [3, 4]], np.int8).T
+    tensor = handle.tensor(values, ok.QuantizedS8(0.5))
+    assert (tensor.dtype, tensor.strides) == (ok.QuantizedS8(0.5), (1, 2))
+    np.testing.assert_array_equal(tensor.numpy(), values)
+    as_bytes = np.array([1.5], ml_dtypes.float8_e4m3fn).view(np.uint8)
+    assert handle.tensor(as_bytes, ok.QuantizedF8(1)).numpy()[0] == 1.5
+    with pytest.raises(TypeError, match="convert it first"):
+        handle.tensor(np.zeros(2, np.float32), ok.float16)
+
+
+def test_from_pointer_keeps_its_owner_alive_through_views():
+    memory = np.arange(6, dtype=np.int32)
+    alive = weakref.ref(memory)
+    view = ok.Tensor.from_pointer(memory.ctypes.data, ok.TensorLayout((2, 3), ok.int32), "cpu", owner=memory)[1].numpy()
+    del memory
+    gc.collect()
+    assert alive() is not None
+    assert view.tolist() == [3, 4, 5]
+
+
+def test_an_array_on_another_device_is_an_error(cpu_handle):
+    elsewhere = ok.Tensor.from_pointer(4096, ok.TensorLayout((2,), ok.float32), "cuda:1")
+    with pytest.raises(ok.DeviceMismatchError, match="src is on cuda:1, but the handle is on cpu"):
+        cpu_handle.create_operator("Relayout")(elsewhere)
+    with pytest.raises(ok.DeviceMismatchError, match="meta"):
+        cpu_handle.create_operator("Relayout")(torch.zeros(2, device="meta"))
+
+
+def test_split_qkv_reads_its_sizes_from_a_five_axis_buffer():
+    buffer = np.arange(5 * 2 * 4 * 3 * 8, dtype=np.float32).reshape(5, 2, 4, 3, 8)
+    for part, view in enumerate(ok.split_qkv(buffer, "sbh_interleaved")):
+        np.testing.assert_array_equal(view.numpy(), buffer[:, :, :, part].swapaxes(0, 1))
+    with pytest.raises(ok.ArgumentError, match=r"QKV_INTERLEAVED needs \[B, S, 3, H, D\]"):
+        ok.split_qkv(buffer, ok.MHALayout.QKV_INTERLEAVED)

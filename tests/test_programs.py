@@ -1,0 +1,53 @@
+"""The command line, the example and the documentation's code."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from oprkit.cli import app
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_demo_runs_every_algorithm(handle):
+    result = CliRunner().invoke(app, ["demo", "--device", str(handle.device)])
+    assert result.exit_code == 0, result.output
+    errors = dict(re.findall(r"^ (\w+) +[\d,]+ +(\S+e\S+) +[\d,]+", result.output, re.MULTILINE))
+    assert set(errors) == set(re.findall(r"^  (\w+) +(?:chosen|available)", result.output, re.MULTILINE)) > {"proxy"}
+    assert all(float(error) < 0.03 for error in errors.values())
+
+
+def test_demo_reports_a_bad_device_in_one_line():
+    result = CliRunner().invoke(app, ["demo", "--device", "tpu"])
+    assert (result.exit_code, result.output) == (1, "oprkit: device is 'tpu'; it must be 'cpu', 'cuda' or 'cuda:N'\n")
+
+
+def run_bert(handle, *arguments):
+    command = [sys.executable, ROOT / "examples" / "bert.py", *arguments, "--device", str(handle.device)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Largest difference from Transformers" in result.stdout
+
+
+def test_bert_example_on_a_random_model_in_a_folder(handle, tmp_path):
+    import transformers
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 64}
+    transformers.set_seed(0)
+    transformers.BertModel(transformers.BertConfig(**sizes, vocab_size=64, initializer_range=0.2)).save_pretrained(
+        tmp_path
+    )
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=300).save_pretrained(tmp_path)
+    run_bert(handle, tmp_path)
+
+
+@pytest.mark.download
+def test_bert_example_on_minilm(handle):
+    run_bert(handle)

@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+import oprkit as ok
+from oprkit.testing import CheckError, SpecError, load_specs
+from oprkit.testing.run_case import check_availability, check_refusal
+
+pytest_plugins = ["pytester"]
+
+HEADER = "version: 1\nSoftmax:\n  cases:\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load_text(cases, header=HEADER, encoding="utf-8", newline="\n"):
+        (tmp_path / "my.yaml").write_text(f"{header}    {cases}\n", encoding=encoding, newline=newline)
+        return load_specs(tmp_path / "my.yaml")
+
+    return load_text
+
+
+def test_a_sweep_expands_into_named_cases(load):
+    cases = load('rows: {sweep: {T: [float16, float32], N A: [[3, 0], [5, 1]]}, param: {axis: A}, src: "T[2,N]"}')
+    assert [case.name for case in cases] == [
+        "rows-float16-3-0",
+        "rows-float16-5-1",
+        "rows-float32-3-0",
+        "rows-float32-5-1",
+    ]
+    assert (cases[3].param, cases[3].layouts()) == ({"axis": 1}, {"src": ok.TensorLayout((2, 5), ok.float32)})
+
+
+def test_modifiers_set_layout_and_contents(load):
+    (case,) = load('a: {src: "float32[40,50] order(1,0) alignment(8) uniform(2,3) hide(0.25)"}')
+    src = case.arguments()["src"]
+    values = src.numpy()
+    assert (src.strides, src.ptr % 16) == ((1, 40), 8)
+    assert 0.2 < np.isinf(values).mean() < 0.3
+    assert ((values >= 2) & (values <= 3) | np.isinf(values)).all()
+    np.testing.assert_array_equal(case.arguments()["src"].numpy(), values)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_files_as_people_save_them_read_like_clean_ones(load, encoding, newline):
+    text = 'é: {src: "float16[2]", tolerance: 1e-3}'
+    assert load(text, encoding=encoding, newline=newline) == load(text.replace("1e-3", "0.001"))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('a: {scr: "float32[2]"}', "case a: unknown key 'scr'; did you mean 'src'"),
+        ('a: {src: "flaot32[2]"}', "case a: src: unknown dtype 'flaot32'; did you mean 'float32'"),
+        ('a: {src: "float32[2,N]"}', "case a: src: .*'N'"),
+        ('a: {src: "float32[2] nromal(0,1)"}', "did you mean 'normal'"),
+        ('a: {src: "float32[2] uniform(1)"}', "case a: src: .*uniform"),
+        ('a: {src: "float32[3] values(1,2)"}', "case a: src: 2 values do not fill"),
+        ("a: {src: 3}", "src: expected a str"),
+        ('a: {src: "float32[2]", param: {axes: 1}}', "param: unknown param 'axes'; did you mean 'axis'"),
+        ('a: {src: "float32[2]", available: [warp_row]}', "did you mean 'warp_rows'"),
+        ("a: {sweep: {N: 3}}", "sweep: N needs a list"),
+        ("a: {sweep: {A B: [[1, 2], [3]]}}", "2-value rows"),
+        (f"a: {{sweep: {{{', '.join(f'{n}: [1,2,3,4,5,6,7,8,9]' for n in 'ABCDEFGHIJ')}}}}}", "over the limit"),
+        ("a: {}\n    a: {}", "'a' is repeated"),
+        ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(load, text, words):
+    with pytest.raises(SpecError, match=rf"my\.yaml: .*{words}"):
+        load(text)
+
+
+def test_another_format_version_is_refused(load):
+    with pytest.raises(SpecError, match="version is 2; this oprkit reads version 1"):
+        load("a: {}", header=HEADER.replace("1", "2"))
+
+
+def test_wrong_expectations_fail(load, cpu_handle):
+    (runs, wrong_words, declines, shape) = load(
+        'runs: {src: "float32[2]", refused: anything}\n'
+        '    wrong-words: {src: "int32[2]", refused: shape}\n'
+        '    declines: {src: "float32[2]", unavailable: {naive: too slow}}\n'
+        '    shape: {src: "float32[2]", dst: "float32[3]"}'
+    )
+    with pytest.raises(CheckError, match="but it ran"):
+        check_refusal(cpu_handle, runs)
+    with pytest.raises(CheckError, match="but the error is"):
+        check_refusal(cpu_handle, wrong_words)
+    with pytest.raises(CheckError, match="should decline it"):
+        check_availability(cpu_handle, declines, "naive")
+    with pytest.raises(ok.ArgumentError, match=r"shape must be \[2\]"):
+        check_availability(cpu_handle, shape, "naive")
+
+
+def test_a_users_file_becomes_tests_and_require_gpu_fails_skips(pytester):
+    pytester.makefile(".yaml", my=f'{HEADER}    a: {{sweep: {{N: [1, 2]}}, src: "float32[N]"}}')
+    pytester.makepyfile(
+        "import pytest, oprkit.testing\n"
+        "test_mine = oprkit.testing.generate_tests('my.yaml')\n"
+        "def test_cpu_skips(): pytest.skip('no such device')"
+    )
+    options = ("-p", "oprkit.testing.pytest_plugin", "-k", "cpu")
+    pytester.runpytest_subprocess(*options).assert_outcomes(passed=2, skipped=1)
+    pytester.runpytest_subprocess(*options, "--require-gpu").assert_outcomes(passed=2, failed=1)

@@ -1,0 +1,76 @@
+"""FusedAttnForward in PyTorch operations, unfused. It shares no code with oprkit."""
+
+import numpy as np
+import torch
+
+
+def to_torch(tensor):
+    values = tensor.numpy()
+    if values.dtype in (np.bool_, np.int32):
+        return torch.tensor(np.array(values))
+    return torch.tensor(values.astype(np.float64) * (tensor.dtype.scale or 1))
+
+
+def _sequences(inputs, name, side):
+    """For each sequence, its index into the tensor."""
+    data, counts, sums = inputs[name], inputs.get(f"seqlens_{side}"), inputs.get(f"cu_seqlens_{side}")
+    if side == "k" and "page_table" in inputs:
+        positions = [torch.arange(count) for count in counts]
+        size = data.shape[1]
+        return [(row[at // size], at % size) for row, at in zip(inputs["page_table"], positions, strict=True)]
+    if data.ndim == 3:
+        return [(slice(start, end),) for start, end in zip(sums[:-1].tolist(), sums[1:].tolist(), strict=True)]
+    if counts is None:
+        counts = torch.full(data.shape[:1], data.shape[1]) if sums is None else sums.diff()
+    return [(index, slice(count)) for index, count in enumerate(counts.tolist())]
+
+
+def attention(param, inputs, dtype=torch.float64):
+    """`out` and `lse` as float64 arrays, with every intermediate held in `dtype`."""
+    inputs = {name: to_torch(tensor) for name, tensor in inputs.items()}
+    heads, size = inputs["q"].shape[-2:]
+    scale = size**-0.5 if param.scale is None else param.scale
+    out = torch.zeros((*inputs["q"].shape[:-1], inputs["v"].shape[-1]), dtype=torch.float64)
+    lse = torch.full(inputs["q"].shape[:-1], -torch.inf, dtype=torch.float64)
+    places = zip(_sequences(inputs, "q", "q"), _sequences(inputs, "k", "k"), strict=True)
+    for index, (at_q, at_k) in enumerate(places):
+        q = inputs["q"][at_q].transpose(0, 1).to(dtype)
+        k, v = (inputs[name][at_k].transpose(0, 1).to(dtype) for name in "kv")
+        k, v = (x.repeat_interleave(heads // len(x), 0) for x in (k, v))
+        rows, columns = q.shape[1], k.shape[1]
+        shift = columns - rows if param.alignment.name == "BOTTOM_RIGHT" else 0
+        keep = torch.ones(rows, columns, dtype=torch.bool)
+        if param.causal or param.window_right >= 0:
+            keep = keep.tril(shift + (0 if param.causal else param.window_right))
+        if param.window_left >= 0:
+            keep = keep.triu(shift - param.window_left)
+        i, j = torch.arange(rows)[:, None], torch.arange(columns)
+        if "key_windows" in inputs:
+            keep &= (j >= inputs["key_windows"][0][i]) & (j < inputs["key_windows"][1][i])
+
+        bias = inputs.get("bias", torch.zeros((), dtype=torch.float64))
+        bias = bias[(None,) * (4 - bias.ndim)]
+        bias = bias[index % len(bias), :, :rows, :columns]
+        if bias.dtype == torch.bool:
+            keep, bias = keep & bias, torch.zeros(())
+        before = param.bias_type.name == "PRE_SCALE_BIAS"
+        scores = (_product(q, k.mT) + bias.to(dtype) if before else _product(q, k.mT)) * scale
+        if param.softcap:
+            scores = (scores / param.softcap).tanh() * param.softcap
+        if "alibi_slopes" in inputs:
+            slopes = inputs["alibi_slopes"].reshape(-1, heads, 1, 1)
+            scores = scores - (slopes[index % len(slopes)] * (i + shift - j).abs()).to(dtype)
+        scores = (scores if before else scores + bias.to(dtype)).masked_fill(~keep, -torch.inf)
+
+        has_keys = (scores > -torch.inf).any(-1)
+        sinks = inputs.get("sinks", torch.full((heads,), -torch.inf))[:, None, None].expand(heads, rows, 1)
+        scores = torch.cat([scores, sinks.to(dtype)], -1)
+        weights = scores.softmax(-1)[..., :-1].where(has_keys[..., None], 0)
+        out[at_q] = _product(weights, v).transpose(0, 1).double()
+        lse[at_q] = scores.logsumexp(-1).where(has_keys, -torch.inf).T.double()
+    return out.numpy(), lse.mT.numpy()
+
+
+def _product(a, b):
+    """Sums in float32 and rounds once, as torch.matmul does on 16-bit floats, which on a CPU is far slower."""
+    return a @ b if a.dtype == torch.float64 else (a.float() @ b.float()).to(a.dtype)
