@@ -51,7 +51,8 @@ FusedAttnForward:
 
     # Lengths
     padded: {sweep: {D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "float16[4,300,2,D]", k: "float16[4,300,1,D]", v: "float16[4,300,1,D]", seqlens_q: "int32[4] values(300,1,0,130)", seqlens_k: "int32[4] values(300,200,7,0)", available: *own}
-    padded-keys: {<<: *qkv, seqlens_k: "int32[2] strides(3) values(17,257)", available: *own}
+    padded-keys: {<<: *qkv, seqlens_k: "int32[2] strides(3) values(17,257)", available: *own, unavailable: {cudnn: NaN in the padding}}
+    padded-queries: {<<: *qkv, param: {causal: true}, seqlens_q: "int32[2] values(17,150)", available: *all}
     packed: {sweep: {D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "bfloat16[700,4,D]", k: "bfloat16[700,2,D]", v: "bfloat16[700,2,D]", cu_seqlens_q: "int32[6] lengths(1,129,0,400,170)", cu_seqlens_k: "int32[6] lengths(1,129,0,400,170)", available: *all}
     packed-empty: {sweep: {D: [64, 256], C: [false, true]}, param: {causal: C}, q: "float16[9,2,D]", k: "float16[10,2,D]", v: "float16[10,2,D]", cu_seqlens_q: "int32[4] lengths(0,9,0)", cu_seqlens_k: "int32[4] lengths(6,0,4)", available: *all}
     packed-uneven: {<<: *packed, param: {causal: true, window_left: 70, max_seqlen_q: 260, max_seqlen_k: 300}, cu_seqlens_q: "int32[4] lengths(40,260,100)", cu_seqlens_k: "int32[4] lengths(300,90,10)", available: *own}

@@ -31,9 +31,9 @@ def assert_close(actual, expected, tolerance=4e-3):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def each_algorithm(operator, **arguments):
+def each_algorithm(operator, *positional, **keywords):
     """Pins each available algorithm in turn."""
-    for info in operator.get_all_algorithms_info(**arguments):
+    for info in operator.get_all_algorithms_info(*positional, **keywords):
         operator.execution_policy = info.name
         yield info.name
 

@@ -40,6 +40,8 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return Unavailable("it takes neither a softcap nor a scale that is not positive")
         if 0 in shape.scores:
             return Unavailable("there are no queries or no keys")
+        if shape.keys.storage is Storage.DENSE and shape.keys.is_ragged:
+            return Unavailable("cuDNN lets NaN in the padding of v reach the result")
         if (shape.queries.storage is Storage.PACKED) != (shape.keys.storage is Storage.PACKED):
             return Unavailable("queries and keys must be both packed or both dense")
         for name in OFFSETS:

@@ -40,12 +40,14 @@ class _Builder:
         if shape.queries.is_ragged or shape.keys.is_ragged:
             queries, keys = (self._vector(f"lengths:{side}", shape.batch, self._types.INT32) for side in LENGTHS)
             options |= {"use_padding_mask": True, "seq_len_q": queries, "seq_len_kv": keys}
-        if param.window_left >= 0:
+        # A window wider than any sequence hides nothing, and would overflow cuDNN's arithmetic.
+        has_left, has_right = (0 <= reach < max(shape.scores[2:]) for reach in (param.window_left, param.keys_after))
+        if has_left:
             options["diagonal_band_left_bound"] = param.window_left + 1
-        if param.keys_after >= 0:
+        if has_right:
             options["diagonal_band_right_bound"] = param.keys_after
         is_square = shape.scores[2] == shape.scores[3] and "use_padding_mask" not in options
-        if (param.window_left >= 0 or param.keys_after >= 0) and not is_square:
+        if (has_left or has_right) and not is_square:
             options["diagonal_alignment"] = getattr(frontend().diagonal_alignment, param.alignment.name)
         q, k, v = (
             self._tokens(self._new(), name, layouts[name], side)

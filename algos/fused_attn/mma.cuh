@@ -40,7 +40,8 @@ template <int ROWS, int WIDTH> struct Tile {
   // int8 and e4m3 convert exactly; their scales are applied to the scores and the output.
   template <class Byte> static __forceinline__ void load_eight(Elem* target, const Byte* source, bool read) {
     struct alignas(8) Eight { Byte at[8]; };
-    const Eight bytes = read ? *reinterpret_cast<const Eight*>(source) : Eight{};
+    Eight bytes = {};
+    if (read) bytes = *reinterpret_cast<const Eight*>(source);
     const auto pair = [&](int i) { return pack_pair<Elem>(to_float(bytes.at[i]), to_float(bytes.at[i + 1])); };
     *reinterpret_cast<uint4*>(target) = uint4{pair(0), pair(2), pair(4), pair(6)};
   }

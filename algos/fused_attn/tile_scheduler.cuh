@@ -67,7 +67,8 @@ class TileScheduler {
 
   __forceinline__ Group whole_batch(const AttnProblem& problem) const {
     const int heads = problem.queries.batch * problem.heads, tiles = ceil_div(problem.queries.rows, BLOCK_QUERIES);
-    return index_ < heads * tiles ? Group{0, 0, heads, tiles} : Group{heads * tiles};
+    // Every member is spelled out: within ?:, NVRTC 13.0 leaves omitted ones undefined instead of zero.
+    return index_ < heads * tiles ? Group{0, 0, heads, tiles} : Group{heads * tiles, 0, 0, 0};
   }
 
   // Each lane holds one of 32 sequences. Indices only grow, so the window only moves forward.
@@ -77,7 +78,7 @@ class TileScheduler {
     while ((reaching = __ballot_sync(WHOLE_WARP, index_ < end_index_)) == 0) {
       const int before = __shfl_sync(WHOLE_WARP, end_index_, 31);
       window_ += 32;
-      if (window_ >= problem.queries.batch) return Group{before};
+      if (window_ >= problem.queries.batch) return Group{before, 0, 0, 0};
       const bool exists = window_ + lane < problem.queries.batch;
       tiles_ = exists ? ceil_div(find_sequence(problem.queries, window_ + lane).length, BLOCK_QUERIES) : 0;
       int running = tiles_;

@@ -3,6 +3,7 @@
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
 // Constants: SLAB_BYTES, STAGES, QUERY_STAGES, TILES_AHEAD, TAKE_TURNS, SHARED_BYTES.
+#include <oprkit/sequence_map.cuh>
 #include <oprkit/wgmma.cuh>
 #include "online_softmax.cuh"
 #include "tile_scheduler.cuh"
@@ -16,10 +17,10 @@ static_assert(CONSUMERS == 2 || CONSUMERS == 3);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
 struct Params {
-  TensorMap q_map;
-  TensorMap k_map;
-  TensorMap v_map;
-  TensorMap out_map;
+  SequenceMap q;
+  SequenceMap k;
+  SequenceMap v;
+  SequenceMap out;
   AttnProblem problem;
   Schedule schedule;
   StreamState state;
@@ -37,12 +38,6 @@ struct Shared {
   Barrier out_ready[QUERY_STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// The maps count rows back from the end of a sequence (see wgmma.py), so the hardware stops at that end: loads get
-// zeros in place of padding or of the next sequence, and stores leave the next sequence alone.
-__forceinline__ BoxCorner corner(const Sequences& all, int batch, int head, int start, int length, int row) {
-  return {all.rows - length + row, start + length, head, all.packed ? 0 : batch};
-}
 
 template <int ROW_BYTES, class Buffer>
 __forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCorner& from, Barrier& done) {
@@ -77,41 +72,40 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
     }
     if (tile.batch < 0) return;
     shared.q_ring.wait_empty(q_at);
-    const BoxCorner from =
-        corner(p.problem.queries, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
-    if (elect_one()) load_tile<KEY_BYTES>(shared.q[q_at.stage], p.q_map, from, shared.q_ring.full[q_at.stage]);
+    const BoxCorner from = find_corner(p.q, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
+    if (elect_one()) load_tile<KEY_BYTES>(shared.q[q_at.stage], p.q.map, from, shared.q_ring.full[q_at.stage]);
   }
 }
 
 // Blocks run last to first, so that the masked ones come at the start.
 template <int ROW_BYTES, class Buffer>
-__forceinline__ void load_key_blocks(Shared& shared, const AttnProblem& problem, const TensorMap& map,
+__forceinline__ void load_key_blocks(Shared& shared, const AttnProblem& problem, const SequenceMap& tensor,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
-  prefetch_map(map);
+  prefetch_map(tensor.map);
   Cursor<STAGES> at;
   for_each_tile(shared, [&](const Tile& tile) {
     const int kv_head = tile.head / problem.group_size;
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      const BoxCorner from = corner(problem.keys, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
+      const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
       ring.wait_empty(at);
-      if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], map, from, ring.full[at.stage]);
+      if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], tensor.map, from, ring.full[at.stage]);
     }
   });
 }
 
 __forceinline__ void store_outputs(Shared& shared, const Params& p) {
-  prefetch_map(p.out_map);
+  prefetch_map(p.out.map);
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
   for_each_tile(shared, [&](const Tile& tile) {
-    const BoxCorner to = corner(p.problem.queries, tile.batch, tile.head, tile.query_start,
-                                rows_to_write(p.problem, tile.queries), tile.first_query);
+    const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start,
+                                     rows_to_write(p.problem, tile.queries), tile.first_query);
     shared.out_ready[at.stage].wait(at.parity);
     if (elect_one()) {
 #pragma unroll
       for (int slab = 0; slab < VALUE_BYTES / SLAB_BYTES; ++slab) {
-        store_box(shared.q[at.stage].slabs[slab], p.out_map, slab * SLAB_BYTES / 2, to);
+        store_box(shared.q[at.stage].slabs[slab], p.out.map, slab * SLAB_BYTES / 2, to);
       }
       drain_stores();
     }
@@ -243,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   Shared& shared = shared_memory[0];
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    prefetch_map(p.q_map);
+    prefetch_map(p.q.map);
     shared.tile_ring.init(1, 3 + CONSUMER_WARPS);
     shared.q_ring.init(1, 1);
     shared.k_ring.init(1, CONSUMER_WARPS);
@@ -258,9 +252,9 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     if (warp == 0) {
       schedule_and_load_queries(shared, p);
     } else if (warp == 1) {
-      load_key_blocks<KEY_BYTES>(shared, p.problem, p.k_map, shared.k, shared.k_ring);
+      load_key_blocks<KEY_BYTES>(shared, p.problem, p.k, shared.k, shared.k_ring);
     } else if (warp == 2) {
-      load_key_blocks<VALUE_BYTES>(shared, p.problem, p.v_map, shared.v, shared.v_ring);
+      load_key_blocks<VALUE_BYTES>(shared, p.problem, p.v, shared.v, shared.v_ring);
     } else {
       store_outputs(shared, p);
     }

@@ -2,35 +2,13 @@ from typing import cast
 
 from ...handle.base import Handle, Launch
 from ...handle.cuda.handle import CudaHandle
-from ...handle.cuda.tensor_map import encode_tiled
-from ...handle.tensor import Tensor
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.fused_attn import FusedAttnForward, FusedAttnParam, attn_shape
 from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.sequence_map import fits_sequence_map, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
 from .wgmma_tiling import Tiling, most_tiles, schedule_fields, slab_bytes, tilings
-
-
-def _sequence_map(tensor: Tensor, box_bytes: int, box_rows: int) -> bytes | None:
-    """A tensor map whose bounds follow each sequence.
-
-    TMA clips only at a tensor's edge, so the token axis appears twice, as (row, end), and the base is moved back by
-    all the rows. Token t of a sequence is then at row `rows - length + t` and end `start + length`, and the row
-    axis runs out exactly where the sequence does.
-    """
-    if tensor.layout.size == 0:
-        return None
-    batch, rows, heads, width = (1, *tensor.shape)[-4:]
-    batch_step, row_step, head_step, _ = (2 * step for step in (0, *tensor.strides)[-4:])
-    return encode_tiled(
-        tensor.ptr - rows * row_step,
-        itemsize=2,
-        sizes=(width, rows, rows + 1, heads, batch),
-        byte_strides=(row_step, row_step, head_step, batch_step),
-        box=(box_bytes // 2, box_rows, 1, 1, 1),
-        span_bytes=tensor.layout.nbytes,
-    )
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=80)
@@ -44,12 +22,14 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return True if gpu.sm == 90 else Unavailable(f"the GPU is sm_{gpu.sm}; wgmma exists only on sm_90")
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
+        if not (fits := fits_tensor_cores(args)):
+            return fits
         if "page_table" in args.layouts:
             return Unavailable("it does not read paged keys and values")
         for name in ("q", "k", "v", "out"):
-            if min(args.layouts[name].strides) < 0:
-                return Unavailable(f"{name} is {args.layouts[name]}; TMA takes no negative stride")
-        return fits_tensor_cores(args)
+            if not (fits := fits_sequence_map(name, args.layouts[name])):
+                return fits
+        return True
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
         shape = attn_shape(args.param, args.layouts)
@@ -82,7 +62,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 128 * (1 + config.consumers),
                 shared_bytes=shared_bytes,
                 stream_state=args.cuda.stream_state,
-                **{f"{name}_map": _sequence_map(tensors[name], slab, rows) for name, rows in box_rows.items()},
+                **{name: sequence_map_fields(tensors[name], slab, rows) for name, rows in box_rows.items()},
                 problem=problem_fields(args.param, shape, tensors),
                 schedule=schedule,
             )

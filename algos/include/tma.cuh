@@ -18,25 +18,25 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
   }
 };
 
-// A box's first element along the four outer axes of a five-axis tensor map.
+// A box's first element along the three outer axes of a four-axis tensor map.
 struct BoxCorner {
-  int at[4];
+  int at[3];
 };
 
 __forceinline__ void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 __forceinline__ void load_box(void* target, const TensorMap& map, int column, const BoxCorner& c, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], "
-      "[%7];" ::"r"(shared_address(target)),
-      "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(shared_address(&done))
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done))
       : "memory");
 }
 
 __forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
                    shared_address(source)),
-               "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3])
+               "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2])
                : "memory");
 }
 

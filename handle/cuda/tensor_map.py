@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from .driver import api, checked
 
 _MAP_BYTES = 128
-_SMALL_TENSOR_BYTES = 128 << 10
 
 
 def encode_tiled(
-    ptr: int, itemsize: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int], span_bytes: int
+    ptr: int, itemsize: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
 ) -> bytes:
     """Describe a tensor, innermost axis first, for boxes swizzled at their own width. Loads past an edge give zeros.
 
-    The innermost axis is dense and has no stride. `span_bytes` is the size of the memory that copies really reach.
+    The innermost axis is dense and has no stride.
     """
     driver = api()
     tensor_map = checked(
@@ -32,8 +31,4 @@ def encode_tiled(
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    raw = bytearray(ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES))
-    if span_bytes < _SMALL_TENSOR_BYTES:
-        # Drivers up to 13.1 may set bit 21 of the second word, which is not safe for a tensor this small.
-        raw[10] &= ~0x20
-    return bytes(raw)
+    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)
