@@ -172,13 +172,16 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
 
 def test_new_lengths_and_batch_sizes_compile_nothing():
     handle = OfflineHandle()
+    operator = handle.create_operator("FusedAttn", causal=True)
 
     def compile_for(batch, length):
         layout = ok.TensorLayout((batch, length, 2, 64), ok.float16)
-        compile_all_configs(handle.create_operator("FusedAttn", causal=True), q=layout, k=layout, v=layout)
+        for name in ("wgmma", "mma", "proxy"):
+            operator.execution_policy = name
+            operator.plan(layout, layout, layout)
 
     compile_for(2, 100)
     before = len(handle.kernels)
-    for batch, length in [(1, 1), (3, 17), (64, 197), (1, 3001)]:
+    for batch, length in [(1, 1), (3, 17), (64, 197), (64, 384), (1, 3001)]:
         compile_for(batch, length)
     assert len(handle.kernels) == before

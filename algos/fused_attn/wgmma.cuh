@@ -2,7 +2,7 @@
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
-// Constants: SLAB_BYTES, STAGES, QUERY_STAGES, TILES_AHEAD, TAKE_TURNS, SHARED_BYTES.
+// Constants: SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES.
 #include <oprkit/sequence_map.cuh>
 #include <oprkit/wgmma.cuh>
 #include "online_softmax.cuh"
@@ -13,6 +13,15 @@ using namespace ok;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
+constexpr int TILES_AHEAD = 2;
+
+// Measured choices. Two warpgroups on narrow heads are bound by the softmax, and only lose by waiting for a turn.
+constexpr bool TAKE_TURNS = CONSUMERS == 3 || VALUE_SIZE > 64;
+// Three warpgroups already hide one another's softmax. Two must also run their own under their own values' product.
+constexpr bool OVERLAP = CONSUMERS == 2;
+// A wide context is rescaled while the next scores are computed, not after the softmax.
+constexpr bool RESCALE_LATE = VALUE_SIZE > 64;
+
 static_assert(CONSUMERS == 2 || CONSUMERS == 3);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 

@@ -2,9 +2,10 @@ from typing import cast
 
 from ...handle.base import Handle, Launch
 from ...handle.cuda.handle import CudaHandle
+from ...handle.cuda.kernel import Kernel
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
-from ...opr.fused_attn import FusedAttnForward, FusedAttnParam, attn_shape
+from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.sequence_map import fits_sequence_map, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
@@ -33,26 +34,13 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
         shape = attn_shape(args.param, args.layouts)
-        return tilings(args.param, shape, adjusts_scores(args, shape))
+        return tilings(shape, adjusts_scores(args, shape), args.cuda.gpu)
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
         shape, gpu = attn_shape(args.param, args.layouts), args.cuda.gpu
-        slab, shared_bytes = slab_bytes(shape), config.shared_bytes(shape)
-        kernel = self.load(
-            args,
-            "attention_wgmma",
-            **problem_constants(args, shape),
-            CONSUMERS=config.consumers,
-            BLOCK_KEYS=config.keys,
-            STAGES=config.stages,
-            QUERY_STAGES=config.query_stages,
-            TILES_AHEAD=config.tiles_ahead,
-            TAKE_TURNS=config.take_turns,
-            RESCALE_LATE=config.rescale_late,
-            OVERLAP=config.overlap,
-            SLAB_BYTES=slab,
-            SHARED_BYTES=shared_bytes,
-        )
+        # Every tiling is compiled now, so that a later length that prefers another one compiles nothing.
+        kernels = {tiling: self._compile(args, shape, tiling) for tiling in self.configs(args)}
+        kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)
         box_rows = {"q": config.queries, "k": config.keys, "v": config.keys, "out": config.queries}
         grid, schedule = max(min(most_tiles(shape, config), gpu.sm_count), 1), schedule_fields(args.param, shape, gpu)
 
@@ -68,3 +56,16 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             )
 
         return bind
+
+    def _compile(self, args: Args[FusedAttnParam], shape: AttnShape, tiling: Tiling) -> Kernel:
+        return self.load(
+            args,
+            "attention_wgmma",
+            **problem_constants(args, shape),
+            CONSUMERS=tiling.consumers,
+            BLOCK_KEYS=tiling.keys,
+            STAGES=tiling.stages,
+            QUERY_STAGES=tiling.query_stages,
+            SLAB_BYTES=slab_bytes(shape),
+            SHARED_BYTES=tiling.shared_bytes(shape),
+        )

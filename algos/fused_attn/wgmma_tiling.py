@@ -8,6 +8,8 @@ from ...opr.fused_attn import AttnShape, FusedAttnParam
 from ...opr.sequences import Storage
 
 _BARRIER_BYTES = 1024
+# By warpgroups, at head size 64: a third one does half as much again in a quarter more time.
+_NARROW_TILE_TIME = {2: 1.0, 3: 1.25}
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,6 @@ class Tiling:
     keys: int
     stages: int = 2
     query_stages: int = 2
-    tiles_ahead: int = 1
-    take_turns: bool = True
-    rescale_late: bool = False
-    overlap: bool = True
 
     @property
     def queries(self) -> int:
@@ -44,16 +42,22 @@ def is_banded(param: FusedAttnParam) -> bool:
     return param.window_left >= 0 or param.keys_after >= 0
 
 
-def tilings(param: FusedAttnParam, shape: AttnShape, adjusts_scores: bool) -> list[Tiling]:
-    """The best guess first."""
+def tilings(shape: AttnShape, adjusts_scores: bool, gpu: Gpu) -> list[Tiling]:
+    """The best guess first. Lengths change their order, and never which there are."""
     widest = max(shape.head_size, shape.value_size)
-    if widest <= 64:
-        return [Tiling(2, 128, 3)] if adjusts_scores else [Tiling(3, 128, 3), Tiling(2, 128, 3)]
-    if widest <= 128:
-        return [Tiling(2, 128)]
-    if widest <= 192:
+    if widest > 192:
+        return [Tiling(2, 64 if adjusts_scores else 80, query_stages=1)]
+    if widest > 128:
         return [Tiling(2, 96, query_stages=1)]
-    return [Tiling(2, 64 if adjusts_scores else 80, query_stages=1)]
+    if widest > 64:
+        return [Tiling(2, 128)]
+    if adjusts_scores:
+        return [Tiling(2, 128, stages=3)]
+
+    def time(tiling: Tiling) -> float:
+        return ceil_div(most_tiles(shape, tiling), gpu.sm_count) * _NARROW_TILE_TIME[tiling.consumers]
+
+    return sorted([Tiling(3, 128, stages=3), Tiling(2, 128, stages=3)], key=time)
 
 
 def most_tiles(shape: AttnShape, tiling: Tiling) -> int:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+# The newest CUDA that the driver runs, as 12 or 13. It is empty without a GPU.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+comma := ,
+GPU_EXTRAS := $(if $(CUDA),cuda$(CUDA)$(comma)cudnn$(CUDA))
+# PyPI's torch is built for CUDA 13 from 2.11 on.
+TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0,torch==2.13.0)
+PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/oprkit demo
+
+test: $(VENV)/.installed-tests
+	$(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 16 $(ARGS)
+
+# mypy cannot follow the editable install, so it checks a real one.
+lint: $(VENV)/.installed-tests
+	$(PIP) ruff mypy types-PyYAML
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	rm -rf build
+	$(PIP) --no-deps --target build/installed .
+	cd build/installed && $(abspath $(VENV))/bin/mypy --config-file ../../pyproject.toml -p oprkit
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable '.$(if $(CUDA),[$(GPU_EXTRAS)])'
+	touch $@
+
+$(VENV)/.installed-tests: $(VENV)/.installed
+	$(PIP) '$(TORCH)' --editable '.[test,torch$(if $(CUDA),$(comma)$(GPU_EXTRAS))]'
+	touch $@
