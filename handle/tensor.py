@@ -14,7 +14,7 @@ from .layout import Shape, TensorLayout, alignment_of
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-_OVERLAP_SEARCH_STEPS = 1_000_000
+_OVERLAP_SEARCH_STEPS: Any = 1_000_000
 
 
 @dataclass(frozen=True, slots=True, eq=False)

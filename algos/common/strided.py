@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import Shape, TensorLayout, ceil_div
@@ -45,7 +46,7 @@ class Walk:
     def count(self) -> int:
         return math.prod(self.shape)
 
-    def fields(self, **tensors: Tensor) -> dict[str, object]:
+    def fields(self, **tensors: Tensor) -> dict[str, Any]:
         """The kernel's `axes` and `count`, and a TensorRef for each tensor, given in the walk's order."""
         pairs = zip(tensors.items(), self.strides, strict=True)
         refs = {name: {"data": tensor.ptr, "stride": strides} for (name, tensor), strides in pairs}

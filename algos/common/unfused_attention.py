@@ -1,9 +1,11 @@
 """Attention as two matrix products and a softmax, in chunks, for the `proxy` algorithms."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ...handle.dtype import float32
+from ...handle.dtype import DType, float32
+from ...handle.layout import Shape
 from ...handle.tensor import Tensor
 from ...opr.algorithm import Tensors
 from ...opr.attn_softmax import AttnSoftmax, AttnSoftmaxParam
@@ -52,7 +54,7 @@ class UnfusedAttention:
         batch, heads, queries, keys = shape.scores
         self._rows = max(min(chunking.queries, queries), 1)
         # Heads are outermost in the copies, so that each product is one evenly strided batch of matrices.
-        pieces = {
+        pieces: dict[str, tuple[Shape, DType]] = {
             "q": ((queries, shape.head_size), dtype),
             "k": ((keys, shape.head_size), dtype),
             "v": ((keys, shape.value_size), dtype),
@@ -108,7 +110,7 @@ class UnfusedAttention:
             "softmax",
             AttnSoftmax,
             AttnSoftmaxParam(
-                **self._param.score_fields() | {"scale": shape.scale},
+                **replace(self._param, scale=shape.scale).score_fields(),
                 queries_before=rows.start,
                 queries_after=shape.queries.padded_length - rows.stop,
                 appended_keys=self._appended,
@@ -144,7 +146,7 @@ class UnfusedAttention:
             dst=target,
         )
 
-    def _lengths(self, sequences: Sequences, items: slice) -> dict[str, Tensor]:
+    def _lengths(self, sequences: Sequences, items: slice) -> dict[str, Any]:
         if sequences.cu_seqlens:
             return {"cu_seqlens": self._tensors[sequences.cu_seqlens][items.start : items.stop + 1]}
         return {"seqlens": self._tensors[sequences.seqlens][items]} if sequences.seqlens else {}

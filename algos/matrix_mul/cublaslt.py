@@ -11,6 +11,7 @@ from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.dtype import bfloat16, float16, float32
 from ...handle.layout import alignment_of
+from ...handle.tensor import Array
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Algorithm, Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.matrix_mul import MatrixMul
@@ -84,7 +85,7 @@ def _describe(layouts: Layouts) -> tuple[int, dict[str, _Matrix]] | Unavailable:
 
 
 def _set(setter: Any, target: int, attribute: int, value: int, kind: type) -> None:
-    holder = np.array(value, kind)
+    holder: Array = np.array(value, kind)
     setter(target, attribute, holder.ctypes.data, holder.nbytes)
 
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 from ...handle.layout import ceil_div
 from ...opr.algorithm import Args, Binder, register_algorithm
 from ...opr.matrix_mul import MatrixMul
@@ -18,7 +20,9 @@ class SimtMatrixMul(KernelAlgorithm[Param]):
         a, c = args.layouts["a"], args.layouts["c"]
         kernel = self.load(args, "matrix_mul_simt", Elem=a.dtype, OutElem=c.dtype, TILE=_TILE)
         walk, (m, n) = batch_walk(args.layouts), c.shape[-2:]
-        steps = {f"{x}_steps": dict(zip(("row", "column"), args.layouts[x].strides[-2:], strict=True)) for x in "cab"}
+        steps: dict[str, Any] = {
+            f"{x}_steps": dict(zip(("row", "column"), args.layouts[x].strides[-2:], strict=True)) for x in "cab"
+        }
         return lambda t, _: kernel.bind(
             walk.count * ceil_div(m, _TILE) * ceil_div(n, _TILE),
             _THREADS,

@@ -71,7 +71,7 @@ class Case:
 
     def layouts(self) -> dict[str, TensorLayout | DType | None]:
         """The arguments, for a query."""
-        return {name: spec and (spec.layout or spec.dtype) for name, spec in self.tensors.items()}
+        return {name: None if spec is None else spec.layout or spec.dtype for name, spec in self.tensors.items()}
 
     def arguments(self) -> dict[str, Tensor | TensorLayout | DType | None]:
         """Inputs on the CPU, the same on every call, and the outputs' descriptions."""
