@@ -76,8 +76,10 @@ FusedAttnForward:
     bias-lowest-float: {<<: *tiny, bias: "float32[3,5] values(0,-3.4e38,0,-3.4e38,0,-3.4e38,-3.4e38,-3.4e38,-3.4e38,-3.4e38,0,0,0,0,0)", lse: null, available: *own}
     bias-packed: {<<: *packed, cu_seqlens_q: "int32[4] lengths(100,130,170)", cu_seqlens_k: "int32[4] lengths(170,130,100)", bias: "bfloat16[3,1,180,171]", param: {max_seqlen_q: 170}, available: *own}
     boolean-mask: {sweep: {B: ["2,1,150,300", "2,4,1,300", "4,150,1"]}, <<: *qkv, bias: "bool[B] bernoulli(0.7)", available: *own}
+    boolean-mask-capped: {sweep: {K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}, <<: *qkv, param: {bias_type: K, softcap: 2}, bias: "bool[150,300] bernoulli(0.5)", available: *own}
     alibi: {sweep: {B: ["4", "2,4"], C: [false, true]}, <<: *qkv, param: {causal: C}, alibi_slopes: "float32[B] uniform(0.004,0.5)", available: *own}
     softcap: {sweep: {D: [64, 128, 256]}, param: {softcap: 5, causal: true}, q: "float16[1,200,2,D] normal(0,4)", k: "float16[1,200,2,D]", v: "float16[1,200,2,D]", available: *own}
+    softcap-huge: {sweep: {<<: *floats, X: [50, 1e4, 3e38]}, param: {softcap: X}, q: "T[1,70,2,64]", k: "T[1,90,2,64]", v: "T[1,90,2,64]", available: [proxy]}
     sinks: {<<: *qkv, param: {causal: true}, sinks: "float32[4] values(-30,0,4,9)", seqlens_k: "int32[2] values(300,100)", available: *own}
     scales: {sweep: {X: [0, -0.1, 0.4]}, <<: *qkv, param: {scale: X, causal: true}, available: *own}
     low-logits: {sweep: {S: [1, 130]}, param: {scale: 1}, q: "bfloat16[1,S,2,64] constant(30)", k: "bfloat16[1,192,2,64] constant(-31.25)", v: "bfloat16[1,192,2,64]", available: *all}

@@ -31,6 +31,7 @@ from .handle.errors import (
     DeviceMismatchError,
     NoAlgorithmError,
     OprkitError,
+    OutOfRangeError,
     UnknownNameError,
     WorkspaceError,
 )
@@ -93,6 +94,7 @@ __all__ = [
     "NoAlgorithmError",
     "Operator",
     "OprkitError",
+    "OutOfRangeError",
     "Param",
     "Plan",
     "QuantizedF8",

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from .attribute import Attribute
-from .cache import LruCache
+from .cache import Memos
 from .device import DEFAULT_STREAM, Device, Stream, as_stream
 from .dtype import DType, uint8
-from .errors import ArgumentTypeError, DeviceMismatchError
+from .errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
 from .interop import as_tensor
 from .layout import MAX_ALIGNMENT, TensorLayout, round_up
 from .registry import registry
@@ -24,8 +24,6 @@ OperatorT = TypeVar("OperatorT", bound="Operator[Any]")
 Launch = Callable[[int], None]
 """Queues work on the stream at the given address. On the CPU it does the work."""
 
-_KEPT_CHOICES = 4096
-
 
 class Handle(ABC):
     """Serves one thread at a time. `workspace_limit_in_bytes`, `positive_attr` and `negative_attr` are the
@@ -37,7 +35,7 @@ class Handle(ABC):
         self.workspace_limit_in_bytes: int | None = None
         self.positive_attr = Attribute.DEFAULT
         self.negative_attr = Attribute.DEFAULT
-        self.choices = LruCache(_KEPT_CHOICES)
+        self._memos = Memos()
         self._resources: dict[Hashable, object] = {}
 
     def __repr__(self) -> str:
@@ -53,10 +51,10 @@ class Handle(ABC):
         self._stream = None if stream is None else as_stream(stream)
 
     @overload
-    def create_operator(self, operator: type[OperatorT], param: object = None, /, **fields: Any) -> OperatorT: ...
+    def create_operator(self, operator: type[OperatorT], /, param: object = None, **fields: Any) -> OperatorT: ...
     @overload
-    def create_operator(self, operator: str, param: object = None, /, **fields: Any) -> "Operator[Any]": ...
-    def create_operator(self, operator: object, param: object = None, /, **fields: Any) -> "Operator[Any]":
+    def create_operator(self, operator: str, /, param: object = None, **fields: Any) -> "Operator[Any]": ...
+    def create_operator(self, operator: object, /, param: object = None, **fields: Any) -> "Operator[Any]":
         """An operator by name or class. Keywords set fields of its Param."""
         return registry.operator(operator)(self, param, **fields)
 
@@ -90,7 +88,7 @@ class Handle(ABC):
         """The argument `name` as a Tensor, which must be on this device."""
         try:
             tensor = as_tensor(array, None, stream)
-        except (ArgumentTypeError, DeviceMismatchError) as error:
+        except (ArgumentTypeError, ArgumentError) as error:
             raise type(error)(f"{name}: {error}") from None
         self.require_local(name, tensor)
         return tensor

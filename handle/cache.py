@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
+_KEPT = 4096
+
 
 class LruCache:
     def __init__(self, capacity: int) -> None:
@@ -22,3 +24,14 @@ class LruCache:
         else:
             self._entries.move_to_end(key)
         return cast(T, value)
+
+
+class Memos:
+    """What a handle remembers. The kinds are kept apart, so that the thousands of parts of one composed algorithm
+    evict no other problem's choice, and nothing cheap evicts a vendor's plan."""
+
+    def __init__(self) -> None:
+        self.problems = LruCache(_KEPT)
+        self.choices = LruCache(_KEPT)
+        self.part_choices = LruCache(_KEPT)
+        self.vendor_plans = LruCache(_KEPT)

@@ -16,6 +16,10 @@ class ArgumentTypeError(OprkitError, TypeError):
     """An argument is missing, unexpected, or of the wrong type or dtype."""
 
 
+class OutOfRangeError(OprkitError, IndexError):
+    """An index is outside a tensor or a workspace bundle."""
+
+
 class WorkspaceError(ArgumentError):
     """The workspace is too small, or is not a contiguous byte array."""
 

@@ -50,10 +50,13 @@ def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = No
         return array.view(TensorLayout(array.shape, dtype_of_storage(array.dtype.storage.name, label), array.strides))
     owner, readonly = array, False
     strides: Shape | None
+    if isinstance(array, bytearray | memoryview):
+        array = owner = np.asarray(array)
     if is_torch_tensor(array):
         if array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
             raise ArgumentTypeError("a sparse, nested or lazily negated torch tensor has no plain strided memory")
-        device = _torch_device(array)
+        # An alias keeps the memory alive even if the caller's tensor is later pointed at other storage.
+        device, owner = _torch_device(array), array.detach()
         ptr, shape, strides, storage = array.data_ptr(), array.shape, array.stride(), array.dtype
     elif isinstance(array, np.ndarray):
         device, readonly = CPU, not array.flags.writeable

@@ -32,7 +32,7 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _integers(what: str, values: Iterable[int]) -> Shape:
+def as_integers(what: str, values: Iterable[int]) -> Shape:
     try:
         return tuple(map(operator.index, values))
     except TypeError:
@@ -64,13 +64,13 @@ class TensorLayout:
     def __init__(
         self, shape: Iterable[int], dtype: DType, strides: Iterable[int] | None = None, alignment: int = MAX_ALIGNMENT
     ) -> None:
-        shape = _integers("shape", shape)
+        shape = as_integers("shape", shape)
         if not isinstance(dtype, DType):
             raise ArgumentTypeError(f"dtype is {dtype!r}; it must be an oprkit dtype, such as oprkit.float32")
         if len(shape) > MAX_NDIM or min(shape, default=0) < 0:
             raise ArgumentError(f"shape is {shape}; it must have at most {MAX_NDIM} lengths, none negative")
         dense = dense_strides(shape)
-        given = dense if strides is None else _integers("strides", strides)
+        given = dense if strides is None else as_integers("strides", strides)
         if len(given) != len(shape):
             raise ArgumentError(f"strides are {given}; shape {shape} needs {len(shape)} of them")
         if not isinstance(alignment, int) or alignment < dtype.itemsize or alignment & (alignment - 1):

@@ -13,6 +13,8 @@ class Registry:
     def __init__(self) -> None:
         self._operators: dict[str, type[Operator[Any]]] = {}
         self._algorithms: dict[tuple[str, str], list[tuple[int, Algorithm[Any]]]] = {}
+        self.generation = 0
+        """Grows with each new algorithm, which outdates the choices made before it."""
 
     def add_operator(self, operator: "type[Operator[Any]]") -> None:
         names = (operator.name, *operator.aliases)
@@ -30,6 +32,7 @@ class Registry:
             ranked = self._algorithms.setdefault((owner.name, kind), [])
             ranked.append((rank, algorithm))
             ranked.sort(key=lambda entry: -entry[0])
+        self.generation += 1
 
     def operator(self, name_or_class: object) -> "type[Operator[Any]]":
         name = getattr(name_or_class, "name", None) if isinstance(name_or_class, type) else name_or_class

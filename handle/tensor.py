@@ -1,18 +1,19 @@
 """Tensor: a pointer, a layout and a device."""
 
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from types import EllipsisType, SimpleNamespace
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from . import dlpack
 from .device import Device, Stream, parse_device
 from .dtype import DType
-from .errors import ArgumentError, ArgumentTypeError
+from .errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from .layout import Shape, TensorLayout, alignment_of
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Index: TypeAlias = int | slice | EllipsisType
 
 _OVERLAP_SEARCH_STEPS: Any = 1_000_000
 
@@ -41,6 +42,13 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.layout}, {self.device})"
+
+    def __copy__(self) -> "Tensor":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        # The copy would own new memory, and still point at the old.
+        raise ArgumentTypeError(f"{self} is a view of memory and cannot be pickled or deep-copied; use its numpy()")
 
     @property
     def shape(self) -> Shape:
@@ -76,18 +84,22 @@ class Tensor:
     def broadcast_to(self, shape: Shape) -> "Tensor":
         return replace(self, layout=self.layout.broadcast_to(shape))
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Tensor":
-        parts = index if isinstance(index, tuple) else (index,)
-        if len(parts) > self.ndim:
-            raise IndexError(f"{len(parts)} indices for {self.layout}")
-        shape, strides, offset = [], [], 0
-        for axis, (n, step) in enumerate(zip(self.shape, self.strides, strict=True)):
-            taken = range(n)[parts[axis]] if axis < len(parts) else range(n)
-            if isinstance(taken, range):
-                shape.append(len(taken))
-                strides.append(step * taken.step)
-            offset += step * (taken.start if isinstance(taken, range) else taken)
-        return self.view(TensorLayout(shape, self.dtype, strides), offset * self.dtype.itemsize)
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> "Tensor":
+        parts: list[Any] = list(index) if isinstance(index, tuple) else [index]
+        gap = next((axis for axis, part in enumerate(parts) if part is Ellipsis), len(parts))
+        named = len(parts) - (gap < len(parts))
+        parts[gap : gap + 1] = [slice(None)] * (self.ndim - named)
+        try:
+            taken = [range(n)[part] for n, part in zip(self.shape, parts, strict=True)]
+        except (IndexError, ValueError):
+            raise OutOfRangeError(f"the index {index!r} does not fit {self.layout}") from None
+        except TypeError:
+            raise ArgumentTypeError(f"the index is {index!r}; it takes integers, slices and one `...`") from None
+        axes = list(zip(taken, self.strides, strict=True))
+        kept = [(each, step) for each, step in axes if isinstance(each, range)]
+        offset = sum(step * (each.start if isinstance(each, range) else each) for each, step in axes)
+        layout = TensorLayout([len(each) for each, _ in kept], self.dtype, [step * each.step for each, step in kept])
+        return self.view(layout, offset * self.dtype.itemsize)
 
     def overlaps(self, other: "Tensor") -> bool:
         """Whether some byte belongs to both. Interleaved views that only share a span do not overlap."""
@@ -107,6 +119,11 @@ class Tensor:
         from .cuda.memory import download
 
         return download(self).numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self.device.kind != "cpu":
+            raise ArgumentTypeError(f"{self} is not copied to the host implicitly; call its numpy()")
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_code(self.device)

@@ -1,20 +1,22 @@
 """WorkspaceBundle: one buffer carved into aligned chunks."""
 
-import operator
 from collections.abc import Iterable
 from itertools import accumulate
 
 from .dtype import uint8
-from .errors import ArgumentError, WorkspaceError
+from .errors import ArgumentError, ArgumentTypeError, OutOfRangeError, WorkspaceError
 from .interop import as_tensor
-from .layout import TensorLayout, round_up
+from .layout import TensorLayout, as_integers, round_up
 from .tensor import Tensor
 
 
 def as_workspace(buffer: object, needed: int) -> Tensor:
     """View `buffer` as flat bytes, and refuse it if it holds fewer than `needed`."""
-    # The bytes' own label does not matter, so int8 needs no scale here.
-    tensor = as_tensor(buffer, uint8 if str(getattr(buffer, "dtype", "")).endswith("int8") else None)
+    try:
+        # The bytes' own label does not matter, so int8 needs no scale here.
+        tensor = as_tensor(buffer, uint8 if str(getattr(buffer, "dtype", "")).endswith("int8") else None)
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"workspace: {error}") from None
     if not tensor.layout.is_contiguous():
         raise WorkspaceError(f"workspace is {tensor.layout}; it must be contiguous")
     if tensor.layout.nbytes < needed:
@@ -28,11 +30,11 @@ class WorkspaceBundle:
     """Chunks of `sizes` bytes, each starting at a multiple of `align`. Without a buffer it only gives sizes."""
 
     def __init__(self, buffer: object, sizes: Iterable[int], align: int = 512) -> None:
-        self._sizes = tuple(map(operator.index, sizes))
+        self._sizes = as_integers("sizes", sizes)
         if min(self._sizes, default=0) < 0:
             raise ArgumentError(f"sizes are {list(self._sizes)}; none may be negative")
-        if align < 1 or align & (align - 1):
-            raise ArgumentError(f"align is {align}; it must be a power of two")
+        if not isinstance(align, int) or align < 1 or align & (align - 1):
+            raise ArgumentError(f"align is {align!r}; it must be a power of two")
         self._align = align
         self._offsets = tuple(accumulate((round_up(size, align) for size in self._sizes), initial=0))
         self.set(buffer)
@@ -58,18 +60,24 @@ class WorkspaceBundle:
 
     def get(self, index: int) -> int:
         """The address of a chunk; without a buffer, its offset."""
-        return round_up(self.ptr(), self._align) + self._offsets[range(len(self._sizes))[index]]
+        return round_up(self.ptr(), self._align) + self._offsets[self._position(index)]
 
     def get_size(self, index: int) -> int:
-        return self._sizes[index]
+        return self._sizes[self._position(index)]
 
     def get_workspace(self, index: int) -> Tensor:
         """A chunk as a byte tensor of the size requested."""
         if self._buffer is None:
             raise WorkspaceError("the bundle has no buffer; give it one with set()")
-        layout = TensorLayout((self._sizes[index],), uint8)
+        layout = TensorLayout((self.get_size(index),), uint8)
         return Tensor.from_pointer(self.get(index), layout, self._buffer.device, self._buffer.owner)
 
     def get_tensor(self, index: int, layout: TensorLayout) -> Tensor:
         """A chunk viewed under `layout`."""
         return self.get_workspace(index).view(layout)
+
+    def _position(self, index: int) -> int:
+        try:
+            return range(len(self._sizes))[index]
+        except (IndexError, TypeError):
+            raise OutOfRangeError(f"index is {index!r}; the bundle has {len(self._sizes)} chunks") from None

@@ -88,4 +88,4 @@ class ComposedAlgorithm(Algorithm[P]):
             self.compose(args, recipe)
             return recipe
 
-        return args.handle.choices.get((self, args.key, args.config), record)
+        return args.handle._memos.problems.get((self, args.key, args.config), record)

@@ -191,7 +191,7 @@ class Operator(ABC, Generic[P]):
             present = {name: layout for name, layout in layouts if layout and (layout.size or name not in cls.reserves)}
             return Args(handle, cls, param, present)
 
-        return handle.choices.get((cls, param, tuple(given.items())), check)
+        return handle._memos.problems.get((cls, param, tuple(given.items())), check)
 
     @classmethod
     def _complete(cls, param: P, given: Mapping[str, TensorLayout | DType | None]) -> Deduced:

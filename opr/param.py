@@ -41,7 +41,7 @@ def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -
     if kind is float and isinstance(value, Real) and not is_flag:
         if not (abs(float(value)) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(value))):
             raise ArgumentError(f"{name} is {value}; it must be finite in float32")
-        return float(value)
+        return float(value) + 0.0  # -0.0 equals 0.0 as a key, so it must also act as 0.0
     if kind in (bool, int, float):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be of type {kind.__name__}")
     return value
@@ -60,7 +60,10 @@ class _ParamType(type):
         fields |= {aliases[alias]: fields.pop(alias) for alias in fields.keys() & aliases.keys()}
         for name in fields.keys() - known.keys():
             raise ArgumentTypeError(unknown_name("param", name, known))
-        return super().__call__(*values, **fields)
+        try:
+            return super().__call__(*values, **fields)
+        except TypeError as error:
+            raise ArgumentTypeError(str(error)) from None
 
 
 @dataclasses.dataclass(frozen=True)

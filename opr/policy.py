@@ -24,14 +24,16 @@ class ExecutionPolicy:
     def __init__(
         self,
         algo: str | None = None,
-        sub_policy: Iterable["ExecutionPolicy | str | None"] = (),
+        sub_policy: Iterable["ExecutionPolicy | str | None"] | None = None,
         config: Hashable = None,
     ) -> None:
         if not isinstance(algo, str | None):
             raise ArgumentTypeError(f"the policy's algorithm is {algo!r}; it must be a name")
-        if isinstance(sub_policy, str | ExecutionPolicy):
+        if isinstance(sub_policy, str) or not isinstance(sub_policy, Iterable | None):
             raise ArgumentTypeError(f"sub_policy is {sub_policy!r}; it must be a list, with an entry a sub-operator")
-        subs = tuple(map(as_policy, sub_policy))
+        if not isinstance(config, Hashable):
+            raise ArgumentTypeError(f"config is {config!r}; it must be one of plan.all_configs, or its text")
+        subs = tuple(map(as_policy, sub_policy or ()))
         if algo is None and (subs or config is not None):
             raise ArgumentError("sub_policy and config belong to an algorithm, and the policy names none")
         object.__setattr__(self, "algo", algo)

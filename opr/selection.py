@@ -8,6 +8,7 @@ from typing import Any
 
 from ..handle.attribute import Attribute
 from ..handle.base import Launch
+from ..handle.cache import LruCache
 from ..handle.errors import ArgumentError, NoAlgorithmError, UnknownNameError, unknown_name
 from ..handle.registry import registry
 from ..handle.tensor import Tensor
@@ -66,7 +67,7 @@ def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
 
 def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:
     """The pinned algorithm, else the most preferred one within the constraints."""
-    verdict = _nearest(args, policy, constraints)
+    verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
     if isinstance(verdict, Choice) and (policy.algo or not verdict.complaint(constraints)):
         logger.debug("chose %s for %s", verdict.algorithm.name, args)
         return verdict
@@ -103,7 +104,7 @@ def _writes_nothing(args: Args[Any]) -> bool:
     return not any(args.layouts[name].size for name in args.operator.outputs if name in args.layouts)
 
 
-def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:
+def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:
     def search() -> Verdict:
         algorithms = {algorithm.name: algorithm for algorithm in algorithms_for(args)}
         if policy.algo is None:
@@ -113,7 +114,7 @@ def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints)
             raise UnknownNameError(unknown_name(kind, policy.algo, algorithms))
         return assess(algorithms[policy.algo], args, policy, constraints)
 
-    return args.handle.choices.get((args.key, policy, constraints), search)
+    return memo.get((args.key, policy, constraints, registry.generation), search)
 
 
 def _best(verdicts: Iterator[Verdict], constraints: Constraints) -> Verdict:
@@ -149,7 +150,7 @@ def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPoli
         for_parts = Constraints(limit, limits.positive & _NEEDS_ALL_PARTS, limits.negative & ~_NEEDS_ALL_PARTS)
         attribute, parts = algorithm.get_attribute(args), []
         for sub in subs:
-            part = _nearest(sub.args, policies[sub.role], for_parts)
+            part = _nearest(sub.args, policies[sub.role], for_parts, args.handle._memos.part_choices)
             if isinstance(part, Unavailable):
                 return Unavailable(f"its {sub.role} ({sub.args.operator.name}) cannot run: {part.reason}")
             shared = attribute & part.attribute & _NEEDS_ALL_PARTS

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, qkv, reference
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import oprkit as ok
 
@@ -105,3 +108,43 @@ def test_split_qkv_reads_its_sizes_from_a_five_axis_buffer():
         np.testing.assert_array_equal(view.numpy(), buffer[:, :, :, part].swapaxes(0, 1))
     with pytest.raises(ok.ArgumentError, match=r"QKV_INTERLEAVED needs \[B, S, 3, H, D\]"):
         ok.split_qkv(buffer, ok.MHALayout.QKV_INTERLEAVED)
+
+
+def test_a_step_keeps_torch_memory_that_its_tensor_has_let_go_of(cpu_handle):
+    src, dst = torch.ones(1 << 16), torch.zeros(1 << 16)
+    step, storage = cpu_handle.create_operator("Relayout").plan(src, dst).bind(src, dst), src.untyped_storage()
+    alive = StorageWeakRef(storage)
+    src.data = torch.zeros(3)
+    del storage
+    gc.collect()
+    assert not alive.expired()
+    step()
+    assert (dst == 1).all()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_tensor_is_not_duplicated_into_a_dangling_pointer(cpu_handle, duplicate):
+    tensor = cpu_handle.tensor(np.ones(3, np.float32))
+    assert copy.copy(tensor).ptr == tensor.ptr
+    with pytest.raises(ok.ArgumentTypeError, match="use its numpy"):
+        duplicate(tensor)
+
+
+@pytest.mark.parametrize("index", [1, np.s_[..., 0], np.s_[0, ..., ::-2], np.s_[1, 2, 3, ...], np.s_[:, 1:1], ...])
+def test_indexing_and_asarray_follow_numpy(cpu_handle, index):
+    array = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    np.testing.assert_array_equal(np.asarray(cpu_handle.tensor(array)[index]), array[index], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("index", "built_in"), [(2, IndexError), ((0, 0, 0), IndexError), (None, TypeError), ([0, 1], TypeError)]
+)
+def test_a_bad_index_is_refused(cpu_handle, index, built_in):
+    with pytest.raises(ok.OprkitError, match="index") as raised:
+        cpu_handle.tensor(np.zeros((2, 3), np.int32))[index]
+    assert isinstance(raised.value, built_in)
+
+
+def test_a_misaligned_array_is_named(cpu_handle):
+    with pytest.raises(ok.ArgumentError, match="src: alignment is 1 bytes"):
+        cpu_handle.create_operator("Relayout")(np.zeros(9, np.uint8)[1:].view(np.float32))

@@ -145,6 +145,19 @@ def test_param_values_are_checked(fields, words):
         ok.FusedAttnForward.Param(**fields)
 
 
+def test_a_whole_param_goes_by_position_or_keyword_and_its_fields_by_keyword(cpu_handle):
+    param = ok.FusedAttnForward.Param(causal=True)
+    assert cpu_handle.create_operator("FusedAttn", param=param).param == param
+    with pytest.raises(ok.ArgumentTypeError, match="positional"):
+        ok.FusedAttnForward.Param(1.0)
+
+
+def test_equal_params_act_alike(handle):
+    for value in (-0.0, 0.0):
+        dst = handle.create_operator("Fill", value=value)(dst=ok.TensorLayout((1,), ok.float32)).dst
+        assert not np.signbit(dst.numpy()).any()
+
+
 def test_param_is_frozen_assignable_and_answers_to_megdnns_spelling(cpu_handle):
     operator = cpu_handle.create_operator("MultiHeadAttn", embeding_size=6, attn_mask_type="default_mask")
     assert operator.param.embedding_size == operator.param.embeding_size == 6

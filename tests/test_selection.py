@@ -167,3 +167,38 @@ def test_an_old_cudnn_says_so(monkeypatch, backend, version, words):
         cudnn_library, "frontend", lambda: SimpleNamespace(backend_version=lambda: backend, __version__=version)
     )
     assert words in cudnn_library.check_installation.__wrapped__().reason
+
+
+def test_an_algorithm_registered_later_takes_part(cpu_handle):
+    late = define("Late")
+    add_algorithm(late, "first")
+    assert cpu_handle.create_operator(late).plan(SRC).algorithm == "first"
+    add_algorithm(late, "better", priority=1)
+    assert cpu_handle.create_operator(late).plan(SRC).algorithm == "better"
+
+
+def test_the_parts_of_one_problem_evict_no_other_choice(monkeypatch):
+    monkeypatch.setattr("oprkit.handle.cache._KEPT", 8)
+    handle = ok.create_handle("cpu")
+    pick, attention = handle.create_operator(Pick), handle.create_operator("FusedAttn")
+    before = pick.plan(SRC)
+    attention.execution_policy = ExecutionPolicy("proxy", config="16 queries, 0 MiB")
+    attention.plan(**qkv(1, 400, 7))
+    assert pick.plan(SRC) == before
+
+
+def test_dropping_an_output_never_needs_more_workspace(cpu_handle):
+    """A size that was queried with every output must do for an exec without `lse`."""
+    attention = cpu_handle.create_operator("FusedAttn")
+    attention.execution_policy = ExecutionPolicy("proxy", config="64 queries, 16 MiB")
+    offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ok.TensorLayout((65,), ok.int32))
+    for tokens in range(100, 140, 3):
+        layouts = dict.fromkeys("qkv", ok.TensorLayout((tokens, 8, 8), ok.float32)) | offsets
+        assert attention.get_workspace_in_bytes(**layouts, lse=None) <= attention.get_workspace_in_bytes(**layouts)
+
+
+@pytest.mark.parametrize("fields", [{"sub_policy": 3}, {"sub_policy": "last"}, {"config": [1]}])
+def test_a_malformed_policy_is_refused(fields):
+    assert ExecutionPolicy("twice", sub_policy=None) == ExecutionPolicy("twice")
+    with pytest.raises(ok.ArgumentTypeError, match=f"{next(iter(fields))} is"):
+        ExecutionPolicy("twice", **fields)

@@ -44,3 +44,18 @@ def test_any_contiguous_array_serves(dtype):
 def test_a_short_or_strided_buffer_is_refused(buffer, words):
     with pytest.raises(ok.WorkspaceError, match=words):
         ok.WorkspaceBundle(buffer, [5])
+
+
+def test_a_bytearray_serves():
+    buffer = bytearray(1024)
+    ok.WorkspaceBundle(buffer, [5]).get_workspace(0).numpy()[...] = 1
+    assert sum(buffer) == 5
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ok.ArgumentTypeError, match=r"sizes is \[1\.5\]"):
+        ok.WorkspaceBundle(None, [1.5])
+    with pytest.raises(ok.ArgumentTypeError, match="workspace: a list is not"):
+        ok.WorkspaceBundle([0] * 2000, [5])
+    with pytest.raises(ok.OutOfRangeError, match="index is 1; the bundle has 1 chunks"):
+        ok.WorkspaceBundle(None, [5]).get(1)

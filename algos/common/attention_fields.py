@@ -1,7 +1,7 @@
 """Values for the structs of sequences.cuh and scores.cuh."""
 
 from ...handle.cuda.nvrtc import Constant
-from ...handle.dtype import float32
+from ...handle.dtype import bool_, float32
 from ...handle.tensor import Tensor
 from ...opr.algorithm import Tensors
 from ...opr.rules import Layouts
@@ -9,6 +9,8 @@ from ...opr.scores import Alignment, BiasType, ScoreParam
 from ...opr.sequences import MAX_TOKENS, Sequences, Storage
 
 _UNBOUNDED = 2 * MAX_TOKENS
+# The reciprocal of a larger one would be flushed to zero.
+_LARGEST_SOFTCAP = 1e30
 
 
 def with_axes(tensor: Tensor | None, ndim: int) -> Tensor | None:
@@ -47,6 +49,8 @@ def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: f
     def reach(window: int) -> int:
         return _UNBOUNDED if window < 0 else min(window, _UNBOUNDED)
 
+    # A softcap would turn a mask's -inf finite, so a mask acts last whatever the bias type.
+    is_mask = "bias" in tensors and tensors["bias"].dtype == bool_
     return {
         "bias": with_axes(tensors.get("bias"), 4),
         "alibi_slopes": with_axes(tensors.get("alibi_slopes"), 2),
@@ -54,9 +58,9 @@ def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: f
         "key_windows": tensors.get("key_windows"),
         "scale": scale * key_scale,
         "pre_bias_scale": scale,
-        "softcap": param.softcap,
+        "softcap": min(param.softcap, _LARGEST_SOFTCAP),
         "keys_before": reach(param.window_left),
         "keys_after": reach(param.keys_after),
         "bottom_right": param.alignment is Alignment.BOTTOM_RIGHT,
-        "pre_scale_bias": param.bias_type is BiasType.PRE_SCALE_BIAS,
+        "pre_scale_bias": param.bias_type is BiasType.PRE_SCALE_BIAS and not is_mask,
     }

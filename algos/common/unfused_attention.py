@@ -63,7 +63,8 @@ class UnfusedAttention:
         }
         if "weights" not in tensors:
             pieces["weights"] = ((self._rows, keys), dtype)
-        if "lse" in tensors and shape.queries.storage is Storage.PACKED:
+        if shape.queries.storage is Storage.PACKED:
+            # Also when it is unwanted, so that dropping an output never changes the chunks or the workspace.
             pieces["lse"] = ((queries,), float32)
         bytes_a_sequence = heads * sum(math.prod(sizes) * kind.itemsize for sizes, kind in pieces.values())
         self._items = max(min(chunking.budget // max(bytes_a_sequence, 1), batch), 1)
@@ -84,7 +85,7 @@ class UnfusedAttention:
         self._gather("q", shape.queries, items, scratch["q"], appended=0)
         for name in "kv":
             self._gather(name, shape.keys, items, scratch[name], self._appended)
-        lse = scratch.get("lse") or _part(tensors.get("lse"), 3, 0, items)
+        lse = scratch.get("lse") or tensors["lse"][items] if "lse" in tensors else None
         queries = shape.queries.padded_length
         for first in range(0, queries, self._rows):
             self._record_chunk(items, slice(first, min(first + self._rows, queries)), scratch, lse)

@@ -97,4 +97,4 @@ def attention_graph(args: Args[FusedAttnParam]) -> AttnGraph | Unavailable:
             return Unavailable(f"cuDNN {cudnn.backend_version_string()} refuses it: {' '.join(str(error).split())}")
         return AttnGraph(builder.graph, builder.uids, builder.graph.get_workspace_size())
 
-    return args.handle.choices.get((AttnGraph, args.key), build)
+    return args.handle._memos.vendor_plans.get((AttnGraph, args.key), build)

@@ -66,8 +66,13 @@ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-// tanh.approx is good to only 11 bits, which a softcap of 50 would magnify.
-__forceinline__ float fast_tanh(float x) { return 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f); }
+// tanh.approx is good to only 11 bits, which a softcap of 50 would magnify. Near 0 the exponential form cancels, so
+// a series takes over.
+__forceinline__ float fast_tanh(float x) {
+  const float square = x * x;
+  const float series = fmaf(x * square, fmaf(square, fmaf(square, -17.f / 315, 2.f / 15), -1.f / 3), x);
+  return fabsf(x) < 0.25f ? series : 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
+}
 
 // Reductions over groups of LANES neighbouring lanes; every lane gets the result.
 template <int LANES> __forceinline__ float lanes_max(float x) {

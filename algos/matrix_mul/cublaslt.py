@@ -161,7 +161,7 @@ def _product(args: Args[Param]) -> _Product | Unavailable:
             return Unavailable(f"cuBLASLt refuses it: {error}")
         return product if product.found else Unavailable("cuBLASLt has no kernel for it")
 
-    return args.handle.choices.get((_Product, args.key, args.config), build)
+    return args.handle._memos.vendor_plans.get((_Product, args.key, args.config), build)
 
 
 @register_algorithm(MatrixMul, device="cuda", priority=50)
@@ -183,8 +183,7 @@ class CublasLtMatrixMul(Algorithm[Param]):
         return product if isinstance(product, Unavailable) else True
 
     def configs(self, args: Args[Param]) -> list[int]:
-        needs_none = self.get_workspace_bundle(replace(args, config=_MAX_WORKSPACE_BYTES)).get_size(0) == 0
-        return [_MAX_WORKSPACE_BYTES] + ([] if needs_none or not _product(replace(args, config=0)) else [0])
+        return [_MAX_WORKSPACE_BYTES, 0] if _product(replace(args, config=0)) else [_MAX_WORKSPACE_BYTES]
 
     def get_workspace_bundle(self, args: Args[Param]) -> WorkspaceBundle:
         return WorkspaceBundle(None, [cast(_Product, _product(args)).workspace_bytes])
