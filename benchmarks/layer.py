@@ -13,12 +13,13 @@ from torch.nn.attention import SDPBackend
 import oprkit as ok
 
 
+# Not by freezing the weights: that sends torch's module down a slower path.
+@torch.no_grad()
 def workload(
     handle: ok.Handle, batch: int, len: int, heads: int, head_size: int, causal: bool, need_weights: bool
 ) -> Workload:
     width = heads * head_size
     module = torch.nn.MultiheadAttention(width, heads, batch_first=True, device="cuda", dtype=torch.bfloat16)
-    module.requires_grad_(False)
     for bias in (module.in_proj_bias, module.out_proj.bias):
         bias.normal_(0, 0.02)
     mask = torch.ones(len, len, dtype=torch.bool, device="cuda").triu(1) if causal else None
@@ -32,7 +33,7 @@ def workload(
         return module.out_proj(torch_attention(SDPBackend.CUDNN_ATTENTION, *qkv.unbind(2), causal).flatten(2))
 
     def calls(forward: Callable[[torch.Tensor], torch.Tensor]) -> list[Call]:
-        return [partial(forward, x) for x in sets]
+        return [partial(torch.no_grad()(forward), x) for x in sets]
 
     operator = handle.create_operator(
         "MultiHeadAttnForward",

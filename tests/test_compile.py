@@ -30,7 +30,7 @@ struct Params {
   int count;
 };
 extern "C" __global__ void scale(const __grid_constant__ Params p) {
-  if (threadIdx.x < p.count) p.data[threadIdx.x] = (p.negate ? -1 : 1) * FACTOR * TIMES * threadIdx.x + p.addend;
+  if (threadIdx.x < p.count) p.data[threadIdx.x] = (p.negate ? -1 : 1) * FACTOR * TIMES * int(threadIdx.x) + p.addend;
 }
 """
 
