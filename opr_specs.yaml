@@ -15,6 +15,16 @@ templates:
   - &layer_dtypes {T TOL: [[float32, 0], [float16, 0.0078], [bfloat16, 0.0625]]}
   - &layer_inputs {sweep: *layer_dtypes, tolerance: TOL, queries: "T[2,140,64]", keys: "T[2,200,48]", values: "T[2,200,40]", qkvo_weight_bias: "T[20480] normal(0,0.14)"}
   - &layer_tiny {queries: "float32[2,3,64]", keys: "float32[2,5,48]", values: "float32[2,5,40]", qkvo_weight_bias: "float32[20480]"}
+  - &decoders [split_kv, proxy]
+  - &matrix {<<: *floats, D: [32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256]}
+  - &matrix_new {k: "T[2,1,2,D]", v: "T[2,1,2,D]", q_bias: "T[4,D]", k_bias: "T[2,D]", v_bias: "T[2,D]", rotary_cos: "float32[288,12] uniform(-1,1)", rotary_sin: "float32[288,12] uniform(-1,1)"}
+  - &matrix_linear {sweep: *matrix, q: "T[2,1,4,D]", k_cache: "T[2,288,2,D]", v_cache: "T[2,288,2,D]", cache_seqlens: "int32[2] values(283,16)", available: *decoders}
+  - &matrix_paged {<<: *matrix_linear, k_cache: "T[36,16,2,D]", v_cache: "T[36,16,2,D]", page_table: "int32[2,18] permutation"}
+  - &linear {q: "bfloat16[3,1,8,64]", k_cache: "bfloat16[3,640,2,64]", v_cache: "bfloat16[3,640,2,64]", cache_seqlens: "int32[3] values(600,0,47)", k: "bfloat16[3,1,2,64]", v: "bfloat16[3,1,2,64]", available: *decoders}
+  - &paged {<<: *linear, k_cache: "bfloat16[120,16,2,64]", v_cache: "bfloat16[120,16,2,64]", page_table: "int32[3,40] permutation"}
+  - &draft {q: "bfloat16[3,4,8,64]", k: "bfloat16[3,4,2,64]", v: "bfloat16[3,4,2,64]"}
+  - &rotary {rotary_cos: "float32[640,32] uniform(-1,1)", rotary_sin: "float32[640,32] uniform(-1,1)"}
+  - &step {q: "float16[2,1,4,8]", k_cache: "float16[2,6,2,8]", v_cache: "float16[2,6,2,8]", cache_seqlens: "int32[2] values(5,2)", k: "float16[2,1,2,8]", v: "float16[2,1,2,8]"}
 
 FusedAttnForward:
   cases:
@@ -51,7 +61,7 @@ FusedAttnForward:
 
     # Lengths
     padded: {sweep: {D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "float16[4,300,2,D]", k: "float16[4,300,1,D]", v: "float16[4,300,1,D]", seqlens_q: "int32[4] values(300,1,0,130)", seqlens_k: "int32[4] values(300,200,7,0)", available: *own}
-    padded-keys: {<<: *qkv, seqlens_k: "int32[2] strides(3) values(17,257)", available: *own, unavailable: {cudnn: NaN in the padding}}
+    padded-keys: {<<: *qkv, seqlens_k: "int32[2] strides(3) values(17,257)", available: *all}
     padded-queries: {<<: *qkv, param: {causal: true}, seqlens_q: "int32[2] values(17,150)", available: *all}
     packed: {sweep: {D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "bfloat16[700,4,D]", k: "bfloat16[700,2,D]", v: "bfloat16[700,2,D]", cu_seqlens_q: "int32[6] lengths(1,129,0,400,170)", cu_seqlens_k: "int32[6] lengths(1,129,0,400,170)", available: *all}
     packed-empty: {sweep: {D: [64, 256], C: [false, true]}, param: {causal: C}, q: "float16[9,2,D]", k: "float16[10,2,D]", v: "float16[10,2,D]", cu_seqlens_q: "int32[4] lengths(0,9,0)", cu_seqlens_k: "int32[4] lengths(6,0,4)", available: *all}
@@ -106,6 +116,97 @@ FusedAttnForward:
     dropout: {<<: *tiny, param: {dropout_prob: 0.1}, refused: does not apply dropout}
     bad-length: {sweep: {N: [-1, 6, 2147483647]}, <<: *tiny, seqlens_k: "int32[2] values(5,N)", refused: length}
     bad-page: {sweep: {N: [-1, 2]}, <<: *tiny, seqlens_k: "int32[2] values(5,5)", page_table: "int32[2,1] values(0,N)", refused: page_table}
+
+DecodeAttn:
+  cases:
+    # Every head size and dtype
+    self-linear: {<<: [*matrix_linear, *matrix_new]}
+    self-paged: {<<: [*matrix_paged, *matrix_new]}
+    cross-linear: {<<: *matrix_linear, param: {causal: false}}
+    cross-paged: {<<: *matrix_paged, param: {causal: false}}
+
+    # Shapes
+    deduced: {<<: *step, v_cache: "float16[2,6,2,16]", v: "float16[2,1,2,16]", out: "float16[2,1,4,16]", lse: "float32[2,4,1]", available: *decoders}
+    plain-linear: {<<: [*linear, *rotary], available: [split_kv, cudnn, proxy]}
+    plain-paged: {<<: [*paged, *rotary], lse: null, available: [split_kv, cudnn, proxy]}
+    other-sizes: {sweep: {T D E: [[float16, 8, 8], [bfloat16, 72, 72], [float32, 24, 40], [float16, 192, 128], [bfloat16, 40, 248]]}, q: "T[2,1,8,D]", k_cache: "T[2,300,4,D]", v_cache: "T[2,300,4,E]", cache_seqlens: "int32[2] values(299,9)", k: "T[2,1,4,D]", v: "T[2,1,4,E]", available: *decoders}
+    odd-sizes: {sweep: {D: [3, 20, 264]}, q: "float16[2,1,4,D]", k_cache: "float16[2,40,2,D]", v_cache: "float16[2,40,2,D]", cache_seqlens: "int32[2] values(39,9)", k: "float16[2,1,2,D]", v: "float16[2,1,2,D]", rotary_cos: "float16[40,1]", rotary_sin: "float16[40,1]", available: [proxy], unavailable: {split_kv: head size}}
+    grouped: {sweep: {T H G: [[bfloat16, 14, 2], [bfloat16, 12, 2], [bfloat16, 32, 2], [bfloat16, 71, 1], [bfloat16, 3, 3], [float32, 20, 1], [bfloat16, 150, 150]]}, q: "T[2,1,H,64]", k_cache: "T[2,280,G,64]", v_cache: "T[2,280,G,64]", cache_seqlens: "int32[2] values(279,30)", k: "T[2,1,G,64]", v: "T[2,1,G,64]", available: *decoders}
+    page-sizes: {sweep: {P N M: [[1, 900, 300], [8, 120, 40], [48, 21, 7], [512, 3, 1]]}, q: "bfloat16[3,1,14,72]", k_cache: "bfloat16[N,P,2,72]", v_cache: "bfloat16[N,P,2,72]", page_table: "int32[3,M] permutation", cache_seqlens: "int32[3] values(288,95,0)", k: "bfloat16[3,1,2,72]", v: "bfloat16[3,1,2,72]", available: *decoders}
+    draft: {sweep: {C: [true, false]}, <<: [*draft, *paged, *rotary], param: {causal: C}, cache_seqlens: "int32[3] values(510,0,45)"}
+    draft-without-append: {<<: [*draft, *linear, *rotary], k: null, v: null, cache_seqlens: "int32[3] values(640,0,2)"}
+    many-queries: {sweep: *floats, q: "T[2,21,4,64]", k_cache: "T[2,300,2,64]", v_cache: "T[2,300,2,64]", cache_seqlens: "int32[2] values(245,0)", k: "T[2,21,2,64]", v: "T[2,21,2,64]", available: *decoders}
+    long: {sweep: *floats, q: "T[2,1,4,32]", k_cache: "T[2,12000,1,32]", v_cache: "T[2,12000,1,32]", cache_seqlens: "int32[2] values(3,11999)", k: "T[2,1,1,32]", v: "T[2,1,1,32]", available: *decoders}
+    many-sequences: {q: "float16[150,1,8,8]", k_cache: "float16[150,400,4,8]", v_cache: "float16[150,400,4,8]", cache_seqlens: "int32[150] integers(-60,399)", k: "float16[150,1,4,8]", v: "float16[150,1,4,8]", available: *decoders}
+    idle: {<<: *paged, cache_seqlens: "int32[3] values(-1,77,-2147483648)"}
+    empty: {sweep: {B S N: [[0, 1, 5], [2, 0, 5], [2, 1, 0]]}, q: "float16[B,S,2,64]", k_cache: "float16[B,N,2,64]", v_cache: "float16[B,N,2,64]", cache_seqlens: "int32[B] constant(0)", available: *decoders}
+
+    # Strides
+    heads-outside: {<<: *paged, k_cache: "bfloat16[120,16,2,64] order(0,2,1,3)", v_cache: "bfloat16[120,16,2,64] order(0,2,1,3)", available: [split_kv, cudnn, proxy]}
+    two-tables: {<<: *paged, v_page_table: "int32[3,40] order(1,0) permutation", unavailable: {cudnn: v_page_table}}
+    any-strides: {<<: *linear, q: "bfloat16[3,1,8,64] order(3,2,1,0) alignment(2)", k: "bfloat16[3,1,2,64] strides(777,0,130,2)", k_cache: "bfloat16[3,640,2,64] strides(100000,-144,72,1) alignment(16)", cache_seqlens: "int32[3] strides(-2) values(600,0,47)", out: "bfloat16[3,1,8,64] order(3,2,1,0) alignment(2)", lse: "float32[3,8,1] order(1,0,2)"}
+    misaligned: {<<: *linear, v_cache: "bfloat16[3,640,2,64] alignment(2)", available: [proxy], unavailable: {split_kv: aligned}}
+    shared-cache: {<<: *linear, k: null, v: null, k_cache: "bfloat16[3,640,2,64] strides(0,128,64,1)"}
+    unused-entries: {<<: *step, k_cache: "float16[3,4,2,8]", v_cache: "float16[3,4,2,8]", page_table: "int32[2,3] values(2,0,-7,1,99999,-1)", available: *decoders}
+
+    # New tokens
+    rotary: {sweep: {I: [false, true], T R: [[float32, 32], [bfloat16, 5]]}, <<: [*draft, *linear], param: {rotary_interleaved: I}, rotary_cos: "T[604,R] uniform(-1,1)", rotary_sin: "T[604,R] uniform(-1,1)"}
+    flat-biases: {<<: *linear, q_bias: "bfloat16[512]", k_bias: "bfloat16[128] strides(2)", v_bias: "bfloat16[128]"}
+    quantised: {sweep: {T D: [[float16, 128], [bfloat16, 128], [float32, 64], [bfloat16, 80], [float16, 72], [bfloat16, 256]], K S: [[qint8(0.015), 37], [qfloat8(0.01), 60]]}, q: "T[2,2,8,D]", k_cache: "K[38,16,4,D] uniform(-128,127)", v_cache: "K[38,16,4,D] uniform(-S,S)", page_table: "int32[2,19] permutation", cache_seqlens: "int32[2] values(290,15)", k: "T[2,2,4,D] normal(0,2)", v: "T[2,2,4,D] normal(0,0.4)", available: *decoders}
+    mixed-caches: {<<: *linear, v_cache: "qfloat8(2)[3,640,2,64] normal(0,0.05)", v: "bfloat16[3,1,2,64] normal(0,0.1)"}
+
+    # Scores
+    alibi: {sweep: {B: ["8", "3,8"], C: [true, false]}, <<: [*draft, *paged], param: {causal: C}, alibi_slopes: "float32[B] uniform(0.004,0.5)"}
+    bias: {sweep: {B: ["float32[3,8,4,640] hide(0.2)", "float32[640]", "float32[8,4,1] hide(0.3)", "bfloat16[3,1,1,640]", "bool[3,1,4,640]"]}, <<: [*draft, *paged], bias: B}
+    bias-lowest-float: {<<: *step, bias: "float32[6] constant(-3.4e38)", lse: null, available: *decoders}
+    softcap: {<<: *paged, param: {softcap: 5}, q: "bfloat16[3,1,8,64] normal(0,4)"}
+    sinks: {<<: *paged, sinks: "float32[8] values(-30,0,4,9,1,2,3,20)"}
+    scales: {sweep: {X: [0, -0.1, 0.4]}, <<: *linear, param: {scale: X}}
+    window: {sweep: {W S: [[0, 0], [37, 0], [300, 4], [100, 30], [2147483647, 3]]}, <<: *paged, param: {window_left: W, sink_tokens: S}}
+    window-draft: {sweep: {W S C: [[0, 0, true], [300, 4, true], [20, 46, false]]}, <<: [*draft, *paged], param: {window_left: W, sink_tokens: S, causal: C}}
+    window-freed-pages: {<<: *step, param: {window_left: 1}, k_cache: "float16[3,4,2,8]", v_cache: "float16[3,4,2,8]", page_table: "int32[2,2] values(-1,0,1,-1)", available: *decoders}
+    cyclic: {sweep: {W S: [[636, 0], [631, 5], [50, 4]]}, <<: [*draft, *paged], param: {cyclic: true, window_left: W, sink_tokens: S}, cache_seqlens: "int32[3] values(638,100000,47)", bias: "float32[640]"}
+    beams: {sweep: {W G N: [[3, 1, 2], [1, 3, 0]]}, <<: *linear, cache_seqlens: "int32[3] constant(500)", cache_indirection: "int32[G,W,640] integers(0,N)"}
+    beams-paged: {<<: [*draft, *paged], cache_seqlens: "int32[3] constant(500)", cache_indirection: "int32[1,3,640] integers(0,2)"}
+    everything: {sweep: *floats, param: {cyclic: true, window_left: 280, sink_tokens: 3, softcap: 8, scale: 0.2, rotary_interleaved: true}, q: "T[4,2,6,40]", k_cache: "qint8(0.02)[100,12,2,40]", v_cache: "T[100,12,2,96]", cache_seqlens: "int32[4] values(700,700,9,9)", k: "T[4,2,2,40]", v: "T[4,2,2,96]", page_table: "int32[4,25] permutation", v_page_table: "int32[4,25] permutation", q_bias: "T[6,40]", k_bias: "T[2,40]", v_bias: "T[2,96]", rotary_cos: "T[702,8] uniform(-1,1)", rotary_sin: "T[702,8] uniform(-1,1)", alibi_slopes: "float32[6] uniform(0,0.01)", bias: "T[1,6,2,300]", sinks: "float32[6]", cache_indirection: "int32[2,2,300] integers(0,1)", available: *decoders}
+
+    # Refused
+    rank: {<<: *step, q: "float16[2,4,8]", refused: "[batch, queries, heads, head_size]"}
+    cache-dtype: {<<: *step, k_cache: "bfloat16[2,6,2,8]", refused: dtype must be float16}
+    cache-batch: {<<: *step, cache_seqlens: "int32[3] constant(1)", refused: a row for each of the 3 lengths}
+    kv-heads: {<<: *step, q: "float16[2,1,3,8]", refused: multiple of k_cache's 2}
+    k-without-v: {<<: *step, v: null, refused: v is absent; k needs it}
+    new-token-count: {<<: *step, k: "float16[2,2,2,8]", refused: "shape must be [2, 1, 2, 8]"}
+    bias-without-tokens: {<<: *step, k: null, v: null, k_bias: "float16[2,8]", refused: k_bias needs it}
+    rotary-width: {<<: *step, rotary_cos: "float32[6,8]", rotary_sin: "float32[6,8]", refused: "[positions, R/2]"}
+    value-table-alone: {<<: *step, v_page_table: "int32[2,1] permutation", refused: needs page_table}
+    broadcast-cache: {<<: *step, k_cache: "float16[2,6,2,8] strides(0,16,8,1)", refused: must not overlap itself}
+    cyclic-without-window: {<<: *step, param: {cyclic: true}, refused: needs a window_left}
+    cyclic-too-small: {<<: *step, param: {cyclic: true, window_left: 4, sink_tokens: 2}, refused: "7 tokens, not 6"}
+    beam-shape: {<<: *step, cache_indirection: "int32[1,3,6] constant(0)", refused: "[2 / beams, beams, 6]"}
+    full: {sweep: {N: [6, 2147483647]}, <<: *step, cache_seqlens: "int32[2] values(2,N)", refused: cache_seqlens}
+    past-rotary: {<<: *step, rotary_cos: "float32[5,4]", rotary_sin: "float32[5,4]", refused: rotary tables}
+    bad-page: {sweep: {N: [-1, 2]}, <<: *step, page_table: "int32[2,1] values(0,N)", refused: page_table}
+    bad-beam: {sweep: {N: [-1, 2]}, <<: *step, cache_indirection: "int32[1,2,6] constant(N)", refused: cache_indirection}
+
+KVCacheAppend:
+  cases:
+    dense: {sweep: *floats, q: "T[2,50,4,64]", k_cache: "T[2,70,2,64]", v_cache: "T[2,70,2,64]", cache_seqlens: "int32[2] values(20,0)", k: "T[2,50,2,64]", v: "T[2,50,2,64]", q_bias: "T[4,64]", k_bias: "T[2,64]", v_bias: "T[2,64]", <<: *rotary, out: "T[2,50,4,64]", seqlens_k: "int32[2]", available: [rows]}
+    padded: {<<: [*draft, *paged, *rotary], seqlens: "int32[3] values(4,0,1)", cache_seqlens: "int32[3] values(-1,640,47)", available: [rows]}
+    packed: {<<: [*paged, *rotary], param: {rotary_interleaved: true}, q: "bfloat16[100,8,64]", k: "bfloat16[100,2,64]", v: "bfloat16[100,2,64]", cu_seqlens: "int32[4] values(3,43,43,95)", v_page_table: "int32[3,40] permutation", available: [rows]}
+    no-q: {<<: *step, q: null, seqlens_k: null, available: [rows]}
+    only-q: {<<: [*draft, *linear, *rotary], k: null, v: null, cache_seqlens: "int32[3] values(640,0,2)", available: [rows]}
+    no-tokens: {<<: *step, q: "float16[2,0,4,8]", k: "float16[2,0,2,8]", v: "float16[2,0,2,8]", available: [rows]}
+    cyclic-long-prompt: {param: {cyclic: true, sink_tokens: 3}, k_cache: "float32[2,20,1,5]", v_cache: "float32[2,20,1,7]", cache_seqlens: "int32[2] values(1,33)", k: "float32[2,60,1,5]", v: "float32[2,60,1,7]", available: [rows]}
+    quantised: {sweep: {K: [qint8(0.013), qint8(0.5), qfloat8(0.004), qfloat8(64)]}, k_cache: "K[1,64,2,64]", v_cache: "K[1,64,2,64]", cache_seqlens: "int32[1] values(0)", k: "bfloat16[1,64,2,64] hide(0.01)", v: "bfloat16[1,64,2,64] normal(0,20)", available: [rows]}
+    nothing: {<<: *step, q: null, k: null, v: null, refused: "needs k and v, or q"}
+    full: {<<: *step, cache_seqlens: "int32[2] values(6,2)", refused: cache_seqlens}
+    bad-page: {<<: *step, page_table: "int32[2,1] values(0,2)", refused: page_table}
+
+KVCacheRead:
+  cases:
+    cyclic: {param: {cyclic: true, window_left: 9, sink_tokens: 2, appended: true}, q: "float16[2,2,4,5]", k_cache: "qint8(0.1)[8,4,2,5]", v_cache: "float16[8,4,2,3]", cache_seqlens: "int32[2] values(40,4)", page_table: "int32[2,4] permutation", alibi_slopes: "float32[4]", k: "float16[2,16,2,5]", v: "float16[2,16,2,3]", mask: "float32[2,4,2,16]", available: [rows]}
+    too-long: {<<: *step, k: float16, v: float16, cache_seqlens: "int32[2] values(7,2)", refused: cache_seqlens}
 
 MultiHeadAttnForward:
   cases:

@@ -6,8 +6,11 @@ from ..handle.cuda.nvrtc import add_include_folder
 from . import (
     add,
     attn_softmax,
+    decode_attn,
     fill,
     fused_attn,
+    kv_cache_append,
+    kv_cache_read,
     matrix_mul,
     multi_head_attn,
     relayout,

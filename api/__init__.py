@@ -41,9 +41,12 @@ from .handle.workspace import WorkspaceBundle
 from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
 from .opr.attn_softmax import AttnSoftmax
 from .opr.composed import ComposedAlgorithm, Recipe
+from .opr.decode_attn import DecodeAttn
 from .opr.elementwise import Add, Fill, Relayout
 from .opr.explain import AlgorithmInfo, Explanation, Finding
 from .opr.fused_attn import FusedAttnForward
+from .opr.kv_cache_append import KVCacheAppend
+from .opr.kv_cache_read import KVCacheRead
 from .opr.matrix_mul import MatrixMul
 from .opr.multi_head_attn import MultiHeadAttnForward
 from .opr.multi_head_attn_param import AttnMaskType, TensorCombinationType
@@ -76,6 +79,7 @@ __all__ = [
     "ComposedAlgorithm",
     "CudaHandle",
     "DType",
+    "DecodeAttn",
     "Device",
     "DeviceError",
     "DeviceMismatchError",
@@ -86,6 +90,8 @@ __all__ = [
     "FusedAttnForward",
     "Gpu",
     "Handle",
+    "KVCacheAppend",
+    "KVCacheRead",
     "Kernel",
     "Launch",
     "MHALayout",

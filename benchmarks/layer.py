@@ -54,7 +54,7 @@ def workload(
     expected = through_module(sets[0][-1:].float(), copy.deepcopy(module).float())
     peers = {"module": through_module} | ({} if need_weights else {"composed": composed})
     return Workload(
-        flops=batch * len * width * (8 * width + 4 * len / (2 if causal else 1)),
+        work=batch * len * width * (8 * width + 4 * len / (2 if causal else 1)),
         error=lambda out: worst_row_error(out[-1:], expected),
         ours=algorithms(operator, arguments),
         peers={name: partial(calls, forward) for name, forward in peers.items()},

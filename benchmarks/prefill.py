@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from cudnn_peer import CudnnGraph
 from ours import algorithms
-from timing import Call, Replay, Workload, input_sets, random, worst_row_error
+from timing import Call, Workload, draw_lengths, input_sets, random, worst_row_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import oprkit as ok
@@ -17,7 +18,6 @@ Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes packed q, k and v."""
 
 _CHECKED_ROWS = 256
-_CUDNN_PLANS_TRIED = 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Case:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return np.random.default_rng(0).integers(self.min_len or self.len, self.len + 1, self.batch)
+        return draw_lengths(self.batch, self.len, self.min_len)
 
     @cached_property
     def offsets(self) -> torch.Tensor:
@@ -62,22 +62,11 @@ def _fa2(case: Case) -> Attention:
 
 
 def _cudnn(case: Case) -> Attention:
-    """Ragged batches go to the graph API directly, with lengths ready-made, on the fastest of its first plans."""
+    """Ragged batches go to the graph API directly, with lengths ready-made."""
     if case.min_len is None:
         return _through_torch(case, SDPBackend.CUDNN_ATTENTION)
-    import cudnn
-
-    types, library = cudnn.data_type, cudnn.create_handle()
-    cudnn.set_stream(handle=library, stream=torch.cuda.current_stream().cuda_stream)
-    graph = cudnn.pygraph(
-        io_data_type=types.BFLOAT16, intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT
-    )
-    constants = {}
-
-    def vector(values: torch.Tensor) -> Any:
-        node = graph.tensor(dim=(len(values), 1, 1, 1), stride=(1, 1, 1, 1), data_type=types.INT32)
-        constants[node] = values
-        return node
+    peer = CudnnGraph()
+    graph, vector = peer.graph, peer.vector
 
     def ragged(node: Any, heads: int) -> Any:
         row = heads * case.head_size
@@ -96,23 +85,8 @@ def _cudnn(case: Case) -> Attention:
         seq_len_kv=vector(case.offsets.diff()),
     )
     ragged(output.set_output(True), case.heads)
-    graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    workspace = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
-
-    def run(plan: int, *qkv: torch.Tensor) -> torch.Tensor:
-        out = torch.empty_like(qkv[0])
-        tensors = constants | dict(zip([*inputs, output], [*qkv, out], strict=True))
-        graph.execute_plan_at_index(tensors, workspace, plan, handle=library)
-        return out
-
-    sample, times = [random(int(case.lengths.sum()), heads, case.head_size) for heads in head_counts], {}
-    for plan in range(min(graph.get_execution_plan_count(), _CUDNN_PLANS_TRIED)):
-        try:
-            graph.build_plan_at_index(plan)
-        except cudnn.cudnnGraphNotSupportedError:
-            continue
-        times[plan] = Replay([partial(run, plan, *sample)]).microseconds()
-    return partial(run, min(times, key=times.__getitem__))
+    sample = [random(int(case.lengths.sum()), heads, case.head_size) for heads in head_counts]
+    return peer.fastest(inputs, output, sample)
 
 
 def _flashinfer_fa3(case: Case) -> Attention:
@@ -165,7 +139,7 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
 
     peers = {"cudnn": _cudnn, "fa2": _fa2, "flashinfer-fa3": _flashinfer_fa3}
     return Workload(
-        flops=4 * case.heads * case.head_size * float((case.lengths**2).sum()) / (2 if case.causal else 1),
+        work=4 * case.heads * case.head_size * float((case.lengths**2).sum()) / (2 if case.causal else 1),
         error=partial(_error, case, sets[0]),
         ours=algorithms(*problem(handle, case, sets)),
         peers={name: partial(calls, make) for name, make in peers.items()},

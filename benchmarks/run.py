@@ -3,29 +3,51 @@
 import argparse
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+import decode
 import layer
 import prefill
 import torch
 import yaml
-from timing import Replay, Workload, alternate
+from timing import Call, Replay, Workload, alternate
 
 import oprkit as ok
 
-GROUPS = {"prefill": prefill.workload, "layer": layer.workload}
+GROUPS = {"prefill": (prefill, "TFLOP/s"), "decode": (decode, "TB/s"), "layer": (layer, "TFLOP/s")}
+QUICK_PEERS = ["cudnn", "fa2", "module", "composed"]
+# These compile for minutes on first use.
+FLASHINFER_PEERS = ["flashinfer-fa3", "flashinfer", "xqa"]
 # bfloat16 attention is off by about 0.003 in a typical row.
 MAX_ROW_ERROR = 0.02
 
 
-def measure(case: str, workload: Workload, algorithms: list[str] | None, peers: list[str]) -> dict[str, float]:
+class Contender(NamedTuple):
+    make_calls: Callable[[], list[Call]]
+    workload: Workload
+    rivals: list[str]
+    """Those whose times are shown over its own."""
+
+
+def line_up(workload: Workload, options: argparse.Namespace) -> dict[str, Contender]:
+    peers = {name: Contender(make, workload, []) for name, make in workload.peers.items() if name in options.peers}
+    chosen = [name for name in workload.ours if name in (options.algorithms or [name])]
+    ours = {f"oprkit.{name}": Contender(workload.ours[name], workload, list(peers)) for name in chosen}
+    for label in (label for label in workload.variants if label in options.variants):
+        variant = workload.variants[label]()
+        for name in (name for name in chosen if name in variant.ours):
+            ours[f"oprkit.{name}/{label}"] = Contender(variant.ours[name], variant, [f"oprkit.{name}"])
+    return ours | peers
+
+
+def measure(case: str, contenders: dict[str, Contender]) -> dict[str, float]:
     """Microseconds for each contender, after its output has been checked."""
-    contenders = {f"oprkit.{name}": make for name, make in workload.ours.items() if name in (algorithms or [name])}
-    contenders |= {name: make for name, make in workload.peers.items() if name in peers}
     replays = {}
-    for name, make in contenders.items():
-        calls = make()
-        error = workload.error(calls[0]())
+    for name, contender in contenders.items():
+        calls = contender.make_calls()
+        error = contender.workload.error(calls[0]())
         if error > MAX_ROW_ERROR:
             raise SystemExit(f"{name} is wrong on {case}: a row is off by {error:.3g}")
         replays[name] = Replay(calls)
@@ -37,8 +59,10 @@ def main() -> None:
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("cases", nargs="*", help="default: all of the group")
     parser.add_argument("--algorithms", nargs="+", help="oprkit's; default: all that are available")
-    all_peers = ["cudnn", "fa2", "module", "composed", "flashinfer-fa3"]
-    parser.add_argument("--peers", nargs="+", choices=all_peers, default=all_peers[:-1], help="default: %(default)s")
+    parser.add_argument(
+        "--peers", nargs="*", choices=QUICK_PEERS + FLASHINFER_PEERS, default=QUICK_PEERS, help="default: %(default)s"
+    )
+    parser.add_argument("--variants", nargs="+", choices=decode.VARIANTS, default=[], help="of the decode cases")
     options = parser.parse_args()
     suite = yaml.safe_load(Path(__file__).with_name("suite.yaml").read_text())[options.group]
     if unknown := set(options.cases) - suite.keys():
@@ -46,18 +70,22 @@ def main() -> None:
 
     handle = ok.create_handle("cuda")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
-    print(f"{'case':20}{'contender':16}{'µs':>9}{'TFLOP/s':>9}   peer's time over ours")
+    group, unit = GROUPS[options.group]
+    print(f"{'case':20}{'contender':28}{'µs':>9}{unit:>9}   the other's time over ours")
     ratios = defaultdict(list)
     with torch.cuda.stream(torch.cuda.Stream()):
         for case in options.cases or suite:
-            workload = GROUPS[options.group](handle, **suite[case])
-            times = measure(case, workload, options.algorithms, options.peers)
+            contenders = line_up(group.workload(handle, **suite[case]), options)
+            times = measure(case, contenders)
             for name, time in times.items():
-                against = {peer: times[peer] / time for peer in workload.peers if peer in times and "." in name}
-                for peer, ratio in against.items():
-                    ratios[name, peer].append(ratio)
-                notes = "  ".join(f"{peer} {ratio:.2f}" for peer, ratio in against.items())
-                print(f"{case:20}{name:16}{time:9.1f}{workload.flops / time / 1e6:9.0f}   {notes}", flush=True)
+                against = {rival: times[rival] / time for rival in contenders[name].rivals}
+                notes = "  ".join(f"{rival} {ratio:.2f}" for rival, ratio in against.items())
+                if against and against.keys() <= set(options.peers):
+                    against["the best peer"] = min(against.values())
+                for rival, ratio in against.items():
+                    ratios[name, rival].append(ratio)
+                rate = contenders[name].workload.work / time / 1e6
+                print(f"{case:20}{name:28}{time:9.1f}{rate:9.3g}   {notes}", flush=True)
     handle.synchronize()
     for (name, peer), values in ratios.items():
         mean = statistics.geometric_mean(values)

@@ -3,8 +3,9 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 ROUNDS = 9
@@ -19,12 +20,19 @@ Call = Callable[[], torch.Tensor]
 class Workload:
     """One case of the suite."""
 
-    flops: float
+    work: float
+    """Operations, or for a group that memory bounds, bytes."""
     error: Callable[[torch.Tensor], float]
     """How far an output for the first set of inputs is from a float32 reference."""
     ours: dict[str, Callable[[], list[Call]]]
     """For each algorithm, a function that sets up one call for each set of inputs."""
     peers: dict[str, Callable[[], list[Call]]]
+    variants: dict[str, Callable[[], "Workload"]] = field(default_factory=dict)
+    """Related problems that only oprkit runs, to be compared with its time on this one."""
+
+
+def draw_lengths(batch: int, longest: int, shortest: int | None) -> np.ndarray:
+    return np.random.default_rng(0).integers(shortest or longest, longest + 1, batch)
 
 
 def input_sets(bytes_a_set: int) -> range:

@@ -61,6 +61,12 @@ class Args(Generic[P]):
     def key(self) -> Hashable:
         return self.operator, self.param, tuple(self.layouts.items())
 
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The outputs that are present, and the inputs that are updated in place."""
+        outputs = (name for name in self.operator.outputs if name in self.layouts)
+        return (*outputs, *self.operator.updated_inputs(self.layouts))
+
     def __str__(self) -> str:
         param = ", ".join(f"{name}={value}" for name, value in self.param.changed_fields().items())
         layouts = ", ".join(f"{name}={layout}" for name, layout in self.layouts.items())

@@ -19,7 +19,7 @@ from .algorithm import Args, P, Tensors
 from .explain import AlgorithmInfo, Explanation, describe, explain
 from .plan import Plan, bind_step, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
-from .rules import Layouts
+from .rules import Layouts, require
 from .selection import UNPINNED, Choice, choose
 
 OperatorClass = TypeVar("OperatorClass", bound="type[Operator[Any]]")
@@ -67,6 +67,16 @@ class Operator(ABC, Generic[P]):
 
         `layouts` also holds those outputs that the caller gave in full.
         """
+
+    @classmethod
+    def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
+        """The inputs that this problem writes in place."""
+        return ()
+
+    @classmethod
+    def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
+        """Written arguments that may overlap one another."""
+        return ()
 
     @classmethod
     def check_values(cls, param: P, tensors: Tensors) -> None:
@@ -201,6 +211,10 @@ class Operator(ABC, Generic[P]):
                 raise ArgumentTypeError(f"{name} is missing; {cls.name} needs it")
         dtypes = {name: getattr(value, "dtype", value) for name in cls.outputs if (value := given.get(name))}
         deduced = cls.deduce(param, layouts, cast(Mapping[str, DType], dtypes))
+        for name in cls.updated_inputs(layouts):
+            require(
+                not layouts[name].may_overlap_itself(), layouts, name, "it is written, so it must not overlap itself"
+            )
         complete: Deduced = {name: layouts[name] for name in (*cls.inputs, *cls.keyword_inputs) if name in layouts}
         for name in cls.outputs:
             complete[name] = cls._settle_output(name, given[name], deduced[name]) if name in given else deduced[name]

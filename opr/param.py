@@ -97,6 +97,10 @@ class Param(metaclass=_ParamType):
             if not 0 <= getattr(self, name) < 1:
                 raise ArgumentError(f"{name} is {getattr(self, name)}; it must be at least 0 and below 1")
 
+    def fields_of(self, base: type["Param"]) -> dict[str, Any]:
+        """The values of the fields that a base class has, to build another Param from."""
+        return {name: getattr(self, name) for name in _field_types(base)}
+
     def changed_fields(self) -> dict[str, object]:
         """The fields that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))

@@ -89,17 +89,17 @@ def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: objec
     elif needed:
         raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
     everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
-    _check_written(everything, (*args.operator.outputs, "workspace"))
+    _check_written(everything, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
     bind = choice.bind
     with args.handle.activate():
         return Step(args, everything, bind(tensors, scratch), stream)
 
 
-def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...]) -> None:
+def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...], sharing: tuple[str, ...]) -> None:
     for name in written:
         if tensor := tensors.get(name):
             if tensor.readonly:
                 raise ArgumentError(f"{name} is read-only; it must be writable")
             for other_name, other in tensors.items():
-                if other_name != name and tensor.overlaps(other):
+                if other_name != name and not (name in sharing and other_name in sharing) and tensor.overlaps(other):
                     raise ArgumentError(f"{name} overlaps {other_name}; what is written must overlap nothing")

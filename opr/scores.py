@@ -1,9 +1,7 @@
 """How attention turns q·k into weights: the settings and inputs that the attention operators share."""
 
-import dataclasses
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
 from ..handle.dtype import FLOATS, bool_, float32, int32
 from ..handle.errors import ArgumentError
@@ -28,6 +26,11 @@ class BiasType(Enum):
     """scale * q·k + bias"""
 
 
+def check_softcap(softcap: float) -> None:
+    if softcap < 0:
+        raise ArgumentError(f"softcap is {softcap}; it must be positive, or 0 for none")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScoreParam(Param):
     scale: float | None = None
@@ -43,15 +46,11 @@ class ScoreParam(Param):
 
     def check(self) -> None:
         self.require_range("window_left window_right", -1)
-        if self.softcap < 0:
-            raise ArgumentError(f"softcap is {self.softcap}; it must be positive, or 0 for none")
+        check_softcap(self.softcap)
 
     @property
     def keys_after(self) -> int:
         return 0 if self.causal else self.window_right
-
-    def score_fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(ScoreParam)}
 
 
 def check_score_inputs(layouts: Layouts, scores: Shape) -> None:

@@ -101,7 +101,7 @@ def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, 
 
 
 def _writes_nothing(args: Args[Any]) -> bool:
-    return not any(args.layouts[name].size for name in args.operator.outputs if name in args.layouts)
+    return not any(args.layouts[name].size for name in args.written)
 
 
 def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:

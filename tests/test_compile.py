@@ -148,12 +148,13 @@ def compile_all_configs(operator, **layouts):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_family_compiles(target):
     handle = OfflineHandle(target)
-    wanted = r"everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast|Softmax\w+-large"
+    wanted = r"Forward-everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast|Softmax\w+-large"
+    wanted += r"|DecodeAttn-(everything-float32|mixed-caches)"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
-    constants = {"Elem": ok.float16, "VALUE_SIZE": 64, "HAS_BIAS": False, "BiasElem": ok.float32}
-    for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows"):
+    constants = {"Elem": ok.float16, "HEAD_SIZE": 64, "VALUE_SIZE": 64, "HAS_BIAS": False, "BiasElem": ok.float32}
+    for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows", "cudnn_redo_rows"):
         handle.load_kernel(Path(ok.algos.__file__).parent / "fused_attn" / "cudnn.cuh", entry, **constants)
     expected = KERNEL_NAMES - ({"attention_wgmma"} if target != "sm_90" else set())
     assert {compiled.entry for compiled in handle.kernels} == expected

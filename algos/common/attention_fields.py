@@ -9,8 +9,13 @@ from ...opr.scores import Alignment, BiasType, ScoreParam
 from ...opr.sequences import MAX_TOKENS, Sequences, Storage
 
 _UNBOUNDED = 2 * MAX_TOKENS
-# The reciprocal of a larger one would be flushed to zero.
-_LARGEST_SOFTCAP = 1e30
+LARGEST_SOFTCAP = 1e30
+"""The reciprocal of a much larger one would be flushed to zero."""
+
+
+def reach(window: int) -> int:
+    """A window's side as kernels take it: large, not -1, when unbounded."""
+    return _UNBOUNDED if window < 0 else min(window, _UNBOUNDED)
 
 
 def with_axes(tensor: Tensor | None, ndim: int) -> Tensor | None:
@@ -18,6 +23,12 @@ def with_axes(tensor: Tensor | None, ndim: int) -> Tensor | None:
     if tensor is None or tensor.ndim == ndim:
         return tensor
     return tensor.broadcast_to((1,) * (ndim - tensor.ndim) + tensor.shape)
+
+
+def slice_if_present(tensor: Tensor | None, ndim: int, axis: int, span: slice) -> Tensor | None:
+    """A slice of an optional input along an axis on which it may broadcast."""
+    tensor = with_axes(tensor, ndim)
+    return tensor if tensor is None or tensor.shape[axis] == 1 else tensor[(*[slice(None)] * axis, span)]
 
 
 def sequences_fields(sequences: Sequences, tensors: Tensors) -> dict[str, object]:
@@ -34,11 +45,11 @@ def sequences_fields(sequences: Sequences, tensors: Tensors) -> dict[str, object
     }
 
 
-def page_table_fields(tensors: Tensors, pool: str) -> dict[str, object] | None:
-    if "page_table" not in tensors:
+def page_table_fields(tensors: Tensors, pool: str, table: str = "page_table") -> dict[str, object] | None:
+    if table not in tensors:
         return None
     pages, page_size = tensors[pool].shape[:2]
-    return {"entries": tensors["page_table"], "page_size": page_size, "pages": pages}
+    return {"entries": tensors[table], "page_size": page_size, "pages": pages}
 
 
 def score_constants(layouts: Layouts) -> dict[str, Constant]:
@@ -46,9 +57,6 @@ def score_constants(layouts: Layouts) -> dict[str, Constant]:
 
 
 def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: float = 1.0) -> dict[str, object]:
-    def reach(window: int) -> int:
-        return _UNBOUNDED if window < 0 else min(window, _UNBOUNDED)
-
     # A softcap would turn a mask's -inf finite, so a mask acts last whatever the bias type.
     is_mask = "bias" in tensors and tensors["bias"].dtype == bool_
     return {
@@ -58,7 +66,7 @@ def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: f
         "key_windows": tensors.get("key_windows"),
         "scale": scale * key_scale,
         "pre_bias_scale": scale,
-        "softcap": min(param.softcap, _LARGEST_SOFTCAP),
+        "softcap": min(param.softcap, LARGEST_SOFTCAP),
         "keys_before": reach(param.window_left),
         "keys_after": reach(param.keys_after),
         "bottom_right": param.alignment is Alignment.BOTTOM_RIGHT,

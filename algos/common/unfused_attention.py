@@ -14,9 +14,10 @@ from ...opr.elementwise import Fill, FillParam, Relayout
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.matrix_mul import MatrixMul
 from ...opr.rules import layouts_of
+from ...opr.scores import ScoreParam
 from ...opr.sequence_copy import SequenceGather, SequenceGatherParam, SequenceScatter
 from ...opr.sequences import Sequences, Storage
-from .attention_fields import with_axes
+from .attention_fields import slice_if_present
 
 _SWAP_TOKENS_AND_HEADS = (0, 2, 1, 3)
 
@@ -33,12 +34,6 @@ class Chunking:
 
 
 CHUNKINGS = (Chunking(256 << 20, 256), Chunking(16 << 20, 64), Chunking(0, 16))
-
-
-def _part(tensor: Tensor | None, ndim: int, axis: int, span: slice) -> Tensor | None:
-    """A slice of an optional input along an axis on which it may broadcast."""
-    tensor = with_axes(tensor, ndim)
-    return tensor if tensor is None or tensor.shape[axis] == 1 else tensor[(*[slice(None)] * axis, span)]
 
 
 class UnfusedAttention:
@@ -105,24 +100,24 @@ class UnfusedAttention:
         scores = scratch["scores"][:, :, :count]
         weights = tensors["weights"][items, :, rows] if "weights" in tensors else scratch["weights"][:, :, :count]
         self._recipe.call("scores", MatrixMul, a=scratch["q"][:, :, rows], b=scratch["k"].permute(0, 1, 3, 2), c=scores)
-        bias = _part(_part(tensors.get("bias"), 4, 0, items), 4, 2, rows)
+        bias = slice_if_present(slice_if_present(tensors.get("bias"), 4, 0, items), 4, 2, rows)
         slopes = tensors.get("alibi_slopes")
         self._recipe.call(
             "softmax",
             AttnSoftmax,
             AttnSoftmaxParam(
-                **replace(self._param, scale=shape.scale).score_fields(),
+                **replace(self._param, scale=shape.scale).fields_of(ScoreParam),
                 queries_before=rows.start,
                 queries_after=shape.queries.padded_length - rows.stop,
                 appended_keys=self._appended,
             ),
             scores=scores,
-            bias=_part(bias, 4, 3, slice(scores.shape[3])),
+            bias=slice_if_present(bias, 4, 3, slice(scores.shape[3])),
             **{f"{name}_q": tensor for name, tensor in self._lengths(shape.queries, items).items()},
             **{f"{name}_k": tensor for name, tensor in self._lengths(shape.keys, items).items()},
             alibi_slopes=slopes[items] if slopes and slopes.ndim == 2 else slopes,
             sinks=tensors.get("sinks"),
-            key_windows=_part(tensors.get("key_windows"), 2, 1, rows),
+            key_windows=slice_if_present(tensors.get("key_windows"), 2, 1, rows),
             weights=weights,
             lse=lse and lse[:, :, rows],
         )

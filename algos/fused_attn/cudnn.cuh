@@ -1,4 +1,5 @@
-// What surrounds a cuDNN attention graph on ragged input: lengths in its format, and the rows it leaves undefined.
+// What surrounds a cuDNN attention graph on ragged input: lengths in its format, and the rows it gets wrong.
+#include <oprkit/row_softmax.cuh>
 #include "problem.cuh"
 
 using namespace ok;
@@ -7,12 +8,30 @@ struct Params {
   AttnProblem problem;
   int* lengths[2];        // of queries and keys, [batch]
   long long* offsets[5];  // into q, k, v, out and lse, in elements, [batch + 1]
+  PageTable page_table;
+  int* checked_pages;  // a dense copy of the table
   StreamState state;
 };
 
-// cuDNN trusts its lengths, so it gets only checked ones.
+// Entries that no query needs, and bad ones, become page 0.
+__forceinline__ void check_pages(const Params& p, int batch) {
+  const AttnProblem& problem = p.problem;
+  const int queries = find_sequence(problem.queries, batch).length, keys = find_sequence(problem.keys, batch).length;
+  const KeyRange seen = band(problem.rules, 0, queries - 1, queries, keys);
+  const int size = p.page_table.page_size, entries = problem.keys.rows / size;
+  for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
+    TokenPlace place{0, 0, false};
+    if (entry * size < seen.end && (entry + 1) * size > seen.begin) {
+      place = find_paged_token(p.page_table, batch, entry * size, p.state);
+    }
+    p.checked_pages[static_cast<long long>(batch) * entries + entry] = place.valid ? place.outer : 0;
+  }
+}
+
+// cuDNN trusts its lengths and page numbers, so it gets only checked ones. A block takes a sequence.
 extern "C" __global__ void cudnn_prepare_lengths(const __grid_constant__ Params p) {
   const AttnProblem& problem = p.problem;
+  if (p.page_table.page_size) check_pages(p, blockIdx.x);
   const int batch = problem.queries.batch;
   for (long long b = thread_in_grid(); b <= batch; b += threads_in_grid()) {
     Sequence queries = find_sequence(problem.queries, min(int(b), batch - 1));
@@ -41,5 +60,57 @@ extern "C" __global__ void cudnn_clear_rows(const __grid_constant__ Params p) {
     if (band(problem.rules, query, query, queries.length, keys.length).end == 0) {
       clear_row(problem, batch, queries.start + query);
     }
+  }
+}
+
+// Called by a whole warp. Slow, and plain: one key at a time.
+__forceinline__ void redo_row(const Params& p, int batch, int query, int head) {
+  constexpr int SUMS = ceil_div(VALUE_SIZE, 32);
+  const AttnProblem& problem = p.problem;
+  const int lane = threadIdx.x % 32, kv_head = head / problem.group_size;
+  const int queries = find_sequence(problem.queries, batch).length, keys = find_sequence(problem.keys, batch).length;
+  const KeyRange seen = band(problem.rules, query, query, queries, keys);
+  const Elem* const q = element<Elem>(problem.q, batch, query, head);
+  float largest = minus_infinity(), sum = 0.f, context[SUMS] = {};
+  for (int key = seen.begin; key < seen.end; ++key) {
+    const TokenPlace place =
+        p.page_table.page_size ? find_paged_token(p.page_table, batch, key, p.state) : TokenPlace{batch, key, true};
+    if (!place.valid) continue;
+    const Elem* const k = element<Elem>(problem.k, place.outer, place.row, kv_head);
+    const Elem* const v = element<Elem>(problem.v, place.outer, place.row, kv_head);
+    float product = 0.f;
+    for (int channel = lane; channel < HEAD_SIZE; channel += 32) product += to_float(q[channel]) * to_float(k[channel]);
+    const float logit = lanes_sum<32>(product) * problem.rules.scale, top = fmaxf(largest, logit);
+    const float shrink = expf(largest - top), weight = expf(logit - top);
+    largest = top;
+    sum = sum * shrink + weight;
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) {
+      context[i] = context[i] * shrink + weight * to_float(v[min(32 * i + lane, VALUE_SIZE - 1)]);
+    }
+  }
+  const Normalizer result = normalize(largest, sum, minus_infinity());
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) {
+    if (32 * i + lane < VALUE_SIZE) {
+      *element<Elem>(problem.out, batch, query, head, 32 * i + lane) = from_float<Elem>(context[i] * result.factor);
+    }
+  }
+  if (problem.lse.data && lane == 0) *element<float>(problem.lse, batch, head, query) = result.lse;
+}
+
+// cuDNN multiplies unused values by a weight of zero, so NaN or infinity there makes a row NaN. Such rows are computed
+// again, a warp a row.
+extern "C" __global__ void cudnn_redo_rows(const __grid_constant__ Params p) {
+  const AttnProblem& problem = p.problem;
+  const long long rows = static_cast<long long>(problem.queries.batch) * problem.queries.rows * problem.heads;
+  for (long long row = thread_in_grid() / 32; row < rows; row += threads_in_grid() / 32) {
+    const int head = row % problem.heads, query = row / problem.heads % problem.queries.rows;
+    const int batch = row / problem.heads / problem.queries.rows;
+    bool has_nan = false;
+    for (int channel = threadIdx.x % 32; channel < VALUE_SIZE; channel += 32) {
+      has_nan |= isnan(to_float(*element<Elem>(problem.out, batch, query, head, channel)));
+    }
+    if (__any_sync(WHOLE_WARP, has_nan)) redo_row(p, batch, query, head);
   }
 }

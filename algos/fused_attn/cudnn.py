@@ -1,19 +1,19 @@
 from typing import cast
 
 from ...handle.base import Handle, Launch
-from ...handle.layout import ceil_div
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
 from ...opr.sequences import Storage
+from ..common.attention_fields import page_table_fields
 from ..common.cudnn_library import check_installation, frontend, library_handle
 from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.strided import THREADS, grid_for
 from ..common.vendor import has_real_gpu
 from .cudnn_graph import LENGTHS, OFFSETS, AttnGraph, attention_graph
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
 
-_THREADS = 256
-_INPUTS_NOT_TAKEN = ("bias", "page_table", "alibi_slopes", "sinks", "key_windows")
+_INPUTS_NOT_TAKEN = ("bias", "alibi_slopes", "sinks", "key_windows")
 
 
 def _may_have_empty_rows(shape: AttnShape) -> bool:
@@ -38,12 +38,12 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 return Unavailable(f"it does not take {name}")
         if adjusts_scores(args, shape):
             return Unavailable("it takes neither a softcap nor a scale that is not positive")
-        if 0 in shape.scores:
+        if 0 in shape.scores or not args.layouts["k"].size:
             return Unavailable("there are no queries or no keys")
-        if shape.keys.storage is Storage.DENSE and shape.keys.is_ragged:
-            return Unavailable("cuDNN lets NaN in the padding of v reach the result")
+        if args.layouts["k"].dtype.scale or args.layouts["v"].dtype.scale:
+            return Unavailable("it does not read quantised pages")
         if (shape.queries.storage is Storage.PACKED) != (shape.keys.storage is Storage.PACKED):
-            return Unavailable("queries and keys must be both packed or both dense")
+            return Unavailable("queries and keys must be both packed, or neither")
         for name in OFFSETS:
             if name in args.layouts and min(args.layouts[name].strides) <= 0:
                 return Unavailable(f"{name} is {args.layouts[name]}; its strides must be positive")
@@ -56,6 +56,7 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
         """cuDNN's own workspace, then a chunk for each vector that cudnn.cuh prepares."""
         shape = attn_shape(args.param, args.layouts)
         vectors = [4 * shape.batch] * len(LENGTHS) + [8 * (shape.batch + 1)] * len(OFFSETS)
+        vectors.append(4 * args.layouts["page_table"].size if "page_table" in args.layouts else 0)
         is_ragged = shape.queries.is_ragged or shape.keys.is_ragged
         return WorkspaceBundle(None, [cast(AttnGraph, attention_graph(args)).workspace_bytes, *vectors * is_ragged])
 
@@ -63,13 +64,24 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
         shape, built = attn_shape(args.param, args.layouts), cast(AttnGraph, attention_graph(args))
         library, set_stream = library_handle(args.handle), frontend().set_stream
         vector_names = [f"lengths:{name}" for name in LENGTHS] + [f"offsets:{name}" for name in OFFSETS]
+        vector_names += ["pages:k"]
         constants = problem_constants(args, shape)
-        before, after = (self.load(args, entry, **constants) for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows"))
+        kernels = [
+            self.load(args, f"cudnn_{job}", **constants) for job in ("prepare_lengths", "clear_rows", "redo_rows")
+        ]
+        has_unused_keys = shape.keys.is_ragged and shape.keys.storage is not Storage.PACKED
+        rows = shape.batch * shape.queries.rows * shape.heads if has_unused_keys else 0
+        grids = (
+            shape.batch if shape.queries.is_ragged or shape.keys.is_ragged else 0,
+            shape.batch,
+            grid_for(32 * rows, args.cuda.gpu),
+        )
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             vectors = [bundle.get(index) for index in range(1, bundle.nr_workspace())]
             addresses = {name: tensor.ptr for name, tensor in tensors.items()}
             addresses |= dict(zip(vector_names, vectors, strict=False))
+            addresses["pages:v"] = addresses.get("pages:k", 0)
             pointers, workspace = {uid: addresses[name] for name, uid in built.uids.items()}, bundle.get(0)
 
             def attend(stream: int) -> None:
@@ -78,20 +90,19 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
 
             if not _may_have_empty_rows(shape):
                 return attend
-            prepare, clear = (
+            prepare, clear, redo = (
                 kernel.bind(
                     blocks,
-                    _THREADS,
+                    THREADS,
                     stream_state=args.cuda.stream_state,
                     problem=problem_fields(args.param, shape, tensors),
                     lengths=vectors[: len(LENGTHS)],
-                    offsets=vectors[len(LENGTHS) :],
+                    offsets=vectors[len(LENGTHS) : -1],
+                    page_table=page_table_fields(tensors, "k"),
+                    checked_pages=addresses.get("pages:k"),
                 )
-                for kernel, blocks in (
-                    (before, ceil_div(shape.batch, _THREADS) if vectors else 0),
-                    (after, shape.batch),
-                )
+                for kernel, blocks in zip(kernels, grids, strict=True)
             )
-            return in_sequence(prepare, attend, clear)
+            return in_sequence(prepare, attend, clear, redo)
 
         return bind

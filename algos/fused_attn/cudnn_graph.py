@@ -19,7 +19,7 @@ _DATA_TYPES = {float32: "FLOAT", float16: "HALF", bfloat16: "BFLOAT16"}
 class AttnGraph:
     graph: Any
     uids: dict[str, int]
-    """By argument name, and as "lengths:queries" or "offsets:q" for what cudnn.cuh prepares."""
+    """By argument name, and as "lengths:queries", "offsets:q" or "pages:k" for what cudnn.cuh prepares."""
     workspace_bytes: int
 
 
@@ -40,6 +40,14 @@ class _Builder:
         if shape.queries.is_ragged or shape.keys.is_ragged:
             queries, keys = (self._vector(f"lengths:{side}", shape.batch, self._types.INT32) for side in LENGTHS)
             options |= {"use_padding_mask": True, "seq_len_q": queries, "seq_len_kv": keys}
+        if shape.keys.storage is Storage.PAGED:
+            batch, pages = layouts["page_table"].shape
+            for name in "kv":
+                table = self._new().set_data_type(self._types.INT32)
+                options[f"paged_attention_{name}_table"] = self._describe(
+                    table, f"pages:{name}", (batch, 1, pages, 1), (pages, pages, 1, 1)
+                )
+            options["paged_attention_max_seq_len_kv"] = shape.keys.rows
         # A window wider than any sequence hides nothing, and would overflow cuDNN's arithmetic.
         has_left, has_right = (0 <= reach < max(shape.scores[2:]) for reach in (param.window_left, param.keys_after))
         if has_left:
@@ -69,7 +77,8 @@ class _Builder:
             batch_step = [max(sequences.bound * token_step, heads * head_step)]
             tensor.set_ragged_offset(self._vector(f"offsets:{name}", sequences.batch + 1, self._types.INT64))
         tensor.set_data_type(getattr(self._types, _DATA_TYPES[layout.dtype]))
-        dims = (sequences.batch, heads, sequences.padded_length, width)
+        outer, tokens = (sequences.batch, sequences.bound) if sequences.storage is Storage.PACKED else layout.shape[:2]
+        dims = (outer, heads, tokens, width)
         return self._describe(tensor, name, dims, (*batch_step, head_step, token_step, 1))
 
     def _vector(self, name: str, count: int, data_type: Any) -> Any:

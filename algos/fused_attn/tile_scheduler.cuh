@@ -81,13 +81,7 @@ class TileScheduler {
       if (window_ >= problem.queries.batch) return Group{before, 0, 0, 0};
       const bool exists = window_ + lane < problem.queries.batch;
       tiles_ = exists ? ceil_div(find_sequence(problem.queries, window_ + lane).length, BLOCK_QUERIES) : 0;
-      int running = tiles_;
-#pragma unroll
-      for (int step = 1; step < 32; step *= 2) {
-        const int earlier = __shfl_up_sync(WHOLE_WARP, running, step);
-        running += lane >= step ? earlier : 0;
-      }
-      end_index_ = before + running * problem.heads;
+      end_index_ = before + running_sum(tiles_) * problem.heads;
     }
     const int owner = __ffs(reaching) - 1, tiles = __shfl_sync(WHOLE_WARP, tiles_, owner);
     return {__shfl_sync(WHOLE_WARP, end_index_, owner) - tiles * problem.heads, window_ + owner, problem.heads, tiles};

@@ -74,7 +74,7 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   Cursor<QUERY_STAGES> q_at;
   for (Cursor<TILES_AHEAD> at;; at.advance(), q_at.advance()) {
     shared.tile_ring.wait_empty(at);
-    const Tile tile = scheduler.next(p.problem, p.schedule, p.state.counter);
+    const Tile tile = scheduler.next(p.problem, p.schedule, p.state.counters);
     if (elect_one()) {
       shared.tiles[at.stage] = tile;
       shared.tile_ring.full[at.stage].arrive();

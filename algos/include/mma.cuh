@@ -6,11 +6,20 @@ namespace ok {
 
 __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Copies 16 bytes, or writes zeros without reading.
-__forceinline__ void copy_async(void* target, const void* source, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(read ? 16 : 0)
-               : "memory");
+// Copies 16 or 8 bytes, or writes zeros without reading.
+template <int BYTES = 16> __forceinline__ void copy_async(void* target, const void* source, bool read) {
+  const unsigned address = shared_address(target), size = read ? BYTES : 0;
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+  }
+}
+
+__forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -28,6 +37,12 @@ __forceinline__ void load_matrices_transposed(unsigned (&fragment)[4], const voi
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// An 8x8 matrix of 16-bit values, held as load_matrices leaves it.
+__forceinline__ unsigned transpose_matrix(unsigned pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // sum[16 x 8] += a[16 x 16] * b[16 x 8]

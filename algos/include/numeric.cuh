@@ -74,16 +74,26 @@ __forceinline__ float fast_tanh(float x) {
   return fabsf(x) < 0.25f ? series : 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
 }
 
-// Reductions over groups of LANES neighbouring lanes; every lane gets the result.
-template <int LANES> __forceinline__ float lanes_max(float x) {
+// Reductions over groups of LANES lanes, APART from one another; every lane gets the result.
+template <int LANES, int APART = 1> __forceinline__ float lanes_max(float x) {
 #pragma unroll
-  for (int step = 1; step < LANES; step *= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+  for (int step = APART; step < LANES * APART; step *= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, step));
   return x;
 }
 
-template <int LANES> __forceinline__ float lanes_sum(float x) {
+template <int LANES, int APART = 1> __forceinline__ float lanes_sum(float x) {
 #pragma unroll
-  for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+  for (int step = APART; step < LANES * APART; step *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+  return x;
+}
+
+// The sum over this lane and those before it.
+__forceinline__ int running_sum(int x) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int earlier = __shfl_up_sync(WHOLE_WARP, x, step);
+    x += threadIdx.x % 32 >= step ? earlier : 0;
+  }
   return x;
 }
 

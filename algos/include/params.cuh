@@ -42,10 +42,10 @@ struct alignas(64) TensorMap {
 // The handle's words for the stream of this launch.
 struct StreamState {
   int* faults;
-  int* counter;  // zero at launch, and to be left so
+  int* counters;  // 1024, zero at launch, and to be left so
 };
 
-enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2 };
+enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8 };
 
 // handle.synchronize() raises for it.
 __forceinline__ void report(const StreamState& state, Fault fault) { atomicOr(state.faults, fault); }

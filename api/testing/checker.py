@@ -14,7 +14,8 @@ from ..handle.layout import TensorLayout
 from ..handle.tensor import Array, Tensor
 from ..opr.operator import Operator
 from ..opr.policy import ExecutionPolicy
-from .compare import TOLERANCES, relative_errors
+from ..opr.rules import layouts_of
+from .compare import TOLERANCES, mismatches, relative_errors
 from .guarded import GuardedTensor
 
 # The first is NaN in every float dtype. The second exposes whatever happens to look right under the first.
@@ -30,7 +31,8 @@ class Checker:
     poisoned and misaligned.
 
     A check fails on a wrong or unwritten element, a write outside an output or the workspace, a changed input, or
-    two runs of a REPRODUCIBLE algorithm that differ. `tolerance` replaces that of the 16-bit dtypes.
+    two runs of a REPRODUCIBLE algorithm that differ. An input that is updated in place must equal `naive`'s exactly.
+    `tolerance` replaces that of the 16-bit dtypes.
     """
 
     def __init__(
@@ -54,7 +56,7 @@ class Checker:
         """Check one algorithm, or every available one in each of its configurations.
 
         Inputs are arrays on any device; their strides and alignment are kept. An output may be a layout, a dtype
-        or None. Returns each algorithm's outputs.
+        or None. Returns each algorithm's outputs, and its copies of the inputs that are updated in place.
         """
         cpu, outputs = self._reference.handle, self._operator.outputs
         given = {
@@ -63,7 +65,11 @@ class Checker:
         }
         inputs = {name: value for name, value in given.items() if isinstance(value, Tensor) and name not in outputs}
         layouts = self._reference.deduce_layout(**given)
-        expected = self._reference(**layouts | inputs)._asdict()
+        updated = {
+            name: GuardedTensor(cpu, inputs[name].layout, 0, inputs[name].numpy()).tensor
+            for name in self._operator.updated_inputs(layouts_of(inputs))
+        }
+        expected = self._reference(**layouts | inputs | updated)._asdict() | updated
         if algorithm is None:
             names = [info.name for info in self._operator.get_all_algorithms_info(**layouts)]
         else:
@@ -91,8 +97,8 @@ class Checker:
         reproducible = Attribute.REPRODUCIBLE in self._operator.plan(**layouts).attribute
         for name in first:
             if name not in self._operator.reserves:
-                self._compare(f"{label}: {name}", first[name], cast(Tensor, expected[name]))
-                self._compare(f"{label}: {name}", second[name], cast(Tensor, expected[name]))
+                for run in (first, second):
+                    self._compare(f"{label}: {name}", run[name], cast(Tensor, expected[name]), exact=name in inputs)
                 if reproducible and first[name].tobytes() != second[name].tobytes():
                     raise CheckError(f"{label} claims REPRODUCIBLE, but two runs gave different bits in {name}")
         return first
@@ -110,20 +116,21 @@ class Checker:
         self._operator.exec(**{name: buffer.tensor for name, buffer in buffers.items()})
         handle.synchronize()
         found = {name: buffer.inspect() for name, buffer in buffers.items()}
+        updated = self._operator.updated_inputs(layouts_of(inputs))
         for name, inspection in found.items():
             if inspection.stray_write is not None:
                 where = f"at byte {inspection.stray_write} of {buffers[name].tensor.layout}"
                 raise CheckError(f"{label} wrote outside {name}, {where}")
-            if inspection.changed and name in inputs:
+            if inspection.changed and name in inputs and name not in updated:
                 raise CheckError(f"{label} changed its input {name}")
-        return {name: found[name].values for name in self._operator.outputs if name in found}
+        return {name: found[name].values for name in (*self._operator.outputs, *updated) if name in found}
 
-    def _compare(self, label: str, actual: Array, expected: Tensor) -> None:
-        tolerance = TOLERANCES.get(expected.dtype, 0.0)
+    def _compare(self, label: str, actual: Array, expected: Tensor, exact: bool) -> None:
+        tolerance = 0.0 if exact else TOLERANCES.get(expected.dtype, 0.0)
         if self._tolerance is not None and tolerance and expected.dtype.itemsize == 2:
             tolerance = self._tolerance
         wanted = expected.numpy()
-        errors = relative_errors(actual, wanted) if tolerance else np.array(actual != wanted, np.float64, ndmin=1)
+        errors = relative_errors(actual, wanted) if tolerance else mismatches(actual, wanted)
         wrong = errors > tolerance
         if wrong.any():
             at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))

@@ -24,3 +24,9 @@ def relative_errors(actual: Array, expected: Array) -> Array:
         errors = np.abs(actual - expected) / scale
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def mismatches(actual: Array, expected: Array) -> Array:
+    """1 where the values differ, else 0. NaN matches NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.array((actual != expected) & ((actual == actual) | (expected == expected)), np.float64, ndmin=1)

@@ -10,9 +10,10 @@ from ..tensor import Tensor
 from . import memory
 from .driver import api, checked, context_of
 
-_SLOT_WORDS = 32
+COUNTERS = 1024
+_SLOT_WORDS = 1 + COUNTERS
 # Slots are made in bulk because a stream is often first seen during graph capture, when nothing may be allocated.
-_SLOTS_A_BLOCK = 1024
+_SLOTS_A_BLOCK = 512
 
 
 class Fault(IntFlag):
@@ -20,11 +21,15 @@ class Fault(IntFlag):
 
     LENGTH = 1
     PAGE_NUMBER = 2
+    CACHE_LENGTH = 4
+    BEAM = 8
 
 
 FAULT_RULES = {
     Fault.LENGTH: "a length in seqlens_* or cu_seqlens_* is negative, past its tensor, or over max_seqlen_*",
-    Fault.PAGE_NUMBER: "page_table holds a page number outside the pool",
+    Fault.PAGE_NUMBER: "page_table or v_page_table holds a page number outside the pool",
+    Fault.CACHE_LENGTH: "a length in cache_seqlens, with its new tokens, is past the cache or the rotary tables",
+    Fault.BEAM: "cache_indirection holds a beam that does not exist",
 }
 
 
@@ -33,8 +38,8 @@ class StreamState(NamedTuple):
 
     faults: int
     """Kernels OR `Fault` bits into it."""
-    counter: int
-    """Zero at every launch: a kernel that counts in it leaves it zero."""
+    counters: int
+    """COUNTERS of them, zero at every launch: a kernel that counts in one leaves it zero."""
 
 
 class StreamStates:
@@ -50,7 +55,7 @@ class StreamStates:
             if block == len(self._blocks):
                 self._add_block()
             words = self._blocks[block][slot]
-            self._states[stream] = StreamState(faults=words[0].ptr, counter=words[1].ptr)
+            self._states[stream] = StreamState(faults=words[0].ptr, counters=words[1].ptr)
         return self._states[stream]
 
     def take_faults(self) -> Fault:

@@ -1,0 +1,3 @@
+"""Algorithms of DecodeAttn."""
+
+from . import cudnn, naive, proxy, split_kv

@@ -1,0 +1,96 @@
+// Divides a batch among teams of blocks, on the device, from the lengths alone.
+//
+// The sequences' tiles are laid end to end, and each team takes an equal share of that line. The part of a sequence
+// that one team computes in one go is a piece. Every warp works this out for itself, which needs no barrier.
+// Constants: MIN_PIECE_TILES, MAX_FIXED_PIECES.
+#pragma once
+#include "token_tiles.cuh"
+
+namespace ok {
+
+struct Division {
+  int teams;
+  int fixed_pieces;  // if not 0, a sequence's own length decides its pieces, and this many records are kept for it
+};
+
+struct Piece {
+  int sequence;
+  int length;  // from length_after
+  int first_tile;
+  int end_tile;
+  int index;         // among the sequence's pieces
+  int count;
+  int first_record;  // where the sequence's first piece leaves its partial result
+  int first_team;    // of the sequence, or -1 if this team has all its pieces
+};
+
+__forceinline__ int tiles_of(const CacheWindow& window, int length) {
+  return ceil_div(find_seen(window, length).count(), TILE_TOKENS);
+}
+
+// Starting a piece costs about as much as this many tiles, even for an idle sequence.
+__forceinline__ int cost_of(int tiles) { return max(tiles, MIN_PIECE_TILES); }
+
+__forceinline__ int find_share(const CacheWindow& window, int teams, const StreamState& state) {
+  int total = 0, longest = 0;
+#pragma unroll 4
+  for (int sequence = threadIdx.x % 32; sequence < window.cache.batch; sequence += 32) {
+    const int length = length_after(window.cache, sequence, window.appended), cost = cost_of(tiles_of(window, length));
+    total += cost;
+    longest = length == TOO_LONG ? 0x7fffffff : max(longest, cost);
+  }
+  total = __reduce_add_sync(WHOLE_WARP, total);
+  longest = __reduce_max_sync(WHOLE_WARP, longest);
+  if (longest > total && thread_in_grid() == 0) report(state, BAD_CACHE_LENGTH);
+  longest = min(longest, total);
+  // One block merges a sequence's pieces, so more than about the square root of its tiles would cost more than they save.
+  const int share = max(max(ceil_div(total, teams), MIN_PIECE_TILES), 1 << (31 - __clz(longest)) / 2);
+  // For equal lengths, a slightly larger share puts the teams' edges on the sequences' edges.
+  const int aligned = share < longest ? ceil_div(longest, longest / share) : round_up(share, longest);
+  return aligned - share <= share / 16 ? aligned : share;
+}
+
+// Calls work(piece) for the team's pieces of one sequence, which starts at `start` on the line.
+template <class Work>
+__forceinline__ void cut_sequence(const Division& division, int team, int share, int sequence, int length, int tiles,
+                                  int start, Work work) {
+  const int first_team = start / share, extent = max(tiles, 1);
+  // Piece i has the tiles from origin + i * size on.
+  int size = share, origin = first_team * share - start;
+  if (division.fixed_pieces) {
+    size = ceil_div(extent, min(ceil_div(extent, MIN_PIECE_TILES), MAX_FIXED_PIECES));
+    origin = 0;
+  }
+  const int count = ceil_div(extent - origin, size), ahead = team * share - start - origin;
+  const bool is_shared = start + origin + (count - 1) * size >= (first_team + 1) * share;
+  // Teams and sequences both only advance along the line, so their sum is different for each piece.
+  const int first_record = division.fixed_pieces ? sequence * division.fixed_pieces : sequence + first_team;
+#pragma unroll 1
+  for (int index = ceil_div(max(ahead, 0), size); index < count && index * size < ahead + share; ++index) {
+    const int first_tile = origin + index * size;
+    work(Piece{sequence, length, max(first_tile, 0), min(first_tile + size, tiles), index, count, first_record,
+               is_shared ? first_team : -1});
+  }
+}
+
+template <class Work>
+__forceinline__ void for_each_piece(const CacheWindow& window, const Division& division, int team,
+                                    const StreamState& state, Work work) {
+  const int share = find_share(window, division.teams, state), low = team * share, high = low + share;
+#pragma unroll 1
+  for (int first = 0, before = 0; first < window.cache.batch && before < high; first += 32) {
+    const int sequence = first + threadIdx.x % 32;
+    const bool exists = sequence < window.cache.batch;
+    const int length = exists ? length_after(window.cache, sequence, window.appended) : IDLE;
+    const int cost = exists ? cost_of(tiles_of(window, length)) : 0, start = before + running_sum(cost) - cost;
+    before = __shfl_sync(WHOLE_WARP, start + cost, 31);
+#pragma unroll 1
+    for (unsigned ours = __ballot_sync(WHOLE_WARP, exists && start < high && start + cost > low); ours; ours &= ours - 1) {
+      const int lane = __ffs(ours) - 1, its_length = __shfl_sync(WHOLE_WARP, length, lane);
+      cut_sequence(division, team, share, first + lane, its_length, tiles_of(window, its_length),
+                   __shfl_sync(WHOLE_WARP, start, lane), work);
+    }
+  }
+}
+
+}  // namespace ok

@@ -1,0 +1,101 @@
+// Tiles of 16 cached tokens of one head, which a warp copies to shared memory for itself alone.
+// Constants: KeyElem, ValueElem, HEAD_SIZE, VALUE_SIZE.
+#pragma once
+#include <oprkit/cache_window.cuh>
+#include <oprkit/mma.cuh>
+
+namespace ok {
+
+constexpr int TILE_TOKENS = 16;
+
+template <class Element, int SIZE> struct alignas(128) TokenTile {
+  using Stored = Element;
+  static constexpr int BYTES = SIZE * sizeof(Stored);
+  static constexpr int COLUMNS = ceil_div(BYTES, 16);
+  // A swizzle, or else an odd pitch, puts the eight rows of a matrix load in different banks.
+  static constexpr bool SWIZZLED = COLUMNS % 8 == 0;
+
+  uint4 cells[TILE_TOKENS][SWIZZLED ? COLUMNS : COLUMNS | 1];
+
+  __forceinline__ void* at(int row, int byte) {
+    const unsigned column = unsigned(byte) / 16;
+    return reinterpret_cast<char*>(&cells[row][SWIZZLED ? column ^ (row & 7) : column]) + (byte & 15);
+  }
+
+  // Row r comes from the address that lane `first_lane + r` holds. A null one gives zeros: the slot may hold NaN,
+  // and 0 * NaN would reach the output.
+  __forceinline__ void start_load(unsigned long long address, int first_lane) {
+    constexpr int COPY = BYTES % 16 ? 8 : 16, LANES_A_ROW = 16 * COLUMNS / COPY > 4 ? 8 : 4;
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int first_row = 0; first_row < TILE_TOKENS; first_row += 32 / LANES_A_ROW) {
+      const int row = first_row + lane / LANES_A_ROW;
+      const char* const source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, address, first_lane + row));
+#pragma unroll
+      for (int first = 0; first < 16 * COLUMNS; first += LANES_A_ROW * COPY) {
+        const int byte = first + lane % LANES_A_ROW * COPY;
+        if (byte < 16 * COLUMNS) copy_async<COPY>(at(row, byte), source + byte, source && byte < BYTES);
+      }
+    }
+  }
+};
+
+using KeyTile = TokenTile<KeyElem, HEAD_SIZE>;
+using ValueTile = TokenTile<ValueElem, VALUE_SIZE>;
+
+struct Stage {
+  KeyTile k;
+  ValueTile v;
+};
+
+// Lanes 0 to 15 find a tile's keys, and the others its values. Finding and loading are separate steps, so that the
+// page table is read while earlier tiles are computed.
+class TileLoader {
+ public:
+  struct Place {
+    int outer;  // the sequence or the page, not checked yet
+    int row;    // negative past the last token
+  };
+
+  __forceinline__ TileLoader(const CacheWindow& window, int kv_head, const StreamState& state)
+      : window_(window), state_(state) {
+    const KVCache& cache = window.cache;
+    const bool is_key = threadIdx.x % 32 < TILE_TOKENS;
+    const auto bytes = [&](int axis) {
+      return is_key ? cache.k.tokens.stride[axis] * sizeof(KeyElem) : cache.v.tokens.stride[axis] * sizeof(ValueElem);
+    };
+    base_ = reinterpret_cast<unsigned long long>(is_key ? cache.k.tokens.data : cache.v.tokens.data) + kv_head * bytes(2);
+    outer_bytes_ = bytes(0);
+    row_bytes_ = bytes(1);
+    table_ = &(is_key ? cache.k : cache.v).pages.entries;
+  }
+
+  __forceinline__ Place find(int sequence, const SeenTokens& seen, int tile, int end_tile) const {
+    const int index = tile * TILE_TOKENS + threadIdx.x % TILE_TOKENS;
+    if (tile >= end_tile || index >= seen.count()) return {0, -1};
+    const int position = seen.position(index), slot = slot_of(window_.cache, position);
+    const int holder = find_holder(window_, sequence, seen.length, position, slot, state_);
+    const unsigned size = window_.cache.k.pages.page_size;
+    if (size == 0) return {holder, slot};
+    const int entry = size & (size - 1) ? slot / size : slot >> (31 - __clz(size));
+    return {*element<int>(*table_, holder, entry), slot - entry * int(size)};
+  }
+
+  __forceinline__ void start_load(Stage& stage, const Place& place) const {
+    const PageTable& pages = window_.cache.k.pages;
+    const bool in_pool = !pages.page_size || unsigned(place.outer) < unsigned(pages.pages);
+    if (place.row >= 0 && !in_pool) report(state_, BAD_PAGE_NUMBER);
+    const unsigned long long address =
+        place.row >= 0 && in_pool ? base_ + unsigned(place.outer) * outer_bytes_ + unsigned(place.row) * row_bytes_ : 0;
+    stage.k.start_load(address, 0);
+    stage.v.start_load(address, TILE_TOKENS);
+  }
+
+ private:
+  const CacheWindow& window_;
+  const StreamState& state_;
+  const TensorRef* table_;
+  unsigned long long base_, outer_bytes_, row_bytes_;  // negative strides wrap
+};
+
+}  // namespace ok

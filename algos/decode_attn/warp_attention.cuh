@@ -1,0 +1,113 @@
+// One warp's attention over the tiles that it is given, with an online softmax.
+#pragma once
+#include "partials.cuh"
+#include "products.cuh"
+
+namespace ok {
+
+struct ScoreScaling {
+  float scale;  // includes that of quantised keys
+  float softcap;
+};
+
+// A run of the rows that share a KV head. Those are ordered by query, then by head.
+struct RowRange {
+  int first;
+  int count;
+};
+
+struct Row {
+  int query;
+  int head;
+};
+
+__forceinline__ Row find_row(const CacheWindow& window, int kv_head, int row) {
+  const int query = window.queries == 1 ? 0 : unsigned(row) / unsigned(window.group_size);
+  return {query, (kv_head - query) * window.group_size + row};
+}
+
+class WarpAttention {
+ public:
+  __forceinline__ WarpAttention(const CacheWindow& window, const QueryTile& q, int sequence, int length, int kv_head,
+                                const RowRange& rows)
+      : products_(q, rows.count) {
+    for_each_row([&](int t, int r, int index) {
+      const Row row = find_row(window, kv_head, rows.first + min(index, rows.count - 1));
+      queries_[t][r] = describe_query(window, sequence, length, row.head, row.query);
+      largest_[t][r] = minus_infinity();
+    });
+  }
+
+  __forceinline__ void absorb(Stage& stage, const CacheWindow& window, const ScoreScaling& scaling,
+                              const SeenTokens& seen, int tile) {
+    Scores scores = {};
+    products_.add_scores(scores, stage.k);
+    for_each_score([&](int t, int e) { scores[t][e] *= scaling.scale; });
+    if (scaling.softcap > 0.f) {
+      const float inverse = __fdividef(1.f, scaling.softcap);
+      for_each_score([&](int t, int e) { scores[t][e] = scaling.softcap * fast_tanh(scores[t][e] * inverse); });
+    }
+    // A single query sees all of SeenTokens.
+    const bool is_plain = !HAS_BIAS && !window.alibi_slopes.data && window.queries == 1;
+    if (!is_plain || (tile + 1) * TILE_TOKENS > seen.count()) {
+      for_each_score([&](int t, int e) {
+        const int index = tile * TILE_TOKENS + threadIdx.x % 32 / 4 + e / 2 * 8;
+        scores[t][e] = mask_logit(scores[t][e], window, queries_[t][e % 2], seen.position(index), index < seen.count());
+      });
+    }
+
+    // A new maximum soon becomes rare, so most tiles need no shuffle and no rescaling.
+    bool has_grown = false;
+    for_each_score([&](int t, int e) { has_grown |= scores[t][e] > largest_[t][e % 2]; });
+    if (__any_sync(WHOLE_WARP, has_grown)) rescale(scores);
+    for_each_score([&](int t, int e) {
+      scores[t][e] = shrink_factor(scores[t][e], largest_[t][e % 2]);
+      sum_[t][e % 2] += scores[t][e];
+    });
+    products_.add_values(context_, scores, stage.v);
+  }
+
+  __forceinline__ void write(Record* records, int rows) const {
+    for_each_row([&](int t, int r, int index) {
+      const float sum = lanes_sum<8, 4>(sum_[t][r]);
+      if (index >= rows) return;
+      if (threadIdx.x % 32 < 4) records[index].softmax = {largest_[t][r], sum};
+      float* const context = reinterpret_cast<float*>(records[index].context);
+#pragma unroll
+      for (int e = r; e < Products::SUMS; e += 2) {
+        if (Products::channel_of(e) < VALUE_SIZE) context[Products::channel_of(e)] = context_[t][e];
+      }
+    });
+  }
+
+ private:
+  __forceinline__ void rescale(const Scores& scores) {
+    for_each_row([&](int t, int r, int) {
+      const float top = fmaxf(largest_[t][r], lanes_max<8, 4>(fmaxf(scores[t][r], scores[t][r + 2])));
+      const float factor = shrink_factor(largest_[t][r], top);
+      largest_[t][r] = top;
+      sum_[t][r] *= factor;
+#pragma unroll
+      for (int e = r; e < Products::SUMS; e += 2) context_[t][e] *= factor;
+    });
+  }
+
+  // Calls visit(row tile, which of the lane's two, index among the block's rows).
+  template <class Visit> static __forceinline__ void for_each_row(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_TILES; ++i) visit(i / 2, i % 2, int(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2));
+  }
+
+  template <class Visit> static __forceinline__ void for_each_score(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 4 * ROW_TILES; ++i) visit(i / 4, i % 4);
+  }
+
+  const Products products_;
+  CacheQuery queries_[ROW_TILES][2];
+  float largest_[ROW_TILES][2];
+  float sum_[ROW_TILES][2] = {};  // over this lane's tokens only
+  float context_[ROW_TILES][Products::SUMS] = {};
+};
+
+}  // namespace ok

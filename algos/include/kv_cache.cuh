@@ -1,0 +1,46 @@
+// A KV cache, linear or paged. Bad lengths and page numbers never lead out of bounds.
+#pragma once
+#include "sequences.cuh"
+
+namespace ok {
+
+// The keys or the values.
+struct CacheSide {
+  TensorRef tokens;  // [sequence or page, slot, head, channel]
+  PageTable pages;   // with a page size of 0 if the cache is linear
+  float scale;       // of quantised tokens
+};
+
+struct KVCache {
+  CacheSide k;
+  CacheSide v;
+  TensorRef lengths;  // before the call
+  int batch;
+  int kv_heads;
+  int capacity;
+  int longest;  // above the capacity only if the cache is cyclic
+  int sink_tokens;
+};
+
+constexpr int IDLE = -1, TOO_LONG = -2;
+
+// The length after the call. If it is negative, the sequence is skipped.
+__forceinline__ int length_after(const KVCache& cache, int sequence, int appended) {
+  const int before = *element<int>(cache.lengths, sequence);
+  return before < 0 ? IDLE : before > cache.longest - appended ? TOO_LONG : before + appended;
+}
+
+__forceinline__ int slot_of(const KVCache& cache, int position) {
+  if (position < cache.capacity) return position;
+  return cache.sink_tokens + unsigned(position - cache.sink_tokens) % unsigned(cache.capacity - cache.sink_tokens);
+}
+
+// Null for a bad page.
+template <class Stored>
+__forceinline__ Stored* find_cached(const CacheSide& side, int sequence, int slot, int head, const StreamState& state) {
+  const TokenPlace place =
+      side.pages.page_size ? find_paged_token(side.pages, sequence, slot, state) : TokenPlace{sequence, slot, true};
+  return place.valid ? element<Stored>(side.tokens, place.outer, place.row, head) : nullptr;
+}
+
+}  // namespace ok

@@ -1,0 +1,3 @@
+"""Algorithms of KVCacheAppend."""
+
+from . import naive, rows

@@ -1,0 +1,3 @@
+"""Algorithms of KVCacheRead."""
+
+from . import naive, rows

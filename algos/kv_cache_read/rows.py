@@ -1,0 +1,23 @@
+from ...opr.algorithm import Args, Binder, register_algorithm
+from ...opr.kv_cache_read import KVCacheRead, KVCacheReadParam
+from ..common.attention_fields import score_constants
+from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.kv_cache_fields import cache_constants, window_fields
+from ..common.strided import THREADS, grid_for
+
+
+@register_algorithm(KVCacheRead, device="cuda", priority=50)
+class RowsKVCacheRead(KernelAlgorithm[KVCacheReadParam]):
+    name = "rows"
+
+    def prepare(self, args: Args[KVCacheReadParam], config: None) -> Binder:
+        window = KVCacheRead.window(args.param, args.layouts)
+        constants = cache_constants(args.layouts, window.cache) | score_constants(args.layouts)
+        kernel = self.load(args, "kv_cache_read_rows", **constants)
+        return lambda tensors, _: kernel.bind(
+            grid_for(32 * window.cache.batch * window.cache.capacity, args.cuda.gpu),
+            THREADS,
+            stream_state=args.cuda.stream_state,
+            window=window_fields(window, tensors),
+            **{name: tensors[name] for name in KVCacheRead.outputs},
+        )

@@ -1,0 +1,52 @@
+"""cuDNN's graph API as a peer, on the fastest of its first plans."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from timing import Replay
+
+_PLANS_TRIED = 4
+
+
+class CudnnGraph:
+    def __init__(self) -> None:
+        import cudnn
+
+        self._cudnn, types = cudnn, cudnn.data_type
+        self.graph = cudnn.pygraph(
+            io_data_type=types.BFLOAT16, intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT
+        )
+        self._constants: dict[Any, torch.Tensor] = {}
+
+    def constant(self, values: torch.Tensor) -> Any:
+        """A node that every call fills with `values`."""
+        node = self.graph.tensor_like(values)
+        self._constants[node] = values
+        return node
+
+    def vector(self, values: torch.Tensor) -> Any:
+        return self.constant(values.view(-1, 1, 1, 1))
+
+    def fastest(self, inputs: list[Any], output: Any, sample: list[torch.Tensor]) -> Callable[..., torch.Tensor]:
+        """A function of tensors for the `inputs`. Its result has the shape of the first."""
+        cudnn, graph, library = self._cudnn, self.graph, self._cudnn.create_handle()
+        cudnn.set_stream(handle=library, stream=torch.cuda.current_stream().cuda_stream)
+        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        workspace = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+        def run(plan: int, *tensors: torch.Tensor) -> torch.Tensor:
+            out = torch.empty_like(tensors[0])
+            bound = self._constants | dict(zip([*inputs, output], [*tensors, out], strict=True))
+            graph.execute_plan_at_index(bound, workspace, plan, handle=library)
+            return out
+
+        times = {}
+        for plan in range(min(graph.get_execution_plan_count(), _PLANS_TRIED)):
+            try:
+                graph.build_plan_at_index(plan)
+            except cudnn.cudnnGraphNotSupportedError:
+                continue
+            times[plan] = Replay([partial(run, plan, *sample)]).microseconds()
+        return partial(run, min(times, key=times.__getitem__))

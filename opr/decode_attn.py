@@ -1,0 +1,65 @@
+"""DecodeAttn: one generation step's attention over a KV cache."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..handle.dtype import DType, float32
+from ..handle.layout import TensorLayout
+from .algorithm import Tensors
+from .cache_window import CacheWindow, CacheWindowParam, find_window
+from .kv_cache import caches_if_appended, caches_if_one_pool
+from .operator import Deduced, Operator, register_operator
+from .rules import Layouts, layouts_of
+from .scores import check_softcap
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeAttnParam(CacheWindowParam):
+    scale: float | None = None
+    """None is 1/sqrt(head_size)."""
+    softcap: float = 0.0
+
+    def check(self) -> None:
+        super().check()
+        check_softcap(self.softcap)
+
+    def scale_for(self, head_size: int) -> float:
+        return head_size**-0.5 if self.scale is None else self.scale
+
+
+def decode_shape(param: DecodeAttnParam, layouts: Layouts) -> CacheWindow:
+    return find_window(param, layouts, appends="k" in layouts)
+
+
+@register_operator
+class DecodeAttn(Operator[DecodeAttnParam]):
+    """Biases and rotates the new tokens, appends k and v to the caches in place, and attends to the caches."""
+
+    Param = DecodeAttnParam
+    inputs = (
+        *("q", "k_cache", "v_cache", "cache_seqlens", "k", "v", "page_table", "v_page_table"),
+        *("q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin"),
+        *("alibi_slopes", "bias", "sinks", "cache_indirection"),
+    )
+    outputs = ("out", "lse")
+    optional = (*inputs[4:], "lse")
+
+    @classmethod
+    def deduce(cls, param: DecodeAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        window, q = decode_shape(param, layouts), layouts["q"]
+        return {
+            "out": TensorLayout((*q.shape[:3], window.cache.value_size), q.dtype),
+            "lse": TensorLayout(window.scores[:3], float32),
+        }
+
+    @classmethod
+    def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
+        return caches_if_appended(layouts)
+
+    @classmethod
+    def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
+        return caches_if_one_pool(layouts)
+
+    @classmethod
+    def check_values(cls, param: DecodeAttnParam, tensors: Tensors) -> None:
+        decode_shape(param, layouts_of(tensors)).check_values(tensors)
