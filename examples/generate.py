@@ -1,4 +1,4 @@
-"""Greedy text generation from a Llama whose attention runs in oprkit over one paged cache, checked against Transformers.
+"""Greedy generation from a Llama whose attention runs in oprkit over one paged cache, checked against Transformers.
 
     python examples/generate.py [MODEL] [--device cpu|cuda] [--dtype float32|float16|bfloat16] [--tokens N]
 

@@ -42,12 +42,11 @@ class Recipe:
         role: str,
         operator: type[Operator[Any]],
         param: Param | None = None,
-        /,
-        *,
         algorithm: str | None = None,
+        /,
         **tensors: Tensor | None,
     ) -> None:
-        """Call `operator` as `exec` would."""
+        """Call `operator` as `exec` would, on the given algorithm or else the heuristic's."""
         views = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         layouts = dict.fromkeys(operator.outputs) | {name: tensor.layout for name, tensor in views.items()}
         args = operator.make_args(self._handle, param or operator.Param(), layouts)

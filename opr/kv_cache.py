@@ -113,8 +113,9 @@ def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
     if param.cyclic and capacity <= param.sink_tokens:
         raise ArgumentError(f"sink_tokens is {param.sink_tokens}; a cyclic cache of {capacity} tokens needs fewer")
 
-    longest = min(MAX_TOKENS if param.cyclic else capacity, _rotary_positions(layouts, keys.shape[3]))
-    return KVCache(batch, capacity, longest, *keys.shape[2:], values.shape[3], param.sink_tokens, param.cyclic)
+    kv_heads, head_size = keys.shape[2:]
+    longest = min(MAX_TOKENS if param.cyclic else capacity, _rotary_positions(layouts, head_size))
+    return KVCache(batch, capacity, longest, kv_heads, head_size, values.shape[3], param.sink_tokens, param.cyclic)
 
 
 def _rotary_positions(layouts: Layouts, head_size: int) -> int:

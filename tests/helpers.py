@@ -1,4 +1,5 @@
 import numpy as np
+import torch
 
 import oprkit as ok
 
@@ -20,6 +21,23 @@ def on(handle, arrays):
     return {name: handle.tensor(array) for name, array in arrays.items()}
 
 
+def on_gpu(arrays):
+    return {name: torch.tensor(array, device="cuda") for name, array in arrays.items()}
+
+
+def decode_inputs(lengths, capacity=None, page=None, heads=4, kv_heads=2, size=64, dtype=ok.float16, appended=True):
+    batch, capacity = len(lengths), capacity or max(lengths) // 48 * 48 + 96
+    slots = (batch * capacity // page, page) if page else (batch, capacity)
+    arrays = {"q": normal(batch, 1, heads, size, dtype=dtype), "cache_seqlens": ints(*lengths)}
+    for name in "kv":
+        arrays[f"{name}_cache"] = normal(*slots, kv_heads, size, dtype=dtype, seed=ord(name))
+        if appended:
+            arrays[name] = normal(batch, 1, kv_heads, size, dtype=dtype, seed=ord(name))
+    if page:
+        arrays["page_table"] = np.random.default_rng(0).permutation(slots[0]).astype(np.int32).reshape(batch, -1)
+    return arrays
+
+
 def reference(operator="FusedAttnForward", param=None, **arrays):
     return ok.create_handle("cpu").create_operator(operator, param)(**arrays)
 
@@ -36,6 +54,14 @@ def each_algorithm(operator, *positional, **keywords):
     for info in operator.get_all_algorithms_info(*positional, **keywords):
         operator.execution_policy = info.name
         yield info.name
+
+
+def each_policy(operator, **arguments):
+    """Pins each configuration of each available algorithm in turn."""
+    for name in each_algorithm(operator, **arguments):
+        for config in operator.plan(**arguments).all_configs:
+            operator.execution_policy = ok.ExecutionPolicy(name, config=config)
+            yield operator.execution_policy
 
 
 def layer_param(width=64, heads=2, **changes):

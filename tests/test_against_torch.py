@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, each_algorithm, layer_inputs, layer_param, normal, on, qkv, reference
-from torch_attention import attention
+from torch_attention import attention, to_torch
+from torch_decode import decode
 
 import oprkit as ok
 from oprkit.testing import load_specs
 
-CASES = [case for case in load_specs() if case.operator is ok.FusedAttnForward and not case.refused]
+IN_TORCH = {ok.FusedAttnForward: attention, ok.DecodeAttn: decode}
+CASES = [case for case in load_specs() if case.operator in IN_TORCH and not case.refused]
 HALF_CASES = [case for case in CASES if case.tensors["q"].dtype != ok.float32]
 
 
@@ -20,18 +22,20 @@ def inputs_of(case):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_naive_is_the_float64_result_rounded_once(case):
     param, inputs = case.operator.Param(**case.param), inputs_of(case)
-    out, lse = attention(param, inputs)
-    result = reference(param=param, **inputs)
+    out, lse, caches = IN_TORCH[case.operator](param, inputs)
+    result = reference(case.operator, param, **inputs)
     half_a_unit = {ok.float32: 2.0**-23, ok.float16: 2.0**-11, ok.bfloat16: 2.0**-8}[inputs["q"].dtype]
     np.testing.assert_allclose(result.out.numpy().astype(np.float64), out, rtol=1.01 * half_a_unit, atol=1e-7)
     np.testing.assert_allclose(result.lse.numpy(), lse, rtol=1e-6, atol=1e-7)
+    for name, cache in caches.items():
+        np.testing.assert_array_equal(to_torch(inputs[name]), cache)
 
 
 @pytest.mark.parametrize("case", HALF_CASES, ids=str)
 def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
     operator, inputs = cuda_handle.create_operator(case.operator, **case.param), inputs_of(case)
-    exact, _ = attention(operator.param, inputs)
-    unfused, _ = attention(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))
+    exact, *_ = IN_TORCH[case.operator](operator.param, inputs)
+    unfused, *_ = IN_TORCH[case.operator](operator.param, inputs, getattr(torch, inputs["q"].dtype.name))
     arguments = case.arguments() | on(cuda_handle, inputs)
     for name in each_algorithm(operator, **arguments):
         errors = np.abs(operator(**arguments).out.numpy().astype(np.float64) - exact)

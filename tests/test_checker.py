@@ -75,3 +75,15 @@ def test_an_unwritten_integer_that_equals_the_poison_is_caught(handle):
 def test_by_default_every_available_algorithm_is_checked(handle):
     with pytest.raises(CheckError, match="wrong_value"):
         Checker(handle, Copy).check(src=SRC)
+
+
+def test_an_input_updated_in_place_must_equal_naives_exactly(handle):
+    operator = define(f"UpdatingCopy{next(calls)}")
+    operator.updated_inputs = classmethod(lambda cls, layouts: ("src",))
+    for name, value in (("naive", 9), ("right", 9), ("nearly", 9.000001)):
+        add_algorithm(operator, name, then(lambda h, src, dst, b, value=value: poke(h, src.ptr, value)))
+    add_algorithm(operator, "forgets")
+    assert Checker(handle, operator).check("right", src=SRC)["right"]["src"][0, 0] == 9
+    for name in ("nearly", "forgets"):
+        with pytest.raises(CheckError, match=rf"{name}: src\[0, 0\]"):
+            Checker(handle, operator).check(name, src=SRC)

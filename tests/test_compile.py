@@ -148,8 +148,8 @@ def compile_all_configs(operator, **layouts):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_family_compiles(target):
     handle = OfflineHandle(target)
-    wanted = r"Forward-everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast|Softmax\w+-large"
-    wanted += r"|DecodeAttn-(everything-float32|mixed-caches)"
+    wanted = r"Forward-everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast"
+    wanted += r"|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())

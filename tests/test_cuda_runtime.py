@@ -5,16 +5,12 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, each_algorithm, ints, layer_inputs, layer_param, on, qkv, reference
+from helpers import assert_close, each_algorithm, ints, layer_inputs, layer_param, on, on_gpu, qkv, reference
 
 import oprkit as ok
 from oprkit.testing import Checker
 
 SLEEP_CYCLES = 100_000_000
-
-
-def on_gpu(arrays):
-    return {name: torch.tensor(array, device="cuda") for name, array in arrays.items()}
 
 
 def late_copy(tensor):

@@ -1,4 +1,4 @@
-"""The command line, the example and the documentation's code."""
+"""The command line, the examples and the documentation's code."""
 
 import re
 import subprocess
@@ -26,11 +26,15 @@ def test_demo_reports_a_bad_device_in_one_line():
     assert (result.exit_code, result.output) == (1, "oprkit: device is 'tpu'; it must be 'cpu', 'cuda' or 'cuda:N'\n")
 
 
-def run_bert(handle, *arguments):
-    command = [sys.executable, ROOT / "examples" / "bert.py", *arguments, "--device", str(handle.device)]
+def run_example(name, handle, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments, "--device", str(handle.device)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Largest difference from Transformers" in result.stdout
+    return result.stdout
+
+
+def run_bert(handle, *arguments):
+    assert "Largest difference from Transformers" in run_example("bert.py", handle, *arguments)
 
 
 def test_bert_example_on_a_random_model_in_a_folder(handle, tmp_path):
@@ -51,6 +55,16 @@ def test_bert_example_on_a_random_model_in_a_folder(handle, tmp_path):
 @pytest.mark.download
 def test_bert_example_on_minilm(handle):
     run_bert(handle)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_generation_example_on_a_random_llama(handle, dtype):
+    assert "The results match" in run_example("generate.py", handle, "random", "--dtype", dtype)
+
+
+@pytest.mark.download
+def test_generation_example_on_smollm(handle):
+    assert "Paris" in run_example("generate.py", handle)
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

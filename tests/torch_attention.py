@@ -26,8 +26,11 @@ def _sequences(inputs, name, side):
 
 
 def attention(param, inputs, dtype=torch.float64):
-    """`out` and `lse` as float64 arrays, with every intermediate held in `dtype`."""
-    inputs = {name: to_torch(tensor) for name, tensor in inputs.items()}
+    """`out` and `lse` as float64 arrays, with every intermediate held in `dtype`, and the inputs it updated: none."""
+    return *attend(param, {name: to_torch(tensor) for name, tensor in inputs.items()}, dtype), {}
+
+
+def attend(param, inputs, dtype):
     heads, size = inputs["q"].shape[-2:]
     scale = size**-0.5 if param.scale is None else param.scale
     out = torch.zeros((*inputs["q"].shape[:-1], inputs["v"].shape[-1]), dtype=torch.float64)

@@ -39,7 +39,7 @@ class CudnnDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
             "attention",
             FusedAttnForward,
             FusedAttnParam(scale=param.scale, causal=causal, window_left=param.window_left, softcap=param.softcap),
-            algorithm="cudnn",
+            "cudnn",
             q=q,
             k=tensors["k_cache"],
             v=tensors["v_cache"],

@@ -41,11 +41,11 @@ class _Builder:
             queries, keys = (self._vector(f"lengths:{side}", shape.batch, self._types.INT32) for side in LENGTHS)
             options |= {"use_padding_mask": True, "seq_len_q": queries, "seq_len_kv": keys}
         if shape.keys.storage is Storage.PAGED:
-            batch, pages = layouts["page_table"].shape
+            pages = layouts["page_table"].shape[1]
             for name in "kv":
                 table = self._new().set_data_type(self._types.INT32)
                 options[f"paged_attention_{name}_table"] = self._describe(
-                    table, f"pages:{name}", (batch, 1, pages, 1), (pages, pages, 1, 1)
+                    table, f"pages:{name}", (shape.batch, 1, pages, 1), (pages, pages, 1, 1)
                 )
             options["paged_attention_max_seq_len_kv"] = shape.keys.rows
         # A window wider than any sequence hides nothing, and would overflow cuDNN's arithmetic.

@@ -19,5 +19,7 @@ class RowsKVCacheRead(KernelAlgorithm[KVCacheReadParam]):
             THREADS,
             stream_state=args.cuda.stream_state,
             window=window_fields(window, tensors),
-            **{name: tensors[name] for name in KVCacheRead.outputs},
+            k=tensors["k"],
+            v=tensors["v"],
+            mask=tensors["mask"],
         )

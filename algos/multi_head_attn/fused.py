@@ -26,6 +26,4 @@ class FusedLayer(LayerAlgorithm):
         return super().is_available(args)
 
     def attend(self, args: Args[MultiHeadAttnParam], recipe: Recipe, tensors: Tensors) -> None:
-        recipe.call(
-            "attention", FusedAttnForward, core_param(args.param), algorithm=self.attention_algorithm, **tensors
-        )
+        recipe.call("attention", FusedAttnForward, core_param(args.param), self.attention_algorithm, **tensors)

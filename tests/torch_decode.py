@@ -1,0 +1,94 @@
+"""DecodeAttn in PyTorch operations, a token at a time. It shares no code with oprkit."""
+
+from types import SimpleNamespace
+
+import torch
+from torch_attention import attend, to_torch
+
+
+def _prepare(param, inputs, name, sequence, index, position):
+    """One new token with its bias and rotation, in float32, written as Transformers writes it."""
+    x = inputs[name][sequence, index].float()
+    x = x + inputs.get(f"{name}_bias", torch.zeros_like(x)).float().reshape(x.shape)
+    if name == "v" or "rotary_cos" not in inputs:
+        return x
+    cos, sin = (inputs[f"rotary_{table}"][max(position, 0)].float() for table in ("cos", "sin"))
+    front, rest = x[:, : 2 * len(cos)], x[:, 2 * len(cos) :]
+    if param.rotary_interleaved:
+        cos, sin = cos.repeat_interleave(2), sin.repeat_interleave(2)
+        turned = torch.stack([-front[:, 1::2], front[:, ::2]], -1).flatten(1)
+    else:
+        cos, sin = cos.repeat(2), sin.repeat(2)
+        turned = torch.cat([-front[:, len(cos) // 2 :], front[:, : len(cos) // 2]], 1)
+    return torch.cat([front * cos + turned * sin, rest], 1)
+
+
+def _as_stored(x, dtype):
+    if dtype.scale is None:
+        return x.to(getattr(torch, dtype.name)).double()
+    steps = (x / torch.tensor(dtype.scale, dtype=torch.float32)).double()
+    if dtype.name == "qint8":
+        return (steps.sign() * (steps.abs() + 0.5).floor()).clamp(-128, 127) * dtype.scale
+    return steps.clamp(-448, 448).to(torch.float8_e4m3fn).double() * dtype.scale
+
+
+def _place(inputs, name, row, slot):
+    if "page_table" not in inputs:
+        return row, slot
+    table, size = inputs.get(f"{name}_page_table", inputs["page_table"]), inputs[f"{name}_cache"].shape[1]
+    return table[row, slot // size].long(), slot % size
+
+
+def _positions_by_slot(param, length, capacity):
+    """Fills the slots in order, and when they run out goes round those after the sink tokens."""
+    held, slot = {}, 0
+    for position in range(length):
+        held[slot] = position
+        slot = slot + 1 if slot + 1 < capacity else param.sink_tokens
+    return torch.tensor(list(held.values()), dtype=torch.long)
+
+
+def _score_inputs(param, inputs, sequence, positions, length, scores):
+    """What the queries see of each slot, and what is added to its score."""
+    age = torch.arange(length - scores[2], length)[:, None] - positions
+    keep = (age >= 0) | (not param.causal)
+    if param.window_left >= 0:
+        keep &= (age <= param.window_left) | (positions < param.sink_tokens)
+    slopes = inputs.get("alibi_slopes", torch.zeros(1)).expand(scores[:2])[sequence]
+    bias = inputs.get("bias", torch.zeros(1)).expand(scores)[sequence, ..., : len(positions)]
+    bias = bias.double().log() if bias.dtype == torch.bool else bias
+    return keep.any(0), (bias - slopes[:, None, None] * age.abs()).masked_fill(~keep, -torch.inf)
+
+
+def decode(param, tensors, dtype=torch.float64):
+    """`out`, `lse` and the caches' real values afterwards, as float64 arrays, attending in `dtype`."""
+    inputs = {name: to_torch(tensor) for name, tensor in tensors.items()}
+    batch, queries, heads, _ = inputs["q"].shape
+    capacity = inputs["k_cache"].shape[1] * (inputs["page_table"].shape[1] if "page_table" in inputs else 1)
+    scores, appended = (batch, heads, queries, capacity), queries * ("k" in inputs)
+    lengths = {row: count + appended for row, count in enumerate(inputs["cache_seqlens"].tolist()) if count >= 0}
+    held = {row: _positions_by_slot(param, length, capacity) for row, length in lengths.items()}
+    for row, length in lengths.items():
+        for index, position in enumerate(range(length - appended, length)):
+            for name in "kv":
+                token = _as_stored(_prepare(param, inputs, name, row, index, position), tensors[f"{name}_cache"].dtype)
+                inputs[f"{name}_cache"][_place(inputs, name, row, held[row].tolist().index(position))] = token
+
+    out = torch.zeros((batch, queries, heads, inputs["v_cache"].shape[3]), dtype=torch.float64)
+    lse = torch.full(scores[:3], -torch.inf, dtype=torch.float64)
+    unmasked = {"causal": False, "window_left": -1, "window_right": -1, "scale": param.scale, "softcap": param.softcap}
+    enums = {"alignment": SimpleNamespace(name="TOP_LEFT"), "bias_type": SimpleNamespace(name="POST_SCALE_BIAS")}
+    for row, length in ((row, length) for row, length in lengths.items() if length and queries):
+        seen, bias = _score_inputs(param, inputs, row, held[row], length, scores)
+        slots = seen.nonzero()[:, 0]
+        rows = torch.full_like(slots, row)
+        if "cache_indirection" in inputs:
+            first_beam = row - row % inputs["cache_indirection"].shape[1]
+            ancestors = first_beam + inputs["cache_indirection"].flatten(0, 1)[row, slots]
+            rows = rows.where(held[row][slots] >= length - appended, ancestors)
+        q = torch.stack([_prepare(param, inputs, "q", row, i, length - queries + i) for i in range(queries)])
+        dense = {name: inputs[f"{name}_cache"][_place(inputs, name, rows, slots)][None] for name in "kv"}
+        dense |= {"q": _as_stored(q, tensors["q"].dtype)[None], "bias": bias[..., slots]}
+        dense |= {"sinks": inputs["sinks"]} if "sinks" in inputs else {}
+        out[row], lse[row] = (torch.tensor(x[0]) for x in attend(SimpleNamespace(**unmasked, **enums), dense, dtype))
+    return out.numpy(), lse.numpy(), {name: inputs[name].numpy() for name in ("k_cache", "v_cache")}
