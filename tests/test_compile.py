@@ -171,6 +171,19 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
         assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
 
 
+@pytest.mark.parametrize(("size", "stored"), [(64, ok.bfloat16), (128, ok.bfloat16), (128, ok.QuantizedF8(1))], ids=str)
+def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, stored):
+    handle = OfflineHandle()
+    for batch, capacity in [(1, 7), (3, 4096), (200, 50_000)]:
+        q, cache = (
+            ok.TensorLayout((batch, 1, 32, size), ok.bfloat16),
+            ok.TensorLayout((batch, capacity, 8, size), stored),
+        )
+        handle.create_operator("DecodeAttn").plan(q, cache, cache, ok.TensorLayout((batch,), ok.int32))
+    (compiled,) = handle.kernels
+    assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log
+
+
 def test_new_lengths_and_batch_sizes_compile_nothing():
     handle = OfflineHandle()
     operator = handle.create_operator("FusedAttn", causal=True)

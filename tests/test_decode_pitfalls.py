@@ -93,7 +93,8 @@ def test_a_replayed_graph_follows_the_lengths(cuda_handle, page):
     arrays, operator = decode_inputs([900, 1], page=page), cuda_handle.create_operator("DecodeAttn")
     for policy in each_policy(operator, **on_gpu(arrays), lse=None):
         inputs, out = on_gpu(arrays), torch.tensor(arrays["q"], device="cuda")
-        workspace = cuda_handle.alloc_workspace(operator.plan(**inputs, lse=None).workspace_in_bytes)
+        plan = operator.plan(**inputs, lse=None)
+        workspace = cuda_handle.alloc_workspace(plan.workspace_in_bytes)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             operator.exec(**inputs, out=out, workspace=workspace)
         for lengths in (ints(900, 1), ints(5, 700), ints(-1, 0), ints(901, 901)):
@@ -103,7 +104,8 @@ def test_a_replayed_graph_follows_the_lengths(cuda_handle, page):
             out.fill_(torch.nan)
             graph.replay()
             assert_close(out.cpu(), expected_out(**changed))
-            assert torch.equal(out, torch.from_dlpack(operator(**on_gpu(changed), lse=None).out)), policy
+            if ok.Attribute.REPRODUCIBLE in plan.attribute:
+                assert torch.equal(out, torch.from_dlpack(operator(**on_gpu(changed), lse=None).out)), policy
 
 
 @pytest.mark.parametrize("dtype", [ok.float32, ok.bfloat16], ids=str)

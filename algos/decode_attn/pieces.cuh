@@ -2,7 +2,7 @@
 //
 // The sequences' tiles are laid end to end, and each team takes an equal share of that line. The part of a sequence
 // that one team computes in one go is a piece. Every warp works this out for itself, which needs no barrier.
-// Constants: MIN_PIECE_TILES, MAX_FIXED_PIECES.
+// Constants: MIN_PIECE_TILES, MIN_FIXED_TILES, MAX_FIXED_PIECES.
 #pragma once
 #include "token_tiles.cuh"
 
@@ -58,7 +58,7 @@ __forceinline__ void cut_sequence(const Division& division, int team, int share,
   // Piece i has the tiles from origin + i * size on.
   int size = share, origin = first_team * share - start;
   if (division.fixed_pieces) {
-    size = ceil_div(extent, min(ceil_div(extent, MIN_PIECE_TILES), MAX_FIXED_PIECES));
+    size = ceil_div(extent, min(ceil_div(extent, MIN_FIXED_TILES), MAX_FIXED_PIECES));
     origin = 0;
   }
   const int count = ceil_div(extent - origin, size), ahead = team * share - start - origin;

@@ -81,8 +81,8 @@ template <class T> class TensorCoreProducts {
       use(step, fragment);
     };
 #pragma unroll
-    for (int column = 0; column < Tile::COLUMNS; column += 2) {
-      const bool has_two = column + 1 < Tile::COLUMNS;
+    for (int column = 0; column < Tile::HEAD_COLUMNS; column += 2) {
+      const bool has_two = column + 1 < Tile::HEAD_COLUMNS;
       unsigned loaded[4];
       const void* const row = tile.at(lane % 16, 16 * (column + has_two * (lane / 16)));
       TRANSPOSE ? load_matrices_transposed(loaded, row) : load_matrices(loaded, row);

@@ -1,8 +1,8 @@
 // One decoding step in one launch, for sm_80 and later: bias, rotation, append, attention and the merge of splits.
 //
 // A team of blocks takes a share of the batch's tokens (pieces.cuh), and each of its blocks BLOCK_HEADS of the KV heads
-// and up to BLOCK_ROWS rows of each. Within a block, the warps of a head take its tiles in turn, each through its own
-// ring of STAGES buffers, so they meet only at the two ends of a piece.
+// and up to BLOCK_ROWS rows of each. Within a block, crews of one warp a head take the tiles in turn, each through its
+// own ring of STAGES buffers.
 // Constants: WARPS, STAGES, BLOCK_HEADS, BLOCKS_AN_SM, SHARED_BYTES.
 #include <oprkit/new_tokens.cuh>
 #include "pieces.cuh"
@@ -11,7 +11,7 @@
 using namespace ok;
 
 constexpr int THREADS = 32 * WARPS;
-constexpr int WARPS_A_HEAD = WARPS / BLOCK_HEADS;
+constexpr int CREWS = WARPS / BLOCK_HEADS;
 
 struct Params {
   CacheWindow window;
@@ -28,8 +28,8 @@ struct Params {
 struct Shared {
   union {
     Stage ring[STAGES];
-    Record records[BLOCK_ROWS];
-  } warps[WARPS];
+    Record records[BLOCK_HEADS][BLOCK_ROWS];
+  } crews[CREWS];
   QueryTile q[BLOCK_HEADS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -54,11 +54,11 @@ class Block {
   static __forceinline__ int kv_head(int own_head) { return blockIdx.x * BLOCK_HEADS + own_head; }
 
   __forceinline__ void attend(const Piece& piece) {
-    const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), own_head = warp % BLOCK_HEADS;
-    const int first_tile = piece.first_tile + warp / BLOCK_HEADS;
+    const int crew = __shfl_sync(WHOLE_WARP, threadIdx.x / 32 / BLOCK_HEADS, 0), own_head = place_in_crew();
+    const int first_tile = piece.first_tile + crew;
     const SeenTokens seen = find_seen(window_, piece.length);
-    const TileLoader loader(window_, kv_head(own_head), p_.state);
-    Stage* const ring = shared_.warps[warp].ring;
+    const TileLoader loader(window_, kv_head(0), p_.state);
+    Stage* const ring = shared_.crews[crew].ring;
     const auto find = [&](int tile) { return loader.find(piece.sequence, seen, tile, piece.end_tile); };
     const auto start_load = [&](int stage, int tile, const TileLoader::Place& place) {
       if (tile < piece.end_tile) loader.start_load(ring[stage], place);
@@ -67,25 +67,25 @@ class Block {
 
     TileLoader::Place places[STAGES];
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) places[stage] = find(first_tile + stage * WARPS_A_HEAD);
+    for (int stage = 0; stage < STAGES; ++stage) places[stage] = find(first_tile + stage * CREWS);
     if (piece.first_tile < piece.end_tile) take_new_tokens(piece, seen);
     __syncthreads();
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) start_load(stage, first_tile + stage * WARPS_A_HEAD, places[stage]);
+    for (int stage = 0; stage < STAGES; ++stage) start_load(stage, first_tile + stage * CREWS, places[stage]);
 
     WarpAttention attention(window_, shared_.q[own_head], piece.sequence, piece.length, kv_head(own_head), rows_);
 #pragma unroll 1
-    for (int tile = first_tile, stage = 0; tile < piece.end_tile; tile += WARPS_A_HEAD) {
-      const int later_tile = tile + STAGES * WARPS_A_HEAD;
+    for (int tile = first_tile, stage = 0; tile - crew < piece.end_tile; tile += CREWS) {
+      const int later_tile = tile + STAGES * CREWS;
       const TileLoader::Place later = find(later_tile);
       wait_for_copy_groups<STAGES - 1>();
-      __syncwarp();
-      attention.absorb(ring[stage], window_, p_.scaling, seen, tile);
-      __syncwarp();
+      sync_crew();
+      if (tile < piece.end_tile) attention.absorb(ring[stage], window_, p_.scaling, seen, tile);
+      sync_crew();
       start_load(stage, later_tile, later);
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
-    attention.write(shared_.warps[warp].records, rows_.count);
+    attention.write(shared_.crews[crew].records[own_head], rows_.count);
   }
 
   // Puts the block's queries in shared memory, and appends the new tokens that lie in its piece, to be read back like
@@ -129,8 +129,8 @@ class Block {
 
   __forceinline__ void merge_warps(const Piece& piece) const {
     for_each_quad([&](int own_head, int index, int quad) {
-      const Partial merged = merge_partials<(WARPS_A_HEAD < 8 ? WARPS_A_HEAD : 8)>(WARPS_A_HEAD, [&](int turn) {
-        const Record& record = shared_.warps[turn * BLOCK_HEADS + own_head].records[index];
+      const Partial merged = merge_partials<(CREWS < 8 ? CREWS : 8)>(CREWS, [&](int turn) {
+        const Record& record = shared_.crews[turn].records[own_head][index];
         return Partial{record.context[quad], record.softmax};
       });
       if (piece.count == 1) return write_result(piece.sequence, own_head, index, quad, merged);

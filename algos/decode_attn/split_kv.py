@@ -7,23 +7,24 @@ from ...opr.decode_attn import DecodeAttn, DecodeAttnParam, decode_shape
 from ..common.attention_fields import LARGEST_SOFTCAP, score_constants
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.kv_cache_fields import cache_constants, new_token_fields, window_fields
-from .split_kv_geometry import TILE_TOKENS, choose_geometry, head_bytes, record_bytes
+from .split_kv_geometry import TILE_TOKENS, Geometry, choose_geometry, head_bytes, record_bytes
 
 BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
 
 _MAX_HEAD_SIZE = 256
 _MAX_ROWS = 1 << 16
 _MAX_TILES = 1 << 29
-_MIN_PIECE_TILES = 16
+_MIN_FIXED_TILES = 16
 _MAX_FIXED_PIECES = 32
 
 
-def _most_tiles(window: CacheWindow) -> int:
-    return max(ceil_div(window.cache.capacity, TILE_TOKENS), _MIN_PIECE_TILES)
+def _most_tiles(window: CacheWindow, geometry: Geometry) -> int:
+    return max(ceil_div(window.cache.capacity, TILE_TOKENS), geometry.min_piece_tiles)
 
 
-def _fixed_pieces(window: CacheWindow, config: str) -> int:
-    return min(ceil_div(_most_tiles(window), _MIN_PIECE_TILES), _MAX_FIXED_PIECES) if config == BATCH_INVARIANT else 0
+def _fixed_pieces(window: CacheWindow, geometry: Geometry, config: str) -> int:
+    most = min(ceil_div(_most_tiles(window, geometry), _MIN_FIXED_TILES), _MAX_FIXED_PIECES)
+    return most if config == BATCH_INVARIANT else 0
 
 
 @register_algorithm(DecodeAttn, device="cuda", priority=80)
@@ -44,7 +45,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
         window = decode_shape(args.param, args.layouts)
         if window.queries * window.group_size > _MAX_ROWS:
             return Unavailable(f"q is {args.layouts['q']}; at most {_MAX_ROWS} queries and heads may share a KV head")
-        if window.cache.batch * _most_tiles(window) > _MAX_TILES:
+        if window.cache.batch * _most_tiles(window, choose_geometry(window, args.layouts, args.cuda.gpu)) > _MAX_TILES:
             return Unavailable(f"the batch's sequences could hold over {_MAX_TILES * TILE_TOKENS} tokens together")
         return True
 
@@ -57,8 +58,8 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
     def get_workspace_bundle(self, args: Args[DecodeAttnParam]) -> WorkspaceBundle:
         """A record for each row of each piece; pieces.cuh numbers them."""
         window, gpu = decode_shape(args.param, args.layouts), args.cuda.gpu
-        teams, batch = choose_geometry(window, args.layouts, gpu).teams(window, gpu), window.cache.batch
-        pieces = batch * _fixed_pieces(window, args.config) or batch + teams
+        geometry, batch = choose_geometry(window, args.layouts, gpu), window.cache.batch
+        pieces = batch * _fixed_pieces(window, geometry, args.config) or batch + geometry.teams(window, gpu)
         return WorkspaceBundle(None, [pieces * window.heads * window.queries * record_bytes(window.cache.value_size)])
 
     def prepare(self, args: Args[DecodeAttnParam], config: str) -> Binder:
@@ -76,7 +77,8 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             BLOCK_HEADS=geometry.block_heads,
             BLOCKS_AN_SM=geometry.blocks_an_sm,
             SHARED_BYTES=shared_bytes,
-            MIN_PIECE_TILES=_MIN_PIECE_TILES,
+            MIN_PIECE_TILES=geometry.min_piece_tiles,
+            MIN_FIXED_TILES=_MIN_FIXED_TILES,
             MAX_FIXED_PIECES=_MAX_FIXED_PIECES,
         )
         scale = param.scale_for(window.cache.head_size) * (layouts["k_cache"].dtype.scale or 1.0)
@@ -88,7 +90,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             window=window_fields(window, tensors),
             fresh=new_token_fields(param, tensors),
             scaling={"scale": scale, "softcap": min(param.softcap, LARGEST_SOFTCAP)},
-            division={"teams": teams, "fixed_pieces": _fixed_pieces(window, config)},
+            division={"teams": teams, "fixed_pieces": _fixed_pieces(window, geometry, config)},
             **{name: tensors.get(name) for name in ("sinks", *DecodeAttn.outputs)},
             records=bundle.get(0),
         )

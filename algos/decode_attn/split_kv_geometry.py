@@ -11,10 +11,13 @@ from ...opr.cache_window import CacheWindow
 from ...opr.rules import Layouts
 
 TILE_TOKENS = 16
-_DRAM_ACCESS_BYTES = 64
-# (warps, stages), the most preferred first.
-_RINGS = ((16, 3), (8, 4), (8, 3), (4, 3), (4, 2), (2, 2), (1, 2))
+_LINE_BYTES = 128
+# Shorter runs of a token, read by different blocks at different times, cost DRAM bandwidth.
+_SHORTEST_RUN_BYTES = 256
+# This keeps DRAM busy from one SM. More only delays the first tiles.
+_BYTES_IN_FLIGHT = 96 << 10
 _BUSY_ENOUGH = 0.8
+_MIN_PIECE_HEAD_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,23 @@ class Geometry:
     row_tiles: int
     """Tiles of 8 rows, where a row is one query of one head."""
     block_heads: int
-    """The KV heads that one block reads."""
+    """The KV heads that one block reads, which are adjacent in memory."""
     blocks_an_sm: int = 1
+
+    @property
+    def min_piece_tiles(self) -> int:
+        return max(_MIN_PIECE_HEAD_TILES // self.block_heads, 4)
 
     def shared_bytes(self, layouts: Layouts) -> int:
         q, keys, values = layouts["q"], layouts["k_cache"], layouts["v_cache"]
-        ring, rows = self.stages * (_tile_bytes(keys) + _tile_bytes(values)), 8 * self.row_tiles
-        for_queries = self.block_heads * rows * (q.shape[3] + 8) * q.dtype.itemsize
-        return self.warps * max(ring, rows * record_bytes(values.shape[3])) + round_up(for_queries, 128)
+        ring = self.stages * (self._tile_bytes(keys) + self._tile_bytes(values))
+        rows = self.block_heads * 8 * self.row_tiles
+        for_crews = self.warps // self.block_heads * max(ring, rows * record_bytes(values.shape[3]))
+        return for_crews + round_up(rows * (q.shape[3] + 8) * q.dtype.itemsize, 128)
+
+    def _tile_bytes(self, cache: TensorLayout) -> int:
+        columns = self.block_heads * ceil_div(head_bytes(cache), 16)
+        return TILE_TOKENS * 16 * (columns if columns % 8 == 0 else columns | 1)
 
     def team(self, window: CacheWindow) -> tuple[int, int]:
         """The blocks that cover every row of a token: runs of KV heads by runs of rows."""
@@ -56,9 +68,14 @@ def head_bytes(cache: TensorLayout) -> int:
     return cache.shape[3] * cache.dtype.itemsize
 
 
-def _tile_bytes(cache: TensorLayout) -> int:
-    columns = ceil_div(head_bytes(cache), 16)
-    return TILE_TOKENS * 16 * (columns if columns % 8 == 0 else columns | 1)
+def _heads_read_together(layouts: Layouts) -> int:
+    """The fewest heads that make a long enough run of whole cache lines, or as near to that as the layout allows."""
+    caches = [layouts["k_cache"], layouts["v_cache"]]
+    if any(cache.strides[2] != cache.shape[3] or head_bytes(cache) % 16 for cache in caches):
+        return 1
+    sizes = [head_bytes(cache) for cache in caches]
+    heads = _LINE_BYTES // math.gcd(_LINE_BYTES, *sizes)
+    return math.gcd(heads if heads * min(sizes) >= _SHORTEST_RUN_BYTES else 2 * heads, caches[0].shape[2], 8)
 
 
 def choose_geometry(window: CacheWindow, layouts: Layouts, gpu: Gpu) -> Geometry:
@@ -66,12 +83,13 @@ def choose_geometry(window: CacheWindow, layouts: Layouts, gpu: Gpu) -> Geometry
     registers_a_row_tile = cache.value_size // 4 + cache.head_size // 8 + 12
     options = (1,) if layouts["q"].dtype == float32 else (1, 2, 4)
     row_tiles = max(n for n in options if n == 1 or (4 * n < rows and n * registers_a_row_tile <= 160))
-    # Heads that share a DRAM access are read by one block at one time, or that access would be made twice.
-    common_bytes = math.gcd(_DRAM_ACCESS_BYTES, *(head_bytes(layouts[name]) for name in ("k_cache", "v_cache")))
-    neighbours = math.gcd(_DRAM_ACCESS_BYTES // common_bytes, cache.kv_heads, 4)
-    # 16 warps leave each thread 128 registers.
-    most_warps = 16 if row_tiles * registers_a_row_tile <= 60 else 8
-    geometries = (Geometry(warps, stages, row_tiles, min(neighbours, warps)) for warps, stages in _RINGS)
-    return next(
-        each for each in geometries if each.warps <= most_warps and each.shared_bytes(layouts) <= gpu.shared_bytes
+    tile_bytes = TILE_TOKENS * (head_bytes(layouts["k_cache"]) + head_bytes(layouts["v_cache"]))
+    # Small tiles need more warps to hide their arithmetic, and 16 warps leave each thread 128 registers.
+    most_warps = 16 if tile_bytes < 4096 and row_tiles * registers_a_row_tile <= 60 else 8
+    geometries = (
+        Geometry(warps, stages, row_tiles, min(_heads_read_together(layouts), warps))
+        for warps in (16, 8, 4, 2, 1)
+        for stages in (4, 3, 2)
+        if warps <= most_warps and (stages == 2 or (stages - 1) * warps * tile_bytes < _BYTES_IN_FLIGHT)
     )
+    return next(each for each in geometries if each.shared_bytes(layouts) <= gpu.shared_bytes)

@@ -1,5 +1,6 @@
-// Tiles of 16 cached tokens of one head, which a warp copies to shared memory for itself alone.
-// Constants: KeyElem, ValueElem, HEAD_SIZE, VALUE_SIZE.
+// Tiles of 16 cached tokens in shared memory. A crew of BLOCK_HEADS warps copies a tile of as many adjacent heads, in
+// whole rows, and then each warp reads one head of it.
+// Constants: KeyElem, ValueElem, HEAD_SIZE, VALUE_SIZE, BLOCK_HEADS.
 #pragma once
 #include <oprkit/cache_window.cuh>
 #include <oprkit/mma.cuh>
@@ -8,36 +9,57 @@ namespace ok {
 
 constexpr int TILE_TOKENS = 16;
 
-template <class Element, int SIZE> struct alignas(128) TokenTile {
+// Which of the block's heads this warp computes.
+__forceinline__ int place_in_crew() { return threadIdx.x / 32 % BLOCK_HEADS; }
+
+// A barrier for each crew would do, but compute-sanitizer's racecheck then reports races across __syncthreads.
+__forceinline__ void sync_crew() { BLOCK_HEADS == 1 ? __syncwarp() : __syncthreads(); }
+
+template <class Element, int SIZE> class alignas(128) TokenTile {
+ public:
   using Stored = Element;
-  static constexpr int BYTES = SIZE * sizeof(Stored);
-  static constexpr int COLUMNS = ceil_div(BYTES, 16);
-  // A swizzle, or else an odd pitch, puts the eight rows of a matrix load in different banks.
-  static constexpr bool SWIZZLED = COLUMNS % 8 == 0;
+  static constexpr int HEAD_BYTES = SIZE * sizeof(Stored);
+  static constexpr int HEAD_COLUMNS = ceil_div(HEAD_BYTES, 16);
 
-  uint4 cells[TILE_TOKENS][SWIZZLED ? COLUMNS : COLUMNS | 1];
-
+  // Within this warp's head.
   __forceinline__ void* at(int row, int byte) {
-    const unsigned column = unsigned(byte) / 16;
-    return reinterpret_cast<char*>(&cells[row][SWIZZLED ? column ^ (row & 7) : column]) + (byte & 15);
+    const int head = 16 * HEAD_COLUMNS * place_in_crew();
+    // The swizzle stays within 128 bytes, so whole multiples of that can be added after it.
+    return HEAD_COLUMNS % 8 ? in_row(row, head + byte) : in_row(row, byte) + head;
   }
 
   // Row r comes from the address that lane `first_lane + r` holds. A null one gives zeros: the slot may hold NaN,
   // and 0 * NaN would reach the output.
   __forceinline__ void start_load(unsigned long long address, int first_lane) {
-    constexpr int COPY = BYTES % 16 ? 8 : 16, LANES_A_ROW = 16 * COLUMNS / COPY > 4 ? 8 : 4;
+    constexpr int COPY = HEAD_BYTES % 16 ? 8 : 16, ROWS_A_WARP = TILE_TOKENS / BLOCK_HEADS;
+    constexpr int ROWS_A_COPY = ROWS_A_WARP < 4 ? ROWS_A_WARP : ROWS_A_WARP < 8 || 16 * COLUMNS / COPY > 4 ? 4 : 8;
+    constexpr int LANES_A_ROW = 32 / ROWS_A_COPY;
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int first_row = 0; first_row < TILE_TOKENS; first_row += 32 / LANES_A_ROW) {
-      const int row = first_row + lane / LANES_A_ROW;
+    for (int first_row = 0; first_row < ROWS_A_WARP; first_row += ROWS_A_COPY) {
+      const int row = place_in_crew() * ROWS_A_WARP + first_row + lane / LANES_A_ROW;
       const char* const source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, address, first_lane + row));
 #pragma unroll
       for (int first = 0; first < 16 * COLUMNS; first += LANES_A_ROW * COPY) {
         const int byte = first + lane % LANES_A_ROW * COPY;
-        if (byte < 16 * COLUMNS) copy_async<COPY>(at(row, byte), source + byte, source && byte < BYTES);
+        if (byte >= 16 * COLUMNS) continue;
+        stream_async<COPY>(in_row(row, byte), source + byte, source && byte < BLOCK_HEADS * HEAD_BYTES);
       }
     }
   }
+
+ private:
+  static_assert(BLOCK_HEADS == 1 || HEAD_BYTES % 16 == 0);
+  static constexpr int COLUMNS = BLOCK_HEADS * HEAD_COLUMNS;
+  // A swizzle, or else an odd pitch, puts the eight rows of a matrix load in different banks.
+  static constexpr bool SWIZZLED = COLUMNS % 8 == 0;
+
+  __forceinline__ char* in_row(int row, int byte) {
+    const unsigned column = unsigned(byte) / 16;
+    return reinterpret_cast<char*>(&cells_[row][SWIZZLED ? column ^ (row & 7) : column]) + (byte & 15);
+  }
+
+  uint4 cells_[TILE_TOKENS][SWIZZLED ? COLUMNS : COLUMNS | 1];
 };
 
 using KeyTile = TokenTile<KeyElem, HEAD_SIZE>;
@@ -57,14 +79,15 @@ class TileLoader {
     int row;    // negative past the last token
   };
 
-  __forceinline__ TileLoader(const CacheWindow& window, int kv_head, const StreamState& state)
+  __forceinline__ TileLoader(const CacheWindow& window, int first_kv_head, const StreamState& state)
       : window_(window), state_(state) {
     const KVCache& cache = window.cache;
     const bool is_key = threadIdx.x % 32 < TILE_TOKENS;
     const auto bytes = [&](int axis) {
       return is_key ? cache.k.tokens.stride[axis] * sizeof(KeyElem) : cache.v.tokens.stride[axis] * sizeof(ValueElem);
     };
-    base_ = reinterpret_cast<unsigned long long>(is_key ? cache.k.tokens.data : cache.v.tokens.data) + kv_head * bytes(2);
+    base_ = reinterpret_cast<unsigned long long>(is_key ? cache.k.tokens.data : cache.v.tokens.data);
+    base_ += first_kv_head * bytes(2);
     outer_bytes_ = bytes(0);
     row_bytes_ = bytes(1);
     table_ = &(is_key ? cache.k : cache.v).pages.entries;

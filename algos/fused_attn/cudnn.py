@@ -1,5 +1,6 @@
 from typing import cast
 
+from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
@@ -25,6 +26,7 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
     """cuDNN's graph attention. It ranks below the own kernels because each new shape costs it a second."""
 
     name = "cudnn"
+    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_real_gpu(handle) and check_installation()
@@ -51,6 +53,11 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return Unavailable(f"lse is {args.layouts['lse']}; it must be contiguous and aligned to 16 bytes")
         graph = attention_graph(args)
         return graph if isinstance(graph, Unavailable) else True
+
+    def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
+        # For a single query, the last bits of cuDNN's lse change from run to run.
+        has_one_query = attn_shape(args.param, args.layouts).scores[2] == 1
+        return self.attribute if has_one_query else self.attribute | Attribute.REPRODUCIBLE
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         """cuDNN's own workspace, then a chunk for each vector that cudnn.cuh prepares."""

@@ -6,13 +6,25 @@ namespace ok {
 
 __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Copies 16 or 8 bytes, or writes zeros without reading.
-template <int BYTES = 16> __forceinline__ void copy_async(void* target, const void* source, bool read) {
+// Copies 16 bytes, or writes zeros without reading.
+__forceinline__ void copy_async(void* target, const void* source, bool read) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(16 * read)
+               : "memory");
+}
+
+// The same for 16 or 8 bytes that are read only once, so that they push nothing else out of L2.
+template <int BYTES> __forceinline__ void stream_async(void* target, const void* source, bool read) {
   const unsigned address = shared_address(target), size = read ? BYTES : 0;
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(source), "r"(size),
+                 "l"(policy)
+                 : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(source), "r"(size) : "memory");
+    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 8, %2, %3;" ::"r"(address), "l"(source), "r"(size),
+                 "l"(policy)
+                 : "memory");
   }
 }
 
