@@ -23,6 +23,7 @@ QUESTIONS = [
 ]
 PAGE_TOKENS = 16
 CHUNK_TOKENS = 48
+MAX_TOKENS = 8192
 
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a layer's index, and its q, k and v as [tokens, heads, head_size]."""
@@ -140,6 +141,8 @@ def load(name: str) -> tuple[LlamaForCausalLM, list[list[int]], Callable[[list[i
     )
     if not isinstance(model, LlamaForCausalLM):
         raise ValueError(f"{name} is a {type(model).__name__}; this example needs a LlamaForCausalLM")
+    if (rope := model.model.rotary_emb.rope_type) in ("dynamic", "longrope"):
+        raise ValueError(f"{name} has {rope} RoPE, whose angles change with the length; this example needs fixed ones")
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     encoded = (
         tokenizer.apply_chat_template(chats, add_generation_prompt=True)
@@ -161,16 +164,19 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--tokens", type=int, default=24, help="the most to generate (default: %(default)s)")
     options = parser.parse_args()
-    if options.tokens < 1:
-        parser.error("--tokens must be at least 1")
+    if not 1 <= options.tokens <= MAX_TOKENS:
+        parser.error(f"--tokens must be from 1 to {MAX_TOKENS}")
     try:
         handle = ok.create_handle(options.device)
         reference, prompts, to_text = load(options.model)
     except (OSError, ValueError, ok.OprkitError) as error:
         parser.error(str(error))
+    if handle.device.kind == "cuda":
+        torch.cuda.set_device(str(handle.device))
     model = copy.deepcopy(reference.to(str(handle.device))).to(getattr(torch, options.dtype))
     model.model.rotary_emb = reference.model.rotary_emb  # its frequencies stay in float32
-    stops = torch.tensor(reference.generation_config.eos_token_id or []).flatten().tolist()
+    end_tokens = reference.generation_config.eos_token_id
+    stops = [] if end_tokens is None else torch.tensor(end_tokens).flatten().tolist()
 
     matches = []
     for prompt, logits in zip(prompts, generate(handle, model, prompts, options.tokens, stops), strict=True):
@@ -181,7 +187,8 @@ def main() -> None:
         )
         print(f"{len(prompt):4} tokens in, logits off by {error:.1e}: {to_text(tokens)!r}")
         # In 16 bits, a near tie may fall either way, so the yardstick is Transformers' own error in that dtype.
-        is_greedy = tokens == expected.argmax(1).tolist()
+        ends_in_time = not set(tokens[:-1]) & set(stops) and (len(tokens) == options.tokens or tokens[-1] in stops)
+        is_greedy = ends_in_time and tokens == expected.argmax(1).tolist()
         matches.append(is_greedy and error <= 1e-4 if options.dtype == "float32" else error <= 2 * own_error)
     if not all(matches):
         raise SystemExit("The results do not match Transformers'.")

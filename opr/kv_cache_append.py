@@ -37,7 +37,7 @@ def append_shape(param: KVCacheParam, layouts: Layouts) -> tuple[KVCache, Sequen
 @register_operator
 class KVCacheAppend(Operator[KVCacheParam]):
     """Writes k and v, biased and rotated, into the caches, exactly as DecodeAttn would. `out` is the biased and
-    rotated q, and `seqlens_k` the lengths after the call: both are ready for FusedAttnForward."""
+    rotated q, and `seqlens_k` the lengths after the call, for FusedAttnForward unless the cache is cyclic."""
 
     Param = KVCacheParam
     inputs = (

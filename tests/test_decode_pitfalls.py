@@ -6,7 +6,7 @@ import torch
 from helpers import assert_close, decode_inputs, each_algorithm, each_policy, ints, normal, on, on_gpu, reference
 
 import oprkit as ok
-from oprkit.testing import Checker
+from oprkit.testing import Checker, OfflineHandle
 
 
 def decode(handle, param=None, **arrays):
@@ -108,26 +108,49 @@ def test_a_replayed_graph_follows_the_lengths(cuda_handle, page):
                 assert torch.equal(out, torch.from_dlpack(operator(**on_gpu(changed), lse=None).out)), policy
 
 
-@pytest.mark.parametrize("dtype", [ok.float32, ok.bfloat16], ids=str)
-@pytest.mark.parametrize("place", [0, 17, 40])
-def test_a_request_gives_the_same_bits_alone_and_in_a_batch(handle, dtype, place):
-    lengths = np.random.default_rng(0).integers(-1, 300, 41)
+@pytest.mark.parametrize(
+    ("place", "window", "sizes"),
+    [
+        (0, -1, {"dtype": ok.float32, "kv_heads": 1, "size": 32}),
+        (17, -1, {"dtype": ok.bfloat16, "kv_heads": 4, "size": 16}),
+        (40, 1999, {"kv_heads": 1, "heads": 20, "size": 32}),
+        (29, -1, {"kv_heads": 9, "heads": 9, "size": 8}),
+    ],
+)
+def test_a_request_gives_the_same_bits_alone_and_in_a_batch(handle, place, window, sizes):
+    lengths = np.random.default_rng(0).integers(-1, 600, 41)
     lengths[place] = 3000
-    together = decode_inputs(lengths, page=16, size=32, kv_heads=1, dtype=dtype)
+    together = decode_inputs(lengths, page=16, **sizes)
     alone = {name: array if name.endswith("_cache") else array[place : place + 1] for name, array in together.items()}
+    alone["page_table"] = np.pad(alone["page_table"], [(0, 0), (0, 999)])
     handle.negative_attr = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
-    operator = handle.create_operator("DecodeAttn")
+    operator = handle.create_operator("DecodeAttn", window_left=window)
     assert operator.plan(**on(handle, alone)).algorithm == ("split_kv" if handle.device.kind == "cuda" else "naive")
     for one, many in zip(operator(**on(handle, alone)), operator(**on(handle, together)), strict=True):
         assert one[0].numpy().tobytes() == many[place].numpy().tobytes()
 
 
+def test_the_batch_invariant_workspace_stops_growing_with_the_batch():
+    operator = OfflineHandle().create_operator("DecodeAttn")
+    operator.execution_policy = ok.ExecutionPolicy("split_kv", config="batch-invariant")
+    for batch in (64, 4096):
+        q, cache = (ok.TensorLayout((batch, *shape, 128), ok.bfloat16) for shape in ((1, 64), (8192, 8)))
+        assert operator.get_workspace_in_bytes(q, cache, cache, ok.TensorLayout((batch,), ok.int32)) < 40 << 20
+
+
 def test_seeded_ragged_batches(cuda_handle):
     """The lengths decide where sequences are cut, and which block merges them."""
     rng = np.random.default_rng(0)
-    for batch, longest, kv_heads in [(1, 9000, 1), (5, 3000, 8), (33, 700, 2), (70, 600, 16), (300, 300, 1)]:
+    for batch, longest, kv_heads in [
+        (1, 9000, 1),
+        (5, 3000, 8),
+        (33, 700, 2),
+        (70, 600, 16),
+        (60, 900, 15),
+        (300, 400, 1),
+    ]:
         for lengths in (rng.integers(-1, longest, batch), (longest * rng.random(batch) ** 8).astype(int)):
-            arrays = decode_inputs(lengths, heads=16, kv_heads=kv_heads, size=8)
+            arrays = decode_inputs(lengths, heads=2 * kv_heads, kv_heads=kv_heads, size=8)
             Checker(cuda_handle, "DecodeAttn").check("split_kv", **arrays)
 
 
@@ -158,4 +181,5 @@ def test_a_bad_value_is_reported_and_nothing_strays(handle, fault):
             changed = np.argwhere((pool.numpy() != margined[name]).any((2, 3))).tolist()
             allowed = [[1 + 2, 8], [1 + 38, 12]] if handle.device.kind == "cuda" else []
             assert all(slot in allowed for slot in changed), policy
+            assert not allowed or allowed[fault == "wild length"] in changed, "the good sequence was not appended to"
     decode(handle, **good)

@@ -62,6 +62,21 @@ def test_generation_example_on_a_random_llama(handle, dtype):
     assert "The results match" in run_example("generate.py", handle, "random", "--dtype", dtype)
 
 
+def test_generation_example_stops_at_an_end_token_of_zero(cpu_handle, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
+    transformers.set_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=6, eos_token_id=0))
+    # Token 0 always wins.
+    model.model.embed_tokens.weight.data[:] = 1
+    model.lm_head.weight.data[0] = 1
+    model.save_pretrained(tmp_path)
+    words = ["end", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[PAD]"]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    assert run_example("generate.py", cpu_handle, tmp_path).count(": 'end'\n") == 3
+
+
 @pytest.mark.download
 def test_generation_example_on_smollm(handle):
     assert "Paris" in run_example("generate.py", handle)

@@ -10,7 +10,8 @@ namespace ok {
 
 struct Division {
   int teams;
-  int fixed_pieces;  // if not 0, a sequence's own length decides its pieces, and this many records are kept for it
+  int fixed_pieces;  // if not 0, a sequence's own length decides its pieces, of which it has at most this many
+  bool records_by_team;  // with fixed pieces: each team has two runs of records, instead of each sequence one
 };
 
 struct Piece {
@@ -63,8 +64,10 @@ __forceinline__ void cut_sequence(const Division& division, int team, int share,
   }
   const int count = ceil_div(extent - origin, size), ahead = team * share - start - origin;
   const bool is_shared = start + origin + (count - 1) * size >= (first_team + 1) * share;
+  // A team finishes its own sequences one at a time, and starts at most one that it shares.
+  const int run = division.records_by_team ? 2 * first_team + is_shared : sequence;
   // Teams and sequences both only advance along the line, so their sum is different for each piece.
-  const int first_record = division.fixed_pieces ? sequence * division.fixed_pieces : sequence + first_team;
+  const int first_record = division.fixed_pieces ? run * division.fixed_pieces : sequence + first_team;
 #pragma unroll 1
   for (int index = ceil_div(max(ahead, 0), size); index < count && index * size < ahead + share; ++index) {
     const int first_tile = origin + index * size;

@@ -59,7 +59,8 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
         """A record for each row of each piece; pieces.cuh numbers them."""
         window, gpu = decode_shape(args.param, args.layouts), args.cuda.gpu
         geometry, batch = choose_geometry(window, args.layouts, gpu), window.cache.batch
-        pieces = batch * _fixed_pieces(window, geometry, args.config) or batch + geometry.teams(window, gpu)
+        teams = geometry.teams(window, gpu)
+        pieces = min(batch, 2 * teams) * _fixed_pieces(window, geometry, args.config) or batch + teams
         return WorkspaceBundle(None, [pieces * window.heads * window.queries * record_bytes(window.cache.value_size)])
 
     def prepare(self, args: Args[DecodeAttnParam], config: str) -> Binder:
@@ -90,7 +91,11 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             window=window_fields(window, tensors),
             fresh=new_token_fields(param, tensors),
             scaling={"scale": scale, "softcap": min(param.softcap, LARGEST_SOFTCAP)},
-            division={"teams": teams, "fixed_pieces": _fixed_pieces(window, geometry, config)},
+            division={
+                "teams": teams,
+                "fixed_pieces": _fixed_pieces(window, geometry, config),
+                "records_by_team": window.cache.batch > 2 * teams,
+            },
             **{name: tensors.get(name) for name in ("sinks", *DecodeAttn.outputs)},
             records=bundle.get(0),
         )
