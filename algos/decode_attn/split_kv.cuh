@@ -3,7 +3,7 @@
 // A team of blocks takes a share of the batch's tokens (pieces.cuh), and each of its blocks BLOCK_HEADS of the KV heads
 // and up to BLOCK_ROWS rows of each. Within a block, crews of one warp a head take the tiles in turn, each through its
 // own ring of STAGES buffers.
-// Constants: WARPS, STAGES, BLOCK_HEADS, BLOCKS_AN_SM, SHARED_BYTES.
+// Constants: WARPS, STAGES, BLOCK_HEADS, SHARED_BYTES.
 #include <oprkit/new_tokens.cuh>
 #include "pieces.cuh"
 #include "warp_attention.cuh"
@@ -178,7 +178,7 @@ class Block {
 };
 
 // The grid is [runs of KV heads, runs of rows, teams].
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM) decode_split_kv(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_split_kv(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Block block(shared_memory[0], p);
   for_each_piece(p.window, p.division, blockIdx.z, p.state, [&](const Piece& piece) { block.compute(piece); });

@@ -76,7 +76,6 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             STAGES=geometry.stages,
             ROW_TILES=geometry.row_tiles,
             BLOCK_HEADS=geometry.block_heads,
-            BLOCKS_AN_SM=geometry.blocks_an_sm,
             SHARED_BYTES=shared_bytes,
             MIN_PIECE_TILES=geometry.min_piece_tiles,
             MIN_FIXED_TILES=_MIN_FIXED_TILES,

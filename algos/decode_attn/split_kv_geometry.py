@@ -28,7 +28,6 @@ class Geometry:
     """Tiles of 8 rows, where a row is one query of one head."""
     block_heads: int
     """The KV heads that one block reads, which are adjacent in memory."""
-    blocks_an_sm: int = 1
 
     @property
     def min_piece_tiles(self) -> int:
@@ -51,8 +50,8 @@ class Geometry:
         return window.cache.kv_heads // self.block_heads, ceil_div(rows, 8 * self.row_tiles)
 
     def teams(self, window: CacheWindow, gpu: Gpu) -> int:
-        """As many as are resident at once; more, in several waves, if those would leave much of the GPU idle."""
-        size, resident = math.prod(self.team(window)), self.blocks_an_sm * gpu.sm_count
+        """As many as give each SM one block; more, in several waves, if those would leave much of the GPU idle."""
+        size, resident = math.prod(self.team(window)), gpu.sm_count
         for waves in range(1, COUNTERS // resident + 1):
             teams = waves * resident // size
             if teams * size >= _BUSY_ENOUGH * waves * resident:
