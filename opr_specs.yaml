@@ -302,3 +302,22 @@ SequenceScatter:
   cases:
     packed: {src: "bfloat16[3,8,2,40] order(0,2,1,3)", cu_seqlens: "int32[4] lengths(5,8,0)", dst: "bfloat16[13,2,40]", available: [rows]}
     no-layout: {src: "float32[1,2,1,1]", cu_seqlens: "int32[2] lengths(2)", refused: dst is missing}
+
+RelayoutFormat:
+  cases:
+    nchw-nchw4: {sweep: {T: [qint8(0.5), qint32(0.5), float16], C G B: [[7, 1, 2], [6, 2, 2], [15, 3, 6], [8, 1, 2]]}, param: {mode: NCHW_NCHW4, group: G}, src: "T[2,C,5,8]", dst: "T[2,B,5,8,4]", available: [tiled]}
+    nchw4-nchw: {sweep: {T: [qint8(0.5), float32], O G C: [[0, 1, 24], [15, 3, 15], [21, 1, 21], [2, 2, 2]]}, param: {mode: NCHW4_NCHW, oc: O, group: G}, src: "T[2,6,3,7,4]", dst: "T[2,C,3,7]", available: [tiled]}
+    weight: {param: {mode: NCHW_NCHW4_WEIGHT, group: 7, oc: 9}, src: "qint8(1)[5,3,3,2]", dst: "qint8(1)[8,1,3,2,4]", available: [tiled]}
+    weight-groups: {param: {mode: NCHW_NCHW4_WEIGHT}, src: "qint8(1)[3,2,5,1,3]", dst: "qint8(1)[3,4,2,1,3,4]", available: [tiled]}
+    chwn4: {sweep: {M: [NCHW4_CHWN4, CHWN4_NCHW4], T: [qint8(1), float32]}, param: {mode: M}, src: "T[35,3,4,37,4]", available: [tiled]}
+    nhwc: {sweep: {M: [NCHW_NHWC, NHWC_NCHW], T: [qint8(1), bfloat16, float32, int64], S: ["2,3,9,7", "2,80,12,16"]}, param: {mode: M}, src: "T[S]", available: [tiled]}
+    any-strides: {sweep: {M: [NCHW_NCHW4, NCHW_NHWC]}, param: {mode: M}, src: "qint8(1)[2,6,4,8] strides(0,-70,17,2) alignment(1)"}
+    strided-dst: {param: {mode: NCHW_NCHW4}, src: "qint8(1)[2,6,4,8]", dst: "qint8(1)[2,2,4,8,4] order(4,3,2,1,0) alignment(1)"}
+    rescaled: {sweep: {X: [0.25, 1, 0.3]}, param: {mode: NCHW_NCHW4}, src: "qint8(0.5)[2,6,8,8]", dst: "qint8(X)"}
+    large-int32: {sweep: {X: [1, 3, 0.5]}, param: {mode: NCHW_NCHW4, group: 2}, src: "qint32(1)[1,6,4,4] integers(-2147483648,2147483647)", dst: "qint32(X)"}
+    empty: {param: {mode: NCHW_NCHW4}, src: "qint8(1)[0,6,4,4]"}
+    no-mode: {src: "float32[1,1,1,1]", refused: mode}
+    rank: {param: {mode: NCHW4_NCHW}, src: "qint8(1)[2,6,4,3,2]", refused: "[N, C, H, W, 4]"}
+    groups: {param: {mode: NCHW_NCHW4, group: 4}, src: "qint8(1)[2,6,4,4]", refused: "multiple of group, 4"}
+    too-many-channels: {param: {mode: NCHW4_NCHW, oc: 9}, src: "qint8(1)[2,2,4,4,4]", refused: oc is 9}
+    other-dtype: {param: {mode: NCHW_NHWC}, src: "qint8(1)[2,2,4,4]", dst: float32, refused: dtype must be qint8}

@@ -6,6 +6,7 @@ from ..handle.cuda.nvrtc import add_include_folder
 from . import (
     add,
     attn_softmax,
+    conv_bias,
     decode_attn,
     fill,
     fused_attn,
@@ -14,6 +15,7 @@ from . import (
     matrix_mul,
     multi_head_attn,
     relayout,
+    relayout_format,
     sequence_gather,
     sequence_scatter,
     softmax,

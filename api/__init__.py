@@ -41,6 +41,8 @@ from .handle.workspace import WorkspaceBundle
 from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
 from .opr.attn_softmax import AttnSoftmax
 from .opr.composed import ComposedAlgorithm, Recipe
+from .opr.conv_bias import ConvBiasForward
+from .opr.conv_bias_param import ComputeMode, ConvMode, Format, NonlineMode, Sparse
 from .opr.decode_attn import DecodeAttn
 from .opr.elementwise import Add, Fill, Relayout
 from .opr.explain import AlgorithmInfo, Explanation, Finding
@@ -54,7 +56,9 @@ from .opr.operator import Operator, register_operator
 from .opr.param import Param
 from .opr.plan import Plan, Step
 from .opr.policy import ExecutionPolicy
+from .opr.preprocess import PreprocessedFilter
 from .opr.qkv_layout import MHALayout, split_qkv
+from .opr.relayout_format import RelayoutFormat, RelayoutMode
 from .opr.scores import Alignment, BiasType
 from .opr.sequence_copy import SequenceGather, SequenceScatter
 from .opr.softmax import SoftmaxForward
@@ -77,6 +81,9 @@ __all__ = [
     "Binder",
     "CompileError",
     "ComposedAlgorithm",
+    "ComputeMode",
+    "ConvBiasForward",
+    "ConvMode",
     "CudaHandle",
     "DType",
     "DecodeAttn",
@@ -87,6 +94,7 @@ __all__ = [
     "Explanation",
     "Fill",
     "Finding",
+    "Format",
     "FusedAttnForward",
     "Gpu",
     "Handle",
@@ -98,19 +106,24 @@ __all__ = [
     "MatrixMul",
     "MultiHeadAttnForward",
     "NoAlgorithmError",
+    "NonlineMode",
     "Operator",
     "OprkitError",
     "OutOfRangeError",
     "Param",
     "Plan",
+    "PreprocessedFilter",
     "QuantizedF8",
     "QuantizedS8",
     "QuantizedS32",
     "Recipe",
     "Relayout",
+    "RelayoutFormat",
+    "RelayoutMode",
     "SequenceGather",
     "SequenceScatter",
     "SoftmaxForward",
+    "Sparse",
     "Step",
     "SubOperator",
     "Tensor",

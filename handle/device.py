@@ -40,6 +40,8 @@ DEFAULT_STREAM = Stream(0)
 
 def as_stream(stream: Any) -> Stream:
     """Read an address, a torch stream, or any object with CUDA's stream protocol, such as CuPy's."""
+    if isinstance(stream, Stream):
+        return stream
     if isinstance(stream, int) and stream >= 0:
         return Stream(stream)
     if hasattr(stream, "cuda_stream"):

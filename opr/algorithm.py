@@ -13,6 +13,8 @@ from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
 from .param import Param
+from .policy import ExecutionPolicy
+from .preprocess import store_together
 from .rules import Layouts
 
 if TYPE_CHECKING:
@@ -51,6 +53,8 @@ class Args(Generic[P]):
     config: Any = None
     parts: "tuple[Choice, ...]" = ()
     """What was chosen for each entry of `get_subopr_list`."""
+    pinned: ExecutionPolicy | None = None
+    """What the preprocessed filter was made for, if there is one."""
 
     @property
     def cuda(self) -> CudaHandle:
@@ -59,7 +63,12 @@ class Args(Generic[P]):
 
     @property
     def key(self) -> Hashable:
-        return self.operator, self.param, tuple(self.layouts.items())
+        return self.operator, self.param, tuple(self.layouts.items()), self.pinned
+
+    @property
+    def constants(self) -> Layouts:
+        """The inputs that a preprocessed filter stands for."""
+        return {name: self.layouts[name] for name in self.operator.constant_inputs(self.param, self.layouts)}
 
     @property
     def written(self) -> tuple[str, ...]:
@@ -75,9 +84,10 @@ class Args(Generic[P]):
 
 @dataclass(frozen=True)
 class SubOperator:
-    """One call of another operator. Calls that share a `role` share one entry of `sub_policy`."""
+    """One call of another operator. Calls that share a `role` share one entry of `sub_policy`; without a role, the
+    heuristic always chooses."""
 
-    role: str
+    role: str | None
     args: Args[Any]
     algorithm: str | None = None
     """Set when only this algorithm of the sub-operator will do."""
@@ -88,6 +98,9 @@ class Algorithm(ABC, Generic[P]):
 
     name: ClassVar[str]
     attribute: ClassVar[Attribute] = Attribute.DEFAULT
+    repacks: ClassVar[bool] = False
+    """Whether it has its own `preprocess`. Its binder then reads the tensor "preprocessed_filter", if that is present,
+    in place of `args.constants`."""
 
     def is_supported(self, handle: Handle) -> Availability:
         """Whether the device and the installed libraries can run it at all."""
@@ -112,6 +125,10 @@ class Algorithm(ABC, Generic[P]):
     def get_workspace_bundle(self, args: Args[P]) -> WorkspaceBundle:
         """Its chunks of workspace, without a buffer. The same bundle, carved, goes to the binder."""
         return WorkspaceBundle(None, ())
+
+    def preprocess(self, args: Args[P], constants: Tensors, stream: object) -> Tensor:
+        """The constant inputs as new bytes. Their form may depend only on the Param and their own shapes and dtypes."""
+        return store_together(args.handle, constants, stream)
 
     @abstractmethod
     def prepare(self, args: Args[P], config: Any) -> Binder:

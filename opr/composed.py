@@ -28,18 +28,18 @@ class Recipe:
     def __init__(self, args: Args[Any]) -> None:
         self._handle = args.handle
         self.arguments = {name: Tensor(0, layout, args.handle.device, name) for name, layout in args.layouts.items()}
-        self.chunk_sizes: list[int] = []
+        self.chunks: list[TensorLayout] = []
         self.calls: list[_Call] = []
 
     def scratch(self, shape: Shape, dtype: DType) -> Tensor:
         """A new, uninitialised chunk of the workspace."""
         layout = TensorLayout(shape, dtype)
-        self.chunk_sizes.append(layout.nbytes)
-        return Tensor(0, layout, self._handle.device, len(self.chunk_sizes) - 1)
+        self.chunks.append(layout)
+        return Tensor(0, layout, self._handle.device, len(self.chunks) - 1)
 
     def call(
         self,
-        role: str,
+        role: str | None,
         operator: type[Operator[Any]],
         param: Param | None = None,
         algorithm: str | None = None,
@@ -51,6 +51,21 @@ class Recipe:
         layouts = dict.fromkeys(operator.outputs) | {name: tensor.layout for name, tensor in views.items()}
         args = operator.make_args(self._handle, param or operator.Param(), layouts)
         self.calls.append(_Call(SubOperator(role, args, algorithm), views))
+
+    def run_now(self, tensors: Tensors, stream: object) -> list[Tensor]:
+        """Run the calls on `tensors`, with memory of their own for the chunks, which are returned."""
+        chunks = [self._handle.allocate(layout, stream, ()) for layout in self.chunks]
+        for call in self.calls:
+            views = {name: _place(view, tensors, [chunk.ptr for chunk in chunks]) for name, view in call.views.items()}
+            operator = self._handle.create_operator(call.sub.args.operator, call.sub.args.param)
+            operator.execution_policy = call.sub.algorithm
+            operator(**views, stream=stream)
+        return chunks
+
+
+def _place(view: Tensor, tensors: Tensors, chunks: list[int]) -> Tensor:
+    base = chunks[view.owner] if isinstance(view.owner, int) else tensors[str(view.owner)].ptr
+    return Tensor(base + view.ptr, view.layout, view.device)
 
 
 class ComposedAlgorithm(Algorithm[P]):
@@ -66,18 +81,17 @@ class ComposedAlgorithm(Algorithm[P]):
 
     def get_workspace_bundle(self, args: Args[P]) -> WorkspaceBundle:
         for_parts = max((part.workspace_in_bytes for part in args.parts), default=0)
-        return WorkspaceBundle(None, [*self._recipe(args).chunk_sizes, for_parts])
+        return WorkspaceBundle(None, [*(chunk.nbytes for chunk in self._recipe(args).chunks), for_parts])
 
     def prepare(self, args: Args[P], config: Any) -> Binder:
         steps = [(part.bind, call.views) for part, call in zip(args.parts, self._recipe(args).calls, strict=True)]
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            def place(view: Tensor) -> Tensor:
-                base = bundle.get(view.owner) if isinstance(view.owner, int) else tensors[str(view.owner)].ptr
-                return Tensor(base + view.ptr, view.layout, view.device)
-
+            chunks = [bundle.get(index) for index in range(bundle.nr_workspace())]
             for_parts = bundle.get_workspace(-1) if bundle.get_size(-1) else None
-            return in_sequence(*(part({n: place(v) for n, v in views.items()}, for_parts) for part, views in steps))
+            return in_sequence(
+                *(part({n: _place(v, tensors, chunks) for n, v in views.items()}, for_parts) for part, views in steps)
+            )
 
         return bind
 

@@ -19,6 +19,7 @@ from .algorithm import Args, P, Tensors
 from .explain import AlgorithmInfo, Explanation, describe, explain
 from .plan import Plan, bind_step, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
+from .preprocess import PREPROCESSED, Pin, PreprocessedFilter, unfold_preprocessed
 from .rules import Layouts, require
 from .selection import UNPINNED, Choice, choose
 
@@ -44,6 +45,10 @@ class Operator(ABC, Generic[P]):
     """The inputs that may be absent and the outputs that may be unwanted."""
     reserves: ClassVar[tuple[str, ...]] = ()
     """The outputs that are reserve spaces."""
+    in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Pairs of an output and an input that may be the very same view."""
+    preprocesses: ClassVar[bool] = False
+    """Whether calls take `preprocessed_filter`, after the outputs, in place of the `constant_inputs`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -79,6 +84,11 @@ class Operator(ABC, Generic[P]):
         return ()
 
     @classmethod
+    def constant_inputs(cls, param: P, layouts: Layouts) -> tuple[str, ...]:
+        """The inputs that `plan.preprocess` takes."""
+        return ()
+
+    @classmethod
     def check_values(cls, param: P, tensors: Tensors) -> None:
         """On the CPU, raise for bad values, such as lengths, before anything is written."""
 
@@ -105,8 +115,15 @@ class Operator(ABC, Generic[P]):
         self._policy = policy
 
     def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
-        """The layouts of the inputs given and of every output."""
-        return self._complete(self.param, self._layouts(self.name_arguments(positional, keywords)))
+        """The layouts of the inputs given and of every output. A preprocessed filter is handed back as it is."""
+        given = self.name_arguments(positional, keywords)
+        ready = given.get(PREPROCESSED)
+        unfold_preprocessed(self.param, given)
+        layouts = self._complete(self.param, self._layouts(given))
+        if isinstance(ready, PreprocessedFilter):
+            kept = {name: layout for name, layout in layouts.items() if name not in ready.layouts}
+            return cast(Deduced, kept | {PREPROCESSED: ready})
+        return layouts
 
     def get_workspace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
         return self._choose(self._query(positional, keywords)).workspace_in_bytes
@@ -146,18 +163,18 @@ class Operator(ABC, Generic[P]):
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device."""
         given = self.name_arguments(positional, keywords, with_workspace=True)
-        workspace = given.pop("workspace", None)
+        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         tensors = self.view_arguments(self.handle, given, stream)
         layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
-        bind_step(self._choose(self.make_args(self.handle, self.param, layouts)), tensors, workspace, stream)()
+        bind_step(self._choose(self.make_args(self.handle, self.param, layouts, pinned)), tensors, workspace, stream)()
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
         """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""
         given = self.name_arguments(positional, keywords, with_workspace=True)
-        workspace = given.pop("workspace", None)
+        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         described = {name: given.pop(name) for name in self.outputs if _is_description(given.get(name, ...))}
         tensors = self.view_arguments(self.handle, given, stream)
-        choice = self._choose(self.make_args(self.handle, self.param, self._layouts(described | tensors)))
+        choice = self._choose(self.make_args(self.handle, self.param, self._layouts(described | tensors), pinned))
         arrays = list(tensors.values())
         for name, layout in choice.args.layouts.items():
             if name not in tensors:
@@ -172,7 +189,7 @@ class Operator(ABC, Generic[P]):
         cls, positional: tuple[object, ...], keywords: Mapping[str, object], with_workspace: bool = False
     ) -> dict[str, object]:
         """Give the positional arguments of a call their names."""
-        order = (*cls.inputs, *cls.outputs, *(["workspace"] if with_workspace else []))
+        order = (*cls.inputs, *cls.outputs, *[PREPROCESSED] * cls.preprocesses, *["workspace"] * with_workspace)
         if len(positional) > len(order):
             raise ArgumentTypeError(
                 f"{cls.name} takes {len(order)} arguments ({', '.join(order)}), not {len(positional)}"
@@ -193,15 +210,19 @@ class Operator(ABC, Generic[P]):
         return {name: tensor for name, tensor in tensors.items() if tensor.layout.size or name not in cls.reserves}
 
     @classmethod
-    def make_args(cls, handle: Handle, param: P, given: Mapping[str, TensorLayout | DType | None]) -> Args[P]:
+    def make_args(
+        cls, handle: Handle, param: P, given: Mapping[str, TensorLayout | DType | None], pinned: Pin | None = None
+    ) -> Args[P]:
         """Check a problem and deduce its outputs, as for a query. Composed algorithms describe their parts with it."""
 
         def check() -> Args[P]:
             layouts = cls._complete(param, given).items()
             present = {name: layout for name, layout in layouts if layout and (layout.size or name not in cls.reserves)}
-            return Args(handle, cls, param, present)
+            for name in set(cls.constant_inputs(param, present)) - pinned.constants if pinned else ():
+                raise ArgumentTypeError(f"{name} is given, and {PREPROCESSED} was made without it; preprocess it too")
+            return Args(handle, cls, param, present, pinned=pinned.policy if pinned else None)
 
-        return handle._memos.problems.get((cls, param, tuple(given.items())), check)
+        return handle._memos.problems.get((cls, param, tuple(given.items()), pinned), check)
 
     @classmethod
     def _complete(cls, param: P, given: Mapping[str, TensorLayout | DType | None]) -> Deduced:
@@ -215,7 +236,9 @@ class Operator(ABC, Generic[P]):
             require(
                 not layouts[name].may_overlap_itself(), layouts, name, "it is written, so it must not overlap itself"
             )
-        complete: Deduced = {name: layouts[name] for name in (*cls.inputs, *cls.keyword_inputs) if name in layouts}
+        complete: Deduced = {
+            name: layouts[name] for name in (*cls.inputs, *cls.keyword_inputs, PREPROCESSED) if name in layouts
+        }
         for name in cls.outputs:
             complete[name] = cls._settle_output(name, given[name], deduced[name]) if name in given else deduced[name]
         return complete
@@ -252,7 +275,9 @@ class Operator(ABC, Generic[P]):
         return layouts
 
     def _query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Args[P]:
-        return self.make_args(self.handle, self.param, self._layouts(self.name_arguments(positional, keywords)))
+        given = self.name_arguments(positional, keywords)
+        pinned = unfold_preprocessed(self.param, given)
+        return self.make_args(self.handle, self.param, self._layouts(given), pinned)
 
     def _choose(self, args: Args[P]) -> Choice:
         return choose(args, self._policy, constraints_for(self.handle))

@@ -13,8 +13,10 @@ from ..handle.tensor import Tensor
 from ..handle.workspace import as_workspace
 from .algorithm import Args, Tensors
 from .explain import describe
-from .policy import ExecutionPolicy
-from .selection import Choice
+from .policy import Constraints, ExecutionPolicy
+from .preprocess import PREPROCESSED, PreprocessedFilter, dense, unfold_preprocessed, without_configs
+from .rules import Layouts
+from .selection import Choice, choose
 
 
 class Step:
@@ -59,19 +61,47 @@ class Plan:
 
     def bind(self, /, *positional: object, stream: object = None, **keywords: object) -> Step:
         """Take the arguments of `exec`. Their layouts must be the plan's, with at least its alignment."""
-        args = self._choice.args
+        choice, args = self._choice, self._choice.args
         given = args.operator.name_arguments(positional, keywords, with_workspace=True)
-        workspace = given.pop("workspace", None)
+        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(args.param, given)
         tensors = args.operator.view_arguments(args.handle, given, stream)
-        for name in tensors.keys() ^ args.layouts.keys():
-            state = "absent from the plan" if name in tensors else f"missing; the plan has {args.layouts[name]}"
-            raise ArgumentTypeError(f"{name} is {state}")
-        for name, planned in args.layouts.items():
-            have = tensors[name].layout
-            same_view = (have.shape, have.dtype, have.strides) == (planned.shape, planned.dtype, planned.strides)
-            if not same_view or have.alignment < planned.alignment:
-                raise ArgumentError(f"{name} is {have}; the plan was made for {planned}")
-        return bind_step(self._choice, tensors, workspace, stream)
+        if pinned is None:
+            _check_layouts(tensors, args.layouts)
+            return bind_step(choice, tensors, workspace, stream)
+        held = {name: dense(layout) for name, layout in args.constants.items()}
+        layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
+        _check_layouts(tensors, layouts)
+        choice = choose(args.operator.make_args(args.handle, args.param, layouts, pinned), self.policy, Constraints())
+        return bind_step(choice, tensors, workspace, stream)
+
+    def preprocess(self, *, stream: object = None, **constants: object) -> PreprocessedFilter:
+        """Copy the constant inputs into the form that the algorithm reads. It waits for the device."""
+        args, handle, operator = self._choice.args, self._choice.args.handle, self._choice.args.operator
+        if not operator.preprocesses or PREPROCESSED in args.layouts:
+            raise ArgumentError(f"this plan of {operator.name} has nothing to preprocess")
+        tensors = operator.view_arguments(handle, constants, stream)
+        for name in tensors.keys() - args.constants.keys():
+            raise ArgumentTypeError(f"{name} is not a constant of this plan; those are {', '.join(args.constants)}")
+        _check_layouts(tensors, args.constants)
+        operator.check_values(args.param, tensors)
+        if not any(args.layouts[name].size for name in args.written):
+            raise ArgumentError("this plan has no output elements; preprocess with one that has")
+        with handle.activate():
+            data = self._choice.algorithm.preprocess(args, tensors, handle.launch_stream(stream, tensors.values()))
+        handle.synchronize()
+        held = {name: dense(layout) for name, layout in args.constants.items()}
+        return PreprocessedFilter(without_configs(self.policy), args.param, held, data)
+
+
+def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:
+    for name in tensors.keys() ^ layouts.keys():
+        state = "absent from the plan" if name in tensors else f"missing; the plan has {layouts[name]}"
+        raise ArgumentTypeError(f"{name} is {state}")
+    for name, planned in layouts.items():
+        have = tensors[name].layout
+        same_view = (have.shape, have.dtype, have.strides) == (planned.shape, planned.dtype, planned.strides)
+        if not same_view or have.alignment < planned.alignment:
+            raise ArgumentError(f"{name} is {have}; the plan was made for {planned}")
 
 
 def make_plan(choice: Choice) -> Plan:
@@ -89,10 +119,16 @@ def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: objec
     elif needed:
         raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
     everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
-    _check_written(everything, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
+    same = [other for name, other in args.operator.in_place if _is_same_view(tensors.get(name), tensors.get(other))]
+    apart = {name: tensor for name, tensor in everything.items() if name not in same}
+    _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
     bind = choice.bind
     with args.handle.activate():
         return Step(args, everything, bind(tensors, scratch), stream)
+
+
+def _is_same_view(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and (a.ptr, a.shape, a.strides) == (b.ptr, b.shape, b.strides)
 
 
 def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...], sharing: tuple[str, ...]) -> None:

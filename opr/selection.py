@@ -15,6 +15,7 @@ from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
 from .algorithm import Algorithm, Args, SubOperator, Tensors, Unavailable, in_sequence
 from .policy import Constraints, ExecutionPolicy
+from .preprocess import PREPROCESSED, narrow, view_stored
 
 logger = logging.getLogger("oprkit.selection")
 
@@ -31,7 +32,7 @@ class Choice:
     args: Args[Any]
     attribute: Attribute
     bundle: WorkspaceBundle
-    roles: tuple[str, ...] = ()
+    roles: tuple[str | None, ...] = ()
     """The role of each of `args.parts`."""
 
     @property
@@ -42,7 +43,8 @@ class Choice:
     def parts_by_role(self) -> dict[str, "Choice"]:
         first: dict[str, Choice] = {}
         for role, part in zip(self.roles, self.args.parts, strict=True):
-            first.setdefault(role, part)
+            if role is not None:
+                first.setdefault(role, part)
         return first
 
     @cached_property
@@ -52,7 +54,12 @@ class Choice:
             return lambda tensors, workspace: in_sequence()
         with self.args.handle.activate():
             binder = self.algorithm.prepare(self.args, self.args.config)
-        return lambda tensors, workspace: binder(tensors, self.bundle.carve(workspace))
+        return lambda tensors, workspace: binder(self._with_constants(tensors), self.bundle.carve(workspace))
+
+    def _with_constants(self, tensors: Tensors) -> Tensors:
+        if PREPROCESSED not in tensors or self.algorithm.repacks:
+            return tensors
+        return {**tensors, **view_stored(tensors[PREPROCESSED], self.args.constants)}
 
     def complaint(self, constraints: Constraints) -> str | None:
         return constraints.complaint(self.attribute, self.workspace_in_bytes)
@@ -67,6 +74,7 @@ def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
 
 def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:
     """The pinned algorithm, else the most preferred one within the constraints."""
+    policy = policy if policy.algo else args.pinned or policy
     verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
     if isinstance(verdict, Choice) and (policy.algo or not verdict.complaint(constraints)):
         logger.debug("chose %s for %s", verdict.algorithm.name, args)
@@ -90,6 +98,12 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
 
 def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:
     """The algorithm in its first configuration within the constraints, else in the one that comes nearest."""
+    if args.pinned:
+        narrowed = narrow(args.pinned, policy)
+        if narrowed is None or algorithm.name != args.pinned.algo:
+            parts = "".join(f" over {part.algo}" for part in args.pinned.sub_policy)
+            return Unavailable(f"the filter was preprocessed for {args.pinned.algo}{parts}")
+        policy = narrowed
     available = algorithm.is_supported(args.handle)
     if available and _writes_nothing(args):
         return Choice(algorithm, args, algorithm.attribute | _NEEDS_ALL_PARTS, WorkspaceBundle(None, ()))
@@ -150,9 +164,9 @@ def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPoli
         for_parts = Constraints(limit, limits.positive & _NEEDS_ALL_PARTS, limits.negative & ~_NEEDS_ALL_PARTS)
         attribute, parts = algorithm.get_attribute(args), []
         for sub in subs:
-            part = _nearest(sub.args, policies[sub.role], for_parts, args.handle._memos.part_choices)
+            part = _nearest(sub.args, policies.get(sub.role, UNPINNED), for_parts, args.handle._memos.part_choices)
             if isinstance(part, Unavailable):
-                return Unavailable(f"its {sub.role} ({sub.args.operator.name}) cannot run: {part.reason}")
+                return Unavailable(f"its {sub.role or 'part'} ({sub.args.operator.name}) cannot run: {part.reason}")
             shared = attribute & part.attribute & _NEEDS_ALL_PARTS
             attribute = shared | ((attribute | part.attribute) & ~_NEEDS_ALL_PARTS)
             parts.append(part)
@@ -170,13 +184,14 @@ def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPoli
 
 def _sub_policies(
     algorithm: Algorithm[Any], subs: Sequence[SubOperator], policy: ExecutionPolicy
-) -> dict[str, ExecutionPolicy]:
-    required = {sub.role: sub.algorithm for sub in subs}
+) -> dict[str | None, ExecutionPolicy]:
+    required = {sub.role: sub.algorithm for sub in subs if sub.role is not None}
     if policy.sub_policy and len(policy.sub_policy) != len(required):
         raise ArgumentError(
             f"sub_policy has {len(policy.sub_policy)} entries; {algorithm.name} has {len(required)} sub-operators "
             f"here: {', '.join(required) or 'none'}"
         )
+    policies: dict[str | None, ExecutionPolicy]
     policies = dict(zip(required, policy.sub_policy or [UNPINNED] * len(required), strict=True))
     for role, name in required.items():
         if name and policies[role].algo is None:

@@ -1,19 +1,21 @@
-"""The layer against results from MegEngine and PyTorch."""
+"""Operators against results from MegEngine and PyTorch."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import each_algorithm, on
+from helpers import each_algorithm, each_policy, on
 
 import oprkit as ok
 
-FILES = sorted((Path(__file__).parent / "vectors" / "multi_head_attn").glob("*.npz"))
+VECTORS = Path(__file__).parent / "vectors"
+FILES = sorted(VECTORS.glob("multi_head_attn/*.npz"))
+CONV_FILES = sorted([*VECTORS.glob("conv_bias/*.npz"), *VECTORS.glob("relayout_format/*.npz")])
 
 
 def test_the_vectors_are_there():
-    assert len(FILES) == 22
+    assert (len(FILES), len(CONV_FILES)) == (22, 33)
 
 
 @pytest.mark.parametrize("weights", [True, False], ids=["weights", "no-weights"])
@@ -33,3 +35,22 @@ def test_forward(handle, file, weights):
         ran.append(algorithm)
     assert "proxy" in ran
     assert ("fused" in ran) != weights
+
+
+@pytest.mark.parametrize("file", CONV_FILES, ids=lambda file: file.stem)
+def test_convolution_and_its_formats(handle, file):
+    vector = dict(np.load(file))
+    meta = json.loads(str(vector.pop("meta")))
+    makers = {"int8": ok.QuantizedS8, "int32": ok.QuantizedS32}
+    dtypes = {name: makers[vector[name].dtype.name](scale) for name, scale in meta["scales"].items() if name in vector}
+    expected, operator = vector.pop("dst"), handle.create_operator(meta["opr"], **meta["param"])
+    arguments = {name: handle.tensor(array, dtypes.get(name)) for name, array in vector.items()}
+    arguments["dst"] = dtypes.get("dst", ok.float32)
+    policies = []
+    for policy in each_policy(operator, **arguments):
+        is_exact = ok.Attribute.EXACT in operator.plan(**arguments).attribute
+        tolerance = 1 - is_exact if "dst" in dtypes else 1e-5 * max(1, np.abs(expected).max())
+        actual = operator(**arguments).dst.numpy().astype(np.float64)
+        np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=str(policy))
+        policies.append(policy.algo)
+    assert "fallback_nchw_qs8" in policies if file.stem.startswith("q8_nchw_") else policies

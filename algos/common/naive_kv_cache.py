@@ -12,6 +12,7 @@ from ...handle.tensor import Array
 from ...opr.algorithm import Tensors
 from ...opr.cache_window import CacheWindow, SeenTokens
 from ...opr.kv_cache import CACHE_OF, KVCache, KVCacheParam, locate_slots
+from .rounding import round_and_saturate
 
 _LARGEST_E4M3 = 448
 
@@ -33,11 +34,10 @@ def bias_and_rotate(param: KVCacheParam, tensors: Tensors, name: str, tokens: Ar
 
 def _to_stored(values: Array, dtype: DType) -> Array:
     if dtype.scale is not None:
-        values = (values / np.float32(dtype.scale)).astype(np.float64)
+        values = values / np.float32(dtype.scale)
         if dtype.name == "qint8":
-            values = np.nan_to_num(np.trunc(values + np.copysign(0.5, values)).clip(-128, 127))
-        else:
-            values = values.clip(-_LARGEST_E4M3, _LARGEST_E4M3)
+            return round_and_saturate(values, dtype)
+        values = values.clip(-_LARGEST_E4M3, _LARGEST_E4M3)
     return values.astype(dtype.storage)
 
 

@@ -45,7 +45,7 @@ struct StreamState {
   int* counters;  // 1024, zero at launch, and to be left so
 };
 
-enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8 };
+enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8, BAD_SCALE = 16 };
 
 // handle.synchronize() raises for it.
 __forceinline__ void report(const StreamState& state, Fault fault) { atomicOr(state.faults, fault); }

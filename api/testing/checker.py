@@ -1,6 +1,7 @@
 """Checker: holds each algorithm of an operator to `naive`."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..handle.layout import TensorLayout
 from ..handle.tensor import Array, Tensor
 from ..opr.operator import Operator
 from ..opr.policy import ExecutionPolicy
+from ..opr.preprocess import PREPROCESSED
 from ..opr.rules import layouts_of
 from .compare import TOLERANCES, mismatches, relative_errors
 from .guarded import GuardedTensor
@@ -32,7 +34,7 @@ class Checker:
 
     A check fails on a wrong or unwritten element, a write outside an output or the workspace, a changed input, or
     two runs of a REPRODUCIBLE algorithm that differ. An input that is updated in place must equal `naive`'s exactly.
-    `tolerance` replaces that of the 16-bit dtypes.
+    An int8 output may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the 16-bit dtypes.
     """
 
     def __init__(
@@ -94,17 +96,27 @@ class Checker:
         self._operator.execution_policy = policy
         label = f"{policy.algo}" if policy.config is None else f"{policy.algo} ({policy.config})"
         first, second = (self._run(label, layouts, inputs, poison) for poison in _POISONS)
-        reproducible = Attribute.REPRODUCIBLE in self._operator.plan(**layouts).attribute
-        for name in first:
+        attribute = self._operator.plan(**layouts).attribute
+        runs = {label: (first, second)}
+        if self._operator.preprocesses and any(values.size for values in first.values()):
+            runs[f"{label}, preprocessed"] = (first, self._run(label, layouts, inputs, _POISONS[0], preprocess=True))
+        for (label, pair), name in product(runs.items(), first):
             if name not in self._operator.reserves:
-                for run in (first, second):
-                    self._compare(f"{label}: {name}", run[name], cast(Tensor, expected[name]), exact=name in inputs)
-                if reproducible and first[name].tobytes() != second[name].tobytes():
+                for run in pair:
+                    self._compare(
+                        f"{label}: {name}", run[name], cast(Tensor, expected[name]), name in inputs, attribute
+                    )
+                if Attribute.REPRODUCIBLE in attribute and pair[0][name].tobytes() != pair[1][name].tobytes():
                     raise CheckError(f"{label} claims REPRODUCIBLE, but two runs gave different bits in {name}")
         return first
 
     def _run(
-        self, label: str, layouts: Mapping[str, TensorLayout | None], inputs: Mapping[str, Tensor], poison: int
+        self,
+        label: str,
+        layouts: Mapping[str, TensorLayout | None],
+        inputs: Mapping[str, Tensor],
+        poison: int,
+        preprocess: bool = False,
     ) -> dict[str, Array]:
         handle = self._operator.handle
         workspace = TensorLayout((self._operator.get_workspace_in_bytes(**layouts),), uint8, alignment=1)
@@ -113,7 +125,12 @@ class Checker:
             for name, layout in {**layouts, "workspace": workspace}.items()
             if layout is not None
         }
-        self._operator.exec(**{name: buffer.tensor for name, buffer in buffers.items()})
+        arguments: dict[str, Any] = {name: buffer.tensor for name, buffer in buffers.items()}
+        if preprocess:
+            names = self._operator.constant_inputs(self._operator.param, layouts_of(inputs))
+            constants = {name: arguments.pop(name) for name in names}
+            arguments[PREPROCESSED] = self._operator.plan(**layouts).preprocess(**constants)
+        self._operator.exec(**arguments)
         handle.synchronize()
         found = {name: buffer.inspect() for name, buffer in buffers.items()}
         updated = self._operator.updated_inputs(layouts_of(inputs))
@@ -125,12 +142,15 @@ class Checker:
                 raise CheckError(f"{label} changed its input {name}")
         return {name: found[name].values for name in (*self._operator.outputs, *updated) if name in found}
 
-    def _compare(self, label: str, actual: Array, expected: Tensor, exact: bool) -> None:
+    def _compare(self, label: str, actual: Array, expected: Tensor, exact: bool, attribute: Attribute) -> None:
         tolerance = 0.0 if exact else TOLERANCES.get(expected.dtype, 0.0)
         if self._tolerance is not None and tolerance and expected.dtype.itemsize == 2:
             tolerance = self._tolerance
         wanted = expected.numpy()
-        errors = relative_errors(actual, wanted) if tolerance else mismatches(actual, wanted)
+        if expected.dtype.name == "qint8" and not exact and Attribute.EXACT not in attribute:
+            errors, tolerance = np.abs(np.array(actual, np.float64, ndmin=1) - wanted), 1
+        else:
+            errors = relative_errors(actual, wanted) if tolerance else mismatches(actual, wanted)
         wrong = errors > tolerance
         if wrong.any():
             at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))

@@ -23,6 +23,7 @@ class Fault(IntFlag):
     PAGE_NUMBER = 2
     CACHE_LENGTH = 4
     BEAM = 8
+    SCALE = 16
 
 
 FAULT_RULES = {
@@ -30,6 +31,7 @@ FAULT_RULES = {
     Fault.PAGE_NUMBER: "page_table or v_page_table holds a page number outside the pool",
     Fault.CACHE_LENGTH: "a length in cache_seqlens, with its new tokens, is past the cache or the rotary tables",
     Fault.BEAM: "cache_indirection holds a beam that does not exist",
+    Fault.SCALE: "filter_scale holds a value that is not positive and finite",
 }
 
 

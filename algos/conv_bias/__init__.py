@@ -1,0 +1,3 @@
+"""Algorithms of ConvBiasForward."""
+
+from . import fallback, naive

@@ -1,0 +1,70 @@
+import numpy as np
+
+from ...handle.tensor import Array
+from ...opr.algorithm import Tensors, register_algorithm
+from ...opr.conv_bias import ConvBiasForward, ConvShape, conv_shape, stays_integer, sum_scale
+from ...opr.conv_bias_param import ConvBiasParam, ConvMode, NonlineMode
+from ...opr.rules import layouts_of
+from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..common.rounding import round_and_saturate
+
+
+def _join_lanes(blocks: Array) -> Array:
+    """[..., C / lanes, H, W, lanes] to [..., C, H, W]."""
+    *outer, count, height, width, lanes = blocks.shape
+    return np.moveaxis(blocks, -1, -3).reshape(*outer, count * lanes, height, width)
+
+
+def _convolve(param: ConvBiasParam, shape: ConvShape, src: Array, filter: Array) -> Array:
+    """NCHW, in float64, which holds any sum of int8 products exactly."""
+    padded = np.pad(src.astype(np.float64), [(0, 0), (0, 0), (param.pad_h,) * 2, (param.pad_w,) * 2])
+    weights = filter.astype(np.float64)
+    if param.mode is ConvMode.CONVOLUTION:
+        weights = weights[..., ::-1, ::-1]
+    height, width = shape.result
+    sums = np.zeros((shape.batch, shape.groups, shape.outputs, height * width))
+    for i, j in np.ndindex(shape.taps):
+        under_tap = padded[:, :, i * param.dilate_h :: param.stride_h, j * param.dilate_w :: param.stride_w]
+        columns = under_tap[:, :, :height, :width].reshape(shape.batch, shape.groups, shape.inputs, -1)
+        sums += np.ascontiguousarray(weights[..., i, j]) @ columns
+    return sums.reshape(shape.batch, shape.channels, height, width)
+
+
+def _activate(x: Array, mode: NonlineMode) -> Array:
+    """In the dtype of x. The sigmoid is rounded once, so that it does not depend on one library's exp."""
+    if mode is NonlineMode.SIGMOID:
+        return np.asarray(1 / (np.exp(-x.astype(np.float64)) + 1), x.dtype)
+    if mode is NonlineMode.H_SWISH:
+        return np.asarray(x * (x + 3).clip(0, 6) * (1 / 6))
+    return np.maximum(x, 0) if mode is NonlineMode.RELU else x
+
+
+def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: Array | int, z: Array | int) -> Array:
+    layouts, dtype = layouts_of(tensors), tensors["dst"].dtype
+    sums = sums.astype(np.int64).astype(np.int32) + (bias if dtype.scale else 0)
+    if stays_integer(param, layouts):
+        return _activate(sums + z, param.nonline_mode)
+    # Each operation from here on is rounded to float32.
+    factors = tensors["filter_scale"].numpy()[:, None, None] if "filter_scale" in tensors else 1
+    x = sums.astype(np.float32) * (np.float32(sum_scale(layouts)) * factors) + (0 if dtype.scale else bias)
+    if "z" in tensors:
+        x = x + np.asarray(z, np.float32) * (tensors["z"].dtype.scale or 1)
+    x = _activate(x, param.nonline_mode)
+    return round_and_saturate(x / dtype.scale, dtype) if dtype.scale else x
+
+
+@register_algorithm(ConvBiasForward, device="cpu", priority=NAIVE_PRIORITY)
+class NaiveConvBias(NaiveAlgorithm[ConvBiasParam]):
+    def compute(self, param: ConvBiasParam, tensors: Tensors) -> None:
+        def in_nchw(name: str) -> Array:
+            return _join_lanes(param.format.in_blocks(tensors[name]).numpy())
+
+        filter = _join_lanes(param.filter_in_blocks(tensors["filter"]).numpy())
+        sums = _convolve(param, conv_shape(param, layouts_of(tensors)), in_nchw("src"), filter)
+        bias, z = (in_nchw(name) if name in tensors else 0 for name in ("bias", "z"))
+        if tensors["src"].dtype.scale:
+            result = _finish_integers(param, tensors, sums, bias, z)
+        else:
+            result = _activate(sums + np.asarray(bias, np.float64) + np.asarray(z, np.float64), param.nonline_mode)
+        by_lane = np.moveaxis(param.format.in_blocks(tensors["dst"]).numpy(), -1, 2)
+        by_lane[...] = result.reshape(by_lane.shape)

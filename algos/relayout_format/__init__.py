@@ -1,0 +1,3 @@
+"""Algorithms of RelayoutFormat."""
+
+from . import naive

@@ -1,0 +1,103 @@
+"""Constant weights, put once into the form that one algorithm reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..handle.base import Handle
+from ..handle.dtype import uint8
+from ..handle.errors import ArgumentError, ArgumentTypeError
+from ..handle.layout import MAX_ALIGNMENT, TensorLayout, round_up
+from ..handle.tensor import Tensor
+from .param import Param
+from .policy import ExecutionPolicy
+from .rules import Layouts
+
+if TYPE_CHECKING:
+    from .algorithm import Tensors
+
+PREPROCESSED = "preprocessed_filter"
+
+
+@dataclass(frozen=True, eq=False)
+class PreprocessedFilter:
+    """Made by `plan.preprocess`. It owns its memory, and stands for the arguments in `layouts`."""
+
+    policy: ExecutionPolicy
+    """The algorithms that can read it."""
+    param: Param
+    layouts: Layouts
+    _data: Tensor = field(repr=False)
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.policy.algo)
+
+    @property
+    def size_in_bytes(self) -> int:
+        return self._data.layout.nbytes
+
+
+class Pin(NamedTuple):
+    """What a preprocessed filter fixes about a problem."""
+
+    policy: ExecutionPolicy
+    constants: frozenset[str]
+
+
+def unfold_preprocessed(param: Param, given: dict[str, object]) -> Pin | None:
+    """Replace a PreprocessedFilter in `given` by its bytes, and by tensors without memory for what it stands for."""
+    ready = given.get(PREPROCESSED)
+    if ready is None:
+        return None
+    if not isinstance(ready, PreprocessedFilter):
+        raise ArgumentTypeError(f"{PREPROCESSED} is {type(ready).__name__}; it must come from plan.preprocess")
+    if ready.param != param:
+        raise ArgumentError(f"{PREPROCESSED} was made for {ready.param.changed_fields()}, not {param.changed_fields()}")
+    for name, layout in ready.layouts.items():
+        if given.get(name) is not None:
+            raise ArgumentTypeError(f"{name} is given twice, by itself and in {PREPROCESSED}")
+        given[name] = Tensor(0, layout, ready._data.device)
+    given[PREPROCESSED] = ready._data
+    return Pin(ready.policy, frozenset(ready.layouts))
+
+
+def narrow(pinned: ExecutionPolicy, wish: ExecutionPolicy) -> ExecutionPolicy | None:
+    """`pinned` with the configs that `wish` adds, or None if they name different algorithms."""
+    if wish.algo is None:
+        return pinned
+    wishes = wish.sub_policy or [ExecutionPolicy()] * len(pinned.sub_policy)
+    parts = list(map(narrow, pinned.sub_policy, wishes))
+    if wish.algo != pinned.algo or len(wishes) != len(pinned.sub_policy) or None in parts:
+        return None
+    return ExecutionPolicy(pinned.algo, parts, wish.config)
+
+
+def without_configs(policy: ExecutionPolicy) -> ExecutionPolicy:
+    return ExecutionPolicy(policy.algo, map(without_configs, policy.sub_policy))
+
+
+def dense(layout: TensorLayout) -> TensorLayout:
+    return TensorLayout(layout.shape, layout.dtype)
+
+
+def _offsets(layouts: Layouts) -> tuple[dict[str, int], int]:
+    offsets, end = {}, 0
+    for name in sorted(layouts):
+        offsets[name], end = end, round_up(end + dense(layouts[name]).nbytes, MAX_ALIGNMENT)
+    return offsets, end
+
+
+def store_together(handle: Handle, tensors: "Tensors", stream: object) -> Tensor:
+    """Dense copies of the tensors, in one new buffer."""
+    layouts = {name: tensor.layout for name, tensor in tensors.items()}
+    data = handle.allocate(TensorLayout((_offsets(layouts)[1],), uint8), stream, ())
+    relayout: Any = handle.create_operator("Relayout")
+    for name, copy in view_stored(data, layouts).items():
+        relayout.exec(tensors[name], copy, stream=stream)
+    return data
+
+
+def view_stored(data: Tensor, layouts: Mapping[str, TensorLayout]) -> dict[str, Tensor]:
+    """The tensors in a buffer that `store_together` made."""
+    return {name: data.view(dense(layouts[name]), offset) for name, offset in _offsets(layouts)[0].items()}
