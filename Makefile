@@ -32,5 +32,5 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.installed-tests: $(VENV)/.installed
-	$(PIP) '$(TORCH)' --editable '.[test,torch$(if $(CUDA),$(comma)$(GPU_EXTRAS))]'
+	$(PIP) '$(TORCH)' --editable '.[test,examples$(if $(CUDA),$(comma)$(GPU_EXTRAS))]'
 	touch $@

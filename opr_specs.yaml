@@ -25,6 +25,13 @@ templates:
   - &draft {q: "bfloat16[3,4,8,64]", k: "bfloat16[3,4,2,64]", v: "bfloat16[3,4,2,64]"}
   - &rotary {rotary_cos: "float32[640,32] uniform(-1,1)", rotary_sin: "float32[640,32] uniform(-1,1)"}
   - &step {q: "float16[2,1,4,8]", k_cache: "float16[2,6,2,8]", v_cache: "float16[2,6,2,8]", cache_seqlens: "int32[2] values(5,2)", k: "float16[2,1,2,8]", v: "float16[2,1,2,8]"}
+  - &same {pad_h: 1, pad_w: 1}
+  - &nhwc {format: NHWC, pad_h: 1, pad_w: 1}
+  - &via [fallback_nchw_qs8, fallback_nhwc_qs8, simt]
+  - &int8_nchw {param: *same, src: "qint8(0.02)[2,6,9,7]", filter: "qint8(0.01)[5,6,3,3]", bias: "qint32(0.0002)[1,5,1,1] integers(-20000,20000)", dst: "qint8(0.2)", available: *via}
+  - &int8_nhwc {param: *nhwc, src: "qint8(0.02)[3,9,11,32]", filter: "qint8(0.01)[80,3,3,32]", bias: "qint32(0.0002)[1,1,1,80] integers(-90000,90000)", dst: "qint8(0.4)", available: [wgmma, dp4a, simt]}
+  - &float_conv {src: "float32[1,4,8,8]", filter: "float32[6,4,3,3]"}
+  - &activations [IDENTITY, RELU, H_SWISH, SIGMOID]
 
 FusedAttnForward:
   cases:
@@ -321,3 +328,66 @@ RelayoutFormat:
     groups: {param: {mode: NCHW_NCHW4, group: 4}, src: "qint8(1)[2,6,4,4]", refused: "multiple of group, 4"}
     too-many-channels: {param: {mode: NCHW4_NCHW, oc: 9}, src: "qint8(1)[2,2,4,4,4]", refused: oc is 9}
     other-dtype: {param: {mode: NCHW_NHWC}, src: "qint8(1)[2,2,4,4]", dst: float32, refused: dtype must be qint8}
+
+ConvBiasForward:
+  cases:
+    # int8 in NCHW
+    rgb-stem: {param: *same, src: "qint8(0.02)[2,3,9,9]", filter: "qint8(0.01)[5,3,3,3]", dst: "qint8(0.1)[2,5,9,9]", available: *via}
+    channels: {sweep: {C O: [[1, 1], [4, 4], [17, 70], [64, 32]]}, <<: *int8_nchw, src: "qint8(0.02)[2,C,9,7]", filter: "qint8(0.01)[O,C,3,3]", bias: null}
+    activations: {sweep: {A X: [[RELU, 0.2], [H_SWISH, 0.1], [SIGMOID, 0.008]]}, <<: *int8_nchw, param: {<<: *same, nonline_mode: A}, z: "qint8(0.07)[2,5,9,7]", dst: "qint8(X)"}
+    groups: {param: {sparse: GROUP, mode: CONVOLUTION, stride_w: 2, dilate_h: 2}, src: "qint8(0.02)[2,15,9,8]", filter: "qint8(0.01)[3,2,5,3,2]", bias: "qint32(0.0002)[1,6,1,1]", filter_scale: "float32[6] uniform(0.5,2)", z: "qint8(0.1)[2,6,5,4]", dst: "qint8(0.2)[2,6,5,4]", available: [fallback_nchw_qs8, simt], unavailable: {depthwise: 5 input channels}}
+    full-bias: {<<: *int8_nchw, bias: "qint32(0.0002)[2,5,9,7] integers(-20000,20000)"}
+    to-float: {<<: *int8_nchw, bias: "float32[1,5,1,1]", z: "float32[2,5,9,7]", filter_scale: "float32[5] strides(2) uniform(0.5,2)", dst: float32}
+    to-int32: {<<: *int8_nchw, param: {<<: *same, nonline_mode: RELU}, bias: "qint32(0.0002)[1,5,1,1] integers(-2000000000,2000000000)", z: "qint32(0.0002)[2,5,9,7]", dst: "qint32(0.0002)[2,5,9,7]"}
+    to-rescaled-int32: {sweep: {X: [0.003, 1.0e-9]}, <<: *int8_nchw, dst: "qint32(X)"}
+    nchw-any-strides: {<<: *int8_nchw, src: "qint8(0.02)[2,6,9,7] strides(0,-200,17,2) alignment(1)", filter: "qint8(0.01)[5,6,3,3] order(3,2,1,0)", dst: "qint8(0.2)[2,5,9,7] order(3,0,2,1) alignment(1)"}
+
+    # int8 in NHWC
+    nhwc: {sweep: {A X: [[IDENTITY, 0.4], [RELU, 0.4], [H_SWISH, 0.2], [SIGMOID, 0.008]]}, <<: *int8_nhwc, param: {<<: *nhwc, nonline_mode: A}, z: "qint8(0.1)[3,9,11,80]", filter_scale: "float32[80] uniform(0.5,2)", dst: "qint8(X)"}
+    wide: {sweep: {C R P: [[128, 3, 1], [64, 1, 0], [400, 1, 0]]}, param: {format: NHWC, pad_h: P, pad_w: P, nonline_mode: RELU}, src: "qint8(0.02)[2,14,14,C]", filter: "qint8(0.01)[272,R,R,C]", dst: "qint8(0.5)", available: [wgmma, cudnn, dp4a]}
+    many-tiles: {param: {format: NHWC}, src: "qint8(0.02)[2,47,46,16]", filter: "qint8(0.01)[1040,1,1,16]", z: "qint8(0.1)[2,47,46,1040]", dst: "qint8(0.15)", available: [wgmma]}
+    many-deep-tiles: {param: *nhwc, src: "qint8(0.02)[1,50,47,256]", filter: "qint8(0.01)[1024,3,3,256]", dst: "qint8(1.2)", available: [wgmma]}
+    geometry: {sweep: {R S P Q U V D M: [[3, 2, 0, 1, 2, 1, 1, CONVOLUTION], [1, 1, 0, 0, 2, 2, 1, CROSS_CORRELATION], [2, 4, 5, 0, 3, 8, 2, CROSS_CORRELATION], [9, 1, 0, 3, 1, 1, 1, CONVOLUTION]]}, <<: *int8_nhwc, param: {format: NHWC, pad_h: P, pad_w: Q, stride_h: U, stride_w: V, dilate_h: D, dilate_w: D, mode: M}, filter: "qint8(0.01)[80,R,S,32]"}
+    few-channels: {sweep: {C R U V: [[3, 7, 2, 2], [1, 3, 1, 1], [4, 5, 3, 2], [3, 4, 4, 4], [13, 1, 2, 2], [3, 16, 8, 8]]}, param: {format: NHWC, pad_h: 3, pad_w: 2, stride_h: U, stride_w: V, mode: CONVOLUTION}, src: "qint8(0.02)[2,29,32,C]", filter: "qint8(0.01)[64,R,R,C]", dst: "qint8(0.2)", available: [wgmma]}
+    odd-channels: {sweep: {C O: [[19, 7], [100, 130]]}, <<: *int8_nhwc, src: "qint8(0.02)[3,9,11,C]", filter: "qint8(0.01)[O,3,3,C]", bias: null, available: [wgmma, simt]}
+    nhwc-groups: {sweep: {O: [48, 5]}, <<: *int8_nhwc, param: {<<: *nhwc, sparse: GROUP}, filter: "qint8(0.01)[2,O,3,3,16]", bias: null}
+    nhwc-outputs: {sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}, <<: *int8_nhwc, bias: "B[3,9,11,80]", dst: T}
+    one-pixel: {<<: *int8_nhwc, src: "qint8(0.02)[1,1,1,32]"}
+    slices: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)", z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)", dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"}
+    nhwc-any-strides: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)", dst: "qint8(0.4)[3,9,11,80] alignment(1)", available: [wgmma, simt], unavailable: {dp4a: aligned fours}}
+    long-stride: {<<: *int8_nhwc, param: {format: NHWC, stride_w: 9}, available: [dp4a], unavailable: {wgmma: strides}}
+    far-padding: {<<: *int8_nhwc, param: {format: NHWC, pad_h: 128, stride_h: 8}, available: [dp4a], unavailable: {wgmma: padding}}
+
+    # Packed formats
+    nchw4: {param: {<<: *same, format: NCHW4, sparse: GROUP, dilate_w: 2}, src: "qint8(0.02)[2,4,9,7,4]", filter: "qint8(0.01)[2,6,2,3,3,4]", bias: "qint32(0.0002)[1,3,1,1,4]", dst: "qint8(0.2)[2,3,9,5,4]", available: [dp4a, simt]}
+    nchw32: {param: {format: NCHW32, dilate_h: 3}, src: "qint8(0.02)[2,4,9,7,32]", filter: "qint8(0.01)[96,4,3,3,32]", dst: "qint8(0.8)[2,3,3,5,32]", available: [dp4a, simt]}
+    chwn4-groups: {param: {format: CHWN4, sparse: GROUP, dilate_h: 2}, src: "qint8(0.02)[6,7,6,5,4]", filter: "qint8(0.01)[3,2,3,3,4,4]", bias: "qint32(0.0002)[3,1,1,1,4]", z: "qint8(0.1)[3,3,4,5,4]", dst: "qint8(0.2)[3,3,4,5,4]", available: [dp4a, simt]}
+    packed-floats: {param: {format: NCHW4}, src: "float16[2,2,5,5,4]", filter: "float16[8,2,3,3,4]", available: [simt]}
+
+    # Depthwise
+    depthwise: {sweep: {M: [1, 2]}, param: {<<: *same, sparse: GROUP, stride_h: 2, dilate_w: 2, mode: CONVOLUTION, nonline_mode: H_SWISH}, src: "qint8(0.02)[2,7,9,13]", filter: "qint8(0.01)[7,M,1,3,3]", dst: "qint8(0.05)", available: [depthwise, fallback_nchw_qs8]}
+    depthwise-nhwc: {sweep: *floats, param: {<<: *nhwc, sparse: GROUP, stride_w: 2}, src: "T[2,9,13,24]", filter: "T[24,1,5,5,1]", bias: "T[1,1,1,24]", available: [depthwise]}
+
+    # Floats
+    floats: {sweep: {<<: *floats, A: *activations}, param: {<<: *same, nonline_mode: A, stride_w: 2}, src: "T[2,8,9,11]", filter: "T[16,8,3,3] normal(0,0.12)", bias: "T[1,16,1,1]", z: "T[2,16,9,6]", available: [cudnn, simt], unavailable: {dp4a: qint8, fallback_nchw_qs8: qint8}}
+    floats-nhwc: {sweep: {<<: *floats, M: [CROSS_CORRELATION, CONVOLUTION]}, param: {<<: *nhwc, mode: M, dilate_h: 2, compute_mode: FLOAT32}, src: "T[2,9,11,64]", filter: "T[72,3,3,64]", available: [simt]}
+    float-groups: {sweep: *floats, param: {sparse: GROUP}, src: "T[2,9,8,8]", filter: "T[3,2,3,1,3]", bias: "T[2,6,8,6]", available: [simt]}
+    no-images: {<<: *float_conv, src: "float32[0,4,8,8]", dst: "float32[0,6,6,6]"}
+    only-padding: {<<: *int8_nchw, param: {pad_h: 2, pad_w: 2}, src: "qint8(0.02)[2,6,0,3]", dst: "qint8(0.2)[2,5,2,5]", available: [fallback_nchw_qs8, simt]}
+
+    # Refused
+    mismatch: {<<: *float_conv, filter: "float32[4,2,3,3]", refused: it has 4 channels; filter takes 2}
+    group-mismatch: {<<: *float_conv, param: {sparse: GROUP}, filter: "float32[3,2,2,3,3]", refused: filter takes 3 groups of 2}
+    groups-undeclared: {<<: *float_conv, filter: "float32[2,2,2,3,3]", refused: sparse=DENSE}
+    lanes: {param: {format: NCHW4}, src: "qint8(1)[1,1,8,8,4]", filter: "qint8(1)[6,1,3,3,4]", refused: 6 output channels must be a multiple of 4}
+    large-filter: {<<: *float_conv, param: {dilate_w: 5, pad_w: 1}, refused: "covers 3x11, more than the padded image's 8x10"}
+    no-taps: {<<: *float_conv, filter: "float32[6,4,0,3]", refused: from 1 to}
+    bias-shape: {<<: *float_conv, bias: "float32[6]", refused: "[1, 6, 1, 1] or [1, 6, 6, 6]"}
+    bias-scale: {<<: *int8_nchw, bias: "qint32(0.0002001)[1,5,1,1]", available: [], refused: its scale must be 0.0002}
+    tiny-bias-scale: {src: "qint8(0.0001)[1,1,1,1]", filter: "qint8(0.0001)[1,1,1,1]", bias: "qint32(0.00000002)[1,1,1,1]", refused: its scale must be}
+    scale-underflow: {src: "qint8(1e-30)[1,1,1,1]", filter: "qint8(1e-30)[1,1,1,1]", refused: within float32's range}
+    filter-scales: {sweep: {X: [0, -1, inf, nan]}, <<: *int8_nchw, filter_scale: "float32[5] values(1,1,1,X,1)", available: [], refused: filter_scale}
+    float-filter-scale: {<<: *float_conv, filter_scale: "float32[6]", refused: for a qint8 filter}
+    mixed-dtypes: {<<: *int8_nchw, filter: "float32[5,6,3,3]", available: [], refused: must be qint8}
+    z-without-dst: {src: "qint8(1)[1,1,1,1]", filter: "qint8(1)[1,1,1,1]", z: "qint8(1)[1,1,1,1]", refused: pass dst=}
+    zero-stride: {<<: *float_conv, param: {stride_h: 0}, refused: stride_h is 0}

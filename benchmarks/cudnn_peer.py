@@ -7,18 +7,21 @@ from typing import Any
 import torch
 from timing import Replay
 
-_PLANS_TRIED = 4
+_PLANS_TRIED = 8
 
 
 class CudnnGraph:
-    def __init__(self) -> None:
+    def __init__(self, io_type: str = "BFLOAT16") -> None:
         import cudnn
 
         self._cudnn, types = cudnn, cudnn.data_type
         self.graph = cudnn.pygraph(
-            io_data_type=types.BFLOAT16, intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT
+            io_data_type=getattr(types, io_type), intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT
         )
         self._constants: dict[Any, torch.Tensor] = {}
+
+    def data_type(self, name: str) -> Any:
+        return getattr(self._cudnn.data_type, name)
 
     def constant(self, values: torch.Tensor) -> Any:
         """A node that every call fills with `values`."""
@@ -29,15 +32,17 @@ class CudnnGraph:
     def vector(self, values: torch.Tensor) -> Any:
         return self.constant(values.view(-1, 1, 1, 1))
 
-    def fastest(self, inputs: list[Any], output: Any, sample: list[torch.Tensor]) -> Callable[..., torch.Tensor]:
-        """A function of tensors for the `inputs`. Its result has the shape of the first."""
+    def fastest(
+        self, inputs: list[Any], output: Any, sample: list[torch.Tensor], like: torch.Tensor | None = None
+    ) -> Callable[..., torch.Tensor]:
+        """A function of tensors for the `inputs`. Its result is laid out as `like`, or else as the first of them."""
         cudnn, graph, library = self._cudnn, self.graph, self._cudnn.create_handle()
         cudnn.set_stream(handle=library, stream=torch.cuda.current_stream().cuda_stream)
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         workspace = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
         def run(plan: int, *tensors: torch.Tensor) -> torch.Tensor:
-            out = torch.empty_like(tensors[0])
+            out = torch.empty_like(tensors[0] if like is None else like)
             bound = self._constants | dict(zip([*inputs, output], [*tensors, out], strict=True))
             graph.execute_plan_at_index(bound, workspace, plan, handle=library)
             return out

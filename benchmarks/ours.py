@@ -23,6 +23,30 @@ def algorithms(operator: ok.Operator[Any], sets: list[dict[str, Any]]) -> dict[s
     return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
 
 
+def preprocessed(
+    operator: ok.Operator[Any], sets: list[dict[str, Any]], constants: tuple[str, ...]
+) -> dict[str, Callable[[], list[Call]]]:
+    """Like `algorithms`, for Tensors over torch's memory, with the output "dst" and the `constants` preprocessed."""
+
+    def calls(policy: ok.ExecutionPolicy | str) -> list[Call]:
+        operator.execution_policy = policy
+        plan, steps = operator.plan(**sets[0]), []
+        workspace = operator.handle.alloc_workspace(plan.workspace_in_bytes)
+        for each in sets:
+            ready = plan.preprocess(**{name: each[name] for name in constants})
+            rest = {name: tensor for name, tensor in each.items() if name not in constants}
+            steps.append(
+                partial(
+                    _run,
+                    plan.bind(**rest, preprocessed_filter=ready, workspace=workspace),
+                    torch.from_dlpack(each["dst"]).zero_(),
+                )
+            )
+        return steps
+
+    return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
+
+
 def _run(step: ok.Step, out: torch.Tensor) -> torch.Tensor:
     step()
     return out

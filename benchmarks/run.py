@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import conv
 import decode
 import layer
 import prefill
@@ -16,8 +17,13 @@ from timing import Call, Replay, Workload, alternate
 
 import oprkit as ok
 
-GROUPS = {"prefill": (prefill, "TFLOP/s"), "decode": (decode, "TB/s"), "layer": (layer, "TFLOP/s")}
-QUICK_PEERS = ["cudnn", "fa2", "module", "composed"]
+GROUPS = {
+    "prefill": (prefill, "TFLOP/s"),
+    "decode": (decode, "TB/s"),
+    "layer": (layer, "TFLOP/s"),
+    "conv": (conv, "TOP/s"),
+}
+QUICK_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed"]
 # These compile for minutes on first use.
 FLASHINFER_PEERS = ["flashinfer-fa3", "flashinfer", "xqa"]
 # bfloat16 attention is off by about 0.003 in a typical row.

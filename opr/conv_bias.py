@@ -64,8 +64,8 @@ def conv_shape(param: ConvBiasParam, layouts: Layouts) -> ConvShape:
     rule = f"its {groups * outputs} output channels must be a multiple of {lanes} in {form}"
     require(groups * outputs % lanes == 0, layouts, "filter", rule)
 
-    padded = [side + 2 * pad for side, pad in zip(image, (param.pad_h, param.pad_w), strict=True)]
-    reach = [(count - 1) * step + 1 for count, step in zip(taps, (param.dilate_h, param.dilate_w), strict=True)]
+    padded = [side + 2 * pad for side, pad in zip(image, param.pad, strict=True)]
+    reach = [(count - 1) * step + 1 for count, step in zip(taps, param.dilation, strict=True)]
     rule = f"dilated it covers {reach[0]}x{reach[1]}, more than the padded image's {padded[0]}x{padded[1]}"
     require(reach[0] <= padded[0] and reach[1] <= padded[1], layouts, "filter", rule)
     require(max(padded) <= MAX_EXTENT, layouts, "src", f"padded, its sides must be at most {MAX_EXTENT}")

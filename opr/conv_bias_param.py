@@ -94,6 +94,18 @@ class ConvBiasParam(Param):
         self.require_range("pad_h pad_w", 0, MAX_EXTENT)
         self.require_range("stride_h stride_w dilate_h dilate_w", 1, MAX_EXTENT)
 
+    @property
+    def pad(self) -> Shape:
+        return self.pad_h, self.pad_w
+
+    @property
+    def stride(self) -> Shape:
+        return self.stride_h, self.stride_w
+
+    @property
+    def dilation(self) -> Shape:
+        return self.dilate_h, self.dilate_w
+
     def filter_in_blocks(self, filter: View) -> View:
         """As [G, OC / G, IC / G / lanes, FH, FW, lanes]."""
         return self.format.in_blocks(filter if self.sparse is Sparse.GROUP else filter.reshape(1, *filter.shape), 1)

@@ -150,13 +150,17 @@ def test_every_kernel_family_compiles(target):
     handle = OfflineHandle(target)
     wanted = r"Forward-everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast"
     wanted += r"|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
+    wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(rescaled-0.3|nhwc.*qint8)"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
     constants = {"Elem": ok.float16, "HEAD_SIZE": 64, "VALUE_SIZE": 64, "HAS_BIAS": False, "BiasElem": ok.float32}
     for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows", "cudnn_redo_rows"):
         handle.load_kernel(Path(ok.algos.__file__).parent / "fused_attn" / "cudnn.cuh", entry, **constants)
-    expected = KERNEL_NAMES - ({"attention_wgmma"} if target != "sm_90" else set())
+    constants = dict.fromkeys(("Elem", "BiasElem", "DstElem", "StoredSum"), ok.float16) | {"LANES": 1}
+    handle.load_kernel(Path(ok.algos.__file__).parent / "conv_bias" / "cudnn.cuh", "conv_finish_sums", **constants)
+    for_hopper = {"attention_wgmma", "conv_wgmma", "conv_pack_filter", "conv_stage_image"}
+    expected = KERNEL_NAMES - (for_hopper if target != "sm_90" else set())
     assert {compiled.entry for compiled in handle.kernels} == expected
 
 
@@ -182,6 +186,16 @@ def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, stored)
         handle.create_operator("DecodeAttn").plan(q, cache, cache, ok.TensorLayout((batch,), ok.int32))
     (compiled,) = handle.kernels
     assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log
+
+
+def test_convolution_tilings_neither_spill_nor_serialise():
+    handle, dtype = OfflineHandle(), ok.QuantizedS8(1)
+    src, filter = ok.TensorLayout((64, 14, 14, 256), dtype), ok.TensorLayout((256, 3, 3, 256), dtype)
+    operator = handle.create_operator("ConvBias", format="NHWC", nonline_mode="RELU", pad_h=1, pad_w=1)
+    compile_all_configs(operator, src=src, filter=filter, z=src, dst=src)
+    for compiled, constants in handle.kernels.items():
+        assert " 0 bytes spill stores" in compiled.log, (constants, compiled.log)
+        assert "Performance Loss" not in compiled.log, (constants, compiled.log)
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():

@@ -4,11 +4,13 @@ from functools import cache
 from typing import Any
 
 from ...handle.base import Handle
+from ...handle.layout import TensorLayout
 from ...opr.algorithm import Availability, Unavailable
 
 # 9.10 has releases with broken attention, and earlier ones refuse features that the algorithms pass on.
 OLDEST_BACKEND = 91100
 OLDEST_FRONTEND = (1, 26)
+_DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "qint8": "INT8", "int32": "INT32"}
 _INSTALL = "install oprkit's cudnn12 or cudnn13 extra"
 
 
@@ -33,3 +35,11 @@ def check_installation() -> Availability:
 
 def library_handle(handle: Handle) -> int:
     return int(handle.resource("cudnn", frontend().create_handle))
+
+
+def data_type(layout: TensorLayout) -> Any:
+    return getattr(frontend().data_type, _DATA_TYPES[layout.dtype.name])
+
+
+def refusal(error: Exception) -> Unavailable:
+    return Unavailable(f"cuDNN {frontend().backend_version_string()} refuses it: {' '.join(str(error).split())}")

@@ -1,3 +1,3 @@
 """Algorithms of ConvBiasForward."""
 
-from . import fallback, naive
+from . import cudnn, depthwise, fallback, naive, simt, wgmma

@@ -5,7 +5,7 @@ from ...opr.composed import ComposedAlgorithm, Recipe
 from ...opr.decode_attn import DecodeAttn, DecodeAttnParam
 from ...opr.fused_attn import FusedAttnForward, FusedAttnParam
 from ..common.cudnn_library import check_installation
-from ..common.vendor import has_real_gpu
+from ..common.devices import has_real_gpu
 from .appending import record_append
 
 _INPUTS_NOT_TAKEN = ("v_page_table", "alibi_slopes", "bias", "sinks", "cache_indirection")

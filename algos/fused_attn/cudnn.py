@@ -8,9 +8,9 @@ from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_
 from ...opr.sequences import Storage
 from ..common.attention_fields import page_table_fields
 from ..common.cudnn_library import check_installation, frontend, library_handle
+from ..common.devices import has_real_gpu
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
-from ..common.vendor import has_real_gpu
 from .cudnn_graph import LENGTHS, OFFSETS, AttnGraph, attention_graph
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
 

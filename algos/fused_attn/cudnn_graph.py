@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...handle.dtype import bfloat16, float16, float32
 from ...handle.layout import Shape, TensorLayout
 from ...opr.algorithm import Args, Unavailable
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.sequences import Sequences, Storage
-from ..common.cudnn_library import frontend, library_handle
+from ..common.cudnn_library import data_type, frontend, library_handle, refusal
 
 LENGTHS = ("queries", "keys")
 OFFSETS = ("q", "k", "v", "out", "lse")
-_DATA_TYPES = {float32: "FLOAT", float16: "HALF", bfloat16: "BFLOAT16"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class _Builder:
         self._args, self._shape, self._types = args, shape, frontend().data_type
         self.uids: dict[str, int] = {}
         self.graph = frontend().pygraph(
-            io_data_type=getattr(self._types, _DATA_TYPES[args.layouts["q"].dtype]),
+            io_data_type=data_type(args.layouts["q"]),
             intermediate_data_type=self._types.FLOAT,
             compute_data_type=self._types.FLOAT,
             handle=library_handle(args.handle),
@@ -76,13 +74,13 @@ class _Builder:
         if sequences.storage is Storage.PACKED:
             batch_step = [max(sequences.bound * token_step, heads * head_step)]
             tensor.set_ragged_offset(self._vector(f"offsets:{name}", sequences.batch + 1, self._types.INT64))
-        tensor.set_data_type(getattr(self._types, _DATA_TYPES[layout.dtype]))
+        tensor.set_data_type(data_type(layout))
         outer, tokens = (sequences.batch, sequences.bound) if sequences.storage is Storage.PACKED else layout.shape[:2]
         dims = (outer, heads, tokens, width)
         return self._describe(tensor, name, dims, (*batch_step, head_step, token_step, 1))
 
-    def _vector(self, name: str, count: int, data_type: Any) -> Any:
-        return self._describe(self._new().set_data_type(data_type), name, (count, 1, 1, 1), (1, 1, 1, 1))
+    def _vector(self, name: str, count: int, kind: Any) -> Any:
+        return self._describe(self._new().set_data_type(kind), name, (count, 1, 1, 1), (1, 1, 1, 1))
 
     def _new(self) -> Any:
         return self.graph.tensor(dim=(1,) * 4, stride=(1,) * 4)
@@ -103,7 +101,7 @@ def attention_graph(args: Args[FusedAttnParam]) -> AttnGraph | Unavailable:
                 builder.add_attention()
                 builder.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            return Unavailable(f"cuDNN {cudnn.backend_version_string()} refuses it: {' '.join(str(error).split())}")
+            return refusal(error)
         return AttnGraph(builder.graph, builder.uids, builder.graph.get_workspace_size())
 
     return args.handle._memos.vendor_plans.get((AttnGraph, args.key), build)

@@ -1,11 +1,10 @@
-from typing import cast
 
 from ...handle.base import Handle, Launch
-from ...handle.cuda.handle import CudaHandle
 from ...handle.cuda.kernel import Kernel
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.sequence_map import fits_sequence_map, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
@@ -19,8 +18,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     name = "wgmma"
 
     def is_supported(self, handle: Handle) -> Availability:
-        gpu = cast(CudaHandle, handle).gpu
-        return True if gpu.sm == 90 else Unavailable(f"the GPU is sm_{gpu.sm}; wgmma exists only on sm_90")
+        return is_hopper(handle)
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         if not (fits := fits_tensor_cores(args)):

@@ -1,4 +1,4 @@
-// Real values to a cache's element type. Quantised types saturate.
+// Real values to an element type. Quantised types saturate.
 #pragma once
 #include "numeric.cuh"
 
@@ -17,6 +17,8 @@ __forceinline__ qfloat8_t to_e4m3(float x) {
 template <class Stored> __forceinline__ Stored quantize(float x, float scale) {
   if constexpr (is_same<Stored, qint8_t>) {
     return min(max(__float2int_rz(roundf(__fdiv_rn(x, scale))), -128), 127);  // NaN becomes 0
+  } else if constexpr (is_same<Stored, qint32_t>) {
+    return __float2int_rz(roundf(__fdiv_rn(x, scale)));
   } else if constexpr (is_same<Stored, qfloat8_t>) {
     return to_e4m3(__fdiv_rn(x, scale));
   } else {

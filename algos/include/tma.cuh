@@ -33,6 +33,16 @@ __forceinline__ void load_box(void* target, const TensorMap& map, int column, co
       : "memory");
 }
 
+// Through an im2col map: the pixels that one tap sees, from the window whose top left is `c` on.
+__forceinline__ void load_pixels(void* target, const TensorMap& map, int channel, const BoxCorner& c,
+                                 unsigned short tap_w, unsigned short tap_h, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6], {%7, %8};" ::"r"(shared_address(target)),
+      "l"(&map), "r"(channel), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)), "h"(tap_w), "h"(tap_h)
+      : "memory");
+}
+
 __forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
                    shared_address(source)),

@@ -17,7 +17,7 @@ from ...opr.algorithm import Algorithm, Args, Availability, Binder, Tensors, Una
 from ...opr.matrix_mul import MatrixMul
 from ...opr.param import INT32_MAX, Param
 from ...opr.rules import Layouts
-from ..common.vendor import has_real_gpu
+from ..common.devices import has_real_gpu
 from .batches import batch_walk
 
 _DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}

@@ -3,7 +3,7 @@ from ...opr.algorithm import Args, Availability, Unavailable, register_algorithm
 from ...opr.multi_head_attn import MultiHeadAttnForward
 from ...opr.multi_head_attn_param import AttnMaskType, MultiHeadAttnParam
 from ..common.cudnn_library import check_installation
-from ..common.vendor import has_real_gpu
+from ..common.devices import has_real_gpu
 from .fused import FusedLayer
 
 

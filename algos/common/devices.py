@@ -1,4 +1,4 @@
-"""What algorithms that call a vendor's library share."""
+"""What algorithms ask of a CUDA handle."""
 
 from typing import cast
 
@@ -9,3 +9,8 @@ from ...opr.algorithm import Availability, Unavailable
 
 def has_real_gpu(handle: Handle) -> Availability:
     return True if cast(CudaHandle, handle).can_launch else Unavailable("its library needs a real GPU")
+
+
+def is_hopper(handle: Handle) -> Availability:
+    gpu = cast(CudaHandle, handle).gpu
+    return True if gpu.sm == 90 else Unavailable(f"the GPU is sm_{gpu.sm}; wgmma exists only on sm_90")

@@ -1,0 +1,137 @@
+from typing import Any, NamedTuple, cast
+
+from ...handle.attribute import Attribute
+from ...handle.base import Handle, Launch
+from ...handle.dtype import float32, int32
+from ...handle.layout import TensorLayout
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
+from ...opr.conv_bias import ConvBiasForward, conv_shape
+from ...opr.conv_bias_param import ConvBiasParam, Format, NonlineMode
+from ..common.cudnn_library import check_installation, data_type, frontend, library_handle, refusal
+from ..common.devices import has_real_gpu
+from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.strided import THREADS, grid_for
+from .problem import problem_constants, problem_fields
+
+_UIDS = {"src": 1, "filter": 2, "sums": 3}
+_INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD", "NONDETERMINISTIC")
+
+
+class _Graph(NamedTuple):
+    graph: Any
+    workspace_bytes: int
+
+
+def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
+    dtype = args.layouts["src"].dtype
+    return TensorLayout(args.layouts["dst"].shape, int32 if dtype.scale else dtype)
+
+
+def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
+    adds = "bias" in args.layouts or "z" in args.layouts
+    return adds or args.param.nonline_mode is not NonlineMode.IDENTITY or args.layouts["dst"] != _sums(args)
+
+
+def _build(args: Args[ConvBiasParam]) -> _Graph:
+    cudnn, param, shape = frontend(), args.param, conv_shape(args.param, args.layouts)
+    graph, dtype = cudnn.pygraph(handle=library_handle(args.handle)), args.layouts["src"].dtype
+    filter = TensorLayout(param.format.shape(shape.channels, shape.inputs, *shape.taps), dtype)
+
+    def describe(tensor: Any, name: str, layout: TensorLayout) -> Any:
+        nchw = param.format.in_blocks(layout)
+        # The strides of length-1 axes must spell the format too, as cuDNN reads it from them.
+        strides = [layout.strides[param.format.name.index(letter)] for letter in "NCHW"]
+        return tensor.set_dim(nchw.shape[:4]).set_stride(strides).set_data_type(data_type(layout)).set_uid(_UIDS[name])
+
+    operands = (("src", args.layouts["src"]), ("filter", filter))
+    sums = graph.conv_fprop(
+        *(describe(graph.tensor(dim=(1,) * 4, stride=(1,) * 4), name, layout) for name, layout in operands),
+        pre_padding=param.pad,
+        post_padding=param.pad,
+        stride=param.stride,
+        dilation=param.dilation,
+        convolution_mode=getattr(cudnn._pybind_module.convolution_mode, param.mode.name),
+        compute_data_type=cudnn.data_type.INT32 if dtype.scale else cudnn.data_type.FLOAT,
+    )
+    describe(sums.set_output(True), "sums", _sums(args))
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    # Tensor cores would round float32 to TF32.
+    unwanted = (*_INACCURATE, *["TENSOR_CORE"] * (dtype == float32))
+    graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in unwanted])
+    graph.check_support()
+    graph.build_plans()
+    return _Graph(graph, graph.get_workspace_size())
+
+
+def _graph(args: Args[ConvBiasParam]) -> _Graph | Unavailable:
+    def build() -> _Graph | Unavailable:
+        try:
+            with args.handle.activate():
+                return _build(args)
+        except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+            return refusal(error)
+
+    return args.handle._memos.vendor_plans.get((_Graph, args.key), build)
+
+
+@register_algorithm(ConvBiasForward, device="cuda", priority=45)
+class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
+    """cuDNN's plain convolution, then the own epilogue, so that int8 is rounded and saturated as everywhere else."""
+
+    name = "cudnn"
+    attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return has_real_gpu(handle) and check_installation()
+
+    def is_available(self, args: Args[ConvBiasParam]) -> Availability:
+        formats = (Format.NHWC,) if args.layouts["src"].dtype.scale else (Format.NCHW, Format.NHWC)
+        if args.param.format not in formats:
+            return Unavailable(f"the format is {args.param.format}; it takes floats in NCHW or NHWC, and int8 in NHWC")
+        for name in ("src", "filter"):
+            layout = args.layouts[name]
+            if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
+                return Unavailable(f"{name} is {layout}; it must be contiguous, aligned to 16 bytes and not empty")
+        graph = _graph(args)
+        return graph if isinstance(graph, Unavailable) else True
+
+    def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
+        return self.attribute | (
+            Attribute.EXACT if args.layouts["src"].dtype.scale else Attribute.ACCURACY_DEPEND_ON_BATCH
+        )
+
+    def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
+        return WorkspaceBundle(
+            None, [cast(_Graph, _graph(args)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)]
+        )
+
+    def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
+        graph, library, set_stream = (
+            cast(_Graph, _graph(args)).graph,
+            library_handle(args.handle),
+            frontend().set_stream,
+        )
+        kernel = self.load(args, "conv_finish_sums", **problem_constants(args), StoredSum=_sums(args).dtype)
+
+        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+            sums, workspace = bundle.get(1) if _needs_epilogue(args) else tensors["dst"].ptr, bundle.get(0)
+            pointers = dict(zip(_UIDS.values(), (tensors["src"].ptr, tensors["filter"].ptr, sums), strict=True))
+
+            def convolve(stream: int) -> None:
+                set_stream(handle=library, stream=stream)
+                graph.execute(pointers, workspace, handle=library)
+
+            finish = kernel.bind(
+                grid_for(args.layouts["dst"].size * _needs_epilogue(args), args.cuda.gpu),
+                THREADS,
+                stream_state=args.cuda.stream_state,
+                problem=problem_fields(args, tensors),
+                sums=sums,
+                channels_last=args.param.format is Format.NHWC,
+            )
+            return in_sequence(convolve, finish)
+
+        return bind

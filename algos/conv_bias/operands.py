@@ -1,0 +1,127 @@
+"""How the wgmma kernel sees a convolution, and the copies of its operands that TMA can read."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...handle.base import Launch
+from ...handle.cuda.kernel import Kernel
+from ...handle.cuda.tensor_map import encode_im2col
+from ...handle.dtype import uint8
+from ...handle.layout import Shape, TensorLayout, ceil_div, round_up
+from ...handle.tensor import Tensor
+from ...opr.algorithm import Args
+from ...opr.conv_bias import conv_shape
+from ...opr.conv_bias_param import ConvBiasParam
+from ..common.strided import THREADS, grid_for
+from .problem import as_correlation, pair
+
+WORD_BYTES = 16
+CHANNEL_RUN = 64
+"""The packed filter's output channels are permuted within runs of this many."""
+_WIDEST_FOLDED_PIXEL = 64
+
+
+@dataclass(frozen=True)
+class Window:
+    """The convolution that TMA's im2col mode walks."""
+
+    channels: int
+    taps: Shape
+    pad: Shape
+    stride: Shape
+    dilation: Shape
+
+    @property
+    def upper_corner(self) -> Shape:
+        return tuple(p - (n - 1) * d for p, n, d in zip(self.pad, self.taps, self.dilation, strict=True))
+
+    @property
+    def step_bytes(self) -> int:
+        """The channels of one tap that the kernel takes at a time."""
+        return 128 if round_up(self.channels, 64) % 128 == 0 else 64
+
+    @property
+    def steps(self) -> int:
+        return math.prod(self.taps) * ceil_div(self.channels, self.step_bytes)
+
+
+class Operands:
+    """TMA needs pixels of 16 bytes, and a few channels would leave the products mostly zeros. So such an image is
+    folded: each stride's worth of padded pixels becomes one, and a whole row of taps is read as that pixel's channels.
+
+    The packed filter depends on neither the batch nor the image.
+    """
+
+    def __init__(self, args: Args[ConvBiasParam]) -> None:
+        param, shape = args.param, conv_shape(args.param, args.layouts)
+        self._args, self._shape, folded_bytes = args, shape, shape.inputs * math.prod(param.stride)
+        is_narrow = shape.groups == 1 and shape.inputs < WORD_BYTES and folded_bytes <= _WIDEST_FOLDED_PIXEL
+        self._is_folded = is_narrow and param.dilation == (1, 1)
+        self._fold = param.stride if self._is_folded else (1, 1)
+        staged: Shape
+        if self._is_folded:
+            rows, columns = map(ceil_div, shape.taps, self._fold)
+            self._pixel_bytes = round_up(folded_bytes, WORD_BYTES)
+            self.window = Window(columns * self._pixel_bytes, (rows, 1), (0, 0), (1, 1), (1, 1))
+            staged = (shape.result[0] + rows - 1, shape.result[1] + columns - 1, self._pixel_bytes)
+        else:
+            self.window = Window(shape.inputs, shape.taps, param.pad, param.stride, param.dilation)
+            self._pixel_bytes = round_up(shape.inputs, self.window.step_bytes)
+            staged = (*shape.image, round_up(shape.groups * shape.inputs, WORD_BYTES))
+        needs_copy = self._is_folded or not _tma_can_read(args.layouts["src"])
+        self.staged = TensorLayout((shape.batch * needs_copy, *staged), uint8)
+        """The copy of src; empty if TMA reads src itself."""
+        rows = shape.groups * round_up(shape.outputs, CHANNEL_RUN)
+        self.packed = TensorLayout((rows, self.window.steps * self.window.step_bytes), uint8)
+
+    def load_kernels(self) -> tuple[Kernel, Kernel]:
+        """Those for `pack` and `stage`."""
+        path, handle, (rows, columns) = Path(__file__).with_suffix(".cuh"), self._args.cuda, self._fold
+        constants = {"FOLD_H": rows, "FOLD_W": columns, "FEW_CHANNELS": self._shape.inputs * self._is_folded}
+        pack, stage = (handle.load_kernel(path, f"conv_{job}", **constants) for job in ("pack_filter", "stage_image"))
+        return pack, stage
+
+    def pack(self, kernel: Kernel, filter: Tensor, packed: Tensor) -> Launch:
+        shape = self._shape
+        return kernel.bind(
+            grid_for(self.packed.size // 4, self._args.cuda.gpu),
+            THREADS,
+            filter=as_correlation(self._args.param, filter),
+            packed=packed,
+            words=self.packed.size // 4,
+            inputs=shape.inputs,
+            outputs=shape.outputs,
+            taps=pair(shape.taps),
+            channel_bytes=self.packed.shape[1],
+            row_bytes=self.packed.shape[1] // self.window.taps[0],
+            pixel_bytes=self._pixel_bytes,
+        )
+
+    def stage(self, kernel: Kernel, src: Tensor, staged: Tensor) -> Launch:
+        return kernel.bind(
+            grid_for(self.staged.size // WORD_BYTES, self._args.cuda.gpu),
+            THREADS,
+            src=src,
+            staged=staged,
+            words=self.staged.size // WORD_BYTES,
+            channels=src.shape[3],
+            image=pair(self._shape.image),
+            pad=pair(self._args.param.pad if self._is_folded else (0, 0)),
+            extent=pair(self.staged.shape[1:3]),
+        )
+
+    def image_map(self, src: Tensor, staged: Tensor, pixels: int) -> bytes:
+        image, window = staged if self.staged.size else src, self.window
+        batch, height, width, channels = image.shape
+        if self._is_folded:
+            # Neighbouring pixels overlap.
+            width, channels = self._shape.result[1], window.channels
+        lower, upper = [-pad for pad in window.pad[::-1]], window.upper_corner[::-1]
+        sizes, strides = (channels, width, height, batch), image.strides[2::-1]
+        return encode_im2col(image.ptr, sizes, strides, lower, upper, window.stride[::-1], window.step_bytes, pixels)
+
+
+def _tma_can_read(image: TensorLayout) -> bool:
+    steps_fit = all(0 < step < 1 << 40 and step % WORD_BYTES == 0 for step in image.strides[:3])
+    return steps_fit and image.has_aligned_rows(WORD_BYTES)

@@ -1,0 +1,85 @@
+// A convolution in any format, and its exact epilogue. Constants: Elem, BiasElem, DstElem, LANES.
+#pragma once
+#include <oprkit/params.cuh>
+#include <oprkit/quantize.cuh>
+#include "pixels.cuh"
+
+namespace ok {
+
+enum Nonlinearity { IDENTITY, RELU, SIGMOID, H_SWISH };
+
+// Images are [batch, channel / LANES, height, width, channel % LANES].
+struct ConvProblem {
+  TensorRef src;
+  TensorRef filter;  // [group, output, input / LANES, height, width, input % LANES], already flipped if need be
+  TensorRef bias;
+  TensorRef z;
+  TensorRef dst;
+  TensorRef filter_scale;
+  long long pixels;  // of dst, over the batch
+  int groups;
+  int inputs;  // channels of one group, as are the outputs
+  int outputs;
+  Pair image;
+  Pair taps;
+  Pair result;
+  Pair pad;
+  Pair stride;
+  Pair dilation;
+  float sum_scale;
+  float z_scale;
+  float dst_scale;
+  int nonlinearity;
+  bool stays_integer;
+};
+
+template <class T> struct SumOf { using Type = float; };
+template <> struct SumOf<qint8_t> { using Type = int; };
+using Sum = SumOf<Elem>::Type;
+
+__forceinline__ int to_sum(qint8_t x) { return x; }
+__forceinline__ int to_sum(int x) { return x; }
+template <class T> __forceinline__ float to_sum(T x) { return to_float(x); }
+
+template <class T> __forceinline__ T* at(const TensorRef& image, const Pixel& pixel, unsigned channel) {
+  return element<T>(image, pixel.batch, channel / LANES, pixel.h, pixel.w, channel % LANES);
+}
+
+// The real value of one unit of a channel's integer sum.
+__forceinline__ float unit_of(const ConvProblem& p, int channel, const StreamState& state) {
+  if (!p.filter_scale.data) return p.sum_scale;
+  const float factor = *element<float>(p.filter_scale, channel);
+  if (!(factor > 0.f) || isinf(factor)) report(state, BAD_SCALE);
+  return __fmul_rn(p.sum_scale, factor);
+}
+
+// As `naive` rounds it. NaN passes through.
+__forceinline__ float activate(float x, int nonlinearity) {
+  switch (nonlinearity) {
+    case RELU: return x < 0.f ? 0.f : x;
+    case H_SWISH: return __fmul_rn(__fmul_rn(x, fminf(fmaxf(__fadd_rn(x, 3.f), 0.f), 6.f)), 1.f / 6);
+    case SIGMOID: return is_same<Elem, qint8_t> ? float(1. / (exp(-double(x)) + 1.)) : 1.f / (expf(-x) + 1.f);
+    default: return x;
+  }
+}
+
+// Adds the bias and z to one sum, activates it and stores it. Each step is rounded by itself, as in `naive`.
+template <class Total, class Dst = DstElem, class Bias = BiasElem>
+__forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel, int channel, const StreamState& state) {
+  const Bias bias = p.bias.data ? *at<Bias>(p.bias, pixel, channel) : Bias{};
+  const Dst z = p.z.data ? *at<Dst>(p.z, pixel, channel) : Dst{};
+  Dst& dst = *at<Dst>(p.dst, pixel, channel);
+  if constexpr (is_same<Total, float>) {
+    dst = from_float<Dst>(activate(sum + to_float(bias) + to_float(z), p.nonlinearity));
+  } else if constexpr (is_same<Dst, float>) {
+    dst = activate(__fadd_rn(__fadd_rn(__fmul_rn(sum, unit_of(p, channel, state)), bias), z), p.nonlinearity);
+  } else if (is_same<Dst, qint32_t> && p.stays_integer) {
+    const int total = unsigned(sum) + bias + z;
+    dst = p.nonlinearity == RELU ? max(total, 0) : total;
+  } else {
+    const float real = __fmul_rn(int(unsigned(sum) + bias), unit_of(p, channel, state));
+    dst = quantize<Dst>(activate(__fadd_rn(real, __fmul_rn(z, p.z_scale)), p.nonlinearity), p.dst_scale);
+  }
+}
+
+}  // namespace ok

@@ -1,0 +1,167 @@
+// int8 convolution as an implicit GEMM on Hopper: pixels by output channels, summed over taps and input channels.
+//
+// A block keeps BLOCK_CHANNELS output channels and walks over tiles of pixels. One thread loads, by TMA's im2col mode,
+// while CONSUMERS warpgroups multiply and write out. The grid is [runs of channels, blocks that share each run].
+// In a cluster, blocks along x each load a part of the pixels for all, and blocks along y a part of the filter.
+// Constants: CONSUMERS, CLUSTER_X, CLUSTER_Y, STEP_BYTES, STAGES, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES.
+#include <oprkit/cluster.cuh>
+#include <oprkit/wgmma_int8.cuh>
+#include "wgmma_epilogue.cuh"
+
+using namespace ok;
+
+constexpr int BLOCK_PIXELS = 64 * ROW_TILES * CONSUMERS;
+constexpr int CLUSTER = CLUSTER_X * CLUSTER_Y;
+static_assert(CLUSTER_X <= 2 && CLUSTER_Y <= 2);
+
+struct Window {
+  Pair taps;
+  Pair pad;
+  Pair stride;
+  Pair dilation;
+  int steps_a_tap;
+};
+
+struct Params {
+  TensorMap image;
+  TensorMap filter;
+  ConvProblem problem;
+  Window window;
+  Pitches pitches;
+  StreamState state;
+};
+
+using ImageTile = SwizzledTile<BLOCK_PIXELS, STEP_BYTES, STEP_BYTES>;
+using FilterTile = SwizzledTile<BLOCK_CHANNELS, STEP_BYTES, STEP_BYTES>;
+
+struct Shared {
+  ImageTile image[STAGES];
+  FilterTile filter[FILTER_SLOTS];
+  Factors factors;
+  Ring<STAGES> ring;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+__forceinline__ Columns find_columns(const ConvProblem& p) {
+  const int runs = ceil_div(p.outputs, BLOCK_CHANNELS), group = blockIdx.x / runs;
+  const int first = (blockIdx.x - group * runs) * BLOCK_CHANNELS;
+  return {group, first, group * p.outputs + first, p.outputs - first};
+}
+
+// Calls visit(first pixel, whether it is the block's first tile). A cluster's blocks make equally many calls.
+template <class Visit> __forceinline__ void for_each_tile(const ConvProblem& p, Visit visit) {
+#pragma unroll 1
+  for (int tile = blockIdx.y; (tile - tile % CLUSTER_Y) * BLOCK_PIXELS < int(p.pixels); tile += gridDim.y) {
+    visit(tile * BLOCK_PIXELS, tile == blockIdx.y);
+  }
+}
+
+// The top left of the window of an output pixel.
+__forceinline__ BoxCorner find_window(const Params& params, unsigned pixel) {
+  const Pair &result = params.problem.result, &stride = params.window.stride, &pad = params.window.pad;
+  const unsigned row = pixel / result.w, batch = row / result.h;
+  return {{int(pixel - row * result.w) * stride.w - pad.w, int(row - batch * result.h) * stride.h - pad.h, int(batch)}};
+}
+
+__forceinline__ void load_tiles(Shared& shared, const Params& params) {
+  const ConvProblem& p = params.problem;
+  const Window& window = params.window;
+  const Columns columns = find_columns(p);
+  const int x = blockIdx.x % CLUSTER_X, y = blockIdx.y % CLUSTER_Y;
+  const int own_pixel = x * BLOCK_PIXELS / CLUSTER_X, own_channel = y * BLOCK_CHANNELS / CLUSTER_Y;
+  const BoxCorner filter_rows{{columns.group * round_up(p.outputs, 64) + columns.first_in_group + own_channel, 0, 0}};
+  Cursor<STAGES> at;
+
+  const auto load_image = [&](const BoxCorner& corner, int channel, int tap_w, int tap_h) {
+    void* const target = shared.image[at.stage].slabs[0] + own_pixel * STEP_BYTES;
+    Barrier& full = shared.ring.full[at.stage];
+    if (CLUSTER_X == 1) return load_pixels(target, params.image, channel, corner, tap_w, tap_h, full);
+    multicast_pixels(target, params.image, channel, corner, tap_w, tap_h, full, 3 << 2 * y);
+  };
+  const auto load_filter = [&](int step) {
+    void* const target = shared.filter[FILTER_STAYS ? step : at.stage].slabs[0] + own_channel * STEP_BYTES;
+    Barrier& full = shared.ring.full[at.stage];
+    if (CLUSTER_Y == 1) return load_box(target, params.filter, step * STEP_BYTES, filter_rows, full);
+    multicast_box(target, params.filter, step * STEP_BYTES, filter_rows, full, (1 | 1 << CLUSTER_X) << x);
+  };
+
+  for_each_tile(p, [&](int first, bool is_first) {
+    const BoxCorner corner = find_window(params, first + own_pixel);
+    const bool loads_filter = is_first || !FILTER_STAYS;
+    for (int i = 0, step = 0; i < window.taps.h; ++i) {
+      for (int j = 0; j < window.taps.w; ++j) {
+#pragma unroll 1
+        for (int part = 0; part < window.steps_a_tap; ++part, ++step, at.advance()) {
+          shared.ring.wait_empty(at);
+          shared.ring.full[at.stage].arrive_expecting(sizeof(ImageTile) + loads_filter * sizeof(FilterTile));
+          load_image(corner, columns.group * p.inputs + part * STEP_BYTES, j * window.dilation.w, i * window.dilation.h);
+          if (loads_filter) load_filter(step);
+        }
+      }
+    }
+  });
+  // The block must outlive the other blocks' arrivals at its barriers.
+  for (int stage = 0; stage < (CLUSTER > 1) * STAGES; ++stage, at.advance()) shared.ring.wait_empty(at);
+}
+
+// `loaded` and `freed` are this warp's places in the ring.
+__forceinline__ void multiply(Shared& shared, Sums& sums, int steps, int first_row, Cursor<STAGES>& loaded,
+                              Cursor<STAGES>& freed) {
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, loaded.advance()) {
+    shared.ring.wait_full(loaded);
+    start_int8_products(sums, shared.image[loaded.stage], first_row, shared.filter[FILTER_STAYS ? step : loaded.stage],
+                        step > 0);
+    wgmma_wait_int8<1>(sums);
+    if (step > 0) release_in_cluster<CLUSTER>(shared.ring, freed);
+  }
+  wgmma_wait_int8<0>(sums);
+  release_in_cluster<CLUSTER>(shared.ring, freed);
+}
+
+__forceinline__ void consume_tiles(Shared& shared, const Params& params, int warp) {
+  const ConvProblem& p = params.problem;
+  const Columns columns = find_columns(p);
+  if constexpr (FOLDS_SCALES) {
+    for (int i = threadIdx.x - 128; i < BLOCK_CHANNELS; i += 128 * CONSUMERS) shared.factors.load(p, columns, i, params.state);
+    named_barrier_sync<128 * CONSUMERS>(1);
+  }
+
+  const int steps = params.window.taps.h * params.window.taps.w * params.window.steps_a_tap;
+  const int first_row = warp / 4 * 64 * ROW_TILES;
+  Cursor<STAGES> loaded, freed;
+  for_each_tile(p, [&](int first, bool) {
+    const int pixel = first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4;
+    Sums sums;
+    if constexpr (FOLDS_SCALES) {
+      const FoldedEpilogue epilogue(p, params.pitches, columns, pixel);
+      multiply(shared, sums, steps, first_row, loaded, freed);
+      epilogue.write(sums, shared.factors);
+    } else {
+      multiply(shared, sums, steps, first_row, loaded, freed);
+      write_exactly(p, columns, pixel, sums, params.state);
+    }
+  });
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER_X, CLUSTER_Y, 1) __launch_bounds__(128 * (1 + CONSUMERS), 1)
+    conv_wgmma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  if (threadIdx.x == 0) {
+    prefetch_map(p.image);
+    prefetch_map(p.filter);
+    shared.ring.init(1, 4 * CONSUMERS * CLUSTER);
+    publish_barrier_init();
+  }
+  const int warp = uniform(threadIdx.x / 32);
+  CLUSTER == 1 ? __syncthreads() : sync_cluster();
+
+  if (warp < 4) {
+    if constexpr (CONSUMERS > 1) shrink_registers<40>();
+    if (warp == 0 && elect_one()) load_tiles(shared, p);
+  } else {
+    if constexpr (CONSUMERS > 1) grow_registers<CONSUMERS == 2 ? 232 : 152>();
+    consume_tiles(shared, p, warp - 4);
+  }
+}

@@ -1,0 +1,140 @@
+// From a thread's accumulators to dst. Constants: ROW_TILES, BLOCK_CHANNELS, NONLINEARITY, HAS_Z.
+//
+// A thread has two pixels, 8 apart, of each tile of 64, and 16 adjacent channels of each run of 64.
+#pragma once
+#include "problem.cuh"
+
+namespace ok {
+
+constexpr int RUNS = BLOCK_CHANNELS / 64, ROWS = 2 * ROW_TILES;
+
+using Sums = int[ROW_TILES][BLOCK_CHANNELS / 2];
+
+// The block's output channels.
+struct Columns {
+  int group;
+  int first_in_group;
+  int first;
+  int left;  // from the first to the end of the group
+};
+
+// Bytes from one pixel to the next.
+struct Pitches {
+  long long dst;
+  long long z;
+};
+
+constexpr int pixel_offset(int row) { return row / 2 * 64 + row % 2 * 8; }
+__forceinline__ int first_column(int run) { return 64 * run + threadIdx.x % 4 * 16; }
+
+__forceinline__ int sum_at(const Sums& sums, int row, int run, int e) {
+  return sums[row / 2][32 * run + e / 2 * 4 + row % 2 * 2 + e % 2];
+}
+
+__forceinline__ void write_exactly(const ConvProblem& p, const Columns& columns, int first_pixel, const Sums& sums,
+                                   const StreamState& state) {
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    if (first_pixel + pixel_offset(row) >= p.pixels) return;
+    const Pixel pixel = find_pixel(p.result, first_pixel + pixel_offset(row));
+#pragma unroll
+    for (int e = 0; e < 16 * RUNS; ++e) {
+      const int column = first_column(e / 16) + e % 16;
+      if (column < columns.left) finish(p, sum_at(sums, row, e / 16, e % 16), pixel, columns.first + column, state);
+    }
+  }
+}
+
+// A nonlinearity that commutes with scaling is applied to steps of dst, and the others to real values.
+constexpr bool IN_STEPS = NONLINEARITY == IDENTITY || NONLINEARITY == RELU;
+
+// A channel's value is sum * scale + offset.
+struct alignas(16) Factors {
+  float scale[BLOCK_CHANNELS];
+  float offset[BLOCK_CHANNELS];
+
+  __forceinline__ void load(const ConvProblem& p, const Columns& columns, int column, const StreamState& state) {
+    const int channel = columns.first + min(column, columns.left - 1);
+    const float bias = p.bias.data ? *at<int>(p.bias, {}, channel) : 0;
+    const float factor = unit_of(p, channel, state) / (IN_STEPS ? p.dst_scale : 1.f);
+    scale[column] = factor;
+    offset[column] = bias * factor;
+  }
+};
+
+// To nearest, ties to even, saturating.
+__forceinline__ unsigned pack_int8(const float (&x)[4]) {
+  unsigned high, word;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(__float2int_rn(x[3])), "r"(__float2int_rn(x[2])));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(__float2int_rn(x[1])), "r"(__float2int_rn(x[0])), "r"(high));
+  return word;
+}
+
+// int8 in whole words, with the scales folded into one factor. It is made before the products, so that z loads
+// under them.
+class FoldedEpilogue {
+ public:
+  __forceinline__ FoldedEpilogue(const ConvProblem& p, const Pitches& pitches, const Columns& columns, int first_pixel)
+      : p_(p), pitches_(pitches), columns_(columns), first_pixel_(first_pixel) {
+#pragma unroll
+    for (int i = 0; i < HAS_Z * ROWS * RUNS; ++i) {
+      z_[i / RUNS][i % RUNS] = exists(i / RUNS, i % RUNS) ? *word_of(p.z, pitches.z, i / RUNS, i % RUNS) : Word{};
+    }
+  }
+
+  __forceinline__ void write(const Sums& sums, const Factors& factors) const {
+    const float to_steps = 1.f / p_.dst_scale, z_factor = IN_STEPS ? p_.z_scale / p_.dst_scale : p_.z_scale;
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      const auto scales = reinterpret_cast<const Sixteen&>(factors.scale[first_column(run)]);
+      const auto offsets = reinterpret_cast<const Sixteen&>(factors.offset[first_column(run)]);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        Word word;
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) {
+          float x[4];
+#pragma unroll
+          for (int i = 0, e = 4 * quad; i < 4; ++i, ++e) {
+            x[i] = fmaf(sum_at(sums, row, run, e), scales.at[e], offsets.at[e]);
+            if constexpr (HAS_Z) x[i] = fmaf(byte_of(z_[row][run].at[quad], i), z_factor, x[i]);
+            x[i] = IN_STEPS ? activate_quickly(x[i]) : activate_quickly(x[i]) * to_steps;
+          }
+          word.at[quad] = pack_int8(x);
+        }
+        if (exists(row, run)) *word_of(p_.dst, pitches_.dst, row, run) = word;
+      }
+    }
+  }
+
+ private:
+  struct alignas(16) Word { unsigned at[4]; };
+  struct alignas(16) Sixteen { float at[16]; };
+
+  static __forceinline__ float activate_quickly(float x) {
+    if constexpr (NONLINEARITY == SIGMOID) return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x));
+    return NONLINEARITY == RELU ? fmaxf(x, 0.f) : activate(x, NONLINEARITY);
+  }
+
+  // Through the mantissa of 2^23, as the conversion from a byte runs at an eighth of the rate.
+  static __forceinline__ float byte_of(unsigned word, int i) {
+    return __uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4b000000u, 0x7440 + i)) - (0x1p23f + 128.f);
+  }
+
+  __forceinline__ bool exists(int row, int run) const {
+    return first_pixel_ + pixel_offset(row) < int(p_.pixels) && first_column(run) < columns_.left;
+  }
+
+  __forceinline__ Word* word_of(const TensorRef& image, long long pitch, int row, int run) const {
+    char* const pixel = static_cast<char*>(image.data) + (first_pixel_ + pixel_offset(row)) * pitch;
+    return reinterpret_cast<Word*>(pixel + columns_.first + first_column(run));
+  }
+
+  const ConvProblem& p_;
+  const Pitches& pitches_;
+  const Columns& columns_;
+  const int first_pixel_;
+  Word z_[ROWS][RUNS];
+};
+
+}  // namespace ok

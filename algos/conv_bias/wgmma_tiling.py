@@ -1,0 +1,84 @@
+"""Tile sizes for the wgmma kernel. Pure functions of the problem and the GPU."""
+
+from dataclasses import dataclass, replace
+
+from ...handle.cuda.handle import Gpu
+from ...handle.layout import ceil_div, round_up
+from ...opr.conv_bias import ConvShape
+from .operands import CHANNEL_RUN, Window
+
+# The barriers and the channels' factors.
+_SMALL_PARTS_BYTES = 3 << 10
+_MOST_STAGES = 12
+_IMAGE_BYTES_IN_FLIGHT = 72 << 10
+# In one cycle.
+_PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_AN_SM, _BYTES_FROM_L2 = 4096, 24, 56, 3300
+
+
+@dataclass(frozen=True)
+class Buffers:
+    stages: int
+    filter_slots: int
+    filter_stays: bool
+    """The block's whole filter is loaded once, a slot a step. Otherwise each stage has a slot."""
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    consumers: int
+    """Warpgroups, of 64 pixels for each row tile."""
+    row_tiles: int
+    channels: int
+    cluster: tuple[int, int] = (1, 1)
+    """The blocks that share a tile of pixels, and those that share a tile of the filter."""
+
+    @property
+    def pixels(self) -> int:
+        return 64 * self.consumers * self.row_tiles
+
+    def __str__(self) -> str:
+        return f"{self.pixels}x{self.channels}" + ("" if self.cluster == (1, 1) else "/{}x{}".format(*self.cluster))
+
+    def grid(self, shape: ConvShape, gpu: Gpu) -> tuple[int, int]:
+        """A block keeps its channels, and takes every so many tiles of pixels."""
+        columns = shape.groups * ceil_div(shape.outputs, self.channels)
+        sharing = self.cluster[1]
+        clusters = min(max(gpu.sm_count // columns // sharing, 1), ceil_div(shape.pixels, self.pixels * sharing))
+        return columns, clusters * sharing
+
+    def buffers(self, window: Window, gpu: Gpu) -> Buffers:
+        room = gpu.shared_bytes - _SMALL_PARTS_BYTES
+        image, filter = self.pixels * window.step_bytes, self.channels * window.step_bytes
+        stages = min(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), _MOST_STAGES)
+        slots = (room - stages * image) // filter
+        if not (stays := window.steps <= slots):
+            stages = slots = min(room // (image + filter), _MOST_STAGES)
+        return Buffers(stages, slots, stays, stages * image + slots * filter + _SMALL_PARTS_BYTES)
+
+    def cycles(self, shape: ConvShape, window: Window, gpu: Gpu) -> float:
+        columns, rows = self.grid(shape, gpu)
+        turns, depth = ceil_div(ceil_div(shape.pixels, self.pixels), rows), window.steps * window.step_bytes
+        image = turns * self.pixels * depth
+        filter = (1 if self.buffers(window, gpu).filter_stays else turns) * self.channels * depth
+        from_l2 = (image / self.cluster[0] + filter / self.cluster[1]) * min(columns * rows, gpu.sm_count)
+        loading = max((image + filter) / _BYTES_AN_SM, from_l2 / _BYTES_FROM_L2)
+        computing = turns * self.pixels * self.channels * (depth / _PRODUCTS_AN_SM + 1 / _OUTPUTS_AN_SM)
+        return ceil_div(columns, gpu.sm_count) * max(computing, loading)
+
+
+_NARROW = (Tiling(2, 1, 64), Tiling(1, 1, 64))
+_WIDE = (Tiling(2, 1, 256), Tiling(2, 2, 128), Tiling(3, 1, 128), Tiling(2, 1, 128), Tiling(2, 2, 64), Tiling(3, 1, 64))
+
+
+def tilings(shape: ConvShape, window: Window, folds_scales: bool, gpu: Gpu) -> list[Tiling]:
+    """The best guess first. The exact epilogue is long, so it is unrolled only over small tiles."""
+    widest = 2 * round_up(shape.outputs, CHANNEL_RUN)
+    options = [tiling for tiling in (*_WIDE * folds_scales, *_NARROW) if tiling.channels < widest]
+    options += [
+        replace(tiling, cluster=cluster)
+        for tiling in options
+        for cluster in ((2, 1), (1, 2), (2, 2))
+        if tiling.channels > CHANNEL_RUN and ceil_div(shape.outputs, tiling.channels) % cluster[0] == 0
+    ]
+    return sorted(options, key=lambda tiling: tiling.cycles(shape, window, gpu))
