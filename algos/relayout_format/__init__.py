@@ -1,3 +1,3 @@
 """Algorithms of RelayoutFormat."""
 
-from . import naive
+from . import naive, tiled
