@@ -323,6 +323,12 @@ RelayoutFormat:
     rescaled: {sweep: {X: [0.25, 1, 0.3]}, param: {mode: NCHW_NCHW4}, src: "qint8(0.5)[2,6,8,8]", dst: "qint8(X)"}
     large-int32: {sweep: {X: [1, 3, 0.5]}, param: {mode: NCHW_NCHW4, group: 2}, src: "qint32(1)[1,6,4,4] integers(-2147483648,2147483647)", dst: "qint32(X)"}
     empty: {param: {mode: NCHW_NCHW4}, src: "qint8(1)[0,6,4,4]"}
+    tiles-pack: {sweep: {T: [qint8(1), float16, float32], S: ["3,232,7,7", "2,3,96,96", "2,7,91,91", "1,4,7,7"]}, param: {mode: NCHW_NCHW4}, src: "T[S]", available: [tiled]}
+    tiles-unpack: {sweep: {T: [qint8(1), float16, float32], S O: [["3,58,7,7", 0], ["2,1,96,96", 3], ["2,3,91,91", 7], ["1,1,7,7", 0]]}, param: {mode: NCHW4_NCHW, oc: O}, src: "T[S,4]", available: [tiled]}
+    tiles-to-nhwc: {sweep: {T: [qint8(1), float16, float32], S: ["2,784,7,7", "2,144,14,14", "2,256,28,28", "2,40,33,33", "2,3,112,112", "90,3,12,12"]}, param: {mode: NCHW_NHWC}, src: "T[S]", available: [tiled]}
+    tiles-from-nhwc: {sweep: {T: [qint8(1), float16, float32], S: ["2,7,7,784", "2,14,14,144", "2,28,28,256", "2,33,33,40", "2,112,112,3", "90,12,12,3"]}, param: {mode: NHWC_NCHW}, src: "T[S]", available: [tiled]}
+    tiles-unaligned: {sweep: {M S: [[NCHW_NHWC, "2,32,20,20"], [NHWC_NCHW, "2,20,20,32"], [NCHW_NCHW4, "2,6,20,20"], [NCHW4_NCHW, "2,2,20,20,4"]]}, param: {mode: M}, src: "qint8(1)[S] alignment(1)", available: [tiled]}
+    tiles-unaligned-dst: {param: {mode: NHWC_NCHW}, src: "qint8(1)[2,20,20,32]", dst: "qint8(1)[2,32,20,20] alignment(1)", available: [tiled]}
     no-mode: {src: "float32[1,1,1,1]", refused: mode}
     rank: {param: {mode: NCHW4_NCHW}, src: "qint8(1)[2,6,4,3,2]", refused: "[N, C, H, W, 4]"}
     groups: {param: {mode: NCHW_NCHW4, group: 4}, src: "qint8(1)[2,6,4,4]", refused: "multiple of group, 4"}

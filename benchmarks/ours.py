@@ -18,7 +18,7 @@ def algorithms(operator: ok.Operator[Any], sets: list[dict[str, Any]]) -> dict[s
         plan = operator.plan(**sets[0])
         workspace = operator.handle.alloc_workspace(plan.workspace_in_bytes)
         sets[0]["out"].fill_(torch.nan)
-        return [partial(_run, plan.bind(**each, workspace=workspace), each["out"]) for each in sets]
+        return [partial(run_step, plan.bind(**each, workspace=workspace), each["out"]) for each in sets]
 
     return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
 
@@ -37,7 +37,7 @@ def preprocessed(
             rest = {name: tensor for name, tensor in each.items() if name not in constants}
             steps.append(
                 partial(
-                    _run,
+                    run_step,
                     plan.bind(**rest, preprocessed_filter=ready, workspace=workspace),
                     torch.from_dlpack(each["dst"]).zero_(),
                 )
@@ -47,6 +47,6 @@ def preprocessed(
     return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
 
 
-def _run(step: ok.Step, out: torch.Tensor) -> torch.Tensor:
+def run_step(step: ok.Step, out: torch.Tensor) -> torch.Tensor:
     step()
     return out

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from ours import run_step
 from timing import Call, Workload, input_sets
 
 import oprkit as ok
@@ -21,11 +22,6 @@ def _in_format(nchw: torch.Tensor, name: str) -> torch.Tensor:
     return nchw.movedim(1, -1).contiguous() if name == "NHWC" else nchw
 
 
-def _run(step: ok.Step, out: torch.Tensor) -> torch.Tensor:
-    step()
-    return out
-
-
 def workload(handle: ok.Handle, mode: str, dtype: str, batch: int, channels: int, size: int) -> Workload:
     storage, label = _DTYPES[dtype]
     nchw = torch.randint(-127, 128, (batch, channels, size, size), device="cuda", dtype=torch.int8).to(storage)
@@ -40,7 +36,7 @@ def workload(handle: ok.Handle, mode: str, dtype: str, batch: int, channels: int
     def ours(name: str) -> list[Call]:
         operator.execution_policy = name
         steps = [operator.plan(**each).bind(**each) for each in arguments]
-        return [partial(_run, step, out.fill_(-128)) for step, (_, out) in zip(steps, sets, strict=True)]
+        return [partial(run_step, step, out.fill_(-128)) for step, (_, out) in zip(steps, sets, strict=True)]
 
     def copies() -> list[Call]:
         return [partial(torch.empty_like(plain).copy_, plain.clone()) for _ in sets]

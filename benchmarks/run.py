@@ -11,6 +11,7 @@ import conv
 import decode
 import layer
 import prefill
+import relayout
 import torch
 import yaml
 from timing import Call, Replay, Workload, alternate
@@ -21,7 +22,7 @@ GROUPS = {
     "prefill": (prefill, "TFLOP/s"),
     "decode": (decode, "TB/s"),
     "layer": (layer, "TFLOP/s"),
-    "conv": (conv, "TOP/s"),
+    "conv": (conv, "TOP/s"), "relayout": (relayout, "TB/s"),,
 }
 QUICK_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed"]
 # These compile for minutes on first use.

@@ -150,7 +150,7 @@ def test_every_kernel_family_compiles(target):
     handle = OfflineHandle(target)
     wanted = r"Forward-everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32|Add-broadcast"
     wanted += r"|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
-    wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(rescaled-0.3|nhwc.*qint8)"
+    wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())

@@ -1,4 +1,3 @@
-
 from ...handle.base import Handle, Launch
 from ...handle.cuda.kernel import Kernel
 from ...handle.workspace import WorkspaceBundle
