@@ -22,7 +22,8 @@ GROUPS = {
     "prefill": (prefill, "TFLOP/s"),
     "decode": (decode, "TB/s"),
     "layer": (layer, "TFLOP/s"),
-    "conv": (conv, "TOP/s"), "relayout": (relayout, "TB/s"),,
+    "conv": (conv, "TOP/s"),
+    "relayout": (relayout, "TB/s"),
 }
 QUICK_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed"]
 # These compile for minutes on first use.
