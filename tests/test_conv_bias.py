@@ -69,11 +69,12 @@ def test_exact_algorithms_round_ties_away_from_zero(handle):
     operator = handle.create_operator("ConvBias", format="NHWC")
     src = CPU.tensor(np.int8([1, 3, 5, -1, -5]).reshape(1, 1, 5, 1), ONE)
     arguments = on(handle, {"src": src, "filter": full((16, 1, 1, 1), 1)}) | {"dst": ok.QuantizedS8(2)}
-    for _ in each_policy(operator, **arguments):
-        is_exact = ok.Attribute.EXACT in operator.plan(**arguments).attribute
+    for policy in each_policy(operator, **arguments):
+        folds = policy.algo == "wgmma"
         assert operator(**arguments).dst.numpy()[0, 0, :, 0].tolist() == (
-            [1, 2, 3, -1, -3] if is_exact else [0, 2, 2, 0, -2]
+            [0, 2, 2, 0, -2] if folds else [1, 2, 3, -1, -3]
         )
+        assert not (folds and ok.Attribute.EXACT in operator.plan(**arguments).attribute)
 
 
 def test_folded_scales_move_few_values(handle):

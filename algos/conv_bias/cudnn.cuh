@@ -17,6 +17,6 @@ extern "C" __global__ void conv_finish_sums(const __grid_constant__ Params param
     Pixel pixel = find_pixel(p.result, params.channels_last ? index / channels : index);
     const int channel = (params.channels_last ? index : pixel.batch) % channels;
     if (!params.channels_last) pixel.batch /= channels;
-    finish(p, to_sum(static_cast<const StoredSum*>(params.sums)[index]), pixel, channel, params.state);
+    finish(p, Sum(to_float(static_cast<const StoredSum*>(params.sums)[index])), pixel, channel, params.state);
   }
 }

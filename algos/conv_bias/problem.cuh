@@ -38,7 +38,6 @@ template <> struct SumOf<qint8_t> { using Type = int; };
 using Sum = SumOf<Elem>::Type;
 
 __forceinline__ int to_sum(qint8_t x) { return x; }
-__forceinline__ int to_sum(int x) { return x; }
 template <class T> __forceinline__ float to_sum(T x) { return to_float(x); }
 
 template <class T> __forceinline__ T* at(const TensorRef& image, const Pixel& pixel, unsigned channel) {

@@ -2,8 +2,8 @@
 //
 // A block keeps BLOCK_CHANNELS output channels and walks over tiles of pixels. One thread loads, by TMA's im2col mode,
 // while CONSUMERS warpgroups multiply and write out. The grid is [runs of channels, blocks that share each run].
-// In a cluster, blocks along x each load a part of the pixels for all, and blocks along y a part of the filter.
-// Constants: CONSUMERS, CLUSTER_X, CLUSTER_Y, STEP_BYTES, STAGES, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES.
+// The CLUSTER blocks of a cluster have the same pixels, and each loads a part of them for all.
+// Constants: CONSUMERS, CLUSTER, STEP_BYTES, STAGES, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES.
 #include <oprkit/cluster.cuh>
 #include <oprkit/wgmma_int8.cuh>
 #include "wgmma_epilogue.cuh"
@@ -11,8 +11,6 @@
 using namespace ok;
 
 constexpr int BLOCK_PIXELS = 64 * ROW_TILES * CONSUMERS;
-constexpr int CLUSTER = CLUSTER_X * CLUSTER_Y;
-static_assert(CLUSTER_X <= 2 && CLUSTER_Y <= 2);
 
 struct Window {
   Pair taps;
@@ -48,10 +46,10 @@ __forceinline__ Columns find_columns(const ConvProblem& p) {
   return {group, first, group * p.outputs + first, p.outputs - first};
 }
 
-// Calls visit(first pixel, whether it is the block's first tile). A cluster's blocks make equally many calls.
+// Calls visit(first pixel, whether it is the block's first tile).
 template <class Visit> __forceinline__ void for_each_tile(const ConvProblem& p, Visit visit) {
 #pragma unroll 1
-  for (int tile = blockIdx.y; (tile - tile % CLUSTER_Y) * BLOCK_PIXELS < int(p.pixels); tile += gridDim.y) {
+  for (int tile = blockIdx.y; tile * BLOCK_PIXELS < int(p.pixels); tile += gridDim.y) {
     visit(tile * BLOCK_PIXELS, tile == blockIdx.y);
   }
 }
@@ -67,22 +65,19 @@ __forceinline__ void load_tiles(Shared& shared, const Params& params) {
   const ConvProblem& p = params.problem;
   const Window& window = params.window;
   const Columns columns = find_columns(p);
-  const int x = blockIdx.x % CLUSTER_X, y = blockIdx.y % CLUSTER_Y;
-  const int own_pixel = x * BLOCK_PIXELS / CLUSTER_X, own_channel = y * BLOCK_CHANNELS / CLUSTER_Y;
-  const BoxCorner filter_rows{{columns.group * round_up(p.outputs, 64) + columns.first_in_group + own_channel, 0, 0}};
+  const int own_pixel = blockIdx.x % CLUSTER * BLOCK_PIXELS / CLUSTER;
+  const BoxCorner filter_rows{{columns.group * round_up(p.outputs, 64) + columns.first_in_group, 0, 0}};
   Cursor<STAGES> at;
 
   const auto load_image = [&](const BoxCorner& corner, int channel, int tap_w, int tap_h) {
     void* const target = shared.image[at.stage].slabs[0] + own_pixel * STEP_BYTES;
     Barrier& full = shared.ring.full[at.stage];
-    if (CLUSTER_X == 1) return load_pixels(target, params.image, channel, corner, tap_w, tap_h, full);
-    multicast_pixels(target, params.image, channel, corner, tap_w, tap_h, full, 3 << 2 * y);
+    if (CLUSTER == 1) return load_pixels(target, params.image, channel, corner, tap_w, tap_h, full);
+    multicast_pixels(target, params.image, channel, corner, tap_w, tap_h, full, (1 << CLUSTER) - 1);
   };
   const auto load_filter = [&](int step) {
-    void* const target = shared.filter[FILTER_STAYS ? step : at.stage].slabs[0] + own_channel * STEP_BYTES;
-    Barrier& full = shared.ring.full[at.stage];
-    if (CLUSTER_Y == 1) return load_box(target, params.filter, step * STEP_BYTES, filter_rows, full);
-    multicast_box(target, params.filter, step * STEP_BYTES, filter_rows, full, (1 | 1 << CLUSTER_X) << x);
+    FilterTile& target = shared.filter[FILTER_STAYS ? step : at.stage];
+    load_box(&target, params.filter, step * STEP_BYTES, filter_rows, shared.ring.full[at.stage]);
   };
 
   for_each_tile(p, [&](int first, bool is_first) {
@@ -144,7 +139,7 @@ __forceinline__ void consume_tiles(Shared& shared, const Params& params, int war
   });
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER_X, CLUSTER_Y, 1) __launch_bounds__(128 * (1 + CONSUMERS), 1)
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128 * (1 + CONSUMERS), 1)
     conv_wgmma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];

@@ -91,8 +91,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             CONSUMERS=config.consumers,
             ROW_TILES=config.row_tiles,
             BLOCK_CHANNELS=config.channels,
-            CLUSTER_X=config.cluster[0],
-            CLUSTER_Y=config.cluster[1],
+            CLUSTER=config.cluster,
             STEP_BYTES=window.step_bytes,
             STAGES=buffers.stages,
             FILTER_SLOTS=buffers.filter_slots,
@@ -113,13 +112,13 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             else:
                 packed = bundle.get_tensor(1, operands.packed)
                 launches.append(operands.pack(pack_kernel, tensors["filter"], packed))
-            (rows, depth), box = packed.shape, (window.step_bytes, config.channels // config.cluster[1], 1, 1)
+            (rows, depth), box = packed.shape, (window.step_bytes, config.channels, 1, 1)
             product = kernel.bind(
                 config.grid(shape, gpu),
                 128 * (1 + config.consumers),
                 shared_bytes=buffers.shared_bytes,
                 stream_state=args.cuda.stream_state,
-                image=operands.image_map(tensors["src"], staged, config.pixels // config.cluster[0]),
+                image=operands.image_map(tensors["src"], staged, config.pixels // config.cluster),
                 filter=encode_tiled(packed.ptr, 1, (depth, rows, 1, 1), (depth, depth * rows, depth * rows), box),
                 problem=problem_fields(args, tensors),
                 window={name: pair(getattr(window, name)) for name in ("taps", "pad", "stride", "dilation")}

@@ -12,7 +12,9 @@ _SMALL_PARTS_BYTES = 3 << 10
 _MOST_STAGES = 12
 _IMAGE_BYTES_IN_FLIGHT = 72 << 10
 # In one cycle.
-_PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_AN_SM, _BYTES_FROM_L2 = 4096, 24, 56, 3300
+_PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_AN_SM, _BYTES_FROM_L2 = 4096, 16, 56, 3800
+# Fixed costs, in cycles.
+_PAIRING, _STEP = 2000, 200
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,20 @@ class Tiling:
     """Warpgroups, of 64 pixels for each row tile."""
     row_tiles: int
     channels: int
-    cluster: tuple[int, int] = (1, 1)
-    """The blocks that share a tile of pixels, and those that share a tile of the filter."""
+    cluster: int = 1
+    """The blocks that share the loading of a tile of pixels."""
 
     @property
     def pixels(self) -> int:
         return 64 * self.consumers * self.row_tiles
 
     def __str__(self) -> str:
-        return f"{self.pixels}x{self.channels}" + ("" if self.cluster == (1, 1) else "/{}x{}".format(*self.cluster))
+        return f"{self.pixels}x{self.channels}" + " in pairs" * (self.cluster == 2)
 
     def grid(self, shape: ConvShape, gpu: Gpu) -> tuple[int, int]:
         """A block keeps its channels, and takes every so many tiles of pixels."""
         columns = shape.groups * ceil_div(shape.outputs, self.channels)
-        sharing = self.cluster[1]
-        clusters = min(max(gpu.sm_count // columns // sharing, 1), ceil_div(shape.pixels, self.pixels * sharing))
-        return columns, clusters * sharing
+        return columns, min(max(gpu.sm_count // columns, 1), ceil_div(shape.pixels, self.pixels))
 
     def buffers(self, window: Window, gpu: Gpu) -> Buffers:
         room = gpu.shared_bytes - _SMALL_PARTS_BYTES
@@ -59,12 +59,15 @@ class Tiling:
     def cycles(self, shape: ConvShape, window: Window, gpu: Gpu) -> float:
         columns, rows = self.grid(shape, gpu)
         turns, depth = ceil_div(ceil_div(shape.pixels, self.pixels), rows), window.steps * window.step_bytes
-        image = turns * self.pixels * depth
-        filter = (1 if self.buffers(window, gpu).filter_stays else turns) * self.channels * depth
-        from_l2 = (image / self.cluster[0] + filter / self.cluster[1]) * min(columns * rows, gpu.sm_count)
+        buffers = self.buffers(window, gpu)
+        image, filter = turns * self.pixels * depth, (1 if buffers.filter_stays else turns) * self.channels * depth
+        from_l2 = (image / self.cluster + filter) * min(columns * rows, gpu.sm_count)
         loading = max((image + filter) / _BYTES_AN_SM, from_l2 / _BYTES_FROM_L2)
         computing = turns * self.pixels * self.channels * (depth / _PRODUCTS_AN_SM + 1 / _OUTPUTS_AN_SM)
-        return ceil_div(columns, gpu.sm_count) * max(computing, loading)
+        computing += turns * window.steps * _STEP
+        # Neither hides the other fully, least of all behind a short ring.
+        exposed = min(computing, loading) / (buffers.stages - 1)
+        return ceil_div(columns, gpu.sm_count) * (max(computing, loading) + exposed + _PAIRING * (self.cluster - 1))
 
 
 _NARROW = (Tiling(2, 1, 64), Tiling(1, 1, 64))
@@ -75,10 +78,6 @@ def tilings(shape: ConvShape, window: Window, folds_scales: bool, gpu: Gpu) -> l
     """The best guess first. The exact epilogue is long, so it is unrolled only over small tiles."""
     widest = 2 * round_up(shape.outputs, CHANNEL_RUN)
     options = [tiling for tiling in (*_WIDE * folds_scales, *_NARROW) if tiling.channels < widest]
-    options += [
-        replace(tiling, cluster=cluster)
-        for tiling in options
-        for cluster in ((2, 1), (1, 2), (2, 2))
-        if tiling.channels > CHANNEL_RUN and ceil_div(shape.outputs, tiling.channels) % cluster[0] == 0
-    ]
+    paired = (tiling for tiling in options if tiling.channels == 128 and ceil_div(shape.outputs, 128) % 2 == 0)
+    options += [replace(tiling, cluster=2) for tiling in paired]
     return sorted(options, key=lambda tiling: tiling.cycles(shape, window, gpu))

@@ -21,16 +21,7 @@ template <int BLOCKS, int STAGES> __forceinline__ void release_in_cluster(Ring<S
   at.advance();
 }
 
-// Like load_box and load_pixels, to the same place in each block whose bit is set in `blocks`.
-__forceinline__ void multicast_box(void* target, const TensorMap& map, int column, const BoxCorner& c, Barrier& done,
-                                   unsigned short blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
-      "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
-      "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)), "h"(blocks)
-      : "memory");
-}
-
+// Like load_pixels, to the same place in each block whose bit is set in `blocks`.
 __forceinline__ void multicast_pixels(void* target, const TensorMap& map, int channel, const BoxCorner& c,
                                       unsigned short tap_w, unsigned short tap_h, Barrier& done, unsigned short blocks) {
   asm volatile(

@@ -11,7 +11,7 @@ from ...opr.algorithm import Binder
 from ...opr.relayout_format import RelayoutFormatParam, RelayoutMode
 
 THREADS = 256
-TILE_BYTES = 32 << 10
+_SMALL_TILE_BYTES, _TILE_BYTES, _LARGE_TILE_BYTES = 8 << 10, 16 << 10, 32 << 10
 _LINE_BYTES = 128
 _VECTOR_BYTES = 16
 _PIXEL_STEP = 32  # so that tiles cut rows between 32-byte sectors
@@ -51,12 +51,19 @@ class Transposition:
 
     def tile(self) -> tuple[int, int]:
         """Channels and pixels: either whole slabs, or part of one. Tiles start on whole vectors where they can."""
-        room = TILE_BYTES // (self.lanes * self.element_bytes) // _PIXEL_STEP * _PIXEL_STEP
+        room = self._tile_bytes() // (self.lanes * self.element_bytes) // _PIXEL_STEP * _PIXEL_STEP
         if self.pixels > room:
             return self.lanes, round_up(ceil_div(self.pixels, ceil_div(self.pixels, room)), _PIXEL_STEP)
         slabs, in_step = room // self.pixels, self.vector // math.gcd(self.vector, self.lanes * self.pixels)
         slabs = min(slabs // in_step * in_step or slabs, ceil_div(self.channels, self.lanes))
         return slabs * self.lanes, self.pixels
+
+    def _tile_bytes(self) -> int:
+        """Small tiles overlap their loads and stores best, unless they cut rows in the middle of vectors."""
+        slab_bytes = self.lanes * round_up(self.pixels, _PIXEL_STEP) * self.element_bytes
+        if self.lanes <= 4 or slab_bytes <= _TILE_BYTES:
+            return _TILE_BYTES
+        return _LARGE_TILE_BYTES if slab_bytes <= _LARGE_TILE_BYTES or self.pixels % self.vector else _SMALL_TILE_BYTES
 
     def tile_counts(self) -> tuple[int, int, int]:
         channels, pixels = self.tile()
