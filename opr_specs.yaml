@@ -358,6 +358,7 @@ ConvBiasForward:
     odd-channels: {sweep: {C O: [[19, 7], [100, 130]]}, <<: *int8_nhwc, src: "qint8(0.02)[3,9,11,C]", filter: "qint8(0.01)[O,3,3,C]", bias: null, available: [wgmma, simt]}
     nhwc-groups: {sweep: {O: [48, 5]}, <<: *int8_nhwc, param: {<<: *nhwc, sparse: GROUP}, filter: "qint8(0.01)[2,O,3,3,16]", bias: null}
     nhwc-outputs: {sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}, <<: *int8_nhwc, bias: "B[3,9,11,80]", dst: T}
+    cancelling-bias: {param: {format: NHWC}, src: "qint8(1)[1,1,1,1024] constant(127)", filter: "qint8(1)[16,1,1,1024] constant(127)", bias: "qint32(1)[1,1,1,16] integers(-16516104,-16516088)", dst: "qint8(0.07)", available: [wgmma, dp4a]}
     one-pixel: {<<: *int8_nhwc, src: "qint8(0.02)[1,1,1,32]"}
     slices: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)", z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)", dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"}
     nhwc-any-strides: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)", dst: "qint8(0.4)[3,9,11,80] alignment(1)", available: [wgmma, simt], unavailable: {dp4a: aligned fours}}
@@ -378,6 +379,7 @@ ConvBiasForward:
     floats: {sweep: {<<: *floats, A: *activations}, param: {<<: *same, nonline_mode: A, stride_w: 2}, src: "T[2,8,9,11]", filter: "T[16,8,3,3] normal(0,0.12)", bias: "T[1,16,1,1]", z: "T[2,16,9,6]", available: [cudnn, simt], unavailable: {dp4a: qint8, fallback_nchw_qs8: qint8}}
     floats-nhwc: {sweep: {<<: *floats, M: [CROSS_CORRELATION, CONVOLUTION]}, param: {<<: *nhwc, mode: M, dilate_h: 2, compute_mode: FLOAT32}, src: "T[2,9,11,64]", filter: "T[72,3,3,64]", available: [simt]}
     float-groups: {sweep: *floats, param: {sparse: GROUP}, src: "T[2,9,8,8]", filter: "T[3,2,3,1,3]", bias: "T[2,6,8,6]", available: [simt]}
+    huge-padding: {<<: *int8_nchw, param: {pad_h: 1048576, pad_w: 1048576, stride_h: 1048576, stride_w: 1048576}, available: [fallback_nchw_qs8, simt]}
     no-images: {<<: *float_conv, src: "float32[0,4,8,8]", dst: "float32[0,6,6,6]"}
     only-padding: {<<: *int8_nchw, param: {pad_h: 2, pad_w: 2}, src: "qint8(0.02)[2,6,0,3]", dst: "qint8(0.2)[2,5,2,5]", available: [fallback_nchw_qs8, simt]}
 

@@ -13,8 +13,7 @@ from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
 from .param import Param
-from .policy import ExecutionPolicy
-from .preprocess import store_together
+from .preprocess import Pin, store_together
 from .rules import Layouts
 
 if TYPE_CHECKING:
@@ -53,8 +52,8 @@ class Args(Generic[P]):
     config: Any = None
     parts: "tuple[Choice, ...]" = ()
     """What was chosen for each entry of `get_subopr_list`."""
-    pinned: ExecutionPolicy | None = None
-    """What the preprocessed filter was made for, if there is one."""
+    pin: Pin | None = None
+    """What a preprocessed filter fixes, if there is one."""
 
     @property
     def cuda(self) -> CudaHandle:
@@ -63,12 +62,13 @@ class Args(Generic[P]):
 
     @property
     def key(self) -> Hashable:
-        return self.operator, self.param, tuple(self.layouts.items()), self.pinned
+        return self.operator, self.param, tuple(self.layouts.items()), self.pin
 
     @property
     def constants(self) -> Layouts:
-        """The inputs that a preprocessed filter stands for."""
-        return {name: self.layouts[name] for name in self.operator.constant_inputs(self.param, self.layouts)}
+        """The inputs that a preprocessed filter stands for, or would."""
+        names = self.pin.constants if self.pin else self.operator.constant_inputs(self.param, self.layouts)
+        return {name: layout for name, layout in self.layouts.items() if name in names}
 
     @property
     def written(self) -> tuple[str, ...]:

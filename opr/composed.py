@@ -13,6 +13,8 @@ from ..handle.workspace import WorkspaceBundle
 from .algorithm import Algorithm, Args, Binder, P, SubOperator, Tensors, in_sequence
 from .operator import Operator
 from .param import Param
+from .policy import ExecutionPolicy
+from .preprocess import PREPROCESSED, Pin, run_unconstrained
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Recipe:
 
     def __init__(self, args: Args[Any]) -> None:
         self._handle = args.handle
+        # A part that gets the preprocessed filter is pinned through `sub_policy`.
+        self._pin = args.pin and Pin(ExecutionPolicy(), args.pin.constants)
         self.arguments = {name: Tensor(0, layout, args.handle.device, name) for name, layout in args.layouts.items()}
         self.chunks: list[TensorLayout] = []
         self.calls: list[_Call] = []
@@ -49,7 +53,9 @@ class Recipe:
         """Call `operator` as `exec` would, on the given algorithm or else the heuristic's."""
         views = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         layouts = dict.fromkeys(operator.outputs) | {name: tensor.layout for name, tensor in views.items()}
-        args = operator.make_args(self._handle, param or operator.Param(), layouts)
+        args = operator.make_args(
+            self._handle, param or operator.Param(), layouts, self._pin if PREPROCESSED in views else None
+        )
         self.calls.append(_Call(SubOperator(role, args, algorithm), views))
 
     def run_now(self, tensors: Tensors, stream: object) -> list[Tensor]:
@@ -59,7 +65,7 @@ class Recipe:
             views = {name: _place(view, tensors, [chunk.ptr for chunk in chunks]) for name, view in call.views.items()}
             operator = self._handle.create_operator(call.sub.args.operator, call.sub.args.param)
             operator.execution_policy = call.sub.algorithm
-            operator(**views, stream=stream)
+            run_unconstrained(operator, views, stream)
         return chunks
 
 

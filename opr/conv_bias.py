@@ -13,7 +13,6 @@ from .algorithm import Tensors
 from .conv_bias_param import MAX_EXTENT, ConvBiasParam, NonlineMode, Sparse
 from .operator import Deduced, Operator, register_operator
 from .param import INT32_MAX
-from .preprocess import PREPROCESSED
 from .rules import Layouts, require, require_dtype, require_shape
 
 # A few roundings of float32, so that a product taken in float64 also passes.
@@ -159,7 +158,8 @@ class ConvBiasForward(Operator[ConvBiasParam]):
 
     @classmethod
     def check_values(cls, param: ConvBiasParam, tensors: Tensors) -> None:
-        if "filter_scale" in tensors and PREPROCESSED not in tensors:
+        # What a preprocessed filter holds has no address here, and was checked when that was made.
+        if "filter_scale" in tensors and tensors["filter_scale"].ptr:
             scales = tensors["filter_scale"].numpy()
             for channel in np.flatnonzero(~((scales > 0) & np.isfinite(scales))):
                 raise ArgumentError(f"filter_scale[{channel}] is {scales[channel]}; it must be positive and finite")

@@ -75,11 +75,7 @@ class Explanation:
         for finding in self:
             notes = [finding.reason]
             if info := finding.info:
-                how = (
-                    "pinned by execution_policy or the preprocessed filter"
-                    if self.pinned
-                    else "the most preferred that fits"
-                )
+                how = "pinned by execution_policy" if self.pinned else "the most preferred that fits"
                 notes = [how if finding.chosen else finding.reason, f"workspace {info.workspace_in_bytes} bytes"]
                 notes += [str(info.attribute), None if info.config is None else str(info.config)]
                 notes.append(", ".join(f"{role}: {part.name}" for role, part in info.parts.items()))
@@ -91,7 +87,6 @@ class Explanation:
 
 def explain(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Explanation:
     findings: list[Finding] = []
-    policy = policy if policy.algo else args.pinned or policy
     for algorithm in algorithms_for(args):
         pinned = algorithm.name == policy.algo
         verdict = assess(algorithm, args, policy if pinned else UNPINNED, constraints)

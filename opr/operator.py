@@ -218,9 +218,7 @@ class Operator(ABC, Generic[P]):
         def check() -> Args[P]:
             layouts = cls._complete(param, given).items()
             present = {name: layout for name, layout in layouts if layout and (layout.size or name not in cls.reserves)}
-            for name in set(cls.constant_inputs(param, present)) - pinned.constants if pinned else ():
-                raise ArgumentTypeError(f"{name} is given, and {PREPROCESSED} was made without it; preprocess it too")
-            return Args(handle, cls, param, present, pinned=pinned.policy if pinned else None)
+            return Args(handle, cls, param, present, pin=pinned)
 
         return handle._memos.problems.get((cls, param, tuple(given.items()), pinned), check)
 

@@ -46,8 +46,10 @@ class Plan:
 
     @property
     def layouts(self) -> dict[str, TensorLayout]:
-        """The arguments that `bind` needs."""
-        return dict(self._choice.args.layouts)
+        """The arguments that `bind` needs, apart from a preprocessed filter."""
+        args = self._choice.args
+        held = {PREPROCESSED, *args.pin.constants} if args.pin else ()
+        return {name: layout for name, layout in args.layouts.items() if name not in held}
 
     @property
     def policy(self) -> ExecutionPolicy:
@@ -68,18 +70,23 @@ class Plan:
         if pinned is None:
             _check_layouts(tensors, args.layouts)
             return bind_step(choice, tensors, workspace, stream)
-        held = {name: dense(layout) for name, layout in args.constants.items()}
+        held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
         layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
         _check_layouts(tensors, layouts)
         choice = choose(args.operator.make_args(args.handle, args.param, layouts, pinned), self.policy, Constraints())
         return bind_step(choice, tensors, workspace, stream)
 
-    def preprocess(self, *, stream: object = None, **constants: object) -> PreprocessedFilter:
+    def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> PreprocessedFilter:
         """Copy the constant inputs into the form that the algorithm reads. It waits for the device."""
         args, handle, operator = self._choice.args, self._choice.args.handle, self._choice.args.operator
         if not operator.preprocesses or PREPROCESSED in args.layouts:
             raise ArgumentError(f"this plan of {operator.name} has nothing to preprocess")
-        tensors = operator.view_arguments(handle, constants, stream)
+        if len(positional) > len(args.constants):
+            raise ArgumentTypeError(f"preprocess takes {', '.join(args.constants)}, not {len(positional)} arguments")
+        given = dict(zip(args.constants, positional, strict=False))
+        for name in given.keys() & keywords.keys():
+            raise ArgumentTypeError(f"{name} is given twice, by position and by keyword")
+        tensors = operator.view_arguments(handle, operator.name_arguments((), given | keywords), stream)
         for name in tensors.keys() - args.constants.keys():
             raise ArgumentTypeError(f"{name} is not a constant of this plan; those are {', '.join(args.constants)}")
         _check_layouts(tensors, args.constants)

@@ -15,6 +15,7 @@ from .rules import Layouts
 
 if TYPE_CHECKING:
     from .algorithm import Tensors
+    from .operator import Operator
 
 PREPROCESSED = "preprocessed_filter"
 
@@ -53,7 +54,8 @@ def unfold_preprocessed(param: Param, given: dict[str, object]) -> Pin | None:
     if not isinstance(ready, PreprocessedFilter):
         raise ArgumentTypeError(f"{PREPROCESSED} is {type(ready).__name__}; it must come from plan.preprocess")
     if ready.param != param:
-        raise ArgumentError(f"{PREPROCESSED} was made for {ready.param.changed_fields()}, not {param.changed_fields()}")
+        made, now = (each.changed_fields() or "the default Param" for each in (ready.param, param))
+        raise ArgumentError(f"{PREPROCESSED} was made for {made}, not for {now}")
     for name, layout in ready.layouts.items():
         if given.get(name) is not None:
             raise ArgumentTypeError(f"{name} is given twice, by itself and in {PREPROCESSED}")
@@ -88,13 +90,19 @@ def _offsets(layouts: Layouts) -> tuple[dict[str, int], int]:
     return offsets, end
 
 
+def run_unconstrained(operator: "Operator[Any]", tensors: "Tensors", stream: object) -> None:
+    """The handle's limit and attributes are about a plan's calls, not about the copies that prepare for them."""
+    if operator.execution_policy.algo is None:
+        operator.execution_policy = operator.get_all_algorithms_info(**tensors)[0].policy
+    operator(**tensors, stream=stream)
+
+
 def store_together(handle: Handle, tensors: "Tensors", stream: object) -> Tensor:
     """Dense copies of the tensors, in one new buffer."""
     layouts = {name: tensor.layout for name, tensor in tensors.items()}
     data = handle.allocate(TensorLayout((_offsets(layouts)[1],), uint8), stream, ())
-    relayout: Any = handle.create_operator("Relayout")
     for name, copy in view_stored(data, layouts).items():
-        relayout.exec(tensors[name], copy, stream=stream)
+        run_unconstrained(handle.create_operator("Relayout"), {"src": tensors[name], "dst": copy}, stream)
     return data
 
 

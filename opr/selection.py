@@ -74,7 +74,6 @@ def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
 
 def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:
     """The pinned algorithm, else the most preferred one within the constraints."""
-    policy = policy if policy.algo else args.pinned or policy
     verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
     if isinstance(verdict, Choice) and (policy.algo or not verdict.complaint(constraints)):
         logger.debug("chose %s for %s", verdict.algorithm.name, args)
@@ -98,11 +97,11 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
 
 def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:
     """The algorithm in its first configuration within the constraints, else in the one that comes nearest."""
-    if args.pinned:
-        narrowed = narrow(args.pinned, policy)
-        if narrowed is None or algorithm.name != args.pinned.algo:
-            parts = "".join(f" over {part.algo}" for part in args.pinned.sub_policy)
-            return Unavailable(f"the filter was preprocessed for {args.pinned.algo}{parts}")
+    if args.pin and (pinned := args.pin.policy).algo:
+        narrowed = narrow(pinned, policy)
+        if narrowed is None or algorithm.name != pinned.algo:
+            parts = "".join(f" over {part.algo}" for part in pinned.sub_policy)
+            return Unavailable(f"the filter was preprocessed for {pinned.algo}{parts}")
         policy = narrowed
     available = algorithm.is_supported(args.handle)
     if available and _writes_nothing(args):

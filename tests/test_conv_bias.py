@@ -70,7 +70,7 @@ def test_exact_algorithms_round_ties_away_from_zero(handle):
     src = CPU.tensor(np.int8([1, 3, 5, -1, -5]).reshape(1, 1, 5, 1), ONE)
     arguments = on(handle, {"src": src, "filter": full((16, 1, 1, 1), 1)}) | {"dst": ok.QuantizedS8(2)}
     for policy in each_policy(operator, **arguments):
-        folds = policy.algo == "wgmma"
+        folds = policy.algo == "wgmma" and "exact" not in str(policy.config)
         assert operator(**arguments).dst.numpy()[0, 0, :, 0].tolist() == (
             [0, 2, 2, 0, -2] if folds else [1, 2, 3, -1, -3]
         )
@@ -92,10 +92,13 @@ def test_an_int32_sum_keeps_bits_that_float32_would_lose(handle):
 
 
 def test_a_problem_that_nothing_takes_names_each_algorithms_reason(handle):
-    inputs, constants = layer(inputs=3)
-    handle.positive_attr, handle.negative_attr = ok.Attribute.EXACT, ok.Attribute.REPRODUCIBLE
-    with pytest.raises(ok.NoAlgorithmError, match=r"(?s)src=qint8.*\[2,3,9,9\].*fallback_nchw_qs8: it is REPRODUCIBLE"):
-        handle.create_operator("ConvBias")(**on(handle, inputs | constants))
+    operator, (inputs, constants) = handle.create_operator("ConvBias"), layer(inputs=3)
+    handle.negative_attr = ok.Attribute.REPRODUCIBLE
+    with pytest.raises(ok.NoAlgorithmError, match=r"src=qint8\(1.0\)\[2,3,9,9\]") as caught:
+        operator(**on(handle, inputs | constants))
+    findings = operator.explain(**on(handle, inputs | constants)).findings
+    assert len(findings) >= 3
+    assert all(f"{finding.name}: {finding.reason}" in str(caught.value) for finding in findings)
 
 
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
@@ -109,7 +112,8 @@ def test_dst_may_be_z_and_nothing_else(handle, format):
     arguments = on(handle, inputs | constants)
     for _ in each_policy(operator, **arguments, z=z.layout, dst=z.layout):
         both = handle.tensor(z.numpy().copy(), z.dtype)
-        assert np.abs(operator(**arguments, z=both, dst=both).dst.numpy().astype(int) - expected).max() <= 1
+        steps = ok.Attribute.EXACT not in operator.plan(**arguments, z=both, dst=both).attribute
+        assert np.abs(operator(**arguments, z=both, dst=both).dst.numpy().astype(int) - expected).max() <= steps
     with pytest.raises(ok.ArgumentError, match="dst overlaps z"):
         operator(**arguments, z=both[::-1], dst=both)
 
@@ -145,7 +149,7 @@ def test_a_preprocessed_filter_owns_its_values_and_serves_other_batches_and_scal
     expected = reference("ConvBias", operator.param, **later, **constants, dst=ok.QuantizedS8(3000)).dst.numpy()
     for info in operator.get_all_algorithms_info(**on(handle, first | constants), dst=ONE):
         operator.execution_policy, originals = info.name, on(handle, layer(format)[1])
-        plan = operator.plan(**on(handle, first), **originals, dst=ONE)
+        plan = operator.plan(**on(handle, first), **originals, dst=ok.QuantizedS8(2500))
         ready = plan.preprocess(**originals)
         handle.create_operator("Relayout").exec(handle.tensor(full(originals["filter"].shape, 0)), originals["filter"])
         operator.execution_policy, inputs = None, on(handle, later)
@@ -161,22 +165,46 @@ def test_a_preprocessed_filter_owns_its_values_and_serves_other_batches_and_scal
 
         own, workspace = handle.empty(plan.layouts["dst"]), handle.alloc_workspace(plan.workspace_in_bytes)
         plan.bind(**on(handle, first), dst=own, preprocessed_filter=ready, workspace=workspace)()
-        assert (
-            np.abs(
-                own.numpy().astype(int)
-                - reference("ConvBias", operator.param, **first, **constants, dst=ONE).dst.numpy()
-            ).max()
-            <= 1
-        )
+        wanted = reference("ConvBias", operator.param, **first, **constants, dst=own.dtype).dst.numpy()
+        assert np.abs(own.numpy().astype(int) - wanted).max() <= (ok.Attribute.EXACT not in plan.attribute)
+        assert set(operator.plan(**layouts).layouts) == {"src", "z", "dst"}
+
+
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+def test_a_preprocessed_filter_leaves_the_limit_and_attributes_in_force(handle, format):
+    operator, (inputs, constants) = handle.create_operator("ConvBias", format=format), layer(format, inputs=3)
+    if format == "NCHW":
+        operator.execution_policy, handle.negative_attr = "fallback_nhwc_qs8", ok.Attribute.NAIVE
+    weights = on(handle, constants)
+    ready = operator.plan(**on(handle, inputs), **weights).preprocess(*weights.values())
+    operator.execution_policy, handle.negative_attr = None, ok.Attribute.DEFAULT
+    handle.positive_attr = ok.Attribute.EXACT
+    arguments = on(handle, inputs) | {"preprocessed_filter": ready, "dst": ok.QuantizedS8(512)}
+    assert ok.Attribute.EXACT in operator.plan(**arguments).attribute
+    expected = reference("ConvBias", operator.param, **inputs, **constants, dst=arguments["dst"]).dst
+    assert_close(operator(**arguments).dst, expected, 0)
+    if operator.get_workspace_in_bytes(**arguments):
+        with pytest.raises(ok.NoAlgorithmError, match="limit of 0 bytes is too low"):
+            operator.get_algorithm_info_heuristic(**arguments, workspace_limit_in_bytes=0)
+
+
+def test_a_bias_that_was_not_preprocessed_stays_an_argument_at_any_batch(handle):
+    operator, filter = handle.create_operator("ConvBias"), layer()[1]["filter"]
+    biases = {n: CPU.tensor(np.arange(32 * n, dtype=np.int32).reshape(n, 32, 1, 1), ok.QuantizedS32(1)) for n in (2, 1)}
+    two, one = ({"src": int8(n, 16, 3, 3), "bias": bias} for n, bias in biases.items())
+    for info in operator.get_all_algorithms_info(**on(handle, two | {"filter": filter})):
+        operator.execution_policy, weights = info.name, handle.tensor(filter)
+        ready = operator.plan(**on(handle, two), filter=weights).preprocess(filter=weights)
+        result = operator(**on(handle, one), preprocessed_filter=ready)
+        assert_close(result.dst, reference("ConvBias", **one, filter=filter).dst, 0)
 
 
 def test_a_preprocessed_filter_is_refused_where_it_does_not_belong(cpu_handle):
     operator, (inputs, constants) = cpu_handle.create_operator("ConvBias"), layer()
     plan = operator.plan(**inputs, filter=constants["filter"])
     ready = plan.preprocess(filter=constants["filter"])
-    for extra, message in [("filter", "given twice"), ("bias", "made without it"), ("filter_scale", "made without it")]:
-        with pytest.raises(ok.ArgumentTypeError, match=message):
-            operator(**inputs, **{extra: constants[extra]}, preprocessed_filter=ready)
+    with pytest.raises(ok.ArgumentTypeError, match="filter is given twice"):
+        operator(**inputs, filter=constants["filter"], preprocessed_filter=ready)
     with pytest.raises(ok.ArgumentTypeError, match="bias is not a constant of this plan"):
         plan.preprocess(**{name: constants[name] for name in ("filter", "bias")})
     with pytest.raises(ok.ArgumentTypeError, match=r"must come from plan\.preprocess"):

@@ -17,16 +17,18 @@ def _join_lanes(blocks: Array) -> Array:
 
 def _convolve(param: ConvBiasParam, shape: ConvShape, src: Array, filter: Array) -> Array:
     """NCHW, in float64, which holds any sum of int8 products exactly."""
-    padded = np.pad(src.astype(np.float64), [(0, 0), (0, 0), (param.pad_h,) * 2, (param.pad_w,) * 2])
+    bordered = np.pad(src.astype(np.float64), [(0, 0), (0, 0), (0, 1), (0, 1)])
     weights = filter.astype(np.float64)
     if param.mode is ConvMode.CONVOLUTION:
         weights = weights[..., ::-1, ::-1]
     height, width = shape.result
     sums = np.zeros((shape.batch, shape.groups, shape.outputs, height * width))
-    for i, j in np.ndindex(shape.taps):
-        under_tap = padded[:, :, i * param.dilate_h :: param.stride_h, j * param.dilate_w :: param.stride_w]
-        columns = under_tap[:, :, :height, :width].reshape(shape.batch, shape.groups, shape.inputs, -1)
-        sums += np.ascontiguousarray(weights[..., i, j]) @ columns
+    for tap in np.ndindex(shape.taps):
+        axes = zip(tap, shape.image, shape.result, param.pad, param.stride, param.dilation, strict=True)
+        # All the padding is the border's one row and column of zeros.
+        h, w = ((np.arange(n) * step + i * apart - pad).clip(-1, side) for i, side, n, pad, step, apart in axes)
+        under_tap = bordered.take(h, 2).take(w, 3).reshape(shape.batch, shape.groups, shape.inputs, -1)
+        sums += np.ascontiguousarray(weights[..., *tap]) @ under_tap
     return sums.reshape(shape.batch, shape.channels, height, width)
 
 

@@ -23,7 +23,7 @@ def _by_pixel(image: TensorLayout) -> TensorLayout | None:
     return rows if rows and rows.has_aligned_rows(WORD_BYTES) else None
 
 
-def _folds_scales(args: Args[ConvBiasParam]) -> bool:
+def _may_fold_scales(args: Args[ConvBiasParam]) -> bool:
     """Whether the fast epilogue applies."""
     return (
         args.layouts["dst"].dtype.name == "qint8"
@@ -62,10 +62,12 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return True
 
     def configs(self, args: Args[ConvBiasParam]) -> list[Tiling]:
-        return tilings(conv_shape(args.param, args.layouts), Operands(args).window, _folds_scales(args), args.cuda.gpu)
+        return tilings(
+            conv_shape(args.param, args.layouts), Operands(args).window, _may_fold_scales(args), args.cuda.gpu
+        )
 
     def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
-        return self.attribute if _folds_scales(args) else EXACTLY
+        return EXACTLY if args.config.is_exact else self.attribute
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         operands = Operands(args)
@@ -82,7 +84,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
 
     def prepare(self, args: Args[ConvBiasParam], config: Tiling) -> Binder:
         operands, shape, gpu = Operands(args), conv_shape(args.param, args.layouts), args.cuda.gpu
-        window, buffers, folds = operands.window, config.buffers(operands.window, gpu), _folds_scales(args)
+        window, buffers, folds = operands.window, config.buffers(operands.window, gpu), not config.is_exact
         pack_kernel, stage_kernel = operands.load_kernels()
         kernel = self.load(
             args,

@@ -48,17 +48,15 @@ __forceinline__ void write_exactly(const ConvProblem& p, const Columns& columns,
 // A nonlinearity that commutes with scaling is applied to steps of dst, and the others to real values.
 constexpr bool IN_STEPS = NONLINEARITY == IDENTITY || NONLINEARITY == RELU;
 
-// A channel's value is sum * scale + offset.
+// A channel's value is (sum + bias) * scale. The bias is added as an integer, as it may cancel most of the sum.
 struct alignas(16) Factors {
   float scale[BLOCK_CHANNELS];
-  float offset[BLOCK_CHANNELS];
+  int bias[BLOCK_CHANNELS];
 
   __forceinline__ void load(const ConvProblem& p, const Columns& columns, int column, const StreamState& state) {
     const int channel = columns.first + min(column, columns.left - 1);
-    const float bias = p.bias.data ? *at<int>(p.bias, {}, channel) : 0;
-    const float factor = unit_of(p, channel, state) / (IN_STEPS ? p.dst_scale : 1.f);
-    scale[column] = factor;
-    offset[column] = bias * factor;
+    bias[column] = p.bias.data ? *at<int>(p.bias, {}, channel) : 0;
+    scale[column] = unit_of(p, channel, state) / (IN_STEPS ? p.dst_scale : 1.f);
   }
 };
 
@@ -86,8 +84,8 @@ class FoldedEpilogue {
     const float to_steps = 1.f / p_.dst_scale, z_factor = IN_STEPS ? p_.z_scale / p_.dst_scale : p_.z_scale;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-      const auto scales = reinterpret_cast<const Sixteen&>(factors.scale[first_column(run)]);
-      const auto offsets = reinterpret_cast<const Sixteen&>(factors.offset[first_column(run)]);
+      const auto scales = reinterpret_cast<const Sixteen<float>&>(factors.scale[first_column(run)]);
+      const auto biases = reinterpret_cast<const Sixteen<unsigned>&>(factors.bias[first_column(run)]);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
         Word word;
@@ -96,7 +94,7 @@ class FoldedEpilogue {
           float x[4];
 #pragma unroll
           for (int i = 0, e = 4 * quad; i < 4; ++i, ++e) {
-            x[i] = fmaf(sum_at(sums, row, run, e), scales.at[e], offsets.at[e]);
+            x[i] = int(sum_at(sums, row, run, e) + biases.at[e]) * scales.at[e];
             if constexpr (HAS_Z) x[i] = fmaf(byte_of(z_[row][run].at[quad], i), z_factor, x[i]);
             x[i] = IN_STEPS ? activate_quickly(x[i]) : activate_quickly(x[i]) * to_steps;
           }
@@ -109,7 +107,7 @@ class FoldedEpilogue {
 
  private:
   struct alignas(16) Word { unsigned at[4]; };
-  struct alignas(16) Sixteen { float at[16]; };
+  template <class T> struct alignas(16) Sixteen { T at[16]; };
 
   static __forceinline__ float activate_quickly(float x) {
     if constexpr (NONLINEARITY == SIGMOID) return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x));

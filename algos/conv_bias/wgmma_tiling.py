@@ -34,13 +34,15 @@ class Tiling:
     channels: int
     cluster: int = 1
     """The blocks that share the loading of a tile of pixels."""
+    is_exact: bool = False
+    """It has the exact epilogue, which is long, so it is unrolled only over small tiles."""
 
     @property
     def pixels(self) -> int:
         return 64 * self.consumers * self.row_tiles
 
     def __str__(self) -> str:
-        return f"{self.pixels}x{self.channels}" + " in pairs" * (self.cluster == 2)
+        return f"{self.pixels}x{self.channels}" + " in pairs" * (self.cluster == 2) + " exact" * self.is_exact
 
     def grid(self, shape: ConvShape, gpu: Gpu) -> tuple[int, int]:
         """A block keeps its channels, and takes every so many tiles of pixels."""
@@ -70,14 +72,19 @@ class Tiling:
         return ceil_div(columns, gpu.sm_count) * (max(computing, loading) + exposed + _PAIRING * (self.cluster - 1))
 
 
-_NARROW = (Tiling(2, 1, 64), Tiling(1, 1, 64))
-_WIDE = (Tiling(2, 1, 256), Tiling(2, 2, 128), Tiling(3, 1, 128), Tiling(2, 1, 128), Tiling(2, 2, 64), Tiling(3, 1, 64))
+_EXACT = (Tiling(2, 1, 64, is_exact=True), Tiling(1, 1, 64, is_exact=True))
+_FOLDING = (
+    *(Tiling(2, 1, 256), Tiling(2, 2, 128), Tiling(3, 1, 128), Tiling(2, 1, 128)),
+    *(Tiling(2, 2, 64), Tiling(3, 1, 64), Tiling(2, 1, 64), Tiling(1, 1, 64)),
+)
 
 
-def tilings(shape: ConvShape, window: Window, folds_scales: bool, gpu: Gpu) -> list[Tiling]:
-    """The best guess first. The exact epilogue is long, so it is unrolled only over small tiles."""
-    widest = 2 * round_up(shape.outputs, CHANNEL_RUN)
-    options = [tiling for tiling in (*_WIDE * folds_scales, *_NARROW) if tiling.channels < widest]
-    paired = (tiling for tiling in options if tiling.channels == 128 and ceil_div(shape.outputs, 128) % 2 == 0)
-    options += [replace(tiling, cluster=2) for tiling in paired]
-    return sorted(options, key=lambda tiling: tiling.cycles(shape, window, gpu))
+def tilings(shape: ConvShape, window: Window, may_fold_scales: bool, gpu: Gpu) -> list[Tiling]:
+    """The best guess first."""
+    folding = [
+        each for each in _FOLDING if may_fold_scales and each.channels < 2 * round_up(shape.outputs, CHANNEL_RUN)
+    ]
+    paired = [
+        replace(each, cluster=2) for each in folding if each.channels == 128 and ceil_div(shape.outputs, 128) % 2 == 0
+    ]
+    return sorted([*folding, *paired, *_EXACT], key=lambda each: (each.is_exact, each.cycles(shape, window, gpu)))
