@@ -362,7 +362,7 @@ ConvBiasForward:
     one-pixel: {<<: *int8_nhwc, src: "qint8(0.02)[1,1,1,32]"}
     slices: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)", z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)", dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"}
     nhwc-any-strides: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)", dst: "qint8(0.4)[3,9,11,80] alignment(1)", available: [wgmma, simt], unavailable: {dp4a: aligned fours}}
-    long-stride: {<<: *int8_nhwc, param: {format: NHWC, stride_w: 9}, available: [dp4a], unavailable: {wgmma: strides}}
+    long-stride: {<<: *int8_nhwc, param: {format: NHWC, stride_w: 9}, available: [dp4a], unavailable: {wgmma: strides, cudnn: strides}}
     far-padding: {<<: *int8_nhwc, param: {format: NHWC, pad_h: 128, stride_h: 8}, available: [dp4a], unavailable: {wgmma: padding}}
 
     # Packed formats

@@ -2,7 +2,7 @@ from typing import Any, NamedTuple, cast
 
 from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
-from ...handle.dtype import float32, int32
+from ...handle.dtype import float32
 from ...handle.layout import TensorLayout
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
@@ -14,6 +14,7 @@ from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
 from .problem import problem_constants, problem_fields
 
+_LONGEST_STRIDE = 8
 _UIDS = {"src": 1, "filter": 2, "sums": 3}
 _INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD", "NONDETERMINISTIC")
 
@@ -25,12 +26,12 @@ class _Graph(NamedTuple):
 
 def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
     dtype = args.layouts["src"].dtype
-    return TensorLayout(args.layouts["dst"].shape, int32 if dtype.scale else dtype)
+    return TensorLayout(args.layouts["dst"].shape, float32 if dtype.scale else dtype)
 
 
 def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
-    adds = "bias" in args.layouts or "z" in args.layouts
-    return adds or args.param.nonline_mode is not NonlineMode.IDENTITY or args.layouts["dst"] != _sums(args)
+    is_plain = args.layouts["src"].dtype.scale is None and args.param.nonline_mode is NonlineMode.IDENTITY
+    return not is_plain or "bias" in args.layouts or "z" in args.layouts or args.layouts["dst"] != _sums(args)
 
 
 def _build(args: Args[ConvBiasParam]) -> _Graph:
@@ -82,7 +83,7 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
     """cuDNN's plain convolution, then the own epilogue, so that int8 is rounded and saturated as everywhere else."""
 
     name = "cudnn"
-    attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE
+    attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_real_gpu(handle) and check_installation()
@@ -91,17 +92,16 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
         formats = (Format.NHWC,) if args.layouts["src"].dtype.scale else (Format.NCHW, Format.NHWC)
         if args.param.format not in formats:
             return Unavailable(f"the format is {args.param.format}; it takes floats in NCHW or NHWC, and int8 in NHWC")
+        if max(args.param.stride) > _LONGEST_STRIDE:
+            return Unavailable(f"the strides are {args.param.stride}; cuDNN can be wrong above {_LONGEST_STRIDE}")
+        if args.layouts["dst"].dtype.name == "qint32":
+            return Unavailable("dst is qint32; cuDNN gives sums only as float32, which may round them")
         for name in ("src", "filter"):
             layout = args.layouts[name]
             if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
                 return Unavailable(f"{name} is {layout}; it must be contiguous, aligned to 16 bytes and not empty")
         graph = _graph(args)
         return graph if isinstance(graph, Unavailable) else True
-
-    def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
-        return self.attribute | (
-            Attribute.EXACT if args.layouts["src"].dtype.scale else Attribute.ACCURACY_DEPEND_ON_BATCH
-        )
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         return WorkspaceBundle(
