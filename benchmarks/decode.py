@@ -1,7 +1,6 @@
 """The `decode` cases: DecodeAttn over shuffled pages, against cuDNN, FlashInfer and TensorRT-LLM's XQA."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from cudnn_peer import CudnnGraph
 from ours import algorithms
-from timing import Call, Workload, draw_lengths, input_sets, random, worst_row_error
+from timing import AttentionCase, Call, Workload, input_sets, random, worst_row_error
 
 import oprkit as ok
 
@@ -21,19 +20,7 @@ VARIANTS = ("int8", "fp8", "append", "invariant")
 _SCALE = 1 / 32
 
 
-@dataclass(frozen=True)
-class Case:
-    batch: int
-    len: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    min_len: int | None = None
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return draw_lengths(self.batch, self.len, self.min_len)
-
+class Case(AttentionCase):
     @cached_property
     def table(self) -> torch.Tensor:
         return torch.randperm(self.batch * self.len // PAGE, device="cuda", dtype=torch.int32).view(self.batch, -1)

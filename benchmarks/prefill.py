@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from cudnn_peer import CudnnGraph
 from ours import algorithms
-from timing import Call, Workload, draw_lengths, input_sets, random, worst_row_error
+from timing import AttentionCase, Call, Workload, input_sets, random, worst_row_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import oprkit as ok
@@ -20,19 +19,9 @@ Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 _CHECKED_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Case:
-    batch: int
-    len: int
-    heads: int
-    kv_heads: int
-    head_size: int
+@dataclass(frozen=True, kw_only=True)
+class Case(AttentionCase):
     causal: bool
-    min_len: int | None = None
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return draw_lengths(self.batch, self.len, self.min_len)
 
     @cached_property
     def offsets(self) -> torch.Tensor:

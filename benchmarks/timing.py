@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,8 +32,18 @@ class Workload:
     """Related problems that only oprkit runs, to be compared with its time on this one."""
 
 
-def draw_lengths(batch: int, longest: int, shortest: int | None) -> np.ndarray:
-    return np.random.default_rng(0).integers(shortest or longest, longest + 1, batch)
+@dataclass(frozen=True, kw_only=True)
+class AttentionCase:
+    batch: int
+    len: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    min_len: int | None = None
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(self.min_len or self.len, self.len + 1, self.batch)
 
 
 def input_sets(bytes_a_set: int) -> range:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -173,3 +173,12 @@ class TensorLayout:
         if reshaped is None:
             raise ArgumentError(f"{self} cannot be viewed as {list(shape)}")
         return reshaped
+
+
+def place_in_order(layouts: Mapping[str, TensorLayout]) -> tuple[dict[str, int], int]:
+    """Fully aligned byte offsets for tensors that share one buffer, and where the last of them ends."""
+    offsets, end = {}, 0
+    for name, layout in layouts.items():
+        offsets[name] = round_up(end, MAX_ALIGNMENT)
+        end = offsets[name] + layout.nbytes
+    return offsets, end

@@ -76,6 +76,10 @@ class Args(Generic[P]):
         outputs = (name for name in self.operator.outputs if name in self.layouts)
         return (*outputs, *self.operator.updated_inputs(self.layouts))
 
+    @property
+    def writes_nothing(self) -> bool:
+        return not any(self.layouts[name].size for name in self.written)
+
     def __str__(self) -> str:
         param = ", ".join(f"{name}={value}" for name, value in self.param.changed_fields().items())
         layouts = ", ".join(f"{name}={layout}" for name, layout in self.layouts.items())

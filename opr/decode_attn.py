@@ -7,8 +7,8 @@ from ..handle.dtype import DType, float32
 from ..handle.layout import TensorLayout
 from .algorithm import Tensors
 from .cache_window import CacheWindow, CacheWindowParam, find_window
-from .kv_cache import caches_if_appended, caches_if_one_pool
-from .operator import Deduced, Operator, register_operator
+from .kv_cache import AppendingOperator
+from .operator import Deduced, register_operator
 from .rules import Layouts, layouts_of
 from .scores import check_softcap
 
@@ -32,7 +32,7 @@ def decode_shape(param: DecodeAttnParam, layouts: Layouts) -> CacheWindow:
 
 
 @register_operator
-class DecodeAttn(Operator[DecodeAttnParam]):
+class DecodeAttn(AppendingOperator[DecodeAttnParam]):
     """Biases and rotates the new tokens, appends k and v to the caches in place, and attends to the caches."""
 
     Param = DecodeAttnParam
@@ -51,14 +51,6 @@ class DecodeAttn(Operator[DecodeAttnParam]):
             "out": TensorLayout((*q.shape[:3], window.cache.value_size), q.dtype),
             "lse": TensorLayout(window.scores[:3], float32),
         }
-
-    @classmethod
-    def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
-        return caches_if_appended(layouts)
-
-    @classmethod
-    def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
-        return caches_if_one_pool(layouts)
 
     @classmethod
     def check_values(cls, param: DecodeAttnParam, tensors: Tensors) -> None:

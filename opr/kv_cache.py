@@ -7,7 +7,8 @@ import numpy as np
 from ..handle.dtype import FLOATS, DType, int32
 from ..handle.errors import ArgumentError
 from ..handle.tensor import Array
-from .algorithm import Tensors
+from .algorithm import P, Tensors
+from .operator import Operator
 from .param import Param
 from .rules import Layouts, require, require_dtype, require_shape
 from .sequence_copy import QUANTIZED_CACHES
@@ -155,10 +156,14 @@ def check_new_tokens(layouts: Layouts, cache: KVCache, lead: str) -> None:
             require_shape(layouts, f"{name}_bias", f"one token of {name}", (heads, size), (heads * size,))
 
 
-def caches_if_appended(layouts: Layouts) -> tuple[str, ...]:
-    return tuple(CACHE_OF.values()) if "k" in layouts and layouts["k"].size else ()
+class AppendingOperator(Operator[P]):
+    """An operator that writes its new `k` and `v` into the caches."""
 
+    @classmethod
+    def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
+        return tuple(CACHE_OF.values()) if "k" in layouts and layouts["k"].size else ()
 
-def caches_if_one_pool(layouts: Layouts) -> tuple[str, ...]:
-    """With a table each, K and V may take their pages from the same pool."""
-    return tuple(CACHE_OF.values()) if "v_page_table" in layouts else ()
+    @classmethod
+    def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
+        """With a table each, K and V may take their pages from the same pool."""
+        return tuple(CACHE_OF.values()) if "v_page_table" in layouts else ()

@@ -9,15 +9,14 @@ from ..handle.layout import TensorLayout
 from .algorithm import Tensors
 from .kv_cache import (
     CACHE_OF,
+    AppendingOperator,
     KVCache,
     KVCacheParam,
-    caches_if_appended,
-    caches_if_one_pool,
     check_new_tokens,
     find_cache,
     locate_slots,
 )
-from .operator import Deduced, Operator, register_operator
+from .operator import Deduced, register_operator
 from .rules import Layouts, layouts_of, require, require_dtype
 from .sequences import Sequences, find_sequences
 
@@ -35,7 +34,7 @@ def append_shape(param: KVCacheParam, layouts: Layouts) -> tuple[KVCache, Sequen
 
 
 @register_operator
-class KVCacheAppend(Operator[KVCacheParam]):
+class KVCacheAppend(AppendingOperator[KVCacheParam]):
     """Writes k and v, biased and rotated, into the caches, exactly as DecodeAttn would. `out` is the biased and
     rotated q, and `seqlens_k` the lengths after the call, for FusedAttnForward unless the cache is cyclic."""
 
@@ -52,14 +51,6 @@ class KVCacheAppend(Operator[KVCacheParam]):
         cache, _ = append_shape(param, layouts)
         q = layouts.get("q")
         return {"out": q and TensorLayout(q.shape, q.dtype), "seqlens_k": TensorLayout((cache.batch,), int32)}
-
-    @classmethod
-    def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
-        return caches_if_appended(layouts)
-
-    @classmethod
-    def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
-        return caches_if_one_pool(layouts)
 
     @classmethod
     def check_values(cls, param: KVCacheParam, tensors: Tensors) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..handle.dtype import FLOATS, DType, float32, int32, uint8
 from ..handle.errors import ArgumentError
-from ..handle.layout import MAX_ALIGNMENT, TensorLayout, round_up
+from ..handle.layout import MAX_ALIGNMENT, TensorLayout, place_in_order, round_up
 from ..handle.tensor import Tensor
 from .algorithm import Tensors
 from .fused_attn import RNG_STATE_BYTES
@@ -55,11 +55,9 @@ def saved_layouts(param: MultiHeadAttnParam, layouts: Layouts) -> dict[str, Tens
 
 def split_reserve(param: MultiHeadAttnParam, tensors: Tensors) -> dict[str, Tensor]:
     """Views of the pieces of `othr_reservespace`."""
-    pieces, offset = {}, 0
-    for name, layout in saved_layouts(param, layouts_of(tensors)).items():
-        pieces[name] = tensors["othr_reservespace"].view(layout, offset)
-        offset += round_up(layout.nbytes, MAX_ALIGNMENT)
-    return pieces
+    saved = saved_layouts(param, layouts_of(tensors))
+    offsets, _ = place_in_order(saved)
+    return {name: tensors["othr_reservespace"].view(layout, offsets[name]) for name, layout in saved.items()}
 
 
 @register_operator
@@ -91,8 +89,8 @@ class MultiHeadAttnForward(Operator[MultiHeadAttnParam]):
         )
         _check_mask(param, layouts, weights)
         out = TensorLayout((batch, length, param.width("o")), queries.dtype)
-        saved = saved_layouts(param, layouts).values() if param.training else ()
-        saved_bytes = sum(round_up(layout.nbytes, MAX_ALIGNMENT) for layout in saved)
+        _, saved_end = place_in_order(saved_layouts(param, layouts) if param.training else {})
+        saved_bytes = round_up(saved_end, MAX_ALIGNMENT)
         return {
             "out": _time_major(out) if param.is_time_major and not queries.is_contiguous() else out,
             "attn_weight": weights if param.need_weights else None,

@@ -91,7 +91,7 @@ class Plan:
             raise ArgumentTypeError(f"{name} is not a constant of this plan; those are {', '.join(args.constants)}")
         _check_layouts(tensors, args.constants)
         operator.check_values(args.param, tensors)
-        if not any(args.layouts[name].size for name in args.written):
+        if args.writes_nothing:
             raise ArgumentError("this plan has no output elements; preprocess with one that has")
         with handle.activate():
             data = self._choice.algorithm.preprocess(args, tensors, handle.launch_stream(stream, tensors.values()))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..handle.base import Handle
 from ..handle.dtype import uint8
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from ..handle.layout import MAX_ALIGNMENT, TensorLayout, round_up
+from ..handle.layout import MAX_ALIGNMENT, TensorLayout, place_in_order, round_up
 from ..handle.tensor import Tensor
 from .param import Param
 from .policy import ExecutionPolicy
@@ -84,10 +84,7 @@ def dense(layout: TensorLayout) -> TensorLayout:
 
 
 def _offsets(layouts: Layouts) -> tuple[dict[str, int], int]:
-    offsets, end = {}, 0
-    for name in sorted(layouts):
-        offsets[name], end = end, round_up(end + dense(layouts[name]).nbytes, MAX_ALIGNMENT)
-    return offsets, end
+    return place_in_order({name: dense(layouts[name]) for name in sorted(layouts)})
 
 
 def run_unconstrained(operator: "Operator[Any]", tensors: "Tensors", stream: object) -> None:
@@ -100,7 +97,7 @@ def run_unconstrained(operator: "Operator[Any]", tensors: "Tensors", stream: obj
 def store_together(handle: Handle, tensors: "Tensors", stream: object) -> Tensor:
     """Dense copies of the tensors, in one new buffer."""
     layouts = {name: tensor.layout for name, tensor in tensors.items()}
-    data = handle.allocate(TensorLayout((_offsets(layouts)[1],), uint8), stream, ())
+    data = handle.allocate(TensorLayout((round_up(_offsets(layouts)[1], MAX_ALIGNMENT),), uint8), stream, ())
     for name, copy in view_stored(data, layouts).items():
         run_unconstrained(handle.create_operator("Relayout"), {"src": tensors[name], "dst": copy}, stream)
     return data

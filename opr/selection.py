@@ -50,7 +50,7 @@ class Choice:
     @cached_property
     def bind(self) -> Callable[[Tensors, Tensor | None], Launch]:
         """Compiles on first use. It takes tensors and a workspace that are known to fit."""
-        if _writes_nothing(self.args):
+        if self.args.writes_nothing:
             return lambda tensors, workspace: in_sequence()
         with self.args.handle.activate():
             binder = self.algorithm.prepare(self.args, self.args.config)
@@ -104,17 +104,13 @@ def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, 
             return Unavailable(f"the filter was preprocessed for {pinned.algo}{parts}")
         policy = narrowed
     available = algorithm.is_supported(args.handle)
-    if available and _writes_nothing(args):
+    if available and args.writes_nothing:
         return Choice(algorithm, args, algorithm.attribute | _NEEDS_ALL_PARTS, WorkspaceBundle(None, ()))
     available = available and algorithm.is_available(args)
     if not available:
         return available if isinstance(available, Unavailable) else Unavailable("it gives no reason")
     configs = _pinned_configs(algorithm, args, policy)
     return _best((_configure(algorithm, replace(args, config=c), policy, constraints) for c in configs), constraints)
-
-
-def _writes_nothing(args: Args[Any]) -> bool:
-    return not any(args.layouts[name].size for name in args.written)
 
 
 def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:

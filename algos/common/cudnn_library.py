@@ -1,11 +1,14 @@
 """cuDNN's graph API, if it is installed."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from ...handle.base import Handle
 from ...handle.layout import TensorLayout
-from ...opr.algorithm import Availability, Unavailable
+from ...opr.algorithm import Args, Availability, P, Unavailable
+
+Built = TypeVar("Built")
 
 # 9.10 has releases with broken attention, and earlier ones refuse features that the algorithms pass on.
 OLDEST_BACKEND = 91100
@@ -41,5 +44,15 @@ def data_type(layout: TensorLayout) -> Any:
     return getattr(frontend().data_type, _DATA_TYPES[layout.dtype.name])
 
 
-def refusal(error: Exception) -> Unavailable:
-    return Unavailable(f"cuDNN {frontend().backend_version_string()} refuses it: {' '.join(str(error).split())}")
+def kept_graph(args: Args[P], build: Callable[[Args[P]], Built]) -> Built | Unavailable:
+    """What `build` makes, or cuDNN's reason for refusing. Building takes about a second, so the handle keeps either."""
+
+    def attempt() -> Built | Unavailable:
+        cudnn = frontend()
+        try:
+            with args.handle.activate():
+                return build(args)
+        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+            return Unavailable(f"cuDNN {cudnn.backend_version_string()} refuses it: {' '.join(str(error).split())}")
+
+    return args.handle._memos.vendor_plans.get((build, args.key), attempt)

@@ -8,7 +8,7 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...opr.conv_bias import ConvBiasForward, conv_shape
 from ...opr.conv_bias_param import ConvBiasParam, Format, NonlineMode
-from ..common.cudnn_library import check_installation, data_type, frontend, library_handle, refusal
+from ..common.cudnn_library import check_installation, data_type, frontend, kept_graph, library_handle
 from ..common.devices import has_real_gpu
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
@@ -67,17 +67,6 @@ def _build(args: Args[ConvBiasParam]) -> _Graph:
     return _Graph(graph, graph.get_workspace_size())
 
 
-def _graph(args: Args[ConvBiasParam]) -> _Graph | Unavailable:
-    def build() -> _Graph | Unavailable:
-        try:
-            with args.handle.activate():
-                return _build(args)
-        except (frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            return refusal(error)
-
-    return args.handle._memos.vendor_plans.get((_Graph, args.key), build)
-
-
 @register_algorithm(ConvBiasForward, device="cuda", priority=45)
 class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
     """cuDNN's plain convolution, then the own epilogue, so that int8 is rounded and saturated as everywhere else."""
@@ -100,17 +89,17 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
             layout = args.layouts[name]
             if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
                 return Unavailable(f"{name} is {layout}; it must be contiguous, aligned to 16 bytes and not empty")
-        graph = _graph(args)
+        graph = kept_graph(args, _build)
         return graph if isinstance(graph, Unavailable) else True
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         return WorkspaceBundle(
-            None, [cast(_Graph, _graph(args)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)]
+            None, [cast(_Graph, kept_graph(args, _build)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)]
         )
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
         graph, library, set_stream = (
-            cast(_Graph, _graph(args)).graph,
+            cast(_Graph, kept_graph(args, _build)).graph,
             library_handle(args.handle),
             frontend().set_stream,
         )

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ...handle.attribute import Attribute
 from ...handle.dtype import uint8
-from ...handle.layout import TensorLayout, round_up
+from ...handle.layout import TensorLayout, place_in_order, round_up
 from ...handle.tensor import Tensor
 from ...opr.algorithm import Args, Availability, Tensors, Unavailable, register_algorithm
 from ...opr.composed import ComposedAlgorithm, Recipe
@@ -17,17 +17,13 @@ from ...opr.preprocess import PREPROCESSED
 from ...opr.relayout_format import RelayoutFormat, RelayoutFormatParam, RelayoutMode
 
 _CHUNKS = (("src",), ("filter",), ("bias", "filter_scale"), ("z",), ("dst",))
-_ALIGNMENT = 256
 
 
 def _carve(recipe: Recipe, layouts: dict[str, TensorLayout]) -> dict[str, Tensor]:
     """Five chunks, some perhaps empty. The inner operator's workspace is the sixth."""
     tensors: dict[str, Tensor] = {}
     for names in _CHUNKS:
-        offsets, end = {}, 0
-        for name in filter(layouts.__contains__, names):
-            offsets[name] = round_up(end, _ALIGNMENT)
-            end = offsets[name] + layouts[name].nbytes
+        offsets, end = place_in_order({name: layouts[name] for name in names if name in layouts})
         chunk = recipe.scratch((end,), uint8)
         tensors |= {name: chunk.view(layouts[name], offset) for name, offset in offsets.items()}
     return tensors

@@ -14,7 +14,9 @@ from .operands import WORD_BYTES, Operands
 from .problem import EXACTLY, pair, problem_constants, problem_fields
 from .wgmma_tiling import Tiling, tilings
 
-_LONGEST_STRIDE, _FARTHEST_CORNER, _FARTHEST_TAP = 8, 127, 254
+# Corners within this also keep a tap's offset within TMA's limit, which is twice as far.
+_FARTHEST_CORNER = 127
+_LONGEST_STRIDE = 8
 
 
 def _by_pixel(image: TensorLayout) -> TensorLayout | None:
@@ -49,13 +51,13 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             return Unavailable(f"src is {src.dtype} in {args.param.format}; it takes qint8 in NHWC")
         if shape.groups > 1 and shape.inputs % WORD_BYTES:
             return Unavailable(f"a group has {shape.inputs} input channels; it takes multiples of {WORD_BYTES}")
-        if not src.size or max(shape.pixels, Operands(args).packed.shape[1]) > MAX_EXTENT:
+        operands = Operands(args)
+        if not src.size or max(shape.pixels, operands.packed.shape[1]) > MAX_EXTENT:
             return Unavailable(f"src is empty, or dst's pixels or a padded sum's terms are over {MAX_EXTENT}")
-        window = Operands(args).window
+        window = operands.window
         if max(window.stride) > _LONGEST_STRIDE:
             return Unavailable(f"the strides are {window.stride}; TMA takes up to {_LONGEST_STRIDE}")
-        farthest_tap = max(pad - corner for pad, corner in zip(window.pad, window.upper_corner, strict=True))
-        if max(map(abs, (*window.pad, *window.upper_corner))) > _FARTHEST_CORNER or farthest_tap > _FARTHEST_TAP:
+        if max(map(abs, (*window.pad, *window.upper_corner))) > _FARTHEST_CORNER:
             return Unavailable(
                 f"the padding or the dilated filter reaches over {_FARTHEST_CORNER} pixels, as TMA cannot"
             )

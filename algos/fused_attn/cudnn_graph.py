@@ -7,7 +7,7 @@ from ...handle.layout import Shape, TensorLayout
 from ...opr.algorithm import Args, Unavailable
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.sequences import Sequences, Storage
-from ..common.cudnn_library import data_type, frontend, library_handle, refusal
+from ..common.cudnn_library import data_type, frontend, kept_graph, library_handle
 
 LENGTHS = ("queries", "keys")
 OFFSETS = ("q", "k", "v", "out", "lse")
@@ -90,18 +90,12 @@ class _Builder:
         return tensor.set_dim(dims).set_stride(strides).set_uid(self.uids[name])
 
 
+def _build(args: Args[FusedAttnParam]) -> AttnGraph:
+    builder, modes = _Builder(args, attn_shape(args.param, args.layouts)), frontend().heur_mode
+    builder.add_attention()
+    builder.graph.build([modes.A, modes.FALLBACK])
+    return AttnGraph(builder.graph, builder.uids, builder.graph.get_workspace_size())
+
+
 def attention_graph(args: Args[FusedAttnParam]) -> AttnGraph | Unavailable:
-    """Building takes about a second, so the handle keeps the result."""
-
-    def build() -> AttnGraph | Unavailable:
-        cudnn = frontend()
-        try:
-            with args.handle.activate():
-                builder = _Builder(args, attn_shape(args.param, args.layouts))
-                builder.add_attention()
-                builder.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            return refusal(error)
-        return AttnGraph(builder.graph, builder.uids, builder.graph.get_workspace_size())
-
-    return args.handle._memos.vendor_plans.get((AttnGraph, args.key), build)
+    return kept_graph(args, _build)
