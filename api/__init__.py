@@ -39,18 +39,21 @@ from .handle.layout import TensorLayout
 from .handle.tensor import Tensor
 from .handle.workspace import WorkspaceBundle
 from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
-from .opr.attn_softmax import AttnSoftmax
+from .opr.attn_softmax import AttnSoftmax, AttnSoftmaxBackward
 from .opr.composed import ComposedAlgorithm, Recipe
 from .opr.conv_bias import ConvBiasForward
 from .opr.conv_bias_param import ComputeMode, ConvMode, Format, NonlineMode, Sparse
 from .opr.decode_attn import DecodeAttn
+from .opr.dropout import DropoutBackward, DropoutForward
 from .opr.elementwise import Add, Fill, Relayout
 from .opr.explain import AlgorithmInfo, Explanation, Finding
 from .opr.fused_attn import FusedAttnForward
+from .opr.fused_attn_backward import FusedAttnBackward
 from .opr.kv_cache_append import KVCacheAppend
 from .opr.kv_cache_read import KVCacheRead
 from .opr.matrix_mul import MatrixMul
 from .opr.multi_head_attn import MultiHeadAttnForward
+from .opr.multi_head_attn_backward import MultiHeadAttnBackward
 from .opr.multi_head_attn_param import AttnMaskType, TensorCombinationType
 from .opr.operator import Operator, register_operator
 from .opr.param import Param
@@ -58,10 +61,11 @@ from .opr.plan import Plan, Step
 from .opr.policy import ExecutionPolicy
 from .opr.preprocess import PreprocessedFilter
 from .opr.qkv_layout import MHALayout, split_qkv
+from .opr.reduce import ReduceSum
 from .opr.relayout_format import RelayoutFormat, RelayoutMode
 from .opr.scores import Alignment, BiasType
-from .opr.sequence_copy import SequenceGather, SequenceScatter
-from .opr.softmax import SoftmaxForward
+from .opr.sequence_copy import PageScatter, SequenceGather, SequenceScatter
+from .opr.softmax import SoftmaxBackward, SoftmaxForward
 
 __version__ = "0.1.0"
 
@@ -75,6 +79,7 @@ __all__ = [
     "ArgumentTypeError",
     "AttnMaskType",
     "AttnSoftmax",
+    "AttnSoftmaxBackward",
     "Attribute",
     "Availability",
     "BiasType",
@@ -90,11 +95,14 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceMismatchError",
+    "DropoutBackward",
+    "DropoutForward",
     "ExecutionPolicy",
     "Explanation",
     "Fill",
     "Finding",
     "Format",
+    "FusedAttnBackward",
     "FusedAttnForward",
     "Gpu",
     "Handle",
@@ -104,12 +112,14 @@ __all__ = [
     "Launch",
     "MHALayout",
     "MatrixMul",
+    "MultiHeadAttnBackward",
     "MultiHeadAttnForward",
     "NoAlgorithmError",
     "NonlineMode",
     "Operator",
     "OprkitError",
     "OutOfRangeError",
+    "PageScatter",
     "Param",
     "Plan",
     "PreprocessedFilter",
@@ -117,11 +127,13 @@ __all__ = [
     "QuantizedS8",
     "QuantizedS32",
     "Recipe",
+    "ReduceSum",
     "Relayout",
     "RelayoutFormat",
     "RelayoutMode",
     "SequenceGather",
     "SequenceScatter",
+    "SoftmaxBackward",
     "SoftmaxForward",
     "Sparse",
     "Step",

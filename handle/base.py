@@ -29,6 +29,9 @@ class Handle(ABC):
     """Serves one thread at a time. `workspace_limit_in_bytes`, `positive_attr` and `negative_attr` are the
     defaults for every choice of algorithm."""
 
+    can_launch = True
+    """False on a handle that only compiles."""
+
     def __init__(self, device: Device, stream: object = None) -> None:
         self.device = device
         self.stream = stream
@@ -113,6 +116,10 @@ class Handle(ABC):
     def activate(self) -> AbstractContextManager[object]:
         """Make this device current, and restore the caller's afterwards."""
         return nullcontext()
+
+    @abstractmethod
+    def clear(self, tensor: Tensor) -> None:
+        """Zero a contiguous tensor, after all pending work and before any later work."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -15,6 +15,9 @@ class CpuHandle(Handle):
     def __init__(self) -> None:
         super().__init__(CPU)
 
+    def clear(self, tensor: Tensor) -> None:
+        tensor.numpy()[...] = 0
+
     def synchronize(self) -> None:
         """Nothing is ever pending on the CPU."""
 

@@ -78,7 +78,8 @@ class Args(Generic[P]):
 
     @property
     def writes_nothing(self) -> bool:
-        return not any(self.layouts[name].size for name in self.written)
+        """Whether an algorithm would have nothing to do. The random state is written for it."""
+        return not any(self.layouts[name].size for name in self.written if name != self.operator.state_output)
 
     def __str__(self) -> str:
         param = ", ".join(f"{name}={value}" for name, value in self.param.changed_fields().items())

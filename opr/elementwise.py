@@ -25,10 +25,11 @@ class Relayout(Operator[Param]):
 
 @register_operator
 class Add(Operator[Param]):
-    """`dst = a + b`, in floats. `b` broadcasts to `a`."""
+    """`dst = a + b`, in floats. `b` broadcasts to `a`, and `dst` may be `a`."""
 
     inputs = ("a", "b")
     outputs = ("dst",)
+    in_place = (("dst", "a"),)
 
     @classmethod
     def deduce(cls, param: Param, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:

@@ -3,33 +3,38 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..handle.dtype import FLOATS, DType, float32, int64, uint8
+from ..handle.dtype import FLOATS, DType, float32
 from ..handle.layout import Shape, TensorLayout
 from .algorithm import Tensors
-from .operator import Deduced, Operator, register_operator
-from .rules import Layouts, layouts_of, require, require_dtype, require_shape
+from .operator import Deduced, register_operator
+from .random_state import RandomOperator, SeededParam, check_rng_state
+from .rules import Layouts, layouts_of, require, require_dtype
 from .scores import ScoreParam, check_score_inputs
 from .sequence_copy import QUANTIZED_CACHES
 from .sequences import Sequences, Storage, check_pages, find_sequences
 
-RNG_STATE_BYTES = 16
-
 
 @dataclass(frozen=True, kw_only=True)
-class FusedAttnParam(ScoreParam):
-    """A `scale` of None is 1/sqrt(head_size)."""
+class FusedAttnParam(ScoreParam, SeededParam):
+    """Of both passes. A `scale` of None is 1/sqrt(head_size)."""
 
     dropout_prob: float = 0.0
     seed: int = 0
     max_seqlen_q: int | None = None
     """A promise that no query sequence is longer. Some algorithms do less work with it."""
     max_seqlen_k: int | None = None
+    need_dbias: bool = False
+    """Whether the backward pass gives the gradient of `bias`."""
 
     def check(self) -> None:
         super().check()
         self.require_probability("dropout_prob")
-        self.require_range("seed", 0, 2**64 - 1)
+        self.check_seed()
         self.require_range("max_seqlen_q max_seqlen_k", 0)
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout_prob > 0
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ def attn_shape(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
 
 
 @register_operator
-class FusedAttnForward(Operator[FusedAttnParam]):
+class FusedAttnForward(RandomOperator[FusedAttnParam]):
     """softmax(scale * q·kᵀ + bias) · v for each head, without storing the weights."""
 
     aliases = ("FusedAttn",)
@@ -107,6 +112,7 @@ class FusedAttnForward(Operator[FusedAttnParam]):
     outputs = ("out", "lse", "reservespace")
     optional = (*inputs[3:], "lse")
     reserves = ("reservespace",)
+    state_output = "reservespace"
 
     @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
@@ -119,12 +125,11 @@ class FusedAttnForward(Operator[FusedAttnParam]):
         if shape.keys.storage is not Storage.DENSE:
             keys = columns or keys
         check_score_inputs(layouts, (batch, heads, queries, keys))
-        require_dtype(layouts, "rng_state", int64)
-        require_shape(layouts, "rng_state", "seed and offset", (2,))
+        check_rng_state(layouts)
         return {
             "out": TensorLayout((*q.shape[:-1], shape.value_size), q.dtype),
             "lse": TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32),
-            "reservespace": TensorLayout((RNG_STATE_BYTES if param.dropout_prob else 0,), uint8),
+            "reservespace": param.state_reserve,
         }
 
     @classmethod

@@ -6,9 +6,16 @@ import numpy as np
 
 from ..handle.dtype import FLOATS, DType, float32
 from ..handle.layout import TensorLayout
+from ..handle.tensor import Tensor
 from .operator import Deduced, Operator, register_operator
 from .param import Param
 from .rules import Layouts, require, require_dtype, require_shape
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """With its last two axes swapped."""
+    *batch, rows, columns = range(tensor.ndim)
+    return tensor.permute(*batch, columns, rows)
 
 
 @register_operator

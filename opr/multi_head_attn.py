@@ -2,20 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ..handle.dtype import FLOATS, DType, float32, int32, uint8
+from ..handle.dtype import FLOATS, DType, float32, int32
 from ..handle.errors import ArgumentError
 from ..handle.layout import MAX_ALIGNMENT, TensorLayout, place_in_order, round_up
 from ..handle.tensor import Tensor
 from .algorithm import Tensors
-from .fused_attn import RNG_STATE_BYTES
 from .multi_head_attn_param import AttnMaskType, MultiHeadAttnParam
-from .operator import Deduced, Operator, register_operator
+from .operator import Deduced, register_operator
+from .random_state import RandomOperator, check_rng_state
 from .rules import Layouts, layouts_of, require, require_dtype, require_shape
 from .sequences import MAX_TOKENS
 
 INPUT_OF = {"q": "queries", "k": "keys", "v": "values"}
+T = TypeVar("T")
+
+
+def with_keys_and_values(arguments: Mapping[str, T]) -> dict[str, T]:
+    """Without `keys` and `values` the layer is self-attention: `queries` stands for all three."""
+    return {"keys": arguments["queries"], "values": arguments["queries"], **arguments}
 
 
 class CudnnStyleMask(NamedTuple):
@@ -36,18 +42,28 @@ def _time_major(layout: TensorLayout) -> TensorLayout:
 
 def in_input_order(param: MultiHeadAttnParam, tensor: Tensor) -> Tensor:
     """With a time-major `input_order`, a contiguous tensor labelled (N, L, width) holds [L, N, width] in memory."""
-    return replace(tensor, layout=_time_major(tensor.layout)) if param.is_time_major else tensor
+    relabelled = param.is_time_major and tensor.layout.is_contiguous()
+    return replace(tensor, layout=_time_major(tensor.layout)) if relabelled else tensor
+
+
+def ordered_like(param: MultiHeadAttnParam, source: TensorLayout, width: int) -> TensorLayout:
+    """A new (N, length, width) tensor whose strides tell its time-major order if those of `source` do."""
+    layout = TensorLayout((*source.shape[:2], width), source.dtype)
+    return _time_major(layout) if param.is_time_major and not source.is_contiguous() else layout
 
 
 def saved_layouts(param: MultiHeadAttnParam, layouts: Layouts) -> dict[str, TensorLayout]:
     """What training keeps, in the order of `othr_reservespace`: "q", "k" and "v" where they differ from the
-    inputs, the heads' "context", and "lse"."""
+    inputs, the heads' "context", and "lse". Three projections of one shape lie side by side as "qkv"."""
+    layouts = with_keys_and_values(layouts)
     (batch, length, _), dtype = layouts["queries"].shape, layouts["queries"].dtype
     saved = {}
     for part, name in INPUT_OF.items():
         appended = 0 if part == "q" else param.appended_keys
         if param.projection_size(part) or appended:
             saved[part] = TensorLayout((batch, layouts[name].shape[1] + appended, param.width(part)), dtype)
+    if len(saved) == 3 and len(set(saved.values())) == 1:
+        saved = {"qkv": TensorLayout((batch, length, 3 * param.width("q")), dtype)}
     saved["context"] = TensorLayout((batch, length, param.input_width("o")), dtype)
     saved["lse"] = TensorLayout((batch, param.num_heads, length), float32)
     return saved
@@ -57,19 +73,52 @@ def split_reserve(param: MultiHeadAttnParam, tensors: Tensors) -> dict[str, Tens
     """Views of the pieces of `othr_reservespace`."""
     saved = saved_layouts(param, layouts_of(tensors))
     offsets, _ = place_in_order(saved)
-    return {name: tensors["othr_reservespace"].view(layout, offsets[name]) for name, layout in saved.items()}
+    reserve = tensors["othr_reservespace"]
+    return with_parts_of_qkv({name: reserve.view(layout, offsets[name]) for name, layout in saved.items()})
+
+
+def with_parts_of_qkv(pieces: Tensors) -> dict[str, Tensor]:
+    if "qkv" not in pieces:
+        return dict(pieces)
+    width = pieces["qkv"].shape[2] // 3
+    return {**pieces, **{part: pieces["qkv"][..., i * width : (i + 1) * width] for i, part in enumerate("qkv")}}
+
+
+def deduce_results(param: MultiHeadAttnParam, layouts: Layouts) -> Deduced:
+    """Check the inputs that both passes take, and give the forward pass's outputs."""
+    param.check_consistent()
+    for name, other in (("keys", "values"), ("values", "keys")):
+        require(name in layouts or other not in layouts, layouts, name, f"give it with {other}, or leave out both")
+    layouts, queries = with_keys_and_values(layouts), layouts["queries"]
+    _check_data(param, layouts)
+    _check_weights(param, layouts)
+    batch, length, _ = queries.shape
+    weights = TensorLayout(
+        (batch * param.num_heads, length, layouts["keys"].shape[1] + param.appended_keys), queries.dtype
+    )
+    _check_mask(param, layouts, weights)
+    _, saved_end = place_in_order(saved_layouts(param, layouts) if param.training else {})
+    saved_bytes = round_up(saved_end, MAX_ALIGNMENT)
+    return {
+        "out": ordered_like(param, queries, param.width("o")),
+        "attn_weight": weights,
+        "mask_reservespace": param.state_reserve,
+        "othr_reservespace": TensorLayout((saved_bytes // queries.dtype.itemsize,), queries.dtype),
+    }
 
 
 @register_operator
-class MultiHeadAttnForward(Operator[MultiHeadAttnParam]):
+class MultiHeadAttnForward(RandomOperator[MultiHeadAttnParam]):
     """Projects queries, keys and values, attends with each head, and projects the result."""
 
     aliases = ("MultiHeadAttn",)
     Param = MultiHeadAttnParam
     inputs = ("queries", "keys", "values", "qkvo_weight_bias", "attn_mask", "bias_k", "bias_v")
     outputs = ("out", "attn_weight", "mask_reservespace", "othr_reservespace")
-    optional = inputs[3:]
+    keyword_inputs = ("rng_state",)
+    optional = inputs[1:]
     reserves = outputs[2:]
+    state_output = "mask_reservespace"
 
     def get_mask_reservespace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
         return self.get_reservespace(*positional, **keywords)["mask_reservespace"]
@@ -79,29 +128,16 @@ class MultiHeadAttnForward(Operator[MultiHeadAttnParam]):
 
     @classmethod
     def deduce(cls, param: MultiHeadAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
-        param.check_consistent()
-        _check_data(param, layouts)
-        _check_weights(param, layouts)
-        queries = layouts["queries"]
-        batch, length, _ = queries.shape
-        weights = TensorLayout(
-            (batch * param.num_heads, length, layouts["keys"].shape[1] + param.appended_keys), queries.dtype
-        )
-        _check_mask(param, layouts, weights)
-        out = TensorLayout((batch, length, param.width("o")), queries.dtype)
-        _, saved_end = place_in_order(saved_layouts(param, layouts) if param.training else {})
-        saved_bytes = round_up(saved_end, MAX_ALIGNMENT)
-        return {
-            "out": _time_major(out) if param.is_time_major and not queries.is_contiguous() else out,
-            "attn_weight": weights if param.need_weights else None,
-            "mask_reservespace": TensorLayout((RNG_STATE_BYTES if param.has_dropout else 0,), uint8),
-            "othr_reservespace": TensorLayout((saved_bytes // queries.dtype.itemsize,), queries.dtype),
-        }
+        produced = deduce_results(param, layouts)
+        _check_appended(param, layouts)
+        check_rng_state(layouts)
+        return produced | ({} if param.need_weights else {"attn_weight": None})
 
     @classmethod
     def check_values(cls, param: MultiHeadAttnParam, tensors: Tensors) -> None:
         if param.attn_mask_type is not AttnMaskType.CUDNN_STYLE_MASK:
             return
+        tensors = with_keys_and_values(tensors)
         mask = split_cudnn_mask(tensors["attn_mask"], *tensors["queries"].shape[:2])
         for label, lengths, name in (("q_len", mask.seqlens_q, "queries"), ("k_len", mask.seqlens_k, "keys")):
             for item, length in enumerate(lengths.numpy()):
@@ -121,7 +157,7 @@ def _check_data(param: MultiHeadAttnParam, layouts: Layouts) -> None:
     require_shape(layouts, "queries", "batch, length, embedding_size", (batch, length, param.embedding_size))
     require_shape(layouts, "keys", "the queries' batch, length, k_size", (batch, key_length, param.k_size))
     require_shape(layouts, "values", "the keys' batch and length, v_size", (batch, key_length, param.v_size))
-    for name in (*INPUT_OF.values(), "out") if param.is_time_major else ():
+    for name in (*INPUT_OF.values(), "out", "dqueries", "dkeys", "dvalues") if param.is_time_major else ():
         if (layout := layouts.get(name)) and layout.ndim == 3:
             rule = f"with input_order {param.input_order} it must be contiguous, or a view of [length, batch, width]"
             require(layout.is_contiguous() or layout == _time_major(layout), layouts, name, rule)
@@ -132,6 +168,9 @@ def _check_weights(param: MultiHeadAttnParam, layouts: Layouts) -> None:
     pieces = ", ".join(f"{name}{list(shape)}" for name, shape in param.weight_shapes().items())
     require(packed.size == count, layouts, "qkvo_weight_bias", f"it must have {count} elements ({pieces})")
     require(packed.try_reshape(count), layouts, "qkvo_weight_bias", "its elements must be evenly spaced")
+
+
+def _check_appended(param: MultiHeadAttnParam, layouts: Layouts) -> None:
     for part in "kv":
         name, combination = f"bias_{part}", param.tensor_combination_type.name
         rule = f"it goes with tensor_combination_type ONLY_BIASKV or ALL, and that is {combination}"

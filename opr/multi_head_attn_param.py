@@ -8,7 +8,7 @@ from types import MappingProxyType
 from ..handle.errors import ArgumentError
 from ..handle.layout import Shape
 from ..handle.tensor import Tensor
-from .param import Param
+from .random_state import SeededParam
 
 
 class AttnMaskType(Enum):
@@ -31,7 +31,7 @@ class TensorCombinationType(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiHeadAttnParam(Param):
+class MultiHeadAttnParam(SeededParam):
     """MegDNN's fields. A projection's size counts all heads together, and 0 means no projection."""
 
     aliases = MappingProxyType({"embeding_size": "embedding_size"})
@@ -64,7 +64,7 @@ class MultiHeadAttnParam(Param):
         self.require_range("num_heads", 1)
         self.require_range("embedding_size k_size v_size qproj_size kproj_size vproj_size oproj_size", 0)
         self.require_range("input_order", 0, 5)
-        self.require_range("seed", 0, 2**64 - 1)
+        self.check_seed()
         self.require_probability("attn_prob out_prob")
 
     def check_consistent(self) -> None:

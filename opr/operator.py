@@ -21,7 +21,7 @@ from .plan import Plan, bind_step, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
 from .preprocess import PREPROCESSED, Pin, PreprocessedFilter, unfold_preprocessed
 from .rules import Layouts, require
-from .selection import UNPINNED, Choice, choose
+from .selection import UNPINNED, BindAll, Choice, choose
 
 OperatorClass = TypeVar("OperatorClass", bound="type[Operator[Any]]")
 Deduced = dict[str, TensorLayout | None]
@@ -44,7 +44,11 @@ class Operator(ABC, Generic[P]):
     optional: ClassVar[tuple[str, ...]] = ()
     """The inputs that may be absent and the outputs that may be unwanted."""
     reserves: ClassVar[tuple[str, ...]] = ()
-    """The outputs that are reserve spaces."""
+    """The arguments that are reserve spaces."""
+    state_output: ClassVar[str] = ""
+    """The reserve space that records the random state, if the operator has dropout."""
+    forward: ClassVar["type[Operator[Any]] | None"] = None
+    """The operator whose gradients this one computes."""
     in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of an output and an input that may be the very same view."""
     preprocesses: ClassVar[bool] = False
@@ -56,6 +60,7 @@ class Operator(ABC, Generic[P]):
 
     def __init__(self, handle: Handle, param: object = None, /, **fields: object) -> None:
         self.handle = handle
+        self._own_tensors: Tensors = {}  # state that every launch gets beside its arguments
         self.param = cast(P, self.Param(**fields) if param is None else param)
         if param is not None and fields:
             self.param = dataclasses.replace(self.param, **fields)
@@ -92,6 +97,14 @@ class Operator(ABC, Generic[P]):
     def check_values(cls, param: P, tensors: Tensors) -> None:
         """On the CPU, raise for bad values, such as lengths, before anything is written."""
 
+    @classmethod
+    def with_prologue(cls, args: Args[P], bind: BindAll) -> BindAll:
+        """Add what must run before any algorithm."""
+        return bind
+
+    def _adopt(self, param: P) -> None:
+        """Make the state that a newly assigned Param needs, since `exec` may not allocate."""
+
     @property
     def param(self) -> P:
         return self._param
@@ -100,6 +113,7 @@ class Operator(ABC, Generic[P]):
     def param(self, param: P) -> None:
         if type(param) is not self.Param:
             raise ArgumentTypeError(f"param is {param!r}; it must be a {self.name}.Param")
+        self._adopt(param)
         self._param = param
 
     @property
@@ -131,8 +145,9 @@ class Operator(ABC, Generic[P]):
     def get_reservespace(self, /, *positional: object, **keywords: object) -> dict[str, int]:
         """The bytes of each output that carries state to the backward pass."""
         given = self.name_arguments(positional, keywords)
-        layouts = self.deduce_layout(**{name: value for name, value in given.items() if name not in self.reserves})
-        return {name: cast(TensorLayout, layouts[name]).nbytes for name in self.reserves}
+        written = [name for name in self.reserves if name in self.outputs]
+        layouts = self.deduce_layout(**{name: value for name, value in given.items() if name not in written})
+        return {name: cast(TensorLayout, layouts[name]).nbytes for name in written}
 
     def get_all_algorithms_info(self, /, *positional: object, **keywords: object) -> list[AlgorithmInfo]:
         """The available algorithms, the most preferred first."""
@@ -158,7 +173,7 @@ class Operator(ABC, Generic[P]):
 
     def plan(self, /, *positional: object, **keywords: object) -> Plan:
         """Make every choice and compile every kernel."""
-        return make_plan(self._choose(self._query(positional, keywords)))
+        return make_plan(self._choose(self._query(positional, keywords)), self._own_tensors)
 
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device."""
@@ -166,7 +181,8 @@ class Operator(ABC, Generic[P]):
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         tensors = self.view_arguments(self.handle, given, stream)
         layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
-        bind_step(self._choose(self.make_args(self.handle, self.param, layouts, pinned)), tensors, workspace, stream)()
+        choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned))
+        bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)()
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
         """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""
@@ -181,7 +197,7 @@ class Operator(ABC, Generic[P]):
                 tensors[name] = self.handle.allocate(layout, stream, arrays)
         if workspace is None and choice.workspace_in_bytes:
             workspace = self.handle.allocate(TensorLayout((choice.workspace_in_bytes,), uint8), stream, arrays)
-        bind_step(choice, tensors, workspace, stream)()
+        bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)()
         return _result_type(type(self))(*map(tensors.get, self.outputs))
 
     @classmethod

@@ -43,6 +43,7 @@ class Plan:
     attribute: Attribute
     config: Hashable
     _choice: Choice = field(repr=False)
+    _own_tensors: Tensors = field(repr=False, compare=False)
 
     @property
     def layouts(self) -> dict[str, TensorLayout]:
@@ -69,7 +70,7 @@ class Plan:
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)
-            return bind_step(choice, tensors, workspace, stream)
+            return bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
         held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
         layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
         _check_layouts(tensors, layouts)
@@ -111,9 +112,10 @@ def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:
             raise ArgumentError(f"{name} is {have}; the plan was made for {planned}")
 
 
-def make_plan(choice: Choice) -> Plan:
+def make_plan(choice: Choice, own_tensors: Tensors) -> Plan:
     _ = choice.bind  # compiles now, so that binding never does
-    return Plan(choice.algorithm.name, choice.workspace_in_bytes, choice.attribute, choice.args.config, choice)
+    name, config = choice.algorithm.name, choice.args.config
+    return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors)
 
 
 def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object) -> Step:

@@ -33,3 +33,17 @@ def require_shape(layouts: Layouts, name: str, meaning: str, *allowed: Shape) ->
 
 def layouts_of(tensors: Mapping[str, Tensor]) -> Layouts:
     return {name: tensor.layout for name, tensor in tensors.items()}
+
+
+def require_like(layouts: Layouts, name: str, expected: TensorLayout, meaning: str) -> None:
+    """The argument, if present, has that dtype and shape."""
+    require_dtype(layouts, name, expected.dtype)
+    require_shape(layouts, name, meaning, expected.shape)
+
+
+def require_reserve(layouts: Layouts, name: str, expected: TensorLayout, cause: str) -> None:
+    """A backward pass gets the reserve space of its forward pass. `cause` names what sets its size."""
+    given = layouts.get(name, TensorLayout((0,), expected.dtype))
+    fits = given.size == expected.size == 0 or (given.shape, given.dtype) == (expected.shape, expected.dtype)
+    require(fits, layouts, name, f"it must be {expected}, as written by a forward pass with the same {cause}")
+    require(given.has_aligned_rows(16), layouts, name, "a reserve space must be contiguous and aligned to 16 bytes")

@@ -53,6 +53,10 @@ class ScoreParam(Param):
         return 0 if self.causal else self.window_right
 
 
+def has_float_bias(layouts: Layouts) -> bool:
+    return "bias" in layouts and layouts["bias"].dtype != bool_
+
+
 def check_score_inputs(layouts: Layouts, scores: Shape) -> None:
     """`scores` is [batch, heads, queries, keys]."""
     batch, heads, queries, _ = scores

@@ -19,6 +19,9 @@ from .preprocess import PREPROCESSED, narrow, view_stored
 
 logger = logging.getLogger("oprkit.selection")
 
+BindAll = Callable[[Tensors, Tensor | None], Launch]
+"""Takes tensors and a workspace that are known to fit."""
+
 UNPINNED = ExecutionPolicy()
 # A composed algorithm has these only if all its parts do, and any other attribute if one part does.
 _NEEDS_ALL_PARTS = Attribute.REPRODUCIBLE | Attribute.EXACT
@@ -48,8 +51,11 @@ class Choice:
         return first
 
     @cached_property
-    def bind(self) -> Callable[[Tensors, Tensor | None], Launch]:
-        """Compiles on first use. It takes tensors and a workspace that are known to fit."""
+    def bind(self) -> BindAll:
+        """Compiles on first use."""
+        return self.args.operator.with_prologue(self.args, self._prepare())
+
+    def _prepare(self) -> BindAll:
         if self.args.writes_nothing:
             return lambda tensors, workspace: in_sequence()
         with self.args.handle.activate():

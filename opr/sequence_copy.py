@@ -1,4 +1,4 @@
-"""SequenceGather and SequenceScatter: between ragged batches and dense, zero-padded ones."""
+"""SequenceGather, SequenceScatter and PageScatter: between ragged batches and dense, zero-padded ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -86,3 +86,32 @@ class SequenceScatter(Operator[Param]):
     @classmethod
     def check_values(cls, param: Param, tensors: Tensors) -> None:
         cls.sequences(layouts_of(tensors)).read(tensors)
+
+
+@register_operator
+class PageScatter(Operator[Param]):
+    """The gradient of gathering pages: each slot of the pool `dst` gets the sum of the tokens of dense `src` that the
+    table puts there, which is zero for an unused one. The two may have different float dtypes."""
+
+    inputs = ("src", "seqlens", "page_table")
+    outputs = ("dst",)
+
+    @staticmethod
+    def sequences(layouts: Layouts) -> Sequences:
+        return find_sequences(layouts, "dst", "", layouts["src"].shape[1], may_be_paged=True)
+
+    @classmethod
+    def deduce(cls, param: Param, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        src = layouts["src"]
+        require_dtype(layouts, "src dst", *FLOATS)
+        require(src.ndim == 4, layouts, "src", f"it must be {Storage.DENSE.value}")
+        if "dst" not in layouts:
+            raise ArgumentTypeError("dst is missing; its number of pages cannot be deduced from layouts")
+        require(
+            cls.sequences(layouts).batch == src.shape[0], layouts, "page_table", f"src has {src.shape[0]} sequences"
+        )
+        return {"dst": TensorLayout((*layouts["dst"].shape[:2], *src.shape[2:]), layouts["dst"].dtype)}
+
+    @classmethod
+    def check_values(cls, param: Param, tensors: Tensors) -> None:
+        check_pages(tensors, "dst", cls.sequences(layouts_of(tensors)).read(tensors))

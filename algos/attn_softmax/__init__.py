@@ -1,3 +1,3 @@
-"""Algorithms of AttnSoftmax."""
+"""Algorithms of AttnSoftmax and AttnSoftmaxBackward."""
 
 from . import naive, warp_rows

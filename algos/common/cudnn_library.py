@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from ...handle.base import Handle
 from ...handle.layout import TensorLayout
 from ...opr.algorithm import Args, Availability, P, Unavailable
+from .devices import has_real_gpu
 
 Built = TypeVar("Built")
 
@@ -34,6 +35,10 @@ def check_installation() -> Availability:
     if backend < OLDEST_BACKEND:
         return Unavailable(f"cuDNN is {backend // 10000}.{backend // 100 % 100}, older than 9.11; {_INSTALL}")
     return True
+
+
+def has_cudnn(handle: Handle) -> Availability:
+    return has_real_gpu(handle) and check_installation()
 
 
 def library_handle(handle: Handle) -> int:

@@ -8,7 +8,7 @@ from ...opr.algorithm import Availability, Unavailable
 
 
 def has_real_gpu(handle: Handle) -> Availability:
-    return True if cast(CudaHandle, handle).can_launch else Unavailable("its library needs a real GPU")
+    return True if handle.can_launch else Unavailable("its library needs a real GPU")
 
 
 def is_hopper(handle: Handle) -> Availability:

@@ -19,6 +19,12 @@ def real_values(tensor: Tensor) -> Array:
     return tensor.numpy().astype(np.float64) * (tensor.dtype.scale or 1)
 
 
+def sum_to(values: Array, shape: tuple[int, ...]) -> Array:
+    """The gradient of broadcasting `shape` to that of `values`."""
+    padded = (1,) * (values.ndim - len(shape)) + shape
+    return np.asarray(values.sum(tuple(axis for axis, n in enumerate(padded) if n == 1)).reshape(shape))
+
+
 class NaiveAlgorithm(Algorithm[P]):
     """Plain NumPy in float64, rounded once at the end. Every other algorithm is tested against it."""
 

@@ -7,11 +7,13 @@ is the tensor's own pointer.
 """
 
 import math
+from collections.abc import Iterable
 
 from ...handle.cuda.tensor_map import encode_tiled
 from ...handle.layout import TensorLayout
 from ...handle.tensor import Tensor
 from ...opr.algorithm import Availability, Unavailable
+from ...opr.rules import Layouts
 
 _ROWS = 1 << 30
 _WRAP_BYTES = (1 << 64) // _ROWS
@@ -29,19 +31,21 @@ def _offset_unit(layout: TensorLayout) -> int:
     return math.gcd(*_byte_steps(layout), 1 << 20)
 
 
-def fits_sequence_map(name: str, layout: TensorLayout) -> Availability:
+def fit_sequence_maps(layouts: Layouts, names: Iterable[str]) -> Availability:
     """For [batch, tokens, heads, channels] or [tokens, heads, channels], with rows aligned to 16 bytes."""
-    if min(layout.strides) < 0:
-        return Unavailable(f"{name} is {layout}; TMA takes no negative stride")
-    row_step = _byte_steps(layout)[1]
-    if row_step >= _WRAP_BYTES or layout.nbytes + row_step > _MAX_OFFSET * _offset_unit(layout):
-        return Unavailable(f"{name} is {layout}; it spans more than a tensor map can address")
+    for name in names:
+        layout = layouts[name]
+        if min(layout.strides) < 0:
+            return Unavailable(f"{name} is {layout}; TMA takes no negative stride")
+        row_step = _byte_steps(layout)[1]
+        if row_step >= _WRAP_BYTES or layout.nbytes + row_step > _MAX_OFFSET * _offset_unit(layout):
+            return Unavailable(f"{name} is {layout}; it spans more than a tensor map can address")
     return True
 
 
-def sequence_map_fields(tensor: Tensor, box_bytes: int, box_rows: int) -> dict[str, object] | None:
-    """An empty tensor has no map, and needs none."""
-    if tensor.layout.size == 0:
+def sequence_map_fields(tensor: Tensor | None, box_bytes: int, box_rows: int) -> dict[str, object] | None:
+    """An absent or empty tensor has no map, and needs none."""
+    if tensor is None or tensor.layout.size == 0:
         return None
     (batch, row, head), unit, itemsize = _byte_steps(tensor.layout), _offset_unit(tensor.layout), tensor.dtype.itemsize
     tensor_map = encode_tiled(

@@ -1,6 +1,7 @@
 """Attention as two matrix products and a softmax, in chunks, for the `proxy` algorithms."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +13,22 @@ from ...opr.attn_softmax import AttnSoftmax, AttnSoftmaxParam
 from ...opr.composed import Recipe
 from ...opr.elementwise import Fill, FillParam, Relayout
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
-from ...opr.matrix_mul import MatrixMul
+from ...opr.matrix_mul import MatrixMul, transposed
+from ...opr.operator import Operator
+from ...opr.random_state import recorded_state
 from ...opr.rules import layouts_of
 from ...opr.scores import ScoreParam
 from ...opr.sequence_copy import SequenceGather, SequenceGatherParam, SequenceScatter
 from ...opr.sequences import Sequences, Storage
 from .attention_fields import slice_if_present
 
-_SWAP_TOKENS_AND_HEADS = (0, 2, 1, 3)
+SWAP_TOKENS_AND_HEADS = (0, 2, 1, 3)
+Pieces = dict[str, tuple[Shape, DType]]
+"""Scratch tensors, each as it is for one head of one sequence."""
+
+
+def with_channel(tensor: Tensor) -> Tensor:
+    return tensor.reshape(*tensor.shape, 1)
 
 
 @dataclass(frozen=True)
@@ -36,9 +45,9 @@ class Chunking:
 CHUNKINGS = (Chunking(256 << 20, 256), Chunking(16 << 20, 64), Chunking(0, 16))
 
 
-class UnfusedAttention:
-    """Records FusedAttnForward on `tensors`, which have its argument names, and may also have "weights",
-    [batch, heads, queries, keys]. The last `appended_keys` positions of a dense k and v are visible to all."""
+class ChunkedAttention:
+    """What both passes share. `tensors` have the operator's argument names. The last `appended_keys` positions of a
+    dense k and v are visible to all."""
 
     def __init__(
         self, recipe: Recipe, param: FusedAttnParam, tensors: Tensors, chunking: Chunking, appended_keys: int = 0
@@ -49,82 +58,86 @@ class UnfusedAttention:
         batch, heads, queries, keys = shape.scores
         self._rows = max(min(chunking.queries, queries), 1)
         # Heads are outermost in the copies, so that each product is one evenly strided batch of matrices.
-        pieces: dict[str, tuple[Shape, DType]] = {
+        pieces: Pieces = {
             "q": ((queries, shape.head_size), dtype),
             "k": ((keys, shape.head_size), dtype),
             "v": ((keys, shape.value_size), dtype),
             "scores": ((self._rows, keys), float32),
-            "context": ((queries, shape.value_size), dtype),
+            **self._own_pieces(),
         }
-        if "weights" not in tensors:
-            pieces["weights"] = ((self._rows, keys), dtype)
-        if shape.queries.storage is Storage.PACKED:
-            # Also when it is unwanted, so that dropping an output never changes the chunks or the workspace.
-            pieces["lse"] = ((queries,), float32)
         bytes_a_sequence = heads * sum(math.prod(sizes) * kind.itemsize for sizes, kind in pieces.values())
-        self._items = max(min(chunking.budget // max(bytes_a_sequence, 1), batch), 1)
+        fitting = batch if self._needs_whole_batch() else chunking.budget // max(bytes_a_sequence, 1)
+        self._items = max(min(fitting, batch), 1)
         self._scratch = {name: recipe.scratch((self._items, heads, *s), kind) for name, (s, kind) in pieces.items()}
 
-    def record(self) -> None:
-        if self._shape.queries.storage is Storage.PACKED:
-            # No sequence writes the tokens before the first and after the last.
-            self._recipe.call("clear", Fill, dst=self._tensors["out"])
-            if "lse" in self._tensors:
-                self._recipe.call("clear", Fill, FillParam(-math.inf), dst=self._tensors["lse"])
-        for first in range(0, self._shape.batch, self._items):
-            self._record_sequences(slice(first, min(first + self._items, self._shape.batch)))
+    def _own_pieces(self) -> Pieces:
+        raise NotImplementedError
 
-    def _record_sequences(self, items: slice) -> None:
+    def _needs_whole_batch(self) -> bool:
+        return False
+
+    def _gather_sequences(self) -> Iterator[tuple[slice, Tensors]]:
+        """Each chunk of the batch, and its scratch tensors, with q, k and v filled in."""
+        shape = self._shape
+        for first in range(0, shape.batch, self._items):
+            items = slice(first, min(first + self._items, shape.batch))
+            scratch = {name: tensor[: items.stop - items.start] for name, tensor in self._scratch.items()}
+            self._gather(self._tensors["q"], shape.queries, items, scratch["q"])
+            for name in "kv":
+                self._gather(self._tensors[name], shape.keys, items, scratch[name], self._appended)
+            yield items, scratch
+
+    def _row_chunks(self) -> list[slice]:
+        queries = self._shape.queries.padded_length
+        return [slice(first, min(first + self._rows, queries)) for first in range(0, queries, self._rows)]
+
+    def _record_softmax(
+        self, operator: type[Operator[Any]], items: slice, rows: slice, scratch: Tensors, **own: Tensor | None
+    ) -> None:
+        """The scores of a chunk, then `operator`, which is AttnSoftmax or its backward pass, on them and on `own`."""
         shape, tensors = self._shape, self._tensors
-        scratch = {name: tensor[: items.stop - items.start] for name, tensor in self._scratch.items()}
-        self._gather("q", shape.queries, items, scratch["q"], appended=0)
-        for name in "kv":
-            self._gather(name, shape.keys, items, scratch[name], self._appended)
-        lse = scratch.get("lse") or tensors["lse"][items] if "lse" in tensors else None
-        queries = shape.queries.padded_length
-        for first in range(0, queries, self._rows):
-            self._record_chunk(items, slice(first, min(first + self._rows, queries)), scratch, lse)
-
-        context = scratch["context"].permute(*_SWAP_TOKENS_AND_HEADS)
-        if shape.queries.storage is Storage.DENSE:
-            self._recipe.call("merge", Relayout, src=context, dst=tensors["out"][items])
-            return
-        offsets = self._lengths(shape.queries, items)["cu_seqlens"]
-        self._recipe.call("scatter", SequenceScatter, src=context, cu_seqlens=offsets, dst=tensors["out"])
-        if lse is not None:
-            source, target = (x.reshape(*x.shape, 1) for x in (lse.permute(0, 2, 1), tensors["lse"].permute(1, 0)))
-            self._recipe.call("scatter", SequenceScatter, src=source, cu_seqlens=offsets, dst=target)
-
-    def _record_chunk(self, items: slice, rows: slice, scratch: Tensors, lse: Tensor | None) -> None:
-        shape, tensors, count = self._shape, self._tensors, rows.stop - rows.start
-        scores = scratch["scores"][:, :, :count]
-        weights = tensors["weights"][items, :, rows] if "weights" in tensors else scratch["weights"][:, :, :count]
-        self._recipe.call("scores", MatrixMul, a=scratch["q"][:, :, rows], b=scratch["k"].permute(0, 1, 3, 2), c=scores)
-        bias = slice_if_present(slice_if_present(tensors.get("bias"), 4, 0, items), 4, 2, rows)
-        slopes = tensors.get("alibi_slopes")
+        scores, slopes = scratch["scores"][:, :, : rows.stop - rows.start], tensors.get("alibi_slopes")
+        self._recipe.call("scores", MatrixMul, a=scratch["q"][:, :, rows], b=transposed(scratch["k"]), c=scores)
         self._recipe.call(
             "softmax",
-            AttnSoftmax,
+            operator,
             AttnSoftmaxParam(
                 **replace(self._param, scale=shape.scale).fields_of(ScoreParam),
                 queries_before=rows.start,
                 queries_after=shape.queries.padded_length - rows.stop,
                 appended_keys=self._appended,
+                dropout_prob=self._param.dropout_prob,
+                sequences_before=items.start if self._param.has_dropout else 0,
             ),
             scores=scores,
-            bias=slice_if_present(bias, 4, 3, slice(scores.shape[3])),
+            bias=self._covering(tensors.get("bias"), items, rows),
             **{f"{name}_q": tensor for name, tensor in self._lengths(shape.queries, items).items()},
             **{f"{name}_k": tensor for name, tensor in self._lengths(shape.keys, items).items()},
             alibi_slopes=slopes[items] if slopes and slopes.ndim == 2 else slopes,
             sinks=tensors.get("sinks"),
             key_windows=slice_if_present(tensors.get("key_windows"), 2, 1, rows),
-            weights=weights,
-            lse=lse and lse[:, :, rows],
+            rng_state=recorded_state(tensors.get("reservespace")),
+            **own,
         )
-        self._recipe.call("context", MatrixMul, a=weights, b=scratch["v"], c=scratch["context"][:, :, rows])
 
-    def _gather(self, name: str, sequences: Sequences, items: slice, head_major: Tensor, appended: int) -> None:
-        source, target = self._tensors[name], head_major.permute(*_SWAP_TOKENS_AND_HEADS)
+    def _covering(self, bias: Tensor | None, items: slice, rows: slice) -> Tensor | None:
+        """The part of a bias, or of its gradient, that broadcasts to a chunk's scores."""
+        for axis, span in ((0, items), (2, rows), (3, slice(self._shape.scores[3]))):
+            bias = slice_if_present(bias, 4, axis, span)
+        return bias
+
+    def _scatter(self, head_major: Tensor, sequences: Sequences, items: slice, target: Tensor) -> None:
+        """To dense or packed sequences."""
+        source = head_major.permute(*SWAP_TOKENS_AND_HEADS)
+        if sequences.storage is Storage.DENSE:
+            self._recipe.call("merge", Relayout, src=source, dst=target[items])
+        else:
+            self._recipe.call("scatter", SequenceScatter, src=source, **self._lengths(sequences, items), dst=target)
+
+    def _gather(
+        self, source: Tensor, sequences: Sequences, items: slice, head_major: Tensor, appended: int = 0
+    ) -> None:
+        target = head_major.permute(*SWAP_TOKENS_AND_HEADS)
         repeat = self._shape.heads // source.shape[-2]
         if sequences.storage is Storage.DENSE:
             source = source[items]
@@ -146,3 +159,37 @@ class UnfusedAttention:
         if sequences.cu_seqlens:
             return {"cu_seqlens": self._tensors[sequences.cu_seqlens][items.start : items.stop + 1]}
         return {"seqlens": self._tensors[sequences.seqlens][items]} if sequences.seqlens else {}
+
+
+class UnfusedAttention(ChunkedAttention):
+    """Records FusedAttnForward. Its tensors may also have "weights", [batch, heads, queries, keys]."""
+
+    def _own_pieces(self) -> Pieces:
+        (*_, queries, keys), dtype = self._shape.scores, self._tensors["q"].dtype
+        pieces: Pieces = {"context": ((queries, self._shape.value_size), dtype)}
+        if "weights" not in self._tensors:
+            pieces["weights"] = ((self._rows, keys), dtype)
+        if self._shape.queries.storage is Storage.PACKED:
+            # Also when it is unwanted, so that dropping an output never changes the chunks or the workspace.
+            pieces["lse"] = ((queries,), float32)
+        return pieces
+
+    def record(self) -> None:
+        queries, tensors = self._shape.queries, self._tensors
+        if queries.storage is Storage.PACKED:
+            # No sequence writes the tokens before the first and after the last.
+            self._recipe.call("clear", Fill, dst=tensors["out"])
+            if "lse" in tensors:
+                self._recipe.call("clear", Fill, FillParam(-math.inf), dst=tensors["lse"])
+        for items, scratch in self._gather_sequences():
+            lse = scratch.get("lse") or tensors["lse"][items] if "lse" in tensors else None
+            for rows in self._row_chunks():
+                count = rows.stop - rows.start
+                weights = (
+                    tensors["weights"][items, :, rows] if "weights" in tensors else scratch["weights"][:, :, :count]
+                )
+                self._record_softmax(AttnSoftmax, items, rows, scratch, weights=weights, lse=lse and lse[:, :, rows])
+                self._recipe.call("context", MatrixMul, a=weights, b=scratch["v"], c=scratch["context"][:, :, rows])
+            self._scatter(scratch["context"], queries, items, tensors["out"])
+            if lse and queries.storage is Storage.PACKED:
+                self._scatter(with_channel(lse), queries, items, with_channel(transposed(tensors["lse"])))

@@ -8,8 +8,7 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...opr.conv_bias import ConvBiasForward, conv_shape
 from ...opr.conv_bias_param import ConvBiasParam, Format, NonlineMode
-from ..common.cudnn_library import check_installation, data_type, frontend, kept_graph, library_handle
-from ..common.devices import has_real_gpu
+from ..common.cudnn_library import data_type, frontend, has_cudnn, kept_graph, library_handle
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
 from .problem import problem_constants, problem_fields
@@ -75,7 +74,7 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
     attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
-        return has_real_gpu(handle) and check_installation()
+        return has_cudnn(handle)
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
         formats = (Format.NHWC,) if args.layouts["src"].dtype.scale else (Format.NCHW, Format.NHWC)

@@ -4,8 +4,7 @@ from ...opr.algorithm import Args, Availability, Unavailable, register_algorithm
 from ...opr.composed import ComposedAlgorithm, Recipe
 from ...opr.decode_attn import DecodeAttn, DecodeAttnParam
 from ...opr.fused_attn import FusedAttnForward, FusedAttnParam
-from ..common.cudnn_library import check_installation
-from ..common.devices import has_real_gpu
+from ..common.cudnn_library import has_cudnn
 from .appending import record_append
 
 _INPUTS_NOT_TAKEN = ("v_page_table", "alibi_slopes", "bias", "sinks", "cache_indirection")
@@ -18,7 +17,7 @@ class CudnnDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
     name = "cudnn"
 
     def is_supported(self, handle: Handle) -> Availability:
-        return has_real_gpu(handle) and check_installation()
+        return has_cudnn(handle)
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
         for name in _INPUTS_NOT_TAKEN:

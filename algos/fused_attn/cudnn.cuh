@@ -56,7 +56,7 @@ extern "C" __global__ void cudnn_clear_rows(const __grid_constant__ Params p) {
   tend_to_batch(problem, p.state, thread_in_grid(), threads_in_grid());
   const int batch = blockIdx.x;
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
-  for (int query = threadIdx.x; query < rows_to_write(problem, queries.length); query += blockDim.x) {
+  for (int query = threadIdx.x; query < rows_to_write(problem.queries, queries.length); query += blockDim.x) {
     if (band(problem.rules, query, query, queries.length, keys.length).end == 0) {
       clear_row(problem, batch, queries.start + query);
     }

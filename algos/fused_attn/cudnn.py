@@ -7,14 +7,11 @@ from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, i
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
 from ...opr.sequences import Storage
 from ..common.attention_fields import page_table_fields
-from ..common.cudnn_library import check_installation, frontend, library_handle
-from ..common.devices import has_real_gpu
+from ..common.cudnn_library import has_cudnn
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
-from .cudnn_graph import LENGTHS, OFFSETS, AttnGraph, attention_graph
-from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
-
-_INPUTS_NOT_TAKEN = ("bias", "alibi_slopes", "sinks", "key_windows")
+from .cudnn_graph import LENGTHS, OFFSETS, AttnGraph, attention_graph, fits_graph
+from .problem import fits_tensor_cores, problem_constants, problem_fields
 
 
 def _may_have_empty_rows(shape: AttnShape) -> bool:
@@ -29,28 +26,14 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
     attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
-        return has_real_gpu(handle) and check_installation()
+        return has_cudnn(handle)
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
-        if not (fits := fits_tensor_cores(args)):
+        if not (fits := fits_tensor_cores(args) and fits_graph(args)):
             return fits
         shape = attn_shape(args.param, args.layouts)
-        for name in _INPUTS_NOT_TAKEN:
-            if name in args.layouts:
-                return Unavailable(f"it does not take {name}")
-        if adjusts_scores(args, shape):
-            return Unavailable("it takes neither a softcap nor a scale that is not positive")
-        if 0 in shape.scores or not args.layouts["k"].size:
-            return Unavailable("there are no queries or no keys")
-        if args.layouts["k"].dtype.scale or args.layouts["v"].dtype.scale:
-            return Unavailable("it does not read quantised pages")
         if (shape.queries.storage is Storage.PACKED) != (shape.keys.storage is Storage.PACKED):
             return Unavailable("queries and keys must be both packed, or neither")
-        for name in OFFSETS:
-            if name in args.layouts and min(args.layouts[name].strides) <= 0:
-                return Unavailable(f"{name} is {args.layouts[name]}; its strides must be positive")
-        if "lse" in args.layouts and not (args.layouts["lse"].is_contiguous() and args.layouts["lse"].alignment >= 16):
-            return Unavailable(f"lse is {args.layouts['lse']}; it must be contiguous and aligned to 16 bytes")
         graph = attention_graph(args)
         return graph if isinstance(graph, Unavailable) else True
 
@@ -69,7 +52,6 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
 
     def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
         shape, built = attn_shape(args.param, args.layouts), cast(AttnGraph, attention_graph(args))
-        library, set_stream = library_handle(args.handle), frontend().set_stream
         vector_names = [f"lengths:{name}" for name in LENGTHS] + [f"offsets:{name}" for name in OFFSETS]
         vector_names += ["pages:k"]
         constants = problem_constants(args, shape)
@@ -89,12 +71,7 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
             addresses = {name: tensor.ptr for name, tensor in tensors.items()}
             addresses |= dict(zip(vector_names, vectors, strict=False))
             addresses["pages:v"] = addresses.get("pages:k", 0)
-            pointers, workspace = {uid: addresses[name] for name, uid in built.uids.items()}, bundle.get(0)
-
-            def attend(stream: int) -> None:
-                set_stream(handle=library, stream=stream)
-                built.graph.execute(pointers, workspace, handle=library)
-
+            attend = built.bind(args.handle, addresses, bundle.get(0))
             if not _may_have_empty_rows(shape):
                 return attend
             prepare, clear, redo = (

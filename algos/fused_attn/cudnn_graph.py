@@ -1,16 +1,43 @@
-"""A FusedAttnForward problem as a built cuDNN graph."""
+"""An attention problem as a built cuDNN graph."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...handle.layout import Shape, TensorLayout
-from ...opr.algorithm import Args, Unavailable
+from ...handle.base import Handle, Launch
+from ...handle.layout import Shape
+from ...opr.algorithm import Args, Availability, Unavailable
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.sequences import Sequences, Storage
 from ..common.cudnn_library import data_type, frontend, kept_graph, library_handle
+from .problem import adjusts_scores
 
 LENGTHS = ("queries", "keys")
 OFFSETS = ("q", "k", "v", "out", "lse")
+OWN_DROPOUT = Unavailable("cuDNN draws its own dropout masks, which no other algorithm can reproduce")
+_INPUTS_NOT_TAKEN = ("bias", "alibi_slopes", "sinks", "key_windows", "dlse")
+
+
+def fits_graph(args: Args[FusedAttnParam]) -> Availability:
+    """The limits that both passes have."""
+    layouts, shape = args.layouts, attn_shape(args.param, args.layouts)
+    if args.param.has_dropout:
+        return OWN_DROPOUT
+    for name in _INPUTS_NOT_TAKEN:
+        if name in layouts:
+            return Unavailable(f"it does not take {name}")
+    if adjusts_scores(args, shape):
+        return Unavailable("it takes neither a softcap nor a scale that is not positive")
+    if 0 in shape.scores or not layouts["k"].size:
+        return Unavailable("there are no queries or no keys")
+    if layouts["k"].dtype.scale or layouts["v"].dtype.scale:
+        return Unavailable("it does not read quantised pages")
+    for name in (*OFFSETS, "dq", "dk", "dv"):
+        if name in layouts and min(layouts[name].strides) <= 0:
+            return Unavailable(f"{name} is {layouts[name]}; its strides must be positive")
+    if "lse" in layouts and not (layouts["lse"].is_contiguous() and layouts["lse"].alignment >= 16):
+        return Unavailable(f"lse is {layouts['lse']}; it must be contiguous and aligned to 16 bytes")
+    return True
 
 
 @dataclass(frozen=True)
@@ -19,6 +46,16 @@ class AttnGraph:
     uids: dict[str, int]
     """By argument name, and as "lengths:queries", "offsets:q" or "pages:k" for what cudnn.cuh prepares."""
     workspace_bytes: int
+
+    def bind(self, handle: Handle, addresses: Mapping[str, int], workspace: int) -> Launch:
+        library, set_stream = library_handle(handle), frontend().set_stream
+        pointers = {uid: addresses[name] for name, uid in self.uids.items()}
+
+        def launch(stream: int) -> None:
+            set_stream(handle=library, stream=stream)
+            self.graph.execute(pointers, workspace, handle=library)
+
+        return launch
 
 
 class _Builder:
@@ -32,9 +69,30 @@ class _Builder:
             handle=library_handle(args.handle),
         )
 
-    def add_attention(self) -> None:
+    def add_forward(self) -> None:
+        shape, has_lse = self._shape, "lse" in self._args.layouts
+        options = self._options()
+        out, lse = self.graph.sdpa(*self._qkv(), generate_stats=has_lse, **options)
+        self._tokens(out.set_output(True), "out", shape.queries)
+        if has_lse:
+            self._tokens(lse.set_output(True), "lse", shape.queries)
+
+    def add_backward(self) -> None:
+        queries, keys = self._shape.queries, self._shape.keys
+        options = self._options()
+        by_query = (self._tokens(self._new(), name, queries) for name in ("out", "diff", "lse"))
+        gradients = self.graph.sdpa_backward(*self._qkv(), *by_query, **options)
+        for gradient, name, side in zip(gradients, ("dq", "dk", "dv"), (queries, keys, keys), strict=True):
+            self._tokens(gradient.set_output(True), name, side)
+
+    def _qkv(self) -> list[Any]:
+        return [
+            self._tokens(self._new(), name, self._shape.queries if name == "q" else self._shape.keys) for name in "qkv"
+        ]
+
+    def _options(self) -> dict[str, object]:
         param, layouts, shape = self._args.param, self._args.layouts, self._shape
-        options: dict[str, object] = {}
+        options: dict[str, object] = {"attn_scale": shape.scale}
         if shape.queries.is_ragged or shape.keys.is_ragged:
             queries, keys = (self._vector(f"lengths:{side}", shape.batch, self._types.INT32) for side in LENGTHS)
             options |= {"use_padding_mask": True, "seq_len_q": queries, "seq_len_kv": keys}
@@ -55,20 +113,15 @@ class _Builder:
         is_square = shape.scores[2] == shape.scores[3] and "use_padding_mask" not in options
         if (has_left or has_right) and not is_square:
             options["diagonal_alignment"] = getattr(frontend().diagonal_alignment, param.alignment.name)
-        q, k, v = (
-            self._tokens(self._new(), name, layouts[name], side)
-            for name, side in (("q", shape.queries), ("k", shape.keys), ("v", shape.keys))
-        )
-        out, lse = self.graph.sdpa(q, k, v, attn_scale=shape.scale, generate_stats="lse" in layouts, **options)
-        self._tokens(out.set_output(True), "out", layouts["out"], shape.queries)
-        if "lse" in layouts:
-            stats = layouts["lse"]
-            *batch, heads, tokens = range(stats.ndim)
-            by_token = stats.permute(*batch, tokens, heads)
-            self._tokens(lse.set_output(True), "lse", by_token.reshape(*by_token.shape, 1), shape.queries)
+        return options
 
-    def _tokens(self, tensor: Any, name: str, layout: TensorLayout, sequences: Sequences) -> Any:
+    def _tokens(self, tensor: Any, name: str, sequences: Sequences) -> Any:
         """cuDNN's axes are [batch, heads, tokens, channels]."""
+        layout = self._args.layouts[name]
+        if name == "lse":
+            *batch, heads, tokens = range(layout.ndim)
+            by_token = layout.permute(*batch, tokens, heads)
+            layout = by_token.reshape(*by_token.shape, 1)
         *_, heads, width = layout.shape
         *batch_step, token_step, head_step, _ = layout.strides
         if sequences.storage is Storage.PACKED:
@@ -92,7 +145,10 @@ class _Builder:
 
 def _build(args: Args[FusedAttnParam]) -> AttnGraph:
     builder, modes = _Builder(args, attn_shape(args.param, args.layouts)), frontend().heur_mode
-    builder.add_attention()
+    if args.operator.forward:
+        builder.add_backward()
+    else:
+        builder.add_forward()
     builder.graph.build([modes.A, modes.FALLBACK])
     return AttnGraph(builder.graph, builder.uids, builder.graph.get_workspace_size())
 

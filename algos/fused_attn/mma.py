@@ -1,16 +1,10 @@
-from ...handle.layout import ceil_div, round_up
 from ...opr.algorithm import Args, Availability, Binder, register_algorithm
 from ...opr.fused_attn import FusedAttnForward, FusedAttnParam, attn_shape
 from ...opr.sequences import Storage
 from ..common.attention_fields import page_table_fields
 from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles, tile_bytes
 from .problem import fits_tensor_cores, problem_constants, problem_fields
-
-_BLOCK_QUERIES, _THREADS = 64, 128
-
-
-def _tile_bytes(rows: int, width: int) -> int:
-    return 2 * rows * (round_up(width, 16) + 8)
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=70)
@@ -26,7 +20,7 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         shape = attn_shape(args.param, args.layouts)
         # Wide heads take fewer keys, to fit the registers and the 99 KB of shared memory of sm_86.
         keys = 64 if max(shape.head_size, shape.value_size) <= 128 else 32
-        shared_bytes = _tile_bytes(_BLOCK_QUERIES + keys, shape.head_size) + _tile_bytes(keys, shape.value_size)
+        shared_bytes = tile_bytes(BLOCK_ROWS + keys, shape.head_size) + tile_bytes(keys, shape.value_size)
         kernel = self.load(
             args,
             "attention_mma",
@@ -37,13 +31,9 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             PAGED=shape.keys.storage is Storage.PAGED,
             SHARED_BYTES=shared_bytes,
         )
-        if shape.queries.storage is Storage.PACKED:
-            slots = shape.queries.rows // _BLOCK_QUERIES + max(shape.batch, 1)
-        else:
-            slots = shape.batch * ceil_div(shape.queries.rows, _BLOCK_QUERIES)
         return lambda tensors, _: kernel.bind(
-            slots * shape.heads,
-            _THREADS,
+            count_tiles(shape.queries, shape.heads),
+            BLOCK_THREADS,
             shared_bytes=shared_bytes,
             stream_state=args.cuda.stream_state,
             problem=problem_fields(args.param, shape, tensors),

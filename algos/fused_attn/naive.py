@@ -1,41 +1,44 @@
+from collections.abc import Iterator
+
 import numpy as np
 
-from ...opr.algorithm import Args, Availability, Tensors, register_algorithm
-from ...opr.fused_attn import FusedAttnForward, FusedAttnParam, attn_shape
+from ...opr.algorithm import Tensors, register_algorithm
+from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ...opr.random_state import recorded_state
 from ...opr.rules import layouts_of
-from ...opr.sequences import Storage
-from ..common.dropout import NO_DROPOUT
 from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..common.naive_attention import attention_weights, query_chunks, read_tokens
+from ..common.naive_attention import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_tokens
+
+
+def each_sequence(
+    param: FusedAttnParam, shape: AttnShape, tensors: Tensors
+) -> Iterator[tuple[SequenceAttention, TokenIndex, TokenIndex]]:
+    """With the places of its queries and of its keys."""
+    spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
+    for index, (queries, keys) in enumerate(spans):
+        rules = SequenceRules(
+            param=param,
+            tensors=tensors,
+            scale=shape.scale,
+            sequence=index,
+            queries=len(queries),
+            keys=len(keys),
+            rng_state=recorded_state(tensors.get("reservespace")),
+        )
+        at_queries = find_tokens(tensors, "q", shape.queries, index, queries)
+        at_keys = find_tokens(tensors, "k", shape.keys, index, keys)
+        q = read_tokens(tensors["q"], at_queries).swapaxes(0, 1)
+        k, v = (read_tokens(tensors[name], at_keys).swapaxes(0, 1).repeat(shape.group_size, 0) for name in "kv")
+        yield SequenceAttention(rules, q, k, v), at_queries, at_keys
 
 
 @register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
-    def is_available(self, args: Args[FusedAttnParam]) -> Availability:
-        return NO_DROPOUT if args.param.dropout_prob else True
-
     def compute(self, param: FusedAttnParam, tensors: Tensors) -> None:
         shape, out = attn_shape(param, layouts_of(tensors)), tensors["out"].numpy()
-        lse = tensors["lse"].numpy() if "lse" in tensors else np.empty((*out.shape[:-3], shape.heads, out.shape[-3]))
+        lse = tensors["lse"].numpy().mT if "lse" in tensors else np.empty(out.shape[:-1])
         out[...], lse[...] = 0, -np.inf
-        spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
-        for index, (query_rows, key_rows) in enumerate(spans):
-            q = read_tokens(tensors, "q", shape.queries, index, query_rows).swapaxes(0, 1)
-            k, v = (
-                read_tokens(tensors, name, shape.keys, index, key_rows).swapaxes(0, 1).repeat(shape.group_size, 0)
-                for name in "kv"
-            )
-            own_out, own_lse = (out, lse) if shape.queries.storage is Storage.PACKED else (out[index], lse[index])
-            for chunk in query_chunks(len(query_rows), shape.heads * len(key_rows)):
-                rows = slice(query_rows.start + chunk.start, query_rows.start + chunk.stop)
-                weights, own_lse[:, rows] = attention_weights(
-                    q[:, chunk.start : chunk.stop] @ k.swapaxes(1, 2),
-                    param,
-                    tensors,
-                    scale=shape.scale,
-                    sequence=index,
-                    chunk=chunk,
-                    lengths=(len(query_rows), len(key_rows)),
-                    first_row=chunk.start,
-                )
-                own_out[rows] = (weights @ v).swapaxes(0, 1)
+        for attention, at_queries, _ in each_sequence(param, shape, tensors):
+            for rows, weighting in attention.chunks():
+                out[at_queries][rows] = (weighting.weights @ attention.v).swapaxes(0, 1)
+                lse[at_queries][rows] = weighting.lse.T

@@ -1,55 +1,41 @@
-// Softmax one block of keys at a time, on MMA accumulators. A warp has 16 queries; lane l has rows l / 4 and
-// l / 4 + 8, and of each eight columns the two from 2 * (l % 4). mma and wgmma share this layout.
-// Constant: ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
+// Softmax one block of keys at a time, on MMA accumulators whose rows are a warp's 16 queries.
+// Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
 #pragma once
+#include <oprkit/fragments.cuh>
 #include <oprkit/row_softmax.cuh>
 #include "problem.cuh"
 
 namespace ok {
 
-constexpr int row_of(int e) { return e / 2 % 2; }
-constexpr int column_of(int e) { return e / 4 * 8 + e % 2; }
-
-// Rounds accumulators to pairs, which is the A operand of the next product as it stands.
-template <int N> __forceinline__ void pack_fragment(unsigned (&pairs)[N / 2], const float (&values)[N]) {
-#pragma unroll
-  for (int i = 0; i < N / 2; ++i) pairs[i] = pack_pair<Elem>(values[2 * i], values[2 * i + 1]);
-}
-
-template <int N> __forceinline__ void scale_rows(float (&values)[N], const float (&factor)[2]) {
-#pragma unroll
-  for (int e = 0; e < N; ++e) values[e] *= factor[row_of(e)];
-}
-
 class OnlineSoftmax {
  public:
   // `first_query` is the warp's first.
-  __forceinline__ OnlineSoftmax(const ScoreRules& rules, int batch, int head, int first_query, int queries, int keys)
-      : slope_(ADJUST_SCORES ? alibi_slope(rules, batch, head) : 0.f), keys_(keys) {
+  __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, int head, int first_query, int queries, int keys)
+      : keys_(keys), own_query_(first_query + own_row(0)) {
+    const ScoreRules& rules = problem.rules;
+    slope_ = ADJUST_SCORES ? alibi_slope(rules, batch, head) : 0.f;
+    if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
-      const int query = max(min(query_index(first_query, row), queries - 1), 0);
+      const int query = max(min(first_query + own_row(row), queries - 1), 0);
       queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
       largest_[row] = minus_infinity();
       sum_[row] = 0.f;
     }
   }
 
-  static __forceinline__ int query_index(int first_query, int row) {
-    return first_query + threadIdx.x % 32 / 4 + 8 * row;
-  }
-
   // Turns a block's products into unnormalised weights, and gives the factor for what was summed before.
   template <int N>
-  __forceinline__ void absorb(float (&scores)[N], float (&rescale)[2], const ScoreRules& rules, int first_key) {
-    const int own_key = first_key + threadIdx.x % 4 * 2;
+  __forceinline__ void absorb(float (&scores)[N], float (&rescale)[2], const AttnProblem& problem, int first_key) {
+    const ScoreRules& rules = problem.rules;
+    const int own_key = first_key + own_first_column();
     if constexpr (ADJUST_SCORES) {
       adjust_scores(
           scores, rules, slope_, keys_, [&](int e) -> const Query& { return queries_[row_of(e)]; },
           [&](int e) { return own_key + column_of(e); });
     }
-    mask(scores, first_key, own_key);
+    hide_outside(scores, first_key, queries_[0].visible, queries_[1].visible);
 
     // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
     const float to_log2 = ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E;
@@ -73,6 +59,7 @@ class OnlineSoftmax {
       scores[e] = fast_exp2(ADJUST_SCORES ? (scores[e] - base) * to_log2 : fmaf(scores[e], to_log2, -base));
       sum_[row_of(e)] += scores[e];
     }
+    if constexpr (DROPOUT) drop(scores, problem.dropout, own_key);
   }
 
   // Normalises the sums of values, and writes lse.
@@ -83,11 +70,11 @@ class OnlineSoftmax {
     float factor[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = query_index(first_query, row);
+      const int query = first_query + own_row(row);
       const float sum = lanes_sum<4>(sum_[row]);
       const Normalizer result = normalize(largest_[row] * (ADJUST_SCORES ? 1.f : LN_2), query < queries ? sum : 0.f, sink);
       factor[row] = result.factor * problem.value_scale;
-      if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem, queries)) {
+      if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem.queries, queries)) {
         *element<float>(problem.lse, batch, head, query_start + query) = result.lse;
       }
     }
@@ -95,18 +82,14 @@ class OnlineSoftmax {
   }
 
  private:
-  // Blocks away from the edges pay only the two votes.
-  template <int N> __forceinline__ void mask(float (&scores)[N], int first_key, int own_key) const {
-    const KeyRange &upper = queries_[0].visible, &lower = queries_[1].visible;
-    if (__any_sync(WHOLE_WARP, min(upper.end, lower.end) < first_key + 2 * N)) {
-      const int end[2] = {upper.end - own_key, lower.end - own_key};
+  // The kept weights are scaled up by `finish`, as part of `value_scale`.
+  template <int N> __forceinline__ void drop(float (&weights)[N], const DropoutRule& rule, int own_key) const {
 #pragma unroll
-      for (int e = 0; e < N; ++e) scores[e] = column_of(e) < end[row_of(e)] ? scores[e] : minus_infinity();
-    }
-    if (__any_sync(WHOLE_WARP, max(upper.begin, lower.begin) > first_key)) {
-      const int begin[2] = {upper.begin - own_key, lower.begin - own_key};
+    for (int first = 0; first < N; first += 8) {
+      bool kept[8];
+      mask_.keeps_in_block<false>(kept, rule, own_query_, own_key + column_of(first));
 #pragma unroll
-      for (int e = 0; e < N; ++e) scores[e] = column_of(e) >= begin[row_of(e)] ? scores[e] : minus_infinity();
+      for (int e = 0; e < 8; ++e) weights[first + e] = kept[e] ? weights[first + e] : 0.f;
     }
   }
 
@@ -115,6 +98,8 @@ class OnlineSoftmax {
   float sum_[2];
   float slope_;
   int keys_;
+  int own_query_;
+  DropoutMask mask_;
 };
 
 }  // namespace ok

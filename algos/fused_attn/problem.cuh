@@ -1,6 +1,7 @@
 // A FusedAttnForward problem, and the parts of it that do not depend on how products are computed.
 // Constants: Elem, HEAD_SIZE, VALUE_SIZE.
 #pragma once
+#include <oprkit/dropout.cuh>
 #include <oprkit/scores.cuh>
 #include <oprkit/sequences.cuh>
 
@@ -16,40 +17,31 @@ struct AttnProblem {
   Sequences queries;
   Sequences keys;
   ScoreRules rules;
+  DropoutRule dropout;
   int heads;
   int group_size;     // query heads that share a KV head
-  float value_scale;  // of quantised values
+  float value_scale;  // of quantised values, and of the weights that dropout keeps
 };
 
-// The rows of `out` that a sequence must write: its padding too, unless it is packed.
-__forceinline__ int rows_to_write(const AttnProblem& problem, int queries) {
-  return problem.queries.packed ? queries : problem.queries.rows;
+__forceinline__ DropoutMask dropout_mask(const AttnProblem& problem, int batch, int head) {
+  return DropoutMask(problem.dropout, static_cast<long long>(batch) * problem.heads + head);
 }
 
 // The result for a token that attends to nothing.
 __forceinline__ void clear_row(const AttnProblem& problem, int batch, int row) {
+  clear_token<Elem, VALUE_SIZE>(problem.out, batch, row, problem.heads);
+  if (!problem.lse.data) return;
 #pragma unroll 1
-  for (int head = 0; head < problem.heads; ++head) {
-    uint4* const out = reinterpret_cast<uint4*>(element<Elem>(problem.out, batch, row, head));
-#pragma unroll 1
-    for (int chunk = 0; chunk < VALUE_SIZE / 8; ++chunk) out[chunk] = uint4{};
-    if (problem.lse.data) *element<float>(problem.lse, batch, head, row) = minus_infinity();
-  }
+  for (int head = 0; head < problem.heads; ++head) *element<float>(problem.lse, batch, head, row) = minus_infinity();
 }
 
-// The work that belongs to no tile: reporting bad lengths, and clearing the packed rows before the first sequence
-// and after the last. Called by `threads` threads, numbered `thread`, of the whole launch.
+// The work that belongs to no tile: reporting bad lengths, and clearing packed rows outside all sequences.
+// Called by `threads` threads, numbered `thread`, of the whole launch.
 __forceinline__ void tend_to_batch(const AttnProblem& problem, const StreamState& state, long long thread,
                                    long long threads) {
-  const Sequences& queries = problem.queries;
-  report_bad_lengths(queries, state, thread, threads);
+  report_bad_lengths(problem.queries, state, thread, threads);
   report_bad_lengths(problem.keys, state, thread, threads);
-  if (!queries.packed) return;
-  const int first = min(max(queries.cu_seqlens[0], 0), queries.rows);
-  const int end = min(max(queries.cu_seqlens[queries.batch * queries.stride], first), queries.rows);
-  for (long long spare = thread; spare < queries.rows - (end - first); spare += threads) {
-    clear_row(problem, 0, spare < first ? spare : spare + (end - first));
-  }
+  for_each_spare_row(problem.queries, thread, threads, [&](int row) { clear_row(problem, 0, row); });
 }
 
 }  // namespace ok

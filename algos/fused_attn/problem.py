@@ -1,28 +1,30 @@
 """The host side of problem.cuh, and the limits that the tensor-core algorithms share."""
 
+from collections.abc import Iterable
+
 from ...handle.cuda.nvrtc import Constant
 from ...handle.dtype import HALF_FLOATS
 from ...opr.algorithm import Args, Availability, Tensors, Unavailable
 from ...opr.fused_attn import AttnShape, FusedAttnParam
+from ...opr.random_state import recorded_state
 from ..common.attention_fields import score_constants, score_fields, sequences_fields, with_axes
-from ..common.dropout import NO_DROPOUT
+from ..common.dropout import dropout_fields
 
 MAX_HEAD_SIZE = 256
 # Under this, the product of scale and log2(e) may be flushed to zero, and -inf times that is NaN.
 _SMALLEST_PLAIN_SCALE = 1e-30
 
 
-def fits_tensor_cores(args: Args[FusedAttnParam]) -> Availability:
+def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "k", "v", "out")) -> Availability:
+    """`names` are the arguments that are read or written a head at a time."""
     layouts = args.layouts
-    if args.param.dropout_prob:
-        return NO_DROPOUT
     if layouts["q"].dtype not in HALF_FLOATS:
         return Unavailable(f"q is {layouts['q'].dtype}; it takes float16 and bfloat16")
     for name in ("q", "v"):
         size = layouts[name].shape[-1]
         if size % 8 or not 0 < size <= MAX_HEAD_SIZE:
             return Unavailable(f"{name}'s head size is {size}; it takes multiples of 8 up to {MAX_HEAD_SIZE}")
-    for name in ("q", "k", "v", "out"):
+    for name in names:
         alignment = 8 * layouts[name].dtype.itemsize
         if not layouts[name].has_aligned_rows(alignment):
             return Unavailable(f"{name} is {layouts[name]}; each head must be dense and aligned to {alignment} bytes")
@@ -42,6 +44,7 @@ def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str,
         "HEAD_SIZE": shape.head_size,
         "VALUE_SIZE": shape.value_size,
         "ADJUST_SCORES": adjusts_scores(args, shape),
+        "DROPOUT": args.param.has_dropout,
         **score_constants(args.layouts),
     }
 
@@ -53,7 +56,8 @@ def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) ->
         "queries": sequences_fields(shape.queries, tensors),
         "keys": sequences_fields(shape.keys, tensors),
         "rules": score_fields(param, tensors, shape.scale, tensors["k"].dtype.scale or 1.0),
+        "dropout": dropout_fields(param.dropout_prob, recorded_state(tensors.get("reservespace"))),
         "heads": shape.heads,
         "group_size": shape.group_size,
-        "value_scale": tensors["v"].dtype.scale or 1.0,
+        "value_scale": (tensors["v"].dtype.scale or 1.0) / (1 - param.dropout_prob),
     }

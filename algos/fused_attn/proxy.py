@@ -1,7 +1,6 @@
-from ...opr.algorithm import Args, Availability, register_algorithm
+from ...opr.algorithm import Args, register_algorithm
 from ...opr.composed import ComposedAlgorithm, Recipe
 from ...opr.fused_attn import FusedAttnForward, FusedAttnParam
-from ..common.dropout import NO_DROPOUT
 from ..common.unfused_attention import CHUNKINGS, Chunking, UnfusedAttention
 
 
@@ -10,9 +9,6 @@ class ProxyFusedAttn(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
-
-    def is_available(self, args: Args[FusedAttnParam]) -> Availability:
-        return NO_DROPOUT if args.param.dropout_prob else True
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:
         return CHUNKINGS

@@ -2,18 +2,18 @@
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
-// Constants: SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES.
+// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES.
 #include <oprkit/sequence_map.cuh>
+#include <oprkit/tile_scheduler.cuh>
 #include <oprkit/wgmma.cuh>
 #include "online_softmax.cuh"
-#include "tile_scheduler.cuh"
 
 using namespace ok;
 
+constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
-constexpr int TILES_AHEAD = 2;
 
 // Measured choices. Two warpgroups on narrow heads are bound by the softmax, and only lose by waiting for a turn.
 constexpr bool TAKE_TURNS = CONSUMERS == 3 || VALUE_SIZE > 64;
@@ -35,12 +35,23 @@ struct Params {
   StreamState state;
 };
 
+struct Tile {
+  int batch;
+  int head;
+  int first_query;
+  int query_start;
+  int queries;
+  int key_start;
+  int keys;
+  int first_block;  // of keys
+  int end_block;
+};
+
 struct Shared {
   SwizzledTile<BLOCK_QUERIES, (KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES), SLAB_BYTES> q[QUERY_STAGES];
   SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES> k[STAGES];
   SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES> v[STAGES];
-  Tile tiles[TILES_AHEAD];
-  Ring<TILES_AHEAD> tile_ring;
+  TileQueue<Tile> tiles;
   Ring<QUERY_STAGES> q_ring;
   Ring<STAGES> k_ring;
   Ring<STAGES> v_ring;
@@ -51,39 +62,30 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 template <int ROW_BYTES, class Buffer>
 __forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCorner& from, Barrier& done) {
   done.arrive_expecting(ROW_BYTES / SLAB_BYTES * sizeof(buffer.slabs[0]));
-#pragma unroll
-  for (int slab = 0; slab < ROW_BYTES / SLAB_BYTES; ++slab) {
-    load_box(buffer.slabs[slab], map, slab * SLAB_BYTES / 2, from, done);
-  }
+  buffer.template load<ROW_BYTES>(map, from, done);
 }
 
-// Called by a whole warp.
-template <class Work> __forceinline__ void for_each_tile(Shared& shared, Work work) {
-  for (Cursor<TILES_AHEAD> at;;) {
-    shared.tile_ring.wait_full(at);
-    const Tile tile = shared.tiles[at.stage];
-    __syncwarp();
-    shared.tile_ring.release(at);
-    if (uniform(tile.batch) < 0) return;
-    work(tile);
-  }
+__forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& place) {
+  if (place.batch < 0) return Tile{-1};
+  const auto [batch, head, first_query] = place;
+  const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
+  const KeyRange seen = band(problem.rules, first_query, first_query + BLOCK_QUERIES - 1, queries.length, keys.length);
+  return {batch,      head,        first_query,             queries.start,                 queries.length,
+          keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS)};
 }
 
 __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
-  TileScheduler scheduler;
-  Cursor<QUERY_STAGES> q_at;
-  for (Cursor<TILES_AHEAD> at;; at.advance(), q_at.advance()) {
-    shared.tile_ring.wait_empty(at);
-    const Tile tile = scheduler.next(p.problem, p.schedule, p.state.counters);
-    if (elect_one()) {
-      shared.tiles[at.stage] = tile;
-      shared.tile_ring.full[at.stage].arrive();
-    }
-    if (tile.batch < 0) return;
-    shared.q_ring.wait_empty(q_at);
+  TileScheduler<BLOCK_QUERIES, true> scheduler;
+  Cursor<QUERY_STAGES> at;
+  const auto pick = [&] {
+    return make_tile(p.problem, scheduler.next(p.problem.queries, p.problem.heads, p.schedule, p.state.counters));
+  };
+  shared.tiles.fill(pick, [&](const Tile& tile) {
+    shared.q_ring.wait_empty(at);
     const BoxCorner from = find_corner(p.q, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
-    if (elect_one()) load_tile<KEY_BYTES>(shared.q[q_at.stage], p.q.map, from, shared.q_ring.full[q_at.stage]);
-  }
+    if (elect_one()) load_tile<KEY_BYTES>(shared.q[at.stage], p.q.map, from, shared.q_ring.full[at.stage]);
+    at.advance();
+  });
 }
 
 // Blocks run last to first, so that the masked ones come at the start.
@@ -92,7 +94,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const AttnProblem& problem,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
   prefetch_map(tensor.map);
   Cursor<STAGES> at;
-  for_each_tile(shared, [&](const Tile& tile) {
+  shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / problem.group_size;
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
@@ -107,15 +109,12 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   prefetch_map(p.out.map);
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
-  for_each_tile(shared, [&](const Tile& tile) {
+  shared.tiles.for_each([&](const Tile& tile) {
     const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start,
-                                     rows_to_write(p.problem, tile.queries), tile.first_query);
+                                     rows_to_write(p.problem.queries, tile.queries), tile.first_query);
     shared.out_ready[at.stage].wait(at.parity);
     if (elect_one()) {
-#pragma unroll
-      for (int slab = 0; slab < VALUE_BYTES / SLAB_BYTES; ++slab) {
-        store_box(shared.q[at.stage].slabs[slab], p.out.map, slab * SLAB_BYTES / 2, to);
-      }
+      shared.q[at.stage].store<VALUE_BYTES>(p.out.map, to);
       drain_stores();
     }
     __syncwarp();
@@ -132,7 +131,7 @@ class Consumer {
 
   __forceinline__ void compute(const Tile& tile) {
     const int first_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
-    OnlineSoftmax softmax(problem_.rules, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
+    OnlineSoftmax softmax(problem_, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
     float context[VALUE_BYTES / 4] = {};
 
     // These 64 queries may see fewer blocks than the tile does, or none.
@@ -158,8 +157,8 @@ class Consumer {
     pass_turn();
     wgmma_wait<0>(scores);
     shared_.k_ring.release(k_at_);
-    softmax.absorb(scores, rescale, problem_.rules, (end_block - 1) * BLOCK_KEYS);
-    pack_fragment(weights, scores);
+    softmax.absorb(scores, rescale, problem_, (end_block - 1) * BLOCK_KEYS);
+    pack_fragment<Elem>(weights, scores);
 
 #pragma unroll 1
     for (int block = end_block - 2; block >= first_block; --block) {
@@ -169,13 +168,13 @@ class Consumer {
       pass_turn();
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
-      softmax.absorb(scores, rescale, problem_.rules, block * BLOCK_KEYS);
+      softmax.absorb(scores, rescale, problem_, block * BLOCK_KEYS);
       // This wait passes at once, but its branch stops ptxas from hoisting the next one above the softmax.
       pin(scores);
       if (OVERLAP) shared_.v_ring.wait_full(v_at_);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
-      pack_fragment(weights, scores);
+      pack_fragment<Elem>(weights, scores);
       if (!RESCALE_LATE) scale_rows(context, rescale);
     }
 
@@ -210,13 +209,9 @@ class Consumer {
 
   // A warp overwrites only its own rows of Q.
   __forceinline__ void hand_over(const float (&context)[VALUE_BYTES / 4], int first_row) {
-    const int lane = threadIdx.x % 32;
     unsigned pairs[VALUE_BYTES / 8];
-    pack_fragment(pairs, context);
-#pragma unroll
-    for (int byte = 0; byte < VALUE_BYTES; byte += 32) {
-      store_matrices(shared_.q[q_at_.stage].at(first_row + lane % 16, byte + lane / 16 * 16), pairs + byte / 8);
-    }
+    pack_fragment<Elem>(pairs, context);
+    shared_.q[q_at_.stage].write_rows(first_row, pairs);
     fence_async_proxy();
     __syncwarp();
     shared_.out_ready[q_at_.stage].arrive_warp();
@@ -247,7 +242,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     prefetch_map(p.q.map);
-    shared.tile_ring.init(1, 3 + CONSUMER_WARPS);
+    shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
     shared.q_ring.init(1, 1);
     shared.k_ring.init(1, CONSUMER_WARPS);
     shared.v_ring.init(1, CONSUMER_WARPS);
@@ -270,6 +265,6 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   } else {
     grow_registers<CONSUMERS == 2 ? 232 : 160>();
     Consumer consumer(shared, p.problem, warp / 4 - 1);
-    for_each_tile(shared, [&](const Tile& tile) { consumer.compute(tile); });
+    shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }
 }

@@ -5,7 +5,7 @@ from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, r
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
 from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
-from ..common.sequence_map import fits_sequence_map, sequence_map_fields
+from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
 from .wgmma_tiling import Tiling, most_tiles, schedule_fields, slab_bytes, tilings
 
@@ -24,14 +24,11 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return fits
         if "page_table" in args.layouts:
             return Unavailable("it does not read paged keys and values")
-        for name in ("q", "k", "v", "out"):
-            if not (fits := fits_sequence_map(name, args.layouts[name])):
-                return fits
-        return True
+        return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
         shape = attn_shape(args.param, args.layouts)
-        return tilings(shape, adjusts_scores(args, shape), args.cuda.gpu)
+        return tilings(shape, adjusts_scores(args, shape) or args.param.has_dropout, args.cuda.gpu)
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
         shape, gpu = attn_shape(args.param, args.layouts), args.cuda.gpu
@@ -39,7 +36,8 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         kernels = {tiling: self._compile(args, shape, tiling) for tiling in self.configs(args)}
         kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)
         box_rows = {"q": config.queries, "k": config.keys, "v": config.keys, "out": config.queries}
-        grid, schedule = max(min(most_tiles(shape, config), gpu.sm_count), 1), schedule_fields(args.param, shape, gpu)
+        grid = max(min(most_tiles(shape.queries, shape.heads, config.queries), gpu.sm_count), 1)
+        schedule = schedule_fields(args.param, shape, gpu)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             return kernel.bind(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.fused_attn import AttnShape, FusedAttnParam
-from ...opr.sequences import Storage
+from ...opr.sequences import Sequences, Storage
 
 _BARRIER_BYTES = 1024
 # By warpgroups, at head size 64: a third one does half as much again in a quarter more time.
@@ -42,38 +42,46 @@ def is_banded(param: FusedAttnParam) -> bool:
     return param.window_left >= 0 or param.keys_after >= 0
 
 
-def tilings(shape: AttnShape, adjusts_scores: bool, gpu: Gpu) -> list[Tiling]:
-    """The best guess first. Lengths change their order, and never which there are."""
+def tilings(shape: AttnShape, needs_registers: bool, gpu: Gpu) -> list[Tiling]:
+    """The best guess first. Lengths change their order, and never which there are. Score rules and dropout
+    need registers."""
     widest = max(shape.head_size, shape.value_size)
     if widest > 192:
-        return [Tiling(2, 64 if adjusts_scores else 80, query_stages=1)]
+        return [Tiling(2, 64 if needs_registers else 80, query_stages=1)]
     if widest > 128:
         return [Tiling(2, 96, query_stages=1)]
     if widest > 64:
         return [Tiling(2, 128)]
-    if adjusts_scores:
+    if needs_registers:
         return [Tiling(2, 128, stages=3)]
 
     def time(tiling: Tiling) -> float:
-        return ceil_div(most_tiles(shape, tiling), gpu.sm_count) * _NARROW_TILE_TIME[tiling.consumers]
+        return (
+            ceil_div(most_tiles(shape.queries, shape.heads, tiling.queries), gpu.sm_count)
+            * _NARROW_TILE_TIME[tiling.consumers]
+        )
 
     return sorted([Tiling(3, 128, stages=3), Tiling(2, 128, stages=3)], key=time)
 
 
-def most_tiles(shape: AttnShape, tiling: Tiling) -> int:
-    per_head = shape.batch * ceil_div(shape.queries.padded_length, tiling.queries)
-    if shape.queries.storage is Storage.PACKED:
-        per_head = min(per_head, shape.queries.rows // tiling.queries + shape.batch)
-    return per_head * shape.heads
+def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
+    per_head = sequences.batch * ceil_div(sequences.padded_length, rows)
+    if sequences.storage is Storage.PACKED:
+        per_head = min(per_head, sequences.rows // rows + sequences.batch)
+    return per_head * heads
+
+
+def heads_in_l2(shape: AttnShape, streamed: Sequences, gpu: Gpu) -> int:
+    """How many heads of K and V, or of Q and the output's gradient, stay in L2. It is a power of two."""
+    typical_length = streamed.bound
+    if streamed.storage is Storage.PACKED:
+        typical_length = min(typical_length, 2 * streamed.rows // max(shape.batch, 1))
+    head_bytes = 2 * max(typical_length, 1) * (shape.head_size + shape.value_size)
+    return 1 << max(gpu.l2_bytes // 2 // head_bytes, 1).bit_length() - 1
 
 
 def schedule_fields(param: FusedAttnParam, shape: AttnShape, gpu: Gpu) -> dict[str, object]:
     """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
     if not is_banded(param):
         return {"heads_a_section": 1, "dynamic": shape.queries.is_ragged or shape.keys.is_ragged}
-    typical_keys = shape.keys.bound
-    if shape.keys.storage is Storage.PACKED:
-        typical_keys = min(typical_keys, 2 * shape.keys.rows // max(shape.batch, 1))
-    kv_head_bytes = 2 * max(typical_keys, 1) * (shape.head_size + shape.value_size)
-    kv_heads = 1 << max(gpu.l2_bytes // 2 // kv_head_bytes, 1).bit_length() - 1
-    return {"heads_a_section": kv_heads * shape.group_size, "dynamic": True}
+    return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": True}

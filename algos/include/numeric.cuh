@@ -22,6 +22,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
+__forceinline__ float infinity() { return __uint_as_float(0x7f800000u); }
 __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }

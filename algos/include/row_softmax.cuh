@@ -18,18 +18,21 @@ __forceinline__ Normalizer normalize(float largest, float sum, float sink) {
   return {__fdividef(shrink, total), top + __logf(total)};
 }
 
-// Called by a whole warp. Returns the log-sum-exp.
-template <class Load, class Store>
-__forceinline__ float warp_softmax(long long count, float sink, Load load, Store store) {
-  const int lane = threadIdx.x % 32;
-  float largest = minus_infinity(), sum = 0.f;
-  for (long long i = lane; i < count; i += 32) largest = fmaxf(largest, load(i));
-  largest = lanes_max<32>(largest);
-  if (largest == minus_infinity()) largest = 0.f;
-  for (long long i = lane; i < count; i += 32) sum += expf(load(i) - largest);
-  const Normalizer row = normalize(largest, lanes_sum<32>(sum), sink);
-  for (long long i = lane; i < count; i += 32) store(i, expf(load(i) - largest) * row.factor);
-  return row.lse;
-}
+// The softmax of the `count` logits that load(i) gives. A whole warp makes it, and every lane gets it.
+struct RowSoftmax {
+  float largest = minus_infinity();
+  Normalizer normalizer;
+
+  template <class Load> __forceinline__ RowSoftmax(long long count, float sink, Load load) {
+    float sum = 0.f;
+    for (long long i = threadIdx.x % 32; i < count; i += 32) largest = fmaxf(largest, load(i));
+    largest = lanes_max<32>(largest);
+    if (largest == minus_infinity()) largest = 0.f;
+    for (long long i = threadIdx.x % 32; i < count; i += 32) sum += expf(load(i) - largest);
+    normalizer = normalize(largest, lanes_sum<32>(sum), sink);
+  }
+
+  __forceinline__ float probability(float logit) const { return expf(logit - largest) * normalizer.factor; }
+};
 
 }  // namespace ok

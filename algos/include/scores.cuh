@@ -38,6 +38,14 @@ __forceinline__ KeyRange band(const ScoreRules& rules, int first, int last, int 
   return first < queries && begin < end ? KeyRange{begin, end} : KeyRange{0, 0};
 }
 
+// The queries that they show at least one of the keys from `first` to `last`.
+__forceinline__ KeyRange band_of_keys(const ScoreRules& rules, int first, int last, int queries, int keys) {
+  const int shift = diagonal_shift(rules, queries, keys);
+  const int begin = max(first - shift - rules.keys_after, 0);
+  const int end = min(min(last, keys - 1) - shift + rules.keys_before + 1, queries);
+  return first < keys && begin < end ? KeyRange{begin, end} : KeyRange{0, 0};
+}
+
 struct Query {
   KeyRange visible;
   int level_key;
@@ -69,10 +77,11 @@ template <class T> __forceinline__ float with_bias(float score, T bias, float we
 }
 
 // Turns products into logits in place. Score e belongs to query_of(e) and key_of(e); the bias is read for keys
-// below `bias_keys`. Each rule is its own pass, so that an unused one costs a single branch.
+// below `bias_keys`. Each rule is its own pass, so that an unused one costs a single branch. A softcap puts its
+// derivatives in `cap_slopes`, if that is given.
 template <int N, class QueryOf, class KeyOf>
 __forceinline__ void adjust_scores(float (&scores)[N], const ScoreRules& rules, float slope, int bias_keys,
-                                   QueryOf query_of, KeyOf key_of) {
+                                   QueryOf query_of, KeyOf key_of, float* cap_slopes = nullptr) {
   const auto add_bias = [&](float weight) {
 #pragma unroll
     for (int e = 0; e < N; ++e) {
@@ -87,7 +96,11 @@ __forceinline__ void adjust_scores(float (&scores)[N], const ScoreRules& rules, 
   if (rules.softcap > 0.f) {
     const float inverse = __fdividef(1.f, rules.softcap);
 #pragma unroll
-    for (int e = 0; e < N; ++e) scores[e] = rules.softcap * fast_tanh(scores[e] * inverse);
+    for (int e = 0; e < N; ++e) {
+      const float bent = fast_tanh(scores[e] * inverse);
+      scores[e] = rules.softcap * bent;
+      if (cap_slopes) cap_slopes[e] = fmaf(-bent, bent, 1.f);
+    }
   }
   if (rules.alibi_slopes.data) {
 #pragma unroll

@@ -42,6 +42,37 @@ __forceinline__ void report_bad_lengths(const Sequences& all, const StreamState&
   }
 }
 
+// The rows of an output that a sequence must write: its padding too, unless it is packed.
+__forceinline__ int rows_to_write(const Sequences& all, int length) { return all.packed ? length : all.rows; }
+
+// Shares out the packed rows before the first sequence and after the last, as report_bad_lengths does sequences.
+template <class Visit>
+__forceinline__ void for_each_spare_row(const Sequences& all, long long thread, long long threads, Visit visit) {
+  if (!all.packed) return;
+  const int first = min(max(all.cu_seqlens[0], 0), all.rows);
+  const int end = min(max(all.cu_seqlens[all.batch * all.stride], first), all.rows);
+  for (long long spare = thread; spare < all.rows - (end - first); spare += threads) {
+    visit(spare < first ? spare : spare + (end - first));
+  }
+}
+
+// Zeroes every head of one token. Heads are dense and aligned to 16 bytes.
+template <class T, int WIDTH> __forceinline__ void clear_token(const TensorRef& tensor, int batch, int row, int heads) {
+#pragma unroll 1
+  for (int head = 0; head < heads; ++head) {
+    uint4* const words = reinterpret_cast<uint4*>(element<T>(tensor, batch, row, head));
+#pragma unroll 1
+    for (int word = 0; word < WIDTH * sizeof(T) / 16; ++word) words[word] = uint4{};
+  }
+}
+
+// A tile of one head's rows. `batch` is negative if there is none.
+struct TilePlace {
+  int batch;
+  int head;
+  int first_row;
+};
+
 struct PageTable {
   TensorRef entries;  // null unless paged
   int page_size;

@@ -5,19 +5,6 @@
 
 namespace ok {
 
-// A tile is stored as slabs of ROWS x SLAB_BYTES, one TMA box each, swizzled at that width.
-template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) SwizzledTile {
-  static_assert(SLAB_BYTES == 64 || SLAB_BYTES == 128);
-  static_assert(ROW_BYTES % SLAB_BYTES == 0 && ROWS * SLAB_BYTES % 1024 == 0);
-
-  unsigned char slabs[ROW_BYTES / SLAB_BYTES][ROWS * SLAB_BYTES];
-
-  __forceinline__ void* at(int row, int byte) {
-    const int plain = row * SLAB_BYTES + byte % SLAB_BYTES;
-    return &slabs[byte / SLAB_BYTES][plain ^ (plain >> 3 & SLAB_BYTES - 16)];
-  }
-};
-
 // A box's first element along the three outer axes of a four-axis tensor map.
 struct BoxCorner {
   int at[3];
@@ -61,5 +48,42 @@ __forceinline__ void store_matrices(void* row, const unsigned* fragment) {
                "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                : "memory");
 }
+
+// A tile is stored as slabs of ROWS x SLAB_BYTES, one TMA box each, swizzled at that width.
+template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) SwizzledTile {
+  static_assert(SLAB_BYTES == 64 || SLAB_BYTES == 128);
+  static_assert(ROW_BYTES % SLAB_BYTES == 0 && ROWS * SLAB_BYTES % 1024 == 0);
+
+  unsigned char slabs[ROW_BYTES / SLAB_BYTES][ROWS * SLAB_BYTES];
+
+  __forceinline__ void* at(int row, int byte) {
+    const int plain = row * SLAB_BYTES + byte % SLAB_BYTES;
+    return &slabs[byte / SLAB_BYTES][plain ^ (plain >> 3 & SLAB_BYTES - 16)];
+  }
+
+  // BYTES of each row, from FIRST on, as a tile of their own.
+  template <int FIRST, int BYTES> __forceinline__ SwizzledTile<ROWS, BYTES, SLAB_BYTES>& part() {
+    static_assert(FIRST % SLAB_BYTES == 0 && FIRST + BYTES <= ROW_BYTES);
+    return *reinterpret_cast<SwizzledTile<ROWS, BYTES, SLAB_BYTES>*>(slabs[FIRST / SLAB_BYTES]);
+  }
+
+  // The rest are for 16-bit values. These two copy the first BYTES of each row.
+  template <int BYTES = ROW_BYTES> __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done) {
+#pragma unroll
+    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) load_box(slabs[slab], map, slab * SLAB_BYTES / 2, from, done);
+  }
+
+  template <int BYTES = ROW_BYTES> __forceinline__ void store(const TensorMap& map, const BoxCorner& to) const {
+#pragma unroll
+    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) store_box(slabs[slab], map, slab * SLAB_BYTES / 2, to);
+  }
+
+  // A warp writes its 16 rows of packed accumulators.
+  template <int N> __forceinline__ void write_rows(int first_row, const unsigned (&pairs)[N]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int byte = 0; byte < 8 * N; byte += 32) store_matrices(at(first_row + lane % 16, byte + lane / 16 * 16), pairs + byte / 8);
+  }
+};
 
 }  // namespace ok

@@ -3,7 +3,8 @@ from ...opr.composed import Recipe
 from ...opr.multi_head_attn import MultiHeadAttnForward
 from ...opr.multi_head_attn_param import MultiHeadAttnParam
 from ..common.unfused_attention import CHUNKINGS, Chunking, UnfusedAttention
-from .layer import LayerAlgorithm, core_param
+from .layer import LayerAlgorithm
+from .parts import core_param
 
 
 @register_algorithm(MultiHeadAttnForward, device=("cpu", "cuda"), priority=10)

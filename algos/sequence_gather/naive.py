@@ -2,7 +2,7 @@ from ...opr.algorithm import Tensors, register_algorithm
 from ...opr.rules import layouts_of
 from ...opr.sequence_copy import SequenceGather, SequenceGatherParam
 from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..common.naive_attention import read_tokens
+from ..common.naive_attention import find_tokens, read_tokens
 
 
 @register_algorithm(SequenceGather, device="cpu", priority=NAIVE_PRIORITY)
@@ -11,4 +11,5 @@ class NaiveSequenceGather(NaiveAlgorithm[SequenceGatherParam]):
         sequences, dst = SequenceGather.sequences(param, layouts_of(tensors)), tensors["dst"].numpy()
         dst[...] = 0
         for index, rows in enumerate(sequences.read(tensors)):
-            dst[index, : len(rows)] = read_tokens(tensors, "src", sequences, index, rows).repeat(param.repeat_heads, 1)
+            tokens = read_tokens(tensors["src"], find_tokens(tensors, "src", sequences, index, rows))
+            dst[index, : len(rows)] = tokens.repeat(param.repeat_heads, 1)

@@ -1,3 +1,3 @@
-"""Algorithms of SoftmaxForward."""
+"""Algorithms of SoftmaxForward and SoftmaxBackward."""
 
 from . import naive, warp_rows

@@ -53,9 +53,6 @@ def _any_torch(arrays: Iterable[object]) -> bool:
 
 
 class CudaHandle(Handle):
-    can_launch = True
-    """False on a handle that only compiles."""
-
     def __init__(self, device: Device, stream: object = None) -> None:
         super().__init__(device, stream)
         self._context = context_of(device.ordinal)
@@ -77,6 +74,9 @@ class CudaHandle(Handle):
 
     def stream_state(self, stream: int) -> StreamState:
         return self._states.get(stream)
+
+    def clear(self, tensor: Tensor) -> None:
+        memory.clear(tensor)
 
     def synchronize(self) -> None:
         self._context.synchronize()

@@ -43,6 +43,14 @@ def copy_span(target: Tensor, source: Tensor) -> None:
         contexts[0].synchronize()
 
 
+def clear(tensor: Tensor) -> None:
+    context = context_of(tensor.device.ordinal)
+    context.synchronize()
+    with context:
+        checked(api().cuMemsetD8(tensor.ptr, 0, tensor.layout.nbytes))
+    context.synchronize()
+
+
 def download(tensor: Tensor) -> Tensor:
     return CpuHandle().tensor(tensor)
 

@@ -8,7 +8,6 @@ from ..dtype import int32
 from ..layout import TensorLayout
 from ..tensor import Tensor
 from . import memory
-from .driver import api, checked, context_of
 
 COUNTERS = 1024
 _SLOT_WORDS = 1 + COUNTERS
@@ -67,16 +66,10 @@ class StreamStates:
             for slot, word in enumerate(block[: len(self._states), 0].numpy().tolist()):
                 if word:
                     faults |= word
-                    self._zero(block[slot, 0])
+                    memory.clear(block[slot, 0])
         return faults
 
     def _add_block(self) -> None:
         layout = TensorLayout((_SLOTS_A_BLOCK, _SLOT_WORDS), int32)
         self._blocks.append(memory.allocate(layout.nbytes, self._device, DEFAULT_STREAM).view(layout))
-        self._zero(self._blocks[-1])
-
-    def _zero(self, words: Tensor) -> None:
-        context = context_of(self._device.ordinal)
-        with context:
-            checked(api().cuMemsetD32(words.ptr, 0, words.layout.size))
-        context.synchronize()
+        memory.clear(self._blocks[-1])

@@ -1,0 +1,3 @@
+"""Algorithms of DropoutForward and DropoutBackward, which are one computation."""
+
+from . import naive, strided

@@ -1,0 +1,3 @@
+"""Algorithms of FusedAttnBackward."""
+
+from . import cudnn, mma, naive, proxy, wgmma

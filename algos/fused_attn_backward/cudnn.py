@@ -1,0 +1,51 @@
+from typing import Any, cast
+
+from ...handle.attribute import Attribute
+from ...handle.base import Handle
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
+from ...opr.fused_attn import FusedAttnParam, attn_shape
+from ...opr.fused_attn_backward import FusedAttnBackward
+from ..common.cudnn_library import has_cudnn
+from ..fused_attn.cudnn_graph import AttnGraph, attention_graph, fits_graph
+from .staging import StagingAlgorithm
+
+_KEY_TILE = 1
+
+
+@register_algorithm(FusedAttnBackward, device="cuda", priority=30)
+class CudnnFusedAttnBackward(StagingAlgorithm):
+    """cuDNN's graph attention, for the problems that it gets right on any values. It adds to dq atomically."""
+
+    name = "cudnn"
+    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return has_cudnn(handle)
+
+    def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
+        if not (fits := fits_graph(args)):
+            return fits
+        param, shape = args.param, attn_shape(args.param, args.layouts)
+        *_, queries, keys = shape.scores
+        if not args.layouts.keys() >= {"dq", "dk", "dv"}:
+            return Unavailable("it computes dq, dk and dv together, and one is unwanted")
+        if shape.queries.is_ragged or shape.keys.is_ragged:
+            return Unavailable("it takes no lengths: cuDNN lets NaN in padding reach the gradients")
+        if queries > keys and (param.window_left >= 0 or param.keys_after >= 0):
+            return Unavailable("with more queries than keys, the mask may leave a query no key")
+        if keys % _KEY_TILE:
+            return Unavailable(
+                f"there are {keys} keys, not a multiple of {_KEY_TILE}; cuDNN then gives NaN for very low logits"
+            )
+        graph = attention_graph(args)
+        return graph if isinstance(graph, Unavailable) else True
+
+    def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
+        return WorkspaceBundle(None, [cast(AttnGraph, attention_graph(args)).workspace_bytes])
+
+    def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
+        graph = cast(AttnGraph, attention_graph(args))
+        return lambda tensors, bundle: graph.bind(
+            args.handle, {name: x.ptr for name, x in tensors.items()}, bundle.get(0)
+        )

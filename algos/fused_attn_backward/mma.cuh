@@ -1,0 +1,83 @@
+// One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes 64 rows of one head.
+// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, STAGES, SHARED_BYTES.
+#include "mma_operands.cuh"
+
+using namespace ok;
+
+struct Params {
+  GradientProblem problem;
+};
+
+struct Shared {
+  Operands<BLOCK_ROWS, !KEY_ROWS> rows;
+  Operands<BLOCK_COLUMNS, KEY_ROWS> columns[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+template <class Rows, class Columns> __forceinline__ const auto& terms_among(const Rows& rows, const Columns& columns) {
+  if constexpr (KEY_ROWS) {
+    return columns.terms;
+  } else {
+    return rows.terms;
+  }
+}
+
+template <class Sums, class Gradient, class Rows, class Columns>
+__forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows, const Columns& columns, int first_column) {
+  float scores[BLOCK_COLUMNS / 2] = {};
+  unsigned pairs[BLOCK_COLUMNS / 4];
+  add_product_nt(scores, rows.for_scores, columns.for_scores);
+  gradient.weigh(scores, pairs, terms_among(rows, columns), first_column);
+  if constexpr (FOR_VALUES) add_product_nn(sums.dv, pairs, columns.for_dweights);
+  if constexpr (FOR_SCORES) {
+    float dweights[BLOCK_COLUMNS / 2] = {};
+    add_product_nt(dweights, rows.for_dweights, columns.for_dweights);
+    gradient.differentiate(scores, dweights, terms_among(rows, columns));
+    pack_fragment<Elem>(pairs, scores);
+    add_product_nn(sums.from_scores, pairs, columns.for_scores);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_mma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const AttnProblem& forward = p.problem.forward;
+  const Sequences &all_rows = KEY_ROWS ? forward.keys : forward.queries, &all_columns = KEY_ROWS ? forward.queries : forward.keys;
+  const int column_heads = KEY_ROWS ? forward.group_size : 1;
+
+  // Under a causal mask the first keys and the last queries take longest, so they start first.
+  const TilePlace place = find_tile(all_rows, forward.heads / column_heads, KEY_ROWS ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  const int batch = place.batch, first_row = place.first_row + warp_first_row();
+  if (batch < 0) return;
+  const Sequence rows = find_sequence(all_rows, batch), columns = find_sequence(all_columns, batch);
+  if (place.first_row >= rows_to_write(all_rows, rows.length)) return;
+  const KeyRange seen = band_of_rows(forward.rules, place.first_row, place.first_row + BLOCK_ROWS - 1, rows.length, columns.length);
+  const int begin = seen.begin / 16 * 16;  // as dropout's draws need
+
+  shared.rows.load(p.problem, batch, place.head, rows, place.first_row);
+  RowGradients<round_up(HEAD_SIZE, 16) / 2, round_up(VALUE_SIZE, 16) / 2> sums;
+  for (int head = place.head * column_heads; head < (place.head + 1) * column_heads; ++head) {
+    ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS> gradient(forward, batch, head, first_row, rows.length, columns.length);
+    const auto load = [&](int stage, int first) {
+      if (first < seen.end) shared.columns[stage].load(p.problem, batch, KEY_ROWS ? head : head / forward.group_size, columns, first);
+    };
+    __syncthreads();
+    load(0, begin);
+    for (int first = begin, stage = 0; first < seen.end; first += BLOCK_COLUMNS, stage = (stage + 1) % STAGES) {
+      wait_for_copies();
+      __syncthreads();
+      if (STAGES == 2) load(1 - stage, first + BLOCK_COLUMNS);
+      add_block(sums, gradient, shared.rows, shared.columns[stage], first);
+      if (STAGES == 1) {
+        __syncthreads();
+        load(0, first + BLOCK_COLUMNS);
+      }
+    }
+    sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);
+  }
+  wait_for_copies();
+
+  sums.finish(p.problem, batch, place.head, first_row, rows.start, rows.length);
+  if constexpr (FOR_SCORES) store_rows<Elem, HEAD_SIZE>(KEY_ROWS ? p.problem.dk : p.problem.dq, sums.from_scores, place, all_rows, rows);
+  if constexpr (FOR_VALUES) store_rows<Elem, VALUE_SIZE>(p.problem.dv, sums.dv, place, all_rows, rows);
+}

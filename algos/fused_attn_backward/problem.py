@@ -1,0 +1,75 @@
+"""The host side of problem.cuh and score_gradient.cuh."""
+
+from enum import Enum
+from typing import Any
+
+from ...handle.cuda.nvrtc import Constant
+from ...opr.algorithm import Args, Tensors
+from ...opr.fused_attn import AttnShape, FusedAttnParam
+from ...opr.scores import has_float_bias
+from ...opr.sequences import Sequences
+from ..common.attention_fields import with_axes
+from ..fused_attn.problem import adjusts_scores, problem_constants, problem_fields
+
+_WIDEST_JOINT_PASS = 256
+"""Of dk and dv together. Their sums then take half of a thread's registers."""
+
+
+class Pass(Enum):
+    """One sweep over the scores, by the gradients that it gives."""
+
+    QUERIES = ("dq",)
+    KEYS_AND_VALUES = ("dk", "dv")
+    KEYS = ("dk",)
+    VALUES = ("dv",)
+    BIAS = ("dbias",)
+
+    @property
+    def has_key_rows(self) -> bool:
+        return self not in (Pass.QUERIES, Pass.BIAS)
+
+    def rows(self, shape: AttnShape) -> tuple[Sequences, int]:
+        """The sequences along its rows, and their heads."""
+        return (shape.keys, shape.kv_heads) if self.has_key_rows else (shape.queries, shape.heads)
+
+    def summed_width(self, shape: AttnShape) -> int:
+        """Of its gradients together."""
+        return sum(shape.value_size if name == "dv" else shape.head_size for name in self.value)
+
+
+def main_passes(args: Args[FusedAttnParam], shape: AttnShape) -> list[Pass]:
+    """In the order in which they run. With a float bias, every other pass needs that of the queries."""
+    wanted = args.layouts.keys() | ({"dq"} if has_float_bias(args.layouts) else set())
+    is_joint = {"dk", "dv"} <= wanted and shape.head_size + shape.value_size <= _WIDEST_JOINT_PASS
+    by_key = [Pass.KEYS_AND_VALUES] if is_joint else [Pass.KEYS, Pass.VALUES]
+    return [each for each in (Pass.QUERIES, *by_key) if each.value[0] in wanted]
+
+
+def applies_rules(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
+    """Whether each score is looked at on its own. Along a row of keys, `key_windows` is not one span."""
+    return adjusts_scores(args, shape) or "key_windows" in args.layouts
+
+
+def pass_constants(args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> dict[str, Constant]:
+    return problem_constants(args, shape) | {
+        "ADJUST_SCORES": applies_rules(args, shape),
+        "RENORMALIZE": has_float_bias(args.layouts),
+        "KEY_ROWS": sweep.has_key_rows,
+        "FOR_SCORES": sweep is not Pass.VALUES,
+        "FOR_VALUES": "dv" in sweep.value,
+        "FOR_BIAS": sweep is Pass.BIAS,
+    }
+
+
+def terms_bytes(queries: int, renormalizes: bool) -> int:
+    """The size of QueryTerms."""
+    return 8 * queries + 4 * (queries if renormalizes else 4)
+
+
+def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
+    """`tensors` also has "delta", and with a float bias "excess"."""
+    return {
+        "forward": problem_fields(param, shape, tensors),
+        **{name: with_axes(tensors.get(name), 4) for name in ("diff", "dq", "dk", "dv")},
+        **{name: with_axes(tensors.get(name), 3) for name in ("dlse", "delta", "excess")},
+    }

@@ -1,0 +1,77 @@
+// The small kernels around the main ones: each query's delta, and the gradient of the sinks.
+#include "problem.cuh"
+
+using namespace ok;
+
+constexpr int LANES_A_ROW = 4;
+
+struct Params {
+  GradientProblem problem;
+  TensorRef dsinks;
+  int outer;  // the length of q's batch axis, which is 1 when it is packed
+  StreamState state;
+};
+
+struct alignas(16) Eight {
+  Elem at[8];
+};
+
+// The work that belongs to no tile: reporting bad lengths, and clearing packed rows outside all sequences.
+__forceinline__ void tend_to_gradients(const GradientProblem& problem, const StreamState& state) {
+  const AttnProblem& forward = problem.forward;
+  report_bad_lengths(forward.queries, state, thread_in_grid(), threads_in_grid());
+  report_bad_lengths(forward.keys, state, thread_in_grid(), threads_in_grid());
+  for_each_spare_row(forward.queries, thread_in_grid(), threads_in_grid(), [&](int row) {
+    if (problem.dq.data) clear_token<Elem, HEAD_SIZE>(problem.dq, 0, row, forward.heads);
+  });
+  for_each_spare_row(forward.keys, thread_in_grid(), threads_in_grid(), [&](int row) {
+    if (problem.dk.data) clear_token<Elem, HEAD_SIZE>(problem.dk, 0, row, forward.heads / forward.group_size);
+    if (problem.dv.data) clear_token<Elem, VALUE_SIZE>(problem.dv, 0, row, forward.heads / forward.group_size);
+  });
+}
+
+// Padding gets a delta too, which nothing reads.
+extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
+  const GradientProblem& problem = p.problem;
+  const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
+  const long long rows = static_cast<long long>(p.outer) * tokens * heads;
+  constexpr int ROWS_A_WARP = 32 / LANES_A_ROW;
+  for (long long first = thread_in_grid() / 32 * ROWS_A_WARP; first < rows; first += threads_in_grid() / LANES_A_ROW) {
+    const long long row = min(first + threadIdx.x % 32 / LANES_A_ROW, rows - 1);
+    const int head = row % heads, token = row / heads % tokens, batch = row / heads / tokens;
+    const Eight* const out = reinterpret_cast<const Eight*>(element<Elem>(problem.forward.out, batch, token, head));
+    const Eight* const diff = reinterpret_cast<const Eight*>(element<Elem>(problem.diff, batch, token, head));
+    float sum = 0.f;
+#pragma unroll
+    for (int step = 0; step < VALUE_SIZE / 8; step += LANES_A_ROW) {
+      const int word = step + threadIdx.x % LANES_A_ROW;
+      if (word >= VALUE_SIZE / 8) continue;
+      const Eight a = out[word], b = diff[word];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum = fmaf(to_float(a.at[i]), to_float(b.at[i]), sum);
+    }
+    sum = lanes_sum<LANES_A_ROW>(sum) - (problem.dlse.data ? *element<float>(problem.dlse, batch, head, token) : 0.f);
+    if (threadIdx.x % LANES_A_ROW == 0) *element<float>(problem.delta, batch, head, token) = sum;
+  }
+  tend_to_gradients(problem, p.state);
+}
+
+// A block takes a head. A sink is a key whose value is zero, so its dP is zero.
+extern "C" __global__ void attention_dsinks(const __grid_constant__ Params p) {
+  const AttnProblem& forward = p.problem.forward;
+  const int head = blockIdx.x, tokens = forward.queries.rows;
+  const float sink = sink_logit(forward.rules, head);
+  float sum = 0.f;
+  for (long long row = threadIdx.x; row < static_cast<long long>(p.outer) * tokens; row += blockDim.x) {
+    const int batch = row / tokens, token = row % tokens;
+    const float lse = *element<float>(forward.lse, batch, head, token);
+    if (lse != minus_infinity()) sum -= expf(sink - lse) * *element<float>(p.problem.delta, batch, head, token);
+  }
+  __shared__ float by_warp[32];
+  sum = lanes_sum<32>(sum);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  sum = lanes_sum<32>(threadIdx.x < blockDim.x / 32 ? by_warp[threadIdx.x] : 0.f);
+  if (threadIdx.x == 0) *element<float>(p.dsinks, head) = sum;
+}

@@ -1,0 +1,203 @@
+// From products to weights, and from the weights' gradients to the products', on MMA accumulators.
+//
+// A pass keeps a tile of rows and streams blocks of columns past it, so each gradient is summed in one thread's
+// registers, in one order. Constants that say which pass this is:
+//   KEY_ROWS     rows are keys and columns queries, not the reverse
+//   FOR_SCORES   it needs the gradient of the scores, for dq, dk or dbias
+//   FOR_VALUES   it needs the weights, for dv
+//   FOR_BIAS     it wants the gradient of the bias, not of the products
+// Others: ADJUST_SCORES and DROPOUT, as in the forward pass, and RENORMALIZE.
+//
+// RENORMALIZE goes with a float bias. One as low as -3e38 on a whole row swallows the log of the row's sum, so that
+// exp(logit - lse) no longer sums to 1. The pass for dq measures that sum, and leaves its log2, the `excess`, for the
+// other passes.
+#pragma once
+#include <oprkit/fragments.cuh>
+#include "problem.cuh"
+
+namespace ok {
+
+constexpr bool MEASURES_EXCESS = RENORMALIZE && !KEY_ROWS && !FOR_BIAS;
+constexpr bool READS_EXCESS = RENORMALIZE && !MEASURES_EXCESS;
+
+struct QueryTerm {
+  float base;  // lse, in powers of two unless scores are adjusted; +inf makes all of a row's weights zero
+  float delta;
+  float excess;
+};
+
+__forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, int head, int start, int length,
+                                    int query) {
+  if (query >= length) return {infinity(), 0.f, 0.f};
+  const auto read = [&](const TensorRef& tensor) { return *element<float>(tensor, batch, head, start + query); };
+  const float lse = read(problem.forward.lse), delta = read(problem.delta);
+  const float excess = READS_EXCESS ? read(problem.excess) : 0.f;
+  const bool is_empty = lse == minus_infinity();
+  return {is_empty ? infinity() : lse * (ADJUST_SCORES ? 1.f : LOG2_E), is_empty ? 0.f : delta, excess};
+}
+
+// In shared memory, beside the queries that they belong to.
+template <int QUERIES> struct alignas(16) QueryTerms {
+  float base[QUERIES];
+  float delta[QUERIES];
+  float excess[READS_EXCESS ? QUERIES : 4];
+
+  __forceinline__ void set(int query, const QueryTerm& term) {
+    base[query] = term.base;
+    delta[query] = term.delta;
+    if (READS_EXCESS) excess[query] = term.excess;
+  }
+};
+
+// The columns that the rows from `first` to `last` can see.
+__forceinline__ KeyRange band_of_rows(const ScoreRules& rules, int first, int last, int rows, int columns) {
+  return KEY_ROWS ? band_of_keys(rules, first, last, columns, rows) : band(rules, first, last, rows, columns);
+}
+
+// For one warp's 16 rows and one query head. QUERIES is the length of the terms.
+template <int QUERIES> class ScoreGradient {
+ public:
+  __forceinline__ ScoreGradient(const AttnProblem& problem, int batch, int head, int first_row, int rows, int columns)
+      : problem_(problem), batch_(batch), head_(head), own_row_(first_row + own_row(0)), rows_(rows), columns_(columns) {
+    slope_ = ADJUST_SCORES ? alibi_slope(problem.rules, batch, head) : 0.f;
+    if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = clamped_row(row);
+      if constexpr (KEY_ROWS) {
+        own_[row].visible = band_of_keys(problem.rules, index, index, columns, rows);
+      } else {
+        own_[row] = describe_query(problem.rules, batch, head, index, index, rows, columns);
+      }
+    }
+  }
+
+  // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
+  // probability times its softcap's slope, and negative if it is dropped.
+  template <int N>
+  __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
+                             int first_column) {
+    if (!ADJUST_SCORES) hide_outside(scores, first_column, own_[0].visible, own_[1].visible);
+    const float to_log2 = problem_.rules.scale * LOG2_E;
+#pragma unroll
+    for (int first = 0; first < N; first += 8) {
+      const int own_column = first_column + column_of(first) + own_first_column();
+      float block[8], slopes[8];
+      bool kept[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) block[e] = scores[first + e], slopes[e] = 1.f, kept[e] = true;
+      if constexpr (ADJUST_SCORES) adjust(block, slopes, own_column);
+      if constexpr (DROPOUT) mask_.keeps_in_block<KEY_ROWS>(kept, problem_.dropout, own_row_, own_column);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int at = term_of(first + e);
+        const float power = ADJUST_SCORES ? fmaf(block[e] - terms.base[at], LOG2_E, READS_EXCESS ? -terms.excess[at] : 0.f)
+                                          : fmaf(block[e], to_log2, -terms.base[at]);
+        block[e] = fast_exp2(power);
+        if (MEASURES_EXCESS) totals_[row_of(e)] += block[e];
+        // fmaxf drops the NaN that a hidden key's bias may bring.
+        const bool is_capped = ADJUST_SCORES && (!FOR_BIAS || problem_.rules.pre_scale_bias);
+        const float sloped = is_capped ? block[e] * fmaxf(slopes[e], 0.f) : block[e];
+        scores[first + e] = kept[e] ? sloped : -sloped;
+      }
+#pragma unroll
+      for (int e = 0; FOR_VALUES && e < 8; e += 2) {
+        weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
+      }
+    }
+  }
+
+  // Turns `scores` into their gradient, without the scale.
+  template <int N>
+  __forceinline__ void differentiate(float (&scores)[N], const float (&dweights)[N],
+                                     const QueryTerms<QUERIES>& terms) const {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const float delta = terms.delta[term_of(e)];
+      if constexpr (DROPOUT) {
+        scores[e] *= scores[e] > 0.f ? fmaf(dweights[e], problem_.dropout.keep_scale, -delta) : delta;
+      } else {
+        scores[e] *= dweights[e] - delta;
+      }
+    }
+  }
+
+  // Of the weights so far, in the thread's own columns.
+  __forceinline__ float total(int row) const { return totals_[row]; }
+
+ private:
+  // Padding follows the last real row: that reads no bias out of bounds, and forces no masking.
+  __forceinline__ int clamped_row(int row) const { return max(min(own_row_ + 8 * row, rows_ - 1), 0); }
+
+  __forceinline__ int term_of(int e) const {
+    return KEY_ROWS ? own_first_column() + column_of(e) : unsigned(own_row_) % QUERIES + 8 * row_of(e);
+  }
+
+  // From products to logits, for a block of 16 columns.
+  __forceinline__ void adjust(float (&block)[8], float (&slopes)[8], int own_column) const {
+    const ScoreRules& rules = problem_.rules;
+    Query queries[8];
+    int keys[8];
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const int column = own_column + column_of(e), query = min(column, columns_ - 1);
+      queries[e] = KEY_ROWS ? describe_query(rules, batch_, head_, query, query, columns_, rows_) : own_[row_of(e)];
+      keys[e] = KEY_ROWS ? clamped_row(row_of(e)) : column;
+    }
+    adjust_scores(
+        block, rules, slope_, KEY_ROWS ? rows_ : columns_, [&](int e) -> const Query& { return queries[e]; },
+        [&](int e) { return keys[e]; }, slopes);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (keys[e] < queries[e].visible.begin || keys[e] >= queries[e].visible.end) block[e] = minus_infinity();
+    }
+  }
+
+  const AttnProblem& problem_;
+  int batch_;
+  int head_;
+  int own_row_;
+  int rows_;
+  int columns_;
+  float slope_;
+  Query own_[2];  // of keys, only `visible`, which then spans queries
+  float totals_[2] = {};
+  DropoutMask mask_;
+};
+
+// A warp's rows of dq or dk, and of dv, in accumulators of SCORE_SUMS and VALUE_SUMS floats a thread.
+template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
+  float from_scores[FOR_SCORES ? SCORE_SUMS : 2] = {};
+  float dv[FOR_VALUES ? VALUE_SUMS : 2] = {};
+  float totals[2] = {};
+
+  // Applies the scales, and zeroes the padding.
+  __forceinline__ void finish(const GradientProblem& problem, int batch, int head, int first_row, int start, int rows) {
+    const AttnProblem& forward = problem.forward;
+    float scales[2] = {forward.rules.scale, forward.rules.scale};
+    bool is_real[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = first_row + own_row(row);
+      is_real[row] = index < rows;
+      if constexpr (MEASURES_EXCESS) {
+        const float of_keys = lanes_sum<4>(totals[row]);
+        if (!is_real[row]) continue;
+        const float lse = *element<float>(forward.lse, batch, head, start + index);
+        const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules, head) - lse);
+        scales[row] /= total;
+        if (threadIdx.x % 4 == 0) *element<float>(problem.excess, batch, head, start + index) = log2f(total);
+      }
+    }
+#pragma unroll
+    for (int e = 0; FOR_SCORES && e < SCORE_SUMS; ++e) {
+      from_scores[e] = is_real[row_of(e)] ? from_scores[e] * scales[row_of(e)] : 0.f;
+    }
+#pragma unroll
+    for (int e = 0; FOR_VALUES && e < VALUE_SUMS; ++e) {
+      dv[e] = is_real[row_of(e)] ? dv[e] * (DROPOUT ? forward.dropout.keep_scale : 1.f) : 0.f;
+    }
+  }
+};
+
+}  // namespace ok

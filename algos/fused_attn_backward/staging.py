@@ -1,0 +1,87 @@
+"""What kernels cannot read in place, pages and an awkward `diff`, is copied for them."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Args, Availability, Binder, SubOperator, Unavailable
+from ...opr.composed import ComposedAlgorithm, Recipe
+from ...opr.elementwise import Fill, Relayout
+from ...opr.fused_attn import FusedAttnParam, attn_shape
+from ...opr.fused_attn_backward import FusedAttnBackward
+from ...opr.sequence_copy import PageScatter, SequenceGather, SequenceGatherParam
+from ..common.attention_fields import slice_if_present
+from ..fused_attn.problem import fits_tensor_cores
+
+BY_HEAD = ("q", "k", "v", "out", "diff", "dq", "dk", "dv")
+
+
+def _has_awkward_diff(args: Args[FusedAttnParam]) -> bool:
+    """Such as the gradient of a sum, whose strides are all 0."""
+    diff = args.layouts["diff"]
+    return bool(diff.size) and not (diff.has_aligned_rows(16) and min(diff.strides) > 0)
+
+
+def _needs_staging(args: Args[FusedAttnParam]) -> bool:
+    return "page_table" in args.layouts or _has_awkward_diff(args)
+
+
+class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
+    """A subclass handles the problems that need no copy. The rest become copies around a call of the same algorithm."""
+
+    @abstractmethod
+    def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability: ...
+
+    @abstractmethod
+    def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle: ...
+
+    @abstractmethod
+    def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder: ...
+
+    def configs_in_place(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
+        return (None,)
+
+    def is_available(self, args: Args[FusedAttnParam]) -> Availability:
+        if not args.layouts["q"].shape[-2]:
+            return Unavailable("q has no heads")
+        if _needs_staging(args):
+            return fits_tensor_cores(args, ())
+        return fits_tensor_cores(args, [name for name in BY_HEAD if name in args.layouts]) and self.takes_in_place(args)
+
+    def configs(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
+        return (None,) if _needs_staging(args) else self.configs_in_place(args)
+
+    def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
+        return super().get_subopr_list(args) if _needs_staging(args) else []
+
+    def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
+        return super().get_workspace_bundle(args) if _needs_staging(args) else self.bundle_in_place(args)
+
+    def prepare(self, args: Args[FusedAttnParam], config: Any) -> Binder:
+        return super().prepare(args, config) if _needs_staging(args) else self.prepare_in_place(args, config)
+
+    def compose(self, args: Args[FusedAttnParam], recipe: Recipe) -> None:
+        given, dtype = recipe.arguments, args.layouts["q"].dtype
+        staged: dict[str, Any] = dict(given)
+        if _has_awkward_diff(args):
+            staged["diff"] = recipe.scratch(given["diff"].shape, dtype)
+            recipe.call("copy", Relayout, src=given["diff"], dst=staged["diff"])
+        if "page_table" not in given:
+            return recipe.call("attention", FusedAttnBackward, args.param, self.name, **staged)
+
+        keys = attn_shape(args.param, args.layouts).keys
+        paging = {"seqlens": given["seqlens_k"], "page_table": staged.pop("page_table")}
+        for name in (name for name in ("k", "v", "dk", "dv") if name in given):
+            staged[name] = recipe.scratch((keys.batch, keys.bound, *given[name].shape[2:]), dtype)
+        for name in "kv":
+            recipe.call(
+                "gather", SequenceGather, SequenceGatherParam(keys.bound), src=given[name], **paging, dst=staged[name]
+            )
+        # Over pages, a bias may cover more keys than any sequence has.
+        staged |= {name: slice_if_present(given.get(name), 4, 3, slice(keys.bound)) for name in ("bias", "dbias")}
+        if "dbias" in given:
+            recipe.call("clear", Fill, dst=given["dbias"])
+        recipe.call("attention", FusedAttnBackward, args.param, self.name, **staged)
+        for name in (name for name in ("dk", "dv") if name in given):
+            recipe.call("scatter", PageScatter, src=staged[name], **paging, dst=given[name])

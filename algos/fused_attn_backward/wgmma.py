@@ -1,0 +1,70 @@
+from ...handle.base import Handle, Launch
+from ...opr.algorithm import Args, Availability, Tensors, register_algorithm
+from ...opr.fused_attn import AttnShape, FusedAttnParam
+from ...opr.fused_attn_backward import FusedAttnBackward
+from ...opr.scores import has_float_bias
+from ..common.devices import is_hopper
+from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
+from ..fused_attn.wgmma_tiling import most_tiles, slab_bytes
+from .passes import BindKernels, PassesAlgorithm
+from .problem import Pass, applies_rules, gradient_fields, pass_constants
+from .wgmma_tiling import schedule_fields, tiling_for
+
+_QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
+
+
+@register_algorithm(FusedAttnBackward, device="cuda", priority=80)
+class WgmmaFusedAttnBackward(PassesAlgorithm):
+    """The Hopper kernel."""
+
+    name = "wgmma"
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return is_hopper(handle)
+
+    def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
+        names = (*_QUERY_SIDE, *_KEY_SIDE, "dq", "dk", "dv")
+        return fit_sequence_maps(args.layouts, [name for name in names if name in args.layouts])
+
+    def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
+        gpu, slab, renormalizes = args.cuda.gpu, slab_bytes(shape), has_float_bias(args.layouts)
+        tiling = tiling_for(shape, sweep, applies_rules(args, shape) or args.param.has_dropout, renormalizes, gpu)
+        shared_bytes = tiling.shared_bytes(shape, sweep, renormalizes)
+        kernel = self.load(
+            args,
+            "attention_backward_wgmma",
+            **pass_constants(args, shape, sweep),
+            CONSUMERS=tiling.consumers,
+            BLOCK_COLUMNS=tiling.columns,
+            STAGES=tiling.stages,
+            ROW_STAGES=tiling.row_stages,
+            DRAIN=tiling.drain,
+            OVERLAP=tiling.overlap,
+            TAKE_TURNS=tiling.take_turns,
+            SLAB_BYTES=slab,
+            SHARED_BYTES=shared_bytes,
+        )
+        rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
+        grid = min(most_tiles(*sweep.rows(shape), tiling.rows), gpu.sm_count)
+        schedule = schedule_fields(args.param, shape, sweep, tiling, gpu)
+
+        def bind(tensors: Tensors) -> Launch:
+            def side(names: tuple[str, str], box_rows: int) -> dict[str, object]:
+                first, second = (sequence_map_fields(tensors[name], slab, box_rows) for name in names)
+                return {"for_scores": first, "for_dweights": second}
+
+            results = {name: sequence_map_fields(tensors[name], slab, tiling.rows) for name in sweep.value}
+            return kernel.bind(
+                grid,
+                128 * (1 + tiling.consumers),
+                shared_bytes=shared_bytes,
+                stream_state=args.cuda.stream_state,
+                rows=side(rows, tiling.rows),
+                columns=side(columns, tiling.columns),
+                from_scores=results.get("dq") or results.get("dk"),
+                dv=results.get("dv"),
+                problem=gradient_fields(args.param, shape, tensors),
+                schedule=schedule,
+            )
+
+        return bind

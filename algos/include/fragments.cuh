@@ -1,0 +1,43 @@
+// MMA accumulators, which mma and wgmma lay out alike. A warp has 16 rows; lane l has rows l / 4 and l / 4 + 8, and of
+// each eight columns the two from 2 * (l % 4).
+#pragma once
+#include "scores.cuh"
+
+namespace ok {
+
+// Accumulator e is in the thread's row 0 or 1, this many columns after its first.
+constexpr int row_of(int e) { return e / 2 % 2; }
+constexpr int column_of(int e) { return e / 4 * 8 + e % 2; }
+
+// Within the warp's block.
+__forceinline__ int own_row(int row) { return threadIdx.x % 32 / 4 + 8 * row; }
+__forceinline__ int own_first_column() { return threadIdx.x % 4 * 2; }
+
+// Rounds accumulators to pairs, which is the A operand of the next product as it stands.
+template <class T, int N> __forceinline__ void pack_fragment(unsigned (&pairs)[N / 2], const float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+}
+
+template <int N> __forceinline__ void scale_rows(float (&values)[N], const float (&factor)[2]) {
+#pragma unroll
+  for (int e = 0; e < N; ++e) values[e] *= factor[row_of(e)];
+}
+
+// Sets to -inf the columns outside each row's span. Blocks away from the edges pay only the two votes.
+template <int N>
+__forceinline__ void hide_outside(float (&scores)[N], int first_column, const KeyRange& upper, const KeyRange& lower) {
+  const int own_column = first_column + own_first_column();
+  if (__any_sync(WHOLE_WARP, min(upper.end, lower.end) < first_column + 2 * N)) {
+    const int end[2] = {upper.end - own_column, lower.end - own_column};
+#pragma unroll
+    for (int e = 0; e < N; ++e) scores[e] = column_of(e) < end[row_of(e)] ? scores[e] : minus_infinity();
+  }
+  if (__any_sync(WHOLE_WARP, max(upper.begin, lower.begin) > first_column)) {
+    const int begin[2] = {upper.begin - own_column, lower.begin - own_column};
+#pragma unroll
+    for (int e = 0; e < N; ++e) scores[e] = column_of(e) >= begin[row_of(e)] ? scores[e] : minus_infinity();
+  }
+}
+
+}  // namespace ok

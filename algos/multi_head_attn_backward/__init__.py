@@ -1,0 +1,3 @@
+"""Algorithms of MultiHeadAttnBackward."""
+
+from . import cudnn, fused, naive, proxy

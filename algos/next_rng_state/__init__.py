@@ -1,0 +1,3 @@
+"""Algorithms of NextRngState."""
+
+from . import atomic, naive

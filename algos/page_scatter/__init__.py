@@ -1,0 +1,3 @@
+"""Algorithms of PageScatter."""
+
+from . import naive, pages

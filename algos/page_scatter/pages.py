@@ -1,0 +1,28 @@
+from ...opr.algorithm import Args, Binder, register_algorithm
+from ...opr.param import Param
+from ...opr.sequence_copy import PageScatter
+from ..common.attention_fields import page_table_fields, sequences_fields
+from ..common.kernel_algorithm import KernelAlgorithm
+from ..common.strided import THREADS
+
+
+@register_algorithm(PageScatter, device="cuda", priority=50)
+class PagesPageScatter(KernelAlgorithm[Param]):
+    name = "pages"
+
+    def prepare(self, args: Args[Param], config: None) -> Binder:
+        src, dst = args.layouts["src"], args.layouts["dst"]
+        kernel = self.load(args, "page_scatter_pages", SourceElem=src.dtype, Elem=dst.dtype)
+        sequences = PageScatter.sequences(args.layouts)
+        pages, _, heads, head_size = dst.shape
+        return lambda tensors, _: kernel.bind(
+            pages,
+            THREADS,
+            stream_state=args.cuda.stream_state,
+            src=tensors["src"],
+            dst=tensors["dst"],
+            sequences=sequences_fields(sequences, tensors),
+            page_table=page_table_fields(tensors, "dst"),
+            heads=heads,
+            head_size=head_size,
+        )

@@ -1,0 +1,3 @@
+"""Algorithms of ReduceSum."""
+
+from . import naive, strided
