@@ -102,6 +102,11 @@ FusedAttnForward:
     low-logits: {sweep: {S: [1, 130]}, param: {scale: 1}, q: "bfloat16[1,S,2,64] constant(30)", k: "bfloat16[1,192,2,64] constant(-31.25)", v: "bfloat16[1,192,2,64]", available: *all}
     everything: {sweep: *floats, param: {causal: true, window_left: 180, softcap: 8, bias_type: PRE_SCALE_BIAS, scale: 0.2}, q: "T[3,200,6,40]", k: "T[3,280,2,40]", v: "T[3,280,2,96]", bias: "T[1,6,200,280]", seqlens_q: "int32[3] values(200,70,9)", seqlens_k: "int32[3] values(280,60,133)", alibi_slopes: "float32[6] uniform(0,0.1)", sinks: "float32[6]", available: [proxy]}
 
+    # Dropout
+    dropout: {sweep: {T D C: [[float16, 32, true], [bfloat16, 64, false], [float16, 128, true], [bfloat16, 256, false]]}, param: {causal: C, dropout_prob: 0.2, seed: 7}, q: "T[2,150,4,D]", k: "T[2,210,2,D]", v: "T[2,210,2,D]", reservespace: "uint8[16]", available: *own, unavailable: {cudnn: dropout}}
+    dropout-packed: {<<: *packed, param: {dropout_prob: 0.5, window_left: 70, softcap: 9}, cu_seqlens_q: "int32[4] lengths(40,260,100)", cu_seqlens_k: "int32[4] lengths(300,90,10)", rng_state: "int64[2] strides(3) values(-5,4294967296)", available: *own}
+    dropout-float32: {param: {dropout_prob: 0.3, seed: 18446744073709551615}, q: "float32[3,70,2,8]", k: "float32[3,45,1,8]", v: "float32[3,45,1,8]", sinks: "float32[2]", available: [proxy]}
+
     # Refused
     rank: {<<: *tiny, q: "float16[3,8]", refused: "q is float16[3,8]; it must be"}
     integer-q: {<<: *tiny, q: "int32[2,3,4,8]", refused: dtype must be float32 or float16 or bfloat16}
@@ -120,9 +125,40 @@ FusedAttnForward:
     out-shape: {<<: *tiny, out: "float16[2,5,4,8]", refused: "shape must be [2, 3, 4, 8]"}
     out-broadcast: {<<: *tiny, out: "float16[2,3,4,8] strides(0,32,8,1)", refused: must not overlap}
     negative-softcap: {<<: *tiny, param: {softcap: -1}, refused: softcap is -1}
-    dropout: {<<: *tiny, param: {dropout_prob: 0.1}, refused: does not apply dropout}
+    certain-dropout: {<<: *tiny, param: {dropout_prob: 1}, refused: below 1}
+    state-shape: {<<: *tiny, param: {dropout_prob: 0.1}, rng_state: "int64[3]", refused: "shape must be [2]"}
     bad-length: {sweep: {N: [-1, 6, 2147483647]}, <<: *tiny, seqlens_k: "int32[2] values(5,N)", refused: length}
     bad-page: {sweep: {N: [-1, 2]}, <<: *tiny, seqlens_k: "int32[2] values(5,5)", page_table: "int32[2,1] values(0,N)", refused: page_table}
+
+FusedAttnBackward:
+  # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
+  forward_cases: {except: [low-logits, no-lse], available: *own}
+  cases:
+    plain: {sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}, param: {causal: C}, q: "T[2,256,4,D]", k: "T[2,256,2,D]", v: "T[2,256,2,D]", dq: "T[2,256,4,D]", dk: "T[2,256,2,D]", dv: "T[2,256,2,D]", available: *all}
+    strided-gradients: {<<: *qkv, diff: "bfloat16[2,150,4,64] order(0,2,1,3)", dq: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)", dk: "bfloat16[2,300,2,64] order(1,0,2,3)", dv: "bfloat16[2,300,2,64] order(2,0,1,3)", available: *own}
+    awkward-diff: {sweep: {X: ["strides(0,0,0,0)", "order(3,2,1,0)", "alignment(2)"]}, <<: *qkv, diff: "bfloat16[2,150,4,64] X", available: *own}
+    only-dq: {<<: *qkv, dk: null, dv: null, available: *own, unavailable: {cudnn: unwanted}}
+    only-dk: {<<: *qkv, dq: null, dv: null, available: *own}
+    only-dv: {<<: *qkv, dq: null, dk: null, bias: "bfloat16[300]", available: *own}
+    dlse: {<<: *qkv, param: {causal: true}, dlse: "float32[2,4,150] order(2,0,1)", seqlens_q: "int32[2] values(150,31)", sinks: "float32[4]", available: *own, unavailable: {cudnn: does not take}}
+    shared-pages: {q: "float16[3,20,2,64]", k: "float16[4,8,2,64]", v: "float16[4,8,2,64]", page_table: "int32[3,2] values(2,0,2,1,2,2)", seqlens_k: "int32[3] values(11,16,13)", available: *own}
+    dbias: {sweep: {B K: [["2,4,150,300", POST_SCALE_BIAS], ["1,4,150,300", PRE_SCALE_BIAS], ["2,1,1,300", POST_SCALE_BIAS], ["150,300", POST_SCALE_BIAS], ["300", PRE_SCALE_BIAS]]}, <<: *qkv, param: {bias_type: K, need_dbias: true}, bias: "bfloat16[B] normal(0,2)", available: *own}
+    dbias-of-rows: {sweep: {B: ["150,1", ""]}, <<: *qkv, param: {need_dbias: true}, bias: "float32[B]", sinks: "float32[4] constant(6)", available: *own}
+    dbias-alone: {<<: *qkv, param: {need_dbias: true, causal: true}, bias: "float32[4,150,300] hide(0.3)", dq: null, dk: null, dv: null, dbias: "float32[4,150,300] order(2,1,0)", available: *own}
+    dbias-packed: {<<: *packed, param: {need_dbias: true, max_seqlen_q: 170}, cu_seqlens_q: "int32[4] lengths(100,130,170)", cu_seqlens_k: "int32[4] lengths(170,130,100)", bias: "bfloat16[1,180,171]", available: *own}
+    dbias-paged: {param: {need_dbias: true, max_seqlen_k: 13}, q: "float16[2,5,2,64]", k: "float16[4,8,2,64]", v: "float16[4,8,2,64]", page_table: "int32[2,2] permutation", seqlens_k: "int32[2] values(11,8)", bias: "float16[2,5,16]", available: *own}
+    dbias-everything: {sweep: {T K E: [[float32, PRE_SCALE_BIAS, 96], [float16, POST_SCALE_BIAS, 96], [bfloat16, PRE_SCALE_BIAS, 256]]}, param: {need_dbias: true, causal: true, window_left: 80, softcap: 3, bias_type: K, dropout_prob: 0.1}, q: "T[3,100,4,E]", k: "T[3,140,2,E]", v: "T[3,140,2,E]", bias: "T[4,100,140]", seqlens_q: "int32[3] values(100,70,9)", seqlens_k: "int32[3] values(140,60,133)", alibi_slopes: "float32[4] uniform(0,0.1)", sinks: "float32[4]", dlse: "float32[3,4,100]", available: [proxy]}
+
+    # Refused
+    without-lse: {<<: &tiny_backward {<<: *tiny, diff: "float16[2,3,4,8]", out: "float16[2,3,4,8]", lse: "float32[2,4,3]"}, lse: null, refused: must keep it for training}
+    diff-shape: {<<: *tiny_backward, diff: "float16[2,5,4,8]", refused: "[2, 3, 4, 8]"}
+    diff-dtype: {<<: *tiny_backward, diff: "float32[2,3,4,8]", refused: dtype must be float16}
+    without-reserve: {<<: *tiny_backward, param: {dropout_prob: 0.1}, refused: reservespace is absent}
+    reserve-size: {<<: *tiny_backward, param: {dropout_prob: 0.1}, reservespace: "uint8[32]", refused: "reservespace is uint8[32]"}
+    forgotten-dropout: {<<: *tiny_backward, reservespace: "uint8[16]", refused: dropout_prob}
+    dbias-of-a-mask: {<<: *tiny_backward, param: {need_dbias: true}, bias: "bool[3,5]", refused: needs a float one}
+    dbias-unrequested: {<<: *tiny_backward, bias: "float16[3,5]", dbias: "float16[3,5]", refused: does not produce it}
+    bad-length: {<<: *tiny_backward, seqlens_k: "int32[2] values(5,6)", refused: length}
 
 DecodeAttn:
   cases:
@@ -220,7 +256,7 @@ MultiHeadAttnForward:
   cases:
     deduced: {<<: *layer_tiny, qkvo_weight_bias: "float32[1,20480] normal(0,0.14)", param: {<<: *layer, need_weights: true, add_zero_attn: true, training: false}, out: "float32[2,3,64]", attn_weight: "float32[4,3,6]", mask_reservespace: "uint8[0]", othr_reservespace: "float32[0]"}
     plain: {<<: *layer_inputs, param: *layer, available: [fused, proxy]}
-    half: {<<: *layer_inputs, sweep: {T TOL: [[float16, 0.0078], [bfloat16, 0.0625]], M: [NO_MASK, DEFAULT_MASK], R: [false, true]}, param: {<<: [*layer, *biases], attn_mask_type: M, training: R}, qkvo_weight_bias: "T[20800] normal(0,0.14)", available: [fused, cudnn, proxy]}
+    half: {<<: *layer_inputs, sweep: {R: [false, true], T TOL: [[float16, 0.0078], [bfloat16, 0.0625]], M: [NO_MASK, DEFAULT_MASK]}, param: {<<: [*layer, *biases], attn_mask_type: M, training: R}, qkvo_weight_bias: "T[20800] normal(0,0.14)", available: [fused, cudnn, proxy]}
     weights: {<<: *layer_inputs, param: {<<: *layer, need_weights: true, attn_mask_type: DEFAULT_MASK}, available: [proxy], unavailable: {fused: need_weights, cudnn: need_weights}}
     mask-2d: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "T[140,200] hide(0.2)", available: [fused, proxy], unavailable: {cudnn: USER_DEFINED_MASK}}
     mask-3d: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ALL, add_zero_attn: true}, attn_mask: "float32[4,140,202] hide(0.2)", bias_k: "T[1,1,64]", bias_v: "T[1,1,128]", available: [fused, proxy]}
@@ -232,8 +268,16 @@ MultiHeadAttnForward:
     strided: {<<: *layer_inputs, param: *layer, keys: "T[2,200,48] order(2,1,0)", values: "T[2,200,40] strides(9000,41,1)", out: "T[2,140,64] strides(20000,130,2)", available: [fused, proxy]}
     no-projections: {sweep: *layer_dtypes, tolerance: TOL, param: {num_heads: 3, embedding_size: 32, k_size: 32, v_size: 16, sm_scaler: 0.2}, queries: "T[2,70,32]", keys: "T[2,150,32]", values: "T[2,150,16]", out: "T[2,70,48]", available: [fused, proxy]}
     dropout-off-in-inference: {<<: *layer_inputs, param: {<<: *layer, training: false, attn_prob: 0.5, out_prob: 0.5}, available: [fused, proxy]}
+    dropout: {<<: *layer_inputs, param: {<<: *layer, attn_prob: 0.2, out_prob: 0.3, reslink: true, input_order: 3, seed: 5}, mask_reservespace: "uint8[16]", available: [fused, proxy], unavailable: {cudnn: dropout}}
+    dropout-weights: {<<: *layer_inputs, param: {<<: *layer, attn_prob: 0.4, need_weights: true, add_zero_attn: true}, rng_state: "int64[2] values(3,9)", available: [proxy]}
+    dropout-output: {<<: *layer_inputs, param: {<<: *layer, out_prob: 0.1}, available: [fused, proxy]}
+    self: {<<: &self_inputs {sweep: *layer_dtypes, tolerance: TOL, queries: "T[2,128,64]", qkvo_weight_bias: "T[16640] normal(0,0.12)"}, param: {<<: [&self_layer {k_size: 64, v_size: 64, vproj_size: 64}, *layer, *biases], attn_mask_type: DEFAULT_MASK, reslink: true}, available: [fused, proxy]}
+    self-time-major: {<<: *self_inputs, param: {<<: [*self_layer, *layer], input_order: 3, obias: true}, qkvo_weight_bias: "T[16448] normal(0,0.12)", available: [fused, proxy]}
+    self-lengths: {<<: *self_inputs, param: {<<: [*self_layer, *layer, *biases], attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "int32[260] integers(0,128)", available: [fused, proxy]}
+    self-uneven: {<<: *self_inputs, param: {<<: [*self_layer, *layer], vproj_size: 0, kbias: true, add_zero_attn: true}, qkvo_weight_bias: "T[16448] normal(0,0.12)", available: [fused, proxy]}
     empty: {sweep: {N L S: [[0, 3, 5], [2, 0, 5], [2, 3, 0]]}, param: {<<: [*layer, *biases]}, queries: "float32[N,L,64]", keys: "float32[N,S,48]", values: "float32[N,S,40]", qkvo_weight_bias: "float32[20800]", available: [fused, proxy]}
 
+    keys-without-values: {<<: *layer_tiny, param: *layer, values: null, refused: leave out both}
     sizes-unset: {<<: *layer_tiny, refused: embedding_size is 0}
     width: {<<: *layer_tiny, param: *layer, keys: "float32[2,5,64]", refused: "shape must be [2, 5, 48]"}
     weight-count: {<<: *layer_tiny, param: {<<: *layer, obias: true}, refused: must have 20544 elements}
@@ -250,6 +294,43 @@ MultiHeadAttnForward:
     reserve-size: {<<: *layer_tiny, param: *layer, othr_reservespace: "float32[7]", refused: "othr_reservespace is float32[7]"}
     input-order: {<<: *layer_tiny, param: {<<: *layer, input_order: 6}, refused: from 0 to 5}
     probability: {<<: *layer_tiny, param: {<<: *layer, attn_prob: 1}, refused: below 1}
+
+MultiHeadAttnBackward:
+  forward_cases: {except: [deduced, half-False, dropout-off-in-inference], available: [fused, proxy]}
+  cases:
+    plain-half: {sweep: {T TOL: [[float16, 0.0078], [bfloat16, 0.0625]]}, tolerance: TOL, param: {<<: [*self_layer, *layer], num_heads: 1, sm_scaler: 0.125}, queries: "T[2,256,64]", qkvo_weight_bias: "T[16384] normal(0,0.12)", available: [fused, cudnn, proxy]}
+    frozen-weights: {<<: *layer_inputs, param: *layer, dqkvo_weight_bias: null, dvalues: null, available: [fused, proxy]}
+    first-layer: {<<: *self_inputs, param: {<<: [*self_layer, *layer, *biases], reslink: true}, dqueries: null, available: [fused, proxy]}
+    from-a-sum: {<<: *layer_inputs, param: {<<: *layer, reslink: true}, diff: "T[2,140,64] strides(0,0,0)", dkeys: "T[2,200,48] order(2,1,0)", dqkvo_weight_bias: "T[20480] strides(2)", available: [fused, proxy]}
+
+    not-training: {<<: &layer_backward {<<: *layer_tiny, param: *layer, diff: "float32[2,3,64]"}, param: {<<: *layer, training: false}, refused: training is False}
+    without-reserve: {<<: *layer_backward, refused: othr_reservespace is absent}
+    reserve-size: {<<: *layer_backward, othr_reservespace: "float32[64]", refused: "othr_reservespace is float32[64]"}
+    diff-shape: {<<: *layer_backward, diff: "float32[2,5,64]", refused: "[2, 3, 64]"}
+
+DropoutForward:
+  cases:
+    planes: {sweep: *floats, param: {drop_prob: 0.3, seed: 1, first_plane: 5}, src: "T[2,3,37,50]", reservespace: "uint8[16]", available: [strided]}
+    any-strides: {param: {drop_prob: 0.5}, src: "float32[2,3,9,20] order(1,3,0,2)", dst: "float32[2,3,9,20] order(2,0,1,3)", rng_state: "int64[2] values(-1,-1)"}
+    few-axes: {sweep: {S: ["", "70", "0,4"]}, param: {drop_prob: 0.5}, src: "float16[S]"}
+    infinities: {param: {drop_prob: 0.5}, src: "float32[20,20] hide(0.5)"}
+    none: {src: "float32[5,7]", reservespace: "uint8[0]"}
+    certain: {param: {drop_prob: 1}, src: "float32[2]", refused: below 1}
+    negative-seed: {param: {drop_prob: 0.1, seed: -1}, src: "float32[2]", refused: seed is -1}
+
+DropoutBackward:
+  forward_cases: {available: [strided]}
+  cases:
+    without-reserve: {param: {drop_prob: 0.1}, diff: "float32[2]", refused: reservespace is absent}
+
+ReduceSum:
+  cases:
+    columns: {sweep: {<<: *floats, R C: [[3000, 768], [5, 8], [700, 13]]}, src: "T[R,C]", dst: "T[C]", available: [strided]}
+    axes: {sweep: {S: ["4,1,6,1", "5,1,33", "1", "4,5,6,33"]}, src: "float32[4,5,6,33] order(2,0,3,1)", dst: "bfloat16[S]"}
+    rows: {src: "float16[3,20000]", dst: "float32[3,1] strides(2,1)"}
+    nothing: {src: "float32[0,4]", dst: "float32[4]"}
+    no-layout: {src: "float32[2]", refused: dst is missing}
+    shapes: {src: "float32[2,3]", dst: "float32[2]", refused: must broadcast}
 
 MatrixMul:
   cases:
@@ -292,11 +373,23 @@ SoftmaxForward:
     all-hidden: {src: "float32[2,5] constant(-inf)"}
     no-axis: {param: {axis: 2}, src: "float32[2,5]", refused: no axis 2}
 
+SoftmaxBackward:
+  forward_cases: {available: [warp_rows]}
+  cases:
+    shapes: {dst: "float32[2,5]", diff: "float32[5,2]", refused: "[2, 5]"}
+
 AttnSoftmax:
   cases:
     chunk: {sweep: *floats, param: {causal: true, scale: 0.5, queries_before: 20, queries_after: 7}, scores: "float32[2,3,10,50]", weights: T, seqlens_q: "int32[2] values(37,25)", cu_seqlens_k: "int32[3] lengths(50,9)", available: [warp_rows]}
     appended: {param: {causal: true, alignment: TOP_LEFT, appended_keys: 2}, scores: "float32[2,3,10,12]", bias: "float16[10,12]", seqlens_k: "int32[2] values(10,0)", lse: null}
+    dropout: {param: {dropout_prob: 0.3, queries_before: 9, sequences_before: 4}, scores: "float32[2,3,10,50]", rng_state: "int64[2] values(1,2)"}
+    dropout-without-state: {param: {dropout_prob: 0.3}, scores: "float32[1,1,2,2]", refused: rng_state is absent}
     half-scores: {scores: "float16[1,1,2,2]", refused: dtype must be float32}
+
+AttnSoftmaxBackward:
+  forward_cases: {except: [chunk], available: [warp_rows]}
+  cases:
+    everything: {sweep: *floats, param: {causal: true, scale: 0.5, softcap: 2, queries_before: 20, queries_after: 7}, scores: "float32[2,3,10,50]", bias: "T[3,10,50]", sinks: "float32[3]", seqlens_q: "int32[2] values(37,25)", dlse: "float32[2,3,10]", dscores: T, available: [warp_rows]}
 
 SequenceGather:
   cases:
@@ -309,6 +402,11 @@ SequenceScatter:
   cases:
     packed: {src: "bfloat16[3,8,2,40] order(0,2,1,3)", cu_seqlens: "int32[4] lengths(5,8,0)", dst: "bfloat16[13,2,40]", available: [rows]}
     no-layout: {src: "float32[1,2,1,1]", cu_seqlens: "int32[2] lengths(2)", refused: dst is missing}
+
+PageScatter:
+  cases:
+    shared: {sweep: *floats, src: "float32[3,8,2,5]", seqlens: "int32[3] values(8,0,7)", page_table: "int32[3,2] values(2,0,-1,99,2,2)", dst: "T[4,4,2,5] order(0,2,1,3)", available: [pages]}
+    bad-page: {src: "float32[1,4,1,1]", seqlens: "int32[1] values(4)", page_table: "int32[1,1] values(2)", dst: "float32[2,4,1,1]", refused: page_table}
 
 RelayoutFormat:
   cases:

@@ -1,11 +1,16 @@
-from ...opr.algorithm import Args, Binder, register_algorithm
+from typing import Any
+
+from ...opr.algorithm import Args, Binder, Tensors, register_algorithm
 from ...opr.attn_softmax import AttnSoftmax, AttnSoftmaxBackward, AttnSoftmaxParam
 from ..common.attention_fields import score_constants, score_fields, sequences_fields
 from ..common.dropout import dropout_fields
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
 
-_TENSORS = ("scores", "weights", "lse", "diff", "dlse", "dscores", "dbias", "dsinks")
+
+def _tensor_fields(tensors: Tensors) -> dict[str, Any]:
+    names = ("scores", "weights", "lse", "diff", "dlse", "dscores", "dbias", "dsinks")
+    return {name: tensors.get(name) for name in names}
 
 
 @register_algorithm(AttnSoftmax, device="cuda", priority=50)
@@ -23,7 +28,7 @@ class WarpAttnSoftmax(KernelAlgorithm[AttnSoftmaxParam]):
             grid_for(32 * batch * heads * rows, args.cuda.gpu),
             THREADS,
             stream_state=args.cuda.stream_state,
-            **{name: tensors.get(name) for name in _TENSORS},
+            **_tensor_fields(tensors),
             queries=sequences_fields(queries, tensors),
             keys=sequences_fields(keys, tensors),
             rules=score_fields(param, tensors, 1.0 if param.scale is None else param.scale),

@@ -53,7 +53,7 @@ def dropout_factors(
 
 
 def apply_dropout(param: DropoutParam, state: Tensor | None, values: Array) -> Array:
-    *outer, rows, columns = (1, 1, *values.shape)
-    planes = range(param.first_plane, param.first_plane + math.prod(outer))
+    rows, columns = (1, 1, *values.shape)[-2:]
+    planes = range(param.first_plane, param.first_plane + math.prod(values.shape[:-2]))
     factors = dropout_factors(param.drop_prob, state, planes, range(rows), columns)
     return np.where(factors, factors * values.reshape(len(planes), rows, columns), 0).reshape(values.shape)

@@ -17,11 +17,14 @@ from ..opr.operator import Operator
 from ..opr.policy import ExecutionPolicy
 from ..opr.preprocess import PREPROCESSED
 from ..opr.rules import layouts_of
-from .compare import TOLERANCES, mismatches, relative_errors
+from .compare import TOLERANCES, mismatches, relative_errors, typical_size
 from .guarded import GuardedTensor
 
 # The first is NaN in every float dtype. The second exposes whatever happens to look right under the first.
 _POISONS = (0xFF, 0x5A)
+
+# A gradient that cancels to nothing, as that of a lone key's score does, is judged against this share of `diff`.
+_GRADIENT_FLOOR = 1 / 64
 
 
 class CheckError(OprkitError, AssertionError):
@@ -35,6 +38,7 @@ class Checker:
     A check fails on a wrong or unwritten element, a write outside an output or the workspace, a changed input, or
     two runs of a REPRODUCIBLE algorithm that differ. An input that is updated in place must equal `naive`'s exactly.
     An int8 output may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the 16-bit dtypes.
+    Each run is an operator's first call, so all draw the same dropout mask.
     """
 
     def __init__(
@@ -48,8 +52,6 @@ class Checker:
         **fields: object,
     ) -> None:
         self._operator = handle.create_operator(operator, param, **fields)
-        self._reference = CpuHandle().create_operator(operator, self._operator.param)
-        self._reference.execution_policy = "naive"
         self._tolerance = tolerance
 
     def check(
@@ -60,18 +62,19 @@ class Checker:
         Inputs are arrays on any device; their strides and alignment are kept. An output may be a layout, a dtype
         or None. Returns each algorithm's outputs, and its copies of the inputs that are updated in place.
         """
-        cpu, outputs = self._reference.handle, self._operator.outputs
+        cpu, outputs = CpuHandle(), self._operator.outputs
+        reference = self._fresh_operator(cpu, ExecutionPolicy("naive"))
         given = {
             name: value if isinstance(value, TensorLayout | DType | None) else cpu.tensor(value)
             for name, value in arguments.items()
         }
         inputs = {name: value for name, value in given.items() if isinstance(value, Tensor) and name not in outputs}
-        layouts = self._reference.deduce_layout(**given)
+        layouts = reference.deduce_layout(**given)
         updated = {
             name: GuardedTensor(cpu, inputs[name].layout, 0, inputs[name].numpy()).tensor
             for name in self._operator.updated_inputs(layouts_of(inputs))
         }
-        expected = self._reference(**layouts | inputs | updated)._asdict() | updated
+        expected = reference(**layouts | inputs | updated)._asdict() | updated
         if algorithm is None:
             names = [info.name for info in self._operator.get_all_algorithms_info(**layouts)]
         else:
@@ -81,6 +84,11 @@ class Checker:
             for policy in [algorithm] if isinstance(algorithm, ExecutionPolicy) else self._policies(name, layouts):
                 results.setdefault(name, self._check_policy(policy, layouts, inputs, expected))
         return results
+
+    def _fresh_operator(self, handle: Handle, policy: ExecutionPolicy) -> Operator[Any]:
+        operator = handle.create_operator(type(self._operator), self._operator.param)
+        operator.execution_policy = policy
+        return operator
 
     def _policies(self, name: str, layouts: Mapping[str, TensorLayout | None]) -> list[ExecutionPolicy]:
         self._operator.execution_policy = name
@@ -103,9 +111,7 @@ class Checker:
         for (label, pair), name in product(runs.items(), first):
             if name not in self._operator.reserves:
                 for run in pair:
-                    self._compare(
-                        f"{label}: {name}", run[name], cast(Tensor, expected[name]), name in inputs, attribute
-                    )
+                    self._compare(label, name, run[name], cast(Tensor, expected[name]), inputs, attribute)
                 if Attribute.REPRODUCIBLE in attribute and pair[0][name].tobytes() != pair[1][name].tobytes():
                     raise CheckError(f"{label} claims REPRODUCIBLE, but two runs gave different bits in {name}")
         return first
@@ -130,7 +136,7 @@ class Checker:
             names = self._operator.constant_inputs(self._operator.param, layouts_of(inputs))
             constants = {name: arguments.pop(name) for name in names}
             arguments[PREPROCESSED] = self._operator.plan(**layouts).preprocess(**constants)
-        self._operator.exec(**arguments)
+        self._fresh_operator(handle, self._operator.execution_policy).exec(**arguments)
         handle.synchronize()
         found = {name: buffer.inspect() for name, buffer in buffers.items()}
         updated = self._operator.updated_inputs(layouts_of(inputs))
@@ -142,21 +148,28 @@ class Checker:
                 raise CheckError(f"{label} changed its input {name}")
         return {name: found[name].values for name in (*self._operator.outputs, *updated) if name in found}
 
-    def _compare(self, label: str, actual: Array, expected: Tensor, exact: bool, attribute: Attribute) -> None:
-        tolerance = 0.0 if exact else TOLERANCES.get(expected.dtype, 0.0)
-        if self._tolerance is not None and tolerance and expected.dtype.itemsize == 2:
+    def _compare(
+        self, label: str, name: str, actual: Array, expected: Tensor, inputs: Mapping[str, Tensor], attribute: Attribute
+    ) -> None:
+        exact, dtype, floor = name in inputs, expected.dtype, 0.0
+        if self._operator.forward and (diff := inputs.get("diff")):
+            # A float32 gradient is no more precise than the 16-bit values that it is a sum of.
+            dtype = max(dtype, diff.dtype, key=lambda each: TOLERANCES.get(each, 0.0))
+            floor = _GRADIENT_FLOOR * typical_size(diff.numpy())
+        tolerance = 0.0 if exact else TOLERANCES.get(dtype, 0.0)
+        if self._tolerance is not None and tolerance and dtype.itemsize == 2:
             tolerance = self._tolerance
         wanted = expected.numpy()
         if expected.dtype.name == "qint8" and not exact and Attribute.EXACT not in attribute:
             errors, tolerance = np.abs(np.array(actual, np.float64, ndmin=1) - wanted), 1
         else:
-            errors = relative_errors(actual, wanted) if tolerance else mismatches(actual, wanted)
+            errors = relative_errors(actual, wanted, floor) if tolerance else mismatches(actual, wanted)
         wrong = errors > tolerance
         if wrong.any():
             at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))
             unwritten = set(actual[at].tobytes()) in [{poison} for poison in _POISONS]
             raise CheckError(
-                f"{label}{list(at)} {'was never written' if unwritten else f'is {actual[at]}'}; naive gives "
+                f"{label}: {name}{list(at)} {'was never written' if unwritten else f'is {actual[at]}'}; naive gives "
                 f"{wanted[at]}. {wrong.sum()} of {wrong.size} elements are off, by up to {errors.max():.3g}; "
                 f"the tolerance is {tolerance:.3g}"
             )

@@ -9,8 +9,8 @@ TOLERANCES: dict[DType, float] = {float32: 2e-5, float16: 4 * 2.0**-10, bfloat16
 """Four units in the last place for 16-bit floats. Other dtypes must match exactly."""
 
 
-def relative_errors(actual: Array, expected: Array) -> Array:
-    """Each difference over the larger of the expected value and the typical size of its row and of the whole.
+def relative_errors(actual: Array, expected: Array, floor: float = 0.0) -> Array:
+    """Each difference over the largest of the expected value, the typical size of its row and of the whole, and `floor`.
 
     An element near zero is a sum of terms as large as its neighbours, so they set its scale. Infinities and NaN
     must match exactly.
@@ -19,11 +19,18 @@ def relative_errors(actual: Array, expected: Array) -> Array:
     if not expected.size:
         return expected
     squares = np.square(np.where(np.isfinite(expected), expected, 0))
-    scale = np.sqrt(np.maximum(np.maximum(squares, squares.mean(-1, keepdims=True)), squares.mean()))
+    scale = np.sqrt(np.maximum(np.maximum(squares, squares.mean(-1, keepdims=True)), max(squares.mean(), floor**2)))
     with np.errstate(all="ignore"):
         errors = np.abs(actual - expected) / scale
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def typical_size(values: Array) -> float:
+    """The root mean square of the finite values."""
+    values = np.asarray(values, np.float64)
+    finite = values[np.isfinite(values)]
+    return float(np.sqrt(np.square(finite).sum() / max(finite.size, 1)))
 
 
 def mismatches(actual: Array, expected: Array) -> Array:

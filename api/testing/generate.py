@@ -4,8 +4,9 @@ from collections.abc import Callable
 from os import PathLike
 
 from ..handle.registry import registry
+from .case import Case
 from .run_case import check_availability, check_refusal, check_results
-from .specs import BUILTIN_SPECS, Case, load_specs
+from .specs import BUILTIN_SPECS, load_specs
 
 
 def generate_tests(path: str | PathLike[str] = BUILTIN_SPECS) -> Callable[..., None]:

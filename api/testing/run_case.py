@@ -3,8 +3,8 @@
 from ..handle.base import Handle
 from ..handle.errors import NoAlgorithmError, OprkitError
 from ..handle.tensor import Tensor
+from .case import Case
 from .checker import Checker, CheckError
-from .specs import Case
 
 
 def check_availability(handle: Handle, case: Case, algorithm: str) -> bool:

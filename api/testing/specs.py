@@ -3,23 +3,19 @@
 import itertools
 import math
 import re
-import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
-from ..handle.dtype import DType
 from ..handle.errors import ArgumentError, OprkitError, unknown_name
-from ..handle.layout import TensorLayout
 from ..handle.registry import registry
-from ..handle.tensor import Tensor
 from ..opr import __file__ as _opr_init
 from ..opr.operator import Operator
+from .case import Case, argument_names
 from .tensor_spec import TensorSpec
 
 FORMAT_VERSION = 1
@@ -51,35 +47,6 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
-@dataclass(frozen=True)
-class Case:
-    """One problem, with any sweep expanded."""
-
-    operator: type[Operator[Any]]
-    name: str
-    param: Mapping[str, object]
-    tensors: Mapping[str, TensorSpec | None]
-    available: tuple[str, ...] = ()
-    unavailable: Mapping[str, str] = field(default_factory=dict)
-    """For each algorithm that must decline, words of its reason."""
-    refused: str | None = None
-    """Words of the error that the case must raise."""
-    tolerance: float | None = None
-
-    def __str__(self) -> str:
-        return f"{self.operator.name}-{self.name}"
-
-    def layouts(self) -> dict[str, TensorLayout | DType | None]:
-        """The arguments, for a query."""
-        return {name: None if spec is None else spec.layout or spec.dtype for name, spec in self.tensors.items()}
-
-    def arguments(self) -> dict[str, Tensor | TensorLayout | DType | None]:
-        """Inputs on the CPU, the same on every call, and the outputs' descriptions."""
-        rng = np.random.default_rng(zlib.crc32(str(self).encode()))
-        inputs = {name: spec for name, spec in self.tensors.items() if spec and name not in self.operator.outputs}
-        return {**self.layouts(), **{name: spec.generate(rng) for name, spec in inputs.items()}}
-
-
 def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
     """Every case of a spec file."""
     where = [str(path)]
@@ -87,18 +54,54 @@ def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
         document = _mapping(yaml.load(Path(path).read_bytes(), _Loader))
         if document.get("version") != FORMAT_VERSION:
             raise ArgumentError(f"version is {document.get('version')!r}; this oprkit reads version {FORMAT_VERSION}")
-        cases = []
+        cases: list[Case] = []
         for operator_name in (name for name in document if name not in ("version", "templates")):
             where[1:] = [operator_name]
-            operator, section = registry.operator(operator_name), _mapping(document[operator_name], ("cases",))
-            for case_name, body in _mapping(section.get("cases")).items():
+            operator = registry.operator(operator_name)
+            section = _mapping(document[operator_name], ("cases", "forward_cases"))
+            keys = (*_CASE_KEYS, *argument_names(operator), *(operator.forward.inputs if operator.forward else ()))
+            keys += operator.forward.keyword_inputs if operator.forward else ()
+            if "forward_cases" in section:
+                where[2:] = ["forward_cases"]
+                cases += _inherit(operator, cases, _mapping(section["forward_cases"], ("except", "available")))
+            where[2:] = []
+            for case_name, body in _mapping(section.get("cases", {} if section else None)).items():
                 where[2:] = [f"case {case_name}"]
-                keys = (*_CASE_KEYS, *operator.inputs, *operator.keyword_inputs, *operator.outputs)
                 for suffix, expanded in _expand(_mapping(body, keys)):
                     cases.append(_read_case(operator, f"{case_name}{suffix}", expanded))
         return cases
     except (OprkitError, OSError, yaml.YAMLError) as error:
         raise SpecError(f"{': '.join(map(str, where))}: {error}") from error
+
+
+def _inherit(operator: type[Operator[Any]], earlier: list[Case], rules: Mapping[str, Any]) -> list[Case]:
+    """The forward operator's valid cases, as cases of its backward one."""
+    sources = [case for case in earlier if case.operator is operator.forward and not case.refused]
+    if not sources:
+        raise ArgumentError(f"no case of a forward operator of {operator.name} stands above it")
+    left_out, kept = (_typed(rules.get(key, []), list) for key in ("except", "available"))
+    _require_algorithms(operator, kept)
+    for prefix in left_out:
+        if not any(case.name.startswith(_typed(prefix, str)) for case in sources):
+            raise ArgumentError(unknown_name("case", prefix, [case.name for case in sources]))
+    return [
+        replace(
+            case,
+            operator=operator,
+            # An output that the forward case does without is still needed here.
+            tensors={name: spec for name, spec in case.tensors.items() if spec or name not in case.operator.outputs},
+            available=tuple(name for name in case.available if name in kept),
+            unavailable={},
+        )
+        for case in sources
+        if not case.name.startswith(tuple(left_out))
+    ]
+
+
+def _require_algorithms(operator: type[Operator[Any]], names: Iterable[object]) -> None:
+    known = list(dict.fromkeys(a.name for kind in ("cpu", "cuda") for a in registry.algorithms(operator, kind)))
+    for name in (name for name in names if name not in known):
+        raise ArgumentError(unknown_name("algorithm", name, known))
 
 
 def _mapping(value: object, keys: tuple[str, ...] | None = None) -> dict[Any, Any]:
@@ -140,7 +143,6 @@ def _substitute(value: object, bound: Mapping[str, object], nested: bool = False
 
 
 def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -> Case:
-    known = list(dict.fromkeys(a.name for kind in ("cpu", "cuda") for a in registry.algorithms(operator, kind)))
     fields: dict[str, Any] = {"param": {}, "tensors": {}}
     for key, value in body.items():
         try:
@@ -152,8 +154,7 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
                     operator.Param(**value)
             elif key in ("available", "unavailable"):
                 fields[key] = tuple(_typed(value, list)) if key == "available" else _mapping(value)
-                for algorithm in (each for each in fields[key] if each not in known):
-                    raise ArgumentError(unknown_name("algorithm", algorithm, known))
+                _require_algorithms(operator, fields[key])
             else:
                 fields[key] = _typed(value, str if key == "refused" else float)
         except (ValueError, TypeError) as error:
