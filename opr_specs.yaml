@@ -132,7 +132,10 @@ FusedAttnForward:
 
 FusedAttnBackward:
   # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
-  forward_cases: {except: [low-logits, no-lse], available: *own}
+  forward_cases:
+    except: [low-logits, no-lse]
+    gpu_only: [dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32, padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, bias-2, bias-1, dropout-bfloat16]
+    available: *own
   cases:
     plain: {sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}, param: {causal: C}, q: "T[2,256,4,D]", k: "T[2,256,2,D]", v: "T[2,256,2,D]", dq: "T[2,256,4,D]", dk: "T[2,256,2,D]", dv: "T[2,256,2,D]", available: *all}
     strided-gradients: {<<: *qkv, diff: "bfloat16[2,150,4,64] order(0,2,1,3)", dq: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)", dk: "bfloat16[2,300,2,64] order(1,0,2,3)", dv: "bfloat16[2,300,2,64] order(2,0,1,3)", available: *own}

@@ -1,8 +1,9 @@
 """The `layer` cases, forward: MultiHeadAttnForward against torch's module, and its parts called by hand."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from ours import algorithms
@@ -12,50 +13,72 @@ from torch.nn.attention import SDPBackend
 
 import oprkit as ok
 
+Forward = Callable[[torch.Tensor], torch.Tensor]
+
+
+def pack(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The module's parameters, or their gradients, as `qkvo_weight_bias`."""
+    in_weight, in_bias, out_weight, out_bias = (each.detach() for each in parameters)
+    return torch.cat([*(weight.T.flatten() for weight in (*in_weight.chunk(3), out_weight)), in_bias, out_bias])
+
+
+class Layer:
+    """One case, for both libraries."""
+
+    def __init__(self, batch: int, len: int, heads: int, head_size: int, causal: bool, need_weights: bool) -> None:
+        width = heads * head_size
+        self.module = torch.nn.MultiheadAttention(width, heads, batch_first=True, device="cuda", dtype=torch.bfloat16)
+        for bias in (self.module.in_proj_bias, self.module.out_proj.bias):
+            bias.data.normal_(0, 0.02)
+        self._mask = torch.ones(len, len, dtype=torch.bool, device="cuda").triu(1) if causal else None
+        self._causal, self._need_weights = causal, need_weights
+        self.inputs = [random(batch, len, width) for _ in input_sets(10 * batch * len * width)]
+        self.projection_work = 8 * batch * len * width**2
+        self.attention_work = 4 * batch * len**2 * width / (2 if causal else 1)
+        self.param = ok.MultiHeadAttnForward.Param(
+            num_heads=heads,
+            **dict.fromkeys(("embedding_size", "k_size", "v_size", *(f"{part}proj_size" for part in "qkvo")), width),
+            **{f"{part}bias": True for part in "qkvo"},
+            sm_scaler=head_size**-0.5,
+            attn_mask_type="DEFAULT_MASK" if causal else "NO_MASK",
+            need_weights=need_weights,
+        )
+        self.shared_arguments = {
+            "qkvo_weight_bias": pack(list(self.module.parameters())),
+            "attn_weight": random(batch * heads, len, len) if need_weights else None,
+        }
+
+    def through(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+        return module(x, x, x, attn_mask=self._mask, is_causal=self._causal, need_weights=self._need_weights)[0]
+
+    def composed(self, x: torch.Tensor) -> torch.Tensor:
+        module = self.module
+        qkv = torch.nn.functional.linear(x, module.in_proj_weight, module.in_proj_bias)
+        q, k, v = qkv.unflatten(2, (3, module.num_heads, -1)).unbind(2)
+        return module.out_proj(torch_attention(SDPBackend.CUDNN_ATTENTION, q, k, v, self._causal).flatten(2))
+
+    def in_float32(self) -> torch.nn.Module:
+        return copy.deepcopy(self.module).float()
+
+    def peers(self) -> dict[str, Forward]:
+        return {"module": partial(self.through, self.module)} | (
+            {} if self._need_weights else {"composed": self.composed}
+        )
+
 
 # Not by freezing the weights: that sends torch's module down a slower path.
 @torch.no_grad()
-def workload(
-    handle: ok.Handle, batch: int, len: int, heads: int, head_size: int, causal: bool, need_weights: bool
-) -> Workload:
-    width = heads * head_size
-    module = torch.nn.MultiheadAttention(width, heads, batch_first=True, device="cuda", dtype=torch.bfloat16)
-    for bias in (module.in_proj_bias, module.out_proj.bias):
-        bias.normal_(0, 0.02)
-    mask = torch.ones(len, len, dtype=torch.bool, device="cuda").triu(1) if causal else None
-    sets = [random(batch, len, width) for _ in input_sets(10 * batch * len * width)]
+def workload(handle: ok.Handle, **sizes: Any) -> Workload:
+    layer = Layer(**sizes)
 
-    def through_module(x: torch.Tensor, layer: torch.nn.Module = module) -> torch.Tensor:
-        return layer(x, x, x, attn_mask=mask, is_causal=causal, need_weights=need_weights)[0]
+    def calls(forward: Forward) -> list[Call]:
+        return [partial(torch.no_grad()(forward), x) for x in layer.inputs]
 
-    def composed(x: torch.Tensor) -> torch.Tensor:
-        qkv = torch.nn.functional.linear(x, module.in_proj_weight, module.in_proj_bias).unflatten(2, (3, heads, -1))
-        return module.out_proj(torch_attention(SDPBackend.CUDNN_ATTENTION, *qkv.unbind(2), causal).flatten(2))
-
-    def calls(forward: Callable[[torch.Tensor], torch.Tensor]) -> list[Call]:
-        return [partial(torch.no_grad()(forward), x) for x in sets]
-
-    operator = handle.create_operator(
-        "MultiHeadAttnForward",
-        num_heads=heads,
-        **dict.fromkeys(("embedding_size", "k_size", "v_size", *(f"{part}proj_size" for part in "qkvo")), width),
-        **{f"{part}bias": True for part in "qkvo"},
-        sm_scaler=head_size**-0.5,
-        attn_mask_type="DEFAULT_MASK" if causal else "NO_MASK",
-        need_weights=need_weights,
-        training=False,
-    )
-    matrices = [weight.T.flatten() for weight in (*module.in_proj_weight.chunk(3), module.out_proj.weight)]
-    shared = {
-        "qkvo_weight_bias": torch.cat([*matrices, module.in_proj_bias, module.out_proj.bias]),
-        "attn_weight": random(batch * heads, len, len) if need_weights else None,
-    }
-    arguments = [{"queries": x, "keys": x, "values": x, "out": torch.empty_like(x), **shared} for x in sets]
-    expected = through_module(sets[0][-1:].float(), copy.deepcopy(module).float())
-    peers = {"module": through_module} | ({} if need_weights else {"composed": composed})
+    arguments = [{"queries": x, "out": torch.empty_like(x), **layer.shared_arguments} for x in layer.inputs]
+    expected = layer.through(layer.in_float32(), layer.inputs[0][-1:].float())
     return Workload(
-        work=batch * len * width * (8 * width + 4 * len / (2 if causal else 1)),
+        work=layer.projection_work + layer.attention_work,
         error=lambda out: worst_row_error(out[-1:], expected),
-        ours=algorithms(operator, arguments),
-        peers={name: partial(calls, forward) for name, forward in peers.items()},
+        ours=algorithms(handle.create_operator("MultiHeadAttnForward", layer.param, training=False), arguments),
+        peers={name: partial(calls, forward) for name, forward in layer.peers().items()},
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,15 +11,18 @@ from timing import Call
 import oprkit as ok
 
 
-def algorithms(operator: ok.Operator[Any], sets: list[dict[str, Any]]) -> dict[str, Callable[[], list[Call]]]:
-    """`sets` holds the arguments of each call, "out" included."""
+def algorithms(
+    operator: ok.Operator[Any], sets: list[dict[str, Any]], outputs: tuple[str, ...] = ("out",)
+) -> dict[str, Callable[[], list[Call]]]:
+    """`sets` holds the arguments of each call, with the `outputs` that it returns."""
 
     def calls(policy: ok.ExecutionPolicy | str) -> list[Call]:
         operator.execution_policy = policy
         plan = operator.plan(**sets[0])
         workspace = operator.handle.alloc_workspace(plan.workspace_in_bytes)
-        sets[0]["out"].fill_(torch.nan)
-        return [partial(run_step, plan.bind(**each, workspace=workspace), each["out"]) for each in sets]
+        for name in outputs:
+            sets[0][name].fill_(torch.nan)
+        return [partial(run_step, plan.bind(**each, workspace=workspace), itemgetter(*outputs)(each)) for each in sets]
 
     return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
 
@@ -47,6 +51,6 @@ def preprocessed(
     return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
 
 
-def run_step(step: ok.Step, out: torch.Tensor) -> torch.Tensor:
+def run_step(step: ok.Step, out: Any) -> Any:
     step()
     return out

@@ -5,14 +5,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import backward
 import conv
 import decode
 import layer
 import prefill
 import relayout
 import torch
+import training
 import yaml
 from timing import Call, Replay, Workload, alternate
 
@@ -20,8 +22,10 @@ import oprkit as ok
 
 GROUPS = {
     "prefill": (prefill, "TFLOP/s"),
+    "backward": (backward, "TFLOP/s"),
     "decode": (decode, "TB/s"),
     "layer": (layer, "TFLOP/s"),
+    "training": (training, "TFLOP/s"),
     "conv": (conv, "TOP/s"),
     "relayout": (relayout, "TB/s"),
 }
@@ -37,6 +41,12 @@ class Contender(NamedTuple):
     workload: Workload
     rivals: list[str]
     """Those whose times are shown over its own."""
+
+
+def cases_of(group: str) -> dict[str, dict[str, Any]]:
+    suite = yaml.safe_load(Path(__file__).with_name("suite.yaml").read_text())
+    suite["backward"] = {name: case for name, case in suite["prefill"].items() if "min_len" not in case}
+    return suite["layer" if group == "training" else group]
 
 
 def line_up(workload: Workload, options: argparse.Namespace) -> dict[str, Contender]:
@@ -72,7 +82,7 @@ def main() -> None:
     )
     parser.add_argument("--variants", nargs="+", choices=decode.VARIANTS, default=[], help="of the decode cases")
     options = parser.parse_args()
-    suite = yaml.safe_load(Path(__file__).with_name("suite.yaml").read_text())[options.group]
+    suite = cases_of(options.group)
     if unknown := set(options.cases) - suite.keys():
         parser.error(f"unknown cases {sorted(unknown)}; {options.group} has {', '.join(suite)}")
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ ROUNDS = 9
 _ROUND_MICROSECONDS = 10_000
 _BYTES_TO_FLUSH_L2 = 200e6
 
-Call = Callable[[], torch.Tensor]
-"""Runs a contender on one set of inputs, and returns its output."""
+Call = Callable[[], Any]
+"""Runs a contender on one set of inputs, and returns its output or its gradients."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Workload:
 
     work: float
     """Operations, or for a group that memory bounds, bytes."""
-    error: Callable[[torch.Tensor], float]
+    error: Callable[[Any], float]
     """How far an output for the first set of inputs is from a float32 reference."""
     ours: dict[str, Callable[[], list[Call]]]
     """For each algorithm, a function that sets up one call for each set of inputs."""
@@ -55,9 +56,14 @@ def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+def worst_row_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
+    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=floor)
     return errors.nan_to_num(math.inf).max().item()
+
+
+def worst_gradient_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """A row that cancels, such as the first of a causal dq, is judged against the typical one."""
+    return worst_row_error(actual, expected, expected.norm(dim=-1).square().mean().sqrt().item())
 
 
 class Replay:

@@ -79,3 +79,13 @@ def layer_inputs(param, batch=2, queries=5, keys=7, dtype=ok.float32):
         "values": normal(batch, keys, param.v_size, dtype=dtype, seed=3),
         "qkvo_weight_bias": weights.astype(dtype.storage),
     }
+
+
+def backward_arguments(backward, inputs, results, diff):
+    """What a backward operator takes of a forward call."""
+    known = {**inputs, **results._asdict(), "diff": diff}
+    return {name: known[name] for name in (*backward.inputs, *backward.keyword_inputs) if name in known}
+
+
+def tensors_of(case):
+    return {name: value for name, value in case.arguments().items() if isinstance(value, ok.Tensor)}

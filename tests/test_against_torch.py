@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, each_algorithm, layer_inputs, layer_param, normal, on, qkv, reference
+from helpers import assert_close, each_algorithm, layer_inputs, layer_param, normal, on, qkv, reference, tensors_of
 from torch_attention import attention, to_torch
 from torch_decode import decode
 
@@ -15,13 +15,9 @@ CASES = [case for case in load_specs() if case.operator in IN_TORCH and not case
 HALF_CASES = [case for case in CASES if case.tensors["q"].dtype != ok.float32]
 
 
-def inputs_of(case):
-    return {name: value for name, value in case.arguments().items() if isinstance(value, ok.Tensor)}
-
-
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_naive_is_the_float64_result_rounded_once(case):
-    param, inputs = case.operator.Param(**case.param), inputs_of(case)
+    param, inputs = case.operator.Param(**case.param), tensors_of(case)
     out, lse, caches = IN_TORCH[case.operator](param, inputs)
     result = reference(case.operator, param, **inputs)
     half_a_unit = {ok.float32: 2.0**-23, ok.float16: 2.0**-11, ok.bfloat16: 2.0**-8}[inputs["q"].dtype]
@@ -33,7 +29,7 @@ def test_naive_is_the_float64_result_rounded_once(case):
 
 @pytest.mark.parametrize("case", HALF_CASES, ids=str)
 def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
-    operator, inputs = cuda_handle.create_operator(case.operator, **case.param), inputs_of(case)
+    operator, inputs = cuda_handle.create_operator(case.operator, **case.param), tensors_of(case)
     exact, *_ = IN_TORCH[case.operator](operator.param, inputs)
     unfused, *_ = IN_TORCH[case.operator](operator.param, inputs, getattr(torch, inputs["q"].dtype.name))
     arguments = case.arguments() | on(cuda_handle, inputs)

@@ -142,7 +142,7 @@ def test_duplicate_names_are_refused():
     [
         ({"need_weights": True}, "need_weights", "proxy"),
         ({"attn_mask_type": "USER_DEFINED_MASK", "tensor_combination_type": "ONLY_MASK"}, "USER_DEFINED", "fused"),
-        ({"attn_prob": 0.1}, "dropout", None),
+        ({"attn_prob": 0.1}, "dropout", "fused"),
     ],
 )
 def test_the_layer_records_why_cudnn_declines_a_param(cuda_handle, changes, words, chosen):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import each_algorithm, each_policy, on
+from helpers import backward_arguments, each_algorithm, each_policy, on
 
 import oprkit as ok
 
@@ -35,6 +35,27 @@ def test_forward(handle, file, weights):
         ran.append(algorithm)
     assert "proxy" in ran
     assert ("fused" in ran) != weights
+
+
+@pytest.mark.parametrize("weights", [True, False], ids=["weights", "no-weights"])
+@pytest.mark.parametrize("file", [file for file in FILES if "inference" not in file.stem], ids=lambda file: file.stem)
+def test_gradients_after_each_forward_algorithm(handle, file, weights):
+    vector = dict(np.load(file))
+    param = json.loads(str(vector["meta"]))["param"] | {"need_weights": weights}
+    forward, backward = (handle.create_operator(f"MultiHeadAttn{way}", **param) for way in ("Forward", "Backward"))
+    inputs = on(handle, {name: vector[name] for name in forward.inputs if name in vector})
+    expected = {name: vector[name] for name in backward.outputs if name in vector and vector[name].size}
+    ran = set()
+    for first in each_algorithm(forward, **inputs):
+        arguments = backward_arguments(backward, inputs, forward(**inputs), handle.tensor(vector["diff"]))
+        for second in each_algorithm(backward, **arguments):
+            found = backward(**arguments)._asdict()
+            for name, gradient in expected.items():
+                tolerance = 1e-5 * max(1, np.abs(gradient).max())
+                np.testing.assert_allclose(found[name].numpy(), gradient, 0, tolerance, err_msg=f"{first}, {second}")
+            ran.add(second)
+    assert ran >= {"proxy", "fused"}
+    assert expected.keys() >= {"dqueries", "dkeys", "dvalues"}
 
 
 @pytest.mark.parametrize("file", CONV_FILES, ids=lambda file: file.stem)

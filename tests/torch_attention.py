@@ -1,14 +1,25 @@
-"""FusedAttnForward in PyTorch operations, unfused. It shares no code with oprkit."""
+"""FusedAttnForward in PyTorch operations, unfused. Of oprkit it takes only the dropout mask."""
 
 import numpy as np
 import torch
+from helpers import reference
+
+import oprkit as ok
 
 
 def to_torch(tensor):
     values = tensor.numpy()
-    if values.dtype in (np.bool_, np.int32):
+    if values.dtype in (np.bool_, np.int32, np.int64):
         return torch.tensor(np.array(values))
     return torch.tensor(values.astype(np.float64) * (tensor.dtype.scale or 1))
+
+
+def dropout_factors(probability, seed, rng_state, shape, first_plane=0):
+    """What an operator's first call multiplies by."""
+    param = ok.DropoutForward.Param(probability, seed=seed, first_plane=first_plane)
+    state = None if rng_state is None else np.asarray(rng_state, np.int64)
+    kept = reference("DropoutForward", param, inp=np.ones(shape, np.float32), rng_state=state)[0].numpy() != 0
+    return torch.tensor(kept / (1 - probability))
 
 
 def _sequences(inputs, name, side):
@@ -30,7 +41,22 @@ def attention(param, inputs, dtype=torch.float64):
     return *attend(param, {name: to_torch(tensor) for name, tensor in inputs.items()}, dtype), {}
 
 
+def attention_gradients(param, inputs, dtype=torch.float64):
+    """By autograd, as float64 arrays."""
+    tensors = {name: to_torch(tensor) for name, tensor in inputs.items() if name != "reservespace"}
+    names = ["q", "k", "v", *["bias"] * param.need_dbias, *["sinks"] * ("sinks" in tensors)]
+    leaves = [tensors[name].requires_grad_() for name in names]
+    out, lse = _attend(param, tensors, dtype)
+    loss = (out * tensors["diff"]).sum() + (lse.where(lse > -torch.inf, 0) * tensors.get("dlse", 0)).sum()
+    gradients = torch.autograd.grad(loss + leaves[0][:0].sum(), leaves, materialize_grads=True)
+    return {f"d{name}": gradient.to(dtype).double().numpy() for name, gradient in zip(names, gradients, strict=True)}
+
+
 def attend(param, inputs, dtype):
+    return tuple(result.numpy() for result in _attend(param, inputs, dtype))
+
+
+def _attend(param, inputs, dtype):
     heads, size = inputs["q"].shape[-2:]
     scale = size**-0.5 if param.scale is None else param.scale
     out = torch.zeros((*inputs["q"].shape[:-1], inputs["v"].shape[-1]), dtype=torch.float64)
@@ -67,11 +93,15 @@ def attend(param, inputs, dtype):
 
         has_keys = (scores > -torch.inf).any(-1)
         sinks = inputs.get("sinks", torch.full((heads,), -torch.inf))[:, None, None].expand(heads, rows, 1)
-        scores = torch.cat([scores, sinks.to(dtype)], -1)
+        scores = torch.cat([scores, sinks.to(dtype)], -1).where(has_keys[..., None], 0)
         weights = scores.softmax(-1)[..., :-1].where(has_keys[..., None], 0)
+        if param.dropout_prob:
+            state = inputs.get("rng_state")
+            factors = dropout_factors(param.dropout_prob, param.seed, state, weights.shape, index * heads)
+            weights = (weights * factors).to(dtype)
         out[at_q] = _product(weights, v).transpose(0, 1).double()
         lse[at_q] = scores.logsumexp(-1).where(has_keys, -torch.inf).T.double()
-    return out.numpy(), lse.mT.numpy()
+    return out, lse.mT
 
 
 def _product(a, b):

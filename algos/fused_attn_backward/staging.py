@@ -72,9 +72,10 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
 
         keys = attn_shape(args.param, args.layouts).keys
         paging = {"seqlens": given["seqlens_k"], "page_table": staged.pop("page_table")}
-        for name in (name for name in ("k", "v", "dk", "dv") if name in given):
+        gradients = [name for name in ("dk", "dv") if name in given]
+        for name in ("k", "v", *gradients):
             staged[name] = recipe.scratch((keys.batch, keys.bound, *given[name].shape[2:]), dtype)
-        for name in "kv":
+        for name in ("k", "v"):
             recipe.call(
                 "gather", SequenceGather, SequenceGatherParam(keys.bound), src=given[name], **paging, dst=staged[name]
             )
@@ -83,5 +84,5 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
         if "dbias" in given:
             recipe.call("clear", Fill, dst=given["dbias"])
         recipe.call("attention", FusedAttnBackward, args.param, self.name, **staged)
-        for name in (name for name in ("dk", "dv") if name in given):
+        for name in gradients:
             recipe.call("scatter", PageScatter, src=staged[name], **paging, dst=given[name])

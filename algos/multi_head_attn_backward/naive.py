@@ -12,7 +12,7 @@ from ..multi_head_attn.parts import layer_weights
 
 @register_algorithm(MultiHeadAttnBackward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveLayerBackward(NaiveAlgorithm[MultiHeadAttnParam]):
-    """It takes only `bias_k` and `bias_v` from the reserve space, so the rest's rounding does not reach the reference."""
+    """It takes only `bias_k` and `bias_v` from the reserve space, so no rounding reaches the reference."""
 
     def compute(self, param: MultiHeadAttnParam, tensors: Tensors) -> None:
         layer = LayerInFloat64(param, tensors)

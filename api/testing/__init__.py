@@ -1,9 +1,10 @@
 """Testing operators and algorithms, built-in or your own."""
 
+from .case import Case
 from .checker import Checker, CheckError
 from .generate import generate_tests
 from .offline import OfflineHandle
-from .specs import BUILTIN_SPECS, Case, SpecError, load_specs
+from .specs import BUILTIN_SPECS, SpecError, load_specs
 
 __all__ = [
     "BUILTIN_SPECS",

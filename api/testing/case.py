@@ -43,6 +43,7 @@ class Case:
     refused: str | None = None
     """Words of the error that the case must raise. Such a case's arguments are taken as they stand."""
     tolerance: float | None = None
+    devices: tuple[str, ...] = ("cpu", "cuda")
 
     def __str__(self) -> str:
         return f"{self.operator.name}-{self.name}"

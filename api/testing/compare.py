@@ -10,7 +10,7 @@ TOLERANCES: dict[DType, float] = {float32: 2e-5, float16: 4 * 2.0**-10, bfloat16
 
 
 def relative_errors(actual: Array, expected: Array, floor: float = 0.0) -> Array:
-    """Each difference over the largest of the expected value, the typical size of its row and of the whole, and `floor`.
+    """Each difference over the largest of: the expected value, the typical size of its row or the whole, `floor`.
 
     An element near zero is a sum of terms as large as its neighbours, so they set its scale. Infinities and NaN
     must match exactly.

@@ -18,7 +18,7 @@ def generate_tests(path: str | PathLike[str] = BUILTIN_SPECS) -> Callable[..., N
     rows = [
         pytest.param(device, case, name, id=f"{device}-{case}-{name or 'refused'}")
         for case in load_specs(path)
-        for device in ("cpu", "cuda")
+        for device in case.devices
         for name in ([None] if case.refused else [each.name for each in registry.algorithms(case.operator, device)])
     ]
 

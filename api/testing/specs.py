@@ -23,6 +23,7 @@ MAX_SWEEP = 10_000
 BUILTIN_SPECS = Path(_opr_init).parent.parent / "opr_specs.yaml"
 
 _CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance")
+_INHERIT_KEYS = ("except", "gpu_only", "available")
 _NAME = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -63,7 +64,7 @@ def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
             keys += operator.forward.keyword_inputs if operator.forward else ()
             if "forward_cases" in section:
                 where[2:] = ["forward_cases"]
-                cases += _inherit(operator, cases, _mapping(section["forward_cases"], ("except", "available")))
+                cases += _inherit(operator, cases, _mapping(section["forward_cases"], _INHERIT_KEYS))
             where[2:] = []
             for case_name, body in _mapping(section.get("cases", {} if section else None)).items():
                 where[2:] = [f"case {case_name}"]
@@ -79,9 +80,9 @@ def _inherit(operator: type[Operator[Any]], earlier: list[Case], rules: Mapping[
     sources = [case for case in earlier if case.operator is operator.forward and not case.refused]
     if not sources:
         raise ArgumentError(f"no case of a forward operator of {operator.name} stands above it")
-    left_out, kept = (_typed(rules.get(key, []), list) for key in ("except", "available"))
+    left_out, gpu_only, kept = (tuple(_typed(rules.get(key, []), list)) for key in _INHERIT_KEYS)
     _require_algorithms(operator, kept)
-    for prefix in left_out:
+    for prefix in (*left_out, *gpu_only):
         if not any(case.name.startswith(_typed(prefix, str)) for case in sources):
             raise ArgumentError(unknown_name("case", prefix, [case.name for case in sources]))
     return [
@@ -92,9 +93,10 @@ def _inherit(operator: type[Operator[Any]], earlier: list[Case], rules: Mapping[
             tensors={name: spec for name, spec in case.tensors.items() if spec or name not in case.operator.outputs},
             available=tuple(name for name in case.available if name in kept),
             unavailable={},
+            devices=("cuda",) if case.name.startswith(gpu_only) else case.devices,
         )
         for case in sources
-        if not case.name.startswith(tuple(left_out))
+        if not case.name.startswith(left_out)
     ]
 
 
