@@ -84,7 +84,7 @@ def layer_inputs(param, batch=2, queries=5, keys=7, dtype=ok.float32):
 def backward_arguments(backward, inputs, results, diff):
     """What a backward operator takes of a forward call."""
     known = {**inputs, **results._asdict(), "diff": diff}
-    return {name: known[name] for name in (*backward.inputs, *backward.keyword_inputs) if name in known}
+    return {name: known[name] for name in (*backward.inputs, *backward.keyword_inputs) if known.get(name) is not None}
 
 
 def tensors_of(case):

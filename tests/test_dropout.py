@@ -33,7 +33,7 @@ def is_kept(probability, seed, offset, plane, row, column):
 def mask(probability, shape, seed=0, offset=0):
     param = ok.DropoutForward.Param(probability)
     return (
-        reference("Dropout", param, inp=np.ones(shape, np.float32), rng_state=np.array([seed, offset]))[0].numpy() > 0
+        reference("Dropout", param, src=np.ones(shape, np.float32), rng_state=np.array([seed, offset]))[0].numpy() > 0
     )
 
 

@@ -13,6 +13,9 @@ add_algorithm(Pick, "fussy", priority=30, declines="it is Tuesday")
 add_algorithm(Pick, "greedy", priority=20, workspace=10_240)
 add_algorithm(Pick, "steady", priority=10, workspace=2048, attribute=Attribute.REPRODUCIBLE)
 
+Stuck = define("Stuck")
+add_algorithm(Stuck, "fussy", declines="it is Tuesday")
+
 Outer = define("Outer")
 
 
@@ -59,8 +62,8 @@ def test_the_three_ways_to_find_nothing_are_told_apart(pick):
         pick.get_algorithm_info_heuristic(SRC, workspace_limit_in_bytes=9, negative_attr=Attribute.NAIVE)
     with pytest.raises(ok.NoAlgorithmError, match="no algorithm has the attributes EXACT"):
         pick.get_algorithm_info_heuristic(SRC, positive_attr=Attribute.EXACT)
-    with pytest.raises(ok.NoAlgorithmError, match=r"(?s)no algorithm is available.*q=float16.*proxy: .*dropout"):
-        pick.handle.create_operator("FusedAttn", dropout_prob=0.5).plan(**qkv())
+    with pytest.raises(ok.NoAlgorithmError, match=r"(?s)no algorithm is available.*src=float32.*fussy: it is Tuesday"):
+        pick.handle.create_operator(Stuck).plan(SRC)
 
 
 def test_a_pin_beats_the_heuristic_and_sizes_the_workspace(pick):

@@ -18,7 +18,7 @@ def dropout_factors(probability, seed, rng_state, shape, first_plane=0):
     """What an operator's first call multiplies by."""
     param = ok.DropoutForward.Param(probability, seed=seed, first_plane=first_plane)
     state = None if rng_state is None else np.asarray(rng_state, np.int64)
-    kept = reference("DropoutForward", param, inp=np.ones(shape, np.float32), rng_state=state)[0].numpy() != 0
+    kept = reference("DropoutForward", param, src=np.ones(shape, np.float32), rng_state=state)[0].numpy() != 0
     return torch.tensor(kept / (1 - probability))
 
 

@@ -46,7 +46,7 @@ def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, renormalize
     for row_stages in (2, 1):
         for columns in range(most, min(most, 64 if row_stages == 2 else 32) - 1, -16):
             for stages in range(_MOST_STAGES, 1, -1):
-                tiling = Tiling(2, columns, stages, row_stages)
+                tiling = Tiling(2, columns, stages, row_stages, drain=width > 192)
                 if tiling.shared_bytes(shape, sweep, renormalizes) <= gpu.shared_bytes:
                     return tiling
     raise AssertionError("32 columns fit at every head size")
