@@ -137,7 +137,7 @@ FusedAttnBackward:
     gpu_only: [dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32, padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, bias-2, bias-1, dropout-bfloat16]
     available: *own
   cases:
-    plain: {sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}, param: {causal: C}, q: "T[2,256,4,D]", k: "T[2,256,2,D]", v: "T[2,256,2,D]", dq: "T[2,256,4,D]", dk: "T[2,256,2,D]", dv: "T[2,256,2,D]", available: *all}
+    plain: {sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}, param: {causal: C}, q: "T[2,256,4,D]", k: "T[2,256,2,D]", v: "T[2,256,2,D]", dq: "T[2,256,4,D]", dk: "T[2,256,2,D]", dv: "T[2,256,2,D]", available: *own}
     strided-gradients: {<<: *qkv, diff: "bfloat16[2,150,4,64] order(0,2,1,3)", dq: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)", dk: "bfloat16[2,300,2,64] order(1,0,2,3)", dv: "bfloat16[2,300,2,64] order(2,0,1,3)", available: *own}
     awkward-diff: {sweep: {X: ["strides(0,0,0,0)", "order(3,2,1,0)", "alignment(2)"]}, <<: *qkv, diff: "bfloat16[2,150,4,64] X", available: *own}
     only-dq: {<<: *qkv, dk: null, dv: null, available: *own, unavailable: {cudnn: unwanted}}
@@ -301,7 +301,7 @@ MultiHeadAttnForward:
 MultiHeadAttnBackward:
   forward_cases: {except: [deduced, half-False, dropout-off-in-inference], available: [fused, proxy]}
   cases:
-    plain-half: {sweep: {T TOL: [[float16, 0.0078], [bfloat16, 0.0625]]}, tolerance: TOL, param: {<<: [*self_layer, *layer], num_heads: 1, sm_scaler: 0.125}, queries: "T[2,256,64]", qkvo_weight_bias: "T[16384] normal(0,0.12)", available: [fused, cudnn, proxy]}
+    plain-half: {sweep: {T TOL: [[float16, 0.0078], [bfloat16, 0.0625]]}, tolerance: TOL, param: {<<: [*self_layer, *layer], num_heads: 1, sm_scaler: 0.125}, queries: "T[2,256,64]", qkvo_weight_bias: "T[16384] normal(0,0.12)", available: [fused, proxy]}
     frozen-weights: {<<: *layer_inputs, param: *layer, dqkvo_weight_bias: null, dvalues: null, available: [fused, proxy]}
     first-layer: {<<: *self_inputs, param: {<<: [*self_layer, *layer, *biases], reslink: true}, dqueries: null, available: [fused, proxy]}
     from-a-sum: {<<: *layer_inputs, param: {<<: *layer, reslink: true}, diff: "T[2,140,64] strides(0,0,0)", dkeys: "T[2,200,48] order(2,1,0)", dqkvo_weight_bias: "T[20480] strides(2)", available: [fused, proxy]}

@@ -56,14 +56,16 @@ def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def worst_row_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
-    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=floor)
+def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
     return errors.nan_to_num(math.inf).max().item()
 
 
 def worst_gradient_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """A row that cancels, such as the first of a causal dq, is judged against the typical one."""
-    return worst_row_error(actual, expected, expected.norm(dim=-1).square().mean().sqrt().item())
+    """A row of a gradient may cancel to nothing, so each is judged against the typical one of the 33 around it."""
+    squares = expected.flatten(0, -2).square().sum(-1)
+    sizes = torch.nn.functional.avg_pool1d(squares[None], 33, 1, 16, count_include_pad=False)[0].sqrt()
+    return ((actual.float() - expected).flatten(0, -2).norm(dim=-1) / sizes).nan_to_num(math.inf).max().item()
 
 
 class Replay:

@@ -136,3 +136,17 @@ def test_a_layer_that_ran_without_training_cannot_be_differentiated(handle):
     results = handle.create_operator("MultiHeadAttnForward", param, training=False)(**inputs)
     with pytest.raises(ok.ArgumentError, match=r"othr_reservespace.*with training"):
         backward(**backward_arguments(backward, inputs, results, results.out))
+
+
+@pytest.mark.parametrize("family", ["FusedAttn", "MultiHeadAttn"])
+def test_cudnn_takes_a_plain_problem_unless_its_frontend_cannot_build_it(cuda_handle, family):
+    cudnn = pytest.importorskip("cudnn")
+    param = layer_param(128) if family == "MultiHeadAttn" else None
+    inputs = on(cuda_handle, layer_inputs(param, 2, 256, 256, ok.float16) if param else qkv(2, 256, 256))
+    backward = cuda_handle.create_operator(f"{family}Backward", param)
+    results = cuda_handle.create_operator(f"{family}Forward", param)(**inputs)
+    finding = backward.explain(**backward_arguments(backward, inputs, results, results.out))["cudnn"]
+    if cudnn.__version__.startswith("1.26") and cudnn.backend_version() < 92200:
+        assert "frontend 1.27 or cuDNN 9.22" in finding.reason
+    else:
+        assert finding.info

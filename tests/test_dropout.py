@@ -99,7 +99,9 @@ def test_each_replay_of_a_graph_draws_afresh(cuda_handle, family):
         operator.exec(**inputs, **results._asdict(), workspace=workspace)
     for _ in range(3):
         graph.replay()
-        replays.append(results.out.clone())
+        torch.cuda.synchronize()
+        replays.append(results.out.numpy())
     for offset, replay in enumerate(replays, 1):
-        assert torch.equal(replay, operator(**inputs, rng_state=torch.tensor([6, offset], device="cuda")).out)
-    assert not torch.equal(*replays[:2])
+        again = operator(**inputs, rng_state=torch.tensor([6, offset], device="cuda"))
+        np.testing.assert_array_equal(replay, again.out.numpy())
+    assert not np.array_equal(*replays[:2])

@@ -25,7 +25,8 @@ import oprkit as ok
 from oprkit.testing import load_specs
 
 CASES = [case for case in load_specs() if case.operator is ok.FusedAttnBackward and not case.refused]
-HALF_CASES = [case for case in CASES if case.tensors["q"].dtype != ok.float32]
+# Under a softcap of 3e38, PyTorch's own 16-bit gradients are NaN.
+HALF_CASES = [case for case in CASES if case.tensors["q"].dtype != ok.float32 and "3e+38" not in case.name]
 CPU = ok.create_handle("cpu")
 
 
@@ -160,20 +161,33 @@ def test_naive_layer_matches_autograd(problem):
             assert_close(getattr(found, f"d{name}"), gradient, 2e-7 if algorithm == "naive" else 2e-5)
 
 
+def largest_errors(handle, case, diff):
+    """Against float64, by gradient and by algorithm, with "torch" for unfused PyTorch."""
+    operator, inputs = handle.create_operator(case.operator, **case.param), tensors_of(case) | diff
+    exact = attention_gradients(operator.param, inputs)
+    found = {"torch": attention_gradients(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))}
+    arguments = case.layouts() | on(handle, inputs)
+    for algorithm in each_algorithm(operator, **arguments):
+        found[algorithm] = {name: to_torch(x).numpy() for name, x in operator(**arguments)._asdict().items() if x}
+    return {
+        (name, algorithm): np.abs(gradient - exact[name]).max(initial=0)
+        for algorithm, gradients in found.items()
+        for name, gradient in gradients.items()
+    }
+
+
 @pytest.mark.parametrize("case", HALF_CASES, ids=str)
 def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
-    operator, inputs = cuda_handle.create_operator(case.operator, **case.param), tensors_of(case)
-    exact = attention_gradients(operator.param, inputs)
-    unfused = attention_gradients(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))
-    arguments = case.arguments() | on(cuda_handle, inputs)
-    for algorithm in each_algorithm(operator, **arguments):
-        found = operator(**arguments)._asdict()
-        for name in (name for name in exact if found[name] and algorithm != "cudnn"):
-            error, allowed = (
-                np.abs(x - exact[name]).max(initial=0) for x in (to_torch(found[name]).numpy(), unfused[name])
-            )
-            # A lone key's gradient is exactly zero in PyTorch, and a difference of two float32 sums here.
-            assert error <= max(2 * allowed, 1e-4), (algorithm, name)
+    # The largest error of a handful of rows is mostly chance, so small cases get more draws.
+    like = case.layouts()["diff"]
+    others = [
+        on(CPU, {"diff": normal(*like.shape, dtype=like.dtype, seed=seed)}) for seed in range(8 * (like.size < 2000))
+    ]
+    draws = [largest_errors(cuda_handle, case, diff) for diff in [{}, *others]]
+    errors = {key: max(draw[key] for draw in draws) for key in draws[0]}
+    for (name, algorithm), error in errors.items():
+        # A lone key's gradient is exactly zero in PyTorch, and a difference of two float32 sums here.
+        assert algorithm == "cudnn" or error <= max(2 * errors[name, "torch"], 1e-4), (name, algorithm)
 
 
 def assert_any_pair_agrees(handle, family, param, arrays, tolerance):
@@ -199,7 +213,7 @@ def test_any_attention_backward_follows_any_forward(handle, dropout):
     param = ok.FusedAttnForward.Param(causal=True, dropout_prob=dropout)
     arrays = qkv(2, 130, 256) | ({"rng_state": np.array([3, 8])} if dropout else {})
     pairs = assert_any_pair_agrees(handle, "FusedAttn", param, arrays, 2e-3)
-    assert len(pairs) == len({first for first, _ in pairs}) ** 2 >= 4
+    assert len(pairs) == len({first for first, _ in pairs}) * len({second for _, second in pairs}) >= 4
 
 
 @pytest.mark.parametrize(

@@ -24,16 +24,27 @@ def frontend() -> Any:
     return cudnn
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 @cache
 def check_installation() -> Availability:
     try:
         backend, version = frontend().backend_version(), frontend().__version__
     except (ImportError, OSError, RuntimeError) as error:
         return Unavailable(f"cuDNN did not load ({error}); {_INSTALL}")
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_FRONTEND:
+    if _release(version) < OLDEST_FRONTEND:
         return Unavailable(f"nvidia-cudnn-frontend is {version}, older than 1.26; {_INSTALL}")
     if backend < OLDEST_BACKEND:
         return Unavailable(f"cuDNN is {backend // 10000}.{backend // 100 % 100}, older than 9.11; {_INSTALL}")
+    return True
+
+
+def builds_attention_backward() -> Availability:
+    """Frontend 1.26 gives that graph an attribute which older backends reject."""
+    if _release(frontend().__version__) < (1, 27) and frontend().backend_version() < 92200:
+        return Unavailable("the backward pass needs nvidia-cudnn-frontend 1.27 or cuDNN 9.22; upgrade either")
     return True
 
 

@@ -79,10 +79,11 @@ class Weighting:
     def weights(self) -> Array:
         return np.asarray(self.probabilities * self.dropout)
 
-    def gradients(self, dweights: Array, dlse: Array | None) -> ScoreGradients:
+    def gradients(self, dweights: Array, dlse: Array | None, diff_dot_out: Array | None = None) -> ScoreGradients:
         hidden, empty = self.probabilities == 0, self.lse == -np.inf
         dprobabilities = np.where(hidden, 0, dweights * self.dropout)
-        delta = (self.probabilities * dprobabilities).sum(-1) - (0 if dlse is None else dlse)
+        delta = (self.probabilities * dprobabilities).sum(-1) if diff_dot_out is None else diff_dot_out
+        delta = delta - (0 if dlse is None else dlse)
         dlogits = self.probabilities * (dprobabilities - delta[..., None])
         return ScoreGradients(
             np.where(hidden, 0, dlogits * self.product_slopes),
@@ -169,12 +170,21 @@ class SequenceAttention:
             yield rows, self.rules.weigh(self.q[:, rows] @ self.k.mT, range(rows.start, rows.stop), first)
 
     def gradients(
-        self, diff: Array, dlse: Array | None = None, dbias: Array | None = None, dsinks: Array | None = None
+        self,
+        diff: Array,
+        out: Array | None,
+        dlse: Array | None = None,
+        dbias: Array | None = None,
+        dsinks: Array | None = None,
     ) -> tuple[Array, Array, Array]:
-        """Those of q, k and v. The sequence's share is added to `dbias` and `dsinks`."""
+        """Those of q, k and v. Without `out` it is recomputed. The sequence's share is added to `dbias` and `dsinks`."""
         dq, dk, dv = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for rows, weighting in self.chunks():
-            found = weighting.gradients(diff[:, rows] @ self.v.mT, None if dlse is None else dlse[:, rows])
+            found = weighting.gradients(
+                diff[:, rows] @ self.v.mT,
+                None if dlse is None else dlse[:, rows],
+                None if out is None else np.vecdot(diff[:, rows], out[:, rows]),
+            )
             dq[:, rows] = found.products @ self.k
             dk += found.products.mT @ self.q[:, rows]
             dv += weighting.weights.mT @ diff[:, rows]

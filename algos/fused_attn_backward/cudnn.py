@@ -6,7 +6,7 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...opr.fused_attn import FusedAttnParam, attn_shape
 from ...opr.fused_attn_backward import FusedAttnBackward
-from ..common.cudnn_library import has_cudnn
+from ..common.cudnn_library import builds_attention_backward, has_cudnn
 from ..fused_attn.cudnn_graph import AttnGraph, attention_graph, fits_graph
 from .staging import StagingAlgorithm
 
@@ -38,6 +38,8 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
             return Unavailable(
                 f"there are {keys} keys, not a multiple of {_KEY_TILE}; cuDNN then gives NaN for very low logits"
             )
+        if not (builds := builds_attention_backward()):
+            return builds
         graph = attention_graph(args)
         return graph if isinstance(graph, Unavailable) else True
 

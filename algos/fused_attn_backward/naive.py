@@ -4,22 +4,21 @@ from ...opr.algorithm import Tensors, register_algorithm
 from ...opr.fused_attn import FusedAttnParam, attn_shape
 from ...opr.fused_attn_backward import FusedAttnBackward
 from ...opr.rules import layouts_of
-from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..common.naive import NAIVE_PRIORITY, NaiveAttentionBackward
 from ..common.naive_attention import read_tokens
 from ..fused_attn.naive import each_sequence
 
 
 @register_algorithm(FusedAttnBackward, device="cpu", priority=NAIVE_PRIORITY)
-class NaiveFusedAttnBackward(NaiveAlgorithm[FusedAttnParam]):
-    """It reads neither `out` nor `lse`, so their rounding does not reach the reference."""
-
-    def compute(self, param: FusedAttnParam, tensors: Tensors) -> None:
+class NaiveFusedAttnBackward(NaiveAttentionBackward[FusedAttnParam]):
+    def compute(self, param: FusedAttnParam, tensors: Tensors, reads_out: bool) -> None:
         shape = attn_shape(param, layouts_of(tensors))
         sums = {name: np.zeros(tensors[name].shape) for name in FusedAttnBackward.outputs if name in tensors}
         for attention, at_queries, at_keys in each_sequence(param, shape, tensors):
             diff = read_tokens(tensors["diff"], at_queries).swapaxes(0, 1)
+            out = read_tokens(tensors["out"], at_queries).swapaxes(0, 1) if reads_out else None
             dlse = tensors["dlse"].numpy().mT[at_queries].T if "dlse" in tensors else None
-            dq, dk, dv = attention.gradients(diff, dlse, sums.get("dbias"), sums.get("dsinks"))
+            dq, dk, dv = attention.gradients(diff, out, dlse, sums.get("dbias"), sums.get("dsinks"))
             dk, dv = (x.reshape(shape.kv_heads, shape.group_size, *x.shape[1:]).sum(1) for x in (dk, dv))
             for name, at, gradient in (("dq", at_queries, dq), ("dk", at_keys, dk), ("dv", at_keys, dv)):
                 if name in sums:

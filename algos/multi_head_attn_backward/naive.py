@@ -5,16 +5,16 @@ from ...opr.algorithm import Tensors, register_algorithm
 from ...opr.multi_head_attn import INPUT_OF, in_input_order, split_reserve
 from ...opr.multi_head_attn_backward import MultiHeadAttnBackward
 from ...opr.multi_head_attn_param import MultiHeadAttnParam
-from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values
+from ..common.naive import NAIVE_PRIORITY, NaiveAttentionBackward, real_values
 from ..multi_head_attn.naive import LayerInFloat64
 from ..multi_head_attn.parts import layer_weights
 
 
 @register_algorithm(MultiHeadAttnBackward, device="cpu", priority=NAIVE_PRIORITY)
-class NaiveLayerBackward(NaiveAlgorithm[MultiHeadAttnParam]):
-    """It takes only `bias_k` and `bias_v` from the reserve space, so no rounding reaches the reference."""
+class NaiveLayerBackward(NaiveAttentionBackward[MultiHeadAttnParam]):
+    """It projects the inputs again, so the rounding of Q, K and V does not reach the reference."""
 
-    def compute(self, param: MultiHeadAttnParam, tensors: Tensors) -> None:
+    def compute(self, param: MultiHeadAttnParam, tensors: Tensors, reads_out: bool) -> None:
         layer = LayerInFloat64(param, tensors)
         length, found = layer.inputs["k"].shape[1], dict[str, Array]()
         reserve = split_reserve(param, tensors) if "othr_reservespace" in tensors else {}
@@ -33,7 +33,9 @@ class NaiveLayerBackward(NaiveAlgorithm[MultiHeadAttnParam]):
         for item, attention in enumerate(layer.each_sequence(projected)):
             for rows, weighting in attention.chunks():
                 context[item, rows] = np.concatenate(weighting.weights @ attention.v, axis=1)
-            for part, by_head in zip("qkv", attention.gradients(layer.split_heads("v", dcontext[item])), strict=True):
+            out = layer.split_heads("v", real_values(reserve["context"][item])) if reads_out and reserve else None
+            found_by_head = attention.gradients(layer.split_heads("v", dcontext[item]), out)
+            for part, by_head in zip("qkv", found_by_head, strict=True):
                 gradients[part][item] = (
                     np.concatenate(by_head, axis=1) if param.projection_size(part) else by_head.sum(0)
                 )

@@ -1,6 +1,6 @@
 """Checker: holds each algorithm of an operator to `naive`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import product
 from typing import Any, cast
 
@@ -26,6 +26,8 @@ _POISONS = (0xFF, 0x5A)
 # A gradient that cancels to nothing, as that of a lone key's score does, is judged against this share of `diff`.
 _GRADIENT_FLOOR = 1 / 64
 
+Answer = Mapping[str, Tensor]
+
 
 class CheckError(OprkitError, AssertionError):
     """An algorithm broke its contract."""
@@ -38,7 +40,8 @@ class Checker:
     A check fails on a wrong or unwritten element, a write outside an output or the workspace, a changed input, or
     two runs of a REPRODUCIBLE algorithm that differ. An input that is updated in place must equal `naive`'s exactly.
     An int8 output may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the 16-bit dtypes.
-    Each run is an operator's first call, so all draw the same dropout mask.
+    Each run is an operator's first call, so all draw the same dropout mask. Where `naive` has several
+    configurations, each is a right answer.
     """
 
     def __init__(
@@ -70,11 +73,8 @@ class Checker:
         }
         inputs = {name: value for name, value in given.items() if isinstance(value, Tensor) and name not in outputs}
         layouts = reference.deduce_layout(**given)
-        updated = {
-            name: GuardedTensor(cpu, inputs[name].layout, 0, inputs[name].numpy()).tensor
-            for name in self._operator.updated_inputs(layouts_of(inputs))
-        }
-        expected = reference(**layouts | inputs | updated)._asdict() | updated
+        configs = reference.plan(**layouts).all_configs
+        answers = [self._answer(cpu, config, layouts, inputs) for config in configs]
         if algorithm is None:
             names = [info.name for info in self._operator.get_all_algorithms_info(**layouts)]
         else:
@@ -82,8 +82,18 @@ class Checker:
         results: dict[str, dict[str, Array]] = {}
         for name in names:
             for policy in [algorithm] if isinstance(algorithm, ExecutionPolicy) else self._policies(name, layouts):
-                results.setdefault(name, self._check_policy(policy, layouts, inputs, expected))
+                results.setdefault(name, self._check_policy(policy, layouts, inputs, answers))
         return results
+
+    def _answer(
+        self, cpu: Handle, config: Hashable, layouts: Mapping[str, TensorLayout | None], inputs: Mapping[str, Tensor]
+    ) -> Answer:
+        updated = {
+            name: GuardedTensor(cpu, inputs[name].layout, 0, inputs[name].numpy()).tensor
+            for name in self._operator.updated_inputs(layouts_of(inputs))
+        }
+        reference = self._fresh_operator(cpu, ExecutionPolicy("naive", config=config))
+        return {**reference(**{**layouts, **inputs, **updated})._asdict(), **updated}
 
     def _fresh_operator(self, handle: Handle, policy: ExecutionPolicy) -> Operator[Any]:
         operator = handle.create_operator(type(self._operator), self._operator.param)
@@ -99,7 +109,7 @@ class Checker:
         policy: ExecutionPolicy,
         layouts: Mapping[str, TensorLayout | None],
         inputs: Mapping[str, Tensor],
-        expected: Mapping[str, Tensor | None],
+        answers: list[Answer],
     ) -> dict[str, Array]:
         self._operator.execution_policy = policy
         label = f"{policy.algo}" if policy.config is None else f"{policy.algo} ({policy.config})"
@@ -111,7 +121,9 @@ class Checker:
         for (label, pair), name in product(runs.items(), first):
             if name not in self._operator.reserves:
                 for run in pair:
-                    self._compare(label, name, run[name], cast(Tensor, expected[name]), inputs, attribute)
+                    faults = [self._fault(name, run[name], each[name], inputs, attribute) for each in answers]
+                    if all(faults):
+                        raise CheckError(f"{label}: {faults[-1]}")
                 if Attribute.REPRODUCIBLE in attribute and pair[0][name].tobytes() != pair[1][name].tobytes():
                     raise CheckError(f"{label} claims REPRODUCIBLE, but two runs gave different bits in {name}")
         return first
@@ -148,9 +160,9 @@ class Checker:
                 raise CheckError(f"{label} changed its input {name}")
         return {name: found[name].values for name in (*self._operator.outputs, *updated) if name in found}
 
-    def _compare(
-        self, label: str, name: str, actual: Array, expected: Tensor, inputs: Mapping[str, Tensor], attribute: Attribute
-    ) -> None:
+    def _fault(
+        self, name: str, actual: Array, expected: Tensor, inputs: Mapping[str, Tensor], attribute: Attribute
+    ) -> str | None:
         exact, dtype, floor = name in inputs, expected.dtype, 0.0
         if self._operator.forward and (diff := inputs.get("diff")):
             # A float32 gradient is no more precise than the 16-bit values that it is a sum of.
@@ -165,11 +177,12 @@ class Checker:
         else:
             errors = relative_errors(actual, wanted, floor) if tolerance else mismatches(actual, wanted)
         wrong = errors > tolerance
-        if wrong.any():
-            at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))
-            unwritten = set(actual[at].tobytes()) in [{poison} for poison in _POISONS]
-            raise CheckError(
-                f"{label}: {name}{list(at)} {'was never written' if unwritten else f'is {actual[at]}'}; naive gives "
-                f"{wanted[at]}. {wrong.sum()} of {wrong.size} elements are off, by up to {errors.max():.3g}; "
-                f"the tolerance is {tolerance:.3g}"
-            )
+        if not wrong.any():
+            return None
+        at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))
+        unwritten = set(actual[at].tobytes()) in [{poison} for poison in _POISONS]
+        return (
+            f"{name}{list(at)} {'was never written' if unwritten else f'is {actual[at]}'}; naive gives "
+            f"{wanted[at]}. {wrong.sum()} of {wrong.size} elements are off, by up to {errors.max():.3g}; "
+            f"the tolerance is {tolerance:.3g}"
+        )
