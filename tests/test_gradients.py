@@ -14,7 +14,6 @@ from helpers import (
     on,
     qkv,
     reference,
-    tensors_of,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -163,10 +162,11 @@ def test_naive_layer_matches_autograd(problem):
 
 def largest_errors(handle, case, diff):
     """Against float64, by gradient and by algorithm, with "torch" for unfused PyTorch."""
-    operator, inputs = handle.create_operator(case.operator, **case.param), tensors_of(case) | diff
+    operator, arguments = handle.create_operator(case.operator, **case.param), case.arguments() | diff
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, ok.Tensor)}
     exact = attention_gradients(operator.param, inputs)
     found = {"torch": attention_gradients(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))}
-    arguments = case.layouts() | on(handle, inputs)
+    arguments |= on(handle, inputs)
     for algorithm in each_algorithm(operator, **arguments):
         found[algorithm] = {name: to_torch(x).numpy() for name, x in operator(**arguments)._asdict().items() if x}
     return {

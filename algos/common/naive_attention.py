@@ -177,7 +177,7 @@ class SequenceAttention:
         dbias: Array | None = None,
         dsinks: Array | None = None,
     ) -> tuple[Array, Array, Array]:
-        """Those of q, k and v. Without `out` it is recomputed. The sequence's share is added to `dbias` and `dsinks`."""
+        """Those of q, k and v. `out` may be None. The sequence's share is added to `dbias` and `dsinks`."""
         dq, dk, dv = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for rows, weighting in self.chunks():
             found = weighting.gradients(
