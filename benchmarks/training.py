@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from layer import Forward, Layer, pack
-from timing import Call, Workload, random, worst_gradient_error
+from timing import Call, Workload, random, worst_gradient_error, worst_row_error
 
 import oprkit as ok
 
@@ -48,11 +48,12 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
 
     exact = layer.in_float32()
     dinput, *dparameters = _torch_step(partial(layer.through, exact), exact, layer.inputs[0].float(), diff.float())
-    dweights = pack(dparameters).view(-1, diff.shape[-1])
+    matrices = [diff.shape[-1] ** 2] * 4
 
     def error(found: tuple[torch.Tensor, ...]) -> float:
         packed = found[1] if len(found) == 2 else pack(found[1:])
-        return max(worst_gradient_error(found[0], dinput), worst_gradient_error(packed.view_as(dweights), dweights))
+        pieces = (each.split([*matrices, 4 * diff.shape[-1]]) for each in (packed, pack(dparameters)))
+        return max(worst_gradient_error(found[0], dinput), *map(worst_row_error, *pieces))
 
     findings = backward.explain(queries=layer.inputs[0], **passes[backward])
     return Workload(

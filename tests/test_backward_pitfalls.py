@@ -37,13 +37,16 @@ def test_fully_masked_rows_leave_every_gradient_finite(handle, dtype, hidden, ne
 
 
 @pytest.mark.parametrize("mask", ["none", "all-true", "causal"])
-@pytest.mark.parametrize(("size", "keys"), [(64, 192), (64, 197), (64, 256), (128, 192), (128, 256), (256, 160)])
-def test_low_logits_keep_tile_padding_out_of_the_exponential(handle, size, keys, mask):
-    arrays = qkv(1, 150, keys, size=size, dtype=ok.bfloat16)
+@pytest.mark.parametrize(
+    ("size", "queries", "keys"),
+    [(64, 150, 192), (64, 64, 197), (64, 96, 224), (64, 64, 128), (128, 192, 192), (128, 192, 384), (256, 150, 160)],
+)
+def test_low_logits_keep_tile_padding_out_of_the_exponential(handle, size, queries, keys, mask):
+    arrays = qkv(1, queries, keys, size=size, dtype=ok.bfloat16)
     # Half of the channels lower every logit by 120. The others still tell the keys apart.
     arrays["q"][..., ::2], arrays["k"][..., ::2] = 240 / size**0.5, -1
     if mask == "all-true":
-        arrays["bias"] = np.ones((150, keys), bool)
+        arrays["bias"] = np.ones((queries, keys), bool)
     assert (reference(**arrays).lse.numpy() < -110).all()
     for gradients in differentiate(handle, {"causal": mask == "causal"}, **arrays):
         assert all_finite(gradients)

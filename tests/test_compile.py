@@ -170,6 +170,9 @@ def test_every_kernel_family_compiles(target):
 def test_tuned_variants_neither_spill_nor_serialise(target, size):
     handle, layout = OfflineHandle(target), ok.TensorLayout((1, 1024, 2, size), ok.bfloat16)
     compile_all_configs(handle.create_operator("FusedAttn"), q=layout, k=layout, v=layout)
+    if target == "sm_90":
+        lse = ok.TensorLayout((1, 2, 1024), ok.float32)
+        handle.create_operator("FusedAttnBackward").plan(layout, layout, layout, layout, out=layout, lse=lse)
     for compiled, constants in handle.kernels.items():
         assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (constants, compiled.log)
         assert "Performance Loss" not in compiled.log, (constants, compiled.log)

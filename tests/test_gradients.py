@@ -1,5 +1,7 @@
 """The backward operators against PyTorch's autograd, and after each forward algorithm."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -24,8 +26,13 @@ import oprkit as ok
 from oprkit.testing import load_specs
 
 CASES = [case for case in load_specs() if case.operator is ok.FusedAttnBackward and not case.refused]
-# Under a softcap of 3e38, PyTorch's own 16-bit gradients are NaN.
-HALF_CASES = [case for case in CASES if case.tensors["q"].dtype != ok.float32 and "3e+38" not in case.name]
+# Under a softcap of 3e38 PyTorch's own gradients are NaN. The other names are for `proxy` alone.
+HALF_CASES = [
+    case
+    for case in CASES
+    if case.tensors["q"].dtype != ok.float32 and not re.search(r"3e\+38|odd-head|misaligned|channels-out", case.name)
+]
+OWN_KERNELS = ("wgmma", "mma")
 CPU = ok.create_handle("cpu")
 
 
@@ -167,7 +174,7 @@ def largest_errors(handle, case, diff):
     exact = attention_gradients(operator.param, inputs)
     found = {"torch": attention_gradients(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))}
     arguments |= on(handle, inputs)
-    for algorithm in each_algorithm(operator, **arguments):
+    for algorithm in (name for name in each_algorithm(operator, **arguments) if name in OWN_KERNELS):
         found[algorithm] = {name: to_torch(x).numpy() for name, x in operator(**arguments)._asdict().items() if x}
     return {
         (name, algorithm): np.abs(gradient - exact[name]).max(initial=0)
@@ -185,9 +192,10 @@ def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
     ]
     draws = [largest_errors(cuda_handle, case, diff) for diff in [{}, *others]]
     errors = {key: max(draw[key] for draw in draws) for key in draws[0]}
+    assert any(algorithm == "mma" for _, algorithm in errors)
     for (name, algorithm), error in errors.items():
         # A lone key's gradient is exactly zero in PyTorch, and a difference of two float32 sums here.
-        assert algorithm == "cudnn" or error <= max(2 * errors[name, "torch"], 1e-4), (name, algorithm)
+        assert error <= max(2 * errors[name, "torch"], 1e-4), (name, algorithm)
 
 
 def assert_any_pair_agrees(handle, family, param, arrays, tolerance):

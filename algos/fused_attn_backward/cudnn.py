@@ -10,8 +10,6 @@ from ..common.cudnn_library import builds_attention_backward, has_cudnn
 from ..fused_attn.cudnn_graph import AttnGraph, attention_graph, fits_graph
 from .staging import StagingAlgorithm
 
-_KEY_TILE = 1
-
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=30)
 class CudnnFusedAttnBackward(StagingAlgorithm):
@@ -34,10 +32,9 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
             return Unavailable("it takes no lengths: cuDNN lets NaN in padding reach the gradients")
         if queries > keys and (param.window_left >= 0 or param.keys_after >= 0):
             return Unavailable("with more queries than keys, the mask may leave a query no key")
-        if keys % _KEY_TILE:
-            return Unavailable(
-                f"there are {keys} keys, not a multiple of {_KEY_TILE}; cuDNN then gives NaN for very low logits"
-            )
+        # It masks no padding after a multiple of 64 keys, though its tiles have 128. A causal mask hides that.
+        if keys % 128 == 64 and param.keys_after != 0:
+            return Unavailable(f"with {keys} keys, an odd multiple of 64, cuDNN gives NaN for very low logits")
         if not (builds := builds_attention_backward()):
             return builds
         graph = attention_graph(args)

@@ -3,7 +3,8 @@
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads their rows, one loads the columns, one
 // the queries' terms, and one stores the gradients. Each other warpgroup computes 64 of a tile's rows, and leaves its
 // results where those rows were.
-// Constants: those of score_gradient.cuh, CONSUMERS, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES.
+// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES, and DRAIN:
+// whether a block's last product is awaited before the next block starts, which frees its stage and registers sooner.
 #include <oprkit/sequence_map.cuh>
 #include <oprkit/tile_scheduler.cuh>
 #include <oprkit/wgmma.cuh>
@@ -11,6 +12,7 @@
 
 using namespace ok;
 
+constexpr int CONSUMERS = 2;
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
@@ -71,7 +73,7 @@ __forceinline__ const Sequences& row_side(const AttnProblem& forward) { return K
 template <class Work> __forceinline__ void for_each_query_head(const AttnProblem& forward, const Tile& tile, Work work) {
   const int count = KEY_ROWS ? forward.group_size : 1;
 #pragma unroll 1
-  for (int head = tile.head * count; head < (tile.head + 1) * count; ++head) work(head);
+  for (int index = 0; index < count; ++index) work(tile.head * count + index);
 }
 
 template <class Work> __forceinline__ void for_each_block(const AttnProblem& forward, const Tile& tile, Work work) {
@@ -182,9 +184,7 @@ class Consumer {
 
  public:
   __forceinline__ Consumer(Shared& shared, const GradientProblem& problem, int index)
-      : shared_(shared), problem_(problem), index_(index) {
-    if (index == CONSUMERS - 1) pass_turn();
-  }
+      : shared_(shared), problem_(problem), index_(index) {}
 
   __forceinline__ void compute(const Tile& tile) {
     const AttnProblem& forward = problem_.forward;
@@ -223,12 +223,10 @@ class Consumer {
       unsigned weights[BLOCK_COLUMNS / 4], dscores[BLOCK_COLUMNS / 4];
 
       shared_.column_ring.wait_full(at_);
-      wait_turn();
       start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.first_rows(row_at_.stage), 64 * index_, for_scores);
       if constexpr (FOR_SCORES) {
         start_product_nt<Elem, round_up(VALUE_SIZE, 16)>(dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
       }
-      pass_turn();
       wgmma_wait<FOR_SCORES>(scores);
       if (!DRAIN && block != first_block) release(finished);
       gradient.weigh(scores, weights, terms, block * BLOCK_COLUMNS);
@@ -236,7 +234,7 @@ class Consumer {
       if constexpr (FOR_SCORES) {
         // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.
         pin(scores);
-        if (OVERLAP) shared_.column_ring.wait_full(at_);
+        shared_.column_ring.wait_full(at_);
         wgmma_wait<FOR_VALUES>(dweights);
         gradient.differentiate(scores, dweights, terms);
         pack_fragment<Elem>(dscores, scores);
@@ -262,8 +260,6 @@ class Consumer {
   __forceinline__ void skip_blocks(int count) {
 #pragma unroll 1
     for (; count > 0; --count) {
-      wait_turn();
-      pass_turn();
       shared_.column_ring.wait_full(at_);
       shared_.column_ring.release(at_);
     }
@@ -284,14 +280,6 @@ class Consumer {
     unsigned pairs[N / 2];
     pack_fragment<Elem>(pairs, values);
     buffer.write_rows(first_row, pairs);
-  }
-
-  __forceinline__ void wait_turn() const {
-    if (TAKE_TURNS) named_barrier_sync<256>(1 + index_);
-  }
-
-  __forceinline__ void pass_turn() const {
-    if (TAKE_TURNS) named_barrier_arrive<256>(index_ == CONSUMERS - 1 ? 1 : 2 + index_);
   }
 
   Shared& shared_;
@@ -318,7 +306,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   __syncthreads();
 
   if (warp < 4) {
-    shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+    shrink_registers<40>();
     if (warp == 0) {
       schedule_and_load_rows(shared, p);
     } else if (warp == 1) {
@@ -329,7 +317,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
       store_results(shared, p);
     }
   } else {
-    grow_registers<CONSUMERS == 2 ? 232 : 160>();
+    grow_registers<232>();
     Consumer consumer(shared, p.problem, warp / 4 - 1);
     shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }

@@ -8,7 +8,7 @@ from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from ..fused_attn.wgmma_tiling import most_tiles, slab_bytes
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, gradient_fields, pass_constants
-from .wgmma_tiling import schedule_fields, tiling_for
+from .wgmma_tiling import ROWS, THREADS, schedule_fields, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 
@@ -34,32 +34,29 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
             args,
             "attention_backward_wgmma",
             **pass_constants(args, shape, sweep),
-            CONSUMERS=tiling.consumers,
             BLOCK_COLUMNS=tiling.columns,
             STAGES=tiling.stages,
             ROW_STAGES=tiling.row_stages,
             DRAIN=tiling.drain,
-            OVERLAP=tiling.overlap,
-            TAKE_TURNS=tiling.take_turns,
             SLAB_BYTES=slab,
             SHARED_BYTES=shared_bytes,
         )
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
-        grid = min(most_tiles(*sweep.rows(shape), tiling.rows), gpu.sm_count)
-        schedule = schedule_fields(args.param, shape, sweep, tiling, gpu)
+        grid = min(most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
+        schedule = schedule_fields(args.param, shape, sweep, gpu)
 
         def bind(tensors: Tensors) -> Launch:
             def side(names: tuple[str, str], box_rows: int) -> dict[str, object]:
                 first, second = (sequence_map_fields(tensors[name], slab, box_rows) for name in names)
                 return {"for_scores": first, "for_dweights": second}
 
-            results = {name: sequence_map_fields(tensors[name], slab, tiling.rows) for name in sweep.value}
+            results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value}
             return kernel.bind(
                 grid,
-                128 * (1 + tiling.consumers),
+                THREADS,
                 shared_bytes=shared_bytes,
                 stream_state=args.cuda.stream_state,
-                rows=side(rows, tiling.rows),
+                rows=side(rows, ROWS),
                 columns=side(columns, tiling.columns),
                 from_scores=results.get("dq") or results.get("dk"),
                 dv=results.get("dv"),

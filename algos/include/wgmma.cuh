@@ -28,8 +28,14 @@ template <int PENDING, int N> __forceinline__ void wgmma_wait(float (&sum)[N]) {
 // Describes an operand that starts `offset` bytes into a tile. Only the low word varies at run time.
 template <int ROWS, int SLAB_BYTES> __forceinline__ unsigned long long describe_operand(const void* tile, int offset) {
   constexpr unsigned next_slab = ROWS * SLAB_BYTES, next_eight_rows = 8 * SLAB_BYTES;
-  constexpr unsigned long long high = next_eight_rows >> 4 | (SLAB_BYTES == 128 ? 1u : 2u) << 30;
-  return high << 32 | (shared_address(tile) >> 4 & 0x3fff | next_slab >> 4 << 16) + (offset >> 4);
+  constexpr unsigned high = next_eight_rows >> 4 | (SLAB_BYTES == 128 ? 1u : 2u) << 30;
+  const unsigned low = shared_address(tile) >> 4 & 0x3fff | next_slab >> 4 << 16;
+  // In C++ this becomes a 64-bit sum, which is hoisted out of loops and takes two registers for each MMA.
+  unsigned long long descriptor;
+  asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
+               : "=l"(descriptor)
+               : "r"(low), "r"(offset >> 4), "n"(high));
+  return descriptor;
 }
 
 // Starts sum[64 x N] = a[first_row.., :DEPTH] * b[:, :DEPTH]ᵀ.
