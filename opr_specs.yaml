@@ -144,6 +144,8 @@ FusedAttnBackward:
     only-dk: {<<: *qkv, dq: null, dv: null, available: *own}
     only-dv: {<<: *qkv, dq: null, dk: null, bias: "bfloat16[300]", available: *own}
     dlse: {<<: *qkv, param: {causal: true}, dlse: "float32[2,4,150] order(2,0,1)", seqlens_q: "int32[2] values(150,31)", sinks: "float32[4]", available: *own, unavailable: {cudnn: does not take}}
+    no-heads: {q: "float16[2,5,0,64]", k: "float16[2,5,1,64]", v: "float16[2,5,1,64]", available: [proxy]}
+    int8-large-logits: {q: "bfloat16[1,70,2,64] normal(2,1)", k: "qint8(0.0317)[10,16,2,64] integers(60,127)", v: "qint8(0.02)[10,16,2,64]", page_table: "int32[1,10] permutation", seqlens_k: "int32[1] values(150)", dq: null, dk: null, available: [mma, proxy]}
     shared-pages: {q: "float16[3,20,2,64]", k: "float16[4,8,2,64]", v: "float16[4,8,2,64]", page_table: "int32[3,2] values(2,0,2,1,2,2)", seqlens_k: "int32[3] values(11,16,13)", available: *own}
     dbias: {sweep: {B K: [["2,4,150,300", POST_SCALE_BIAS], ["1,4,150,300", PRE_SCALE_BIAS], ["2,1,1,300", POST_SCALE_BIAS], ["150,300", POST_SCALE_BIAS], ["300", PRE_SCALE_BIAS]]}, <<: *qkv, param: {bias_type: K, need_dbias: true}, bias: "bfloat16[B] normal(0,2)", available: *own}
     dbias-of-rows: {sweep: {B: ["150,1", ""]}, <<: *qkv, param: {need_dbias: true}, bias: "float32[B]", sinks: "float32[4] constant(6)", available: *own}
@@ -162,6 +164,16 @@ FusedAttnBackward:
     dbias-of-a-mask: {<<: *tiny_backward, param: {need_dbias: true}, bias: "bool[3,5]", refused: needs a float one}
     dbias-unrequested: {<<: *tiny_backward, bias: "float16[3,5]", dbias: "float16[3,5]", refused: does not produce it}
     bad-length: {<<: *tiny_backward, seqlens_k: "int32[2] values(5,6)", refused: length}
+
+AttnWeights:
+  cases:
+    plain: {sweep: {T D K: [[float16, 64, 256], [bfloat16, 128, 197], [float16, 256, 72], [bfloat16, 24, 1]]}, q: "T[2,130,4,D]", k: "T[2,K,2,D]", weights: "T[2,4,130,K]", available: [mma, proxy]}
+    band: {param: {causal: true, window_left: 70}, q: "float16[1,300,2,64]", k: "float16[1,264,2,64]", available: [mma, proxy]}
+    strided: {q: "float16[2,70,2,64]", k: "float16[2,80,2,64]", weights: "float16[2,2,70,80] order(3,0,2,1)", available: [mma, proxy]}
+    lowest-float: {q: "float16[2,3,4,8]", k: "float16[2,5,2,8]", bias: "float32[3,1] values(0,-3.4e38,0)", available: [mma, proxy]}
+    everything: {sweep: *floats, param: {softcap: 4, dropout_prob: 0.3}, q: "T[3,100,2,40]", k: "T[3,144,1,40]", bias: "float32[2,100,144] hide(0.2)", seqlens_q: "int32[3] values(100,9,70)", seqlens_k: "int32[3] values(144,0,61)", alibi_slopes: "float32[2] uniform(0,0.1)", sinks: "float32[2]", rng_state: "int64[2] values(4,5)", key_windows: "int32[2,100] integers(0,144)", available: [proxy]}
+    packed: {q: "float16[3,4,8]", k: "float16[5,4,8]", refused: "[batch, tokens, heads, head_size]"}
+    without-state: {param: {dropout_prob: 0.1}, q: "float16[2,3,4,8]", k: "float16[2,5,2,8]", refused: rng_state is absent}
 
 DecodeAttn:
   cases:
@@ -260,7 +272,11 @@ MultiHeadAttnForward:
     deduced: {<<: *layer_tiny, qkvo_weight_bias: "float32[1,20480] normal(0,0.14)", param: {<<: *layer, need_weights: true, add_zero_attn: true, training: false}, out: "float32[2,3,64]", attn_weight: "float32[4,3,6]", mask_reservespace: "uint8[0]", othr_reservespace: "float32[0]"}
     plain: {<<: *layer_inputs, param: *layer, available: [fused, proxy]}
     half: {<<: *layer_inputs, sweep: {R: [false, true], T TOL: [[float16, 0.0078], [bfloat16, 0.0625]], M: [NO_MASK, DEFAULT_MASK]}, param: {<<: [*layer, *biases], attn_mask_type: M, training: R}, qkvo_weight_bias: "T[20800] normal(0,0.14)", available: [fused, cudnn, proxy]}
-    weights: {<<: *layer_inputs, param: {<<: *layer, need_weights: true, attn_mask_type: DEFAULT_MASK}, available: [proxy], unavailable: {fused: need_weights, cudnn: need_weights}}
+    weights: {<<: *layer_inputs, param: {<<: *layer, need_weights: true, attn_mask_type: DEFAULT_MASK}, available: [proxy]}
+    weights-half: {<<: *layer_inputs, sweep: {T TOL: [[float16, 0.0078]]}, param: {<<: *layer, need_weights: true, attn_prob: 0.2, attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "int32[284] integers(0,140)", available: [fused, proxy]}
+    weights-float32: {<<: *layer_tiny, qkvo_weight_bias: "float32[20480] normal(0,0.14)", param: {<<: *layer, need_weights: true}, unavailable: {fused: need_weights, cudnn: need_weights}}
+    empty-appended: {param: {<<: *layer, tensor_combination_type: ONLY_BIASKV}, queries: "float32[0,3,64]", keys: "float32[0,5,48]", values: "float32[0,5,40]", qkvo_weight_bias: "float32[20480]", bias_k: "float32[1,1,64]", bias_v: "float32[1,1,128]", available: [fused, proxy]}
+    time-major-mixed: {<<: *layer_tiny, param: {<<: *layer, input_order: 3}, queries: "float32[2,3,64] order(1,0,2)", out: "float32[2,3,64]", refused: as queries does}
     mask-2d: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "T[140,200] hide(0.2)", available: [fused, proxy], unavailable: {cudnn: USER_DEFINED_MASK}}
     mask-3d: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ALL, add_zero_attn: true}, attn_mask: "float32[4,140,202] hide(0.2)", bias_k: "T[1,1,64]", bias_v: "T[1,1,128]", available: [fused, proxy]}
     mask-windows: {<<: *layer_inputs, param: {<<: [*layer, *biases], attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK, reslink: true}, qkvo_weight_bias: "T[20800] normal(0,0.14)", attn_mask: "int32[284] integers(0,140)", available: [fused, proxy], unavailable: {cudnn: CUDNN_STYLE_MASK}}
@@ -408,6 +424,8 @@ SequenceScatter:
 
 PageScatter:
   cases:
+    many-uses: {src: "float32[40,80,1,3]", seqlens: "int32[40] integers(60,80)", page_table: "int32[40,40] integers(0,1)", dst: "float32[3,2,1,3]"}
+    large-pages: {src: "float16[2,140,2,72]", seqlens: "int32[2] values(140,75)", page_table: "int32[2,2] values(1,0,1,2)", dst: "float16[3,70,2,72]"}
     shared: {sweep: *floats, src: "float32[3,8,2,5]", seqlens: "int32[3] values(8,0,7)", page_table: "int32[3,2] values(2,0,-1,99,2,2)", dst: "T[4,4,2,5] order(0,2,1,3)", available: [pages]}
     bad-page: {src: "float32[1,4,1,1]", seqlens: "int32[1] values(4)", page_table: "int32[1,1] values(2)", dst: "float32[2,4,1,1]", refused: page_table}
 

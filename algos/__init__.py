@@ -6,6 +6,7 @@ from ..handle.cuda.nvrtc import add_include_folder
 from . import (
     add,
     attn_softmax,
+    attn_weights,
     conv_bias,
     decode_attn,
     dropout,

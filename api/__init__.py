@@ -40,6 +40,7 @@ from .handle.tensor import Tensor
 from .handle.workspace import WorkspaceBundle
 from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
 from .opr.attn_softmax import AttnSoftmax, AttnSoftmaxBackward
+from .opr.attn_weights import AttnWeights
 from .opr.composed import ComposedAlgorithm, Recipe
 from .opr.conv_bias import ConvBiasForward
 from .opr.conv_bias_param import ComputeMode, ConvMode, Format, NonlineMode, Sparse
@@ -80,6 +81,7 @@ __all__ = [
     "AttnMaskType",
     "AttnSoftmax",
     "AttnSoftmaxBackward",
+    "AttnWeights",
     "Attribute",
     "Availability",
     "BiasType",

@@ -33,8 +33,7 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
     passes = {forward: kept | {"out": out}, backward: kept | gradients | {"diff": diff}}
 
     def own_calls(name: str) -> list[Call]:
-        # Only `proxy` returns the weights; any backward algorithm follows it.
-        forward.execution_policy, backward.execution_policy = "proxy" if layer.param.need_weights else name, name
+        forward.execution_policy = backward.execution_policy = name
         plans = {operator: operator.plan(queries=layer.inputs[0], **rest) for operator, rest in passes.items()}
         workspace = handle.alloc_workspace(max(plan.workspace_in_bytes for plan in plans.values()))
         results = tuple(gradient.fill_(torch.nan) for gradient in gradients.values())
@@ -55,10 +54,10 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
         pieces = (each.split([*matrices, 4 * diff.shape[-1]]) for each in (packed, pack(dparameters)))
         return max(worst_gradient_error(found[0], dinput), *map(worst_row_error, *pieces))
 
-    findings = backward.explain(queries=layer.inputs[0], **passes[backward])
+    first, second = (operator.explain(queries=layer.inputs[0], **rest) for operator, rest in passes.items())
     return Workload(
         work=3 * layer.projection_work + 3.5 * layer.attention_work,
         error=error,
-        ours={finding.name: partial(own_calls, finding.name) for finding in findings if finding.info},
+        ours={each.name: partial(own_calls, each.name) for each in first if each.info and second[each.name].info},
         peers={name: partial(peer_calls, run) for name, run in layer.peers().items()},
     )

@@ -46,6 +46,11 @@ def in_input_order(param: MultiHeadAttnParam, tensor: Tensor) -> Tensor:
     return replace(tensor, layout=_time_major(tensor.layout)) if relabelled else tensor
 
 
+def is_relabelled(param: MultiHeadAttnParam, queries: Tensor) -> bool:
+    """Whether `queries`, and so `out` and its gradient, are labelled (N, L, width) and hold [L, N, width]."""
+    return param.is_time_major and queries.layout.is_contiguous()
+
+
 def ordered_like(param: MultiHeadAttnParam, source: TensorLayout, width: int) -> TensorLayout:
     """A new (N, length, width) tensor whose strides tell its time-major order if those of `source` do."""
     layout = TensorLayout((*source.shape[:2], width), source.dtype)
@@ -161,6 +166,10 @@ def _check_data(param: MultiHeadAttnParam, layouts: Layouts) -> None:
         if (layout := layouts.get(name)) and layout.ndim == 3:
             rule = f"with input_order {param.input_order} it must be contiguous, or a view of [length, batch, width]"
             require(layout.is_contiguous() or layout == _time_major(layout), layouts, name, rule)
+    # Else the backward pass could not tell what the axes of `diff` mean.
+    if param.is_time_major and (out := layouts.get("out")) and out.size and out.shape[:2] == queries.shape[:2]:
+        rule = "it must show its time-major order as queries does: both contiguous, or both views"
+        require(out.is_contiguous() == queries.is_contiguous(), layouts, "out", rule)
 
 
 def _check_weights(param: MultiHeadAttnParam, layouts: Layouts) -> None:

@@ -83,14 +83,11 @@ class RandomOperator(Operator[Seeded]):
     """Before any algorithm runs, the reserve space `state_output` gets the input `rng_state`, or else the seed and the
     next value of this instance's counter. The counter is on the device, so that a replayed graph advances it."""
 
-    _counted_seed: int | None = None
-
     def _adopt(self, param: Seeded) -> None:
-        if param.has_dropout and param.seed != self._counted_seed and self.handle.can_launch:
-            # A new seed restarts the same counter: a captured graph may still hold its address.
-            counter = self._own_tensors.get("rng_counter") or self.handle.empty(_COUNTER)
-            self.handle.clear(counter)
-            self._own_tensors, self._counted_seed = {"rng_counter": counter}, param.seed
+        # It never restarts, so that an operator whose seed goes back and forth repeats no mask.
+        if param.has_dropout and not self._own_tensors and self.handle.can_launch:
+            self._own_tensors = {"rng_counter": self.handle.empty(_COUNTER)}
+            self.handle.clear(self._own_tensors["rng_counter"])
 
     @classmethod
     def with_prologue(cls, args: Args[Seeded], bind: BindAll) -> BindAll:

@@ -34,7 +34,9 @@ def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
     unfused, *_ = IN_TORCH[case.operator](operator.param, inputs, getattr(torch, inputs["q"].dtype.name))
     arguments = case.arguments() | on(cuda_handle, inputs)
     for name in each_algorithm(operator, **arguments):
-        errors = np.abs(operator(**arguments).out.numpy().astype(np.float64) - exact)
+        first_call = cuda_handle.create_operator(case.operator, operator.param)  # as dropout counts calls
+        first_call.execution_policy = name
+        errors = np.abs(first_call(**arguments).out.numpy().astype(np.float64) - exact)
         assert errors.max(initial=0) <= 2 * np.abs(unfused - exact).max(initial=0), name
 
 

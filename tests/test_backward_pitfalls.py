@@ -153,3 +153,19 @@ def test_cudnn_takes_a_plain_problem_unless_its_frontend_cannot_build_it(cuda_ha
         assert "frontend 1.27 or cuDNN 9.22" in finding.reason
     else:
         assert finding.info
+
+
+@pytest.mark.parametrize("are_views", [False, True], ids=["relabelled", "views"])
+def test_strides_of_diff_do_not_matter_in_time_major_order(handle, are_views):
+    def time_major(array):
+        return array.swapaxes(0, 1).copy().swapaxes(0, 1)
+
+    param, diff = layer_param(input_order=3, reslink=True), normal(2, 5, 64, dtype=ok.float32)
+    arrays = layer_inputs(param)
+    arrays["queries"] = time_major(arrays["queries"]) if are_views else arrays["queries"]
+    forms = (diff, time_major(diff), diff.repeat(2, 2)[..., ::2])
+    first, *others = (
+        each for form in forms for each in differentiate(handle, vars(param), form, "MultiHeadAttn", **arrays)
+    )
+    for gradients in others:
+        assert_close(gradients["dqkvo_weight_bias"], first["dqkvo_weight_bias"], 1e-4)

@@ -149,7 +149,8 @@ def compile_all_configs(operator, **layouts):
 def test_every_kernel_family_compiles(target):
     handle = OfflineHandle(target)
     wanted = r"Forward-(everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32)|Add-broadcast"
-    wanted += r"|Backward-(dbias-everything-float16|shared-pages)|Dropout\w+-planes-float16|ReduceSum-.*float16"
+    wanted += r"|Backward-(dbias-everything-float16|shared-pages)"
+    wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
     wanted += r"|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
     for case in CASES:

@@ -85,7 +85,7 @@ def test_each_call_draws_afresh_and_its_state_draws_the_same_again(handle, famil
     assert [run(rng_state=np.array([6, offset])) for offset in range(3)] == calls
     assert run() == run(rng_state=np.array([6, 3]))
     operator.param = dataclasses.replace(operator.param, seed=7)
-    assert run() == run(rng_state=np.array([7, 0])) != calls[0]
+    assert run() == run(rng_state=np.array([7, 4]))
 
 
 @pytest.mark.parametrize("family", ["FusedAttn", "MultiHeadAttn"])

@@ -143,7 +143,6 @@ def test_duplicate_names_are_refused():
 @pytest.mark.parametrize(
     ("changes", "words", "chosen"),
     [
-        ({"need_weights": True}, "need_weights", "proxy"),
         ({"attn_mask_type": "USER_DEFINED_MASK", "tensor_combination_type": "ONLY_MASK"}, "USER_DEFINED", "fused"),
         ({"attn_prob": 0.1}, "dropout", "fused"),
     ],

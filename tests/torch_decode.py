@@ -90,5 +90,7 @@ def decode(param, tensors, dtype=torch.float64):
         dense = {name: inputs[f"{name}_cache"][_place(inputs, name, rows, slots)][None] for name in "kv"}
         dense |= {"q": _as_stored(q, tensors["q"].dtype)[None], "bias": bias[..., slots]}
         dense |= {"sinks": inputs["sinks"]} if "sinks" in inputs else {}
-        out[row], lse[row] = (torch.tensor(x[0]) for x in attend(SimpleNamespace(**unmasked, **enums), dense, dtype))
+        out[row], lse[row] = (
+            torch.tensor(x[0]) for x in attend(SimpleNamespace(**unmasked, **enums, dropout_prob=0), dense, dtype)
+        )
     return out.numpy(), lse.numpy(), {name: inputs[name].numpy() for name in ("k_cache", "v_cache")}

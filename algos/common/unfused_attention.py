@@ -162,7 +162,7 @@ class ChunkedAttention:
 
 
 class UnfusedAttention(ChunkedAttention):
-    """Records FusedAttnForward. Its tensors may also have "weights", [batch, heads, queries, keys]."""
+    """Records FusedAttnForward. With a tensor "weights", [batch, heads, queries, keys], "out" is optional."""
 
     def _own_pieces(self) -> Pieces:
         (*_, queries, keys), dtype = self._shape.scores, self._tensors["q"].dtype
@@ -189,7 +189,9 @@ class UnfusedAttention(ChunkedAttention):
                     tensors["weights"][items, :, rows] if "weights" in tensors else scratch["weights"][:, :, :count]
                 )
                 self._record_softmax(AttnSoftmax, items, rows, scratch, weights=weights, lse=lse and lse[:, :, rows])
-                self._recipe.call("context", MatrixMul, a=weights, b=scratch["v"], c=scratch["context"][:, :, rows])
-            self._scatter(scratch["context"], queries, items, tensors["out"])
+                if "out" in tensors:
+                    self._recipe.call("context", MatrixMul, a=weights, b=scratch["v"], c=scratch["context"][:, :, rows])
+            if "out" in tensors:
+                self._scatter(scratch["context"], queries, items, tensors["out"])
             if lse and queries.storage is Storage.PACKED:
                 self._scatter(with_channel(lse), queries, items, with_channel(transposed(tensors["lse"])))

@@ -51,7 +51,7 @@ def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str,
 
 def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, object]:
     return {
-        **{name: with_axes(tensors[name], 4) for name in ("q", "k", "v", "out")},
+        **{name: with_axes(tensors.get(name), 4) for name in ("q", "k", "v", "out")},
         "lse": with_axes(tensors.get("lse"), 3),
         "queries": sequences_fields(shape.queries, tensors),
         "keys": sequences_fields(shape.keys, tensors),

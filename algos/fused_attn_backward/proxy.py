@@ -1,5 +1,6 @@
 from ...opr.algorithm import Args, register_algorithm
 from ...opr.composed import ComposedAlgorithm, Recipe
+from ...opr.elementwise import Fill
 from ...opr.fused_attn import FusedAttnParam
 from ...opr.fused_attn_backward import FusedAttnBackward
 from ..common.unfused_attention import CHUNKINGS, Chunking
@@ -16,4 +17,8 @@ class ProxyFusedAttnBackward(ComposedAlgorithm[FusedAttnParam]):
         return CHUNKINGS
 
     def compose(self, args: Args[FusedAttnParam], recipe: Recipe) -> None:
+        if not args.layouts["q"].shape[-2]:
+            for name in args.written:
+                recipe.call("clear", Fill, dst=recipe.arguments[name])
+            return
         UnfusedGradients(recipe, args.param, recipe.arguments, args.config).record()

@@ -8,8 +8,9 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, SubOperator, Unavailable
 from ...opr.composed import ComposedAlgorithm, Recipe
 from ...opr.elementwise import Fill, Relayout
-from ...opr.fused_attn import FusedAttnParam, attn_shape
+from ...opr.fused_attn import FusedAttnForward, FusedAttnParam, attn_shape
 from ...opr.fused_attn_backward import FusedAttnBackward
+from ...opr.random_state import recorded_state
 from ...opr.sequence_copy import PageScatter, SequenceGather, SequenceGatherParam
 from ..common.attention_fields import slice_if_present
 from ..fused_attn.problem import fits_tensor_cores
@@ -81,6 +82,14 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
             )
         # Over pages, a bias may cover more keys than any sequence has.
         staged |= {name: slice_if_present(given.get(name), 4, 3, slice(keys.bound)) for name in ("bias", "dbias")}
+        if given["k"].dtype.scale:
+            # The copy rounded the keys, and the weights sum to 1 only under the lse of the very same ones.
+            staged |= {name: recipe.scratch(given[name].shape, given[name].dtype) for name in ("out", "lse")}
+            names = (*FusedAttnForward.inputs, *FusedAttnForward.keyword_inputs, *FusedAttnForward.outputs)
+            again = {name: staged.get(name) for name in names} | {
+                "rng_state": recorded_state(given.get("reservespace"))
+            }
+            recipe.call("forward", FusedAttnForward, args.param, **again)
         if "dbias" in given:
             recipe.call("clear", Fill, dst=given["dbias"])
         recipe.call("attention", FusedAttnBackward, args.param, self.name, **staged)

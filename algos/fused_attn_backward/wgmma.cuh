@@ -153,8 +153,7 @@ __forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, 
       for (int i = 0; 32 * i < TERMS; ++i) {
         if (32 * i + lane < TERMS) shared.terms[at.stage].set(32 * i + lane, terms[i]);
       }
-      __syncwarp();
-      ring.full[at.stage].arrive_warp();
+      ring.full[at.stage].arrive();
       at.advance();
     };
     KEY_ROWS ? for_each_block(problem.forward, tile, load) : load(tile.head, tile.first_row);
@@ -251,17 +250,21 @@ class Consumer {
     release(finished);
   }
 
-  // All lanes have read the terms by now.
+  // Each lane that reads terms from a stage arrives by itself.
   __forceinline__ void release(Cursor<STAGES>& at) {
-    __syncwarp();
-    shared_.column_ring.release(at);
+    if (KEY_ROWS) {
+      shared_.column_ring.empty[at.stage].arrive();
+      at.advance();
+    } else {
+      shared_.column_ring.release(at);
+    }
   }
 
   __forceinline__ void skip_blocks(int count) {
 #pragma unroll 1
     for (; count > 0; --count) {
       shared_.column_ring.wait_full(at_);
-      shared_.column_ring.release(at_);
+      release(at_);
     }
   }
 
@@ -270,8 +273,7 @@ class Consumer {
     if (FOR_SCORES) write_rows(shared_.first_rows(row_at_.stage), first_row, sums.from_scores);
     if (FOR_VALUES) write_rows(shared_.second_rows(row_at_.stage), first_row, sums.dv);
     fence_async_proxy();
-    __syncwarp();
-    shared_.results_ready[row_at_.stage].arrive_warp();
+    shared_.results_ready[row_at_.stage].arrive();
     row_at_.advance();
   }
 
@@ -298,9 +300,9 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     prefetch_map(p.rows.for_scores.map);
     prefetch_map(p.rows.for_dweights.map);
     shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
-    shared.row_ring.init(KEY_ROWS ? 1 : 2, 1);
-    shared.column_ring.init(KEY_ROWS ? 2 : 1, CONSUMER_WARPS);
-    for (Barrier& ready : shared.results_ready) ready.init(CONSUMER_WARPS);
+    shared.row_ring.init(KEY_ROWS ? 1 : 1 + 32, 1);
+    shared.column_ring.init(KEY_ROWS ? 1 + 32 : 1, (KEY_ROWS ? 32 : 1) * CONSUMER_WARPS);
+    for (Barrier& ready : shared.results_ready) ready.init(32 * CONSUMER_WARPS);
     publish_barrier_init();
   }
   __syncthreads();

@@ -1,6 +1,8 @@
 from typing import ClassVar
 
+from ...handle.dtype import HALF_FLOATS
 from ...opr.algorithm import Args, Availability, Tensors, Unavailable, register_algorithm
+from ...opr.attn_weights import AttnWeights
 from ...opr.composed import Recipe
 from ...opr.fused_attn import FusedAttnForward
 from ...opr.multi_head_attn import MultiHeadAttnForward
@@ -17,9 +19,13 @@ class FusedLayer(LayerAlgorithm):
     attention_algorithm: ClassVar[str | None] = None
 
     def is_available(self, args: Args[MultiHeadAttnParam]) -> Availability:
-        if args.param.need_weights:
-            return Unavailable("need_weights is set, and fused attention never stores its weights")
+        if args.param.need_weights and args.layouts["queries"].dtype not in HALF_FLOATS:
+            return Unavailable("need_weights in float32 would compute the scores twice, unfused")
         return fits_fused_attention(args.param)
 
     def attend(self, args: Args[MultiHeadAttnParam], recipe: Recipe, tensors: Tensors) -> None:
-        recipe.call("attention", FusedAttnForward, core_param(args.param), self.attention_algorithm, **tensors)
+        param, core = core_param(args.param), dict(tensors)
+        if weights := core.pop("weights", None):
+            scoring = {name: core.get(name) for name in (*AttnWeights.inputs, *AttnWeights.keyword_inputs)}
+            recipe.call("weights", AttnWeights, param, **scoring, weights=weights)
+        recipe.call("attention", FusedAttnForward, param, self.attention_algorithm, **core)

@@ -9,7 +9,7 @@ from .parts import core_param
 
 @register_algorithm(MultiHeadAttnForward, device=("cpu", "cuda"), priority=10)
 class ProxyLayer(LayerAlgorithm):
-    """Unfused, so it can return the weights."""
+    """Unfused, for any dtype and mask."""
 
     name = "proxy"
 

@@ -8,7 +8,7 @@ from ...opr.composed import ComposedAlgorithm, Recipe
 from ...opr.dropout import DropoutBackward
 from ...opr.elementwise import Add, Fill, Relayout
 from ...opr.matrix_mul import MatrixMul, transposed
-from ...opr.multi_head_attn import INPUT_OF, in_input_order, split_reserve
+from ...opr.multi_head_attn import INPUT_OF, in_input_order, is_relabelled, split_reserve
 from ...opr.multi_head_attn_param import MultiHeadAttnParam
 from ...opr.reduce import ReduceSum
 from ..multi_head_attn import parts
@@ -40,7 +40,7 @@ class _LayerGradients:
         self._weights = parts.layer_weights(param, given.get("qkvo_weight_bias"))
         self._dweights = parts.layer_weights(param, given.get("dqkvo_weight_bias"))
         self.core = parts.core_arguments(param, given, self._kept)
-        self._diff = self._as_rows(in_input_order(param, given["diff"]), self.core.get("seqlens_q"))
+        self._diff = self._as_rows(self._in_order_of_queries(given["diff"]), self.core.get("seqlens_q"))
         # With lengths, a row of the one input may be padding as a key and not as a query.
         self._is_joint = parts.projects_jointly(param, given, self._kept) and "seqlens_q" not in self.core
         if self._is_joint:
@@ -119,6 +119,14 @@ class _LayerGradients:
         self._recipe.call(f"dweight_{part}", MatrixMul, a=transposed(_flat(source)), b=_flat(gradient), c=dmatrix)
         if dbias:
             self._recipe.call("reduce", ReduceSum, src=gradient, dst=dbias)
+
+    def _in_order_of_queries(self, diff: Tensor) -> Tensor:
+        if not is_relabelled(self._param, self._given["queries"]):
+            return diff
+        if not diff.layout.is_contiguous():
+            diff, strided = self._like(diff), diff
+            self._recipe.call("copy", Relayout, src=strided, dst=diff)
+        return in_input_order(self._param, diff)
 
     def _as_rows(self, tensor: Tensor, lengths: Tensor | None) -> Tensor:
         """(N, length, width) as one matrix with dense rows, and with zeros for padding, which may hold NaN."""

@@ -2,7 +2,7 @@ import numpy as np
 
 from ...handle.tensor import Array
 from ...opr.algorithm import Tensors, register_algorithm
-from ...opr.multi_head_attn import INPUT_OF, in_input_order, split_reserve
+from ...opr.multi_head_attn import INPUT_OF, in_input_order, is_relabelled, split_reserve
 from ...opr.multi_head_attn_backward import MultiHeadAttnBackward
 from ...opr.multi_head_attn_param import MultiHeadAttnParam
 from ..common.naive import NAIVE_PRIORITY, NaiveAttentionBackward, real_values
@@ -15,25 +15,30 @@ class NaiveLayerBackward(NaiveAttentionBackward[MultiHeadAttnParam]):
     """It projects the inputs again, so the rounding of Q, K and V does not reach the reference."""
 
     def compute(self, param: MultiHeadAttnParam, tensors: Tensors, reads_out: bool) -> None:
+        if "othr_reservespace" not in tensors:  # there is no query, so nothing was kept
+            for name in tensors.keys() & MultiHeadAttnBackward.outputs:
+                tensors[name].numpy()[...] = 0
+            return
         layer = LayerInFloat64(param, tensors)
         length, found = layer.inputs["k"].shape[1], dict[str, Array]()
-        reserve = split_reserve(param, tensors) if "othr_reservespace" in tensors else {}
-        biases = {
-            part: real_values(reserve[part][:, length : length + 1]) for part in "kv" if param.has_bias_kv and reserve
-        }
+        reserve = split_reserve(param, tensors)
+        biases = {part: real_values(reserve[part][:, length : length + 1]) for part in "kv" if param.has_bias_kv}
         projected = layer.project_inputs(biases)
 
         def unproject(part: str, gradient: Array) -> Array:
             return gradient @ layer.weights[f"W{part}"].T if f"W{part}" in layer.weights else gradient
 
-        diff = layer.without_padding("q", real_values(in_input_order(param, tensors["diff"])))
+        diff = real_values(tensors["diff"])
+        if is_relabelled(param, tensors["queries"]):
+            diff = diff.reshape(diff.shape[1], diff.shape[0], diff.shape[2]).swapaxes(0, 1)
+        diff = layer.without_padding("q", diff)
         gradients = {"o": layer.drop_output(diff), **{part: np.zeros(x.shape) for part, x in projected.items()}}
         dcontext = unproject("o", gradients["o"])
         context = np.empty(dcontext.shape)
         for item, attention in enumerate(layer.each_sequence(projected)):
             for rows, weighting in attention.chunks():
                 context[item, rows] = np.concatenate(weighting.weights @ attention.v, axis=1)
-            out = layer.split_heads("v", real_values(reserve["context"][item])) if reads_out and reserve else None
+            out = layer.split_heads("v", real_values(reserve["context"][item])) if reads_out else None
             found_by_head = attention.gradients(layer.split_heads("v", dcontext[item]), out)
             for part, by_head in zip("qkv", found_by_head, strict=True):
                 gradients[part][item] = (

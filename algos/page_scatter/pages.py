@@ -1,9 +1,11 @@
+from ...handle.layout import ceil_div
 from ...opr.algorithm import Args, Binder, register_algorithm
 from ...opr.param import Param
 from ...opr.sequence_copy import PageScatter
 from ..common.attention_fields import page_table_fields, sequences_fields
 from ..common.kernel_algorithm import KernelAlgorithm
-from ..common.strided import THREADS
+
+_WARP_ELEMENTS = 8192
 
 
 @register_algorithm(PageScatter, device="cuda", priority=50)
@@ -12,12 +14,15 @@ class PagesPageScatter(KernelAlgorithm[Param]):
 
     def prepare(self, args: Args[Param], config: None) -> Binder:
         src, dst = args.layouts["src"], args.layouts["dst"]
-        kernel = self.load(args, "page_scatter_pages", SourceElem=src.dtype, Elem=dst.dtype)
+        kernel = self.load(
+            args, "page_scatter_pages", SourceElem=src.dtype, Elem=dst.dtype, WARP_ELEMENTS=_WARP_ELEMENTS
+        )
         sequences = PageScatter.sequences(args.layouts)
-        pages, _, heads, head_size = dst.shape
+        pages, page_size, heads, head_size = dst.shape
+        parts = ceil_div(page_size * heads * head_size, _WARP_ELEMENTS)
         return lambda tensors, _: kernel.bind(
-            pages,
-            THREADS,
+            pages * parts,
+            32,
             stream_state=args.cuda.stream_state,
             src=tensors["src"],
             dst=tensors["dst"],
@@ -25,4 +30,5 @@ class PagesPageScatter(KernelAlgorithm[Param]):
             page_table=page_table_fields(tensors, "dst"),
             heads=heads,
             head_size=head_size,
+            parts=parts,
         )

@@ -1,0 +1,3 @@
+"""Algorithms of AttnWeights."""
+
+from . import mma, naive, proxy

@@ -1,0 +1,45 @@
+"""AttnWeights: the weights that FusedAttnForward applies and does not store."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from ..handle.dtype import DType
+from ..handle.layout import TensorLayout
+from .algorithm import Tensors
+from .fused_attn import FusedAttnForward, FusedAttnParam, attn_shape
+from .operator import Deduced, Operator, register_operator
+from .rules import Layouts, require
+
+T = TypeVar("T")
+
+
+def as_attention(arguments: Mapping[str, T]) -> dict[str, T]:
+    """Named as FusedAttnForward's, with `k` standing in for the values, which nothing reads."""
+    state = {"reservespace": arguments["rng_state"]} if "rng_state" in arguments else {}
+    return {**arguments, "v": arguments["k"], **state}
+
+
+@register_operator
+class AttnWeights(Operator[FusedAttnParam]):
+    """[batch, heads, queries, keys], after dropout, for dense or padded q and k."""
+
+    Param = FusedAttnParam
+    inputs = ("q", "k", "bias", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks", "rng_state")
+    keyword_inputs = ("key_windows",)
+    outputs = ("weights",)
+    optional = inputs[2:]
+
+    @classmethod
+    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        for name in "qk":
+            require(layouts[name].ndim == 4, layouts, name, "it must be [batch, tokens, heads, head_size]")
+        FusedAttnForward.deduce(param, as_attention(layouts), {})
+        state = layouts.get("rng_state")
+        require(
+            state.is_contiguous() if state else not param.has_dropout, layouts, "rng_state", "dropout needs a dense one"
+        )
+        return {"weights": TensorLayout(attn_shape(param, as_attention(layouts)).scores, layouts["q"].dtype)}
+
+    @classmethod
+    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
+        FusedAttnForward.check_values(param, as_attention(tensors))
