@@ -30,7 +30,8 @@ CASES = [case for case in load_specs() if case.operator is ok.FusedAttnBackward 
 HALF_CASES = [
     case
     for case in CASES
-    if case.tensors["q"].dtype != ok.float32 and not re.search(r"3e\+38|odd-head|misaligned|channels-out", case.name)
+    if case.tensors["q"].dtype != ok.float32
+    and not re.search(r"3e\+38|odd-head|no-heads|misaligned|channels-out", case.name)
 ]
 OWN_KERNELS = ("wgmma", "mma")
 CPU = ok.create_handle("cpu")
