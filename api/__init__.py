@@ -32,10 +32,12 @@ from .handle.errors import (
     NoAlgorithmError,
     OprkitError,
     OutOfRangeError,
+    TuningCacheError,
     UnknownNameError,
     WorkspaceError,
 )
 from .handle.layout import TensorLayout
+from .handle.strategy import Strategy
 from .handle.tensor import Tensor
 from .handle.workspace import WorkspaceBundle
 from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
@@ -67,6 +69,8 @@ from .opr.relayout_format import RelayoutFormat, RelayoutMode
 from .opr.scores import Alignment, BiasType
 from .opr.sequence_copy import PageScatter, SequenceGather, SequenceScatter
 from .opr.softmax import SoftmaxBackward, SoftmaxForward
+from .opr.tuning.results import Trial, Tuning, TuningRecord
+from .opr.tuning.store import TuningCache
 
 __version__ = "0.1.0"
 
@@ -139,10 +143,16 @@ __all__ = [
     "SoftmaxForward",
     "Sparse",
     "Step",
+    "Strategy",
     "SubOperator",
     "Tensor",
     "TensorCombinationType",
     "TensorLayout",
+    "Trial",
+    "Tuning",
+    "TuningCache",
+    "TuningCacheError",
+    "TuningRecord",
     "Unavailable",
     "UnknownNameError",
     "WorkspaceBundle",

@@ -1,4 +1,4 @@
-"""oprkit's algorithms as contenders."""
+"""oprkit's algorithms as contenders, and beside them the heuristic's choice and the best own kernel by tuning."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,21 +10,40 @@ from timing import Call
 
 import oprkit as ok
 
+SELECTED = ("heuristic", "tuned")
+Policy = ok.ExecutionPolicy | str
+
+
+def selected_policy(operator: ok.Operator[Any], arguments: dict[str, Any], how: str) -> Policy:
+    """`how` is one of SELECTED, or an algorithm's name."""
+    operator.execution_policy = None
+    if how == "heuristic":
+        return operator.get_algorithm_info_heuristic(**arguments).policy
+    if how != "tuned":
+        return how
+    own = [info.name for info in operator.get_all_algorithms_info(**arguments) if info.name not in ("cudnn", "proxy")]
+    trials = operator.tune(**arguments, algorithms=own, remember=False).trials
+    return next(trial.policy for trial in trials if "cudnn" not in trial.label)
+
+
+def contenders(operator: ok.Operator[Any], arguments: dict[str, Any]) -> list[str]:
+    return [*(info.name for info in operator.get_all_algorithms_info(**arguments)), *SELECTED]
+
 
 def algorithms(
     operator: ok.Operator[Any], sets: list[dict[str, Any]], outputs: tuple[str, ...] = ("out",)
 ) -> dict[str, Callable[[], list[Call]]]:
     """`sets` holds the arguments of each call, with the `outputs` that it returns."""
 
-    def calls(policy: ok.ExecutionPolicy | str) -> list[Call]:
-        operator.execution_policy = policy
+    def calls(name: str) -> list[Call]:
+        operator.execution_policy = selected_policy(operator, sets[0], name)
         plan = operator.plan(**sets[0])
         workspace = operator.handle.alloc_workspace(plan.workspace_in_bytes)
-        for name in outputs:
-            sets[0][name].fill_(torch.nan)
+        for output in outputs:
+            sets[0][output].fill_(torch.nan)
         return [partial(run_step, plan.bind(**each, workspace=workspace), itemgetter(*outputs)(each)) for each in sets]
 
-    return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
+    return {name: partial(calls, name) for name in contenders(operator, sets[0])}
 
 
 def preprocessed(
@@ -32,23 +51,23 @@ def preprocessed(
 ) -> dict[str, Callable[[], list[Call]]]:
     """Like `algorithms`, for Tensors over torch's memory, with the output "dst" and the `constants` preprocessed."""
 
-    def calls(policy: ok.ExecutionPolicy | str) -> list[Call]:
-        operator.execution_policy = policy
-        plan, steps = operator.plan(**sets[0]), []
+    def calls(name: str) -> list[Call]:
+        operator.execution_policy = None if name in SELECTED else name
+        unpacked = operator.plan(**sets[0])
+        ready_sets = [
+            {key: tensor for key, tensor in each.items() if key not in constants}
+            | {"preprocessed_filter": unpacked.preprocess(**{key: each[key] for key in constants})}
+            for each in sets
+        ]
+        operator.execution_policy = selected_policy(operator, ready_sets[0], name)
+        plan = operator.plan(**ready_sets[0])
         workspace = operator.handle.alloc_workspace(plan.workspace_in_bytes)
-        for each in sets:
-            ready = plan.preprocess(**{name: each[name] for name in constants})
-            rest = {name: tensor for name, tensor in each.items() if name not in constants}
-            steps.append(
-                partial(
-                    run_step,
-                    plan.bind(**rest, preprocessed_filter=ready, workspace=workspace),
-                    torch.from_dlpack(each["dst"]).zero_(),
-                )
-            )
-        return steps
+        return [
+            partial(run_step, plan.bind(**each, workspace=workspace), torch.from_dlpack(each["dst"]).zero_())
+            for each in ready_sets
+        ]
 
-    return {finding.name: partial(calls, finding.name) for finding in operator.explain(**sets[0]) if finding.info}
+    return {name: partial(calls, name) for name in contenders(operator, sets[0])}
 
 
 def run_step(step: ok.Step, out: Any) -> Any:

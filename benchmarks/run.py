@@ -53,6 +53,8 @@ def line_up(workload: Workload, options: argparse.Namespace) -> dict[str, Conten
     peers = {name: Contender(make, workload, []) for name, make in workload.peers.items() if name in options.peers}
     chosen = [name for name in workload.ours if name in (options.algorithms or [name])]
     ours = {f"oprkit.{name}": Contender(workload.ours[name], workload, list(peers)) for name in chosen}
+    if {"oprkit.heuristic", "oprkit.tuned"} <= ours.keys():
+        ours["oprkit.heuristic"].rivals.append("oprkit.tuned")
     for label in (label for label in workload.variants if label in options.variants):
         variant = workload.variants[label]()
         for name in (name for name in chosen if name in variant.ours):
@@ -76,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("cases", nargs="*", help="default: all of the group")
-    parser.add_argument("--algorithms", nargs="+", help="oprkit's; default: all that are available")
+    parser.add_argument("--algorithms", nargs="+", help="oprkit's, `heuristic` or `tuned`; default: all")
     parser.add_argument(
         "--peers", nargs="*", choices=QUICK_PEERS + FLASHINFER_PEERS, default=QUICK_PEERS, help="default: %(default)s"
     )
@@ -98,8 +100,8 @@ def main() -> None:
             for name, time in times.items():
                 against = {rival: times[rival] / time for rival in contenders[name].rivals}
                 notes = "  ".join(f"{rival} {ratio:.2f}" for rival, ratio in against.items())
-                if against and against.keys() <= set(options.peers):
-                    against["the best peer"] = min(against.values())
+                if of_peers := [ratio for rival, ratio in against.items() if rival in options.peers]:
+                    against["the best peer"] = min(of_peers)
                 for rival, ratio in against.items():
                     ratios[name, rival].append(ratio)
                 rate = contenders[name].workload.work / time / 1e6

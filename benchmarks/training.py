@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from layer import Forward, Layer, pack
+from ours import contenders, selected_policy
 from timing import Call, Workload, random, worst_gradient_error, worst_row_error
 
 import oprkit as ok
@@ -33,7 +34,8 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
     passes = {forward: kept | {"out": out}, backward: kept | gradients | {"diff": diff}}
 
     def own_calls(name: str) -> list[Call]:
-        forward.execution_policy = backward.execution_policy = name
+        for operator, rest in passes.items():
+            operator.execution_policy = selected_policy(operator, {"queries": layer.inputs[0], **rest}, name)
         plans = {operator: operator.plan(queries=layer.inputs[0], **rest) for operator, rest in passes.items()}
         workspace = handle.alloc_workspace(max(plan.workspace_in_bytes for plan in plans.values()))
         results = tuple(gradient.fill_(torch.nan) for gradient in gradients.values())
@@ -54,10 +56,10 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
         pieces = (each.split([*matrices, 4 * diff.shape[-1]]) for each in (packed, pack(dparameters)))
         return max(worst_gradient_error(found[0], dinput), *map(worst_row_error, *pieces))
 
-    first, second = (operator.explain(queries=layer.inputs[0], **rest) for operator, rest in passes.items())
+    first, second = (contenders(operator, {"queries": layer.inputs[0], **rest}) for operator, rest in passes.items())
     return Workload(
         work=3 * layer.projection_work + 3.5 * layer.attention_work,
         error=error,
-        ours={each.name: partial(own_calls, each.name) for each in first if each.info and second[each.name].info},
+        ours={name: partial(own_calls, name) for name in first if name in second},
         peers={name: partial(peer_calls, run) for name, run in layer.peers().items()},
     )

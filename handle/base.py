@@ -9,10 +9,14 @@ from .attribute import Attribute
 from .cache import Memos
 from .device import DEFAULT_STREAM, Device, Stream, as_stream
 from .dtype import DType, uint8
+from .enums import as_enum
 from .errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
 from .interop import as_tensor
 from .layout import MAX_ALIGNMENT, TensorLayout, round_up
+from .plugins import load_plugins
 from .registry import registry
+from .rig import Rig
+from .strategy import Strategy
 from .tensor import Tensor
 
 if TYPE_CHECKING:
@@ -33,12 +37,15 @@ class Handle(ABC):
     """False on a handle that only compiles."""
 
     def __init__(self, device: Device, stream: object = None) -> None:
+        load_plugins()
         self.device = device
+        self.strategy = Strategy.HEURISTIC
         self.stream = stream
         self.workspace_limit_in_bytes: int | None = None
         self.positive_attr = Attribute.DEFAULT
         self.negative_attr = Attribute.DEFAULT
         self._memos = Memos()
+        self._rig = Rig(self)
         self._resources: dict[Hashable, object] = {}
 
     def __repr__(self) -> str:
@@ -52,6 +59,15 @@ class Handle(ABC):
     @stream.setter
     def stream(self, stream: object) -> None:
         self._stream = None if stream is None else as_stream(stream)
+
+    @property
+    def strategy(self) -> Strategy:
+        """What to do about a problem that has no tuned result. A name can be assigned too."""
+        return self._strategy
+
+    @strategy.setter
+    def strategy(self, strategy: Strategy | str) -> None:
+        self._strategy: Strategy = as_enum("strategy", strategy, Strategy)
 
     @overload
     def create_operator(self, operator: type[OperatorT], /, param: object = None, **fields: Any) -> OperatorT: ...
@@ -112,6 +128,10 @@ class Handle(ABC):
     def launch_stream(self, stream: object, arrays: Iterable[object]) -> Stream:
         """The stream given, else the handle's, else the current one of the library that owns `arrays`."""
         return as_stream(stream) if stream is not None else self._stream or self._current_stream(arrays)
+
+    def _launch(self, launch: Launch, stream: object, follows_torch: bool) -> None:
+        """Make a launch on `stream`, else the handle's, else the current one of torch or of CuPy."""
+        launch(0 if stream is None else as_stream(stream).pointer)
 
     def activate(self) -> AbstractContextManager[object]:
         """Make this device current, and restore the caller's afterwards."""

@@ -25,6 +25,9 @@ class LruCache:
             self._entries.move_to_end(key)
         return cast(T, value)
 
+    def forget(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
+
 
 class Memos:
     """What a handle remembers. The kinds are kept apart, so that the thousands of parts of one composed algorithm
@@ -35,3 +38,8 @@ class Memos:
         self.choices = LruCache(_KEPT)
         self.part_choices = LruCache(_KEPT)
         self.vendor_plans = LruCache(_KEPT)
+        self.selections = LruCache(_KEPT)
+        self.rankings = LruCache(_KEPT)
+        self.measured = LruCache(_KEPT)
+        self.retunings = 0
+        """Counts the times that a kept selection was replaced."""

@@ -10,7 +10,7 @@ from .device import CPU, Device, parse_device
 from .errors import ArgumentError, DeviceError
 
 
-def _driver_version() -> int | None:
+def driver_version() -> int | None:
     """The newest CUDA that the NVIDIA driver runs, as 13000 for 13.0; None without a driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -22,7 +22,7 @@ def _driver_version() -> int | None:
 
 
 def _open_gpu(device: Device, stream: object) -> CudaHandle:
-    version = _driver_version()
+    version = driver_version()
     if version is None:
         raise DeviceError(f"{device} needs an NVIDIA driver, and this machine has none")
     try:
@@ -38,7 +38,7 @@ def create_handle(device: object = None, *, stream: object = None) -> Handle:
         try:
             return _open_gpu(Device("cuda"), None)
         except DeviceError as error:
-            if _driver_version() is not None:
+            if driver_version() is not None:
                 warnings.warn(f"oprkit is running on the CPU: {error}", RuntimeWarning, stacklevel=2)
             return CpuHandle()
     wanted = parse_device("cuda" if device is None else device)

@@ -44,6 +44,10 @@ class CompileError(OprkitError, RuntimeError):
     """A kernel did not compile. The message holds NVRTC's log."""
 
 
+class TuningCacheError(OprkitError, RuntimeError):
+    """The tuning cache, or a file exported from one, cannot be read or written."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Word the complaint about a name, with the nearest valid one."""
     names = list(known)

@@ -1,6 +1,7 @@
 """Other libraries' arrays as Tensors, without a copy. Nothing here imports those libraries."""
 
 import sys
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +20,11 @@ def is_torch_tensor(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def _is_cupy_array(array: object) -> bool:
+def any_torch(arrays: Iterable[object]) -> bool:
+    return any(is_torch_tensor(array.owner if isinstance(array, Tensor) else array) for array in arrays)
+
+
+def is_cupy_array(array: object) -> bool:
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(array, cupy.ndarray)
 
@@ -61,7 +66,7 @@ def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = No
     elif isinstance(array, np.ndarray):
         device, readonly = CPU, not array.flags.writeable
         ptr, shape, strides, storage = array.ctypes.data, array.shape, array.strides, array.dtype
-    elif _is_cupy_array(array):
+    elif is_cupy_array(array):
         device = Device("cuda", array.data.device_id)
         ptr, shape, strides, storage = array.data.ptr, array.shape, array.strides, array.dtype
     elif hasattr(array, "__dlpack__"):

@@ -1,11 +1,13 @@
 """Which operators and algorithms exist, by name."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from .errors import ArgumentError, UnknownNameError, unknown_name
 
 if TYPE_CHECKING:
-    from ..opr.algorithm import Algorithm
+    from ..opr.algorithm import Algorithm, Unavailable
     from ..opr.operator import Operator
 
 
@@ -15,6 +17,18 @@ class Registry:
         self._algorithms: dict[tuple[str, str], list[tuple[int, Algorithm[Any]]]] = {}
         self.generation = 0
         """Grows with each new algorithm, which outdates the choices made before it."""
+        self.libraries: dict[str, Callable[[], str | Unavailable]] = {}
+        """For each vendor library that GPU algorithms call, a function that gives its version."""
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Take back what was registered inside, if it raises."""
+        operators, algorithms = dict(self._operators), {key: list(each) for key, each in self._algorithms.items()}
+        try:
+            yield
+        except BaseException:
+            self._operators, self._algorithms = operators, algorithms
+            raise
 
     def add_operator(self, operator: "type[Operator[Any]]") -> None:
         names = (operator.name, *operator.aliases)

@@ -1,7 +1,7 @@
 """AttnWeights: the weights that FusedAttnForward applies and does not store."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..handle.dtype import DType
 from ..handle.layout import TensorLayout
@@ -28,6 +28,7 @@ class AttnWeights(Operator[FusedAttnParam]):
     keyword_inputs = ("key_windows",)
     outputs = ("weights",)
     optional = inputs[2:]
+    fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
@@ -39,6 +40,10 @@ class AttnWeights(Operator[FusedAttnParam]):
             state.is_contiguous() if state else not param.has_dropout, layouts, "rng_state", "dropout needs a dense one"
         )
         return {"weights": TensorLayout(attn_shape(param, as_attention(layouts)).scores, layouts["q"].dtype)}
+
+    @classmethod
+    def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        return FusedAttnForward.sample_values(param, as_attention(layouts))
 
     @classmethod
     def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from ..handle.dtype import FLOATS, DType, QuantizedS32, float32
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from ..handle.layout import Shape, TensorLayout
+from ..handle.layout import MAX_NDIM, Shape, TensorLayout
 from .algorithm import Tensors
 from .conv_bias_param import MAX_EXTENT, ConvBiasParam, NonlineMode, Sparse
 from .operator import Deduced, Operator, register_operator
@@ -141,6 +143,7 @@ class ConvBiasForward(Operator[ConvBiasParam]):
     optional = ("bias", "z")
     in_place = (("dst", "z"),)
     preprocesses = True
+    fixed_axes = MappingProxyType({"filter": tuple(range(MAX_NDIM))})
 
     @classmethod
     def deduce(cls, param: ConvBiasParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
@@ -155,6 +158,10 @@ class ConvBiasForward(Operator[ConvBiasParam]):
     def constant_inputs(cls, param: ConvBiasParam, layouts: Layouts) -> tuple[str, ...]:
         names = ("filter", "filter_scale", *(() if has_full_bias(param, layouts) else ("bias",)))
         return tuple(name for name in names if name in layouts)
+
+    @classmethod
+    def sample_values(cls, param: ConvBiasParam, layouts: Layouts) -> Mapping[str, Any]:
+        return {"filter_scale": np.ones(())}
 
     @classmethod
     def check_values(cls, param: ConvBiasParam, tensors: Tensors) -> None:

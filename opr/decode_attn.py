@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ..handle.dtype import DType, float32
 from ..handle.layout import TensorLayout
 from .algorithm import Tensors
 from .cache_window import CacheWindow, CacheWindowParam, find_window
-from .kv_cache import AppendingOperator
+from .kv_cache import AppendingOperator, table_of
 from .operator import Deduced, register_operator
 from .rules import Layouts, layouts_of
 from .scores import check_softcap
@@ -43,6 +46,7 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
     )
     outputs = ("out", "lse")
     optional = (*inputs[4:], "lse")
+    fixed_axes = dict.fromkeys(("q", "k_cache", "v_cache"), (-2, -1))
 
     @classmethod
     def deduce(cls, param: DecodeAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
@@ -51,6 +55,22 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
             "out": TensorLayout((*q.shape[:3], window.cache.value_size), q.dtype),
             "lse": TensorLayout(window.scores[:3], float32),
         }
+
+    @classmethod
+    def sample_values(cls, param: DecodeAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        cache, queries = decode_shape(param, layouts).cache, layouts["q"].shape[1]
+        rows, held = np.arange(cache.batch), np.full(cache.batch, min(cache.capacity, cache.longest))
+        values: dict[str, Any] = {"alibi_slopes": np.array(2**-8)}
+        for name in (name for name in ("k_cache", "v_cache") if "page_table" in layouts):
+            # No two sequences may append to one page, so they share out the pool.
+            (pages, page_size), table = layouts[name].shape[:2], table_of(layouts, name)
+            share = min(max(pages // max(cache.batch, 1), 1), layouts[table].shape[1])
+            values[table] = rows[:, None] * share + np.minimum(np.arange(layouts[table].shape[1]), share - 1)
+            held = np.where(rows < pages, np.minimum(held, share * page_size), -1)
+        if beams := layouts.get("cache_indirection"):
+            values["cache_indirection"] = np.arange(beams.shape[1])[:, None]
+        # A negative length leaves a row idle.
+        return values | {"cache_seqlens": held - queries * ("k" in layouts)}
 
     @classmethod
     def check_values(cls, param: DecodeAttnParam, tensors: Tensors) -> None:

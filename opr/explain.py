@@ -1,13 +1,14 @@
 """What selection found, for callers to read."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..handle.attribute import Attribute
 from .algorithm import Args, Unavailable
 from .policy import Constraints, ExecutionPolicy
 from .selection import UNPINNED, Choice, algorithms_for, assess
+from .tuning.lookup import Selection
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Finding:
     reason: str | None
     """Why it is unavailable, or outside the limit or attributes."""
     chosen: bool
+    microseconds: float | None = None
+    """Its best time when the problem, or one with similar lengths, was tuned."""
 
     @property
     def status(self) -> str:
@@ -58,6 +61,7 @@ class Explanation:
     problem: str
     findings: tuple[Finding, ...]
     pinned: bool
+    tuned: bool = False
 
     @property
     def chosen(self) -> str | None:
@@ -76,7 +80,12 @@ class Explanation:
             notes = [finding.reason]
             if info := finding.info:
                 how = "pinned by execution_policy" if self.pinned else "the most preferred that fits"
-                notes = [how if finding.chosen else finding.reason, f"workspace {info.workspace_in_bytes} bytes"]
+                how = "the fastest measured" if self.tuned else how
+                notes = [
+                    how if finding.chosen else finding.reason,
+                    (finding.microseconds and f"{finding.microseconds:,.1f} µs") or None,
+                ]
+                notes.append(f"workspace {info.workspace_in_bytes} bytes")
                 notes += [str(info.attribute), None if info.config is None else str(info.config)]
                 notes.append(", ".join(f"{role}: {part.name}" for role, part in info.parts.items()))
             lines.append(f"  {finding.name:{width}}  {finding.status:11}  {'; '.join(filter(None, notes))}")
@@ -97,3 +106,15 @@ def explain(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) 
             first_fit = not (policy.algo or reason or any(finding.chosen for finding in findings))
             findings.append(Finding(algorithm.name, describe(verdict), reason, chosen=pinned or first_fit))
     return Explanation(str(args), tuple(findings), pinned=policy.algo is not None)
+
+
+def with_tuning(explanation: Explanation, selection: Selection) -> Explanation:
+    """The heuristic's findings, corrected for a tuned selection."""
+    times = {trial.policy.algo: trial.microseconds for trial in reversed(selection.trials)}
+    chosen = describe(selection.choice)
+    findings = (
+        Finding(each.name, chosen, None, True) if each.name == chosen.name else replace(each, chosen=False)
+        for each in explanation
+    )
+    timed = tuple(replace(each, microseconds=times.get(each.name)) for each in findings)
+    return replace(explanation, findings=timed, tuned=True)

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ..handle.dtype import FLOATS, DType, float32
 from ..handle.layout import Shape, TensorLayout
@@ -17,6 +20,8 @@ from .sequences import Sequences, Storage, check_pages, find_sequences
 @dataclass(frozen=True, kw_only=True)
 class FusedAttnParam(ScoreParam, SeededParam):
     """Of both passes. A `scale` of None is 1/sqrt(head_size)."""
+
+    lengths = ("max_seqlen_q", "max_seqlen_k")
 
     dropout_prob: float = 0.0
     seed: int = 0
@@ -113,6 +118,7 @@ class FusedAttnForward(RandomOperator[FusedAttnParam]):
     optional = (*inputs[3:], "lse")
     reserves = ("reservespace",)
     state_output = "reservespace"
+    fixed_axes = dict.fromkeys("qkv", (-2, -1))
 
     @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
@@ -131,6 +137,14 @@ class FusedAttnForward(RandomOperator[FusedAttnParam]):
             "lse": TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32),
             "reservespace": param.state_reserve,
         }
+
+    @classmethod
+    def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        shape = attn_shape(param, layouts)
+        values = shape.queries.full_lengths() | shape.keys.full_lengths()
+        if table := layouts.get("page_table"):
+            values["page_table"] = np.arange(table.size).reshape(table.shape) % max(layouts["k"].shape[0], 1)
+        return values | {"key_windows": np.array([[0], [shape.keys.bound]]), "alibi_slopes": np.array(2**-8)}
 
     @classmethod
     def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:

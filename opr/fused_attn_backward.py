@@ -1,7 +1,7 @@
 """FusedAttnBackward: the gradients of FusedAttnForward."""
 
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 from ..handle.dtype import DType
 from ..handle.layout import TensorLayout
@@ -24,6 +24,7 @@ class FusedAttnBackward(Operator[FusedAttnParam]):
     outputs = ("dq", "dk", "dv", "dbias", "dsinks")
     optional = (*FusedAttnForward.optional, "reservespace", *outputs)
     reserves = ("reservespace",)
+    fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
@@ -42,6 +43,10 @@ class FusedAttnBackward(Operator[FusedAttnParam]):
             "dbias": gradient("bias", param.need_dbias),
             "dsinks": gradient("sinks", "sinks" in layouts),
         }
+
+    @classmethod
+    def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        return FusedAttnForward.sample_values(param, layouts)
 
     @classmethod
     def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:

@@ -1,6 +1,7 @@
 """MatrixMul."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class MatrixMul(Operator[Param]):
     inputs = ("a", "b")
     keyword_inputs = ("bias",)
     outputs = ("c",)
+    fixed_axes = MappingProxyType({"b": (-2, -1)})
 
     @classmethod
     def deduce(cls, param: Param, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from ..handle.dtype import FLOATS, DType, float32, int32
 from ..handle.errors import ArgumentError
@@ -137,6 +139,17 @@ class MultiHeadAttnForward(RandomOperator[MultiHeadAttnParam]):
         _check_appended(param, layouts)
         check_rng_state(layouts)
         return produced | ({} if param.need_weights else {"attn_weight": None})
+
+    @classmethod
+    def sample_values(cls, param: MultiHeadAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        (batch, length, _), keys = layouts["queries"].shape, with_keys_and_values(layouts)["keys"].shape[1]
+        # Larger weights would make a softmax so sharp that rounding decides it.
+        scale = max(param.embedding_size, param.k_size) ** -0.5
+        values: dict[str, Any] = {"qkvo_weight_bias": lambda normal: scale * normal}
+        values["queries"] = lambda normal: normal / max(abs(param.sm_scaler) * param.head_size("q") ** 0.5, 1)
+        if param.attn_mask_type is AttnMaskType.CUDNN_STYLE_MASK:
+            values["attn_mask"] = np.repeat([0, keys, length, keys], [length, length, batch, batch])
+        return values
 
     @classmethod
     def check_values(cls, param: MultiHeadAttnParam, tensors: Tensors) -> None:

@@ -1,7 +1,9 @@
 """MultiHeadAttnBackward: the gradients of the whole attention layer."""
 
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from ..handle.dtype import DType
 from ..handle.errors import ArgumentError
@@ -49,6 +51,11 @@ class MultiHeadAttnBackward(Operator[MultiHeadAttnParam]):
         for part in "kv" if param.has_bias_kv else "":
             deduced[f"dbias_{part}"] = TensorLayout((1, 1, param.width(part)), dtype)
         return deduced
+
+    @classmethod
+    def sample_values(cls, param: MultiHeadAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        appended = {f"bias_{part}": np.ones((1, 1, param.width(part))) for part in "kv" if param.has_bias_kv}
+        return {**MultiHeadAttnForward.sample_values(param, layouts), **appended}
 
     @classmethod
     def check_values(cls, param: MultiHeadAttnParam, tensors: Tensors) -> None:

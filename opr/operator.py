@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -16,12 +16,15 @@ from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from . import param as param_module
 from .algorithm import Args, P, Tensors
-from .explain import AlgorithmInfo, Explanation, describe, explain
+from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
 from .plan import Plan, bind_step, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
 from .preprocess import PREPROCESSED, Pin, PreprocessedFilter, unfold_preprocessed
+from .repeats import Repeats, signature
 from .rules import Layouts, require
 from .selection import UNPINNED, BindAll, Choice, choose
+from .tuning.lookup import Selection, select, tune
+from .tuning.results import Tuning
 
 OperatorClass = TypeVar("OperatorClass", bound="type[Operator[Any]]")
 Deduced = dict[str, TensorLayout | None]
@@ -53,6 +56,8 @@ class Operator(ABC, Generic[P]):
     """Pairs of an output and an input that may be the very same view."""
     preprocesses: ClassVar[bool] = False
     """Whether calls take `preprocessed_filter`, after the outputs, in place of the `constant_inputs`."""
+    fixed_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
+    """By input, the axes that a model fixes, such as heads. Along the others, near lengths share a tuned result."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -98,6 +103,12 @@ class Operator(ABC, Generic[P]):
         """On the CPU, raise for bad values, such as lengths, before anything is written."""
 
     @classmethod
+    def sample_values(cls, param: P, layouts: Layouts) -> Mapping[str, Any]:
+        """For tuning on layouts alone, the inputs that random floats or zero integers do not suit, such as lengths.
+        Each is an array that broadcasts, or a function of standard normal values."""
+        return {}
+
+    @classmethod
     def with_prologue(cls, args: Args[P], bind: BindAll) -> BindAll:
         """Add what must run before any algorithm."""
         return bind
@@ -114,7 +125,7 @@ class Operator(ABC, Generic[P]):
         if type(param) is not self.Param:
             raise ArgumentTypeError(f"param is {param!r}; it must be a {self.name}.Param")
         self._adopt(param)
-        self._param = param
+        self._param, self._repeats = param, Repeats(self.handle)
 
     @property
     def execution_policy(self) -> ExecutionPolicy:
@@ -126,7 +137,7 @@ class Operator(ABC, Generic[P]):
         names = [algorithm.name for algorithm in registry.algorithms(type(self), kind)]
         if policy.algo is not None and policy.algo not in names:
             raise UnknownNameError(unknown_name(f"{kind} algorithm of {self.name}", policy.algo, names))
-        self._policy = policy
+        self._policy, self._repeats = policy, Repeats(self.handle)
 
     def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
         """The layouts of the inputs given and of every output. A preprocessed filter is handed back as it is."""
@@ -140,7 +151,7 @@ class Operator(ABC, Generic[P]):
         return layouts
 
     def get_workspace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
-        return self._choose(self._query(positional, keywords)).workspace_in_bytes
+        return self._select_for_query(positional, keywords).choice.workspace_in_bytes
 
     def get_reservespace(self, /, *positional: object, **keywords: object) -> dict[str, int]:
         """The bytes of each output that carries state to the backward pass."""
@@ -169,20 +180,46 @@ class Operator(ABC, Generic[P]):
 
     def explain(self, /, *positional: object, **keywords: object) -> Explanation:
         """Every algorithm: chosen, available, or why not."""
-        return explain(self._query(positional, keywords), self._policy, constraints_for(self.handle))
+        explanation = explain(self._query(positional, keywords), self._policy, constraints_for(self.handle))
+        if explanation.chosen and (selection := self._select_for_query(positional, keywords)).trials:
+            return with_tuning(explanation, selection)
+        return explanation
+
+    def tune(
+        self,
+        /,
+        *positional: object,
+        workspace_limit_in_bytes: int | None = None,
+        positive_attr: Attribute | None = None,
+        negative_attr: Attribute | None = None,
+        algorithms: Collection[str] | None = None,
+        remember: bool = True,
+        **keywords: object,
+    ) -> Tuning:
+        """Time the algorithms, their configurations and their sub-operators, on scratch copies of what is written.
+        With `remember` the result is stored, and serves later calls under the same limit and attributes."""
+        constraints = constraints_for(self.handle, workspace_limit_in_bytes, positive_attr, negative_attr)
+        names = [algorithms] if isinstance(algorithms, str) else algorithms
+        return tune(self._query(positional, keywords), constraints, self._arrays(positional, keywords), names, remember)
 
     def plan(self, /, *positional: object, **keywords: object) -> Plan:
         """Make every choice and compile every kernel."""
-        return make_plan(self._choose(self._query(positional, keywords)), self._own_tensors)
+        return make_plan(self._select_for_query(positional, keywords).choice, self._own_tensors)
 
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
-        """Compute into the caller's outputs. It allocates no device memory and never waits for the device."""
+        """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
+        unless it is a problem's first call and the handle's strategy is PROFILE."""
+        key = signature(positional, keywords)
+        if step := self._repeats.find(key):
+            return step(stream)
         given = self.name_arguments(positional, keywords, with_workspace=True)
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         tensors = self.view_arguments(self.handle, given, stream)
         layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
-        choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned))
-        bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)()
+        choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned), tensors, stream)
+        step = bind_step(choice, {**tensors, **self._own_tensors}, workspace, None, borrows=True)
+        self._repeats.keep(key, step)
+        step(stream)
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
         """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""
@@ -190,7 +227,8 @@ class Operator(ABC, Generic[P]):
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         described = {name: given.pop(name) for name in self.outputs if _is_description(given.get(name, ...))}
         tensors = self.view_arguments(self.handle, given, stream)
-        choice = self._choose(self.make_args(self.handle, self.param, self._layouts(described | tensors), pinned))
+        args = self.make_args(self.handle, self.param, self._layouts(described | tensors), pinned)
+        choice = self._choose(args, tensors, stream)
         arrays = list(tensors.values())
         for name, layout in choice.args.layouts.items():
             if name not in tensors:
@@ -293,8 +331,18 @@ class Operator(ABC, Generic[P]):
         pinned = unfold_preprocessed(self.param, given)
         return self.make_args(self.handle, self.param, self._layouts(given), pinned)
 
-    def _choose(self, args: Args[P]) -> Choice:
-        return choose(args, self._policy, constraints_for(self.handle))
+    def _arrays(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Tensors:
+        """The arguments of a query that have contents."""
+        given = self.name_arguments(positional, keywords)
+        unfold_preprocessed(self.param, given)
+        return self.view_arguments(self.handle, {n: x for n, x in given.items() if not _is_description(x)}, None)
+
+    def _select_for_query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Selection:
+        args, constraints = self._query(positional, keywords), constraints_for(self.handle)
+        return select(args, self._policy, constraints, lambda: self._arrays(positional, keywords), None)
+
+    def _choose(self, args: Args[P], tensors: Tensors, stream: object) -> Choice:
+        return select(args, self._policy, constraints_for(self.handle), lambda: tensors, stream).choice
 
 
 def _is_description(output: object) -> bool:

@@ -11,20 +11,11 @@ from typing import Any, ClassVar, get_args, get_type_hints
 
 import numpy as np
 
-from ..handle.errors import ArgumentError, ArgumentTypeError, UnknownNameError, unknown_name
+from ..handle.enums import as_enum
+from ..handle.errors import ArgumentError, ArgumentTypeError, unknown_name
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
-
-
-def as_enum(name: str, value: object, kind: type[Enum]) -> Any:
-    """A member of `kind`, given as itself, by name in any case, or by number."""
-    if isinstance(value, kind):
-        return value
-    for member in kind:
-        if str(value).upper() == member.name or (type(value) is int and value == member.value):
-            return member
-    raise UnknownNameError(unknown_name(name, value, kind.__members__))
 
 
 def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -> object:
@@ -73,6 +64,8 @@ class Param(metaclass=_ParamType):
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names that fields answer to."""
     may_be_infinite: ClassVar[tuple[str, ...]] = ()
+    lengths: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a length. Problems whose lengths are near share a tuned result."""
 
     def __post_init__(self) -> None:
         for name, annotation in _field_types(type(self)).items():

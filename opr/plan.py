@@ -8,6 +8,7 @@ from ..handle.attribute import Attribute
 from ..handle.base import Launch
 from ..handle.device import CPU
 from ..handle.errors import ArgumentError, ArgumentTypeError, WorkspaceError
+from ..handle.interop import any_torch
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Tensor
 from ..handle.workspace import as_workspace
@@ -22,16 +23,15 @@ from .selection import Choice, choose
 class Step:
     """A plan bound to its tensors, which it keeps alive. Calling it only launches."""
 
-    def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object) -> None:
+    def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object, follows_torch: bool) -> None:
         self._args, self._tensors, self._launch, self._stream = args, tensors, launch, stream
+        self._follows_torch, self._is_on_cpu = follows_torch, args.handle.device == CPU
 
     def __call__(self, stream: object = None) -> None:
-        args, handle = self._args, self._args.handle
-        if handle.device == CPU:
+        args = self._args
+        if self._is_on_cpu:
             args.operator.check_values(args.param, self._tensors)
-        target = handle.launch_stream(self._stream if stream is None else stream, self._tensors.values())
-        with handle.activate():
-            self._launch(target.pointer)
+        args.handle._launch(self._launch, self._stream if stream is None else stream, self._follows_torch)
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,9 @@ def make_plan(choice: Choice, own_tensors: Tensors) -> Plan:
     return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors)
 
 
-def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object) -> Step:
-    """Check what layouts cannot show, the workspace and the addresses, and bind."""
+def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object, borrows: bool = False) -> Step:
+    """Check what layouts cannot show, the workspace and the addresses, and bind. A step that `borrows` keeps
+    nothing alive."""
     args, needed = choice.args, choice.workspace_in_bytes
     scratch = None
     if workspace is not None:
@@ -127,13 +128,18 @@ def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: objec
         args.handle.require_local("workspace", scratch)
     elif needed:
         raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
-    everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
+    everything = {**tensors, "workspace": scratch} if scratch and needed else dict(tensors)
     same = [other for name, other in args.operator.in_place if _is_same_view(tensors.get(name), tensors.get(other))]
     apart = {name: tensor for name, tensor in everything.items() if name not in same}
     _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
-    bind = choice.bind
+    bind, follows_torch = choice.bind, any_torch(everything.values())
+    if borrows:
+        everything = tensors = {
+            name: Tensor(x.ptr, x.layout, x.device, None, x.readonly) for name, x in everything.items()
+        }
+        scratch = everything.pop("workspace", None)
     with args.handle.activate():
-        return Step(args, everything, bind(tensors, scratch), stream)
+        return Step(args, everything, bind(tensors, scratch), stream, follows_torch)
 
 
 def _is_same_view(a: Tensor | None, b: Tensor | None) -> bool:

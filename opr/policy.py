@@ -40,6 +40,14 @@ class ExecutionPolicy:
         object.__setattr__(self, "sub_policy", subs)
         object.__setattr__(self, "config", config)
 
+    def __str__(self) -> str:
+        config = "" if self.config is None else f" ({self.config})"
+        return f"{self.algo or 'any'}{config}{f' [{_listed(self.sub_policy)}]' if self.sub_policy else ''}"
+
+
+def _listed(policies: Iterable[ExecutionPolicy]) -> str:
+    return ", ".join(map(str, policies))
+
 
 def as_policy(policy: ExecutionPolicy | str | None) -> ExecutionPolicy:
     return policy if isinstance(policy, ExecutionPolicy) else ExecutionPolicy(policy)

@@ -29,6 +29,7 @@ class PreprocessedFilter:
     param: Param
     layouts: Layouts
     _data: Tensor = field(repr=False)
+    _identity: object = field(default_factory=object, repr=False)
 
     @property
     def algorithm(self) -> str:

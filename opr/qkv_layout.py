@@ -4,10 +4,10 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+from ..handle.enums import as_enum
 from ..handle.errors import ArgumentError
 from ..handle.interop import as_tensor
 from ..handle.tensor import Tensor
-from .param import as_enum
 
 
 class MHALayout(Enum):

@@ -1,6 +1,5 @@
 """Choosing an algorithm: one mechanism for every operator and sub-operator."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +15,6 @@ from ..handle.workspace import WorkspaceBundle
 from .algorithm import Algorithm, Args, SubOperator, Tensors, Unavailable, in_sequence
 from .policy import Constraints, ExecutionPolicy
 from .preprocess import PREPROCESSED, narrow, view_stored
-
-logger = logging.getLogger("oprkit.selection")
 
 BindAll = Callable[[Tensors, Tensor | None], Launch]
 """Takes tensors and a workspace that are known to fit."""
@@ -82,7 +79,6 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
     """The pinned algorithm, else the most preferred one within the constraints."""
     verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
     if isinstance(verdict, Choice) and (policy.algo or not verdict.complaint(constraints)):
-        logger.debug("chose %s for %s", verdict.algorithm.name, args)
         return verdict
     if isinstance(verdict, Unavailable):
         problem = f"the pinned algorithm {policy.algo} is unavailable" if policy.algo else "no algorithm is available"
@@ -99,6 +95,15 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
                 f"{algorithm.name}: {each.complaint(constraints) if isinstance(each, Choice) else each.reason}"
             )
     raise NoAlgorithmError("\n  ".join(lines))
+
+
+def usable(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice | None:
+    """What the policy pins, if that exists for this problem and is within the constraints."""
+    try:
+        verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
+    except (ArgumentError, UnknownNameError):
+        return None
+    return verdict if isinstance(verdict, Choice) and not verdict.complaint(constraints) else None
 
 
 def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:

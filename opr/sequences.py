@@ -8,6 +8,7 @@ import numpy as np
 from ..handle.dtype import int32
 from ..handle.errors import ArgumentError
 from ..handle.layout import ceil_div
+from ..handle.tensor import Array
 from .algorithm import Tensors
 from .rules import Layouts, require, require_dtype, require_shape
 
@@ -45,6 +46,13 @@ class Sequences:
 
     def bounded_by(self, bound: int | None) -> "Sequences":
         return self if bound is None else replace(self, bound=min(self.bound, bound))
+
+    def full_lengths(self) -> dict[str, Array]:
+        """Values for the argument that holds the lengths: all equal, and as long as they can be."""
+        length = min(self.bound, self.rows // max(self.batch, 1)) if self.storage is Storage.PACKED else self.bound
+        if self.cu_seqlens:
+            return {self.cu_seqlens: length * np.arange(self.batch + 1)}
+        return {self.seqlens: np.array(length)} if self.seqlens else {}
 
     def read(self, tensors: Tensors) -> list[range]:
         """On the CPU, each sequence's rows along the token axis. Raises for a bad length."""

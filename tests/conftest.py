@@ -2,6 +2,8 @@ import pytest
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
+from oprkit.opr.tuning import store
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -11,3 +13,19 @@ def one_thread_a_worker():
     """The matrices here are small, and pytest-xdist already uses every core."""
     with threadpool_limits(1):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_tuned_results(tmp_path_factory):
+    """What this machine's user has tuned must not steer the tests."""
+    folder = tmp_path_factory.mktemp("tuning")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "cache_folder", lambda: folder)
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty tuning cache. Compiled kernels stay where they are."""
+    monkeypatch.setattr(store, "cache_folder", lambda: tmp_path / "cache")
+    return store.TuningCache()

@@ -10,7 +10,7 @@ def driver_without_packages(monkeypatch):
         raise ModuleNotFoundError("No module named 'cupy'")
 
     monkeypatch.setattr(create, "CudaHandle", missing)
-    return lambda version: monkeypatch.setattr(create, "_driver_version", lambda: version)
+    return lambda version: monkeypatch.setattr(create, "driver_version", lambda: version)
 
 
 @pytest.mark.parametrize(("version", "extra"), [(12080, "cuda12"), (13000, "cuda13")])

@@ -61,6 +61,10 @@ def test_files_as_people_save_them_read_like_clean_ones(load, encoding, newline)
         ("a: {sweep: {N: 3}}", "sweep: N needs a list"),
         ("a: {sweep: {A B: [[1, 2], [3]]}}", "2-value rows"),
         (f"a: {{sweep: {{{', '.join(f'{n}: [1,2,3,4,5,6,7,8,9]' for n in 'ABCDEFGHIJ')}}}}}", "over the limit"),
+        ("a: {sweep: {N: [[1, 2]]}}", "sweep: N takes single values"),
+        ("a:", "case a: expected a mapping of names to values, not nothing"),
+        ("a: {src: float32}", "case a: src: an input needs a shape"),
+        ('a:\xa0{src: "float32[2]"}', "no-break space"),
         ("a: {}\n    a: {}", "'a' is repeated"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
     ],
@@ -73,6 +77,22 @@ def test_a_mistake_is_named_with_its_place(load, text, words):
 def test_another_format_version_is_refused(load):
     with pytest.raises(SpecError, match="version is 2; this oprkit reads version 1"):
         load("a: {}", header=HEADER.replace("1", "2"))
+
+
+@pytest.mark.parametrize(
+    ("header", "words"), [("# nothing", "it is empty"), ("Softmax:\n  cases:\n", "version is missing")]
+)
+def test_a_file_without_a_version_is_told_so(load, header, words):
+    with pytest.raises(SpecError, match=words):
+        load("", header=header)
+
+
+def test_a_backward_operator_takes_over_the_forward_cases(load):
+    text = 'a: {src: "float32[2]"}\n    b: {src: "float32[3]"}\n    c: {src: "float32[4]"}\nSoftmaxBackward:\n  forward_cases: '
+    *_, first, second = load(text + "{except: [a], gpu_only: [c]}")
+    assert (str(first), first.devices, second.devices) == ("SoftmaxBackward-b", ("cpu", "cuda"), ("cuda",))
+    with pytest.raises(SpecError, match="forward_cases: unknown case 'z'"):
+        load(text + "{except: [z]}")
 
 
 def test_wrong_expectations_fail(load, cpu_handle):

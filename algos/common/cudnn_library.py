@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ...handle.base import Handle
 from ...handle.layout import TensorLayout
+from ...handle.registry import registry
 from ...opr.algorithm import Args, Availability, P, Unavailable
 from .devices import has_real_gpu
 
@@ -46,6 +47,13 @@ def builds_attention_backward() -> Availability:
     if _release(frontend().__version__) < (1, 27) and frontend().backend_version() < 92200:
         return Unavailable("the backward pass needs nvidia-cudnn-frontend 1.27 or cuDNN 9.22; upgrade either")
     return True
+
+
+def _version() -> str | Unavailable:
+    return check_installation() and f"{frontend().backend_version_string()} (frontend {frontend().__version__})"
+
+
+registry.libraries["cuDNN"] = _version
 
 
 def has_cudnn(handle: Handle) -> Availability:

@@ -11,6 +11,7 @@ from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.dtype import bfloat16, float16, float32
 from ...handle.layout import alignment_of
+from ...handle.registry import registry
 from ...handle.tensor import Array
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Algorithm, Args, Availability, Binder, Tensors, Unavailable, register_algorithm
@@ -40,6 +41,9 @@ def _check_installation() -> Availability:
     except (ImportError, RuntimeError) as error:
         return Unavailable(f"cuBLASLt did not load ({error}); install oprkit's cuda12 or cuda13 extra")
     return True
+
+
+registry.libraries["cuBLASLt"] = lambda: _check_installation() and str(_lt().get_version())
 
 
 class _Matrix(NamedTuple):

@@ -46,7 +46,7 @@ class Case:
     devices: tuple[str, ...] = ("cpu", "cuda")
 
     def __str__(self) -> str:
-        return f"{self.operator.name}-{self.name}"
+        return f"{self.operator.name}-{self.name}" if self.name else self.operator.name
 
     def layouts(self) -> dict[str, TensorLayout | DType | None]:
         """The arguments, for a query."""
@@ -69,6 +69,12 @@ class Case:
                 like = cast(TensorLayout, layouts["diff"])
                 inputs["diff"] = TensorSpec(like.dtype, like, {}).generate(rng)
         return {**layouts, **_only(argument_names(self.operator), inputs)}
+
+    def stated_inputs(self) -> dict[str, Tensor]:
+        """The inputs whose contents the case describes, on the CPU."""
+        rng, names = np.random.default_rng(0), (*self.operator.inputs, *self.operator.keyword_inputs)
+        specs = _only(names, self.tensors).items()
+        return {name: spec.generate(rng) for name, spec in specs if spec and spec.has_contents}
 
     def _described(self) -> dict[str, TensorLayout | DType | None]:
         return {name: None if spec is None else spec.layout or spec.dtype for name, spec in self.tensors.items()}

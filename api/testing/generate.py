@@ -1,16 +1,21 @@
 """Spec files as pytest tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from os import PathLike
 
 from ..handle.registry import registry
 from .case import Case
 from .run_case import check_availability, check_refusal, check_results
-from .specs import BUILTIN_SPECS, load_specs
+from .specs import BUILTIN_SPECS, SpecError, load_specs
 
 
-def generate_tests(path: str | PathLike[str] = BUILTIN_SPECS) -> Callable[..., None]:
-    """A test for each case, device and registered algorithm. Use it as `test_specs = generate_tests(path)`."""
+def generate_tests(
+    path: str | PathLike[str] = BUILTIN_SPECS, algorithms: Collection[str] | None = None
+) -> Callable[..., None]:
+    """A test for each case, device and registered algorithm. Use it as `test_specs = generate_tests(path)`.
+
+    `algorithms` keeps only those with these names, such as a plugin's own on the built-in cases.
+    """
     import pytest
 
     from .pytest_plugin import handle_for
@@ -20,7 +25,10 @@ def generate_tests(path: str | PathLike[str] = BUILTIN_SPECS) -> Callable[..., N
         for case in load_specs(path)
         for device in case.devices
         for name in ([None] if case.refused else [each.name for each in registry.algorithms(case.operator, device)])
+        if algorithms is None or name in ([algorithms] if isinstance(algorithms, str) else algorithms)
     ]
+    if not rows:
+        raise SpecError(f"{path} has no case for {'any algorithm' if algorithms is None else algorithms}")
 
     def test(device: str, case: Case, algorithm: str | None) -> None:
         handle = handle_for(device)

@@ -1,5 +1,6 @@
 """Spec files: what operators must do, as cases. The format is in docs/testing.md."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -12,6 +13,7 @@ from typing import Any
 import yaml
 
 from ..handle.errors import ArgumentError, OprkitError, unknown_name
+from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr import __file__ as _opr_init
 from ..opr.operator import Operator
@@ -20,6 +22,7 @@ from .tensor_spec import TensorSpec
 
 FORMAT_VERSION = 1
 MAX_SWEEP = 10_000
+MAX_CASES = 50_000
 BUILTIN_SPECS = Path(_opr_init).parent.parent / "opr_specs.yaml"
 
 _CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance")
@@ -32,7 +35,12 @@ class SpecError(ArgumentError):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which would silently drop a case."""
+    """Refuses a repeated key, which would silently drop a case, and the spaces that web pages put in copied text."""
+
+    def check_printable(self, data: str) -> None:
+        super().check_printable(data)
+        if found := re.search(r"^[^#\n]*([\xa0\u2007\u202f])", data, re.MULTILINE):
+            raise yaml.YAMLError(f"{found[0]!r} has a no-break space, which YAML does not take for a space; retype it")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -50,18 +58,16 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 
 def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
     """Every case of a spec file."""
+    load_plugins()
     where = [str(path)]
     try:
-        document = _mapping(yaml.load(Path(path).read_bytes(), _Loader))
-        if document.get("version") != FORMAT_VERSION:
-            raise ArgumentError(f"version is {document.get('version')!r}; this oprkit reads version {FORMAT_VERSION}")
+        document = _read_document(Path(path))
         cases: list[Case] = []
         for operator_name in (name for name in document if name not in ("version", "templates")):
             where[1:] = [operator_name]
             operator = registry.operator(operator_name)
             section = _mapping(document[operator_name], ("cases", "forward_cases"))
-            keys = (*_CASE_KEYS, *argument_names(operator), *(operator.forward.inputs if operator.forward else ()))
-            keys += operator.forward.keyword_inputs if operator.forward else ()
+            keys = (*_CASE_KEYS, *_tensor_names(operator))
             if "forward_cases" in section:
                 where[2:] = ["forward_cases"]
                 cases += _inherit(operator, cases, _mapping(section["forward_cases"], _INHERIT_KEYS))
@@ -70,9 +76,52 @@ def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
                 where[2:] = [f"case {case_name}"]
                 for suffix, expanded in _expand(_mapping(body, keys)):
                     cases.append(_read_case(operator, f"{case_name}{suffix}", expanded))
+                if len(cases) > MAX_CASES:
+                    raise ArgumentError(f"with it the file is over the limit of {MAX_CASES} cases")
         return cases
-    except (OprkitError, OSError, yaml.YAMLError) as error:
-        raise SpecError(f"{': '.join(map(str, where))}: {error}") from error
+    except (OprkitError, OSError, yaml.YAMLError, RecursionError) as error:
+        raise SpecError(f"{': '.join(map(str, where))}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def inline_case(operator_name: str, fields: Mapping[str, str]) -> Case:
+    """A case without a name, from the text of each tensor and param."""
+    load_plugins()
+    operator = registry.operator(operator_name)
+    tensors, params = _tensor_names(operator), [field.name for field in dataclasses.fields(operator.Param)]
+    body: dict[str, Any] = {"param": {}}
+    for key, text in fields.items():
+        if key not in (*tensors, *params, *operator.Param.aliases):
+            raise ArgumentError(unknown_name(f"argument or param of {operator.name}", key, (*tensors, *params)))
+        if text.lower() in ("none", "null") or key in tensors:
+            value = None if text.lower() in ("none", "null") else text
+        else:
+            value = yaml.load(text, _Loader) if re.fullmatch(r"[-+.]?\w[-+.\w]*", text) else text
+        (body if key in tensors else body["param"])[key] = value
+    return _read_case(operator, "", body)
+
+
+def _read_document(path: Path) -> dict[Any, Any]:
+    with path.open("rb") as file:
+        document = yaml.load(file, _Loader)
+    if document is None:
+        raise ArgumentError(f"it is empty; a spec file starts with `version: {FORMAT_VERSION}`")
+    version = _mapping(document).get("version")
+    if str(_scalar("version", version)) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+        raise ArgumentError(
+            f"version is {'missing' if version is None else repr(version)}; this oprkit reads version {FORMAT_VERSION}"
+        )
+    return _mapping(document)
+
+
+def _tensor_names(operator: type[Operator[Any]]) -> tuple[str, ...]:
+    forward = (*operator.forward.inputs, *operator.forward.keyword_inputs) if operator.forward else ()
+    return tuple(dict.fromkeys((*argument_names(operator), *forward)))
+
+
+def _scalar(name: object, value: object) -> object:
+    if isinstance(value, list | dict):
+        raise ArgumentError(f"{name} takes single values, not a {type(value).__name__}")
+    return value
 
 
 def _inherit(operator: type[Operator[Any]], earlier: list[Case], rules: Mapping[str, Any]) -> list[Case]:
@@ -108,7 +157,8 @@ def _require_algorithms(operator: type[Operator[Any]], names: Iterable[object]) 
 
 def _mapping(value: object, keys: tuple[str, ...] | None = None) -> dict[Any, Any]:
     if not isinstance(value, dict):
-        raise ArgumentError(f"expected a mapping of names to values, not a {type(value).__name__}")
+        found = "nothing" if value is None else f"a {type(value).__name__}"
+        raise ArgumentError(f"expected a mapping of names to values, not {found}")
     for key in value.keys() - (keys or value.keys()):
         raise ArgumentError(unknown_name("key", key, keys or ()))
     return value
@@ -128,7 +178,7 @@ def _expand(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         bound: dict[str, object] = {}
         for names, value in zip(map(str.split, map(str, sweep)), combination, strict=True):
             bound |= dict(zip(names, value if len(names) > 1 else [value], strict=True))
-        suffix = "".join(f"-{value}" for value in bound.values())
+        suffix = "".join(f"-{_scalar(f'sweep: {name}', value)}" for name, value in bound.items())
         yield suffix, {key: _substitute(value, bound) for key, value in body.items() if key != "sweep"}
 
 
@@ -149,7 +199,10 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
     for key, value in body.items():
         try:
             if key not in _CASE_KEYS:
-                fields["tensors"][key] = None if value is None else TensorSpec.parse(_typed(value, str))
+                spec = fields["tensors"][key] = None if value is None else TensorSpec.parse(_typed(value, str))
+                if spec and not spec.layout and key not in operator.outputs and "refused" not in body:
+                    # Unquoted in braces, YAML ends the text at its bracket.
+                    raise ArgumentError(f'an input needs a shape, in quotes: "{spec.dtype}[2,3]"')
             elif key == "param":
                 fields[key] = _mapping(value)
                 if "refused" not in body:

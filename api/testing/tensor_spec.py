@@ -93,6 +93,10 @@ class TensorSpec:
                 raise ArgumentError(f"{name} does not take {len(modifiers[name])} numbers") from None
         return cls(dtype, TensorLayout(shape, dtype, strides, alignment), modifiers)
 
+    @property
+    def has_contents(self) -> bool:
+        return any(name in _DISTRIBUTIONS or name == "hide" for name in self.modifiers)
+
     def generate(self, rng: Rng) -> Tensor:
         """Random contents on the CPU. Numbers are stored values, so a quantised dtype's scale multiplies them."""
         layout = self.layout

@@ -31,6 +31,10 @@ class Context:
             raise DeviceError(f"there is no cuda:{ordinal}; the number of GPUs here is {count}")
         self.device = checked(self._driver.cuDeviceGet(ordinal))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self.device))
+        self._address = int(self._context)
+
+    def is_current(self) -> bool:
+        return int(self._driver.cuCtxGetCurrent()[1]) == self._address
 
     def __enter__(self) -> None:
         checked(self._driver.cuCtxPushCurrent(self._context))

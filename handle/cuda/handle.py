@@ -6,15 +6,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..base import Handle
-from ..device import Device, Stream
+from ..base import Handle, Launch
+from ..device import Device, Stream, as_stream
 from ..errors import ArgumentError, DeviceError
-from ..interop import as_tensor, is_torch_tensor
+from ..interop import any_torch, as_tensor
 from ..tensor import Tensor
 from . import memory, nvrtc
 from .driver import api, checked, context_of
 from .kernel import Kernel, load_kernel
 from .nvrtc import Constant
+from .rig import CudaRig
 from .stream_state import FAULT_RULES, StreamState, StreamStates
 
 OLDEST_SM = 80
@@ -48,10 +49,6 @@ def _describe(ordinal: int) -> Gpu:
     )
 
 
-def _any_torch(arrays: Iterable[object]) -> bool:
-    return any(is_torch_tensor(array.owner if isinstance(array, Tensor) else array) for array in arrays)
-
-
 class CudaHandle(Handle):
     def __init__(self, device: Device, stream: object = None) -> None:
         super().__init__(device, stream)
@@ -61,9 +58,26 @@ class CudaHandle(Handle):
             raise DeviceError(f"{device} is a {self.gpu.name} (sm_{self.gpu.sm}); oprkit needs sm_{OLDEST_SM} or newer")
         nvrtc.version()  # a missing compiler is reported now, not at the first kernel
         self._states = StreamStates(device)
+        self._rig = CudaRig(self)
 
     def activate(self) -> AbstractContextManager[object]:
         return self._context
+
+    def _launch(self, launch: Launch, stream: object, follows_torch: bool) -> None:
+        if stream is not None:
+            pointer = as_stream(stream).pointer
+        else:
+            pointer = self._stream.pointer if self._stream else self._stream_address(follows_torch)
+        if self._context.is_current():
+            return launch(pointer)
+        with self._context:
+            launch(pointer)
+
+    def _stream_address(self, follows_torch: bool) -> int:
+        if follows_torch:
+            # The public call builds a Stream object, which costs as much as a launch.
+            return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.device.ordinal))
+        return int(sys.modules["cupy"].cuda.get_current_stream(self.device.ordinal).ptr)
 
     def load_kernel(self, path: Path, entry: str, **constants: Constant) -> Kernel:
         """Compile the `extern "C"` kernel `entry` of a `.cuh` file, or fetch it from the cache.
@@ -85,15 +99,14 @@ class CudaHandle(Handle):
             raise ArgumentError(f"a kernel met a bad value, so its results are invalid: {rules}")
 
     def _current_stream(self, arrays: Iterable[object]) -> Stream:
-        if _any_torch(arrays):
-            # The public call builds a Stream object, which costs as much as a launch.
-            return Stream(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.device.ordinal))
+        if any_torch(arrays):
+            return Stream(self._stream_address(follows_torch=True))
         current = sys.modules["cupy"].cuda.get_current_stream(self.device.ordinal)
         return Stream(current.ptr, current)
 
     def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor:
         target = self.launch_stream(stream, arrays)
-        if stream is None and self.stream is None and _any_torch(arrays):
+        if stream is None and self.stream is None and any_torch(arrays):
             torch = sys.modules["torch"]
             return replace(as_tensor(torch.empty(size, dtype=torch.uint8, device=str(self.device))), home_stream=target)
         return memory.allocate(size, self.device, target)

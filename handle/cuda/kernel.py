@@ -61,7 +61,7 @@ class Kernel:
         # The driver reads the struct through an array of one pointer.
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
         launch_kernel, geometry = api().cuLaunchKernel, (self._function, *blocks, block, 1, 1, shared_bytes)
-        packed_for = None
+        address, packed_for = ctypes.addressof(pointers), None
 
         def launch(stream: int) -> None:
             nonlocal packed_for
@@ -69,8 +69,11 @@ class Kernel:
                 offset, state = self._params.fields["state"]
                 state.pack(buffer, offset, stream_state(stream)._asdict())
                 packed_for = stream
-            checked(launch_kernel(*geometry, stream, ctypes.addressof(pointers), 0))
+            result = launch_kernel(*geometry, stream, address, 0)
+            if result[0]:
+                checked(result)
 
+        launch.keeps_alive = pointers  # type: ignore[attr-defined]
         return launch
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import re
 import tempfile
 import time
@@ -13,10 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from ..dtype import DType
 from ..errors import ArgumentTypeError, CompileError
+from ..folders import cache_folder
 
 logger = logging.getLogger("oprkit.compile")
 
@@ -97,10 +95,6 @@ def version() -> str:
     _, major, minor = _api().nvrtcVersion()
     # NVRTC does not report its patch release; its file's size tells those apart.
     return f"{major}.{minor} ({Path(library.abs_path).stat().st_size} bytes)"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("OPRKIT_CACHE_DIR") or platformdirs.user_cache_dir("oprkit")).expanduser()
 
 
 def compile_source(source: str, name: str, arch: str) -> Binary:

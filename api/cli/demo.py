@@ -6,13 +6,14 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from .handle.base import Handle
-from .handle.create import create_handle
-from .handle.device import CPU
-from .handle.dtype import bfloat16
-from .opr.fused_attn import FusedAttnForward
-from .opr.plan import Step
-from .testing.compare import relative_errors
+from ..handle.base import Handle
+from ..handle.create import create_handle
+from ..handle.device import CPU
+from ..handle.dtype import bfloat16
+from ..opr.fused_attn import FusedAttnForward
+from ..opr.plan import Step
+from ..testing.compare import relative_errors
+from .common import DeviceOption
 
 _TIMED_SECONDS = 0.1
 
@@ -30,7 +31,8 @@ def _microseconds(handle: Handle, step: Step) -> float:
         calls *= 4
 
 
-def run_demo(device: str | None) -> None:
+def demo(device: DeviceOption = None) -> None:
+    """Create an attention operator, explain its algorithms, and run each one."""
     handle, console = create_handle(device), Console(markup=False, highlight=False)
     length, rng = 256 if handle.device == CPU else 1024, np.random.default_rng(0)
     arrays = {

@@ -1,0 +1,61 @@
+"""`oprkit cache`: the tuned results."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..handle.errors import TuningCacheError
+from ..handle.folders import cache_folder
+from ..opr.tuning.results import trial_to_json
+from ..opr.tuning.store import TuningCache
+from .common import JsonOption, print_json, reporting
+
+app = typer.Typer(no_args_is_help=True, help="Show, clear, export or import the tuned results.")
+
+
+@app.command()
+@reporting
+def show(as_json: JsonOption = False) -> None:
+    """List the results, each with its winner."""
+    cache = TuningCache()
+    records = cache.records()
+    if as_json:
+        results = [each._asdict() | {"trials": list(map(trial_to_json, each.trials))} for each in records]
+        return print_json({"path": cache.path, "results": results})
+    typer.echo(f"{len(records)} results in {cache.path}")
+    for device, versions in dict.fromkeys((each.device, each.versions) for each in records):
+        typer.echo(f"\n{device}; {versions}")
+        for each in (each for each in records if (each.device, each.versions) == (device, versions)):
+            typer.echo(f"  {each.operator}: {'; '.join(filter(None, (each.problem, each.scope)))}")
+            typer.echo(f"    {each.trials[0].label}, {each.trials[0].microseconds:,.1f} µs")
+
+
+@app.command()
+@reporting
+def clear(kernels: Annotated[bool, typer.Option("--kernels", help="Delete the compiled kernels too.")] = False) -> None:
+    """Delete the results."""
+    cache, compiled = TuningCache(), cache_folder() / "kernels"
+    cache.clear()
+    if kernels and compiled.exists():
+        try:
+            shutil.rmtree(compiled)
+        except OSError as error:
+            raise TuningCacheError(str(error)) from error
+    typer.echo(f"cleared {cache.path}{f' and {compiled}' if kernels else ''}")
+
+
+@app.command()
+@reporting
+def export(file: Path) -> None:
+    """Write the results to a JSON file, to ship with a deployment."""
+    typer.echo(f"exported {TuningCache().export_to(file)} results to {file}")
+
+
+@app.command("import")
+@reporting
+def import_results(file: Path) -> None:
+    """Add the results of an exported file."""
+    cache = TuningCache()
+    typer.echo(f"imported {cache.import_from(file)} results into {cache.path}")

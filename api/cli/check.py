@@ -1,0 +1,105 @@
+"""`oprkit check`: spec files without pytest."""
+
+import multiprocessing
+import os
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+
+from ..handle.base import Handle
+from ..handle.create import create_handle
+from ..handle.errors import ArgumentError
+from ..handle.registry import registry
+from ..testing.case import Case
+from ..testing.run_case import check_availability, check_refusal, check_results
+from ..testing.specs import BUILTIN_SPECS, load_specs
+from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
+from .problems import matching
+
+_CHECKS_A_PROCESS = 20  # fewer would not repay its start
+
+
+class Outcome(NamedTuple):
+    case: str
+    algorithm: str | None
+    status: str
+    reason: str | None = None
+
+
+@cache
+def _opened(path: Path, device: str, match: str) -> tuple[list[Case], Handle]:
+    handle = create_handle(device)
+    return [case for case in matching(load_specs(path), match, path) if handle.device.kind in case.devices], handle
+
+
+def _run(path: Path, device: str, match: str, job: tuple[int, str | None]) -> Outcome:
+    (cases, handle), (index, name) = _opened(path, device, match), job
+    case = cases[index]
+    outcome = partial(Outcome, str(case), name)
+    try:
+        if name is None:
+            check_refusal(handle, case)
+            return outcome("passed")
+        algorithm = next(each for each in registry.algorithms(case.operator, handle.device.kind) if each.name == name)
+        if (supported := algorithm.is_supported(handle)) is not True:
+            return outcome("skipped", getattr(supported, "reason", None))
+        if not check_availability(handle, case, name):
+            return outcome("declined")
+        check_results(handle, case, name)
+    except Exception as error:  # a plugin may raise anything
+        return outcome("failed", f"{type(error).__name__}: {error}")
+    return outcome("passed")
+
+
+def _run_all(run: "partial[Outcome]", jobs: list[tuple[int, str | None]], processes: int) -> Iterator[Outcome]:
+    if processes == 1:
+        yield from map(run, jobs)
+        return
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the processes already use every core
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    try:
+        yield from pool.map(run, jobs, chunksize=4)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def check(
+    file: Annotated[Path | None, typer.Argument(help="A spec file. By default the built-in one.")] = None,
+    device: DeviceOption = None,
+    match: MatchOption = "",
+    algorithm: Annotated[list[str] | None, typer.Option(help="Only this one.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. By default one a core, up to 8.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a spec file's cases on every algorithm of this machine. Exits with 1 if one fails."""
+    _opened.cache_clear()
+    place = (file or BUILTIN_SPECS, str(create_handle(device).device), match)
+    cases, handle = _opened(*place)
+    work = [
+        (index, name)
+        for index, case in enumerate(cases)
+        for name in (
+            [None] if case.refused else [x.name for x in registry.algorithms(case.operator, handle.device.kind)]
+        )
+        if not algorithm or name in algorithm
+    ]
+    if not work:
+        raise ArgumentError(f"those cases have no algorithm {' or '.join(algorithm or ['at all'])} on {handle.device}")
+    processes = jobs or max(min(len(os.sched_getaffinity(0)), 8, len(work) // _CHECKS_A_PROCESS), 1)
+    outcomes = list(with_progress(_run_all(partial(_run, *place), work, processes), len(work), "checks"))
+    counts = Counter(outcome.status for outcome in outcomes)
+    totals = {status: counts[status] for status in ("passed", "failed", "declined", "skipped")}
+    if as_json:
+        print_json({"file": place[0], "device": place[1], **totals, "checks": [each._asdict() for each in outcomes]})
+    else:
+        for each in (each for each in outcomes if each.status == "failed"):
+            typer.echo(f"FAILED {place[0].name}: {each.case} on {each.algorithm or 'no algorithm'}: {each.reason}")
+        for name, reason in dict.fromkeys((x.algorithm, x.reason) for x in outcomes if x.status == "skipped"):
+            typer.echo(f"skipped {name}: {reason}")
+        typer.echo(f"{', '.join(f'{count} {status}' for status, count in totals.items())} on {handle.device}")
+    raise typer.Exit(bool(counts["failed"]))

@@ -1,0 +1,53 @@
+"""Problems on the command line: a spec file, or an operator and its `key=value` words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..handle.base import Handle
+from ..handle.errors import ArgumentError, OprkitError
+from ..handle.tensor import Tensor
+from ..testing.case import Case
+from ..testing.specs import SpecError, inline_case, load_specs
+
+
+def matching(cases: list[Case], text: str, source: object) -> list[Case]:
+    found = [case for case in cases if text in str(case)]
+    if not found:
+        raise ArgumentError(f"{source} has no case{f' whose name contains {text!r}' if text else ''}")
+    return found
+
+
+def read_problems(words: list[str], match: str) -> list[Case]:
+    first, *rest = words
+    if not rest and (Path(first).is_file() or not first.isidentifier()):
+        return matching([case for case in load_specs(first) if not case.refused], match, first)
+    fields = {}
+    for word in rest:
+        key, equals, value = word.partition("=")
+        if not equals or key in fields:
+            rule = "is given twice" if equals else "is not key=value; quote a tensor that has spaces"
+            raise ArgumentError(f"{key!r} {rule}")
+        fields[key] = value
+    return [inline_case(first, fields)]
+
+
+@contextmanager
+def naming(words: list[str], case: Case) -> Iterator[None]:
+    """Some mistakes in a file show only when its case is run."""
+    try:
+        yield
+    except OprkitError as error:
+        if not case.name:
+            raise
+        raise SpecError(f"{words[0]}: {case.operator.name}: case {case.name}: {error}") from error
+
+
+def trial_arguments(handle: Handle, case: Case) -> dict[str, object]:
+    """Tensors where the case gives contents. The tuner makes up the rest, at full lengths."""
+    arguments: dict[str, object] = dict(case.layouts())
+    for name, source in case.stated_inputs().items():
+        tensor: Tensor = handle._rig.empty(source.layout)
+        handle._rig.copy(tensor, source)
+        arguments[name] = tensor
+    return arguments

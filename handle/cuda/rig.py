@@ -1,0 +1,107 @@
+"""The Rig of a GPU: its own stream, memory outside any pool, and times with a cold L2."""
+
+import sys
+import time
+import weakref
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..base import Launch
+from ..dtype import uint8
+from ..layout import TensorLayout
+from ..registry import registry
+from ..rig import Rig
+from ..tensor import Tensor
+from . import memory, nvrtc
+from .driver import api, checked, context_of
+
+if TYPE_CHECKING:
+    from .handle import CudaHandle
+
+_BYTES_A_MICROSECOND = 3e6  # about the most that any GPU writes
+_MOST_FLUSHES = 50
+
+
+class _Allocation:
+    def __init__(self, ordinal: int, size: int) -> None:
+        context = context_of(ordinal)
+
+        def free(pointer: object) -> None:
+            with context:
+                api().cuMemFree(pointer)
+
+        with context:
+            pointer = checked(api().cuMemAlloc(max(size, 1)))
+        self.ptr = int(pointer)
+        weakref.finalize(self, free, pointer)
+
+
+class CudaRig(Rig):
+    _handle: "CudaHandle"
+    _flushed: Tensor | None = None
+    _host_microseconds = 0.0
+
+    def device_name(self) -> str:
+        return f"{self._handle.gpu.name}, {self._handle.gpu.sm_count} SMs"
+
+    def versions(self) -> dict[str, str]:
+        found = {name: version() or "absent" for name, version in registry.libraries.items()}
+        return {"driver": str(checked(api().cuDriverGetVersion())), "NVRTC": nvrtc.version(), **found}  # type: ignore[dict-item]
+
+    def is_capturing(self, stream: object) -> bool:
+        # A query on layouts does not say whose stream the call will use.
+        handle, torch = self._handle, sys.modules.get("torch")
+        streams = {handle.launch_stream(stream, ()).pointer, handle._stream_address(follows_torch=False)}
+        if torch and torch.cuda.is_initialized():
+            streams.add(handle._stream_address(follows_torch=True))
+        with handle.activate():
+            # An error means that another stream is capturing, on which the default one depends.
+            return any(any(api().cuStreamIsCapturing(pointer)) for pointer in streams)
+
+    def fill(self, tensor: Tensor, byte: int) -> None:
+        low, size = tensor.layout.span.low, tensor.layout.nbytes
+        self.run(lambda stream: checked(api().cuMemsetD8Async(tensor.ptr + low, byte, size, stream)))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        memory.copy_span(target, source)
+
+    def run(self, launch: Launch) -> None:
+        context_of(self._handle.device.ordinal).synchronize()
+        with self._handle.activate():
+            start = time.perf_counter()
+            launch(self._stream.ptr)
+            self._host_microseconds = 1e6 * (time.perf_counter() - start)
+            checked(api().cuStreamSynchronize(self._stream.ptr))
+
+    def microseconds(self, launch: Launch) -> float:
+        """The flushes of L2 last as long as the host took to queue the last launch, so its cost is left out."""
+        driver, stream, size = api(), self._stream.ptr, 2 * self._handle.gpu.l2_bytes
+        self._flushed = self._flushed or self._allocate(size)
+        flushes = min(2 + int(self._host_microseconds * _BYTES_A_MICROSECOND / size), _MOST_FLUSHES)
+        with self._handle.activate():
+            before, after = self._events
+            for _ in range(flushes):
+                checked(driver.cuMemsetD8Async(self._flushed.ptr, 0, size, stream))
+            before.record(self._stream)
+            start = time.perf_counter()
+            launch(stream)
+            self._host_microseconds = 1e6 * (time.perf_counter() - start)
+            after.record(self._stream)
+            after.synchronize()
+            return float(1e3 * sys.modules["cupy"].cuda.get_elapsed_time(before, after))
+
+    def release(self) -> None:
+        self._flushed = None
+
+    @cached_property
+    def _stream(self) -> Any:
+        with self._handle.activate():
+            return sys.modules["cupy"].cuda.Stream(non_blocking=True)
+
+    @cached_property
+    def _events(self) -> list[Any]:
+        return [sys.modules["cupy"].cuda.Event() for _ in range(2)]
+
+    def _allocate(self, size: int) -> Tensor:
+        block = _Allocation(self._handle.device.ordinal, size)
+        return Tensor(block.ptr, TensorLayout((size,), uint8), self._handle.device, block)

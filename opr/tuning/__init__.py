@@ -1,0 +1,1 @@
+"""Choosing by measurement, and remembering the result."""

@@ -1,0 +1,88 @@
+"""What tuning found, and its stored form."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..policy import ExecutionPolicy
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate."""
+
+    label: str
+    """Its algorithm and configuration, and each sub-operator that is not left to the heuristic."""
+    policy: ExecutionPolicy
+    workspace_in_bytes: int
+    microseconds: float | None
+    """None if it was rejected."""
+    rejection: str | None = None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The trials of one problem, the winner first and the rejected last. It prints as a table."""
+
+    problem: str
+    trials: tuple[Trial, ...]
+    heuristic: Trial
+    """The one that the heuristic would have chosen."""
+
+    @property
+    def best(self) -> Trial:
+        return self.trials[0]
+
+    def __str__(self) -> str:
+        lines = [self.problem]
+        for trial in self.trials:
+            time = "rejected" if trial.microseconds is None else f"{trial.microseconds:,.1f} µs"
+            notes = (trial.label, trial.rejection, "the heuristic's choice" if trial is self.heuristic else None)
+            lines.append(f"  {time:>14}  {'; '.join(filter(None, notes))}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+class TuningRecord(NamedTuple):
+    """A row of the tuning cache. All but `trials` is its key."""
+
+    device: str
+    operator: str
+    problem: str
+    scope: str
+    versions: str
+    trials: tuple[Trial, ...]
+
+
+def _policy_to_json(policy: ExecutionPolicy) -> dict[str, Any] | None:
+    if policy.algo is None:
+        return None
+    config = None if policy.config is None else str(policy.config)
+    return {"algo": policy.algo, "config": config, "sub_policy": list(map(_policy_to_json, policy.sub_policy))}
+
+
+def _policy_from_json(data: Any) -> ExecutionPolicy:
+    if data is None:
+        return ExecutionPolicy()
+    return ExecutionPolicy(data["algo"], map(_policy_from_json, data["sub_policy"]), data["config"])
+
+
+def trial_to_json(trial: Trial) -> dict[str, Any]:
+    return vars(trial) | {"policy": _policy_to_json(trial.policy)}
+
+
+def trials_from_json(data: Any) -> tuple[Trial, ...]:
+    """Raises ValueError for anything but a list of timed trials."""
+    try:
+        trials = tuple(
+            Trial(
+                str(x["label"]), _policy_from_json(x["policy"]), int(x["workspace_in_bytes"]), float(x["microseconds"])
+            )
+            for x in data
+        )
+    except (KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+    if not trials or not all(trial.policy.algo and math.isfinite(trial.microseconds or 0) for trial in trials):
+        raise ValueError("it needs trials, each with an algorithm and a time")
+    return trials

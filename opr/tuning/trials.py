@@ -1,0 +1,95 @@
+"""Running candidates on scratch copies, checking them and timing them."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ...handle.attribute import Attribute
+from ...handle.base import Launch
+from ...handle.cpu import CpuHandle
+from ...handle.device import CPU
+from ...handle.dtype import uint8
+from ...handle.layout import TensorLayout
+from ...handle.registry import registry
+from ...handle.tensor import Array
+from ..algorithm import Args, Tensors
+from ..policy import Constraints, ExecutionPolicy
+from ..selection import UNPINNED, Choice, algorithms_for, assess, choose
+from .agreement import disagreement, tolerance_for
+from .key import is_built_in
+from .samples import complete_inputs
+
+_POISON = 0xFF  # NaN in every float dtype
+_MOST_RUNS, _MICROSECONDS_A_CANDIDATE = 11, 20_000
+
+
+class Trials:
+    """One problem's tensors. Nothing of the caller's is written."""
+
+    def __init__(self, args: Args[Any], given: Tensors) -> None:
+        self._args, self._rig = args, args.handle._rig
+        inputs = complete_inputs(args, given)
+        if args.handle.device == CPU:
+            args.operator.check_values(args.param, inputs)
+        self._originals = {name: inputs[name] for name in (*args.written, "rng_counter") if name in inputs}
+        layouts = {**args.layouts, "rng_counter": inputs["rng_counter"].layout}
+        self._tensors = inputs | {name: self._rig.empty(layouts[name]) for name in (*args.written, "rng_counter")}
+        self._compared = [name for name in args.written if name not in args.operator.reserves]
+
+    def trust(self, heuristic: Choice, constraints: Constraints) -> None:
+        """Take the right answer from `naive` or a built-in algorithm here, else from the CPU, else from `heuristic`."""
+        args = self._args
+        trusted = (each for each in algorithms_for(args) if is_built_in(each) or Attribute.NAIVE in each.attribute)
+        verdicts = (assess(each, args, UNPINNED, Constraints(constraints.limit)) for each in trusted)
+        choice = next((verdict for verdict in verdicts if isinstance(verdict, Choice)), None)
+        if choice is None and any(each.name == "naive" for each in registry.algorithms(args.operator, "cpu")):
+            self._trusted, self._expected = "naive on the CPU", self._results_on_cpu()
+            return
+        with self.bound(choice or heuristic) as launch:
+            self._trusted, self._expected = (choice or heuristic).algorithm.name, self._results(launch)
+
+    @contextmanager
+    def bound(self, choice: Choice) -> Iterator[Launch]:
+        workspace = self._rig.empty(TensorLayout((choice.workspace_in_bytes,), uint8))
+        self._rig.fill(workspace, _POISON)
+        bind = choice.bind
+        with self._args.handle.activate():
+            launch = bind(self._tensors, workspace)
+        yield launch
+
+    def fault(self, launch: Launch) -> str | None:
+        """How its results differ from the trusted ones."""
+        layouts = self._args.layouts
+        for name, values in self._results(launch).items():
+            if found := disagreement(values, self._expected[name], layouts[name], tolerance_for(layouts)):
+                return f"its {name} disagrees with that of {self._trusted}: {found}"
+        return None
+
+    def microseconds(self, launch: Launch) -> float:
+        times = [self._rig.microseconds(launch)]
+        while len(times) < _MOST_RUNS and sum(times) < _MICROSECONDS_A_CANDIDATE:
+            times.append(self._rig.microseconds(launch))
+        return statistics.median(times)
+
+    def _reset(self) -> None:
+        for name in (*self._args.written, "rng_counter"):
+            if name in self._originals:
+                self._rig.copy(self._tensors[name], self._originals[name])
+            else:
+                self._rig.fill(self._tensors[name], _POISON)
+
+    def _results(self, launch: Launch) -> dict[str, Array]:
+        self._reset()
+        self._rig.run(launch)
+        found = {name: self._tensors[name].numpy() for name in self._compared}
+        return {name: x.copy() for name, x in found.items()} if self._args.handle.device == CPU else found
+
+    def _results_on_cpu(self) -> dict[str, Array]:
+        self._reset()
+        cpu, args = CpuHandle(), self._args
+        tensors = {name: cpu.tensor(tensor) for name, tensor in self._tensors.items()}
+        layouts = dict.fromkeys(args.operator.outputs) | dict(args.layouts)
+        choice = choose(args.operator.make_args(cpu, args.param, layouts), ExecutionPolicy("naive"), Constraints())
+        choice.bind(tensors, cpu.alloc_workspace(choice.workspace_in_bytes))(0)
+        return {name: tensors[name].numpy() for name in self._compared}
