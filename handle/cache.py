@@ -42,4 +42,7 @@ class Memos:
         self.rankings = LruCache(_KEPT)
         self.measured = LruCache(_KEPT)
         self.retunings = 0
-        """Counts the times that a kept selection was replaced."""
+
+    def forget_selections(self) -> None:
+        self.selections = LruCache(_KEPT)
+        self.retunings += 1

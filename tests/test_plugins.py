@@ -83,7 +83,8 @@ def test_a_plugin_that_fails_is_reported_and_leaves_nothing_behind(tmp_path):
     listed = python(tmp_path, *CLI, "list")
     assert (
         listed.stderr
-        == "oprkit: warning: the oprkit plugin 'broken' is skipped: ModuleNotFoundError: No module named 'not_installed'\n"
+        == "oprkit: warning: the oprkit plugin 'broken' is skipped: "
+        + "ModuleNotFoundError: No module named 'not_installed'\n"
     )
     assert "SoftmaxForward" in listed.stdout
     assert "half" not in listed.stdout.lower()

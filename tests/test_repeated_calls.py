@@ -13,6 +13,7 @@ import torch
 from helpers import assert_close, ints, normal, on, qkv, reference
 
 import oprkit as ok
+from oprkit.algos.fused_attn.naive import NaiveFusedAttn
 from oprkit.handle import cache as memos
 
 
@@ -98,6 +99,8 @@ def test_10_000_calls_with_changing_lengths_leave_memory_flat(handle, monkeypatc
     monkeypatch.setattr(memos, "_KEPT", 500)  # so that they are full well before the half
     handle = ok.create_handle(handle.device)
     operator, data = handle.create_operator("FusedAttn"), on(handle, qkv(1, 100, 100, 1, 8))
+    if handle.device.kind == "cpu":  # its arithmetic keeps nothing, and is most of the time
+        monkeypatch.setattr(NaiveFusedAttn, "compute", lambda *arguments: None)
     out, blocks, free = handle.empty(data["q"].layout), [], []
     for half in (range(1, 51), range(51, 101)):
         for keys in half:

@@ -88,7 +88,7 @@ def test_a_file_without_a_version_is_told_so(load, header, words):
 
 
 def test_a_backward_operator_takes_over_the_forward_cases(load):
-    text = 'a: {src: "float32[2]"}\n    b: {src: "float32[3]"}\n    c: {src: "float32[4]"}\nSoftmaxBackward:\n  forward_cases: '
+    text = "    ".join(f'{name}: {{src: "float32[2]"}}\n' for name in "abc") + "SoftmaxBackward:\n  forward_cases: "
     *_, first, second = load(text + "{except: [a], gpu_only: [c]}")
     assert (str(first), first.devices, second.devices) == ("SoftmaxBackward-b", ("cpu", "cuda"), ("cuda",))
     with pytest.raises(SpecError, match="forward_cases: unknown case 'z'"):

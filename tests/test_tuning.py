@@ -101,7 +101,7 @@ def test_sub_operators_are_tuned_at_every_depth(toy):
     ids=["wrong", "gap", "raises"],
 )
 def test_a_bad_candidate_is_rejected_even_if_it_is_preferred(toy, request, run, words):
-    operator = define(request.node.name)
+    operator = define(request.node.callspec.id.title())
     timed(operator, "cheat", 1, run=run, priority=9)
     timed(operator, "naive", 50, attribute=ok.Attribute.NAIVE)
     with pytest.warns(RuntimeWarning, match=f"tuning rejects cheat .*{words}"):

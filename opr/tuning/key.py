@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ...handle.dtype import int32
 from ...handle.layout import TensorLayout
 from ..algorithm import Args
 from ..policy import Constraints
@@ -20,14 +21,15 @@ def bucket(length: int) -> int:
     return length and 1 << (length - 1).bit_length()
 
 
-def _form(layout: TensorLayout) -> str:
+def _form(layout: TensorLayout, has_fixed_rows: bool) -> str:
     """What kernels tell apart in strides, without the lengths that those are made of."""
     axes = [axis for axis, length in enumerate(layout.shape) if length > 1]
     notes = []
     if (order := sorted(axes, key=lambda axis: -abs(layout.strides[axis]))) != axes:
         notes.append(f"order({','.join(map(str, order))})")
     notes += [f"{'reversed' if layout.strides[a] else 'broadcast'}({a})" for a in axes if layout.strides[a] <= 0]
-    if layout.ndim > 1 and not layout.has_aligned_rows(16):
+    is_aligned = layout.has_aligned_rows(16) if has_fixed_rows else layout.alignment >= 16
+    if not is_aligned and layout.ndim > 1 and layout.dtype != int32:
         notes.append("unaligned")
     return "".join(f" {note}" for note in notes)
 
@@ -44,10 +46,8 @@ def problem_key(args: Args[Any]) -> str:
         if name in operator.reserves or name == "preprocessed_filter":
             tensors.append(name)
         else:
-            # An output's shape follows from the inputs.
-            tensors.append(
-                f"{name}={layout.dtype.name}{'' if name in operator.outputs else f'[{lengths}]'}{_form(layout)}"
-            )
+            shape = "" if name in operator.outputs else f"[{lengths}]"  # an output's follows from the inputs
+            tensors.append(f"{name}={layout.dtype.name}{shape}{_form(layout, layout.ndim - 1 in fixed)}")
     parts = [", ".join(f"{name}={value}" for name, value in fields.items()), ", ".join(tensors)]
     return "; ".join(filter(None, [*parts, args.pin and f"preprocessed for {args.pin.policy}"]))
 

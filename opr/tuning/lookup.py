@@ -41,7 +41,8 @@ def select(
         logger.info("chose %s (%s) for %s", selection.choice.algorithm.name, how, args)
         return selection
 
-    return args.handle._memos.selections.get(_selection_key(args, policy, constraints, args.handle.strategy), decide)
+    key = (args.key, policy, constraints, args.handle.strategy, registry.generation)
+    return args.handle._memos.selections.get(key, decide)
 
 
 def tune(
@@ -58,14 +59,8 @@ def tune(
     tuning = search(args, constraints, given, names)
     if remember:
         _remember(args, constraints, tuning)
-        for strategy in Strategy:
-            handle._memos.selections.forget(_selection_key(args, ExecutionPolicy(), constraints, strategy))
-        handle._memos.retunings += 1
+        handle._memos.forget_selections()
     return tuning
-
-
-def _selection_key(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, strategy: Strategy) -> Hashable:
-    return args.key, policy, constraints, strategy, registry.generation
 
 
 def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensors], stream: object) -> Selection | None:
