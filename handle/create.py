@@ -5,6 +5,7 @@ import warnings
 
 from .base import Handle
 from .cpu import CpuHandle
+from .cuda.driver import library
 from .cuda.handle import CudaHandle
 from .device import CPU, Device, parse_device
 from .errors import ArgumentError, DeviceError
@@ -13,7 +14,7 @@ from .errors import ArgumentError, DeviceError
 def driver_version() -> int | None:
     """The newest CUDA that the NVIDIA driver runs, as 13000 for 13.0; None without a driver."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = library()
     except OSError:
         return None
     version = ctypes.c_int()

@@ -9,6 +9,7 @@ from ..handle.attribute import Attribute
 from ..handle.base import Handle, Launch
 from ..handle.cuda.handle import CudaHandle
 from ..handle.errors import ArgumentError, ArgumentTypeError
+from ..handle.launches import Launches
 from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
@@ -160,8 +161,4 @@ def register_algorithm(
 def in_sequence(*launches: Launch) -> Launch:
     """One launch that makes these in order."""
 
-    def launch(stream: int) -> None:
-        for each in launches:
-            each(stream)
-
-    return launch
+    return Launches(launches)

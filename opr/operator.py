@@ -209,16 +209,17 @@ class Operator(ABC, Generic[P]):
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
         unless it is a problem's first call and the handle's strategy is PROFILE."""
-        key = signature(positional, keywords)
-        if step := self._repeats.find(key):
+        call = signature(positional, keywords)
+        if step := self._repeats.find(call):
             return step(stream)
         given = self.name_arguments(positional, keywords, with_workspace=True)
+        names = list(given)
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         tensors = self.view_arguments(self.handle, given, stream)
         layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
         choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned), tensors, stream)
         step = bind_step(choice, {**tensors, **self._own_tensors}, workspace, None, borrows=True)
-        self._repeats.keep(key, step)
+        self._repeats.keep(call, names, step, choice)
         step(stream)
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:

@@ -134,10 +134,8 @@ def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: objec
     _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
     bind, follows_torch = choice.bind, any_torch(everything.values())
     if borrows:
-        everything = tensors = {
-            name: Tensor(x.ptr, x.layout, x.device, None, x.readonly) for name, x in everything.items()
-        }
-        scratch = everything.pop("workspace", None)
+        everything = {name: Tensor(x.ptr, x.layout, x.device, None, x.readonly) for name, x in everything.items()}
+        tensors, scratch = {name: everything[name] for name in tensors}, everything.get("workspace")
     with args.handle.activate():
         return Step(args, everything, bind(tensors, scratch), stream, follows_torch)
 

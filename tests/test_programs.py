@@ -1,5 +1,6 @@
 """The command line, the examples and the documentation's code."""
 
+import os
 import re
 import subprocess
 import sys
@@ -85,15 +86,18 @@ def test_generation_example_on_smollm(handle):
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_documentations_links_and_code_work(page, tmp_path):
     text = page.read_text()
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./-]+)\)", text))
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./-]+)[#)]", text))
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         (tmp_path / "example.py").write_text(code)
-        result = subprocess.run([sys.executable, tmp_path / "example.py"], capture_output=True, text=True)
+        environment = os.environ | {"OPRKIT_CACHE_DIR": str(tmp_path)} if ".tune(" in code else None
+        result = subprocess.run(
+            [sys.executable, tmp_path / "example.py"], capture_output=True, text=True, env=environment
+        )
         assert result.returncode == 0, result.stderr
 
 
 def test_the_documented_algorithm_passes_the_checker(cuda_handle, tmp_path):
-    python, cuda = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
+    python, cuda = re.findall(r"```(?:python|cuda)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
     check = "Checker(ok.create_handle(), 'Relayout').check('word_copy', src=numpy.arange(999, dtype='int32'))"
     (tmp_path / "word_copy.cuh").write_text(cuda)
     (tmp_path / "example.py").write_text(f"{python}\nimport numpy\nfrom oprkit.testing import Checker\n{check}")

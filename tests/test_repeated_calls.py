@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from helpers import assert_close, ints, normal, on, qkv, reference
 import oprkit as ok
 from oprkit.algos.fused_attn.naive import NaiveFusedAttn
 from oprkit.handle import cache as memos
+from oprkit.testing import load_specs
+from oprkit.testing.guarded import GuardedTensor
 
 
 def test_a_repeated_exec_sees_every_change(handle):
@@ -119,3 +122,42 @@ def test_each_new_choice_is_logged_once(cpu_handle, caplog):
             cpu_handle.create_operator("Softmax")(np.ones(3, np.float32))
     (record,) = caplog.records
     assert record.getMessage().startswith("chose naive (heuristic) for SoftmaxForward() on cpu: src=float32[3]")
+
+
+MOVED = r"Attn(Forward|Backward)?-(everything-float16|dropout-packed|dense-float16-128-True|gaps|reversed|paged-int8)$"
+MOVED += r"|dbias-packed|DecodeAttn-plain-paged|ConvBias\w+-(rgb-stem|many-tiles)|Backward-self-float16"
+
+
+@pytest.mark.parametrize("case", [case for case in load_specs() if re.search(MOVED, str(case))], ids=str)
+def test_exec_at_new_addresses_equals_a_fresh_bind(cuda_handle, case):
+    def place(operator):
+        arguments = case.arguments()
+        tensors = {
+            name: GuardedTensor(
+                cuda_handle, layout, 0, arguments[name].numpy() if name not in operator.outputs else None
+            )
+            for name, layout in operator.deduce_layout(**case.layouts()).items()
+            if layout and layout.size
+        }
+        workspace = cuda_handle.alloc_workspace(operator.get_workspace_in_bytes(**case.layouts()))
+        return tensors, {name: each.tensor for name, each in tensors.items()} | {"workspace": workspace}
+
+    moving, binding = (cuda_handle.create_operator(case.operator, **case.param) for _ in range(2))
+    places = [(place(moving), place(binding)) for _ in range(3)]
+    for (_, first), (_, second) in places:
+        moving.exec(**first)
+        binding.plan(**case.layouts()).bind(**second)()
+    for (moved, _), (bound, _) in places:
+        for name in moved.keys() - {"othr_reservespace"}:
+            assert moved[name].inspect().values.tobytes() == bound[name].inspect().values.tobytes(), name
+
+
+def test_a_moved_step_is_not_bound_again_and_still_refuses_an_overlap(cuda_handle, monkeypatch):
+    operator, memory = cuda_handle.create_operator("FusedAttn"), torch.randn(5, 2, 64, 2, 64, device="cuda").half()
+    operator.exec(*memory[:3], out=memory[3])
+    with monkeypatch.context() as patch:
+        patch.setattr(operator, "view_arguments", None)
+        operator.exec(*memory[:3], out=memory[4])
+    assert torch.equal(memory[3], memory[4])
+    with pytest.raises(ok.ArgumentError, match="out overlaps"):
+        operator.exec(*memory[:3], out=memory.flatten(0, 1)[5:7])

@@ -22,7 +22,7 @@ def add_algorithm(operator, name, run=None, *, priority=0, workspace=0, attribut
 
     def prepare(self, args, config):
         action = run or (lambda handle, src, dst, bundle: copy(handle, src, dst))
-        return lambda tensors, bundle: lambda stream: action(args.handle, tensors["src"], tensors["dst"], bundle)
+        return lambda tensors, bundle: lambda stream: action(args.handle, *tensors.values(), bundle)
 
     members = {
         "name": name,

@@ -1,9 +1,12 @@
 """The CUDA driver: checked calls, and contexts."""
 
+import ctypes
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 from ..errors import DeviceError
+
+_Pointer = ctypes.c_void_p * 1
 
 
 @cache
@@ -13,10 +16,20 @@ def api() -> Any:
     return driver
 
 
+@cache
+def library() -> ctypes.CDLL:
+    """For the two calls of every launch. The bindings convert their arguments anew each time, for about 2 µs."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def raise_error(code: int) -> NoReturn:
+    raise DeviceError(f"the CUDA driver reported {api().CUresult(code).name}")
+
+
 def checked(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned, if it succeeded."""
     if result[0]:
-        raise DeviceError(f"the CUDA driver reported {result[0].name}")
+        raise_error(result[0])
     return result[1] if len(result) > 1 else None
 
 
@@ -31,10 +44,12 @@ class Context:
             raise DeviceError(f"there is no cuda:{ordinal}; the number of GPUs here is {count}")
         self.device = checked(self._driver.cuDeviceGet(ordinal))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self.device))
-        self._address = int(self._context)
+        self._address, self._get_current = int(self._context), library().cuCtxGetCurrent
 
     def is_current(self) -> bool:
-        return int(self._driver.cuCtxGetCurrent()[1]) == self._address
+        current = _Pointer()
+        self._get_current(current)
+        return bool(current[0] == self._address)
 
     def __enter__(self) -> None:
         checked(self._driver.cuCtxPushCurrent(self._context))

@@ -1,14 +1,15 @@
 """A compiled kernel, and its launches."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from ..base import Launch
+from ..errors import ArgumentError
+from ..launches import Launches
 from . import nvrtc
 from .driver import api, checked, context_of
+from .launch import KernelLaunch
 from .params import read_params
 from .stream_state import StreamState
 
@@ -25,7 +26,7 @@ class Kernel:
         self._cubin, self.log = nvrtc.compile_source(f"{declarations}\n{source}\n{size_check}\n", path.name, arch)
 
     @cached_property
-    def _function(self) -> Any:
+    def _function(self) -> int:
         driver, context = api(), context_of(self._ordinal)
         attribute = driver.CUfunction_attribute
         with context:
@@ -36,7 +37,7 @@ class Kernel:
             checked(
                 driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
             )
-        return function
+        return int(function)
 
     def bind(
         self,
@@ -55,26 +56,13 @@ class Kernel:
         """
         blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 in blocks:
-            return lambda stream: None
-        buffer = bytearray(self._params.size)
-        self._params.pack(buffer, 0, fields if stream_state is None else {**fields, "state": None})
-        # The driver reads the struct through an array of one pointer.
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
-        launch_kernel, geometry = api().cuLaunchKernel, (self._function, *blocks, block, 1, 1, shared_bytes)
-        address, packed_for = ctypes.addressof(pointers), None
-
-        def launch(stream: int) -> None:
-            nonlocal packed_for
-            if stream_state is not None and stream != packed_for:
-                offset, state = self._params.fields["state"]
-                state.pack(buffer, offset, stream_state(stream)._asdict())
-                packed_for = stream
-            result = launch_kernel(*geometry, stream, address, 0)
-            if result[0]:
-                checked(result)
-
-        launch.keeps_alive = pointers  # type: ignore[attr-defined]
-        return launch
+            return Launches()
+        geometry = (*blocks, block, 1, 1, shared_bytes)
+        if not 0 <= min(geometry) <= max(geometry) < 2**31:
+            raise ArgumentError(
+                f"grid, block and shared_bytes are {grid}, {block} and {shared_bytes}; each must fit an int"
+            )
+        return KernelLaunch(self._function, geometry, self._params, fields, stream_state)
 
 
 load_kernel = cache(Kernel)

@@ -38,17 +38,22 @@ def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
     missing = [name for name in args.layouts if name not in tensors and name not in operator.outputs]
     values = operator.sample_values(args.param, args.layouts) if missing else {}
     tensors |= {name: _sample(args, args.layouts[name], values.get(name), rng) for name in missing}
-    tensors["rng_counter"] = _sample(args, TensorLayout((), int64), None, rng)
+    counter = (
+        {"rng_counter": _sample(args, TensorLayout((), int64), None, rng)}
+        if getattr(args.param, "has_dropout", 0)
+        else {}
+    )
+    tensors |= counter if operator.state_output else {}
     if operator.forward and (stale := set(missing) & set(operator.forward.outputs)):
         only_forward = {
             name: _sample(args, TensorLayout(values[name].shape, args.layouts["diff"].dtype), values[name], rng)
             for name in (values.keys() & operator.forward.inputs).difference(operator.inputs)
         }
-        _run_forward(args, tensors | only_forward, stale)
+        _run_forward(args, tensors | only_forward, counter, stale)
     return tensors
 
 
-def _run_forward(args: Args[Any], tensors: Tensors, wanted: set[str]) -> None:
+def _run_forward(args: Args[Any], tensors: Tensors, counter: Tensors, wanted: set[str]) -> None:
     """A backward pass needs outputs that belong to its inputs."""
     forward, rig = args.operator.forward, args.handle._rig
     if forward is None or any(name not in tensors and name not in forward.optional for name in forward.inputs):
@@ -59,7 +64,7 @@ def _run_forward(args: Args[Any], tensors: Tensors, wanted: set[str]) -> None:
     own |= {name: rig.empty(choice.args.layouts[name]) for name in choice.args.written}
     workspace = rig.empty(TensorLayout((choice.workspace_in_bytes,), uint8))
     with args.handle.activate():
-        rig.run(choice.bind({**own, "rng_counter": tensors["rng_counter"]}, workspace))
+        rig.run(choice.bind({**own, **counter}, workspace))
     for name in wanted & own.keys():
         host = CpuHandle()._rig.empty(tensors[name].layout)
         host.numpy()[...] = own[name].numpy()

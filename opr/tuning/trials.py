@@ -15,6 +15,7 @@ from ...handle.registry import registry
 from ...handle.tensor import Array
 from ..algorithm import Args, Tensors
 from ..policy import Constraints, ExecutionPolicy
+from ..rules import layouts_of
 from ..selection import UNPINNED, Choice, algorithms_for, assess, choose
 from .agreement import disagreement, tolerance_for
 from .key import is_built_in
@@ -33,8 +34,8 @@ class Trials:
         if args.handle.device == CPU:
             args.operator.check_values(args.param, inputs)
         self._originals = {name: inputs[name] for name in (*args.written, "rng_counter") if name in inputs}
-        layouts = {**args.layouts, "rng_counter": inputs["rng_counter"].layout}
-        self._tensors = inputs | {name: self._rig.empty(layouts[name]) for name in (*args.written, "rng_counter")}
+        self._scratch = {**{name: args.layouts[name] for name in args.written}, **layouts_of(self._originals)}
+        self._tensors = inputs | {name: self._rig.empty(layout) for name, layout in self._scratch.items()}
         self._compared = [name for name in args.written if name not in args.operator.reserves]
 
     def trust(self, heuristic: Choice, constraints: Constraints) -> None:
@@ -73,7 +74,7 @@ class Trials:
         return statistics.median(times)
 
     def _reset(self) -> None:
-        for name in (*self._args.written, "rng_counter"):
+        for name in self._scratch:
             if name in self._originals:
                 self._rig.copy(self._tensors[name], self._originals[name])
             else:
