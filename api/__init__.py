@@ -1,9 +1,11 @@
 """oprkit: GPU operators in the style of MegDNN. Start with `create_handle`.
 
-The names exported here and from `oprkit.testing` are the public API. The other subpackages are private.
+The names exported here and from `functional`, `torch` and `testing` are the public API. The
+other subpackages are private.
 """
 
 from . import algos as _algos  # noqa: F401 (registers the algorithms)
+from . import functional
 from .handle.attribute import Attribute
 from .handle.base import Handle, Launch
 from .handle.create import create_handle
@@ -34,6 +36,7 @@ from .handle.errors import (
     OutOfRangeError,
     TuningCacheError,
     UnknownNameError,
+    UnsupportedError,
     WorkspaceError,
 )
 from .handle.layout import TensorLayout
@@ -155,6 +158,7 @@ __all__ = [
     "TuningRecord",
     "Unavailable",
     "UnknownNameError",
+    "UnsupportedError",
     "WorkspaceBundle",
     "WorkspaceError",
     "bfloat16",
@@ -162,6 +166,7 @@ __all__ = [
     "create_handle",
     "float16",
     "float32",
+    "functional",
     "int32",
     "int64",
     "register_algorithm",

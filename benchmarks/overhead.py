@@ -10,6 +10,7 @@ import cupy
 import torch
 
 import oprkit as ok
+import oprkit.torch
 
 _CALLS, _ROUNDS = 300, 15  # few enough calls that the driver's queue never fills
 
@@ -40,6 +41,8 @@ def main() -> None:
         "repeated exec, CuPy": partial(attention.exec, **arrays),
         "exec at new addresses, torch": lambda: attention.exec(*inputs, out=next(outs)),
         "short call, torch": partial(attention, *inputs, lse=None),
+        "functional.attention, torch": partial(ok.functional.attention, *inputs, causal=True),
+        "oprkit's SDPA": partial(oprkit.torch.scaled_dot_product_attention, *heads_first, is_causal=True),
         "torch's SDPA": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True),
     }
     print(f"{torch.cuda.get_device_name()}, FusedAttnForward on {plan.algorithm}; µs a call")

@@ -44,6 +44,10 @@ class CompileError(OprkitError, RuntimeError):
     """A kernel did not compile. The message holds NVRTC's log."""
 
 
+class UnsupportedError(OprkitError, NotImplementedError):
+    """A drop-in was asked for something that its original does and oprkit does not."""
+
+
 class TuningCacheError(OprkitError, RuntimeError):
     """The tuning cache, or a file exported from one, cannot be read or written."""
 

@@ -47,6 +47,15 @@ def _torch_device(array: Any) -> Device:
     return CPU
 
 
+def device_of(array: Any) -> Device:
+    """Of anything that `as_tensor` takes, whatever its dtype."""
+    if is_torch_tensor(array):
+        return _torch_device(array)
+    if isinstance(array, np.ndarray):
+        return CPU
+    return Device("cuda", array.data.device_id) if is_cupy_array(array) else as_tensor(array).device
+
+
 def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = None) -> Tensor:
     """View a NumPy, CuPy, torch or DLPack array. A DLPack producer orders its pending work before `stream`."""
     if isinstance(array, Tensor):

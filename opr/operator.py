@@ -17,10 +17,10 @@ from ..handle.tensor import Tensor
 from . import param as param_module
 from .algorithm import Args, P, Tensors
 from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
-from .plan import Plan, bind_step, make_plan
+from .plan import Plan, Step, bind_step, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
 from .preprocess import PREPROCESSED, Pin, PreprocessedFilter, unfold_preprocessed
-from .repeats import Repeats, signature
+from .repeats import Repeats, Signature, signature
 from .rules import Layouts, require
 from .selection import UNPINNED, BindAll, Choice, choose
 from .tuning.lookup import Selection, select, tune
@@ -210,17 +210,21 @@ class Operator(ABC, Generic[P]):
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
         unless it is a problem's first call and the handle's strategy is PROFILE."""
         call = signature(positional, keywords)
-        if step := self._repeats.find(call):
-            return step(stream)
+        step = self._repeats.find(call) or self._bind_and_keep(call, positional, keywords, stream)
+        step(stream)
+
+    def _bind_and_keep(
+        self, call: Signature | None, positional: tuple[object, ...], keywords: Mapping[str, object], stream: object
+    ) -> Step:
         given = self.name_arguments(positional, keywords, with_workspace=True)
         names = list(given)
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
         tensors = self.view_arguments(self.handle, given, stream)
         layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
         choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned), tensors, stream)
-        step = bind_step(choice, {**tensors, **self._own_tensors}, workspace, None, borrows=True)
+        step = bind_step(choice, {**tensors, **self._own_tensors}, workspace, None, borrows=call is not None)
         self._repeats.keep(call, names, step, choice)
-        step(stream)
+        return step
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
         """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..handle.base import Handle
+from ..handle.cache import LruCache
 from ..handle.cuda.launch import AddressSlot, find_address_slots, has_only_kernels, probe_shift
 from ..handle.interop import is_cupy_array, is_torch_tensor
 from ..handle.registry import registry
@@ -14,6 +15,8 @@ from ..handle.tensor import Tensor
 from .plan import Step
 from .preprocess import PreprocessedFilter
 from .selection import Choice
+
+T = TypeVar("T")
 
 _KEPT = 256
 _LOW_BITS = 511  # they decide an argument's alignment, and where a workspace's first chunk starts
@@ -119,8 +122,16 @@ class Repeats:
         self._handle = handle
         self._settings: object = None
         self._kept: dict[Hashable, Any] = {}
+        self._notes = LruCache(_KEPT)
 
     def find(self, call: Signature | None) -> Step | None:
+        self._drop_if_outdated()
+        if call is None:
+            return None
+        movable: _MovableStep | None = self._kept.get(call[0])
+        return movable.at(call[1]) if movable else self._kept.get(call)
+
+    def _drop_if_outdated(self) -> None:
         handle = self._handle
         settings = (
             handle.workspace_limit_in_bytes,
@@ -131,11 +142,12 @@ class Repeats:
             registry.generation,
         )
         if settings != self._settings:
-            self._settings, self._kept = settings, {}
-        if call is None:
-            return None
-        movable: _MovableStep | None = self._kept.get(call[0])
-        return movable.at(call[1]) if movable else self._kept.get(call)
+            self._settings, self._kept, self._notes = settings, {}, LruCache(_KEPT)
+
+    def note(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keeps something else that holds as long as the choices do, such as a workspace's size."""
+        self._drop_if_outdated()
+        return self._notes.get(key, make)
 
     def keep(self, call: Signature | None, names: list[str], step: Step, choice: Choice) -> None:
         """`names` are those of the call's arguments, in order."""

@@ -29,3 +29,10 @@ def cache(tmp_path, monkeypatch):
     """An empty tuning cache. Compiled kernels stay where they are."""
     monkeypatch.setattr(store, "cache_folder", lambda: tmp_path / "cache")
     return store.TuningCache()
+
+
+@pytest.fixture
+def make(handle):
+    from torch_helpers import Maker  # here, so that the tests of a CUDA 12 install need no torch
+
+    return Maker(handle.device)

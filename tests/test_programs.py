@@ -83,6 +83,13 @@ def test_generation_example_on_smollm(handle):
     assert "Paris" in run_example("generate.py", handle)
 
 
+def test_training_example_learns_as_pytorch_does(handle):
+    output = run_example("train.py", handle, "--steps", "30" if handle.device.kind == "cpu" else "300")
+    first, *_, last = map(float, re.findall(r"^ +\d+ +(\S+)", output, re.MULTILINE))
+    assert last < 0.7 * first
+    assert "The curves agree" in output
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_documentations_links_and_code_work(page, tmp_path):
     text = page.read_text()

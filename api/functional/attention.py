@@ -1,0 +1,120 @@
+"""Attention, decoding and the whole layer."""
+
+from typing import Any, TypeVar
+
+from ..opr.decode_attn import DecodeAttn
+from ..opr.fused_attn import FusedAttnForward
+from ..opr.multi_head_attn import MultiHeadAttnForward
+from ..opr.multi_head_attn_param import MultiHeadAttnParam
+from ..opr.scores import Alignment, BiasType
+from .generic import call, with_scale
+
+A = TypeVar("A")
+
+
+def attention(
+    q: A,
+    k: A,
+    v: A,
+    bias: A | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    alignment: Alignment | str = Alignment.BOTTOM_RIGHT,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    bias_type: BiasType | str = BiasType.POST_SCALE_BIAS,
+    dropout_prob: float = 0.0,
+    seed: int = 0,
+    rng_state: A | None = None,
+    seqlens_q: A | None = None,
+    seqlens_k: A | None = None,
+    cu_seqlens_q: A | None = None,
+    cu_seqlens_k: A | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: A | None = None,
+    alibi_slopes: A | None = None,
+    sinks: A | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """FusedAttnForward's `out`, or with `return_lse` the pair `out, lse`. The scales are those of quantised pages."""
+    arrays = {"q": q, "k": with_scale(k, k_scale), "v": with_scale(v, v_scale), "bias": bias, "rng_state": rng_state}
+    arrays |= {
+        "seqlens_q": seqlens_q,
+        "seqlens_k": seqlens_k,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+    }
+    arrays |= {"page_table": page_table, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    fields = {"scale": scale, "causal": causal, "alignment": alignment, "softcap": softcap, "bias_type": bias_type}
+    fields |= {"window_left": window_left, "window_right": window_right, "dropout_prob": dropout_prob, "seed": seed}
+    fields |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    results = call(FusedAttnForward, q, arrays, {} if return_lse else {"lse": None}, fields)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+def decode_attention(
+    q: A,
+    k_cache: A,
+    v_cache: A,
+    cache_seqlens: A,
+    k: A | None = None,
+    v: A | None = None,
+    *,
+    page_table: A | None = None,
+    v_page_table: A | None = None,
+    q_bias: A | None = None,
+    k_bias: A | None = None,
+    v_bias: A | None = None,
+    rotary_cos: A | None = None,
+    rotary_sin: A | None = None,
+    rotary_interleaved: bool = False,
+    alibi_slopes: A | None = None,
+    bias: A | None = None,
+    sinks: A | None = None,
+    cache_indirection: A | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window_left: int = -1,
+    sink_tokens: int = 0,
+    cyclic: bool = False,
+    softcap: float = 0.0,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """DecodeAttn's `out`, or `out, lse`. It appends `k` and `v`. The scales are those of quantised caches."""
+    arrays = {"q": q, "k_cache": with_scale(k_cache, k_scale), "v_cache": with_scale(v_cache, v_scale), "k": k, "v": v}
+    arrays |= {"cache_seqlens": cache_seqlens, "page_table": page_table, "v_page_table": v_page_table}
+    arrays |= {"q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    arrays |= {"alibi_slopes": alibi_slopes, "bias": bias, "sinks": sinks, "cache_indirection": cache_indirection}
+    fields = {"scale": scale, "causal": causal, "window_left": window_left, "sink_tokens": sink_tokens}
+    fields |= {"cyclic": cyclic, "softcap": softcap, "rotary_interleaved": rotary_interleaved}
+    results = call(DecodeAttn, q, arrays, {} if return_lse else {"lse": None}, fields)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+def multi_head_attention(
+    queries: A,
+    keys: A | None = None,
+    values: A | None = None,
+    qkvo_weight_bias: A | None = None,
+    attn_mask: A | None = None,
+    bias_k: A | None = None,
+    bias_v: A | None = None,
+    *,
+    param: MultiHeadAttnParam | None = None,
+    training: bool = False,
+    rng_state: A | None = None,
+    **fields: Any,
+) -> Any:
+    """MultiHeadAttnForward's `out`, or with `need_weights` the pair `out, attn_weight`. Other keywords are fields of
+    the Param. `training` turns its dropout on."""
+    arrays = {"queries": queries, "keys": keys, "values": values, "qkvo_weight_bias": qkvo_weight_bias}
+    arrays |= {"attn_mask": attn_mask, "bias_k": bias_k, "bias_v": bias_v, "rng_state": rng_state}
+    results = call(MultiHeadAttnForward, queries, arrays, {}, fields | {"training": training}, param)
+    return results["out"] if results["attn_weight"] is None else (results["out"], results["attn_weight"])

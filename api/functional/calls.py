@@ -1,0 +1,104 @@
+"""Running an operator on a shared handle, with outputs and workspace from the caller's library."""
+
+import threading
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from ..handle.attribute import Attribute
+from ..handle.base import Handle
+from ..handle.create import create_handle
+from ..handle.device import Device, parse_device
+from ..handle.dtype import DType, uint8
+from ..handle.interop import as_tensor, device_of, is_torch_tensor
+from ..handle.layout import TensorLayout
+from ..opr.operator import Operator
+from ..opr.repeats import signature
+from .arrays import Maker, maker_like
+
+_lock = threading.RLock()  # a handle serves one thread at a time, and autograd has threads of its own
+_handles: dict[Device, Handle] = {}
+
+
+def shared_handle(device: object) -> Handle:
+    """The handle that these functions and `oprkit.torch` use on a device. Set its strategy, limit and attributes to
+    steer them, and call its `synchronize` to learn of bad lengths on a GPU."""
+    wanted = parse_device(device)
+    with _lock:
+        if wanted not in _handles:
+            _handles[wanted] = create_handle(wanted)
+        return _handles[wanted]
+
+
+@dataclass(frozen=True, eq=False)
+class _Allocations:
+    """What one problem's calls allocate."""
+
+    makers: dict[str, Maker]
+    labels: dict[str, DType]
+    """The quantised dtypes, which an array of another library cannot carry."""
+
+
+class Caller:
+    """An operator with its Param and its choice of outputs, on any device."""
+
+    def __init__(
+        self, operator: type[Operator[Any]], param: Any, outputs: Mapping[str, DType | None], needs: Attribute
+    ) -> None:
+        self._operator, self.param, self._outputs, self._needs = operator, param, outputs, needs
+        self._instances: dict[Hashable, Operator[Any]] = {}
+
+    def __call__(self, like: object, /, **arguments: object) -> dict[str, Any]:
+        """The outputs, as arrays of the kind of `like` and on its device."""
+        inputs = {name: array for name, array in arguments.items() if array is not None}
+        device = like.device if is_torch_tensor(like) else device_of(like)  # type: ignore[attr-defined]
+        with _lock:
+            if (operator := self._instances.get(device)) is None:
+                operator = shared_handle(device_of(like)).create_operator(self._operator, self.param)
+                self._instances[device] = operator
+            if not self._needs:
+                return self._run(operator, like, inputs)
+            usual = operator.handle.positive_attr
+            operator.handle.positive_attr |= self._needs
+            try:
+                return self._run(operator, like, inputs)
+            finally:
+                operator.handle.positive_attr = usual
+
+    def _run(self, operator: Operator[Any], like: object, inputs: dict[str, object]) -> dict[str, Any]:
+        def describe() -> _Allocations:
+            return self._allocations(operator, like, inputs)
+
+        call = signature((), inputs)
+        needed = operator._repeats.note((call[0], type(like)), describe) if call else describe()
+        arrays = {name: maker.make() for name, maker in needed.makers.items()}
+        if call:  # allocators align alike every time, so the problem stands for the outputs' layouts too
+            call = needed, (*call[1], *[maker.address(arrays[name]) for name, maker in needed.makers.items()])
+        if not (step := operator._repeats.find(call)):
+            labelled = {name: as_tensor(arrays[name], dtype) for name, dtype in needed.labels.items()}
+            step = operator._bind_and_keep(call, (), inputs | arrays | labelled, None)
+        step()
+        return arrays
+
+    def _allocations(self, operator: Operator[Any], like: object, inputs: dict[str, object]) -> _Allocations:
+        choice = operator._select_for_query((), {**inputs, **self._outputs}).choice
+        layouts = {name: layout for name, layout in choice.args.layouts.items() if name in operator.outputs}
+        labels = {name: layout.dtype for name, layout in layouts.items() if layout.dtype.scale}
+        if choice.workspace_in_bytes:
+            layouts["workspace"] = TensorLayout((choice.workspace_in_bytes,), uint8)
+        return _Allocations({name: maker_like(like, operator.handle, each) for name, each in layouts.items()}, labels)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def caller(
+    operator: type[Operator[Any]],
+    outputs: tuple[tuple[str, DType | None], ...] = (),
+    needs: Attribute = Attribute.DEFAULT,
+    param: object = None,
+    /,
+    **fields: object,
+) -> Caller:
+    """`outputs` names those that are unwanted or have a dtype of their own. `needs` is required of the algorithm."""
+    complete = operator.Param(**fields) if param is None else replace(param, **fields)  # type: ignore[type-var]
+    return Caller(operator, complete, dict(outputs), needs)

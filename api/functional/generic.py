@@ -1,0 +1,63 @@
+"""Any operator as a function."""
+
+import sys
+from typing import Any
+
+from ..handle.attribute import Attribute
+from ..handle.dtype import DType, QuantizedF8, QuantizedS8
+from ..handle.errors import ArgumentError, ArgumentTypeError
+from ..handle.interop import as_tensor, is_torch_tensor
+from ..handle.layout import TensorLayout
+from ..handle.plugins import load_plugins
+from ..handle.registry import registry
+from ..opr.operator import Operator
+from .calls import caller
+
+
+def with_scale(array: Any, scale: float | None) -> Any:
+    """An int8 or float8 array as a Tensor with that scale. CuPy's float8 is held as uint8."""
+    if array is None or scale is None:
+        return array
+    is_float8 = "float8" in str(array.dtype) or "uint8" in str(array.dtype)
+    return as_tensor(array, QuantizedF8(scale) if is_float8 else QuantizedS8(scale))
+
+
+def call(
+    operator: type[Operator[Any]],
+    like: object,
+    arrays: dict[str, Any],
+    outputs: dict[str, DType | None],
+    fields: dict[str, Any],
+    param: object = None,
+) -> dict[str, Any]:
+    for name, array in arrays.items():
+        if is_torch_tensor(array) and array.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ArgumentError(f"{name} requires grad, which would be lost; use oprkit.torch, or torch.no_grad()")
+    if param is not None and type(param) is not operator.Param:
+        raise ArgumentTypeError(f"param is {param!r}; it must be a {operator.name}.Param")
+    for name, value in fields.items():
+        if type(value).__hash__ is None:
+            raise ArgumentTypeError(f"{name} is {value!r}; it must be a single value")
+    results = caller(operator, tuple(outputs.items()), Attribute.DEFAULT, param, **fields)(like, **arrays)
+    return {name: results.get(name) for name in operator.outputs}
+
+
+def run(operator: str | type[Operator[Any]], /, *inputs: object, **keywords: Any) -> dict[str, Any]:
+    """Any operator, a plugin's too, with its outputs by name. Keywords are inputs, fields of the Param, and outputs as
+    None or a dtype."""
+    load_plugins()
+    kind = registry.operator(operator)
+    if len(inputs) > len(kind.inputs):
+        raise ArgumentTypeError(f"{kind.name} takes {len(kind.inputs)} inputs by position, not {len(inputs)}")
+    named = {name: keywords.pop(name) for name in (*kind.inputs, *kind.keyword_inputs) if name in keywords}
+    arrays, outputs = (
+        kind.name_arguments(inputs, named),
+        {name: keywords.pop(name) for name in kind.outputs if name in keywords},
+    )
+    for name, output in outputs.items():
+        if not isinstance(output, DType | TensorLayout | None):
+            raise ArgumentTypeError(f"{name} is allocated here; give None, a dtype or a layout")
+    like = next((arrays[name] for name in kind.inputs if arrays.get(name) is not None), None)
+    if like is None:
+        raise ArgumentTypeError(f"{kind.name} has no input whose device it could follow")
+    return call(kind, like, arrays, outputs, keywords)

@@ -1,0 +1,35 @@
+"""oprkit in PyTorch: custom ops with autograd, and drop-ins built on them.
+
+`oprkit.torch.flash_attn` has FlashAttention-2's functions.
+"""
+
+from . import flash_attn
+from .attention_op import attention
+from .conv_op import conv_bias
+from .decode_op import decode_attention
+from .distributed import sequence_parallel_attention
+from .layer_op import multi_head_attention
+from .module import MultiheadAttention
+from .sdpa import scaled_dot_product_attention
+from .weights_op import attention_weights
+
+
+def register_with_transformers(name: str = "oprkit") -> None:
+    """From here on, Transformers takes `attn_implementation=name`."""
+    from .transformers import register
+
+    register(name)
+
+
+__all__ = [
+    "MultiheadAttention",
+    "attention",
+    "attention_weights",
+    "conv_bias",
+    "decode_attention",
+    "flash_attn",
+    "multi_head_attention",
+    "register_with_transformers",
+    "scaled_dot_product_attention",
+    "sequence_parallel_attention",
+]

@@ -1,0 +1,69 @@
+"""What the ops share: autocast, random state, and the way round the dispatcher."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..handle.attribute import Attribute
+from ..handle.dtype import dtype_of_storage
+from ..handle.layout import TensorLayout
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_unobserved(*tensors: Tensor | None) -> bool:
+    """Whether nothing would notice a call that skips the dispatcher, which costs more than the call itself."""
+    if torch.compiler.is_compiling():
+        return False
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or (records and tensor.requires_grad) or tensor.is_meta):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    )
+
+
+def autocast(first: Tensor, *others: Any) -> tuple[Any, ...]:
+    """Under autocast, the float tensors in its dtype."""
+    kind = "cuda" if first.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return first, *others
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(x.to(dtype) if x is not None and x.is_floating_point() else x for x in (first, *others))
+
+
+def draw_rng_state(like: Tensor) -> Tensor:
+    """From torch's generator, so that seeds, checkpoints and CUDA graphs treat it as they treat torch's dropout."""
+    return torch.randint(2**62, (2,), device=like.device)
+
+
+def as_reserve(rng_state: Tensor | None) -> Tensor | None:
+    """The reserve space that a forward pass with this state wrote."""
+    return None if rng_state is None else rng_state.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def attributes(deterministic: bool = False) -> Attribute:
+    return (
+        Attribute.REPRODUCIBLE if deterministic or torch.are_deterministic_algorithms_enabled() else Attribute.DEFAULT
+    )
+
+
+def layouts_of_fakes(tensors: Mapping[str, Tensor | None]) -> dict[str, TensorLayout]:
+    """It makes symbolic lengths concrete, so torch.compile traces each shape."""
+    return {
+        name: TensorLayout(
+            map(int, x.shape), dtype_of_storage(str(x.dtype).removeprefix("torch."), None), map(int, x.stride())
+        )
+        for name, x in tensors.items()
+        if x is not None
+    }
+
+
+def empty_of(layout: TensorLayout | None, like: Tensor) -> Tensor:
+    """An op cannot return None, so an absent output has no elements."""
+    if layout is None:
+        return like.new_empty(0)
+    return like.new_empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype.storage.name))

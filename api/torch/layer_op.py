@@ -1,0 +1,88 @@
+"""`oprkit::multi_head_attention` and its backward op: the layer with MegDNN's packed weights."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.calls import caller
+from ..handle.errors import UnsupportedError
+from ..opr.multi_head_attn import MultiHeadAttnForward
+from ..opr.multi_head_attn_backward import MultiHeadAttnBackward
+from ..opr.multi_head_attn_param import MultiHeadAttnParam
+from ..opr.operator import Operator
+from .common import attributes, autocast, draw_rng_state, empty_of, layouts_of_fakes
+
+_FORWARD_INPUTS = (*MultiHeadAttnForward.inputs, "rng_state")
+_BACKWARD_INPUTS = tuple(name for name in MultiHeadAttnBackward.inputs if name != "attn_weight")
+
+
+def _define(name: str, operator: type[Operator[Any]], inputs: tuple[str, ...]) -> Any:
+    """Its last argument is the Param as JSON."""
+
+    def run(*arguments: Any) -> tuple[Tensor, ...]:
+        tensors, like = dict(zip(inputs, arguments[:-1], strict=True)), arguments[0]
+        results = caller(operator, (), attributes(), **json.loads(arguments[-1]))(like, **tensors)
+        return tuple(results[each] if each in results else like.new_empty(0) for each in operator.outputs)
+
+    def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        layouts = layouts_of_fakes(dict(zip(inputs, arguments[:-1], strict=True)))
+        present = {each: layout for each, layout in layouts.items() if layout.size or each not in operator.reserves}
+        deduced = operator._complete(operator.Param(**json.loads(arguments[-1])), present)
+        absent = [each for each in operator.reserves if (layout := deduced.get(each)) and not layout.size]
+        return tuple(empty_of(None if each in absent else deduced[each], arguments[0]) for each in operator.outputs)
+
+    tensors = ", ".join(f"Tensor{'?' * (index > 0)} {each}" for index, each in enumerate(inputs))
+    schema = f"({tensors}, str param) -> ({', '.join(['Tensor'] * len(operator.outputs))})"
+    op = torch.library.custom_op(f"oprkit::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    return op
+
+
+_forward = _define("multi_head_attention", MultiHeadAttnForward, _FORWARD_INPUTS)
+_backward = _define("multi_head_attention_backward", MultiHeadAttnBackward, _BACKWARD_INPUTS)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:5], *output[2:])
+    ctx.param = inputs[-1]
+
+
+def _differentiate(ctx: Any, diff: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
+    if ctx.needs_input_grad[4]:
+        raise UnsupportedError("attn_mask has no gradient here; oprkit.torch.MultiheadAttention gives it one")
+    found = _backward(diff, *ctx.saved_tensors, ctx.param)
+    gradients = (*found[:4], None, *found[4:], None, None)
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, ctx.needs_input_grad, strict=True))
+
+
+_forward.register_autograd(_differentiate, setup_context=_keep)
+
+
+@torch.compiler.assume_constant_result
+def _as_text(param: MultiHeadAttnParam, records: bool) -> str:
+    """To give gradients the layer must run as in training, so it then turns dropout off by itself."""
+    without_dropout = {"training": True, "attn_prob": 0.0, "out_prob": 0.0} if records and not param.training else {}
+    return json.dumps(param.changed_fields() | without_dropout)
+
+
+def multi_head_attention(
+    queries: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+    qkvo_weight_bias: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    bias_k: Tensor | None = None,
+    bias_v: Tensor | None = None,
+    *,
+    param: MultiHeadAttnParam,
+) -> Any:
+    """MultiHeadAttnForward's `out`, or with `need_weights` the pair `out, attn_weight`. Gradients flow from `out`."""
+    data = autocast(queries, keys, values, qkvo_weight_bias, bias_k, bias_v)
+    records = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in data)
+    rng_state = draw_rng_state(queries) if param.has_dropout else None
+    out, weights, *_ = _forward(*data[:4], attn_mask, *data[4:], rng_state, _as_text(param, records))
+    return (out, weights) if param.need_weights else out

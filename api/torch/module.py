@@ -1,0 +1,97 @@
+"""A drop-in for torch.nn.MultiheadAttention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from ..handle.errors import ArgumentError, ArgumentTypeError
+from .attention_op import attention
+from .common import draw_rng_state
+from .weights_op import attention_weights
+
+
+def _as_bias(name: str, mask: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """torch's boolean masks hide where they are true, and oprkit's keep."""
+    if not any(mask.shape == shape for shape in shapes):
+        raise ArgumentError(
+            f"{name} is {list(mask.shape)}; it must be {' or '.join(str(list(each)) for each in shapes)}"
+        )
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ArgumentTypeError(f"{name} is {mask.dtype}; it must be boolean or float")
+    return ~mask if mask.dtype == torch.bool else mask.float() if mask.dtype == torch.float64 else mask
+
+
+def combine_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else torch.where(first, second, -torch.inf)
+    return torch.where(second, first, -torch.inf) if second.dtype == torch.bool else first + second
+
+
+class MultiheadAttention(torch.nn.MultiheadAttention):
+    """The constructor, call and `state_dict` are torch's. A query with every key hidden gets zero weights, not NaN."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if query.is_nested or query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
+            raise ArgumentError("query, key and value must be plain tensors, all with 3 axes or all with 2")
+        is_batched = query.ndim == 3
+        q, k, v = (self._by_head(each) for each in self._project(query, key, value))
+        (batch, length, heads, _), keys = q.shape, k.shape[1]
+        appended = (self.bias_k is not None) + bool(self.add_zero_attn)
+
+        # `is_causal` says what `attn_mask` holds, so the mask need not be read. Appended keys are exempt from it.
+        bias, causal = None, is_causal and not appended
+        if is_causal and appended and attn_mask is None:
+            attn_mask = torch.ones(length, keys, dtype=torch.bool, device=q.device).triu(1)
+        if attn_mask is not None and not causal:
+            bias = _as_bias("attn_mask", attn_mask, (length, keys), (batch * heads, length, keys))
+            bias = bias.unflatten(0, (batch, heads)) if bias.ndim == 3 else bias
+        if key_padding_mask is not None:
+            padding = _as_bias("key_padding_mask", key_padding_mask, (batch, keys) if is_batched else (keys,))
+            bias = combine_biases(bias, padding.reshape(batch, 1, 1, keys))
+        if appended:
+            k, v = self._with_appended(k, self.bias_k), self._with_appended(v, self.bias_v)
+            bias = None if bias is None else pad(bias, (0, appended), value=bias.dtype == torch.bool)
+
+        options: dict[str, Any] = {"causal": causal, "alignment": "TOP_LEFT"}
+        if self.training and self.dropout:
+            options |= {"dropout_prob": self.dropout, "rng_state": draw_rng_state(q)}
+        context = attention(q, k, v, bias, **options).flatten(2)
+        context = context[0] if not is_batched else context if self.batch_first else context.transpose(0, 1)
+        out = linear(context, self.out_proj.weight, self.out_proj.bias)
+        if not need_weights:
+            return out, None
+        weights = attention_weights(q, k, bias, **options)
+        weights = weights.mean(1) if average_attn_weights else weights
+        return out, weights if is_batched else weights[0]
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        if self._qkv_same_embed_dim and query is key and key is value:
+            return tuple(linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
+        separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        weights = self.in_proj_weight.chunk(3) if self._qkv_same_embed_dim else separate
+        biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        return tuple(linear(*each) for each in zip((query, key, value), weights, biases, strict=True))
+
+    def _by_head(self, tensor: Tensor) -> Tensor:
+        """[batch, tokens, heads, head_size]"""
+        tensor = tensor.unflatten(-1, (self.num_heads, self.head_dim))
+        return tensor[None] if tensor.ndim == 3 else tensor if self.batch_first else tensor.transpose(0, 1)
+
+    def _with_appended(self, tensor: Tensor, bias: Tensor | None) -> Tensor:
+        one_token = (tensor.shape[0], 1, self.num_heads, self.head_dim)
+        extra = [] if bias is None else [bias.to(tensor.dtype).view(1, 1, self.num_heads, -1).expand(one_token)]
+        return torch.cat([tensor, *extra, *([tensor.new_zeros(one_token)] if self.add_zero_attn else [])], 1)

@@ -1,0 +1,162 @@
+"""oprkit as an `attn_implementation` of Transformers: a mask function, and an attention function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from .attention_op import attention
+from .common import draw_rng_state
+from .module import combine_biases
+from .weights_op import attention_weights
+
+Band = tuple[bool, int, int]
+"""causal, window_left and window_right."""
+
+_UNBOUNDED: Band = (False, -1, -1)
+
+
+@dataclass
+class CompactMask:
+    """A mask in memory that is linear in length. It answers what Transformers asks of a prepared 4-D one."""
+
+    shape: tuple[int, int, int, int]
+    band: Band
+    alignment: str
+    lengths: Tensor | None
+    """Of the keys, [batch]."""
+    kept_keys: Tensor | None
+    """Boolean, [batch, 1, 1, keys], for the padding that lengths cannot express."""
+    ndim: int = 4
+
+    def dim(self) -> int:
+        return 4
+
+    def contiguous(self) -> "CompactMask":
+        return self
+
+    def to(self, device: Any, **unused: Any) -> "CompactMask":
+        if isinstance(device, torch.dtype):
+            return self
+        lengths, kept_keys = (None if each is None else each.to(device) for each in (self.lengths, self.kept_keys))
+        return replace(self, lengths=lengths, kept_keys=kept_keys)
+
+
+def _closed_over(function: Any, maker: Callable[..., Any], *example: object) -> Any:
+    """What `maker` was given, if it made this function."""
+    is_its = getattr(function, "__code__", None) is maker(*example).__code__
+    return function.__closure__[0].cell_contents if is_its else None
+
+
+def _band_of(mask_function: Callable[..., Any]) -> Band | None:
+    """None for a pattern that is no band, such as chunks, packed sequences or image blocks."""
+    if mask_function is masking_utils.causal_mask_function:
+        return True, -1, -1
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return _UNBOUNDED
+    parts = None if torch.compiler.is_compiling() else _closed_over(mask_function, masking_utils.and_masks)
+    if not parts or len(parts) != 2:
+        return None
+    overlay, base = parts[0], _band_of(parts[1])
+    if base == (True, -1, -1) and (size := _closed_over(overlay, masking_utils.sliding_window_overlay, 1)):
+        return True, size - 1, -1
+    if base == _UNBOUNDED and (size := _closed_over(overlay, masking_utils.sliding_window_bidirectional_overlay, 1)):
+        return False, size, size
+    return None
+
+
+def _can_read(tensor: Tensor) -> bool:
+    is_traced = torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta or torch.jit.is_tracing()
+    return not is_traced and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Any = None,
+    device: Any = "cpu",
+    **others: Any,
+) -> CompactMask | Tensor | None:
+    if isinstance(attention_mask, CompactMask):
+        return attention_mask
+    band, shift = _band_of(mask_function), q_offset - kv_offset
+    is_top_left = band == _UNBOUNDED or (not isinstance(shift, Tensor) and shift == 0)
+    if band is None or not (is_top_left or band[0]):
+        others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        return masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **others)
+
+    # Bottom-right, a length also places the diagonal, and hides the rest of a static cache.
+    lengths, kept = None, None
+    if not is_top_left:
+        lengths = torch.zeros(batch_size, dtype=torch.int32, device=device) + (shift + q_length)
+        lengths = lengths.to(torch.int32)
+    if attention_mask is not None and kv_length:
+        kept = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)[
+            :, kv_offset : kv_offset + kv_length
+        ]
+        kept, counts = (
+            kept.bool().expand(batch_size, -1),
+            torch.arange(1, kv_length + 1, dtype=torch.int32, device=device),
+        )
+        if lengths is None:
+            lengths = (kept * counts).amax(1)
+        # One wait for the device in a forward pass, as "sdpa" has, lets every layer use the kernel without a mask.
+        if _can_read(kept) and bool((kept | (counts > lengths[:, None])).all()):
+            kept = None
+    if band == _UNBOUNDED and lengths is None:
+        return None
+    shape, alignment = (batch_size, 1, q_length, kv_length), "TOP_LEFT" if is_top_left else "BOTTOM_RIGHT"
+    return CompactMask(shape, band, alignment, lengths, None if kept is None else kept[:, None, None])
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: CompactMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = False,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """On [batch, heads, tokens, head_size]. A window arrives in the mask, so `sliding_window` is not read."""
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap or 0.0,
+        "sinks": None if s_aux is None else s_aux.float(),
+    }
+    if isinstance(attention_mask, CompactMask):
+        bias, options["seqlens_k"], options["alignment"] = (
+            attention_mask.kept_keys,
+            attention_mask.lengths,
+            attention_mask.alignment,
+        )
+        options["causal"], options["window_left"], options["window_right"] = attention_mask.band
+    elif attention_mask is None:
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        bias, options["causal"], options["alignment"] = None, bool(is_causal and query.shape[2] > 1), "TOP_LEFT"
+    else:
+        bias = attention_mask[..., : key.shape[2]]
+    if dropout:
+        options |= {"dropout_prob": dropout, "rng_state": draw_rng_state(query)}
+    q, k, bias = query.transpose(1, 2), key.transpose(1, 2), combine_biases(bias, position_bias)
+    out = attention(q, k, value.transpose(1, 2), bias, **options)
+    return out, attention_weights(q, k, bias, **options) if output_attentions else None
+
+
+def register(name: str) -> None:
+    AttentionInterface.register(name, attend)
+    AttentionMaskInterface.register(name, make_mask)

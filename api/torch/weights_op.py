@@ -1,0 +1,103 @@
+"""`oprkit::attention_weights`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.calls import caller
+from ..opr.attn_weights import AttnWeights
+from ..opr.scores import Alignment
+from .attention_op import alignment_name
+from .common import attributes, autocast
+
+
+@torch.library.custom_op("oprkit::attention_weights", mutates_args=())
+def _weights(
+    q: Tensor,
+    k: Tensor,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    seqlens_k: Tensor | None,
+    rng_state: Tensor | None,
+    scale: float,
+    causal: bool,
+    alignment: str,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    dropout_prob: float,
+) -> Tensor:
+    fields = {
+        "scale": scale,
+        "causal": causal,
+        "alignment": alignment,
+        "softcap": softcap,
+        "dropout_prob": dropout_prob,
+    }
+    weigh = caller(AttnWeights, (), attributes(), **fields, window_left=window_left, window_right=window_right)
+    return weigh(q, q=q, k=k, bias=bias, sinks=sinks, seqlens_k=seqlens_k, rng_state=rng_state)["weights"]
+
+
+@_weights.register_fake
+def _(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(output, *inputs[:5])
+    ctx.fields = inputs[6:]
+
+
+def _differentiate(ctx: Any, diff: Tensor) -> tuple[Tensor | None, ...]:
+    """The weights are in memory already, so this is plain matrix products."""
+    weights, q, k, bias, sinks, seqlens_k = ctx.saved_tensors
+    scale, *_, softcap, dropout_prob = ctx.fields
+    undropped = _weights(q, k, bias, sinks, seqlens_k, None, *ctx.fields[:-1], 0.0) if dropout_prob else weights
+    weighted = weights.float() * diff
+    delta = weighted.sum(-1, keepdim=True)
+    dlogits = weighted - undropped * delta
+    if seqlens_k is not None:  # padding may hold NaN
+        k = k.masked_fill((torch.arange(k.shape[1], device=k.device) >= seqlens_k[:, None])[..., None, None], 0)
+    group = q.shape[2] // k.shape[2]
+    queries, keys, dproducts = q.transpose(1, 2), k.transpose(1, 2).repeat_interleave(group, 1), dlogits * scale
+    if softcap:
+        dproducts = dproducts * (1 - ((queries @ keys.mT).float() * (scale / softcap)).tanh().square())
+    dproducts = dproducts.to(q.dtype)
+    dq, dk = dproducts @ keys, (dproducts.mT @ queries).unflatten(1, (k.shape[2], group)).sum(2)
+    dbias = dlogits.sum_to_size(bias.shape).to(bias.dtype) if ctx.needs_input_grad[2] else None
+    dsinks = None
+    if ctx.needs_input_grad[3]:
+        dsinks = ((undropped.float().sum(-1, keepdim=True) - 1) * delta).sum((0, 2, 3))
+    return dq.transpose(1, 2), dk.transpose(1, 2), dbias, dsinks, *[None] * 9
+
+
+_weights.register_autograd(_differentiate, setup_context=_keep)
+
+
+def attention_weights(
+    q: Tensor,
+    k: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    alignment: Alignment | str = "BOTTOM_RIGHT",
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    dropout_prob: float = 0.0,
+    rng_state: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """The [B, H, Sq, Sk] weights that `attention` applies with the same arguments, `rng_state` among them."""
+    q, k = autocast(q, k)
+    fields = (
+        q.shape[-1] ** -0.5 if scale is None else scale,
+        causal,
+        alignment_name(alignment),
+        window_left,
+        window_right,
+    )
+    return _weights(q, k, bias, sinks, seqlens_k, rng_state, *fields, softcap, dropout_prob)

@@ -1,0 +1,61 @@
+"""Two gloo ranks on loopback, against one process."""
+
+import copy
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import oprkit.torch as okt
+
+
+def check_data_parallel(rank):
+    alone, x = okt.MultiheadAttention(16, 2, batch_first=True), torch.randn(4, 6, 16)
+    together = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    for module, data in ((alone, x), (together, x.chunk(2)[rank])):
+        optimizer = torch.optim.SGD(module.parameters(), 0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(result.square().mean() for result in module(data, data, data)).backward()
+            optimizer.step()
+    torch.testing.assert_close(together.module.state_dict(), alone.state_dict())
+
+
+def check_sequence_parallel(rank, lengths, heads, kv_heads):
+    q, k, v, diff = (torch.randn(2, sum(lengths), n, 8, requires_grad=True) for n in (heads, kv_heads, kv_heads, heads))
+    bias, sinks = torch.randn(heads, 1, sum(lengths), requires_grad=True), torch.randn(heads, requires_grad=True)
+    options = {"causal": True, "window_left": 6, "sinks": sinks, "alibi_slopes": torch.rand(heads)}
+    whole = okt.attention(q, k, v, bias, **options)
+    *shards, own_diff, expected = (x.split(lengths, 1)[rank] for x in (q, k, v, diff, whole))
+    out = okt.sequence_parallel_attention(
+        *shards, bias, shard_lengths=None if len(set(lengths)) == 1 else lengths, **options
+    )
+    torch.testing.assert_close(out, expected)
+    gradients = torch.autograd.grad(out, (q, k, v, bias, sinks), own_diff)
+    for gradient in gradients:
+        dist.all_reduce(gradient)
+    torch.testing.assert_close(gradients, torch.autograd.grad(whole, (q, k, v, bias, sinks), diff))
+
+
+def check_dropout_differs_between_ranks():
+    q = torch.randn(1, 20, 1, 8).expand(-1, -1, 2, -1)
+    out = okt.sequence_parallel_attention(q, q, q, dropout_prob=0.5)
+    assert not torch.equal(*out.unbind(2))
+
+
+def run_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
+    torch.manual_seed(0)
+    check_data_parallel(rank)
+    for problem in (((5, 5), 4, 2), ((3, 8), 4, 1), ((4, 0), 6, 3)):
+        check_sequence_parallel(rank, *problem)
+    check_dropout_differs_between_ranks()
+    dist.destroy_process_group()
+    (folder / f"passed-{rank}").touch()
+
+
+def test_two_ranks_equal_one_process(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    assert len(list(tmp_path.glob("passed-*"))) == 2

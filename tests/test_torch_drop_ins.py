@@ -1,0 +1,136 @@
+"""scaled_dot_product_attention and MultiheadAttention, against torch's own."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right
+
+import oprkit as ok
+import oprkit.torch as okt
+
+SDPA = torch.nn.functional.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(2, 4, 5, 16), (2, 4, 9, 16), (2, 4, 9, 8)], {"is_causal": True}),
+        ([(2, 4, 9, 16), (2, 2, 5, 16), (2, 2, 5, 16)], {"is_causal": True, "enable_gqa": True, "scale": 0.1}),
+        ([(2, 4, 1, 16), (2, 4, 9, 16), (2, 4, 9, 16)], {"is_causal": True}),
+        ([(2, 4, 1, 16), (2, 2, 9, 16), (2, 2, 9, 16), (2, 1, 1, 9)], {"enable_gqa": True}),
+        ([(2, 4, 5, 16), (2, 2, 9, 16), (2, 1, 9, 16)], {"enable_gqa": True}),
+        ([(2, 1, 5, 16), (1, 3, 9, 16), (1, 3, 9, 16), (5, 9)], {}),
+        ([(5, 16), (9, 16), (9, 16), (5, 9)], {}),
+        ([(3, 5, 6), (3, 9, 6), (9, 6), (3, 1, 9)], {}),
+        ([(2, 3, 2, 5, 16), (3, 2, 9, 16), (2, 1, 1, 9, 16), (3, 1, 5, 9)], {}),
+        ([(0, 2, 5, 16), (0, 2, 9, 16), (0, 2, 9, 16)], {}),
+        ([(1, 2, 5, 16), (1, 2, 9, 16), (1, 2, 9, 16)], {"dropout_p": 1.0}),
+    ],
+    ids=str,
+)
+def test_sdpa_matches_torch(make, shapes, options):
+    make.assert_same_function(
+        lambda *tensors: okt.scaled_dot_product_attention(*tensors, **options),
+        lambda *tensors: SDPA(*tensors, **options),
+        *(make(*shape) for shape in shapes),
+    )
+
+
+def test_sdpa_takes_boolean_masks_with_empty_rows_and_causal_bias_objects(make):
+    tensors, mask = [make(2, 2, length, 16) for length in (5, 9, 9)], make(2, 1, 5, 9) > 0
+    mask[0, 0, 3] = False
+    make.assert_same_function(okt.scaled_dot_product_attention, SDPA, *tensors, mask)
+    lower_right = okt.scaled_dot_product_attention(*tensors, causal_lower_right(5, 9))
+    make.assert_close(lower_right, SDPA(*tensors, torch.ones_like(mask).tril(4)))
+
+
+def test_sdpa_refuses_heads_that_torch_refuses(make):
+    with pytest.raises(ok.ArgumentError, match=r"\(4, 2, 2\) heads"):
+        okt.scaled_dot_product_attention(make(1, 4, 3, 8), make(1, 2, 3, 8), make(1, 2, 3, 8))
+
+
+def test_the_module_has_torchs_call():
+    ours, theirs = (inspect.signature(each.MultiheadAttention.forward).parameters for each in (okt, torch.nn))
+    assert [(x.name, x.default) for x in ours.values()] == [(x.name, x.default) for x in theirs.values()]
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_the_module_matches_torchs(make, data):
+    def some(*options):
+        return data.draw(st.sampled_from(options))
+
+    def hiding(*shape):
+        values = make(*shape, grad=is_float)
+        return values if is_float else (values > 0.5) & (torch.arange(shape[-1], device=make.device) > 0)
+
+    flags = {name: some(False, True) for name in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")}
+    is_self, batch, is_float = some(False, True), some((), (3,)), some(False, True)
+    widths = (32, 32, 32) if is_self else (32, some(32, 24), some(32, 8))
+    ours = okt.MultiheadAttention(32, 2, **flags, kdim=widths[1], vdim=widths[2]).to(make.device, make.dtype)
+    for parameter in ours.parameters():
+        parameter.data.normal_(0, 0.2)
+    theirs = torch.nn.MultiheadAttention(32, 2, **flags, kdim=widths[1], vdim=widths[2], dtype=torch.float64)
+    theirs.load_state_dict(ours.state_dict())
+    keys = 5 if is_self else 7
+    shapes = [
+        (*batch, n, e) if flags["batch_first"] else (n, *batch, e) for n, e in zip((5, keys, keys), widths, strict=True)
+    ]
+    inputs = {
+        name: make(*shape)
+        for name, shape in zip(("query", "key", "value"), shapes[: 1 if is_self else 3], strict=False)
+    }
+    options = {"need_weights": some(True, False), "average_attn_weights": some(True, False)}
+    if some(False, True):
+        inputs["key_padding_mask"] = hiding(*batch, keys)
+    if mask := some(None, "2d", "3d", "causal"):
+        inputs["attn_mask"] = hiding(*[2 * max(batch, default=1)] * (mask == "3d"), 5, keys)
+    # torch's own result with appended keys depends on need_weights.
+    if mask == "causal" and not (flags["add_bias_kv"] or flags["add_zero_attn"] or is_float):
+        inputs["attn_mask"], options["is_causal"] = torch.ones_like(inputs["attn_mask"]).triu(1), True
+
+    def through(module):
+        def call(*tensors):
+            named = dict(zip(inputs, tensors, strict=True))
+            return module(**{"key": named["query"], "value": named["query"], **named}, **options)
+
+        return call
+
+    make.assert_same_function(
+        through(ours), through(theirs), *inputs.values(), extra=(ours.parameters(), theirs.parameters())
+    )
+
+
+def test_the_returned_weights_are_the_dropped_ones_and_carry_their_gradient(make):
+    module, x = (
+        okt.MultiheadAttention(16, 1, 0.5, bias=False, batch_first=True).to(make.device, make.dtype),
+        make(2, 9, 16),
+    )
+    out, weights = module(x, x, x)
+    rebuilt = module.out_proj(weights @ (x @ module.in_proj_weight[32:].T))
+    assert 0.3 < (weights == 0).float().mean() < 0.7
+    make.assert_close(out, rebuilt)
+    make.assert_close(*(torch.autograd.grad(each.sum(), x, retain_graph=True)[0] for each in (out, rebuilt)))
+    assert module.eval()(x, x, x)[1].all()
+
+
+def test_the_module_compiles_and_trains_inside_torchs_transformer_layer(make):
+    theirs = torch.nn.TransformerEncoderLayer(32, 2, 32, dropout=0, batch_first=True).to(make.device, make.dtype)
+    ours = copy.deepcopy(theirs)
+    ours.self_attn.__class__, padding = (
+        okt.MultiheadAttention,
+        torch.arange(6, device=make.device) >= make.ints(6, 2)[:, None],
+    )
+    torch.compiler.reset()
+    ours, theirs = torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs.cpu().double()
+    make.assert_same_function(lambda x, m: ours(x, None, m), lambda x, m: theirs(x, None, m), make(2, 6, 32), padding)
+
+
+def test_the_module_names_a_mask_of_the_wrong_shape(make):
+    x = make(5, 2, 16)
+    with pytest.raises(ok.ArgumentError, match=r"key_padding_mask is \[5, 2\]; it must be \[2, 5\]"):
+        okt.MultiheadAttention(16, 2).to(x)(x, x, x, x[..., 0] > 0)

@@ -1,0 +1,165 @@
+"""The custom ops, and torch's machinery around them."""
+
+import pytest
+import torch
+from helpers import layer_param
+from torch.utils.checkpoint import checkpoint
+from torch_helpers import plain_attention, plain_weights
+from torch_layer import layer
+
+import oprkit as ok
+import oprkit.torch as okt
+
+
+class Recorded(torch.utils._python_dispatch.TorchDispatchMode):
+    """Collects the calls of oprkit's ops, with their arguments as the public functions build them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "oprkit":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def calls(make):
+    q, k, v = make(2, 5, 4, 16), make(2, 9, 2, 16), make(2, 9, 2, 16)
+    param, data = layer_param(16, attn_prob=0.2), [each.detach() for each in (q, k, v)]
+    packed = {"cu_seqlens_q": make.ints(0, 2, 5), "cu_seqlens_k": make.ints(0, 6, 9), "max_seqlen_q": 3}
+    int8 = (30 * data[1]).char()
+    return {
+        "attention": lambda: okt.attention(q, k, v, make(4, 5, 9), causal=True, dropout_prob=0.1),
+        "packed": lambda: okt.attention(q[0], k[0], v[0], **packed, sinks=make(4).float()),
+        "weights": lambda: okt.attention_weights(q, k, make(5, 9), softcap=3.0),
+        "decode": lambda: okt.decode_attention(
+            data[0][:, :1], *data[1:], make.ints(3, 8), *(x[:, :1] + 1 for x in data[1:])
+        ),
+        "layer": lambda: okt.multi_head_attention(
+            q[:, :, 0], qkvo_weight_bias=make(param.weight_count()) / 4, param=param
+        ),
+        "conv": lambda: okt.conv_bias(data[1], data[2][..., :3], padding=(1, 0), nonline_mode="RELU"),
+        "int8": lambda: okt.conv_bias(int8, int8[..., :3], src_scale=0.1, filter_scale=0.1, dst_scale=9.0),
+    }
+
+
+NAMES = ["attention", "packed", "weights", "decode", "layer", "conv", "int8"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck(make, name):
+    with Recorded() as recorded:
+        out = calls(make)[name]()
+        if out.requires_grad:
+            out.sum().backward()
+    assert len(recorded.calls) == 1 + (name in ("attention", "packed", "layer"))
+    for op, args in recorded.calls:
+        needs_grad = "backward" not in op.name()
+        leaves = [
+            x.detach().clone().requires_grad_(x.requires_grad and needs_grad) if torch.is_tensor(x) else x for x in args
+        ]
+        if "multi_head" in op.name() and needs_grad:
+            # The gaps between the pieces of its reserve space are never written, so two runs differ there.
+            torch.library.opcheck(
+                op, leaves, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
+            )
+        else:
+            torch.library.opcheck(op, leaves)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_compile_has_no_graph_break_and_the_same_result(make, name):
+    function, results = calls(make)[name], []
+    torch.compiler.reset()
+    for each in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        results.append(each())
+    assert torch.equal(*results)
+
+
+def test_inductor_compiles_both_passes_for_any_length(make):
+    def ours(q, k, v):
+        return okt.attention(q * 2, k, v, causal=True) + q
+
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True)
+    for length in (7, 12):
+        with torch.compiler.set_stance("default" if length == 7 else "fail_on_recompile"):
+            tensors = [make(2, length, 4, 16) for _ in range(3)]
+            make.assert_same_function(compiled, lambda q, k, v: plain_attention(q * 2, k, v, causal=True) + q, *tensors)
+
+
+@pytest.mark.parametrize("queries", [1, 6])
+def test_gradients_reach_the_bias_and_the_sinks_from_out_lse_and_weights(make, queries):
+    def ours(q, k, v, bias, sinks):
+        options = {"causal": True, "window_left": 4, "softcap": 3.0, "sinks": sinks.float()}
+        out, lse = okt.attention(q, k, v, bias, **options, return_lse=True)
+        return out, okt.attention_weights(q, k, bias, **options), (options["sinks"][:, None] - lse).exp()
+
+    def theirs(q, k, v, bias, sinks):
+        options = {"causal": True, "window": (4, -1), "softcap": 3.0, "sinks": sinks}
+        weights = plain_weights(q, k, bias, **options)
+        return plain_attention(q, k, v, bias, **options), weights, 1 - weights.sum(-1)
+
+    tensors = (make(2, queries, 4, 16), make(2, 9, 2, 16), make(2, 9, 2, 16), make(4, 1, 9), make(4))
+    make.assert_same_function(ours, theirs, *tensors)
+
+
+def test_the_layer_gives_gradients_in_inference_mode_without_dropout(make):
+    param = layer_param(16, tensor_combination_type="ONLY_BIASKV", reslink=True)
+    evaluating = layer_param(16, tensor_combination_type="ONLY_BIASKV", reslink=True, training=False, attn_prob=0.5)
+    names = ("queries", "keys", "values", "qkvo_weight_bias", "bias_k", "bias_v")
+    weights = (make(param.weight_count()) / 4).detach().requires_grad_()
+    make.assert_same_function(
+        lambda *tensors: okt.multi_head_attention(**dict(zip(names, tensors, strict=True)), param=evaluating),
+        lambda *tensors: layer(param, dict(zip(names, tensors, strict=True))),
+        *(make(2, 5, 16), make(2, 7, 16), make(2, 7, 16), weights, make(1, 1, 16), make(1, 1, 16)),
+    )
+
+
+def test_autocast_computes_in_its_dtype_and_returns_float32_gradients(make):
+    q = make(2, 5, 2, 16).detach().float().requires_grad_()
+    with torch.autocast(q.device.type, torch.bfloat16):
+        out = okt.attention(q, q.bfloat16(), q)
+    assert torch.equal(out, okt.attention(*[q.bfloat16()] * 3))
+    assert torch.autograd.grad(out.sum(), q)[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_follows_the_seed_also_through_a_checkpoint(make, reentrant):
+    def gradient(seed, wrap):
+        torch.manual_seed(seed)
+        q.grad = None
+        wrap(lambda x: okt.attention(x, x, x, dropout_prob=0.5).square(), q).sum().backward()
+        return q.grad
+
+    q = make(2, 9, 2, 16)
+    direct = gradient(1, lambda function, x: function(x))
+    assert torch.equal(direct, gradient(1, lambda function, x: checkpoint(function, x, use_reentrant=reentrant)))
+    assert not torch.equal(direct, gradient(2, lambda function, x: function(x)))
+
+
+def test_a_training_step_in_a_cuda_graph_follows_new_data_and_draws_afresh(cuda_handle):
+    def step():
+        out = okt.attention(q, q, q, causal=True)
+        return torch.autograd.grad(out.square().sum(), q)[0], okt.attention(q, q, q, dropout_prob=0.5).detach()
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        q = torch.randn(2, 70, 2, 64, device="cuda", dtype=torch.half, requires_grad=True)
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            gradient, dropped = step()
+        q.data.normal_()
+        replays = [(graph.replay(), dropped.clone())[1] for _ in range(2)]
+        assert torch.equal(gradient, step()[0])
+        assert not torch.equal(*replays)
+
+
+def test_what_has_no_gradient_says_so(make):
+    q = make(1, 1, 2, 16)
+    with pytest.raises(ok.UnsupportedError, match="alibi_slopes has no gradient"):
+        okt.attention(q, q, q, alibi_slopes=make(2).float()).sum().backward()
+    with pytest.raises(RuntimeError, match="autograd"):
+        okt.conv_bias(q, q).sum().backward()
