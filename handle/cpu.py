@@ -22,6 +22,8 @@ class CpuHandle(Handle):
         """Nothing is ever pending on the CPU."""
 
     def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor:
+        if size >= 2**62:  # NumPy would call it a ValueError
+            raise MemoryError(f"{size} bytes cannot be allocated")
         memory = np.empty(size + MAX_ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % MAX_ALIGNMENT
         return as_tensor(memory[start : start + size])

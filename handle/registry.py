@@ -21,13 +21,15 @@ class Registry:
         """For each vendor library that GPU algorithms call, a function that gives its version."""
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """Take back what was registered inside, if it raises."""
-        operators, algorithms = dict(self._operators), {key: list(each) for key, each in self._algorithms.items()}
+    def undoing_failure(self, spared: Callable[[type], bool]) -> Iterator[None]:
+        """If the body raises, take back what it registered, but for the classes that are `spared`."""
+        operators, algorithms = dict(self._operators), [each for ranked in self._algorithms.values() for each in ranked]
         try:
             yield
         except BaseException:
-            self._operators, self._algorithms = operators, algorithms
+            self._operators = {name: x for name, x in self._operators.items() if name in operators or spared(x)}
+            for ranked in self._algorithms.values():
+                ranked[:] = [each for each in ranked if each in algorithms or spared(type(each[1]))]
             raise
 
     def add_operator(self, operator: "type[Operator[Any]]") -> None:
@@ -53,6 +55,9 @@ class Registry:
         if not isinstance(name, str) or name not in self._operators:
             raise UnknownNameError(unknown_name("operator", name_or_class, sorted(self._operators)))
         return self._operators[name]
+
+    def has_operator(self, name: str) -> bool:
+        return name in self._operators
 
     def operators(self) -> "list[type[Operator[Any]]]":
         return list(dict.fromkeys(self._operators.values()))

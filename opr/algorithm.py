@@ -10,6 +10,7 @@ from ..handle.base import Handle, Launch
 from ..handle.cuda.handle import CudaHandle
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.launches import Launches
+from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
@@ -152,6 +153,8 @@ def register_algorithm(
     def register(algorithm: AlgorithmClass) -> AlgorithmClass:
         if not isinstance(getattr(algorithm, "name", None), str):
             raise ArgumentTypeError(f"{algorithm.__name__} needs a `name`")
+        if isinstance(operator, str) and not registry.has_operator(operator):
+            load_plugins()
         registry.add_algorithm(operator, kinds, algorithm(), priority)
         return algorithm
 

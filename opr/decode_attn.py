@@ -46,7 +46,6 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
     )
     outputs = ("out", "lse")
     optional = (*inputs[4:], "lse")
-    fixed_axes = dict.fromkeys(("q", "k_cache", "v_cache"), (-2, -1))
 
     @classmethod
     def deduce(cls, param: DecodeAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:

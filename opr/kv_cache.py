@@ -159,6 +159,8 @@ def check_new_tokens(layouts: Layouts, cache: KVCache, lead: str) -> None:
 class AppendingOperator(Operator[P]):
     """An operator that writes its new `k` and `v` into the caches."""
 
+    fixed_axes = dict.fromkeys(("q", "k_cache", "v_cache"), (-2, -1))
+
     @classmethod
     def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
         return tuple(CACHE_OF.values()) if "k" in layouts and layouts["k"].size else ()

@@ -72,6 +72,12 @@ def test_bench_stores_nothing_and_tune_steers_explain(handle, spec, tmp_path):
     assert (found["tuned"], found["chosen"]) == (True, tuned[1]["trials"][0]["policy"]["algo"])
 
 
+def test_bench_passes_over_cases_that_have_nothing_to_time(spec):
+    spec.write_text(f'{SPEC}Softmax:\n  cases:\n    empty: {{src: "float32[0]"}}\n    one: {{src: "float32[1]"}}')
+    assert "skipped SoftmaxForward-empty" in oprkit("bench", spec, "--device", "cpu")
+    assert len(oprkit("bench", spec, "--device", "cpu", "--algorithm", "proxy", "--json")) == 2
+
+
 def test_check_runs_the_built_in_specs_or_a_file_and_fails_with_it(handle, spec):
     device = ("--device", handle.device)
     assert oprkit("check", "--match", "Fill", *device, "--json")["passed"] > 0
@@ -92,7 +98,7 @@ def test_check_runs_the_built_in_specs_or_a_file_and_fails_with_it(handle, spec)
         (["tune", "Softmax"], "src is missing"),
         (["tune", "missing.yaml"], "missing.yaml: No such file"),
         (["check", "--match", "nothing-like-it"], "no case whose name contains"),
-        (["check", "--match", "Fill", "--algorithm", "wgmma"], "no algorithm wgmma"),
+        (["check", "--match", "Fill", "--algorithm", "wgmma"], "algorithm of those cases 'wgmma'"),
         (["cache", "import", "missing.json"], "missing.json: No such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],

@@ -70,7 +70,8 @@ def test_int8_convolution_and_relayout(convert):
     expected = np.maximum(sums * 0.02 * scales[:, None, None], 0)
     given = converted(convert, {"src": src, "filter": filter, "bias": bias, "filter_scale": scales})
     options = {"stride": (2, 1), "padding": 1, "nonline_mode": "relu", "src_scale": 0.02}
-    assert_close(host(functional.conv_bias(**given, **options), given["src"]), expected, 1e-5)
+    real_bias = convert(bias.astype(np.float32) * 0.02 * scales[:, None, None])
+    assert_close(host(functional.conv_bias(**given | {"bias": real_bias}, **options), given["src"]), expected, 1e-5)
     steps = host(functional.conv_bias(**given, **options, dst_scale=0.1), given["src"])
     assert steps.dtype == np.int8
     assert np.abs(steps - np.minimum(expected / 0.1, 127)).max() < 1

@@ -72,13 +72,14 @@ print(*sorted({kernel.entry for kernel in handle.kernels}))"""
     assert python(site, "-c", script).stdout.split() == ["rms_norm", "short_softmax"]
 
 
-def test_a_plugin_that_fails_is_reported_and_leaves_nothing_behind(tmp_path):
+def test_a_plugin_that_fails_is_reported_and_leaves_nothing_behind(site, tmp_path):
+    shutil.copytree(site, tmp_path, dirs_exist_ok=True)
     (tmp_path / "broken-1.dist-info").mkdir()
     (tmp_path / "broken-1.dist-info" / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (tmp_path / "broken-1.dist-info" / "entry_points.txt").write_text("[oprkit.plugins]\nbroken = broken\n")
     toy = (Path(__file__).parent / "toy_operator.py").read_text()
     (tmp_path / "broken.py").write_text(
-        f"{toy}\ndefine('Half')\nadd_algorithm('Softmax', 'half')\nimport not_installed"
+        f"{toy}\ndefine('Half')\nadd_algorithm('Softmax', 'half')\nimport oprkit_example, not_installed"
     )
     listed = python(tmp_path, *CLI, "list")
     assert (
@@ -86,6 +87,6 @@ def test_a_plugin_that_fails_is_reported_and_leaves_nothing_behind(tmp_path):
         == "oprkit: warning: the oprkit plugin 'broken' is skipped: "
         + "ModuleNotFoundError: No module named 'not_installed'\n"
     )
-    assert "SoftmaxForward" in listed.stdout
+    assert "short_rows" in listed.stdout
     assert "half" not in listed.stdout.lower()
     assert "skipped: ModuleNotFoundError" in python(tmp_path, *CLI, "info").stdout

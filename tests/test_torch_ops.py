@@ -28,17 +28,16 @@ def calls(make):
     q, k, v = make(2, 5, 4, 16), make(2, 9, 2, 16), make(2, 9, 2, 16)
     param, data = layer_param(16, attn_prob=0.2), [each.detach() for each in (q, k, v)]
     packed = {"cu_seqlens_q": make.ints(0, 2, 5), "cu_seqlens_k": make.ints(0, 6, 9), "max_seqlen_q": 3}
+    bias, sinks, weights = make(4, 5, 9), make(4).float(), make(param.weight_count()) / 4
     int8 = (30 * data[1]).char()
     return {
-        "attention": lambda: okt.attention(q, k, v, make(4, 5, 9), causal=True, dropout_prob=0.1),
-        "packed": lambda: okt.attention(q[0], k[0], v[0], **packed, sinks=make(4).float()),
-        "weights": lambda: okt.attention_weights(q, k, make(5, 9), softcap=3.0),
+        "attention": lambda: okt.attention(q, k, v, bias, causal=True, dropout_prob=0.1),
+        "packed": lambda: okt.attention(q[0], k[0], v[0], **packed, sinks=sinks),
+        "weights": lambda: okt.attention_weights(q, k, bias[0], softcap=3.0),
         "decode": lambda: okt.decode_attention(
             data[0][:, :1], *data[1:], make.ints(3, 8), *(x[:, :1] + 1 for x in data[1:])
         ),
-        "layer": lambda: okt.multi_head_attention(
-            q[:, :, 0], qkvo_weight_bias=make(param.weight_count()) / 4, param=param
-        ),
+        "layer": lambda: okt.multi_head_attention(q[:, :, 0], qkvo_weight_bias=weights, param=param),
         "conv": lambda: okt.conv_bias(data[1], data[2][..., :3], padding=(1, 0), nonline_mode="RELU"),
         "int8": lambda: okt.conv_bias(int8, int8[..., :3], src_scale=0.1, filter_scale=0.1, dst_scale=9.0),
     }

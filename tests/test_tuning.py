@@ -236,3 +236,42 @@ def test_nothing_is_tuned_during_graph_capture(cuda_handle, cache):
     graph.replay()
     assert_close(out.cpu(), reference(**qkv()).out)
     assert cache.records() == []
+
+
+def test_a_size_query_that_deduces_lse_agrees_with_an_exec_that_leaves_it_out(cpu_handle):
+    operator, arrays = cpu_handle.create_operator("FusedAttn"), qkv() | {"out": np.empty((2, 5, 2, 64), np.float16)}
+    operator.tune(**arrays, lse=None, algorithms="proxy")
+    assert operator.get_workspace_in_bytes(**arrays) == operator.get_workspace_in_bytes(**arrays, lse=None) > 0
+
+
+def test_a_tuned_convolution_keeps_its_configuration_when_preprocessed(handle):
+    conv, dtype = handle.create_operator("ConvBias", format="NHWC"), ok.QuantizedS8(0.1)
+    src, filter = (handle.tensor(np.ones(shape, np.int8), dtype) for shape in ((2, 9, 9, 64), (64, 1, 1, 64)))
+    best = conv.tune(src, filter, dst=dtype).best
+    ready = conv.plan(src, filter, dst=dtype).preprocess(filter)
+    explanation = conv.explain(src, dst=dtype, preprocessed_filter=ready)
+    assert (explanation.tuned, str(explanation[ready.algorithm].info.config)) == (True, str(best.policy.config))
+
+
+def test_unfilled_tensors_reject_nothing(cpu_handle):
+    arrays = {
+        name: np.random.default_rng(0).integers(0, 2**16, x.shape, np.uint16).view(np.float16)
+        for name, x in qkv().items()
+    }
+    assert not any(trial.rejection for trial in cpu_handle.create_operator("FusedAttn").tune(**arrays).trials)
+
+
+@pytest.mark.parametrize(
+    ("most", "chosen", "words"), [(4000, "steady", "no memory"), (0, "preferred", "left to the heuristic")]
+)
+def test_a_lack_of_memory_warns_once_and_stores_nothing(toy, cache, monkeypatch, most, chosen, words):
+    def allocate(size):
+        if size > most:
+            raise MemoryError
+        return toy.alloc_workspace(size)
+
+    monkeypatch.setattr(toy._rig, "_allocate", allocate)
+    toy.strategy = "PROFILE"
+    with pytest.warns(RuntimeWarning, match=words) as caught:
+        assert {toy.create_operator(Race).plan(SRC[:length]).algorithm for length in range(80, 90)} == {chosen}
+    assert (len(caught), cache.records()) == (1, [])

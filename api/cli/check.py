@@ -19,7 +19,7 @@ from ..testing.case import Case
 from ..testing.run_case import check_availability, check_refusal, check_results
 from ..testing.specs import BUILTIN_SPECS, load_specs
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
-from .problems import matching
+from .problems import matching, require_algorithms
 
 _CHECKS_A_PROCESS = 20  # fewer would not repay its start
 
@@ -80,6 +80,7 @@ def check(
     _opened.cache_clear()
     place = (file or BUILTIN_SPECS, str(create_handle(device).device), match)
     cases, handle = _opened(*place)
+    require_algorithms(algorithm, cases, handle)
     work = [
         (index, name)
         for index, case in enumerate(cases)
@@ -89,7 +90,7 @@ def check(
         if not algorithm or name in algorithm
     ]
     if not work:
-        raise ArgumentError(f"those cases have no algorithm {' or '.join(algorithm or ['at all'])} on {handle.device}")
+        raise ArgumentError(f"those cases have nothing to check on {handle.device}")
     processes = jobs or max(min(len(os.sched_getaffinity(0)), 8, len(work) // _CHECKS_A_PROCESS), 1)
     outcomes = list(with_progress(_run_all(partial(_run, *place), work, processes), len(work), "checks"))
     counts = Counter(outcome.status for outcome in outcomes)

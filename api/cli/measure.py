@@ -10,7 +10,7 @@ import typer
 from ..handle.attribute import Attribute
 from ..handle.base import Handle
 from ..handle.create import create_handle
-from ..handle.errors import UnknownNameError, unknown_name
+from ..handle.errors import ArgumentError, UnknownNameError, unknown_name
 from ..opr.explain import AlgorithmInfo, Explanation
 from ..opr.operator import Operator
 from ..opr.tuning.results import Tuning, trial_to_json
@@ -18,7 +18,7 @@ from ..opr.tuning.store import TuningCache
 from ..testing.case import Case
 from ..testing.offline import OfflineHandle
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
-from .problems import naming, read_problems, trial_arguments
+from .problems import naming, read_problems, require_algorithms, trial_arguments
 
 Problem = Annotated[
     list[str],
@@ -73,14 +73,17 @@ def _json(result: Explanation | Tuning) -> dict[str, Any]:
 
 
 def _report(
-    handle: Handle, words: list[str], match: str, as_json: bool, work: Callable[[Operator[Any], Case], Any]
+    handle: Handle, words: list[str], cases: list[Case], as_json: bool, work: Callable[[Operator[Any], Case], Any]
 ) -> None:
     """What was finished is printed even if a later case fails."""
-    cases, results = read_problems(words, match), []
+    results = []
     try:
         for case in with_progress(cases, len(cases), "cases"):
             with naming(words, case):
-                results.append((case, work(handle.create_operator(case.operator, **case.param), case)))
+                if result := work(handle.create_operator(case.operator, **case.param), case):
+                    results.append((case, result))
+        if not results:
+            raise ArgumentError("there is nothing to time")
     finally:
         if results and as_json:
             print_json([{"case": str(case), **_json(result)} for case, result in results])
@@ -102,7 +105,13 @@ def explain(
     """Show every algorithm for a problem: chosen, available, or why not."""
     handle = OfflineHandle(device) if device and device.startswith("sm_") else create_handle(device)
     _constrained(handle, workspace_limit, require, exclude)
-    _report(handle, problem, match, as_json, lambda operator, case: operator.explain(**case.layouts()))
+    _report(
+        handle,
+        problem,
+        read_problems(problem, match),
+        as_json,
+        lambda operator, case: operator.explain(**case.layouts()),
+    )
 
 
 def _measuring(remember: bool, description: str) -> Callable[..., None]:
@@ -117,13 +126,23 @@ def _measuring(remember: bool, description: str) -> Callable[..., None]:
         as_json: JsonOption = False,
     ) -> None:
         handle = _constrained(create_handle(device), workspace_limit, require, exclude)
+        cases = read_problems(problem, match)
+        require_algorithms(algorithm, cases, handle)
         if remember:
             TuningCache()._put([])  # storing is the point here, so a cache that cannot be written is an error
 
-        def work(operator: Operator[Any], case: Case) -> Tuning:
-            return operator.tune(**trial_arguments(handle, case), algorithms=algorithm or None, remember=remember)  # type: ignore[arg-type]
+        def work(operator: Operator[Any], case: Case) -> Tuning | None:
+            layouts = case.layouts()
+            names = algorithm and [
+                each.name for each in operator.get_all_algorithms_info(**layouts) if each.name in algorithm
+            ]
+            if (algorithm and not names) or case.operator.make_args(handle, operator.param, layouts).writes_nothing:
+                typer.echo(f"oprkit: skipped {case}: it has no output, or no such algorithm takes it", err=True)
+                return None
+            arguments: dict[str, Any] = trial_arguments(handle, case)
+            return operator.tune(**arguments, algorithms=names or None, remember=remember)
 
-        _report(handle, problem, match, as_json, work)
+        _report(handle, problem, cases, as_json, work)
 
     command.__doc__ = description
     return command

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..handle.base import Handle
-from ..handle.errors import ArgumentError, OprkitError
+from ..handle.errors import ArgumentError, OprkitError, UnknownNameError, unknown_name
+from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from ..testing.case import Case
 from ..testing.specs import SpecError, inline_case, load_specs
@@ -16,6 +17,12 @@ def matching(cases: list[Case], text: str, source: object) -> list[Case]:
     if not found:
         raise ArgumentError(f"{source} has no case{f' whose name contains {text!r}' if text else ''}")
     return found
+
+
+def require_algorithms(names: list[str] | None, cases: list[Case], handle: Handle) -> None:
+    known = {each.name: None for case in cases for each in registry.algorithms(case.operator, handle.device.kind)}
+    for name in (name for name in names or () if name not in known):
+        raise UnknownNameError(unknown_name(f"{handle.device.kind} algorithm of those cases", name, known))
 
 
 def read_problems(words: list[str], match: str) -> list[Case]:

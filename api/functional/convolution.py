@@ -79,7 +79,8 @@ def conv_bias(
     dst_scale: float | None = None,
 ) -> A:
     """ConvBiasForward. int8 arrays need their scales; the filter's may be an array, by output channel. An int32 bias
-    is in units of `src_scale * filter_scale`. int8 gives int8 with `dst_scale`, and float32 without."""
+    is in units of `src_scale * filter_scale`. int8 gives int8 with `dst_scale`, and without
+    it float32, with a float32 bias."""
     arrays, outputs = conv_arguments(src, filter, bias, z, src_scale, filter_scale, z_scale, dst_scale)
     fields = {"format": format, "sparse": sparse, "mode": mode, "nonline_mode": nonline_mode}
     return cast(A, call(ConvBiasForward, src, arrays, outputs, fields | conv_fields(stride, padding, dilation))["dst"])

@@ -35,12 +35,7 @@ class SpecError(ArgumentError):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which would silently drop a case, and the spaces that web pages put in copied text."""
-
-    def check_printable(self, data: str) -> None:
-        super().check_printable(data)
-        if found := re.search(r"^[^#\n]*([\xa0\u2007\u202f])", data, re.MULTILINE):
-            raise yaml.YAMLError(f"{found[0]!r} has a no-break space, which YAML does not take for a space; retype it")
+    """Refuses a repeated key, which would silently drop a case."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -53,7 +48,9 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e-3 as text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
 
 
 def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
@@ -79,8 +76,13 @@ def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
                 if len(cases) > MAX_CASES:
                     raise ArgumentError(f"with it the file is over the limit of {MAX_CASES} cases")
         return cases
-    except (OprkitError, OSError, yaml.YAMLError, RecursionError) as error:
-        raise SpecError(f"{': '.join(map(str, where))}: {getattr(error, 'strerror', None) or error}") from error
+    except OSError as error:
+        raise SpecError(f"{path}: {error.strerror}") from error
+    except (OprkitError, ValueError, yaml.YAMLError, RecursionError) as error:
+        hint = "\nThe file has a no-break space, which YAML does not take for a space." * (
+            "\xa0".encode() in Path(path).read_bytes()
+        )
+        raise SpecError(f"{': '.join(map(str, where))}: {error}{hint}") from error
 
 
 def inline_case(operator_name: str, fields: Mapping[str, str]) -> Case:
@@ -95,7 +97,11 @@ def inline_case(operator_name: str, fields: Mapping[str, str]) -> Case:
         if text.lower() in ("none", "null") or key in tensors:
             value = None if text.lower() in ("none", "null") else text
         else:
-            value = yaml.load(text, _Loader) if re.fullmatch(r"[-+.]?\w[-+.\w]*", text) else text
+            value = (
+                yaml.load(text, _Loader)
+                if re.fullmatch(r"[A-Za-z]+|[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
+                else text
+            )
         (body if key in tensors else body["param"])[key] = value
     return _read_case(operator, "", body)
 
@@ -219,5 +225,7 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
 
 def _typed(value: Any, kind: type) -> Any:
     if not isinstance(value, (int, float) if kind is float else kind):
-        raise ArgumentError(f"expected a {kind.__name__}, not a {type(value).__name__}")
+        raise ArgumentError(
+            f"expected a {kind.__name__}, not {'nothing' if value is None else f'a {type(value).__name__}'}"
+        )
     return value

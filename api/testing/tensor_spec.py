@@ -76,6 +76,8 @@ class TensorSpec:
         modifiers = {match["name"]: _numbers(match["numbers"]) for match in _MODIFIER.finditer(text, head.end())}
         for name in modifiers.keys() - _MODIFIERS:
             raise UnknownNameError(unknown_name("modifier", name, _MODIFIERS))
+        for name in (name for name in ("hide", "alignment") if len(modifiers.get(name, [0])) != 1):
+            raise ArgumentError(f"{name} takes one number")
         if head["shape"] is None:
             return cls(dtype, None, modifiers)
         shape = _whole(_numbers(head["shape"]))

@@ -31,7 +31,10 @@ class _Allocation:
                 api().cuMemFree(pointer)
 
         with context:
-            pointer = checked(api().cuMemAlloc(max(size, 1)))
+            result = api().cuMemAlloc(max(size, 1))
+        if result[0] == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError(f"cuda:{ordinal} has no {size} bytes free")
+        pointer = checked(result)
         self.ptr = int(pointer)
         weakref.finalize(self, free, pointer)
 

@@ -41,6 +41,8 @@ def problem_key(args: Args[Any]) -> str:
     fields |= {name: f"~{bucket(getattr(args.param, name))}" for name in args.param.lengths if name in fields}
     tensors = []
     for name, layout in args.layouts.items():
+        if name == "lse" and name in operator.outputs:
+            continue  # a query deduces it where `exec` leaves it out, and the two must agree
         fixed = {axis % layout.ndim for axis in operator.fixed_axes.get(name, ()) if layout.ndim}
         lengths = ",".join(str(n) if axis in fixed else f"~{bucket(n)}" for axis, n in enumerate(layout.shape))
         if name in operator.reserves or name == "preprocessed_filter":

@@ -4,6 +4,8 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from ...handle.errors import ArgumentError, DeviceError, TuningCacheError, UnknownNameError, unknown_name
@@ -11,9 +13,10 @@ from ...handle.registry import registry
 from ...handle.strategy import Strategy
 from ..algorithm import Args, Tensors
 from ..policy import Constraints, ExecutionPolicy
+from ..preprocess import PREPROCESSED
 from ..selection import Choice, algorithms_for, choose, usable
 from .key import problem_key, scope_key, versions_key
-from .results import Trial, Tuning, TuningRecord
+from .results import OUT_OF_MEMORY, Trial, Tuning, TuningRecord
 from .search import has_rivals, search
 from .store import TuningCache
 
@@ -67,7 +70,8 @@ def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensor
     handle = args.handle
     if (found := _first_usable(args, constraints)) or handle.strategy is not Strategy.PROFILE:
         return found
-    if handle._rig.is_capturing(stream):
+    measured = _measured(args)
+    if scope_key(constraints) in measured or handle._rig.is_capturing(stream):
         return None
     # Another process may have tuned it since the handle last looked.
     handle._memos.rankings.forget(_ranking_key(args))
@@ -76,14 +80,17 @@ def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensor
     try:
         _remember(args, constraints, search(args, constraints, given()))
     except (DeviceError, MemoryError) as error:
+        measured[scope_key(constraints)] = ()
         warnings.warn(f"{args} is left to the heuristic, as its trials cannot run: {error}", RuntimeWarning, 1)
     return _first_usable(args, constraints)
 
 
 def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None:
     """A result for other lengths may not suit these. One found without constraints serves under any."""
-    rankings = _rankings(args)
-    for scope in (scope_key(constraints), ""):
+    problems = [args]
+    if args.pin:  # what was found before preprocessing still ranks the pinned algorithm's configurations
+        problems.append(replace(args, pin=None, layouts={n: x for n, x in args.layouts.items() if n != PREPROCESSED}))
+    for rankings, scope in product(map(_rankings, problems), (scope_key(constraints), "")):
         for index, trial in enumerate(rankings.get(scope, ())):
             if choice := usable(args, trial.policy, constraints):
                 return Selection(choice, rankings[scope][index:])
@@ -105,14 +112,19 @@ def _rankings(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
         versions = records and versions_key(args)
         return {each.scope: each.trials for each in records if each.versions == versions}
 
-    key = _ranking_key(args)
-    return args.handle._memos.rankings.get(key, read) | args.handle._memos.measured.get(key, dict)
+    return args.handle._memos.rankings.get(_ranking_key(args), read) | _measured(args)
+
+
+def _measured(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
+    """The handle's own searches, by scope. One that could not run has no trials."""
+    return args.handle._memos.measured.get(_ranking_key(args), dict)
 
 
 def _remember(args: Args[Any], constraints: Constraints, tuning: Tuning) -> None:
     trials, scope = tuple(trial for trial in tuning.trials if not trial.rejection), scope_key(constraints)
-    measured: dict[str, tuple[Trial, ...]] = args.handle._memos.measured.get(_ranking_key(args), dict)
-    measured[scope] = trials
+    _measured(args)[scope] = trials
+    if any(trial.rejection == OUT_OF_MEMORY for trial in tuning.trials):
+        return  # a busy moment must not decide for later processes
     device = args.handle._rig.device_name()
     with _best_effort() as cache:
         cache._put([TuningRecord(device, args.operator.name, problem_key(args), scope, versions_key(args), trials)])

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from ..policy import ExecutionPolicy
 
+OUT_OF_MEMORY = "there is no memory for its workspace"
+
 
 @dataclass(frozen=True)
 class Trial:

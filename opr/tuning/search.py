@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from ...handle.dtype import FLOATS
 from ...handle.errors import NoAlgorithmError
 from ..algorithm import Args, Tensors
 from ..policy import Constraints, ExecutionPolicy
 from ..selection import UNPINNED, Choice, algorithms_for, choose, usable
-from .results import Trial, Tuning
+from .results import OUT_OF_MEMORY, Trial, Tuning
 from .trials import Trials
 
 logger = logging.getLogger("oprkit.tuning")
@@ -77,10 +78,15 @@ def _with_part(policy: ExecutionPolicy, choice: Choice, path: tuple[int, ...], n
 class _Search:
     def __init__(self, args: Args[Any], constraints: Constraints, given: Tensors) -> None:
         self._args, self._constraints, self._trials = args, constraints, Trials(args, given)
+        self._given = given
         self._tried: dict[ExecutionPolicy, _Candidate] = {}
 
     def run(self, heuristic: Choice, names: Collection[str] | None) -> Tuning:
         self._trials.trust(heuristic, self._constraints)
+        if self._trials.expects_nan():  # as from memory that the caller has not filled yet
+            kept = {name: x for name, x in self._given.items() if x.dtype not in FLOATS or not x.ptr}
+            self._trials = Trials(self._args, kept)
+            self._trials.trust(heuristic, self._constraints)
         default = self._measure(_own_policy(heuristic), heuristic)
         forms = (each for each in _forms(self._args) if names is None or each[0].algo in names)
         leaders = [leader for each in forms if (leader := self._fastest(each, lambda policy: policy))]
@@ -136,6 +142,8 @@ class _Search:
                 candidate.rejection = self._trials.fault(launch)
                 if not candidate.rejection:
                     candidate.microseconds = self._trials.microseconds(launch)
+        except MemoryError:
+            candidate.rejection = OUT_OF_MEMORY
         except Exception as error:  # a plugin may raise anything
             candidate.rejection = f"it raised {type(error).__name__}: {error}"
         if candidate.rejection:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ...handle.attribute import Attribute
 from ...handle.base import Launch
 from ...handle.cpu import CpuHandle
 from ...handle.device import CPU
-from ...handle.dtype import uint8
+from ...handle.dtype import FLOATS, uint8
 from ...handle.layout import TensorLayout
 from ...handle.registry import registry
 from ...handle.tensor import Array
@@ -49,6 +51,14 @@ class Trials:
             return
         with self.bound(choice or heuristic) as launch:
             self._trusted, self._expected = (choice or heuristic).algorithm.name, self._results(launch)
+
+    def expects_nan(self) -> bool:
+        """It looks at a sample of the outputs. A cache may hold anything in its unused slots."""
+        floats = (
+            name for name in self._compared if self._args.layouts[name].dtype in FLOATS and name not in self._originals
+        )
+        samples = (self._expected[name].flat[:: self._expected[name].size // 10_007 + 1] for name in floats)
+        return any(np.isnan(each).any() for each in samples)
 
     @contextmanager
     def bound(self, choice: Choice) -> Iterator[Launch]:
