@@ -71,7 +71,7 @@ class Caller:
             return self._allocations(operator, like, inputs)
 
         call = signature((), inputs)
-        needed = operator._repeats.note((call[0], type(like)), describe) if call else describe()
+        needed = operator._repeats.note((call[0], id(type(like))), describe) if call else describe()
         arrays = {name: maker.make() for name, maker in needed.makers.items()}
         if call:  # allocators align alike every time, so the problem stands for the outputs' layouts too
             call = needed, (*call[1], *[maker.address(arrays[name]) for name, maker in needed.makers.items()])

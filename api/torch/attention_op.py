@@ -144,7 +144,7 @@ _attention.register_autograd(_differentiate, setup_context=_keep)
 def alignment_name(alignment: Alignment | str) -> str:
     return (
         alignment if alignment in ("BOTTOM_RIGHT", "TOP_LEFT") else str(as_enum("alignment", alignment, Alignment).name)
-    )  # type: ignore[return-value]
+    )
 
 
 def attention(

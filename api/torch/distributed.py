@@ -71,6 +71,7 @@ def sequence_parallel_attention(
     options |= {name: own_heads(options.get(name), -1) for name in ("alibi_slopes", "sinks")}
     if options.get("dropout_prob"):  # ranks that share a seed must not share a mask
         options["rng_state"] = (draw_rng_state(q) if options.get("rng_state") is None else options["rng_state"]) + rank
-    out = attention(*map(to_head_shards, autocast(q, k, v)), own_heads(bias, -3), **options)
+    queries, keys, values = map(to_head_shards, autocast(q, k, v))
+    out = attention(queries, keys, values, own_heads(bias, -3), **options)
     by_rank = _Exchange.apply(out.transpose(0, 1), lengths, own, group).unflatten(0, (ranks, q.shape[1]))
     return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3)

@@ -1,6 +1,7 @@
 """A drop-in for torch.nn.functional.scaled_dot_product_attention."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def scaled_dot_product_attention(
         query = query.expand(-1, heads, -1, -1)
         if counts[1] != counts[2]:
             key, value = _with_heads(key, heads), _with_heads(value, heads)
-    options = {
+    options: dict[str, Any] = {
         "scale": scale,
         "causal": is_causal,
         "alignment": alignment,
@@ -67,7 +68,7 @@ def scaled_dot_product_attention(
     }
     out = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask, **options).transpose(
         1, 2
-    )  # type: ignore[arg-type]
+    )
     if dropout_p == 1:
         out = out * 0
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
