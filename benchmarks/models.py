@@ -14,7 +14,7 @@ import transformers
 
 import oprkit.torch
 
-ROUNDS, NEW_TOKENS = 7, 16
+ROUNDS, NEW_TOKENS = 21, 4
 MAX_ERROR = 0.05  # of the outputs' norm, between two bfloat16 runs through every layer
 LLAMA_1B = {
     "hidden_size": 2048,

@@ -16,14 +16,11 @@ _CALLS, _ROUNDS = 300, 15  # few enough calls that the driver's queue never fill
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    def one_round() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            call()
-        return 1e6 * (time.perf_counter() - start) / _CALLS
-
-    return statistics.median(one_round() for _ in range(_ROUNDS))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        call()
+    return 1e6 * (time.perf_counter() - start) / _CALLS
 
 
 def main() -> None:
@@ -46,8 +43,9 @@ def main() -> None:
         "torch's SDPA": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True),
     }
     print(f"{torch.cuda.get_device_name()}, FusedAttnForward on {plan.algorithm}; µs a call")
-    for name, call in calls.items():
-        print(f"{name:30}{microseconds(call):8.1f}")
+    rounds = [[microseconds(call) for call in calls.values()] for _ in range(_ROUNDS)]
+    for name, times in zip(calls, zip(*rounds, strict=True), strict=True):
+        print(f"{name:30}{statistics.median(times):8.1f}")
 
 
 if __name__ == "__main__":

@@ -129,9 +129,9 @@ class Handle(ABC):
         """The stream given, else the handle's, else the current one of the library that owns `arrays`."""
         return as_stream(stream) if stream is not None else self._stream or self._current_stream(arrays)
 
-    def _launch(self, launch: Launch, stream: object, follows_torch: bool) -> None:
-        """Make a launch on `stream`, else the handle's, else the current one of torch or of CuPy."""
-        launch(0 if stream is None else as_stream(stream).pointer)
+    def _launcher(self, launch: Launch, follows_torch: bool) -> Callable[[object], None]:
+        """It makes the launch on a given stream, else the handle's, else the current one of torch or of CuPy."""
+        return lambda stream: launch(0 if stream is None else as_stream(stream).pointer)
 
     def activate(self) -> AbstractContextManager[object]:
         """Make this device current, and restore the caller's afterwards."""

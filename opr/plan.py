@@ -25,13 +25,12 @@ class Step:
 
     def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object, follows_torch: bool) -> None:
         self._args, self._tensors, self._launch, self._stream = args, tensors, launch, stream
-        self._follows_torch, self._is_on_cpu = follows_torch, args.handle.device == CPU
+        self._run, self._is_on_cpu = args.handle._launcher(launch, follows_torch), args.handle.device == CPU
 
     def __call__(self, stream: object = None) -> None:
-        args = self._args
         if self._is_on_cpu:
-            args.operator.check_values(args.param, self._tensors)
-        args.handle._launch(self._launch, self._stream if stream is None else stream, self._follows_torch)
+            self._args.operator.check_values(self._args.param, self._tensors)
+        self._run(self._stream if stream is None else stream)
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,9 @@ class Repeats:
 
     def find(self, call: Signature | None) -> Step | None:
         self._drop_if_outdated()
+        return self.find_after_note(call)
+
+    def find_after_note(self, call: Signature | None) -> Step | None:
         if call is None:
             return None
         movable: _MovableStep | None = self._kept.get(call[0])

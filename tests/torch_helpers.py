@@ -19,7 +19,8 @@ class Maker:
         assert actual.shape == expected.shape
         actual, expected = (each.detach().cpu().double() for each in (actual, expected))
         if expected.numel():
-            assert (actual - expected).abs().max() <= self.tolerance * max(expected.abs().max(), 1)
+            error = (actual - expected).abs().max() / max(expected.abs().max(), 1)
+            assert error <= self.tolerance, f"off by {error:.2g} in a result of {list(actual.shape)}"
 
     def assert_same_function(self, ours, theirs, *inputs, extra=((), ())):
         """In results and gradients. `theirs` runs in float64 on the CPU; `extra` has each side's other leaves."""

@@ -1,7 +1,7 @@
 """Running an operator on a shared handle, with outputs and workspace from the caller's library."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -11,7 +11,7 @@ from ..handle.base import Handle
 from ..handle.create import create_handle
 from ..handle.device import Device, parse_device
 from ..handle.dtype import DType, uint8
-from ..handle.interop import as_tensor, device_of, is_torch_tensor
+from ..handle.interop import as_tensor, device_of
 from ..handle.layout import TensorLayout
 from ..opr.operator import Operator
 from ..opr.repeats import signature
@@ -40,24 +40,45 @@ class _Allocations:
     """The quantised dtypes, which an array of another library cannot carry."""
 
 
+Arrays = dict[str, Any]
+
+
 class Caller:
-    """An operator with its Param and its choice of outputs, on any device."""
+    """An operator with its Param and its choice of outputs, on any device.
+
+    `view` turns the caller's arrays into the operator's inputs. It must keep their order and addresses, and then runs
+    only for a new problem.
+    """
 
     def __init__(
-        self, operator: type[Operator[Any]], param: Any, outputs: Mapping[str, DType | None], needs: Attribute
+        self,
+        operator: type[Operator[Any]],
+        param: Any,
+        outputs: Mapping[str, DType | None],
+        needs: Attribute,
+        view: Callable[[Arrays], Arrays] = dict,
     ) -> None:
-        self._operator, self.param, self._outputs, self._needs = operator, param, outputs, needs
+        self._operator, self._param, self._outputs, self._needs, self._view = (
+            operator,
+            param,
+            outputs,
+            needs or None,
+            view,
+        )
         self._instances: dict[Hashable, Operator[Any]] = {}
 
-    def __call__(self, like: object, /, **arguments: object) -> dict[str, Any]:
+    def __call__(self, like: object, /, **arguments: object) -> Arrays:
         """The outputs, as arrays of the kind of `like` and on its device."""
         inputs = {name: array for name, array in arguments.items() if array is not None}
-        device = like.device if is_torch_tensor(like) else device_of(like)  # type: ignore[attr-defined]
+        return self.run(like, device_of(like), inputs)
+
+    def run(self, like: object, place: Hashable, inputs: Arrays) -> Arrays:
+        """`place` stands for the device, and no input is None."""
         with _lock:
-            if (operator := self._instances.get(device)) is None:
-                operator = shared_handle(device_of(like)).create_operator(self._operator, self.param)
-                self._instances[device] = operator
-            if not self._needs:
+            if (operator := self._instances.get(place)) is None:
+                operator = shared_handle(device_of(like)).create_operator(self._operator, self._param)
+                self._instances[place] = operator
+            if self._needs is None:
                 return self._run(operator, like, inputs)
             usual = operator.handle.positive_attr
             operator.handle.positive_attr |= self._needs
@@ -66,22 +87,23 @@ class Caller:
             finally:
                 operator.handle.positive_attr = usual
 
-    def _run(self, operator: Operator[Any], like: object, inputs: dict[str, object]) -> dict[str, Any]:
+    def _run(self, operator: Operator[Any], like: object, inputs: Arrays) -> Arrays:
         def describe() -> _Allocations:
-            return self._allocations(operator, like, inputs)
+            return self._allocations(operator, like, self._view(inputs))
 
-        call = signature((), inputs)
+        call, arrays = signature((), inputs), {}
         needed = operator._repeats.note((call[0], id(type(like))), describe) if call else describe()
-        arrays = {name: maker.make() for name, maker in needed.makers.items()}
-        if call:  # allocators align alike every time, so the problem stands for the outputs' layouts too
-            call = needed, (*call[1], *[maker.address(arrays[name]) for name, maker in needed.makers.items()])
-        if not (step := operator._repeats.find(call)):
+        for name, maker in needed.makers.items():
+            arrays[name] = array = maker.make()
+            if call:  # allocators align alike every time, so the problem stands for the outputs' layouts too
+                call = needed, (*call[1], maker.address(array))
+        if not (step := operator._repeats.find_after_note(call)):
             labelled = {name: as_tensor(arrays[name], dtype) for name, dtype in needed.labels.items()}
-            step = operator._bind_and_keep(call, (), inputs | arrays | labelled, None)
+            step = operator._bind_and_keep(call, (), self._view(inputs) | arrays | labelled, None)
         step()
         return arrays
 
-    def _allocations(self, operator: Operator[Any], like: object, inputs: dict[str, object]) -> _Allocations:
+    def _allocations(self, operator: Operator[Any], like: object, inputs: Arrays) -> _Allocations:
         choice = operator._select_for_query((), {**inputs, **self._outputs}).choice
         layouts = {name: layout for name, layout in choice.args.layouts.items() if name in operator.outputs}
         labels = {name: layout.dtype for name, layout in layouts.items() if layout.dtype.scale}

@@ -8,83 +8,29 @@ from torch import Tensor
 from ..functional.calls import caller
 from ..handle.enums import as_enum
 from ..handle.errors import UnsupportedError
-from ..opr.decode_attn import DecodeAttn
 from ..opr.fused_attn import FusedAttnForward
 from ..opr.fused_attn_backward import FusedAttnBackward
 from ..opr.scores import Alignment
 from .common import as_reserve, attributes, autocast, draw_rng_state, is_unobserved
+from .eager_attention import Options, attend_eagerly
 
 _TENSORS = FusedAttnForward.inputs
-_FIELDS = (
-    "scale",
-    "causal",
-    "alignment",
-    "window_left",
-    "window_right",
-    "softcap",
-    "dropout_prob",
-    "max_seqlen_q",
-    "max_seqlen_k",
-)
 _ARGUMENTS = (
     f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS[3:])}, "
     "float? scale, bool causal, str alignment, int window_left, int window_right, float softcap, float dropout_prob, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k, bool deterministic"
 )
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
-_NO_LSE = (("lse", None),)
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
-    tensors, fields = arguments[: len(_TENSORS)], arguments[len(_TENSORS) : -1]
-    return dict(zip(_TENSORS, tensors, strict=True)), dict(zip(_FIELDS, fields, strict=True))
-
-
-def _is_decoding(tensors: dict[str, Any], fields: dict[str, Any]) -> bool:
-    """One query a sequence, level with its last key. DecodeAttn splits those keys over the whole GPU."""
-    q, k, lengths = tensors["q"], tensors["k"], tensors["seqlens_k"]
-    if not (q.ndim == k.ndim == 4 and q.shape[1] == 1 and q.is_cuda and k.numel() and q.shape[2]):
-        return False
-    has_diagonal = fields["causal"] or max(fields["window_left"], fields["window_right"]) >= 0
-    if fields["dropout_prob"] or (
-        fields["alignment"] == "TOP_LEFT" and (has_diagonal or tensors["alibi_slopes"] is not None)
-    ):
-        return False
-    is_paged = tensors["page_table"] is not None
-    if is_paged and (lengths is None or tensors["bias"] is not None):
-        return False
-    return tensors["seqlens_q"] is None and tensors["cu_seqlens_q"] is None and tensors["cu_seqlens_k"] is None
-
-
-def _forward(arguments: tuple[Any, ...], wants_lse: bool) -> dict[str, Tensor]:
-    (tensors, fields), unwanted = _split(arguments), () if wants_lse else _NO_LSE
-    q, k, lengths = tensors["q"], tensors["k"], tensors["seqlens_k"]
-    if not _is_decoding(tensors, fields):
-        return caller(FusedAttnForward, unwanted, attributes(arguments[-1]), **fields)(q, **tensors)
-    decode = caller(
-        DecodeAttn,
-        unwanted,
-        attributes(arguments[-1]),
-        scale=fields["scale"],
-        window_left=fields["window_left"],
-        softcap=fields["softcap"],
-    )
-    return decode(
-        q,
-        q=q,
-        k_cache=k,
-        v_cache=tensors["v"],
-        cache_seqlens=q.new_full(k.shape[:1], k.shape[1], dtype=torch.int32) if lengths is None else lengths,
-        page_table=tensors["page_table"],
-        alibi_slopes=tensors["alibi_slopes"],
-        bias=tensors["bias"],
-        sinks=tensors["sinks"],
-    )
+def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options]:
+    tensors = {name: each for name, each in zip(_TENSORS, arguments, strict=False) if each is not None}
+    return tensors, Options(*arguments[len(_TENSORS) :])
 
 
 @torch.library.custom_op("oprkit::attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    results = _forward(arguments, wants_lse=True)
+    results = attend_eagerly(*_split(arguments), heads_first=False, wants_lse=True)
     return results["out"], results["lse"]
 
 
@@ -103,11 +49,13 @@ def _attention_backward(
     diff: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *arguments: Any
 ) -> list[Tensor]:
     """The gradients that are wanted, of q, k, v, bias and sinks."""
-    tensors, fields = _split(arguments)
+    tensors, options = _split(arguments)
     names = [name for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if is_wanted]
     unwanted = tuple((name, None) for name in _GRADIENT_OF if name not in names)
-    backward = caller(FusedAttnBackward, unwanted, attributes(arguments[-1]), **fields, need_dbias="dbias" in names)
-    reserve = as_reserve(tensors.pop("rng_state") if fields["dropout_prob"] else None)
+    backward = caller(
+        FusedAttnBackward, unwanted, attributes(options.deterministic), **options.fields(), need_dbias="dbias" in names
+    )
+    reserve = as_reserve(tensors.pop("rng_state") if options.dropout_prob else None)
     results = backward(diff, diff=diff, **tensors, out=out, lse=lse, reservespace=reserve, dlse=dlse)
     return [results[name] for name in names]
 
@@ -147,6 +95,20 @@ def alignment_name(alignment: Alignment | str) -> str:
     )
 
 
+def attend(tensors: dict[str, Tensor], options: Options, heads_first: bool = False, wants_lse: bool = False) -> Any:
+    """`out`, and `lse` if it is wanted. With `heads_first`, q, k and v are [batch, heads, tokens, head_size]."""
+    q = tensors["q"]
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        tensors = tensors | dict(zip("qkv", autocast(q, tensors["k"], tensors["v"]), strict=True))
+    if options.dropout_prob and "rng_state" not in tensors:
+        tensors = tensors | {"rng_state": draw_rng_state(q)}
+    if is_unobserved(*tensors.values()):
+        results = attend_eagerly(tensors, options, heads_first, wants_lse)
+        return results["out"], results.get("lse")
+    qkv = [tensors[name].transpose(1, 2) if heads_first else tensors[name] for name in "qkv"]
+    return _attention(*qkv, *[tensors.get(name) for name in _TENSORS[3:]], *options)
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -174,16 +136,21 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`."""
-    q, k, v = autocast(q, k, v)
-    if dropout_prob and rng_state is None:
-        rng_state = draw_rng_state(q)
-    arguments = (
-        *(q, k, v, bias, seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k, page_table, alibi_slopes, sinks, rng_state),
-        *(scale, causal, alignment_name(alignment), window_left, window_right, softcap, dropout_prob),
-        *(max_seqlen_q, max_seqlen_k, deterministic),
+    given = (
+        q,
+        k,
+        v,
+        bias,
+        seqlens_q,
+        seqlens_k,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        page_table,
+        alibi_slopes,
+        sinks,
+        rng_state,
     )
-    if is_unobserved(q, k, v, bias, alibi_slopes, sinks):
-        results = _forward(arguments, return_lse)
-        return (results["out"], results["lse"]) if return_lse else results["out"]
-    out, lse = _attention(*arguments)
+    band = (causal, alignment_name(alignment), window_left, window_right)
+    arguments = (*given, scale, *band, softcap, dropout_prob, max_seqlen_q, max_seqlen_k, deterministic)
+    out, lse = attend(*_split(arguments), wants_lse=return_lse)
     return (out, lse) if return_lse else out

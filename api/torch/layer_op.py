@@ -1,5 +1,6 @@
 """`oprkit::multi_head_attention` and its backward op: the layer with MegDNN's packed weights."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..opr.multi_head_attn_param import MultiHeadAttnParam
 from ..opr.operator import Operator
 from .common import attributes, autocast, draw_rng_state, empty_of, layouts_of_fakes
 
+_FIELDS = tuple(field.name for field in dataclasses.fields(MultiHeadAttnParam))
+_ENUMS = ("attn_mask_type", "tensor_combination_type")
 _FORWARD_INPUTS = (*MultiHeadAttnForward.inputs, "rng_state")
 _BACKWARD_INPUTS = tuple(name for name in MultiHeadAttnBackward.inputs if name != "attn_weight")
 
@@ -63,10 +66,13 @@ _forward.register_autograd(_differentiate, setup_context=_keep)
 
 
 @torch.compiler.assume_constant_result
-def _as_text(param: MultiHeadAttnParam, records: bool) -> str:
+def _as_text(records: bool, *values: object) -> str:
     """To give gradients the layer must run as in training, so it then turns dropout off by itself."""
-    without_dropout = {"training": True, "attn_prob": 0.0, "out_prob": 0.0} if records and not param.training else {}
-    return json.dumps(param.changed_fields() | without_dropout)
+    fields = dict(zip(_FIELDS, values, strict=True))
+    without_dropout = (
+        {"training": True, "attn_prob": 0.0, "out_prob": 0.0} if records and not fields["training"] else {}
+    )
+    return json.dumps(fields | without_dropout)
 
 
 def multi_head_attention(
@@ -84,5 +90,6 @@ def multi_head_attention(
     data = autocast(queries, keys, values, qkvo_weight_bias, bias_k, bias_v)
     records = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in data)
     rng_state = draw_rng_state(queries) if param.has_dropout else None
-    out, weights, *_ = _forward(*data[:4], attn_mask, *data[4:], rng_state, _as_text(param, records))
+    values_of_param = [getattr(param, name).name if name in _ENUMS else getattr(param, name) for name in _FIELDS]
+    out, weights, *_ = _forward(*data[:4], attn_mask, *data[4:], rng_state, _as_text(records, *values_of_param))
     return (out, weights) if param.need_weights else out

@@ -1,13 +1,13 @@
 """A drop-in for torch.nn.functional.scaled_dot_product_attention."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from .attention_op import attention
+from .attention_op import attend
+from .eager_attention import Options
 
 
 def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -38,37 +38,35 @@ def scaled_dot_product_attention(
     """On [..., heads, tokens, channels]. The causal mask is anchored top-left, and may be combined with `attn_mask`."""
     if query.is_nested or key.is_nested or value.is_nested:
         raise ArgumentTypeError("nested tensors are not taken; pass packed ones to oprkit.torch.attention")
-    if min(query.ndim, key.ndim, value.ndim) < 2:
-        raise ArgumentError(f"query, key and value have {query.ndim}, {key.ndim} and {value.ndim} axes; each needs 2")
     alignment = "TOP_LEFT"
     if type(attn_mask).__name__ == "CausalBias":
         alignment = "BOTTOM_RIGHT" if attn_mask.variant.name == "LOWER_RIGHT" else alignment  # type: ignore[union-attr]
         attn_mask, is_causal = None, True
-    rank, batch = max(query.ndim, key.ndim, value.ndim), query.shape[:-3]
-    if not (query.ndim == key.ndim == value.ndim == 4 and query.shape[0] == key.shape[0] == value.shape[0]):
-        batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
+    shapes = query.shape, key.shape, value.shape
+    rank, batch = max(map(len, shapes)), shapes[0][:-3]
+    if not (rank == 4 and len(batch) == 1 and batch == shapes[1][:-3] == shapes[2][:-3]):
+        if min(map(len, shapes)) < 2:
+            raise ArgumentError(f"query, key and value are {[list(each) for each in shapes]}; each needs 2 axes")
+        batch = torch.broadcast_shapes(*(each[:-3] for each in shapes))
         query, key, value = (_as_4d(each, batch) for each in (query, key, value))
+        shapes = query.shape, key.shape, value.shape
         if attn_mask is not None and attn_mask.ndim > 3:
             attn_mask = _as_4d(attn_mask, batch)
-    counts = (query.shape[1], key.shape[1], value.shape[1])
+    counts = (shapes[0][1], shapes[1][1], shapes[2][1])
     if not counts[0] == counts[1] == counts[2]:
         heads = max(counts)
         if not all(n in (1, heads) or (enable_gqa and n and counts[0] % n == 0) for n in counts):
             raise ArgumentError(
                 f"query, key and value have {counts} heads; they must broadcast, or with enable_gqa divide query's"
             )
-        query = query.expand(-1, heads, -1, -1)
+        query = query if counts[0] == heads else query.expand(-1, heads, -1, -1)
         if counts[1] != counts[2]:
             key, value = _with_heads(key, heads), _with_heads(value, heads)
-    options: dict[str, Any] = {
-        "scale": scale,
-        "causal": is_causal,
-        "alignment": alignment,
-        "dropout_prob": 0.0 if dropout_p == 1 else dropout_p,
-    }
-    out = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask, **options).transpose(
-        1, 2
-    )
+    tensors = {"q": query, "k": key, "v": value}
+    if attn_mask is not None:
+        tensors["bias"] = attn_mask
+    options = Options(scale, is_causal, alignment, dropout_prob=0.0 if dropout_p == 1 else dropout_p)
+    out = attend(tensors, options, heads_first=True)[0].transpose(1, 2)
     if dropout_p == 1:
         out = out * 0
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])

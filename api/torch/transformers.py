@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from .attention_op import attention
+from .attention_op import attend
 from .common import draw_rng_state
+from .eager_attention import Options
 from .module import combine_biases
 from .weights_op import attention_weights
 
@@ -96,28 +97,27 @@ def make_mask(
     # Bottom-right, a length also places the diagonal, and hides the rest of a static cache.
     lengths, kept = None, None
     if not is_top_left:
-        lengths = torch.zeros(batch_size, dtype=torch.int32, device=device) + (shift + q_length)
-        lengths = lengths.to(torch.int32)
+        if isinstance(shift, Tensor):
+            lengths = (shift + q_length).to(torch.int32).reshape(-1).expand(batch_size)
+        else:
+            lengths = torch.full((batch_size,), shift + q_length, dtype=torch.int32, device=device)
     if attention_mask is not None and kv_length:
-        kept = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)[
-            :, kv_offset : kv_offset + kv_length
-        ]
-        kept, counts = (
-            kept.bool().expand(batch_size, -1),
-            torch.arange(1, kv_length + 1, dtype=torch.int32, device=device),
-        )
-        if lengths is None:
-            lengths = (kept * counts).amax(1)
-        # One wait for the device in a forward pass, as "sdpa" has, lets every layer use the kernel without a mask.
-        if _can_read(kept) and bool((kept | (counts > lengths[:, None])).all()):
+        padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        kept = padded[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        # A wait for the device, as "sdpa" has, lets every layer use the kernel without a mask.
+        if _can_read(kept) and bool(kept.all()):
             kept = None
+        elif lengths is None:
+            counts = torch.arange(1, kv_length + 1, dtype=torch.int32, device=device)
+            lengths = (kept * counts).amax(1)
+            kept = None if _can_read(kept) and torch.equal(kept, counts <= lengths[:, None]) else kept
     if band == _UNBOUNDED and lengths is None:
         return None
     shape, alignment = (batch_size, 1, q_length, kv_length), "TOP_LEFT" if is_top_left else "BOTTOM_RIGHT"
     return CompactMask(shape, band, alignment, lengths, None if kept is None else kept[:, None, None])
 
 
-def attend(
+def attend_in_model(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -133,30 +133,31 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """On [batch, heads, tokens, head_size]. A window arrives in the mask, so `sliding_window` is not read."""
-    options: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": softcap or 0.0,
-        "sinks": None if s_aux is None else s_aux.float(),
-    }
+    tensors, band, alignment = {"q": query, "k": key, "v": value}, _UNBOUNDED, "TOP_LEFT"
     if isinstance(attention_mask, CompactMask):
-        bias, options["seqlens_k"], options["alignment"] = (
-            attention_mask.kept_keys,
-            attention_mask.lengths,
-            attention_mask.alignment,
-        )
-        options["causal"], options["window_left"], options["window_right"] = attention_mask.band
+        bias, band, alignment = attention_mask.kept_keys, attention_mask.band, attention_mask.alignment
+        if attention_mask.lengths is not None:
+            tensors["seqlens_k"] = attention_mask.lengths
     elif attention_mask is None:
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        bias, options["causal"], options["alignment"] = None, bool(is_causal and query.shape[2] > 1), "TOP_LEFT"
+        bias, band = None, (bool(is_causal and query.shape[2] > 1), -1, -1)
     else:
         bias = attention_mask[..., : key.shape[2]]
+    if (bias := combine_biases(bias, position_bias)) is not None:
+        tensors["bias"] = bias
+    if s_aux is not None:
+        tensors["sinks"] = s_aux.float()
     if dropout:
-        options |= {"dropout_prob": dropout, "rng_state": draw_rng_state(query)}
-    q, k, bias = query.transpose(1, 2), key.transpose(1, 2), combine_biases(bias, position_bias)
-    out = attention(q, k, value.transpose(1, 2), bias, **options)
-    return out, attention_weights(q, k, bias, **options) if output_attentions else None
+        tensors["rng_state"] = draw_rng_state(query)
+    options = Options(scaling, band[0], alignment, band[1], band[2], softcap or 0.0, dropout)
+    out, _ = attend(tensors, options, heads_first=True)
+    if not output_attentions:
+        return out, None
+    scoring = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v")}
+    fields = {name: value for name, value in options.fields().items() if not name.startswith("max_")}
+    return out, attention_weights(query.transpose(1, 2), key.transpose(1, 2), **scoring, **fields)
 
 
 def register(name: str) -> None:
-    AttentionInterface.register(name, attend)
+    AttentionInterface.register(name, attend_in_model)
     AttentionMaskInterface.register(name, make_mask)

@@ -6,8 +6,6 @@ from typing import Any, NoReturn
 
 from ..errors import DeviceError
 
-_Pointer = ctypes.c_void_p * 1
-
 
 @cache
 def api() -> Any:
@@ -18,8 +16,14 @@ def api() -> Any:
 
 @cache
 def library() -> ctypes.CDLL:
-    """For the two calls of every launch. The bindings convert their arguments anew each time, for about 2 µs."""
+    """For launches. The bindings convert their arguments anew each time, for about 2 µs."""
     return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def quick_library() -> ctypes.PyDLL:
+    """For calls too short to be worth releasing the GIL."""
+    return ctypes.PyDLL("libcuda.so.1")
 
 
 def raise_error(code: int) -> NoReturn:
@@ -44,12 +48,7 @@ class Context:
             raise DeviceError(f"there is no cuda:{ordinal}; the number of GPUs here is {count}")
         self.device = checked(self._driver.cuDeviceGet(ordinal))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self.device))
-        self._address, self._get_current = int(self._context), library().cuCtxGetCurrent
-
-    def is_current(self) -> bool:
-        current = _Pointer()
-        self._get_current(current)
-        return bool(current[0] == self._address)
+        self.address = int(self._context)
 
     def __enter__(self) -> None:
         checked(self._driver.cuCtxPushCurrent(self._context))

@@ -1,7 +1,8 @@
 """The CUDA handle."""
 
+import ctypes
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,10 @@ from ..base import Handle, Launch
 from ..device import Device, Stream, as_stream
 from ..errors import ArgumentError, DeviceError
 from ..interop import any_torch, as_tensor
+from ..launches import parts_of
 from ..tensor import Tensor
 from . import memory, nvrtc
-from .driver import api, checked, context_of
+from .driver import api, checked, context_of, quick_library
 from .kernel import Kernel, load_kernel
 from .nvrtc import Constant
 from .rig import CudaRig
@@ -63,15 +65,26 @@ class CudaHandle(Handle):
     def activate(self) -> AbstractContextManager[object]:
         return self._context
 
-    def _launch(self, launch: Launch, stream: object, follows_torch: bool) -> None:
-        if stream is not None:
-            pointer = as_stream(stream).pointer
-        else:
-            pointer = self._stream.pointer if self._stream else self._stream_address(follows_torch)
-        if self._context.is_current():
-            return launch(pointer)
-        with self._context:
-            launch(pointer)
+    def _launcher(self, launch: Launch, follows_torch: bool) -> Callable[[object], None]:
+        context, ordinal, address = self._context, self.device.ordinal, self._context.address
+        get_context, current = quick_library().cuCtxGetCurrent, (ctypes.c_void_p * 1)()
+        torch_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream if follows_torch else None
+        cupy_stream, parts = sys.modules["cupy"].cuda.get_current_stream, parts_of(launch)
+
+        # Every call of a bound step runs this, so it looks nothing up.
+        def run(stream: object) -> None:
+            if stream is not None or self._stream:
+                pointer = as_stream(self._stream if stream is None else stream).pointer
+            else:
+                pointer = torch_stream(ordinal) if torch_stream else cupy_stream(ordinal).ptr
+            get_context(current)
+            if current[0] != address:
+                with context:
+                    return launch(pointer)
+            for part in parts:
+                part(pointer)
+
+        return run
 
     def _stream_address(self, follows_torch: bool) -> int:
         if follows_torch:
