@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -101,6 +102,11 @@ def test_the_documentations_links_and_code_work(page, tmp_path):
             [sys.executable, tmp_path / "example.py"], capture_output=True, text=True, env=environment
         )
         assert result.returncode == 0, result.stderr
+
+
+def test_the_support_table_is_what_the_algorithms_say():
+    script = runpy.run_path(str(ROOT / "docs" / "support_table.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/support_table.py"
 
 
 def test_the_documented_algorithm_passes_the_checker(cuda_handle, tmp_path):
