@@ -39,15 +39,17 @@ def tokens(batch: int, length: int, shortest: int | None = None, left: bool = Fa
     return {"input_ids": torch.randint_like(mask, 1000, 30000), "attention_mask": mask}
 
 
-def decoding(model: Any, inputs: dict[str, torch.Tensor]) -> Run:
-    """The steps after a prefill. Every run repeats the same lengths, so each contender has met them before."""
-    prompt, mask = inputs["input_ids"], torch.nn.functional.pad(inputs["attention_mask"], (0, NEW_TOKENS), value=1)
+def decoding(model: Any, inputs: dict[str, torch.Tensor], rewinds: bool) -> Run:
+    """The steps after a prefill. Unless it `rewinds`, every step has a length that neither library has planned for."""
+    prompt, spare = inputs["input_ids"], (ROUNDS + 1) * NEW_TOKENS
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, spare), value=1)
     cache = model(**inputs, logits_to_keep=1).past_key_values
 
     def run() -> torch.Tensor:
         for step in range(NEW_TOKENS):
-            logits = model(prompt[:, step, None], mask[:, : prompt.shape[1] + step + 1], past_key_values=cache).logits
-        cache.crop(-NEW_TOKENS)
+            logits = model(prompt[:, step, None], mask[:, : cache.get_seq_length() + 1], past_key_values=cache).logits
+        if rewinds:
+            cache.crop(-NEW_TOKENS)
         return logits
 
     return run
@@ -63,7 +65,8 @@ def cases() -> Iterator[tuple[str, Any, Callable[[], Run], int]]:
 
     for label, inputs in (("8 of 2048", tokens(8, 2048)), ("8 of 256 to 2048", tokens(8, 2048, 256, left=True))):
         yield f"llama-1b prefill, {label}", llama, partial(prefill, inputs), 1
-        yield f"llama-1b decode, {label}", llama, partial(decoding, llama, inputs), NEW_TOKENS
+        yield f"llama-1b decode, {label}", llama, partial(decoding, llama, inputs, True), NEW_TOKENS
+    yield "llama-1b decode, 8 of 1024, new lengths", llama, partial(decoding, llama, tokens(8, 1024), False), NEW_TOKENS
 
 
 def milliseconds(run: Run) -> float:

@@ -8,8 +8,9 @@ from oprkit.testing import OfflineHandle
 PAGE = Path(__file__).with_name("algorithm-support.md")
 INTRODUCTION = """# Algorithm support
 
-`docs/support_table.py` writes this page by asking each GPU algorithm about a sample problem. `yes` means sm_80 and later,
-and `sm_90` that GPU alone. What `cudnn` takes depends on the installed cuDNN, so ask `oprkit explain` for that.
+`docs/support_table.py` writes this page by asking each GPU algorithm about a sample problem.
+`yes` means sm_80 and later, and `sm_90` that GPU alone. What `cudnn` takes depends on the installed cuDNN, so ask
+`oprkit explain` for that.
 """
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch_helpers import in_float64, results_and_gradients
 
 import oprkit as ok
 import oprkit.torch as okt
@@ -93,16 +95,22 @@ def test_the_module_matches_torchs(make, data):
     if mask == "causal" and not (flags["add_bias_kv"] or flags["add_zero_attn"] or is_float):
         inputs["attn_mask"], options["is_causal"] = torch.ones_like(inputs["attn_mask"]).triu(1), True
 
-    def through(module):
+    def through(module, tensors):
         def call(*tensors):
             named = dict(zip(inputs, tensors, strict=True))
             return module(**{"key": named["query"], "value": named["query"], **named}, **options)
 
-        return call
+        return results_and_gradients(call, tensors, module.parameters())
 
-    make.assert_same_function(
-        through(ours), through(theirs), *inputs.values(), extra=(ours.parameters(), theirs.parameters())
-    )
+    rival = copy.deepcopy(theirs).to(make.device, make.dtype)
+    with sdpa_kernel(SDPBackend.MATH):
+        found = [
+            through(ours, inputs.values()),
+            through(theirs, in_float64(inputs.values())),
+            through(rival, inputs.values()),
+        ]
+    for each in zip(*found, strict=True):
+        make.assert_close(*each)
 
 
 def test_the_returned_weights_are_the_dropped_ones_and_carry_their_gradient(make):

@@ -15,29 +15,38 @@ class Maker:
     def ints(self, *values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
-    def assert_close(self, actual, expected):
+    def assert_close(self, actual, expected, rival=None):
+        """With a `rival`, which is torch's own result in this dtype, twice its error passes too."""
         assert actual.shape == expected.shape
         actual, expected = (each.detach().cpu().double() for each in (actual, expected))
         if expected.numel():
             error = (actual - expected).abs().max() / max(expected.abs().max(), 1)
-            assert error <= self.tolerance, f"off by {error:.2g} in a result of {list(actual.shape)}"
+            of_rival = 0 if rival is None else (rival.cpu() - expected).abs().max() / max(expected.abs().max(), 1)
+            assert error <= max(self.tolerance, 2 * of_rival), f"off by {error:.2g} in a result of {list(actual.shape)}"
 
-    def assert_same_function(self, ours, theirs, *inputs, extra=((), ())):
-        """In results and gradients. `theirs` runs in float64 on the CPU; `extra` has each side's other leaves."""
-        exact = [
-            x.detach().cpu().to(torch.float64 if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
-            for x in inputs
-        ]
-        found = []
-        for function, arguments, others in zip((ours, theirs), (inputs, exact), extra, strict=True):
-            results = function(*arguments)
-            results = [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
-            weights = [torch.arange(x.numel(), device=x.device).view(x.shape) * 7 % 5 - 2 for x in results]
-            loss = sum((x.float() * weight).sum() for x, weight in zip(results, weights, strict=True))
-            leaves = [x for x in (*arguments, *others) if x.requires_grad]
-            found.append([*results, *(torch.autograd.grad(loss, leaves) if leaves else ())])
-        for actual, expected in zip(*found, strict=True):
-            self.assert_close(actual, expected)
+    def assert_same_function(self, ours, theirs, *inputs):
+        """In results and gradients. `theirs` runs in float64 on the CPU."""
+        for pair in zip(
+            results_and_gradients(ours, inputs), results_and_gradients(theirs, in_float64(inputs)), strict=True
+        ):
+            self.assert_close(*pair)
+
+
+def in_float64(tensors):
+    dtypes = (torch.float64 if x.is_floating_point() else x.dtype for x in tensors)
+    return [
+        x.detach().to("cpu", dtype).requires_grad_(x.requires_grad) for x, dtype in zip(tensors, dtypes, strict=True)
+    ]
+
+
+def results_and_gradients(function, inputs, parameters=()):
+    results = function(*inputs)
+    results = [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
+    loss = sum(
+        (x.float() * (torch.arange(x.numel(), device=x.device).view(x.shape) * 7 % 5 - 2)).sum() for x in results
+    )
+    leaves = [x for x in (*inputs, *parameters) if x.requires_grad]
+    return [*results, *(torch.autograd.grad(loss, leaves) if leaves else ())]
 
 
 def plain_weights(q, k, bias=None, causal=False, window=(-1, -1), scale=None, softcap=0.0, slopes=None, sinks=None):

@@ -104,13 +104,14 @@ def make_mask(
     if attention_mask is not None and kv_length:
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         kept = padded[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        # A wait for the device, as "sdpa" has, lets every layer use the kernel without a mask.
-        if _can_read(kept) and bool(kept.all()):
+        # A wait for the device, as "sdpa" has, lets every layer run without a mask. Decoding reads one for free.
+        may_wait = q_length > 1 and _can_read(kept)
+        if may_wait and bool(kept.all()):
             kept = None
         elif lengths is None:
             counts = torch.arange(1, kv_length + 1, dtype=torch.int32, device=device)
             lengths = (kept * counts).amax(1)
-            kept = None if _can_read(kept) and torch.equal(kept, counts <= lengths[:, None]) else kept
+            kept = None if may_wait and torch.equal(kept, counts <= lengths[:, None]) else kept
     if band == _UNBOUNDED and lengths is None:
         return None
     shape, alignment = (batch_size, 1, q_length, kv_length), "TOP_LEFT" if is_top_left else "BOTTOM_RIGHT"

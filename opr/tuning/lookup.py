@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
@@ -97,22 +97,25 @@ def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None
     return None
 
 
-def _ranking_key(args: Args[Any]) -> Hashable:
-    return args.operator, problem_key(args), len(algorithms_for(args))
+def _ranking_key(args: Args[Any]) -> tuple[object, str, int]:
+    problem = args.handle._memos.problems.get((problem_key, args.key), lambda: problem_key(args))
+    return args.operator, problem, len(algorithms_for(args))
 
 
 def _rankings(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
     """By scope. The handle's copy also holds what the cache could not take."""
 
+    key = _ranking_key(args)
+
     def read() -> dict[str, tuple[Trial, ...]]:
         records = []
         with _best_effort() as cache:
-            records = cache._find(args.handle._rig.device_name(), args.operator.name, problem_key(args))
+            records = cache._find(args.handle._rig.device_name(), args.operator.name, key[1])
         # Only now, because asking for versions loads every vendor library.
         versions = records and versions_key(args)
         return {each.scope: each.trials for each in records if each.versions == versions}
 
-    return args.handle._memos.rankings.get(_ranking_key(args), read) | _measured(args)
+    return args.handle._memos.rankings.get(key, read) | _measured(args)
 
 
 def _measured(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
