@@ -138,6 +138,14 @@ def test_the_module_compiles_and_trains_inside_torchs_transformer_layer(make):
     make.assert_same_function(lambda x, m: ours(x, None, m), lambda x, m: theirs(x, None, m), make(2, 6, 32), padding)
 
 
+def test_the_causal_hint_replaces_the_mask_only_where_it_does_in_torch():
+    ours, theirs, x = okt.MultiheadAttention(16, 2), torch.nn.MultiheadAttention(16, 2), torch.randn(5, 16)
+    ours.load_state_dict(theirs.state_dict())
+    options = {"attn_mask": ~torch.ones(5, 5, dtype=torch.bool).tril().triu(-1), "is_causal": True}
+    for need_weights in (True, False):
+        torch.testing.assert_close(*(each(x, x, x, need_weights=need_weights, **options) for each in (ours, theirs)))
+
+
 def test_the_module_names_a_mask_of_the_wrong_shape(make):
     x = make(5, 2, 16)
     with pytest.raises(ok.ArgumentError, match=r"key_padding_mask is \[5, 2\]; it must be \[2, 5\]"):

@@ -156,9 +156,18 @@ def test_a_training_step_in_a_cuda_graph_follows_new_data_and_draws_afresh(cuda_
         assert not torch.equal(*replays)
 
 
+def test_decoding_under_autocast_marks_its_caches_as_changed(make):
+    q, caches = make(1, 1, 2, 16, grad=False).float(), [make(1, 4, 2, 16, grad=False).bfloat16() for _ in range(2)]
+    with torch.autocast(q.device.type, torch.bfloat16):
+        assert okt.decode_attention(q, *caches, make.ints(2), q, q).dtype == torch.bfloat16
+    assert [cache._version for cache in caches] == [1, 1]
+
+
 def test_what_has_no_gradient_says_so(make):
     q = make(1, 1, 2, 16)
     with pytest.raises(ok.UnsupportedError, match="alibi_slopes has no gradient"):
         okt.attention(q, q, q, alibi_slopes=make(2).float()).sum().backward()
+    with pytest.raises(ok.UnsupportedError, match="forward-mode"):
+        torch.func.jvp(lambda x: okt.attention(x, x, x), (q,), (q,))
     with pytest.raises(RuntimeError, match="autograd"):
         okt.conv_bias(q, q).sum().backward()

@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers as hf
 
+import oprkit as ok
 import oprkit.torch as okt
-from oprkit.torch.transformers import CompactMask
+from oprkit.torch.compact_mask import CompactMask
+from oprkit.torch.transformers import attend_in_model
 
 okt.register_with_transformers()
 
@@ -157,6 +159,26 @@ def test_packed_sequences_returned_weights_and_gradients():
         torch.autograd.grad(x.loss, list(model.parameters())) for x, model in zip(results, (ours, eager), strict=True)
     ]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("side", ["none", "left", "right"])
+@pytest.mark.parametrize("family", ["bloom", "mpt", "doge", "splinter"])
+def test_models_that_compute_with_their_mask_or_do_not_say_if_they_are_causal(family, side):
+    ours, eager = (
+        hf.AutoModel.from_config(hf.AutoConfig.for_model(family, **SIZES, **TOKENS), attn_implementation=name).eval()
+        for name in ("oprkit", "eager")
+    )
+    eager.load_state_dict(ours.state_dict())
+    inputs = batch(side)
+    torch.testing.assert_close(
+        *(model(**inputs)[0][inputs["attention_mask"].bool()] for model in (ours, eager)), atol=1e-4, rtol=0
+    )
+
+
+def test_a_keyword_that_would_change_the_result_is_refused():
+    x = torch.ones(1, 1, 2, 8)
+    with pytest.raises(ok.UnsupportedError, match="block_indices"):
+        attend_in_model(None, x, x, x, None, block_indices=x)
 
 
 def pretrained(kind, name):

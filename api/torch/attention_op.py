@@ -11,7 +11,7 @@ from ..handle.errors import UnsupportedError
 from ..opr.fused_attn import FusedAttnForward
 from ..opr.fused_attn_backward import FusedAttnBackward
 from ..opr.scores import Alignment
-from .common import as_reserve, attributes, autocast, draw_rng_state, is_unobserved
+from .common import as_reserve, attributes, autocast, draw_rng_state, is_unobserved, refuse_forward_mode
 from .eager_attention import Options, attend_eagerly
 
 _TENSORS = FusedAttnForward.inputs
@@ -97,6 +97,7 @@ def alignment_name(alignment: Alignment | str) -> str:
 
 def attend(tensors: dict[str, Tensor], options: Options, heads_first: bool = False, wants_lse: bool = False) -> Any:
     """`out`, and `lse` if it is wanted. With `heads_first`, q, k and v are [batch, heads, tokens, head_size]."""
+    refuse_forward_mode()
     q = tensors["q"]
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         tensors = tensors | dict(zip("qkv", autocast(q, tensors["k"], tensors["v"]), strict=True))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..handle.attribute import Attribute
 from ..handle.dtype import dtype_of_storage
+from ..handle.errors import UnsupportedError
 from ..handle.layout import TensorLayout
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -24,6 +25,12 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
     return not (
         torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     )
+
+
+def refuse_forward_mode() -> None:
+    """torch would give a custom op a tangent of zero."""
+    if not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0:
+        raise UnsupportedError("forward-mode differentiation is not supported")
 
 
 def autocast(first: Tensor, *others: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from ..functional.convolution import conv_arguments, conv_fields
 from ..handle.dtype import QuantizedS8, float32
 from ..handle.layout import TensorLayout
 from ..opr.conv_bias import ConvBiasForward, conv_shape
-from .common import attributes, autocast
+from .common import attributes, autocast, refuse_forward_mode
 
 
 def _fields(geometry: Sequence[Sequence[int]], names: Sequence[str]) -> dict[str, Any]:
@@ -77,6 +77,7 @@ def conv_bias(
     dst_scale: float | None = None,
 ) -> Tensor:
     """`oprkit.functional.conv_bias` as an op. It has no gradient."""
+    refuse_forward_mode()
     if src.is_floating_point():
         src, filter, bias, z = autocast(src, filter, bias, z)
     by_channel, whole = (filter_scale, None) if isinstance(filter_scale, Tensor) else (None, filter_scale)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..functional.calls import caller
 from ..functional.generic import with_scale
 from ..opr.decode_attn import DecodeAttn
-from .common import attributes, is_unobserved
+from .common import attributes, autocast, is_unobserved, refuse_forward_mode
 
 _TENSORS = DecodeAttn.inputs
 _FIELDS = ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved")
@@ -69,10 +69,17 @@ def decode_attention(
     return_lse: bool = False,
 ) -> Any:
     """`oprkit.functional.decode_attention` as an op. It has no gradient."""
+    refuse_forward_mode()
+    if k_cache.dtype != torch.float32:  # a float32 cache keeps the step in float32
+        q, k, v, q_bias, k_bias, v_bias = autocast(q, k, v, q_bias, k_bias, v_bias)
     tensors = (
         *(q, k_cache, v_cache, cache_seqlens, k, v, page_table, v_page_table, q_bias, k_bias, v_bias),
         *(rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection),
     )
     fields = (scale, causal, window_left, sink_tokens, cyclic, softcap, rotary_interleaved, k_scale, v_scale)
-    out, lse = (_run if is_unobserved(*tensors) else _decode)(*tensors, *fields)
+    if is_unobserved(*tensors):
+        out, lse = _run(*tensors, *fields)
+        torch.autograd.graph.increment_version([] if k is None else [k_cache, v_cache])
+    else:
+        out, lse = _decode(*tensors, *fields)
     return (out, lse) if return_lse else out

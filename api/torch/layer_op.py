@@ -13,7 +13,7 @@ from ..opr.multi_head_attn import MultiHeadAttnForward
 from ..opr.multi_head_attn_backward import MultiHeadAttnBackward
 from ..opr.multi_head_attn_param import MultiHeadAttnParam
 from ..opr.operator import Operator
-from .common import attributes, autocast, draw_rng_state, empty_of, layouts_of_fakes
+from .common import attributes, autocast, draw_rng_state, empty_of, layouts_of_fakes, refuse_forward_mode
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiHeadAttnParam))
 _ENUMS = ("attn_mask_type", "tensor_combination_type")
@@ -87,6 +87,7 @@ def multi_head_attention(
     param: MultiHeadAttnParam,
 ) -> Any:
     """MultiHeadAttnForward's `out`, or with `need_weights` the pair `out, attn_weight`. Gradients flow from `out`."""
+    refuse_forward_mode()
     data = autocast(queries, keys, values, qkvo_weight_bias, bias_k, bias_v)
     records = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in data)
     rng_state = draw_rng_state(queries) if param.has_dropout else None

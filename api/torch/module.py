@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from ..handle.errors import ArgumentError, ArgumentTypeError
+from ..handle.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from .attention_op import attention
 from .common import draw_rng_state
 from .weights_op import attention_weights
@@ -45,15 +45,20 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if query.is_nested or query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
-            raise ArgumentError("query, key and value must be plain tensors, all with 3 axes or all with 2")
+        if query.is_nested:
+            raise UnsupportedError(
+                "nested tensors are not supported; give TransformerEncoder enable_nested_tensor=False"
+            )
+        if query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
+            raise ArgumentError("query, key and value must all have 3 axes, or all 2")
         is_batched = query.ndim == 3
         q, k, v = (self._by_head(each) for each in self._project(query, key, value))
         (batch, length, heads, _), keys = q.shape, k.shape[1]
         appended = (self.bias_k is not None) + bool(self.add_zero_attn)
 
-        # `is_causal` says what `attn_mask` holds, so the mask need not be read. Appended keys are exempt from it.
-        bias, causal = None, is_causal and not appended
+        # `is_causal` stands for `attn_mask` only where it does in torch. Appended keys are exempt from it.
+        takes_hint = attn_mask is None or (key_padding_mask is None and not need_weights)
+        bias, causal = None, is_causal and takes_hint and not appended
         if is_causal and appended and attn_mask is None:
             attn_mask = torch.ones(length, keys, dtype=torch.bool, device=q.device).triu(1)
         if attn_mask is not None and not causal:

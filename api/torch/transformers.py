@@ -1,49 +1,22 @@
 """oprkit as an `attn_implementation` of Transformers: a mask function, and an attention function."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
+from ..handle.errors import UnsupportedError
 from .attention_op import attend
 from .common import draw_rng_state
+from .compact_mask import UNBOUNDED, Band, CompactMask
 from .eager_attention import Options
 from .module import combine_biases
 from .weights_op import attention_weights
 
-Band = tuple[bool, int, int]
-"""causal, window_left and window_right."""
-
-_UNBOUNDED: Band = (False, -1, -1)
-
-
-@dataclass
-class CompactMask:
-    """A mask in memory that is linear in length. It answers what Transformers asks of a prepared 4-D one."""
-
-    shape: tuple[int, int, int, int]
-    band: Band
-    alignment: str
-    lengths: Tensor | None
-    """Of the keys, [batch]."""
-    kept_keys: Tensor | None
-    """Boolean, [batch, 1, 1, keys], for the padding that lengths cannot express."""
-    ndim: int = 4
-
-    def dim(self) -> int:
-        return 4
-
-    def contiguous(self) -> "CompactMask":
-        return self
-
-    def to(self, device: Any, **unused: Any) -> "CompactMask":
-        if isinstance(device, torch.dtype):
-            return self
-        lengths, kept_keys = (None if each is None else each.to(device) for each in (self.lengths, self.kept_keys))
-        return replace(self, lengths=lengths, kept_keys=kept_keys)
+_NOT_SUPPORTED = ("sinks", "block_indices")
+"""Keywords of some models that would change the result."""
 
 
 def _closed_over(function: Any, maker: Callable[..., Any], *example: object) -> Any:
@@ -57,14 +30,14 @@ def _band_of(mask_function: Callable[..., Any]) -> Band | None:
     if mask_function is masking_utils.causal_mask_function:
         return True, -1, -1
     if mask_function is masking_utils.bidirectional_mask_function:
-        return _UNBOUNDED
+        return UNBOUNDED
     parts = None if torch.compiler.is_compiling() else _closed_over(mask_function, masking_utils.and_masks)
     if not parts or len(parts) != 2:
         return None
     overlay, base = parts[0], _band_of(parts[1])
     if base == (True, -1, -1) and (size := _closed_over(overlay, masking_utils.sliding_window_overlay, 1)):
         return True, size - 1, -1
-    if base == _UNBOUNDED and (size := _closed_over(overlay, masking_utils.sliding_window_bidirectional_overlay, 1)):
+    if base == UNBOUNDED and (size := _closed_over(overlay, masking_utils.sliding_window_bidirectional_overlay, 1)):
         return False, size, size
     return None
 
@@ -83,12 +56,13 @@ def make_mask(
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Any = None,
     device: Any = "cpu",
+    dtype: torch.dtype = torch.float32,
     **others: Any,
 ) -> CompactMask | Tensor | None:
     if isinstance(attention_mask, CompactMask):
         return attention_mask
     band, shift = _band_of(mask_function), q_offset - kv_offset
-    is_top_left = band == _UNBOUNDED or (not isinstance(shift, Tensor) and shift == 0)
+    is_top_left = band == UNBOUNDED or (not isinstance(shift, Tensor) and shift == 0)
     if band is None or not (is_top_left or band[0]):
         others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
@@ -112,10 +86,10 @@ def make_mask(
             counts = torch.arange(1, kv_length + 1, dtype=torch.int32, device=device)
             lengths = (kept * counts).amax(1)
             kept = None if may_wait and torch.equal(kept, counts <= lengths[:, None]) else kept
-    if band == _UNBOUNDED and lengths is None:
+    if band == UNBOUNDED and lengths is None:
         return None
     shape, alignment = (batch_size, 1, q_length, kv_length), "TOP_LEFT" if is_top_left else "BOTTOM_RIGHT"
-    return CompactMask(shape, band, alignment, lengths, None if kept is None else kept[:, None, None])
+    return CompactMask(shape, dtype, device, band, alignment, lengths, None if kept is None else kept[:, None, None])
 
 
 def attend_in_model(
@@ -134,13 +108,16 @@ def attend_in_model(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """On [batch, heads, tokens, head_size]. A window arrives in the mask, so `sliding_window` is not read."""
-    tensors, band, alignment = {"q": query, "k": key, "v": value}, _UNBOUNDED, "TOP_LEFT"
+    for name in _NOT_SUPPORTED:
+        if others.get(name) is not None:
+            raise UnsupportedError(f"this model's attention takes {name}, which oprkit does not support")
+    tensors, band, alignment = {"q": query, "k": key, "v": value}, UNBOUNDED, "TOP_LEFT"
     if isinstance(attention_mask, CompactMask):
         bias, band, alignment = attention_mask.kept_keys, attention_mask.band, attention_mask.alignment
         if attention_mask.lengths is not None:
             tensors["seqlens_k"] = attention_mask.lengths
     elif attention_mask is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         bias, band = None, (bool(is_causal and query.shape[2] > 1), -1, -1)
     else:
         bias = attention_mask[..., : key.shape[2]]

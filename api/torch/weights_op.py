@@ -9,7 +9,7 @@ from ..functional.calls import caller
 from ..opr.attn_weights import AttnWeights
 from ..opr.scores import Alignment
 from .attention_op import alignment_name
-from .common import attributes, autocast
+from .common import attributes, autocast, refuse_forward_mode
 
 
 @torch.library.custom_op("oprkit::attention_weights", mutates_args=())
@@ -92,6 +92,7 @@ def attention_weights(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """The [B, H, Sq, Sk] weights that `attention` applies with the same arguments, `rng_state` among them."""
+    refuse_forward_mode()
     q, k = autocast(q, k)
     fields = (
         q.shape[-1] ** -0.5 if scale is None else scale,
