@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from torch_helpers import plain_attention
 
 import oprkit as ok
 import oprkit.torch as okt
 from oprkit.torch.compact_mask import CompactMask
-from oprkit.torch.transformers import attend_in_model
+from oprkit.torch.transformers import attend_in_model, make_mask
 
 okt.register_with_transformers()
 
@@ -173,6 +174,19 @@ def test_models_that_compute_with_their_mask_or_do_not_say_if_they_are_causal(fa
     torch.testing.assert_close(
         *(model(**inputs)[0][inputs["attention_mask"].bool()] for model in (ours, eager)), atol=1e-4, rtol=0
     )
+
+
+@torch.no_grad()
+def test_layers_that_share_a_mask_may_differ_in_anything(make):
+    mask = make_mask(
+        2, 1, 9, 8, attention_mask=torch.ones(2, 9, dtype=torch.bool, device=make.device), device=make.device
+    )
+    for heads, scaling, softcap in [(2, 0.1, None)] * 4 + [(2, 0.3, None), (2, 0.3, 1.0), (1, 0.3, 1.0), (1, 0.3, 1.0)]:
+        qkv = make(2, 2, 1, 16), make(2, heads, 9, 16), make(2, heads, 9, 16)
+        out, _ = attend_in_model(None, *qkv, mask, scaling=scaling, softcap=softcap)
+        make.assert_close(
+            out, plain_attention(*(x.transpose(1, 2).cpu().double() for x in qkv), scale=scaling, softcap=softcap)
+        )
 
 
 def test_a_keyword_that_would_change_the_result_is_refused():

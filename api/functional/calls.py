@@ -103,6 +103,32 @@ class Caller:
         step()
         return arrays
 
+    def rerun(self, place: Hashable, like: object, inputs: Arrays) -> Callable[[tuple[int, ...]], Arrays | None] | None:
+        """After `run`, a shortcut for inputs that differ only in their addresses. It gives None if it cannot serve."""
+        call = signature((), inputs)
+        if call is None or self._needs is not None:
+            return None
+        with _lock:
+            operator = self._instances[place]
+            repeats = operator._repeats
+            needed = repeats.note(
+                (call[0], id(type(like))), lambda: self._allocations(operator, like, self._view(inputs))
+            )
+        makers = tuple(needed.makers.items())
+
+        def run_at(addresses: tuple[int, ...]) -> Arrays | None:
+            arrays = {}
+            for name, (make, address) in makers:
+                arrays[name] = array = make()
+                addresses += (address(array),)
+            with _lock:
+                if step := repeats.find_after_note((needed, addresses)):
+                    step()
+                    return arrays
+            return None
+
+        return run_at
+
     def _allocations(self, operator: Operator[Any], like: object, inputs: Arrays) -> _Allocations:
         choice = operator._select_for_query((), {**inputs, **self._outputs}).choice
         layouts = {name: layout for name, layout in choice.args.layouts.items() if name in operator.outputs}

@@ -27,6 +27,8 @@ class CompactMask:
     kept_keys: Tensor | None
     """Boolean, [batch, 1, 1, keys], for the padding that lengths cannot express."""
     ndim: int = 4
+    repeat = None
+    """The scale and softcap of the latest layer that used it, and that layer's LayerRepeat."""
 
     def dense(self) -> Tensor:
         """Additive, as eager attention takes it."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..functional.calls import Arrays, Caller
+from ..handle.layout import MAX_ALIGNMENT
 from ..opr.decode_attn import DecodeAttn
 from ..opr.fused_attn import FusedAttnForward
 from .common import attributes
@@ -61,12 +62,47 @@ def _caller(options: Options, heads_first: bool, wants_lse: bool, decodes: bool,
     return Caller(DecodeAttn, decoding, outputs, needs, view)
 
 
-def attend_eagerly(tensors: dict[str, Tensor], options: Options, heads_first: bool, wants_lse: bool) -> Arrays:
+def _route(tensors: Arrays, options: Options, heads_first: bool, wants_lse: bool) -> tuple[Caller, Arrays]:
     """One query a sequence goes to DecodeAttn, which splits its keys over the whole GPU."""
     q, token_axis = tensors["q"], 1 + heads_first
     decodes = q.ndim == 4 and q.shape[token_axis] == 1 and _is_decoding(tensors, options)
     if decodes and "seqlens_k" not in tensors:
         shape = tensors["k"].shape
         tensors = tensors | {"seqlens_k": q.new_full(shape[:1], shape[token_axis], dtype=torch.int32)}
-    chosen = _caller(options, heads_first, wants_lse, decodes, torch._C._get_deterministic_algorithms())
-    return chosen.run(q, q.get_device(), tensors)
+    return _caller(options, heads_first, wants_lse, decodes, torch._C._get_deterministic_algorithms()), tensors
+
+
+def attend_eagerly(tensors: Arrays, options: Options, heads_first: bool, wants_lse: bool) -> Arrays:
+    chosen, inputs = _route(tensors, options, heads_first, wants_lse)
+    return chosen.run(inputs["q"], inputs["q"].get_device(), inputs)
+
+
+def _form(q: Tensor, k: Tensor, v: Tensor) -> tuple[object, ...]:
+    devices, negated = (q.get_device(), k.get_device(), v.get_device()), q.is_neg() or k.is_neg() or v.is_neg()
+    return q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype, devices, negated
+
+
+class LayerRepeat:
+    """A call on [batch, heads, tokens, head_size] that a model's next layers make again with their own q, k and v.
+    Decoding is bound by the host, so they skip all else. `tensors` starts with those three."""
+
+    @classmethod
+    def start(cls, tensors: Arrays, options: Options) -> tuple[Tensor, "LayerRepeat"]:
+        """The first call's `out`, and its repeat."""
+        chosen, inputs = _route(tensors, options, heads_first=True, wants_lse=False)
+        return chosen.run(inputs["q"], inputs["q"].get_device(), inputs)["out"], cls(chosen, inputs)
+
+    def __init__(self, chosen: Caller, inputs: Arrays) -> None:
+        q, k, v, *self._others = inputs.values()
+        self._run_at, self._form = chosen.rerun(q.get_device(), q, inputs), _form(q, k, v)
+        self._low_bits = q.data_ptr() % MAX_ALIGNMENT, k.data_ptr() % MAX_ALIGNMENT, v.data_ptr() % MAX_ALIGNMENT
+        self._addresses = tuple(each.data_ptr() for each in self._others)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        """None if this call differs."""
+        at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        low_bits = at_q % MAX_ALIGNMENT, at_k % MAX_ALIGNMENT, at_v % MAX_ALIGNMENT
+        if self._run_at is None or low_bits != self._low_bits or _form(q, k, v) != self._form:
+            return None
+        results = self._run_at((at_q, at_k, at_v, *self._addresses))
+        return None if results is None else results["out"]

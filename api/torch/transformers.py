@@ -9,9 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 from ..handle.errors import UnsupportedError
 from .attention_op import attend
-from .common import draw_rng_state
+from .common import draw_rng_state, is_unobserved, refuse_forward_mode
 from .compact_mask import UNBOUNDED, Band, CompactMask
-from .eager_attention import Options
+from .eager_attention import LayerRepeat, Options
 from .module import combine_biases
 from .weights_op import attention_weights
 
@@ -92,12 +92,17 @@ def make_mask(
     return CompactMask(shape, dtype, device, band, alignment, lengths, None if kept is None else kept[:, None, None])
 
 
+def _is_plain_inference(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    refuse_forward_mode()
+    return is_unobserved(query, key, value) and not torch._C._is_any_autocast_enabled()
+
+
 def attend_in_model(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: CompactMask | Tensor | None,
+    attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -111,6 +116,15 @@ def attend_in_model(
     for name in _NOT_SUPPORTED:
         if others.get(name) is not None:
             raise UnsupportedError(f"this model's attention takes {name}, which oprkit does not support")
+    is_plain = not (dropout or output_attentions) and s_aux is None and position_bias is None
+    repeats = is_plain and type(attention_mask) is CompactMask and _is_plain_inference(query, key, value)
+    if (
+        repeats
+        and (latest := attention_mask.repeat)
+        and latest[0] == (scaling, softcap)
+        and (out := latest[1](query, key, value)) is not None
+    ):
+        return out, None
     tensors, band, alignment = {"q": query, "k": key, "v": value}, UNBOUNDED, "TOP_LEFT"
     if isinstance(attention_mask, CompactMask):
         bias, band, alignment = attention_mask.kept_keys, attention_mask.band, attention_mask.alignment
@@ -128,6 +142,10 @@ def attend_in_model(
     if dropout:
         tensors["rng_state"] = draw_rng_state(query)
     options = Options(scaling, band[0], alignment, band[1], band[2], softcap or 0.0, dropout)
+    if repeats:
+        out, repeat = LayerRepeat.start(tensors, options)
+        attention_mask.repeat = ((scaling, softcap), repeat)
+        return out, None
     out, _ = attend(tensors, options, heads_first=True)
     if not output_attentions:
         return out, None
