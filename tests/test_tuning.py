@@ -1,7 +1,10 @@
 """Choosing by measurement."""
 
+import contextlib
+import gc
 import logging
 import warnings
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -275,3 +278,33 @@ def test_a_lack_of_memory_warns_once_and_stores_nothing(toy, cache, monkeypatch,
     with pytest.warns(RuntimeWarning, match=words) as caught:
         assert {toy.create_operator(Race).plan(SRC[:length]).algorithm for length in range(80, 90)} == {chosen}
     assert (len(caught), cache.records()) == (1, [])
+
+
+@pytest.mark.parametrize("kind", ["backward", "rejected", "refused"])
+def test_scratch_memory_is_freed_at_once(toy, monkeypatch, kind):
+    """On a GPU, a free that waited for the garbage collector could fall inside a graph capture and break it."""
+
+    def allocate(size):
+        blocks.append(weakref.ref((tensor := toy.alloc_workspace(size)).owner))
+        return tensor
+
+    blocks, data = [], ok.TensorLayout((1, 9, 2, 8), ok.float32)
+    monkeypatch.setattr(toy._rig, "_allocate", allocate)
+    gc.disable()
+    try:
+        if kind == "backward":
+            toy.create_operator("FusedAttnBackward").tune(
+                *[data] * 4, out=data, lse=ok.TensorLayout((1, 2, 9), ok.float32)
+            )
+        elif kind == "rejected":
+            timed(operator := define("Faulty"), "naive", 5, attribute=ok.Attribute.NAIVE)
+            timed(operator, "raises", 1, run=lambda src, dst: 1 / 0)
+            with warnings.catch_warnings(action="ignore"):
+                toy.create_operator(operator).tune(SRC)
+        else:
+            with contextlib.suppress(ok.NoAlgorithmError):
+                toy.create_operator(Race).tune(SRC, algorithms=["greedy"], workspace_limit_in_bytes=0)
+        assert blocks
+        assert not any(block() is not None for block in blocks)
+    finally:
+        gc.enable()
