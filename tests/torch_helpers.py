@@ -16,13 +16,13 @@ class Maker:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def assert_close(self, actual, expected, rival=None):
-        """With a `rival`, which is torch's own result in this dtype, twice its error passes too."""
+        """`rival` is torch's own result in this dtype, whose error a failure also reports."""
         assert actual.shape == expected.shape
         actual, expected = (each.detach().cpu().double() for each in (actual, expected))
         if expected.numel():
             error = (actual - expected).abs().max() / max(expected.abs().max(), 1)
-            of_rival = 0 if rival is None else (rival.cpu() - expected).abs().max() / max(expected.abs().max(), 1)
-            assert error <= max(self.tolerance, 2 * of_rival), f"off by {error:.2g} in a result of {list(actual.shape)}"
+            of_rival = None if rival is None else (rival.cpu() - expected).abs().max() / max(expected.abs().max(), 1)
+            assert error <= self.tolerance, f"off by {error:.2g} in {list(actual.shape)}; torch is off by {of_rival}"
 
     def assert_same_function(self, ours, theirs, *inputs):
         """In results and gradients. `theirs` runs in float64 on the CPU."""
