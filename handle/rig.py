@@ -36,6 +36,12 @@ class Rig:
         start = round_up(-layout.span.low, MAX_ALIGNMENT) + layout.alignment % MAX_ALIGNMENT
         return self._allocate(start + layout.span.high).view(layout, start)
 
+    def copy_of(self, source: Tensor) -> Tensor:
+        """A new tensor with the layout and the contents of one that may be on the CPU."""
+        target = self.empty(source.layout)
+        self.copy(target, source)
+        return target
+
     def fill(self, tensor: Tensor, byte: int) -> None:
         ctypes.memset(tensor.ptr + tensor.layout.span.low, byte, tensor.layout.nbytes)
 

@@ -127,7 +127,7 @@ def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: objec
         args.handle.require_local("workspace", scratch)
     elif needed:
         raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
-    everything = {**tensors, "workspace": scratch} if scratch and needed else dict(tensors)
+    everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
     same = [other for name, other in args.operator.in_place if _is_same_view(tensors.get(name), tensors.get(other))]
     apart = {name: tensor for name, tensor in everything.items() if name not in same}
     _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))

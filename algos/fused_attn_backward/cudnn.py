@@ -8,6 +8,7 @@ from ...opr.fused_attn import FusedAttnParam, attn_shape
 from ...opr.fused_attn_backward import FusedAttnBackward
 from ..common.cudnn_library import builds_attention_backward, has_cudnn
 from ..fused_attn.cudnn_graph import AttnGraph, attention_graph, fits_graph
+from ..fused_attn.wgmma_tiling import is_banded
 from .staging import StagingAlgorithm
 
 
@@ -30,7 +31,7 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
             return Unavailable("it computes dq, dk and dv together, and one is unwanted")
         if shape.queries.is_ragged or shape.keys.is_ragged:
             return Unavailable("it takes no lengths: cuDNN lets NaN in padding reach the gradients")
-        if queries > keys and (param.window_left >= 0 or param.keys_after >= 0):
+        if queries > keys and is_banded(param):
             return Unavailable("with more queries than keys, the mask may leave a query no key")
         # It masks no padding after a multiple of 64 keys, though its tiles have 128. A causal mask hides that.
         if keys % 128 == 64 and param.keys_after != 0:

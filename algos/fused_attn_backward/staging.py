@@ -1,7 +1,6 @@
 """What kernels cannot read in place, pages and an awkward `diff`, is copied for them."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ...handle.workspace import WorkspaceBundle
@@ -40,18 +39,12 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
     @abstractmethod
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder: ...
 
-    def configs_in_place(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
-        return (None,)
-
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         if not args.layouts["q"].shape[-2]:
             return Unavailable("q has no heads")
         if _needs_staging(args):
             return fits_tensor_cores(args, ())
         return fits_tensor_cores(args, [name for name in BY_HEAD if name in args.layouts]) and self.takes_in_place(args)
-
-    def configs(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
-        return (None,) if _needs_staging(args) else self.configs_in_place(args)
 
     def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
         return super().get_subopr_list(args) if _needs_staging(args) else []

@@ -1,5 +1,7 @@
+from typing import ClassVar
+
 from ...handle.base import Handle
-from ...opr.algorithm import Args, Availability, register_algorithm
+from ...opr.algorithm import Algorithm, Args, Availability, register_algorithm
 from ...opr.multi_head_attn import MultiHeadAttnForward
 from ...opr.multi_head_attn_param import MultiHeadAttnParam
 from ..common.cudnn_library import has_cudnn
@@ -7,15 +9,19 @@ from .fused import FusedLayer
 from .parts import fits_cudnn
 
 
-@register_algorithm(MultiHeadAttnForward, device="cuda", priority=30)
-class CudnnLayer(FusedLayer):
-    """Projections around cuDNN's graph attention; its own layer API is deprecated."""
+class OnCudnn(Algorithm[MultiHeadAttnParam]):
+    """Listed before either pass's `fused`, it pins the attention to cuDNN's."""
 
     name = "cudnn"
-    attention_algorithm = "cudnn"
+    attention_algorithm: ClassVar[str | None] = "cudnn"
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_cudnn(handle)
 
     def is_available(self, args: Args[MultiHeadAttnParam]) -> Availability:
         return fits_cudnn(args.param) and super().is_available(args)
+
+
+@register_algorithm(MultiHeadAttnForward, device="cuda", priority=30)
+class CudnnLayer(OnCudnn, FusedLayer):
+    """Projections around cuDNN's graph attention; its own layer API is deprecated."""

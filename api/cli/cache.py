@@ -8,7 +8,7 @@ import typer
 
 from ..handle.errors import TuningCacheError
 from ..handle.folders import cache_folder
-from ..opr.tuning.results import trial_to_json
+from ..opr.tuning.results import record_to_json
 from ..opr.tuning.store import TuningCache
 from .common import JsonOption, print_json, reporting
 
@@ -22,8 +22,7 @@ def show(as_json: JsonOption = False) -> None:
     cache = TuningCache()
     records = cache.records()
     if as_json:
-        results = [each._asdict() | {"trials": list(map(trial_to_json, each.trials))} for each in records]
-        return print_json({"path": cache.path, "results": results})
+        return print_json({"path": cache.path, "results": list(map(record_to_json, records))})
     typer.echo(f"{len(records)} results in {cache.path}")
     for device, versions in dict.fromkeys((each.device, each.versions) for each in records):
         typer.echo(f"\n{device}; {versions}")

@@ -14,9 +14,9 @@ import typer
 from ..handle.base import Handle
 from ..handle.create import create_handle
 from ..handle.errors import ArgumentError
-from ..handle.registry import registry
+from ..opr.algorithm import Unavailable
 from ..testing.case import Case
-from ..testing.run_case import check_availability, check_refusal, check_results
+from ..testing.run_case import checks_of, run_check
 from ..testing.specs import BUILTIN_SPECS, load_specs
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
 from .problems import matching, require_algorithms
@@ -42,18 +42,12 @@ def _run(path: Path, device: str, match: str, job: tuple[int, str | None]) -> Ou
     case = cases[index]
     outcome = partial(Outcome, str(case), name)
     try:
-        if name is None:
-            check_refusal(handle, case)
-            return outcome("passed")
-        algorithm = next(each for each in registry.algorithms(case.operator, handle.device.kind) if each.name == name)
-        if (supported := algorithm.is_supported(handle)) is not True:
-            return outcome("skipped", getattr(supported, "reason", None))
-        if not check_availability(handle, case, name):
-            return outcome("declined")
-        check_results(handle, case, name)
+        result = run_check(handle, case, name)
     except Exception as error:  # a plugin may raise anything
         return outcome("failed", f"{type(error).__name__}: {error}")
-    return outcome("passed")
+    if isinstance(result, Unavailable):
+        return outcome("skipped", result.reason)
+    return outcome("passed" if result else "declined")
 
 
 def _run_all(run: "partial[Outcome]", jobs: list[tuple[int, str | None]], processes: int) -> Iterator[Outcome]:
@@ -84,9 +78,7 @@ def check(
     work = [
         (index, name)
         for index, case in enumerate(cases)
-        for name in (
-            [None] if case.refused else [x.name for x in registry.algorithms(case.operator, handle.device.kind)]
-        )
+        for name in checks_of(case, handle.device.kind)
         if not algorithm or name in algorithm
     ]
     if not work:

@@ -7,7 +7,6 @@ from pathlib import Path
 from ..handle.base import Handle
 from ..handle.errors import ArgumentError, OprkitError, UnknownNameError, unknown_name
 from ..handle.registry import registry
-from ..handle.tensor import Tensor
 from ..testing.case import Case
 from ..testing.specs import SpecError, inline_case, load_specs
 
@@ -52,9 +51,4 @@ def naming(words: list[str], case: Case) -> Iterator[None]:
 
 def trial_arguments(handle: Handle, case: Case) -> dict[str, object]:
     """Tensors where the case gives contents. The tuner makes up the rest, at full lengths."""
-    arguments: dict[str, object] = dict(case.layouts())
-    for name, source in case.stated_inputs().items():
-        tensor: Tensor = handle._rig.empty(source.layout)
-        handle._rig.copy(tensor, source)
-        arguments[name] = tensor
-    return arguments
+    return {**case.layouts(), **{name: handle._rig.copy_of(source) for name, source in case.stated_inputs().items()}}

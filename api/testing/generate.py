@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from os import PathLike
 
-from ..handle.registry import registry
+from ..opr.algorithm import Unavailable
 from .case import Case
-from .run_case import check_availability, check_refusal, check_results
+from .run_case import checks_of, run_check
 from .specs import BUILTIN_SPECS, SpecError, load_specs
 
 
@@ -24,21 +24,14 @@ def generate_tests(
         pytest.param(device, case, name, id=f"{device}-{case}-{name or 'refused'}")
         for case in load_specs(path)
         for device in case.devices
-        for name in ([None] if case.refused else [each.name for each in registry.algorithms(case.operator, device)])
+        for name in checks_of(case, device)
         if algorithms is None or name in ([algorithms] if isinstance(algorithms, str) else algorithms)
     ]
     if not rows:
         raise SpecError(f"{path} has no case for {'any algorithm' if algorithms is None else algorithms}")
 
     def test(device: str, case: Case, algorithm: str | None) -> None:
-        handle = handle_for(device)
-        if algorithm is None:
-            return check_refusal(handle, case)
-        registered = next(each for each in registry.algorithms(case.operator, device) if each.name == algorithm)
-        supported = registered.is_supported(handle)
-        if supported is not True:
-            pytest.skip(f"{algorithm}: {supported.reason}")
-        if check_availability(handle, case, algorithm):
-            check_results(handle, case, algorithm)
+        if isinstance(result := run_check(handle_for(device), case, algorithm), Unavailable):
+            pytest.skip(f"{algorithm}: {result.reason}")
 
     return pytest.mark.parametrize(("device", "case", "algorithm"), rows)(test)

@@ -2,9 +2,29 @@
 
 from ..handle.base import Handle
 from ..handle.errors import NoAlgorithmError, OprkitError
+from ..handle.registry import registry
 from ..handle.tensor import Tensor
+from ..opr.algorithm import Unavailable
 from .case import Case
 from .checker import Checker, CheckError
+
+
+def checks_of(case: Case, device_kind: str) -> list[str | None]:
+    """The algorithms to hold to the case. One that must be refused has a single check, on no algorithm."""
+    return [None] if case.refused else [each.name for each in registry.algorithms(case.operator, device_kind)]
+
+
+def run_check(handle: Handle, case: Case, algorithm: str | None) -> bool | Unavailable:
+    """True if it passed, False if the algorithm rightly declines the case, or why this machine cannot run it."""
+    if algorithm is None:
+        check_refusal(handle, case)
+        return True
+    registered = next(each for each in registry.algorithms(case.operator, handle.device.kind) if each.name == algorithm)
+    if (supported := registered.is_supported(handle)) is not True:
+        return supported if isinstance(supported, Unavailable) else Unavailable("it gives no reason")
+    if takes_it := check_availability(handle, case, algorithm):
+        check_results(handle, case, algorithm)
+    return takes_it
 
 
 def check_availability(handle: Handle, case: Case, algorithm: str) -> bool:

@@ -116,7 +116,6 @@ class TensorSpec:
         if "hide" in self.modifiers:
             (share,) = self.modifiers["hide"]
             values = np.where(rng.random(layout.shape) < share, -np.inf, values)
-        start = MAX_ALIGNMENT * -(layout.span.low // MAX_ALIGNMENT) + layout.alignment % MAX_ALIGNMENT
-        tensor = CpuHandle().alloc_workspace(start + layout.span.high).view(layout, start)
+        tensor = CpuHandle()._rig.empty(layout)
         tensor.numpy()[...] = values
         return tensor

@@ -11,6 +11,7 @@ from ...handle.dtype import int32
 from ...handle.layout import TensorLayout
 from ..algorithm import Args
 from ..policy import Constraints
+from ..preprocess import PREPROCESSED
 from ..selection import algorithms_for
 
 _ROOT = __name__.partition(".")[0]
@@ -45,7 +46,7 @@ def problem_key(args: Args[Any]) -> str:
             continue  # a query deduces it where `exec` leaves it out, and the two must agree
         fixed = {axis % layout.ndim for axis in operator.fixed_axes.get(name, ()) if layout.ndim}
         lengths = ",".join(str(n) if axis in fixed else f"~{bucket(n)}" for axis, n in enumerate(layout.shape))
-        if name in operator.reserves or name == "preprocessed_filter":
+        if name in operator.reserves or name == PREPROCESSED:
             tensors.append(name)
         else:
             shape = "" if name in operator.outputs else f"[{lengths}]"  # an output's follows from the inputs

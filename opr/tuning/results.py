@@ -74,6 +74,10 @@ def trial_to_json(trial: Trial) -> dict[str, Any]:
     return vars(trial) | {"policy": _policy_to_json(trial.policy)}
 
 
+def record_to_json(record: TuningRecord) -> dict[str, Any]:
+    return record._asdict() | {"trials": list(map(trial_to_json, record.trials))}
+
+
 def trials_from_json(data: Any) -> tuple[Trial, ...]:
     """Raises ValueError for anything but a list of timed trials."""
     try:

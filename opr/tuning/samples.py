@@ -26,9 +26,7 @@ def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.G
             drawn = np.clip(40 * normal, -127, 127) if dtype.name == "qint8" else np.full_like(normal, dtype == bool_)
         values = np.resize(drawn.astype(dtype.storage), layout.shape)
     host.numpy()[...] = values
-    tensor = args.handle._rig.empty(layout)
-    args.handle._rig.copy(tensor, host)
-    return tensor
+    return args.handle._rig.copy_of(host)
 
 
 def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...handle.errors import TuningCacheError
 from ...handle.folders import cache_folder
-from .results import TuningRecord, trial_to_json, trials_from_json
+from .results import TuningRecord, record_to_json, trial_to_json, trials_from_json
 
 FORMAT_VERSION = 1
 _EXPORT_FORMAT = "oprkit tuning results"
@@ -39,7 +39,7 @@ class TuningCache:
 
     def export_to(self, path: str | PathLike[str]) -> int:
         """Write every result as JSON. Returns their number."""
-        results = [each._asdict() | {"trials": list(map(trial_to_json, each.trials))} for each in self.records()]
+        results = list(map(record_to_json, self.records()))
         document = {"format": _EXPORT_FORMAT, "version": FORMAT_VERSION, "results": results}
         with self._reporting(path):
             if Path(path).exists() and self.path.exists() and self.path.samefile(path):
