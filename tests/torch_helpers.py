@@ -42,9 +42,9 @@ def in_float64(tensors):
 def results_and_gradients(function, inputs, parameters=()):
     results = function(*inputs)
     results = [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
-    loss = sum(
-        (x.float() * (torch.arange(x.numel(), device=x.device).view(x.shape) * 7 % 5 - 2)).sum() for x in results
-    )
+    # Not a pattern: one whose period is the sequence's length cancels every bias's gradient to zero.
+    draws = torch.Generator().manual_seed(1)
+    loss = sum((x.float() * torch.randint(-2, 3, x.shape, generator=draws).to(x.device)).sum() for x in results)
     leaves = [x for x in (*inputs, *parameters) if x.requires_grad]
     return [*results, *(torch.autograd.grad(loss, leaves) if leaves else ())]
 
