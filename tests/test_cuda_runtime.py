@@ -1,5 +1,6 @@
 """Streams, graphs, contexts and faults."""
 
+import gc
 import threading
 
 import numpy as np
@@ -78,6 +79,31 @@ def test_arrays_and_devices_that_are_not_the_handles_are_refused(cuda_handle):
         cuda_handle.create_operator("FusedAttn")(**qkv())
     with pytest.raises(ok.DeviceError, match="there is no cuda:99"):
         ok.create_handle("cuda:99")
+
+
+@pytest.mark.parametrize("name", ["FusedAttn", "ConvBias", "MatrixMul"])
+def test_collecting_a_dropped_handle_does_not_break_a_capture(cuda_handle, name):
+    def use_and_drop_a_handle():
+        operator = ok.create_handle("cuda").create_operator(name)
+        inputs = [ones] * (3 if name == "FusedAttn" else 2)
+        operator.tune(*inputs, remember=False)
+        for _ in each_algorithm(operator, *inputs):
+            operator(*inputs)
+
+    ones = torch.ones(8, 8, 8, 8, dtype=torch.half, device="cuda")
+    gc.collect()
+    gc.disable()
+    try:
+        use_and_drop_a_handle()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ones += 1
+            assert gc.collect()
+            gc.collect()
+            ones += 1
+    finally:
+        gc.enable()
+    graph.replay()
+    assert (ones == 3).all()
 
 
 @pytest.mark.parametrize("name", ["FusedAttn", "MultiHeadAttn"])

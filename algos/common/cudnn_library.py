@@ -1,16 +1,15 @@
 """cuDNN's graph API, if it is installed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-from ...handle.base import Handle
+from ...handle.base import Handle, Launch
+from ...handle.cuda.driver import context_of
 from ...handle.layout import TensorLayout
 from ...handle.registry import registry
 from ...opr.algorithm import Args, Availability, P, Unavailable
 from .devices import has_real_gpu
-
-Built = TypeVar("Built")
 
 # 9.10 has releases with broken attention, and earlier ones refuse features that the algorithms pass on.
 OLDEST_BACKEND = 91100
@@ -68,10 +67,28 @@ def data_type(layout: TensorLayout) -> Any:
     return getattr(frontend().data_type, _DATA_TYPES[layout.dtype.name])
 
 
-def kept_graph(args: Args[P], build: Callable[[Args[P]], Built]) -> Built | Unavailable:
+class BuiltGraph:
+    """A graph with its plan, of which this is the only owner. `uids` numbers its tensors, by name."""
+
+    def __init__(self, handle: Handle, graph: Any, uids: Mapping[str, int]) -> None:
+        self.workspace_bytes: int = graph.get_workspace_size()
+        self._library, self._uids, self._held = library_handle(handle), uids, [graph]
+        context_of(handle.device.ordinal).release_with(self, self._held.clear)
+
+    def bind(self, addresses: Mapping[str, int], workspace: int) -> Launch:
+        set_stream, pointers = frontend().set_stream, {uid: addresses[name] for name, uid in self._uids.items()}
+
+        def launch(stream: int) -> None:
+            set_stream(handle=self._library, stream=stream)
+            self._held[0].execute(pointers, workspace, handle=self._library)
+
+        return launch
+
+
+def kept_graph(args: Args[P], build: Callable[[Args[P]], BuiltGraph]) -> BuiltGraph | Unavailable:
     """What `build` makes, or cuDNN's reason for refusing. Building takes about a second, so the handle keeps either."""
 
-    def attempt() -> Built | Unavailable:
+    def attempt() -> BuiltGraph | Unavailable:
         cudnn = frontend()
         try:
             with args.handle.activate():

@@ -1,4 +1,4 @@
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
@@ -8,7 +8,7 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...opr.conv_bias import ConvBiasForward, conv_shape
 from ...opr.conv_bias_param import ConvBiasParam, Format, NonlineMode
-from ..common.cudnn_library import data_type, frontend, has_cudnn, kept_graph, library_handle
+from ..common.cudnn_library import BuiltGraph, data_type, frontend, has_cudnn, kept_graph, library_handle
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
 from .problem import problem_constants, problem_fields
@@ -16,11 +16,6 @@ from .problem import problem_constants, problem_fields
 _LONGEST_STRIDE = 8
 _UIDS = {"src": 1, "filter": 2, "sums": 3}
 _INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD", "NONDETERMINISTIC")
-
-
-class _Graph(NamedTuple):
-    graph: Any
-    workspace_bytes: int
 
 
 def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
@@ -33,7 +28,7 @@ def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
     return not is_plain or "bias" in args.layouts or "z" in args.layouts or args.layouts["dst"] != _sums(args)
 
 
-def _build(args: Args[ConvBiasParam]) -> _Graph:
+def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
     cudnn, param, shape = frontend(), args.param, conv_shape(args.param, args.layouts)
     graph, dtype = cudnn.pygraph(handle=library_handle(args.handle)), args.layouts["src"].dtype
     filter = TensorLayout(param.format.shape(shape.channels, shape.inputs, *shape.taps), dtype)
@@ -63,7 +58,7 @@ def _build(args: Args[ConvBiasParam]) -> _Graph:
     graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in unwanted])
     graph.check_support()
     graph.build_plans()
-    return _Graph(graph, graph.get_workspace_size())
+    return BuiltGraph(args.handle, graph, _UIDS)
 
 
 @register_algorithm(ConvBiasForward, device="cuda", priority=45)
@@ -93,25 +88,17 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         return WorkspaceBundle(
-            None, [cast(_Graph, kept_graph(args, _build)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)]
+            None,
+            [cast(BuiltGraph, kept_graph(args, _build)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)],
         )
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
-        graph, library, set_stream = (
-            cast(_Graph, kept_graph(args, _build)).graph,
-            library_handle(args.handle),
-            frontend().set_stream,
-        )
+        graph = cast(BuiltGraph, kept_graph(args, _build))
         kernel = self.load(args, "conv_finish_sums", **problem_constants(args), StoredSum=_sums(args).dtype)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             sums, workspace = bundle.get(1) if _needs_epilogue(args) else tensors["dst"].ptr, bundle.get(0)
-            pointers = dict(zip(_UIDS.values(), (tensors["src"].ptr, tensors["filter"].ptr, sums), strict=True))
-
-            def convolve(stream: int) -> None:
-                set_stream(handle=library, stream=stream)
-                graph.execute(pointers, workspace, handle=library)
-
+            convolve = graph.bind({"src": tensors["src"].ptr, "filter": tensors["filter"].ptr, "sums": sums}, workspace)
             finish = kernel.bind(
                 grid_for(args.layouts["dst"].size * _needs_epilogue(args), args.cuda.gpu),
                 THREADS,

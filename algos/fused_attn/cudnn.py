@@ -7,10 +7,10 @@ from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, i
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
 from ...opr.sequences import Storage
 from ..common.attention_fields import page_table_fields
-from ..common.cudnn_library import has_cudnn
+from ..common.cudnn_library import BuiltGraph, has_cudnn
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
-from .cudnn_graph import LENGTHS, OFFSETS, AttnGraph, attention_graph, fits_graph
+from .cudnn_graph import LENGTHS, OFFSETS, attention_graph, fits_graph
 from .problem import fits_tensor_cores, problem_constants, problem_fields
 
 
@@ -48,10 +48,10 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
         vectors = [4 * shape.batch] * len(LENGTHS) + [8 * (shape.batch + 1)] * len(OFFSETS)
         vectors.append(4 * args.layouts["page_table"].size if "page_table" in args.layouts else 0)
         is_ragged = shape.queries.is_ragged or shape.keys.is_ragged
-        return WorkspaceBundle(None, [cast(AttnGraph, attention_graph(args)).workspace_bytes, *vectors * is_ragged])
+        return WorkspaceBundle(None, [cast(BuiltGraph, attention_graph(args)).workspace_bytes, *vectors * is_ragged])
 
     def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
-        shape, built = attn_shape(args.param, args.layouts), cast(AttnGraph, attention_graph(args))
+        shape, built = attn_shape(args.param, args.layouts), cast(BuiltGraph, attention_graph(args))
         vector_names = [f"lengths:{name}" for name in LENGTHS] + [f"offsets:{name}" for name in OFFSETS]
         vector_names += ["pages:k"]
         constants = problem_constants(args, shape)
@@ -71,7 +71,7 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
             addresses = {name: tensor.ptr for name, tensor in tensors.items()}
             addresses |= dict(zip(vector_names, vectors, strict=False))
             addresses["pages:v"] = addresses.get("pages:k", 0)
-            attend = built.bind(args.handle, addresses, bundle.get(0))
+            attend = built.bind(addresses, bundle.get(0))
             if not _may_have_empty_rows(shape):
                 return attend
             prepare, clear, redo = (

@@ -1,15 +1,12 @@
 """An attention problem as a built cuDNN graph."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from ...handle.base import Handle, Launch
 from ...handle.layout import Shape
 from ...opr.algorithm import Args, Availability, Unavailable
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.sequences import Sequences, Storage
-from ..common.cudnn_library import data_type, frontend, kept_graph, library_handle
+from ..common.cudnn_library import BuiltGraph, data_type, frontend, kept_graph, library_handle
 from .problem import adjusts_scores
 
 LENGTHS = ("queries", "keys")
@@ -40,28 +37,11 @@ def fits_graph(args: Args[FusedAttnParam]) -> Availability:
     return True
 
 
-@dataclass(frozen=True)
-class AttnGraph:
-    graph: Any
-    uids: dict[str, int]
-    """By argument name, and as "lengths:queries", "offsets:q" or "pages:k" for what cudnn.cuh prepares."""
-    workspace_bytes: int
-
-    def bind(self, handle: Handle, addresses: Mapping[str, int], workspace: int) -> Launch:
-        library, set_stream = library_handle(handle), frontend().set_stream
-        pointers = {uid: addresses[name] for name, uid in self.uids.items()}
-
-        def launch(stream: int) -> None:
-            set_stream(handle=library, stream=stream)
-            self.graph.execute(pointers, workspace, handle=library)
-
-        return launch
-
-
 class _Builder:
     def __init__(self, args: Args[FusedAttnParam], shape: AttnShape) -> None:
         self._args, self._shape, self._types = args, shape, frontend().data_type
         self.uids: dict[str, int] = {}
+        """By argument name, and as "lengths:queries", "offsets:q" or "pages:k" for what cudnn.cuh prepares."""
         self.graph = frontend().pygraph(
             io_data_type=data_type(args.layouts["q"]),
             intermediate_data_type=self._types.FLOAT,
@@ -143,15 +123,15 @@ class _Builder:
         return tensor.set_dim(dims).set_stride(strides).set_uid(self.uids[name])
 
 
-def _build(args: Args[FusedAttnParam]) -> AttnGraph:
+def _build(args: Args[FusedAttnParam]) -> BuiltGraph:
     builder, modes = _Builder(args, attn_shape(args.param, args.layouts)), frontend().heur_mode
     if args.operator.forward:
         builder.add_backward()
     else:
         builder.add_forward()
     builder.graph.build([modes.A, modes.FALLBACK])
-    return AttnGraph(builder.graph, builder.uids, builder.graph.get_workspace_size())
+    return BuiltGraph(args.handle, builder.graph, builder.uids)
 
 
-def attention_graph(args: Args[FusedAttnParam]) -> AttnGraph | Unavailable:
+def attention_graph(args: Args[FusedAttnParam]) -> BuiltGraph | Unavailable:
     return kept_graph(args, _build)

@@ -6,8 +6,8 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...opr.fused_attn import FusedAttnParam, attn_shape
 from ...opr.fused_attn_backward import FusedAttnBackward
-from ..common.cudnn_library import builds_attention_backward, has_cudnn
-from ..fused_attn.cudnn_graph import AttnGraph, attention_graph, fits_graph
+from ..common.cudnn_library import BuiltGraph, builds_attention_backward, has_cudnn
+from ..fused_attn.cudnn_graph import attention_graph, fits_graph
 from ..fused_attn.wgmma_tiling import is_banded
 from .staging import StagingAlgorithm
 
@@ -42,10 +42,8 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
         return graph if isinstance(graph, Unavailable) else True
 
     def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
-        return WorkspaceBundle(None, [cast(AttnGraph, attention_graph(args)).workspace_bytes])
+        return WorkspaceBundle(None, [cast(BuiltGraph, attention_graph(args)).workspace_bytes])
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
-        graph = cast(AttnGraph, attention_graph(args))
-        return lambda tensors, bundle: graph.bind(
-            args.handle, {name: x.ptr for name, x in tensors.items()}, bundle.get(0)
-        )
+        graph = cast(BuiltGraph, attention_graph(args))
+        return lambda tensors, bundle: graph.bind({name: x.ptr for name, x in tensors.items()}, bundle.get(0))

@@ -1,6 +1,8 @@
 """The CUDA driver: checked calls, and contexts."""
 
 import ctypes
+import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
 
@@ -63,6 +65,21 @@ class Context:
     def synchronize(self) -> None:
         with self:
             checked(self._driver.cuCtxSynchronize())
+
+    def release_with(self, owner: object, release: Callable[[], object]) -> None:
+        """Call `release` when `owner` is collected. That may be during a graph capture, which freeing memory or
+        unloading a module would otherwise invalidate."""
+        driver = self._driver
+
+        def release_safely() -> None:
+            with self:
+                _, mode = driver.cuThreadExchangeStreamCaptureMode(
+                    driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+                )
+                release()
+                driver.cuThreadExchangeStreamCaptureMode(mode)
+
+        weakref.finalize(owner, release_safely).atexit = False
 
 
 context_of = cache(Context)

@@ -2,7 +2,6 @@
 
 import sys
 import time
-import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -25,18 +24,13 @@ _MOST_FLUSHES = 50
 class _Allocation:
     def __init__(self, ordinal: int, size: int) -> None:
         context = context_of(ordinal)
-
-        def free(pointer: object) -> None:
-            with context:
-                api().cuMemFree(pointer)
-
         with context:
             result = api().cuMemAlloc(max(size, 1))
         if result[0] == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise MemoryError(f"cuda:{ordinal} has no {size} bytes free")
         pointer = checked(result)
         self.ptr = int(pointer)
-        weakref.finalize(self, free, pointer)
+        context.release_with(self, lambda: api().cuMemFree(pointer))
 
 
 class CudaRig(Rig):
