@@ -80,14 +80,16 @@ FusedAttnForward:
     packed-float32: {param: {causal: true}, q: "float32[502,2,24]", k: "float32[502,1,24]", v: "float32[502,1,24]", cu_seqlens_q: "int32[4] lengths(1,1,500)", cu_seqlens_k: "int32[4] lengths(1,1,500)", available: [proxy]}
 
     # Pages
-    paged: {sweep: {D: [72, 128], P N M: [[1, 300, 150], [16, 20, 10], [48, 8, 4]]}, param: {causal: true}, q: "bfloat16[2,70,14,D]", k: "bfloat16[N,P,2,D]", v: "bfloat16[N,P,2,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(150,83)", available: [mma, proxy], unavailable: {wgmma: paged}}
+    paged: {sweep: {D: [72, 128], P N M: [[1, 300, 150], [16, 20, 10], [48, 8, 4]]}, param: {causal: true}, q: "bfloat16[2,70,14,D]", k: "bfloat16[N,P,2,D]", v: "bfloat16[N,P,2,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(150,83)", available: [mma, proxy]}
+    paged-tiles: {sweep: {D P N M: [[64, 1, 1200, 600], [64, 24, 50, 25], [96, 2, 600, 300], [128, 16, 80, 40], [128, 320, 4, 2], [192, 64, 20, 10], [256, 256, 6, 3]]}, param: {causal: true}, q: "bfloat16[2,140,2,D]", k: "bfloat16[N,P,1,D]", v: "bfloat16[N,P,1,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(597,257)", available: *own}
     paged-packed: {sweep: *floats, param: {causal: true, window_left: 50}, q: "T[100,4,64]", k: "T[30,16,2,64] order(0,2,1,3)", v: "T[30,16,2,64] order(0,2,1,3)", cu_seqlens_q: "int32[4] lengths(1,99,0)", page_table: "int32[3,10] permutation", seqlens_k: "int32[3] values(33,160,5)", available: [proxy]}
-    paged-unused-entries: {q: "float16[2,5,2,64]", k: "float16[3,8,2,64]", v: "float16[3,8,2,64]", page_table: "int32[2,3] values(2,0,-7,1,99999,-1)", seqlens_k: "int32[2] values(11,8)", available: [mma, proxy]}
-    paged-int8: {param: {causal: true}, q: "bfloat16[2,70,4,64]", k: "qint8(0.012)[20,16,2,64]", v: "qint8(0.02)[20,16,2,64]", page_table: "int32[2,10] permutation", seqlens_k: "int32[2] values(150,83)", lse: null, available: [mma, proxy]}
+    paged-unused-entries: {q: "float16[2,5,2,64]", k: "float16[3,8,2,64]", v: "float16[3,8,2,64]", page_table: "int32[2,3] values(2,0,-7,1,99999,-1)", seqlens_k: "int32[2] values(11,8)", available: *own}
+    paged-int8: {param: {causal: true}, q: "bfloat16[2,70,4,64]", k: "qint8(0.012)[20,16,2,64]", v: "qint8(0.02)[20,16,2,64]", page_table: "int32[2,10] permutation", seqlens_k: "int32[2] values(150,83)", lse: null, available: [mma, proxy], unavailable: {wgmma: quantised}}
     paged-fp8: {q: "float16[2,70,4,64]", k: "qfloat8(0.5)[20,16,2,64] normal(0,2)", v: "qfloat8(4)[20,16,2,64] normal(0,0.05)", page_table: "int32[2,10] permutation", seqlens_k: "int32[2] values(150,83)", available: [mma, proxy]}
 
     # Scores
     bias: {sweep: {B: ["2,4,150,300", "1,4,150,300", "2,1,1,300", "150,300", "150,1", ""], K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}, <<: *qkv, param: {bias_type: K}, bias: "bfloat16[B] normal(0,2)", available: *own}
+    bias-blocks: {sweep: {D B: [[128, bfloat16], [128, float32], [192, bfloat16], [256, float32]]}, q: "bfloat16[1,70,2,D]", k: "bfloat16[1,270,2,D]", v: "bfloat16[1,270,2,D]", bias: "B[2,70,270] normal(0,5)", available: *own}
     bias-float32: {<<: *qkv, bias: "float32[4,150,300] order(2,1,0) hide(0.3)", param: {causal: true}, available: *own}
     bias-hides-rows: {<<: *qkv, bias: "bfloat16[2,4,150,1] hide(0.3)", available: *own}
     bias-lowest-float: {<<: *tiny, bias: "float32[3,5] values(0,-3.4e38,0,-3.4e38,0,-3.4e38,-3.4e38,-3.4e38,-3.4e38,-3.4e38,0,0,0,0,0)", lse: null, available: *own}
@@ -134,7 +136,7 @@ FusedAttnBackward:
   # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
   forward_cases:
     except: [low-logits, no-lse]
-    gpu_only: [dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32, padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, bias-2, bias-1, dropout-bfloat16]
+    gpu_only: [dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32, padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1, bias-blocks, dropout-bfloat16]
     available: *own
   cases:
     plain: {sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}, param: {causal: C}, q: "T[2,256,4,D]", k: "T[2,256,2,D]", v: "T[2,256,2,D]", dq: "T[2,256,4,D]", dk: "T[2,256,2,D]", dv: "T[2,256,2,D]", available: *own}
@@ -362,6 +364,12 @@ MatrixMul:
     misaligned: {a: "float16[9,7] alignment(2)", b: "float16[7,5] alignment(2)", bias: "float16[5] alignment(2)", c: "float16[9,5] strides(11,1) alignment(2)", available: [simt]}
     broadcast: {a: "float32[2,1,5,7]", b: "float32[3,7,4]", c: "float32[2,3,5,4]", available: [simt], unavailable: {cublaslt: batch axes}}
     any-strides: {a: "float32[5,7] strides(-20,2)", b: "float32[7,4] strides(0,3)", bias: "float32[4] strides(2)", c: "float32[5,4] order(1,0)", available: [simt]}
+    bias-rows: {sweep: *floats, a: "T[150,72]", b: "T[3,72,200]", bias: "T[3,1,200]", c: "T[3,150,200] order(1,0,2)", available: [cublaslt, simt]}
+    bias-rows-shared-b: {a: "float16[2,3,8,16]", b: "float16[16,24]", bias: "float16[2,1,1,24]", available: [simt]}
+    small: {sweep: {T X Y: [[float16, "0,1,2", "0,1,2"], [bfloat16, "0,2,1", "0,1,2"], [bfloat16, "0,1,2", "0,2,1"], [float16, "0,2,1", "0,2,1"]], K: [8, 840]}, a: "T[2,136,K] order(X)", b: "T[2,K,200] order(Y)", bias: "T[200] alignment(2)", available: [wgmma, simt]}
+    small-ragged: {a: "float16[3,13] strides(16,1)", b: "float16[13,5] strides(8,1)", bias: "float16[5]", c: "float16[3,5] strides(24,1)", available: [simt]}
+    large: {a: "bfloat16[1100,16]", b: "bfloat16[16,1100] strides(1104,1)", c: "bfloat16[1100,1100] strides(1104,1)", available: [cublaslt, simt], unavailable: {wgmma: tiles}}
+    bias-shape: {sweep: {B: ["1", "2,5", "3,1,5", ""]}, a: "float32[2,3]", b: "float32[3,5]", bias: "float32[B]", refused: a value a column}
     inner-size: {a: "float32[2,3]", b: "float32[4,5]", refused: "[..., 3, N]"}
     batches: {a: "float32[2,2,3]", b: "float32[3,3,5]", refused: broadcast}
 

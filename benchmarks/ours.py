@@ -1,4 +1,5 @@
-"""oprkit's algorithms as contenders, and beside them the heuristic's choice and the best own kernel by tuning."""
+"""oprkit's algorithms as contenders, and beside them three choices: the heuristic's, the best own kernel by tuning
+(`tuned`), and the best of all by tuning (`profile`)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ from timing import Call
 
 import oprkit as ok
 
-SELECTED = ("heuristic", "tuned")
+SELECTED = ("heuristic", "tuned", "profile")
 Policy = ok.ExecutionPolicy | str
 
 
@@ -19,6 +20,8 @@ def selected_policy(operator: ok.Operator[Any], arguments: dict[str, Any], how: 
     operator.execution_policy = None
     if how == "heuristic":
         return operator.get_algorithm_info_heuristic(**arguments).policy
+    if how == "profile":
+        return operator.tune(**arguments, remember=False).trials[0].policy
     if how != "tuned":
         return how
     own = [info.name for info in operator.get_all_algorithms_info(**arguments) if info.name not in ("cudnn", "proxy")]

@@ -1,7 +1,7 @@
 """The `prefill` cases: FusedAttnForward against cuDNN, FlashAttention-2 and FlashInfer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +17,10 @@ Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes packed q, k and v."""
 
 _CHECKED_ROWS = 256
+_RULES = ("bias", "mask", "softcap", "alibi")
+_PAGES = {f"pages-{page}": page for page in (1, 16, 256)}
+_HEAD_SIZES = {f"head-{size}": size for size in (80, 96, 192)}
+VARIANTS = (*_RULES, *_PAGES, *_HEAD_SIZES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +92,7 @@ def _flashinfer_fa3(case: Case) -> Attention:
     return wrapper.run
 
 
-def _error(case: Case, qkv: list[torch.Tensor], out: torch.Tensor) -> float:
+def _error(case: Case, qkv: list[torch.Tensor], out: torch.Tensor, rules: Mapping[str, Any] | None = None) -> float:
     """Over every head of the first and last rows of the first, middle and last sequences."""
     worst = 0.0
     for index in {0, case.batch // 2, case.batch - 1}:
@@ -97,11 +101,35 @@ def _error(case: Case, qkv: list[torch.Tensor], out: torch.Tensor) -> float:
         k, v = (x.repeat_interleave(case.heads // case.kv_heads, 0) for x in (k, v))
         keys = torch.arange(k.shape[1], device="cuda")
         rows = torch.cat([keys[:_CHECKED_ROWS], keys[-_CHECKED_ROWS:]])
-        scores = q[:, rows] @ k.mT * case.head_size**-0.5
+        scores = _under_rules(q[:, rows] @ k.mT * case.head_size**-0.5, rules or {}, index, rows, keys)
         if case.causal:
             scores.masked_fill_(keys > rows[:, None], -torch.inf)
         worst = max(worst, worst_row_error(actual[:, rows], scores.softmax(-1) @ v))
     return worst
+
+
+def _under_rules(
+    scores: torch.Tensor, rules: Mapping[str, Any], sequence: int, rows: torch.Tensor, keys: torch.Tensor
+) -> torch.Tensor:
+    if cap := rules.get("softcap"):
+        return cap * (scores / cap).tanh()
+    if "alibi_slopes" in rules:
+        return scores - rules["alibi_slopes"][:, None, None] * (rows[:, None] - keys).abs()
+    if "bias" not in rules:
+        return scores
+    bias = rules["bias"][sequence % len(rules["bias"]), :, rows, : len(keys)]
+    return scores.masked_fill(~bias, -torch.inf) if bias.dtype == torch.bool else scores + bias
+
+
+def _rules(case: Case, variant: str) -> dict[str, Any]:
+    if variant == "bias":
+        return {"bias": random(1, case.heads, case.len, case.len)}
+    if variant == "mask":
+        keeps = torch.rand(case.batch, 1, case.len, case.len, device="cuda") < 0.7
+        keeps[..., 0] = True
+        return {"bias": keeps}
+    slopes = 2 ** (-8 * torch.arange(1, case.heads + 1, device="cuda") / case.heads)
+    return {"alibi_slopes": slopes} if variant == "alibi" else {"softcap": 50.0}
 
 
 def problem(handle: ok.Handle, case: Case, sets: list[list[torch.Tensor]]) -> tuple[Any, list[dict[str, Any]]]:
@@ -116,20 +144,48 @@ def problem(handle: ok.Handle, case: Case, sets: list[list[torch.Tensor]]) -> tu
     return operator, arguments
 
 
+def _in_pages(case: Case, arguments: dict[str, Any], page: int) -> dict[str, Any]:
+    """With k and v in shuffled pages."""
+    table = torch.randperm(case.batch * -(-case.len // page), device="cuda").view(case.batch, -1)
+    lengths = case.offsets.diff()
+    is_token = torch.arange(table.shape[1] * page, device="cuda") < lengths[:, None]
+    slots = (page * table[..., None] + torch.arange(page, device="cuda")).flatten(1)[is_token]
+    pools = {name: random(table.numel(), page, case.kv_heads, case.head_size) for name in "kv"}
+    for name, pool in pools.items():
+        pool.flatten(0, 1)[slots] = arguments[name].flatten(0, -3)
+    return arguments | pools | {"page_table": table.int(), "seqlens_k": lengths, "cu_seqlens_k": None}
+
+
 def workload(handle: ok.Handle, **sizes: Any) -> Workload:
     case = Case(**sizes)
     shapes = [(int(case.lengths.sum()), heads, case.head_size) for heads in (case.heads, case.kv_heads, case.kv_heads)]
     bytes_a_set = 4 * shapes[0][0] * (case.heads + case.kv_heads) * case.head_size
     sets = [[random(*shape) for shape in shapes] for _ in input_sets(bytes_a_set)]
+    work = 4 * case.heads * case.head_size * float((case.lengths**2).sum()) / (2 if case.causal else 1)
 
     def calls(make: Callable[[Case], Attention]) -> list[Call]:
         attention = make(case)
         return [partial(attention, *qkv) for qkv in sets]
 
+    def with_rules(variant: str) -> Workload:
+        rules, (operator, arguments) = _rules(case, variant), problem(handle, case, sets)
+        operator.param = replace(operator.param, softcap=rules.get("softcap", 0.0))
+        inputs = {name: value for name, value in rules.items() if name != "softcap"}
+        ours = algorithms(operator, [each | inputs for each in arguments])
+        return Workload(work, partial(_error, case, sets[0], rules=rules), ours, {})
+
+    def paged(page: int) -> Workload:
+        operator, arguments = problem(handle, case, sets)
+        ours = algorithms(operator, [_in_pages(case, each, page) for each in arguments])
+        return Workload(work, partial(_error, case, sets[0]), ours, {})
+
     peers = {"cudnn": _cudnn, "fa2": _fa2, "flashinfer-fa3": _flashinfer_fa3}
     return Workload(
-        work=4 * case.heads * case.head_size * float((case.lengths**2).sum()) / (2 if case.causal else 1),
+        work=work,
         error=partial(_error, case, sets[0]),
         ours=algorithms(*problem(handle, case, sets)),
         peers={name: partial(calls, make) for name, make in peers.items()},
+        variants={name: partial(with_rules, name) for name in _RULES}
+        | {name: partial(paged, page) for name, page in _PAGES.items()}
+        | {name: partial(workload, handle, **sizes | {"head_size": size}) for name, size in _HEAD_SIZES.items()},
     )

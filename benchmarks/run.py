@@ -53,8 +53,9 @@ def line_up(workload: Workload, options: argparse.Namespace) -> dict[str, Conten
     peers = {name: Contender(make, workload, []) for name, make in workload.peers.items() if name in options.peers}
     chosen = [name for name in workload.ours if name in (options.algorithms or [name])]
     ours = {f"oprkit.{name}": Contender(workload.ours[name], workload, list(peers)) for name in chosen}
-    if {"oprkit.heuristic", "oprkit.tuned"} <= ours.keys():
-        ours["oprkit.heuristic"].rivals.append("oprkit.tuned")
+    for name, rival in (("oprkit.heuristic", "oprkit.tuned"), ("oprkit.profile", "oprkit.cudnn")):
+        if {name, rival} <= ours.keys():
+            ours[name].rivals.append(rival)
     for label in (label for label in workload.variants if label in options.variants):
         variant = workload.variants[label]()
         for name in (name for name in chosen if name in variant.ours):
@@ -78,11 +79,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("cases", nargs="*", help="default: all of the group")
-    parser.add_argument("--algorithms", nargs="+", help="oprkit's, `heuristic` or `tuned`; default: all")
+    parser.add_argument("--algorithms", nargs="+", help="oprkit's, `heuristic`, `tuned` or `profile`; default: all")
     parser.add_argument(
         "--peers", nargs="*", choices=QUICK_PEERS + FLASHINFER_PEERS, default=QUICK_PEERS, help="default: %(default)s"
     )
-    parser.add_argument("--variants", nargs="+", choices=decode.VARIANTS, default=[], help="of the decode cases")
+    parser.add_argument(
+        "--variants",
+        nargs="+",
+        choices=prefill.VARIANTS + decode.VARIANTS,
+        default=[],
+        help="of the prefill or decode cases",
+    )
     options = parser.parse_args()
     suite = cases_of(options.group)
     if unknown := set(options.cases) - suite.keys():

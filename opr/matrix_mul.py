@@ -10,7 +10,7 @@ from ..handle.layout import TensorLayout
 from ..handle.tensor import Tensor
 from .operator import Deduced, Operator, register_operator
 from .param import Param
-from .rules import Layouts, require, require_dtype, require_shape
+from .rules import Layouts, require, require_dtype
 
 
 def transposed(tensor: Tensor) -> Tensor:
@@ -23,7 +23,8 @@ def transposed(tensor: Tensor) -> Tensor:
 class MatrixMul(Operator[Param]):
     """`c = a @ b + bias`, summed in float32. Leading axes are batches and broadcast; transposes are strides.
 
-    `c` has the inputs' dtype, or float32 if it is given so. `bias` is [N], in the dtype of `c`.
+    `c` has the inputs' dtype, or float32 if it is given so. `bias` has the dtype of `c`. It is [N], or [..., 1, N]
+    for a row of its own in each batch.
     """
 
     aliases = ("MatrixMulForward", "BatchedMatrixMul")
@@ -43,6 +44,12 @@ class MatrixMul(Operator[Param]):
         require(all(x == y or 1 in (x, y) for x, y in pairs), layouts, "b", f"its batch axes must broadcast with {a}")
         dtype = float32 if output_dtypes.get("c") == float32 else a.dtype
         require_dtype(layouts, "bias", dtype)
-        require_shape(layouts, "bias", "a value a column", b.shape[-1:])
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        if bias := layouts.get("bias"):
+            rows = (*batch, 1, b.shape[-1])
+            broadcasts = bias.ndim <= len(rows) and all(
+                x in (1, y) for x, y in zip(bias.shape[::-1], rows[::-1], strict=False)
+            )
+            rule = f"it must be a value a column, [{rows[-1]}], or such rows that broadcast to {list(rows)}"
+            require(broadcasts and bias.shape[-1:] == rows[-1:], layouts, "bias", rule)
         return {"c": TensorLayout((*batch, a.shape[-2], b.shape[-1]), dtype)}

@@ -151,7 +151,7 @@ def test_every_kernel_family_compiles(target):
     wanted = r"Forward-(everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32)|Add-broadcast"
     wanted += r"|Backward-(dbias-everything-float16|shared-pages)"
     wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
-    wanted += r"|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
+    wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
     for case in CASES:
         if re.search(wanted, str(case)):
@@ -161,7 +161,14 @@ def test_every_kernel_family_compiles(target):
         handle.load_kernel(Path(ok.algos.__file__).parent / "fused_attn" / "cudnn.cuh", entry, **constants)
     constants = dict.fromkeys(("Elem", "BiasElem", "DstElem", "StoredSum"), ok.float16) | {"LANES": 1}
     handle.load_kernel(Path(ok.algos.__file__).parent / "conv_bias" / "cudnn.cuh", "conv_finish_sums", **constants)
-    for_hopper = {"attention_wgmma", "attention_backward_wgmma", "conv_wgmma", "conv_pack_filter", "conv_stage_image"}
+    for_hopper = {
+        "attention_wgmma",
+        "attention_backward_wgmma",
+        "conv_wgmma",
+        "conv_pack_filter",
+        "conv_stage_image",
+        "matrix_mul_wgmma",
+    }
     expected = KERNEL_NAMES - (for_hopper if target != "sm_90" else set())
     assert {compiled.entry for compiled in handle.kernels} == expected
 

@@ -46,8 +46,8 @@ class Walk:
     def count(self) -> int:
         return math.prod(self.shape)
 
-    def fields(self, **tensors: Tensor) -> dict[str, Any]:
+    def fields(self, **tensors: Tensor | None) -> dict[str, Any]:
         """The kernel's `axes` and `count`, and a TensorRef for each tensor, given in the walk's order."""
         pairs = zip(tensors.items(), self.strides, strict=True)
-        refs = {name: {"data": tensor.ptr, "stride": strides} for (name, tensor), strides in pairs}
+        refs = {name: tensor and {"data": tensor.ptr, "stride": strides} for (name, tensor), strides in pairs}
         return {"axes": {"count": len(self.shape), "size": self.shape}, "count": self.count, **refs}

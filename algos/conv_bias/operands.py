@@ -12,7 +12,7 @@ from ...handle.layout import Shape, TensorLayout, ceil_div, round_up
 from ...handle.tensor import Tensor
 from ...opr.algorithm import Args
 from ...opr.conv_bias import conv_shape
-from ...opr.conv_bias_param import ConvBiasParam
+from ...opr.conv_bias_param import MAX_EXTENT, ConvBiasParam
 from ..common.strided import THREADS, grid_for
 from .problem import as_correlation, pair
 
@@ -20,6 +20,7 @@ WORD_BYTES = 16
 CHANNEL_RUN = 64
 """The packed filter's output channels are permuted within runs of this many."""
 _WIDEST_FOLDED_PIXEL = 64
+_STRIP_OVERRUN_BYTES = 8 << 10
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Window:
     pad: Shape
     stride: Shape
     dilation: Shape
+    in_strips: bool = False
+    """Pixels are single words and a row of taps is their channels, so a run of the image is a tile as it stands."""
 
     @property
     def upper_corner(self) -> Shape:
@@ -63,8 +66,9 @@ class Operands:
         if self._is_folded:
             rows, columns = map(ceil_div, shape.taps, self._fold)
             self._pixel_bytes = round_up(folded_bytes, WORD_BYTES)
-            self.window = Window(columns * self._pixel_bytes, (rows, 1), (0, 0), (1, 1), (1, 1))
             staged = (shape.result[0] + rows - 1, shape.result[1] + columns - 1, self._pixel_bytes)
+            in_strips = self._pixel_bytes == WORD_BYTES and shape.batch * staged[0] * staged[1] <= MAX_EXTENT
+            self.window = Window(columns * self._pixel_bytes, (rows, 1), (0, 0), (1, 1), (1, 1), in_strips)
         else:
             self.window = Window(shape.inputs, shape.taps, param.pad, param.stride, param.dilation)
             self._pixel_bytes = round_up(shape.inputs, self.window.step_bytes)
@@ -72,6 +76,8 @@ class Operands:
         needs_copy = self._is_folded or not _tma_can_read(args.layouts["src"])
         self.staged = TensorLayout((shape.batch * needs_copy, *staged), uint8)
         """The copy of src; empty if TMA reads src itself."""
+        self.staging_bytes = self.staged.nbytes + self.window.in_strips * _STRIP_OVERRUN_BYTES
+        """The last strips run past the copy, into bytes whose products are dropped."""
         rows = shape.groups * round_up(shape.outputs, CHANNEL_RUN)
         self.packed = TensorLayout((rows, self.window.steps * self.window.step_bytes), uint8)
 
@@ -102,6 +108,7 @@ class Operands:
         return kernel.bind(
             grid_for(self.staged.size // WORD_BYTES, self._args.cuda.gpu),
             THREADS,
+            starts_early=True,
             src=src,
             staged=staged,
             words=self.staged.size // WORD_BYTES,
@@ -110,6 +117,13 @@ class Operands:
             pad=pair(self._args.param.pad if self._is_folded else (0, 0)),
             extent=pair(self.staged.shape[1:3]),
         )
+
+    def strips_fields(self, staged: Tensor) -> dict[str, object] | None:
+        if not self.window.in_strips:
+            return None
+        batch, height, width, _ = staged.shape
+        last_row = batch * height - self.window.taps[0]
+        return {"image": staged, "extent": pair((height, width)), "pixels": last_row * width + self._shape.result[1]}
 
     def image_map(self, src: Tensor, staged: Tensor, pixels: int) -> bytes:
         image, window = staged if self.staged.size else src, self.window

@@ -14,9 +14,10 @@ struct Pixel {
   int w;
 };
 
-__forceinline__ Pixel find_pixel(const Pair& extent, long long index) {
-  const long long row = index / extent.w, batch = row / extent.h;
-  return {batch, int(row - batch * extent.h), int(index - row * extent.w)};
+// Much faster where an unsigned can hold the index.
+template <class Index> __forceinline__ Pixel find_pixel(const Pair& extent, Index index) {
+  const Index row = index / extent.w, batch = row / extent.h;
+  return {static_cast<long long>(batch), int(row - batch * extent.h), int(index - row * extent.w)};
 }
 
 __forceinline__ bool is_inside(const Pair& extent, int h, int w) {

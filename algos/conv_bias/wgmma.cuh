@@ -3,8 +3,9 @@
 // A block keeps BLOCK_CHANNELS output channels and walks over tiles of pixels. One thread loads, by TMA's im2col mode,
 // while CONSUMERS warpgroups multiply and write out. The grid is [runs of channels, blocks that share each run].
 // The CLUSTER blocks of a cluster have the same pixels, and each loads a part of them for all.
-// Constants: CONSUMERS, CLUSTER, STEP_BYTES, STAGES, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES.
+// Constants: CONSUMERS, CLUSTER, STEP_BYTES, STAGES, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES, IN_STRIPS.
 #include <oprkit/cluster.cuh>
+#include <oprkit/early_start.cuh>
 #include <oprkit/wgmma_int8.cuh>
 #include "wgmma_epilogue.cuh"
 
@@ -20,16 +21,24 @@ struct Window {
   int steps_a_tap;
 };
 
+// With IN_STRIPS, tiles run over the pixels of a staged image, and those whose window hangs over its edge are dropped.
+struct Strips {
+  const uint4* image;
+  Pair extent;
+  int pixels;
+};
+
 struct Params {
   TensorMap image;
   TensorMap filter;
   ConvProblem problem;
   Window window;
+  Strips strips;
   Pitches pitches;
   StreamState state;
 };
 
-using ImageTile = SwizzledTile<BLOCK_PIXELS, STEP_BYTES, STEP_BYTES>;
+using ImageTile = Choose<IN_STRIPS, Strip<BLOCK_PIXELS, STEP_BYTES>, SwizzledTile<BLOCK_PIXELS, STEP_BYTES, STEP_BYTES>>;
 using FilterTile = SwizzledTile<BLOCK_CHANNELS, STEP_BYTES, STEP_BYTES>;
 
 struct Shared {
@@ -47,9 +56,10 @@ __forceinline__ Columns find_columns(const ConvProblem& p) {
 }
 
 // Calls visit(first pixel, whether it is the block's first tile).
-template <class Visit> __forceinline__ void for_each_tile(const ConvProblem& p, Visit visit) {
+template <class Visit> __forceinline__ void for_each_tile(const Params& params, Visit visit) {
+  const int pixels = IN_STRIPS ? params.strips.pixels : params.problem.pixels;
 #pragma unroll 1
-  for (int tile = blockIdx.y; tile * BLOCK_PIXELS < int(p.pixels); tile += gridDim.y) {
+  for (int tile = blockIdx.y; tile * BLOCK_PIXELS < pixels; tile += gridDim.y) {
     visit(tile * BLOCK_PIXELS, tile == blockIdx.y);
   }
 }
@@ -61,16 +71,49 @@ __forceinline__ BoxCorner find_window(const Params& params, unsigned pixel) {
   return {{int(pixel - row * result.w) * stride.w - pad.w, int(row - batch * result.h) * stride.h - pad.h, int(batch)}};
 }
 
+// The pixels of dst that a thread has, when its first row of the tile is pixel `first`.
+__forceinline__ OwnPixels find_own_pixels(const Params& params, int first) {
+  const Pair &result = params.problem.result, &extent = params.strips.extent;
+  OwnPixels own;
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    const int index = first + pixel_offset(row);
+    if constexpr (IN_STRIPS) {
+      const Pixel at = find_pixel(extent, unsigned(index));
+      const bool exists = index < params.strips.pixels && is_inside(result, at.h, at.w);
+      own.at[row] = exists ? (int(at.batch) * result.h + at.h) * result.w + at.w : -1;
+    } else {
+      own.at[row] = index < int(params.problem.pixels) ? index : -1;
+    }
+  }
+  return own;
+}
+
+__forceinline__ BoxCorner find_filter_rows(const ConvProblem& p, const Columns& columns) {
+  return {{columns.group * round_up(p.outputs, 64) + columns.first_in_group, 0, 0}};
+}
+
+__forceinline__ int count_steps(const Window& window) { return window.taps.h * window.taps.w * window.steps_a_tap; }
+
+// Into L2, while the previous kernel finishes. The blocks that share a filter take its steps in turn.
+__forceinline__ void prefetch_filter(const Params& params) {
+  const BoxCorner rows = find_filter_rows(params.problem, find_columns(params.problem));
+#pragma unroll 1
+  for (int step = blockIdx.y; step < count_steps(params.window); step += gridDim.y) {
+    prefetch_box(params.filter, step * STEP_BYTES, rows);
+  }
+}
+
 __forceinline__ void load_tiles(Shared& shared, const Params& params) {
   const ConvProblem& p = params.problem;
   const Window& window = params.window;
   const Columns columns = find_columns(p);
   const int own_pixel = blockIdx.x % CLUSTER * BLOCK_PIXELS / CLUSTER;
-  const BoxCorner filter_rows{{columns.group * round_up(p.outputs, 64) + columns.first_in_group, 0, 0}};
+  const BoxCorner filter_rows = find_filter_rows(p, columns);
   Cursor<STAGES> at;
 
   const auto load_image = [&](const BoxCorner& corner, int channel, int tap_w, int tap_h) {
-    void* const target = shared.image[at.stage].slabs[0] + own_pixel * STEP_BYTES;
+    void* const target = reinterpret_cast<char*>(&shared.image[at.stage]) + own_pixel * STEP_BYTES;
     Barrier& full = shared.ring.full[at.stage];
     if (CLUSTER == 1) return load_pixels(target, params.image, channel, corner, tap_w, tap_h, full);
     multicast_pixels(target, params.image, channel, corner, tap_w, tap_h, full, (1 << CLUSTER) - 1);
@@ -80,7 +123,7 @@ __forceinline__ void load_tiles(Shared& shared, const Params& params) {
     load_box(&target, params.filter, step * STEP_BYTES, filter_rows, shared.ring.full[at.stage]);
   };
 
-  for_each_tile(p, [&](int first, bool is_first) {
+  for_each_tile(params, [&](int first, bool is_first) {
     const BoxCorner corner = find_window(params, first + own_pixel);
     const bool loads_filter = is_first || !FILTER_STAYS;
     for (int i = 0, step = 0; i < window.taps.h; ++i) {
@@ -88,8 +131,14 @@ __forceinline__ void load_tiles(Shared& shared, const Params& params) {
 #pragma unroll 1
         for (int part = 0; part < window.steps_a_tap; ++part, ++step, at.advance()) {
           shared.ring.wait_empty(at);
-          shared.ring.full[at.stage].arrive_expecting(sizeof(ImageTile) + loads_filter * sizeof(FilterTile));
-          load_image(corner, columns.group * p.inputs + part * STEP_BYTES, j * window.dilation.w, i * window.dilation.h);
+          Barrier& full = shared.ring.full[at.stage];
+          full.arrive_expecting(sizeof(ImageTile) + loads_filter * sizeof(FilterTile));
+          if constexpr (IN_STRIPS) {
+            const uint4* const strip = params.strips.image + first + i * params.strips.extent.w + part * STEP_BYTES / 16;
+            load_bytes(&shared.image[at.stage], strip, sizeof(ImageTile), full);
+          } else {
+            load_image(corner, columns.group * p.inputs + part * STEP_BYTES, j * window.dilation.w, i * window.dilation.h);
+          }
           if (loads_filter) load_filter(step);
         }
       }
@@ -122,19 +171,19 @@ __forceinline__ void consume_tiles(Shared& shared, const Params& params, int war
     named_barrier_sync<128 * CONSUMERS>(1);
   }
 
-  const int steps = params.window.taps.h * params.window.taps.w * params.window.steps_a_tap;
+  const int steps = count_steps(params.window);
   const int first_row = warp / 4 * 64 * ROW_TILES;
   Cursor<STAGES> loaded, freed;
-  for_each_tile(p, [&](int first, bool) {
-    const int pixel = first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4;
+  for_each_tile(params, [&](int first, bool) {
+    const OwnPixels pixels = find_own_pixels(params, first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
     Sums sums;
     if constexpr (FOLDS_SCALES) {
-      const FoldedEpilogue epilogue(p, params.pitches, columns, pixel);
+      const FoldedEpilogue epilogue(p, params.pitches, columns, pixels);
       multiply(shared, sums, steps, first_row, loaded, freed);
       epilogue.write(sums, shared.factors);
     } else {
       multiply(shared, sums, steps, first_row, loaded, freed);
-      write_exactly(p, columns, pixel, sums, params.state);
+      write_exactly(p, columns, pixels, sums, params.state);
     }
   });
 }
@@ -150,7 +199,9 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128
     publish_barrier_init();
   }
   const int warp = uniform(threadIdx.x / 32);
+  if (warp == 1 && elect_one()) prefetch_filter(p);
   CLUSTER == 1 ? __syncthreads() : sync_cluster();
+  wait_for_previous_kernel();
 
   if (warp < 4) {
     if constexpr (CONSUMERS > 1) shrink_registers<40>();

@@ -74,7 +74,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         operands = Operands(args)
         return WorkspaceBundle(
-            None, [operands.staged.nbytes, operands.packed.nbytes * (PREPROCESSED not in args.layouts)]
+            None, [operands.staging_bytes, operands.packed.nbytes * (PREPROCESSED not in args.layouts)]
         )
 
     def preprocess(self, args: Args[ConvBiasParam], constants: Tensors, stream: object) -> Tensor:
@@ -102,6 +102,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             FILTER_STAYS=buffers.filter_stays,
             SHARED_BYTES=buffers.shared_bytes,
             FOLDS_SCALES=folds,
+            IN_STRIPS=window.in_strips,
             NONLINEARITY=args.param.nonline_mode.value * folds,
             HAS_Z=folds and "z" in args.layouts,
         )
@@ -122,11 +123,13 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
                 128 * (1 + config.consumers),
                 shared_bytes=buffers.shared_bytes,
                 stream_state=args.cuda.stream_state,
+                starts_early=True,
                 image=operands.image_map(tensors["src"], staged, config.pixels // config.cluster),
                 filter=encode_tiled(packed.ptr, 1, (depth, rows, 1, 1), (depth, depth * rows, depth * rows), box),
                 problem=problem_fields(args, tensors),
                 window={name: pair(getattr(window, name)) for name in ("taps", "pad", "stride", "dilation")}
                 | {"steps_a_tap": ceil_div(window.channels, window.step_bytes)},
+                strips=operands.strips_fields(staged),
                 pitches={"z": None} | {name: rows and rows.strides[0] for name, rows in pitches.items()},
             )
             return in_sequence(*launches, product)

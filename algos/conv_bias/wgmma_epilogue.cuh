@@ -24,6 +24,11 @@ struct Pitches {
   long long z;
 };
 
+// Among those of dst, or negative for none.
+struct OwnPixels {
+  int at[ROWS];
+};
+
 constexpr int pixel_offset(int row) { return row / 2 * 64 + row % 2 * 8; }
 __forceinline__ int first_column(int run) { return 64 * run + threadIdx.x % 4 * 16; }
 
@@ -31,12 +36,12 @@ __forceinline__ int sum_at(const Sums& sums, int row, int run, int e) {
   return sums[row / 2][32 * run + e / 2 * 4 + row % 2 * 2 + e % 2];
 }
 
-__forceinline__ void write_exactly(const ConvProblem& p, const Columns& columns, int first_pixel, const Sums& sums,
-                                   const StreamState& state) {
+__forceinline__ void write_exactly(const ConvProblem& p, const Columns& columns, const OwnPixels& pixels,
+                                   const Sums& sums, const StreamState& state) {
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    if (first_pixel + pixel_offset(row) >= p.pixels) return;
-    const Pixel pixel = find_pixel(p.result, first_pixel + pixel_offset(row));
+    if (pixels.at[row] < 0) continue;
+    const Pixel pixel = find_pixel(p.result, unsigned(pixels.at[row]));
 #pragma unroll
     for (int e = 0; e < 16 * RUNS; ++e) {
       const int column = first_column(e / 16) + e % 16;
@@ -72,8 +77,9 @@ __forceinline__ unsigned pack_int8(const float (&x)[4]) {
 // under them.
 class FoldedEpilogue {
  public:
-  __forceinline__ FoldedEpilogue(const ConvProblem& p, const Pitches& pitches, const Columns& columns, int first_pixel)
-      : p_(p), pitches_(pitches), columns_(columns), first_pixel_(first_pixel) {
+  __forceinline__ FoldedEpilogue(const ConvProblem& p, const Pitches& pitches, const Columns& columns,
+                                 const OwnPixels& pixels)
+      : p_(p), pitches_(pitches), columns_(columns), pixels_(pixels) {
 #pragma unroll
     for (int i = 0; i < HAS_Z * ROWS * RUNS; ++i) {
       z_[i / RUNS][i % RUNS] = exists(i / RUNS, i % RUNS) ? *word_of(p.z, pitches.z, i / RUNS, i % RUNS) : Word{};
@@ -120,18 +126,18 @@ class FoldedEpilogue {
   }
 
   __forceinline__ bool exists(int row, int run) const {
-    return first_pixel_ + pixel_offset(row) < int(p_.pixels) && first_column(run) < columns_.left;
+    return pixels_.at[row] >= 0 && first_column(run) < columns_.left;
   }
 
   __forceinline__ Word* word_of(const TensorRef& image, long long pitch, int row, int run) const {
-    char* const pixel = static_cast<char*>(image.data) + (first_pixel_ + pixel_offset(row)) * pitch;
+    char* const pixel = static_cast<char*>(image.data) + pixels_.at[row] * pitch;
     return reinterpret_cast<Word*>(pixel + columns_.first + first_column(run));
   }
 
   const ConvProblem& p_;
   const Pitches& pitches_;
   const Columns& columns_;
-  const int first_pixel_;
+  const OwnPixels pixels_;
   Word z_[ROWS][RUNS];
 };
 

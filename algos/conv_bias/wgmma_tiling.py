@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.conv_bias import ConvShape
-from .operands import CHANNEL_RUN, Window
+from .operands import CHANNEL_RUN, WORD_BYTES, Window
 
 # The barriers and the channels' factors.
 _SMALL_PARTS_BYTES = 3 << 10
@@ -49,20 +49,25 @@ class Tiling:
         columns = shape.groups * ceil_div(shape.outputs, self.channels)
         return columns, min(max(gpu.sm_count // columns, 1), ceil_div(shape.pixels, self.pixels))
 
+    def image_bytes(self, window: Window) -> int:
+        """Of one step."""
+        return self.pixels * WORD_BYTES + 128 if window.in_strips else self.pixels * window.step_bytes
+
     def buffers(self, window: Window, gpu: Gpu) -> Buffers:
-        room = gpu.shared_bytes - _SMALL_PARTS_BYTES
-        image, filter = self.pixels * window.step_bytes, self.channels * window.step_bytes
+        room = gpu.shared_bytes - _SMALL_PARTS_BYTES - 1024 * window.in_strips
+        image, filter = self.image_bytes(window), self.channels * window.step_bytes
         stages = min(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), _MOST_STAGES)
         slots = (room - stages * image) // filter
         if not (stays := window.steps <= slots):
             stages = slots = min(room // (image + filter), _MOST_STAGES)
-        return Buffers(stages, slots, stays, stages * image + slots * filter + _SMALL_PARTS_BYTES)
+        return Buffers(stages, slots, stays, round_up(stages * image, 1024) + slots * filter + _SMALL_PARTS_BYTES)
 
     def cycles(self, shape: ConvShape, window: Window, gpu: Gpu) -> float:
         columns, rows = self.grid(shape, gpu)
         turns, depth = ceil_div(ceil_div(shape.pixels, self.pixels), rows), window.steps * window.step_bytes
         buffers = self.buffers(window, gpu)
-        image, filter = turns * self.pixels * depth, (1 if buffers.filter_stays else turns) * self.channels * depth
+        image = turns * window.steps * self.image_bytes(window)
+        filter = (1 if buffers.filter_stays else turns) * self.channels * depth
         from_l2 = (image / self.cluster + filter) * min(columns * rows, gpu.sm_count)
         loading = max((image + filter) / _BYTES_AN_SM, from_l2 / _BYTES_FROM_L2)
         computing = turns * self.pixels * self.channels * (depth / _PRODUCTS_AN_SM + 1 / _OUTPUTS_AN_SM)
@@ -85,6 +90,8 @@ def tilings(shape: ConvShape, window: Window, may_fold_scales: bool, gpu: Gpu) -
         each for each in _FOLDING if may_fold_scales and each.channels < 2 * round_up(shape.outputs, CHANNEL_RUN)
     ]
     paired = [
-        replace(each, cluster=2) for each in folding if each.channels == 128 and ceil_div(shape.outputs, 128) % 2 == 0
+        replace(each, cluster=2)
+        for each in folding
+        if not window.in_strips and each.channels == 128 and ceil_div(shape.outputs, 128) % 2 == 0
     ]
     return sorted([*folding, *paired, *_EXACT], key=lambda each: (each.is_exact, each.cycles(shape, window, gpu)))

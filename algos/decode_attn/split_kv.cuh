@@ -4,6 +4,7 @@
 // and up to BLOCK_ROWS rows of each. Within a block, crews of one warp a head take the tiles in turn, each through its
 // own ring of STAGES buffers.
 // Constants: WARPS, STAGES, BLOCK_HEADS, SHARED_BYTES.
+#include <oprkit/early_start.cuh>
 #include <oprkit/new_tokens.cuh>
 #include "pieces.cuh"
 #include "warp_attention.cuh"
@@ -181,5 +182,6 @@ class Block {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_split_kv(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Block block(shared_memory[0], p);
+  wait_for_previous_kernel();
   for_each_piece(p.window, p.division, blockIdx.z, p.state, [&](const Piece& piece) { block.compute(piece); });
 }

@@ -87,6 +87,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             32 * geometry.warps,
             shared_bytes=shared_bytes,
             stream_state=args.cuda.stream_state,
+            starts_early=True,
             window=window_fields(window, tensors),
             fresh=new_token_fields(param, tensors),
             scaling={"scale": scale, "softcap": min(param.softcap, LARGEST_SOFTCAP)},

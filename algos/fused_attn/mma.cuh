@@ -64,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     if (first_key + BLOCK_KEYS < seen.end) load_keys(shared.k, problem.k, KeyElem{}, first_key + BLOCK_KEYS);
     float rescale[2];
     unsigned weights[BLOCK_KEYS / 4];
-    softmax.absorb(scores, rescale, problem, first_key);
-    pack_fragment<Elem>(weights, scores);
+    softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
+    softmax.absorb(scores, weights, rescale, problem, first_key);
     scale_rows(context, rescale);
     add_product_nn(context, weights, shared.v);
   }

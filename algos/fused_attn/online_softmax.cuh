@@ -3,6 +3,7 @@
 #pragma once
 #include <oprkit/fragments.cuh>
 #include <oprkit/row_softmax.cuh>
+#include "bias_block.cuh"
 #include "problem.cuh"
 
 namespace ok {
@@ -25,24 +26,34 @@ class OnlineSoftmax {
     }
   }
 
-  // Turns a block's products into unnormalised weights, and gives the factor for what was summed before.
-  template <int N>
-  __forceinline__ void absorb(float (&scores)[N], float (&rescale)[2], const AttnProblem& problem, int first_key) {
-    const ScoreRules& rules = problem.rules;
-    const int own_key = first_key + own_first_column();
+  template <int N> __forceinline__ BiasBlock<N> load_bias(const ScoreRules& rules, int first_key) const {
+    BiasBlock<N> bias{};
+    if constexpr (HAS_BIAS) bias.load(rules, queries_, first_key, keys_);
+    return bias;
+  }
+
+  // Turns a block's products into logits, which plain scores are but for their scale.
+  template <int N, class Bias>
+  __forceinline__ void apply_rules(float (&scores)[N], const Bias& bias, const ScoreRules& rules, int first_key) const {
     if constexpr (ADJUST_SCORES) {
+      const int own_key = first_key + own_first_column();
       adjust_scores(
-          scores, rules, slope_, keys_, [&](int e) -> const Query& { return queries_[row_of(e)]; },
-          [&](int e) { return own_key + column_of(e); });
+          scores, rules, slope_, [&](int e) -> const Query& { return queries_[row_of(e)]; },
+          [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); }, nullptr);
     }
     hide_outside(scores, first_key, queries_[0].visible, queries_[1].visible);
+  }
 
+  // Gives the block's unnormalised weights against the largest logit so far, and the factor for what was summed before.
+  template <int N>
+  __forceinline__ void absorb(const float (&logits)[N], unsigned* weights, float (&rescale)[2],
+                              const AttnProblem& problem, int first_key) {
     // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
-    const float to_log2 = ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E;
+    const float to_log2 = log2_factor(problem.rules);
     // Two chains a row hide the latency of fmaxf.
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]}, reference[2];
+    float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, reference[2], sums[2];
 #pragma unroll
-    for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], scores[e]);
+    for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], logits[e]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float block_top = lanes_max<4>(fmaxf(chains[2 * row], chains[2 * row + 1]));
@@ -50,16 +61,39 @@ class OnlineSoftmax {
       reference[row] = top == minus_infinity() ? 0.f : top;
       rescale[row] = fast_exp2((largest_[row] - reference[row]) * (ADJUST_SCORES ? to_log2 : 1.f));
       largest_[row] = top;
-      sum_[row] *= rescale[row];
     }
+    weigh(logits, weights, sums, reference, problem, first_key);
+    sum_[0] = fmaf(sum_[0], rescale[0], sums[0]), sum_[1] = fmaf(sum_[1], rescale[1], sums[1]);
+  }
+
+  // The same against the largest logit that `absorb` last saw, which needs no maximum and no rescaling. If a weight
+  // grows too large for that, or a row has seen no key yet, it changes nothing and the whole warp gets false.
+  template <int N>
+  __forceinline__ bool try_to_absorb(const float (&logits)[N], unsigned* weights, const AttnProblem& problem,
+                                     int first_key) {
+    float sums[2];
+    weigh(logits, weights, sums, largest_, problem, first_key);
+    if (!__all_sync(WHOLE_WARP, sums[0] + sums[1] <= LARGEST_WEIGHT)) return false;
+    sum_[0] += sums[0], sum_[1] += sums[1];
+    return true;
+  }
+
+  // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
+  template <int N, int KEPT = ADJUST_SCORES || DROPOUT ? N : 16>
+  __forceinline__ void absorb_edge(float (&scores)[N], const BiasBlock<N>& bias, unsigned (&weights)[N / 2],
+                                   const AttnProblem& problem, int first_key) {
+    if constexpr (KEPT < N) {
+      if (__any_sync(WHOLE_WARP, max(queries_[0].visible.end, queries_[1].visible.end) > first_key + 2 * KEPT)) {
+        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, problem, first_key);
+      }
+    }
+    float kept[KEPT], rescale[2];
 #pragma unroll
-    for (int e = 0; e < N; ++e) {
-      // A bias may be as low as float32 goes, so there the difference must come before the product.
-      const float base = reference[row_of(e)];
-      scores[e] = fast_exp2(ADJUST_SCORES ? (scores[e] - base) * to_log2 : fmaf(scores[e], to_log2, -base));
-      sum_[row_of(e)] += scores[e];
-    }
-    if constexpr (DROPOUT) drop(scores, problem.dropout, own_key);
+    for (int e = 0; e < KEPT; ++e) kept[e] = scores[e];
+    apply_rules(kept, bias, problem.rules, first_key);
+    absorb(kept, weights, rescale, problem, first_key);
+#pragma unroll
+    for (int pair = KEPT / 2; pair < N / 2; ++pair) weights[pair] = 0;
   }
 
   // Normalises the sums of values, and writes lse.
@@ -82,14 +116,33 @@ class OnlineSoftmax {
   }
 
  private:
-  // The kept weights are scaled up by `finish`, as part of `value_scale`.
-  template <int N> __forceinline__ void drop(float (&weights)[N], const DropoutRule& rule, int own_key) const {
+  // Well within float16.
+  static constexpr float LARGEST_WEIGHT = 0x1p14f;
+
+  static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E; }
+
+  // `sums` are over the thread's own columns, before dropout. `finish` scales the kept weights up.
+  template <int N>
+  __forceinline__ void weigh(const float (&logits)[N], unsigned* weights, float (&sums)[2], const float (&reference)[2],
+                             const AttnProblem& problem, int first_key) const {
+    const float to_log2 = log2_factor(problem.rules);
 #pragma unroll
     for (int first = 0; first < N; first += 8) {
+      float block[8];
       bool kept[8];
-      mask_.keeps_in_block<false>(kept, rule, own_query_, own_key + column_of(first));
+      if constexpr (DROPOUT) {
+        mask_.keeps_in_block<false>(kept, problem.dropout, own_query_, first_key + own_first_column() + column_of(first));
+      }
 #pragma unroll
-      for (int e = 0; e < 8; ++e) weights[first + e] = kept[e] ? weights[first + e] : 0.f;
+      for (int e = 0; e < 8; ++e) {
+        // A bias may be as low as float32 goes, so there the difference must come before the product.
+        const float logit = logits[first + e], base = reference[row_of(e)];
+        const float weight = fast_exp2(ADJUST_SCORES ? (logit - base) * to_log2 : fmaf(logit, to_log2, -base));
+        sums[row_of(e)] = first == 0 && column_of(e) == 0 ? weight : sums[row_of(e)] + weight;
+        block[e] = !DROPOUT || kept[e] ? weight : 0.f;
+      }
+#pragma unroll
+      for (int e = 0; e < 8; e += 2) weights[(first + e) / 2] = pack_pair<Elem>(block[e], block[e + 1]);
     }
   }
 

@@ -2,7 +2,8 @@
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
-// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES.
+// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGED.
+#include <oprkit/early_start.cuh>
 #include <oprkit/sequence_map.cuh>
 #include <oprkit/tile_scheduler.cuh>
 #include <oprkit/wgmma.cuh>
@@ -16,13 +17,10 @@ constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
 
 // Measured choices. Two warpgroups on narrow heads are bound by the softmax, and only lose by waiting for a turn.
-constexpr bool TAKE_TURNS = CONSUMERS == 3 || VALUE_SIZE > 64;
-// Three warpgroups already hide one another's softmax. Two must also run their own under their own values' product.
-constexpr bool OVERLAP = CONSUMERS == 2;
-// A wide context is rescaled while the next scores are computed, not after the softmax.
-constexpr bool RESCALE_LATE = VALUE_SIZE > 64;
+constexpr bool TAKE_TURNS = CONSUMERS > 2 || VALUE_SIZE > 64;
+constexpr bool OVERLAP = false;
 
-static_assert(CONSUMERS == 2 || CONSUMERS == 3);
+static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
 struct Params {
@@ -31,6 +29,8 @@ struct Params {
   SequenceMap v;
   SequenceMap out;
   AttnProblem problem;
+  PageTable page_table;
+  int box_keys;  // of a page, or of a part of one; it divides both a page and a block
   Schedule schedule;
   StreamState state;
 };
@@ -88,25 +88,52 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   });
 }
 
+// The keys of one box, in their page. Those past the sequence's end or in a bad page load as zeros.
+__forceinline__ BoxCorner find_paged_box(const Params& p, const SequenceMap& tensor, const Tile& tile, int kv_head, int key) {
+  const TokenPlace place = key < tile.keys ? find_paged_token(p.page_table, tile.batch, key, p.state) : TokenPlace{0, 0, false};
+  const int in_page = place.row + min(tile.keys - key, p.box_keys);
+  return find_corner(tensor, place.valid ? place.outer : 0, kv_head, 0, place.valid ? in_page : 0, place.row);
+}
+
+// By a whole warp, a lane a box.
+template <int ROW_BYTES, class Buffer>
+__forceinline__ void load_paged_block(Buffer& buffer, const Params& p, const SequenceMap& tensor, const Tile& tile,
+                                      int kv_head, int first_key, Ring<STAGES>& ring, const Cursor<STAGES>& at) {
+#pragma unroll 1
+  for (int first = 0; first < BLOCK_KEYS; first += 32 * p.box_keys) {
+    const int row = first + threadIdx.x % 32 * p.box_keys;
+    const BoxCorner from = find_paged_box(p, tensor, tile, kv_head, row < BLOCK_KEYS ? first_key + row : tile.keys);
+    if (first == 0) {
+      ring.wait_empty(at);
+      if (elect_one()) ring.full[at.stage].arrive_expecting(BLOCK_KEYS * ROW_BYTES);
+      __syncwarp();
+    }
+    if (row < BLOCK_KEYS) buffer.load(tensor.map, from, ring.full[at.stage], row);
+    __syncwarp();
+  }
+}
+
 // Blocks run last to first, so that the masked ones come at the start.
 template <int ROW_BYTES, class Buffer>
-__forceinline__ void load_key_blocks(Shared& shared, const AttnProblem& problem, const SequenceMap& tensor,
+__forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
-  prefetch_map(tensor.map);
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
-    const int kv_head = tile.head / problem.group_size;
+    const int kv_head = tile.head / p.problem.group_size;
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
-      ring.wait_empty(at);
-      if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], tensor.map, from, ring.full[at.stage]);
+      if constexpr (PAGED) {
+        load_paged_block<ROW_BYTES>(buffers[at.stage], p, tensor, tile, kv_head, block * BLOCK_KEYS, ring, at);
+      } else {
+        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
+        ring.wait_empty(at);
+        if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], tensor.map, from, ring.full[at.stage]);
+      }
     }
   });
 }
 
 __forceinline__ void store_outputs(Shared& shared, const Params& p) {
-  prefetch_map(p.out.map);
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
@@ -148,37 +175,47 @@ class Consumer {
   }
 
  private:
-  // The tensor cores work on the next block's scores and the last block's values while this one's softmax runs.
+  // A turn on the tensor cores is one block's scores and the values of the block before.
   __forceinline__ void attend(float (&context)[VALUE_BYTES / 4], OnlineSoftmax& softmax, int first_block,
                               int end_block) {
-    float scores[BLOCK_KEYS / 2], rescale[2];
+    float scores[BLOCK_KEYS / 2];
     unsigned weights[BLOCK_KEYS / 4];
     start_scores(scores);
     pass_turn();
+    const auto edge_bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, (end_block - 1) * BLOCK_KEYS);
     wgmma_wait<0>(scores);
     shared_.k_ring.release(k_at_);
-    softmax.absorb(scores, rescale, problem_, (end_block - 1) * BLOCK_KEYS);
-    pack_fragment<Elem>(weights, scores);
+    softmax.absorb_edge(scores, edge_bias, weights, problem_, (end_block - 1) * BLOCK_KEYS);
 
 #pragma unroll 1
     for (int block = end_block - 2; block >= first_block; --block) {
       start_scores(scores);
-      if (RESCALE_LATE) scale_rows(context, rescale);
       start_values(context, weights);
       pass_turn();
+      const auto bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, block * BLOCK_KEYS);
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
-      softmax.absorb(scores, rescale, problem_, block * BLOCK_KEYS);
-      // This wait passes at once, but its branch stops ptxas from hoisting the next one above the softmax.
-      pin(scores);
-      if (OVERLAP) shared_.v_ring.wait_full(v_at_);
+      softmax.apply_rules(scores, bias, problem_.rules, block * BLOCK_KEYS);
+      unsigned fresh[BLOCK_KEYS / 4];
+      bool ok;
+      if (OVERLAP) {
+        ok = softmax.try_to_absorb(scores, fresh, problem_, block * BLOCK_KEYS);
+        pin(fresh);
+        shared_.v_ring.wait_full(v_at_);
+      }
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
-      pack_fragment<Elem>(weights, scores);
-      if (!RESCALE_LATE) scale_rows(context, rescale);
+      if (OVERLAP) {
+#pragma unroll
+        for (int i = 0; i < BLOCK_KEYS / 4; ++i) weights[i] = fresh[i];
+      } else ok = softmax.try_to_absorb(scores, weights, problem_, block * BLOCK_KEYS);
+      if (!ok) {
+        float rescale[2];
+        softmax.absorb(scores, weights, rescale, problem_, block * BLOCK_KEYS);
+        scale_rows(context, rescale);
+      }
     }
 
-    if (RESCALE_LATE) scale_rows(context, rescale);
     start_values(context, weights);
     wgmma_wait<0>(context);
     shared_.v_ring.release(v_at_);
@@ -241,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   Shared& shared = shared_memory[0];
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    prefetch_map(p.q.map);
+    prefetch_map(p.q.map), prefetch_map(p.k.map), prefetch_map(p.v.map), prefetch_map(p.out.map);
     shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
     shared.q_ring.init(1, 1);
     shared.k_ring.init(1, CONSUMER_WARPS);
@@ -250,20 +287,21 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     publish_barrier_init();
   }
   __syncthreads();
+  wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<CONSUMERS == 2 ? 40 : 32>();
     if (warp == 0) {
       schedule_and_load_queries(shared, p);
     } else if (warp == 1) {
-      load_key_blocks<KEY_BYTES>(shared, p.problem, p.k, shared.k, shared.k_ring);
+      load_key_blocks<KEY_BYTES>(shared, p, p.k, shared.k, shared.k_ring);
     } else if (warp == 2) {
-      load_key_blocks<VALUE_BYTES>(shared, p.problem, p.v, shared.v, shared.v_ring);
+      load_key_blocks<VALUE_BYTES>(shared, p, p.v, shared.v, shared.v_ring);
     } else {
       store_outputs(shared, p);
     }
   } else {
-    grow_registers<CONSUMERS == 2 ? 232 : 160>();
+    grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
     Consumer consumer(shared, p.problem, warp / 4 - 1);
     shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }

@@ -1,13 +1,18 @@
+import math
+
 from ...handle.base import Handle, Launch
 from ...handle.cuda.kernel import Kernel
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ..common.attention_fields import page_table_fields
 from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
 from .wgmma_tiling import Tiling, most_tiles, schedule_fields, slab_bytes, tilings
+
+_BOX_ALIGNMENT = 128
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=80)
@@ -23,7 +28,13 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         if not (fits := fits_tensor_cores(args)):
             return fits
         if "page_table" in args.layouts:
-            return Unavailable("it does not read paged keys and values")
+            if args.layouts["k"].dtype.scale or args.layouts["v"].dtype.scale:
+                return Unavailable("it does not read quantised pages")
+            page_size, slab = args.layouts["k"].shape[1], slab_bytes(attn_shape(args.param, args.layouts))
+            if page_size * slab % _BOX_ALIGNMENT:
+                return Unavailable(f"a page has {page_size} tokens; at this head size it takes an even number")
+            if not args.layouts["k"].size:
+                return Unavailable("there are no pages")
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
@@ -35,7 +46,8 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         # Every tiling is compiled now, so that a later length that prefers another one compiles nothing.
         kernels = {tiling: self._compile(args, shape, tiling) for tiling in self.configs(args)}
         kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)
-        box_rows = {"q": config.queries, "k": config.keys, "v": config.keys, "out": config.queries}
+        box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
+        box_rows = {"q": config.queries, "k": box_keys, "v": box_keys, "out": config.queries}
         grid = max(min(most_tiles(shape.queries, shape.heads, config.queries), gpu.sm_count), 1)
         schedule = schedule_fields(args.param, shape, gpu)
 
@@ -45,8 +57,11 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 128 * (1 + config.consumers),
                 shared_bytes=shared_bytes,
                 stream_state=args.cuda.stream_state,
+                starts_early=True,
                 **{name: sequence_map_fields(tensors[name], slab, rows) for name, rows in box_rows.items()},
                 problem=problem_fields(args.param, shape, tensors),
+                page_table=page_table_fields(tensors, "k"),
+                box_keys=box_keys,
                 schedule=schedule,
             )
 
@@ -57,6 +72,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             args,
             "attention_wgmma",
             **problem_constants(args, shape),
+            PAGED="page_table" in args.layouts,
             CONSUMERS=tiling.consumers,
             BLOCK_KEYS=tiling.keys,
             STAGES=tiling.stages,

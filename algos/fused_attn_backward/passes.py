@@ -54,6 +54,7 @@ def _prepare_row_sums(args: Args[FusedAttnParam], shape: AttnShape) -> BindKerne
             kernel.bind(
                 *grids[entry],
                 stream_state=args.cuda.stream_state,
+                starts_early=True,
                 problem=gradient_fields(args.param, shape, tensors),
                 dsinks=tensors.get("dsinks"),
                 outer=q.shape[0] if q.ndim == 4 else 1,

@@ -1,4 +1,5 @@
 // The small kernels around the main ones: each query's delta, and the gradient of the sinks.
+#include <oprkit/early_start.cuh>
 #include "problem.cuh"
 
 using namespace ok;
@@ -32,6 +33,7 @@ __forceinline__ void tend_to_gradients(const GradientProblem& problem, const Str
 
 // Padding gets a delta too, which nothing reads.
 extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
+  wait_for_previous_kernel();
   const GradientProblem& problem = p.problem;
   const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
   const long long rows = static_cast<long long>(p.outer) * tokens * heads;
@@ -58,6 +60,7 @@ extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
 
 // A block takes a head. A sink is a key whose value is zero, so its dP is zero.
 extern "C" __global__ void attention_dsinks(const __grid_constant__ Params p) {
+  wait_for_previous_kernel();
   const AttnProblem& forward = p.problem.forward;
   const int head = blockIdx.x, tokens = forward.queries.rows;
   const float sink = sink_logit(forward.rules, head);

@@ -5,6 +5,7 @@
 // results where those rows were.
 // Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES, and DRAIN:
 // whether a block's last product is awaited before the next block starts, which frees its stage and registers sooner.
+#include <oprkit/early_start.cuh>
 #include <oprkit/sequence_map.cuh>
 #include <oprkit/tile_scheduler.cuh>
 #include <oprkit/wgmma.cuh>
@@ -115,8 +116,6 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
 }
 
 __forceinline__ void load_columns(Shared& shared, const Params& p) {
-  prefetch_map(p.columns.for_scores.map);
-  prefetch_map(p.columns.for_dweights.map);
   const AttnProblem& forward = p.problem.forward;
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
@@ -297,8 +296,8 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   Shared& shared = shared_memory[0];
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    prefetch_map(p.rows.for_scores.map);
-    prefetch_map(p.rows.for_dweights.map);
+    prefetch_map(p.rows.for_scores.map), prefetch_map(p.rows.for_dweights.map);
+    prefetch_map(p.columns.for_scores.map), prefetch_map(p.columns.for_dweights.map);
     shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
     shared.row_ring.init(KEY_ROWS ? 1 : 1 + 32, 1);
     shared.column_ring.init(KEY_ROWS ? 1 + 32 : 1, (KEY_ROWS ? 32 : 1) * CONSUMER_WARPS);
@@ -306,6 +305,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     publish_barrier_init();
   }
   __syncthreads();
+  wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<40>();

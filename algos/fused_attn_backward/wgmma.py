@@ -56,6 +56,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 THREADS,
                 shared_bytes=shared_bytes,
                 stream_state=args.cuda.stream_state,
+                starts_early=True,
                 rows=side(rows, ROWS),
                 columns=side(columns, tiling.columns),
                 from_scores=results.get("dq") or results.get("dk"),

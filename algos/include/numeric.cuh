@@ -18,6 +18,19 @@ struct qfloat8_t { unsigned char bits; };
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool FIRST, class A, class B> struct Chosen { using Type = A; };
+template <class A, class B> struct Chosen<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choose = typename Chosen<FIRST, A, B>::Type;
+
+template <int BYTES>
+using Unsigned = Choose<BYTES == 1, uint8_t, Choose<BYTES == 2, unsigned short, Choose<BYTES == 4, unsigned, unsigned long long>>>;
+
+template <class To, class From> __forceinline__ To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
@@ -67,12 +80,16 @@ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-// tanh.approx is good to only 11 bits, which a softcap of 50 would magnify. Near 0 the exponential form cancels, so
-// a series takes over.
-__forceinline__ float fast_tanh(float x) {
+constexpr float TANH_SERIES_REACH = 0.25f;
+
+__forceinline__ float tanh_series(float x) {
   const float square = x * x;
-  const float series = fmaf(x * square, fmaf(square, fmaf(square, -17.f / 315, 2.f / 15), -1.f / 3), x);
-  return fabsf(x) < 0.25f ? series : 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
+  return fmaf(x * square, fmaf(square, fmaf(square, -17.f / 315, 2.f / 15), -1.f / 3), x);
+}
+
+// tanh.approx is good to only 11 bits, which a softcap of 50 would magnify. Near 0 the exponential form cancels.
+__forceinline__ float fast_tanh(float x) {
+  return fabsf(x) < TANH_SERIES_REACH ? tanh_series(x) : 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
 }
 
 // Reductions over groups of LANES lanes, APART from one another; every lane gets the result.

@@ -76,37 +76,55 @@ template <class T> __forceinline__ float with_bias(float score, T bias, float we
   return fmaf(to_float(bias), weight, score);
 }
 
-// Turns products into logits in place. Score e belongs to query_of(e) and key_of(e); the bias is read for keys
-// below `bias_keys`. Each rule is its own pass, so that an unused one costs a single branch. A softcap puts its
-// derivatives in `cap_slopes`, if that is given.
-template <int N, class QueryOf, class KeyOf>
-__forceinline__ void adjust_scores(float (&scores)[N], const ScoreRules& rules, float slope, int bias_keys,
-                                   QueryOf query_of, KeyOf key_of, float* cap_slopes = nullptr) {
+// Keys from `keys` on are hidden anyway, and have none.
+__forceinline__ BiasElem read_bias(const ScoreRules& rules, const Query& query, int key, int keys) {
+  return key < keys ? query.bias[key * rules.bias.stride[3]] : BiasElem{};
+}
+
+// Turns products into logits in place. Score e has query_of(e), key_of(e) and bias_of(e). Each rule is its own pass, so
+// that an unused one costs a single branch. A softcap puts its derivatives in `cap_slopes`, if that is given.
+template <int N, class QueryOf, class KeyOf, class BiasOf>
+__forceinline__ void adjust_scores(float (&scores)[N], const ScoreRules& rules, float slope, QueryOf query_of,
+                                   KeyOf key_of, BiasOf bias_of, float* cap_slopes) {
   const auto add_bias = [&](float weight) {
 #pragma unroll
-    for (int e = 0; e < N; ++e) {
-      if (key_of(e) < bias_keys) {
-        scores[e] = with_bias(scores[e], query_of(e).bias[key_of(e) * rules.bias.stride[3]], weight);
-      }
-    }
+    for (int e = 0; e < N; ++e) scores[e] = with_bias(scores[e], bias_of(e), weight);
   };
 #pragma unroll
   for (int e = 0; e < N; ++e) scores[e] *= rules.scale;
   if (HAS_BIAS && rules.pre_scale_bias) add_bias(rules.pre_bias_scale);
   if (rules.softcap > 0.f) {
     const float inverse = __fdividef(1.f, rules.softcap);
+    const auto cap = [&](auto tanh) {
 #pragma unroll
-    for (int e = 0; e < N; ++e) {
-      const float bent = fast_tanh(scores[e] * inverse);
-      scores[e] = rules.softcap * bent;
-      if (cap_slopes) cap_slopes[e] = fmaf(-bent, bent, 1.f);
-    }
+      for (int e = 0; e < N; ++e) {
+        const float bent = tanh(scores[e] * inverse);
+        scores[e] = rules.softcap * bent;
+        if (cap_slopes) cap_slopes[e] = fmaf(-bent, bent, 1.f);
+      }
+    };
+    // Most scores are far below the cap, and then need no exponential.
+    float farthest = 0.f;
+#pragma unroll
+    for (int e = 0; e < N; ++e) farthest = fmaxf(farthest, fabsf(scores[e]));
+    farthest * inverse < TANH_SERIES_REACH ? cap([](float x) { return tanh_series(x); }) : cap([](float x) { return fast_tanh(x); });
   }
   if (rules.alibi_slopes.data) {
 #pragma unroll
-    for (int e = 0; e < N; ++e) scores[e] -= slope * abs(query_of(e).level_key - key_of(e));
+    for (int e = 0; e < N; ++e) {
+      // Along a row, the first term is shared and the second is a constant.
+      scores[e] -= slope * fabsf(float(query_of(e).level_key - key_of(0)) - float(key_of(e) - key_of(0)));
+    }
   }
   if (HAS_BIAS && !rules.pre_scale_bias) add_bias(1.f);
+}
+
+// The same, reading the bias as it goes, for keys below `bias_keys`.
+template <int N, class QueryOf, class KeyOf>
+__forceinline__ void adjust_scores(float (&scores)[N], const ScoreRules& rules, float slope, int bias_keys,
+                                   QueryOf query_of, KeyOf key_of, float* cap_slopes = nullptr) {
+  const auto bias_of = [&](int e) { return read_bias(rules, query_of(e), key_of(e), bias_keys); };
+  adjust_scores(scores, rules, slope, query_of, key_of, bias_of, cap_slopes);
 }
 
 }  // namespace ok

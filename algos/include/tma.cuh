@@ -20,6 +20,20 @@ __forceinline__ void load_box(void* target, const TensorMap& map, int column, co
       : "memory");
 }
 
+// Into L2 only, so it may come before the data is final.
+__forceinline__ void prefetch_box(const TensorMap& map, int column, const BoxCorner& c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column),
+               "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]));
+}
+
+// Both addresses and the size are multiples of 16.
+__forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
 // Through an im2col map: the pixels that one tap sees, from the window whose top left is `c` on.
 __forceinline__ void load_pixels(void* target, const TensorMap& map, int channel, const BoxCorner& c,
                                  unsigned short tap_w, unsigned short tap_h, Barrier& done) {
@@ -68,9 +82,12 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
   }
 
   // The rest are for 16-bit values. These two copy the first BYTES of each row.
-  template <int BYTES = ROW_BYTES> __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done) {
+  template <int BYTES = ROW_BYTES>
+  __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done, int first_row = 0) {
 #pragma unroll
-    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) load_box(slabs[slab], map, slab * SLAB_BYTES / 2, from, done);
+    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) {
+      load_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / 2, from, done);
+    }
   }
 
   template <int BYTES = ROW_BYTES> __forceinline__ void store(const TensorMap& map, const BoxCorner& to) const {

@@ -19,9 +19,14 @@ template <int N> __forceinline__ void pin(unsigned (&values)[N]) {
 __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most PENDING products are unfinished; `sum` belongs to the newest one that then is finished.
-template <int PENDING, int N> __forceinline__ void wgmma_wait(float (&sum)[N]) {
+// Waits until at most PENDING products are unfinished.
+template <int PENDING> __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// `sum` belongs to the newest one that then is finished.
+template <int PENDING, int N> __forceinline__ void wgmma_wait(float (&sum)[N]) {
+  wgmma_wait<PENDING>();
   pin(sum);
 }
 

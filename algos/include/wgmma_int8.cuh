@@ -20,17 +20,33 @@ OK_WGMMA_INT8(64, "%32", "%33", "%34")
 OK_WGMMA_INT8(128, "%64", "%65", "%66")
 OK_WGMMA_INT8(256, "%128", "%129", "%130")
 
+// A matrix whose rows overlap: row r is the ROW_BYTES from word r on.
+template <int ROWS, int ROW_BYTES> struct alignas(128) Strip {
+  uint4 words[ROWS + ROW_BYTES / 16];
+};
+
+// Unswizzled, an operand is made of blocks of 8 rows by 16 bytes. Here those are 16 bytes apart along a row.
+template <int M, int BYTES>
+__forceinline__ unsigned long long describe_rows(const Strip<M, BYTES>& a, int first_row, int more_rows, int byte) {
+  constexpr unsigned long long next_in_row = 16 >> 4, next_eight_rows = 128 >> 4;
+  return (shared_address(a.words + first_row) >> 4 & 0x3fff) + more_rows + byte / 16 | next_in_row << 16 | next_eight_rows << 32;
+}
+
+template <int M, int BYTES>
+__forceinline__ unsigned long long describe_rows(const SwizzledTile<M, BYTES, BYTES>& a, int first_row, int more_rows, int byte) {
+  return describe_operand<M, BYTES>(a.slabs[0] + first_row * BYTES, more_rows * BYTES + byte);
+}
+
 // Starts sums[t] (+)= a[first_row + 64 t.., :] * bᵀ.
-template <int TILES, int M, int N, int BYTES>
-__forceinline__ void start_int8_products(int (&sums)[TILES][N / 2], const SwizzledTile<M, BYTES, BYTES>& a,
-                                         int first_row, const SwizzledTile<N, BYTES, BYTES>& b, bool adds) {
+template <int TILES, class A, int N, int BYTES>
+__forceinline__ void start_int8_products(int (&sums)[TILES][N / 2], const A& a, int first_row,
+                                         const SwizzledTile<N, BYTES, BYTES>& b, bool adds) {
   wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < BYTES; byte += 32) {
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
-      wgmma_int8(sums[t], describe_operand<M, BYTES>(a.slabs[0] + first_row * BYTES, 64 * t * BYTES + byte),
-                 describe_operand<N, BYTES>(&b, byte), adds || byte > 0);
+      wgmma_int8(sums[t], describe_rows(a, first_row, 64 * t, byte), describe_operand<N, BYTES>(&b, byte), adds || byte > 0);
     }
   }
   wgmma_commit();
@@ -38,7 +54,7 @@ __forceinline__ void start_int8_products(int (&sums)[TILES][N / 2], const Swizzl
 
 // Waits until at most PENDING calls of start_int8_products are unfinished.
 template <int PENDING, int TILES, int N> __forceinline__ void wgmma_wait_int8(int (&sums)[TILES][N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  wgmma_wait<PENDING>();
 #pragma unroll
   for (int i = 0; i < (PENDING == 0) * TILES * N; ++i) asm volatile("" : "+r"(sums[i / N][i % N])::"memory");
 }

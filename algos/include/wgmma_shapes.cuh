@@ -53,10 +53,11 @@ template <int N> struct Wgmma;
 // I0 to I4 name the operands that follow the N / 2 sums.
 #define OK_WGMMA(N, I0, I1, I2, I3, I4)                                                                          \
   template <> struct Wgmma<N> {                                                                                  \
-    /* sum (+)= a * b, both in shared memory and K-major. */                                                     \
-    template <class T, bool ADD>                                                                                 \
+    /* sum (+)= a * b, both in shared memory, and K-major unless transposed. */                                  \
+    template <class T, bool ADD, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                           \
     static __forceinline__ void shared_a(float (&sum)[N / 2], unsigned long long a, unsigned long long b) {      \
-      OK_FOR_TYPE(N, I0 ", " I1 ", " I2 ", 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)))                          \
+      OK_FOR_TYPE(N, I0 ", " I1 ", " I2 ", 1, 1, " I3 ", " I4 ";", "l"(a), "l"(b), "n"(int(ADD)),                \
+                  "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))                                                \
     }                                                                                                            \
     /* sum += a * b, with a in registers and b N-major. */                                                       \
     template <class T>                                                                                           \

@@ -1,3 +1,3 @@
 """Algorithms of MatrixMul."""
 
-from . import cublaslt, naive, simt
+from . import cublaslt, naive, simt, wgmma

@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,15 +16,13 @@ from ...handle.tensor import Array
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Algorithm, Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.matrix_mul import MatrixMul
-from ...opr.param import INT32_MAX, Param
-from ...opr.rules import Layouts
+from ...opr.param import Param
 from ..common.devices import has_real_gpu
-from .batches import batch_walk
+from .batches import Matrices, as_matrices
 
 _DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}
 _COMPUTE_32F = 68  # full float32; TF32 is another code
 _MAX_WORKSPACE_BYTES = 4 << 20
-_MAX_BATCH = 65535
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
 
 
@@ -46,48 +44,6 @@ def _check_installation() -> Availability:
 registry.libraries["cuBLASLt"] = lambda: _check_installation() and str(_lt().get_version())
 
 
-class _Matrix(NamedTuple):
-    """As stored, in cuBLASLt's column-major terms."""
-
-    rows: int
-    columns: int
-    leading: int
-    transposed: bool
-    batch_stride: int
-
-
-def _matrix(shape: tuple[int, int], strides: tuple[int, int], batch_stride: int) -> _Matrix | None:
-    for transposed in (False, True):
-        (outer, inner), (outer_step, inner_step) = (shape[::-1], strides[::-1]) if transposed else (shape, strides)
-        leading = outer_step if outer > 1 else inner
-        if (inner == 1 or inner_step == 1) and inner <= leading <= INT32_MAX >= outer and batch_stride >= 0:
-            return _Matrix(inner, outer, leading, transposed, batch_stride)
-    return None
-
-
-def _describe(layouts: Layouts) -> tuple[int, dict[str, _Matrix]] | Unavailable:
-    """The batch count, and c, a and b."""
-    walk = batch_walk(layouts)
-    if len(walk.shape) > 1:
-        return Unavailable("the batch axes do not merge into one evenly strided axis")
-    batch = walk.count
-    batch_strides = {name: steps[0] if batch > 1 else 0 for name, steps in zip("cab", walk.strides, strict=True)}
-    shapes = {name: (layouts[name].shape[-2], layouts[name].shape[-1]) for name in "cab"}
-    strides = {name: (layouts[name].strides[-2], layouts[name].strides[-1]) for name in "cab"}
-    rows = shapes["a"][0]
-    if batch_strides["b"] == 0 and all(batch_strides[name] == rows * strides[name][0] for name in "ca"):
-        # One b for the whole batch: a single tall product is faster than many short ones.
-        shapes |= {name: (batch * rows, shapes[name][1]) for name in "ca"}
-        batch, batch_strides = 1, dict.fromkeys("cab", 0)
-    matrices = {}
-    for name in "cab":
-        matrix = _matrix(shapes[name], strides[name], batch_strides[name])
-        if matrix is None or (name == "c" and matrix.transposed):
-            return Unavailable(f"{name} is {layouts[name]}; it needs {'' if name == 'c' else 'columns or '}rows dense")
-        matrices[name] = matrix
-    return (batch, matrices) if batch <= _MAX_BATCH else Unavailable(f"a batch of {batch} is over {_MAX_BATCH}")
-
-
 def _set(setter: Any, target: int, attribute: int, value: int, kind: type) -> None:
     holder: Array = np.array(value, kind)
     setter(target, attribute, holder.ctypes.data, holder.nbytes)
@@ -96,16 +52,18 @@ def _set(setter: Any, target: int, attribute: int, value: int, kind: type) -> No
 class _Product:
     """cuBLASLt's descriptors for one problem, and the algorithm that it suggests."""
 
-    def __init__(self, args: Args[Param], batch: int, matrices: dict[str, _Matrix]) -> None:
+    def __init__(self, args: Args[Param], matrices: Matrices) -> None:
         lt = _lt()
         self._library = args.handle.resource("cublaslt", lt.create)
         self._operation = self._own(lt.matmul_desc_create(_COMPUTE_32F, _DATA_TYPES[float32]), lt.matmul_desc_destroy)
-        self._set_operation("TRANSA", matrices["b"].transposed, np.int32)
-        self._set_operation("TRANSB", matrices["a"].transposed, np.int32)
+        self._set_operation("TRANSA", matrices.b.transposed, np.int32)
+        self._set_operation("TRANSB", matrices.a.transposed, np.int32)
         if "bias" in args.layouts:
             self._set_operation("EPILOGUE", lt.Epilogue.BIAS, np.uint32)
             # The heuristic reads only the pointer's alignment.
-            self._set_operation("BIAS_POINTER", args.layouts["bias"].alignment, np.uint64)
+            bias, apart = args.layouts["bias"], matrices.bias_batch_stride
+            self._set_operation("BIAS_POINTER", alignment_of(bias.alignment, apart * bias.dtype.itemsize), np.uint64)
+            self._set_operation("BIAS_BATCH_STRIDE", apart, np.int64)
 
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
 
@@ -116,11 +74,11 @@ class _Product:
         prefer("REDUCTION_SCHEME_MASK", lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
         self._layouts = []
         for role, name in zip("ABCD", "bacc", strict=True):
-            matrix, dtype = matrices[name], args.layouts[name].dtype
-            created = lt.matrix_layout_create(_DATA_TYPES[dtype], matrix.rows, matrix.columns, matrix.leading)
+            matrix, dtype = getattr(matrices, name), args.layouts[name].dtype
+            created = lt.matrix_layout_create(_DATA_TYPES[dtype], matrix.inner, matrix.outer, matrix.leading)
             self._layouts.append(self._own(created, lt.matrix_layout_destroy))
             attribute = lt.MatrixLayoutAttribute
-            _set(lt.matrix_layout_set_attribute, created, attribute.BATCH_COUNT, batch, np.int32)
+            _set(lt.matrix_layout_set_attribute, created, attribute.BATCH_COUNT, matrices.batch, np.int32)
             _set(lt.matrix_layout_set_attribute, created, attribute.STRIDED_BATCH_OFFSET, matrix.batch_stride, np.int64)
             steps = (matrix.leading * dtype.itemsize, matrix.batch_stride * dtype.itemsize)
             prefer(f"MIN_ALIGNMENT_{role}_BYTES", alignment_of(args.layouts[name].alignment, *steps), np.uint32)
@@ -155,12 +113,12 @@ class _Product:
 
 def _product(args: Args[Param]) -> _Product | Unavailable:
     def build() -> _Product | Unavailable:
-        described = _describe(args.layouts)
+        described = as_matrices(args.layouts)
         if isinstance(described, Unavailable):
             return described
         try:
             with args.handle.activate():
-                product = _Product(args, *described)
+                product = _Product(args, described)
         except _lt().cuBLASLtError as error:
             return Unavailable(f"cuBLASLt refuses it: {error}")
         return product if product.found else Unavailable("cuBLASLt has no kernel for it")
@@ -181,8 +139,6 @@ class CublasLtMatrixMul(Algorithm[Param]):
     def is_available(self, args: Args[Param]) -> Availability:
         if args.layouts["a"].shape[-1] == 0:
             return Unavailable("K is 0")
-        if "bias" in args.layouts and not args.layouts["bias"].is_contiguous():
-            return Unavailable(f"bias is {args.layouts['bias']}; it must be contiguous")
         product = _product(replace(args, config=_MAX_WORKSPACE_BYTES))
         return product if isinstance(product, Unavailable) else True
 

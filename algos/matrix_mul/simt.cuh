@@ -23,6 +23,7 @@ struct Params {
   Steps c_steps;
   Steps a_steps;
   Steps b_steps;
+  long long bias_step;
   long long m;
   long long n;
   long long k;
@@ -43,8 +44,8 @@ extern "C" __global__ void __launch_bounds__(SIDE * SIDE) matrix_mul_simt(const 
   const long long tiles_down = (p.m + TILE - 1) / TILE, tiles_across = (p.n + TILE - 1) / TILE;
   const long long first_row = blockIdx.x / tiles_across % tiles_down * TILE;
   const long long first_column = blockIdx.x % tiles_across * TILE;
-  long long at[3];
-  locate_element(p.axes, blockIdx.x / tiles_across / tiles_down, {&p.c, &p.a, &p.b}, at);
+  long long at[4];
+  locate_element(p.axes, blockIdx.x / tiles_across / tiles_down, {&p.c, &p.a, &p.b, &p.bias}, at);
   const Elem* const a = element<Elem>(p.a) + at[1] + first_row * p.a_steps.row;
   const Elem* const b = element<Elem>(p.b) + at[2] + first_column * p.b_steps.column;
 
@@ -69,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(SIDE * SIDE) matrix_mul_simt(const 
   for (int e = 0; e < EACH * EACH; ++e) {
     const long long row = first_row + own_row + e / EACH * SIDE, column = first_column + own_column + e % EACH * SIDE;
     if (row >= p.m || column >= p.n) continue;
-    const float bias = p.bias.data ? to_float(*element<OutElem>(p.bias, column)) : 0.f;
+    const float bias = p.bias.data ? to_float(element<OutElem>(p.bias)[at[3] + column * p.bias_step]) : 0.f;
     element<OutElem>(p.c)[at[0] + row * p.c_steps.row + column * p.c_steps.column] =
         from_float<OutElem>(sum[e / EACH][e % EACH] + bias);
   }

@@ -26,9 +26,9 @@ class SimtMatrixMul(KernelAlgorithm[Param]):
         return lambda t, _: kernel.bind(
             walk.count * ceil_div(m, _TILE) * ceil_div(n, _TILE),
             _THREADS,
-            **walk.fields(c=t["c"], a=t["a"], b=t["b"]),
+            **walk.fields(c=t["c"], a=t["a"], b=t["b"], bias=t.get("bias")),
             **steps,
-            bias=t.get("bias"),
+            bias_step=args.layouts["bias"].strides[-1] if "bias" in t else 0,
             m=m,
             n=n,
             k=a.shape[-1],

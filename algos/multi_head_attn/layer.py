@@ -30,10 +30,12 @@ class LayerAlgorithm(ComposedAlgorithm[MultiHeadAttnParam]):
             needed = {name: layout for name, layout in saved_layouts(param, args.layouts).items() if name != "lse"}
             kept = with_parts_of_qkv({name: recipe.scratch(each.shape, each.dtype) for name, each in needed.items()})
 
-        if parts.projects_jointly(param, given, kept):
+        batch, length, width = inputs["q"].shape
+        if parts.projects_jointly(param, given, kept) and inputs["q"].layout.try_reshape(batch * length, width):
             matrices, bias = parts.joint_weights(param, given["qkvo_weight_bias"])
-            joined = parts.side_by_side(recipe, matrices)
-            recipe.call("project_qkv", MatrixMul, a=inputs["q"], b=joined, bias=bias, c=kept["qkv"])
+            source, target = inputs["q"].reshape(batch * length, width), parts.by_part(kept["qkv"])
+            biases = bias and bias.reshape(3, 1, param.qproj_size)
+            recipe.call("project_qkv", MatrixMul, a=source, b=matrices, bias=biases, c=target)
         else:
             for part in (part for part in inputs if part in kept):
                 _project(recipe, param, part, inputs[part], weights, kept[part])

@@ -102,6 +102,12 @@ def joint_weights(param: MultiHeadAttnParam, packed: Tensor) -> tuple[Tensor, Te
     return matrices, flat[first_bias : first_bias + 3 * width] if param.qbias else None
 
 
+def by_part(qkv: Tensor) -> Tensor:
+    """(N, length, 3 * width) as [3, N * length, width]."""
+    batch, length, columns = qkv.shape
+    return qkv.reshape(batch * length, 3, columns // 3).permute(1, 0, 2)
+
+
 def side_by_side(recipe: Recipe, matrices: Tensor) -> Tensor:
     """A copy of [3, input, output] as [input, 3 * output]."""
     count, rows, columns = matrices.shape

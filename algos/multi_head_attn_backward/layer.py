@@ -90,9 +90,8 @@ class _LayerGradients:
             )
         if self._dweights:
             dmatrices, dbias = parts.joint_weights(param, self._given["dqkvo_weight_bias"])
-            by_part = gradient.reshape(gradient.shape[0], 3, param.qproj_size).permute(1, 0, 2)
             source = _flat(self._as_rows(self._inputs["q"], None))
-            recipe.call("dweight_qkv", MatrixMul, a=transposed(source), b=by_part, c=dmatrices)
+            recipe.call("dweight_qkv", MatrixMul, a=transposed(source), b=parts.by_part(self._dqkv), c=dmatrices)
             if dbias:
                 recipe.call("reduce", ReduceSum, src=gradient, dst=dbias)
 

@@ -20,7 +20,7 @@ class Kernel:
     def __init__(self, path: Path, entry: str, arch: str, declarations: str, ordinal: int) -> None:
         source = nvrtc.read_source(path)
         self.entry = entry
-        self._ordinal = ordinal
+        self._ordinal, self._can_start_early = ordinal, int(arch.removeprefix("sm_").rstrip("a")) >= 90
         self._params = read_params(source, entry)
         size_check = f'static_assert(sizeof({self._params.name}) == {self._params.size}, "the host packs it so");'
         self._cubin, self.log = nvrtc.compile_source(f"{declarations}\n{source}\n{size_check}\n", path.name, arch)
@@ -47,12 +47,14 @@ class Kernel:
         *,
         shared_bytes: int = 0,
         stream_state: Callable[[int], StreamState] | None = None,
+        starts_early: bool = False,
         **fields: object,
     ) -> Launch:
         """Pack the fields now, and return the launch. An empty grid launches nothing.
 
         A pointer takes a Tensor or an address, a TensorRef a Tensor, and another struct a dict. With
-        `stream_state=handle.stream_state`, the field `state` gets the words of each launch's own stream.
+        `stream_state=handle.stream_state`, the field `state` gets the words of each launch's own stream. A kernel
+        that `starts_early` must call `wait_for_previous_kernel` of early_start.cuh.
         """
         blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 in blocks:
@@ -62,7 +64,9 @@ class Kernel:
             raise ArgumentError(
                 f"grid, block and shared_bytes are {grid}, {block} and {shared_bytes}; each must fit an int"
             )
-        return KernelLaunch(self._function, geometry, self._params, fields, stream_state)
+        return KernelLaunch(
+            self._function, geometry, self._params, fields, stream_state, starts_early and self._can_start_early
+        )
 
 
 load_kernel = cache(Kernel)

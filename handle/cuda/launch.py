@@ -23,6 +23,16 @@ class _Config(ctypes.Structure):
     )
 
 
+class _Attribute(ctypes.Structure):
+    """CUlaunchAttribute, with an int for its value."""
+
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
+
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_START_EARLY = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+
+
 class KernelLaunch:
     """`geometry` is the grid, the block and the shared bytes."""
 
@@ -33,13 +43,15 @@ class KernelLaunch:
         params: StructLayout,
         fields: Mapping[str, object],
         stream_state: Callable[[int], StreamState] | None,
+        starts_early: bool,
     ) -> None:
         self.kind = (function, geometry)
         self._params, self._stream_state, self._stream = params, stream_state, -1
         self._buffer = bytearray(round_up(params.size, 8))
         self.words = memoryview(self._buffer).cast("Q")
         params.pack(self._buffer, 0, fields if stream_state is None else {**fields, "state": None})
-        self._config, self._launch = _Config(geometry), library().cuLaunchKernelEx
+        self._config = _Config(geometry, None, ctypes.addressof(_START_EARLY), starts_early)
+        self._launch = library().cuLaunchKernelEx
         # The driver reads the struct through an array of one pointer.
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(ctypes.c_char.from_buffer(self._buffer)))
         self._arguments = (ctypes.byref(self._config), ctypes.c_void_p(function), pointers, None)

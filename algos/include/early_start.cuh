@@ -1,0 +1,14 @@
+// For kernels bound with `starts_early`, whose launch and set-up overlap the end of the stream's previous kernel.
+#pragma once
+
+namespace ok {
+
+// Every thread calls this before it reads or writes global memory. The next kernel may start only after the wait, so
+// it never overlaps any kernel but this one.
+__forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace ok

@@ -1,0 +1,98 @@
+from typing import cast
+
+from ...handle.base import Handle, Launch
+from ...handle.cuda.tensor_map import encode_tiled
+from ...handle.dtype import HALF_FLOATS
+from ...handle.layout import alignment_of, ceil_div
+from ...handle.workspace import WorkspaceBundle
+from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
+from ...opr.matrix_mul import MatrixMul
+from ...opr.param import Param
+from ..common.devices import is_hopper
+from ..common.kernel_algorithm import KernelAlgorithm
+from .batches import Matrices, as_matrices
+
+_ROWS = _DEPTH = 64
+_WIDTHS = (64, 128)
+_STAGES, _THREADS = 8, 160
+# Past these, larger tiles and split sums win, and cuBLASLt has both.
+_MOST_WAVES, _LONGEST_SUM = 1, 2048
+
+
+def _grid(matrices: Matrices, columns: int) -> tuple[int, int, int]:
+    return ceil_div(matrices.c.inner, columns), ceil_div(matrices.c.outer, _ROWS), matrices.batch
+
+
+def _tiles(matrices: Matrices, columns: int) -> int:
+    across, down, batch = _grid(matrices, columns)
+    return across * down * batch
+
+
+@register_algorithm(MatrixMul, device="cuda", priority=60)
+class WgmmaMatrixMul(KernelAlgorithm[Param]):
+    """Small 16-bit products on Hopper, whose time is mostly latency. Its configuration is a tile's columns."""
+
+    name = "wgmma"
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return is_hopper(handle)
+
+    def is_available(self, args: Args[Param]) -> Availability:
+        layouts, terms = args.layouts, args.layouts["a"].shape[-1]
+        if layouts["c"].dtype not in HALF_FLOATS:
+            return Unavailable(f"c is {layouts['c'].dtype}; it takes float16 and bfloat16")
+        if not 0 < terms <= _LONGEST_SUM:
+            return Unavailable(f"K is {terms}; it takes 1 to {_LONGEST_SUM}")
+        matrices = as_matrices(layouts)
+        if isinstance(matrices, Unavailable):
+            return matrices
+        for name in "abc":
+            matrix = getattr(matrices, name)
+            if alignment_of(layouts[name].alignment, 2 * matrix.leading, 2 * matrix.batch_stride) < 16:
+                return Unavailable(f"{name} is {layouts[name]}; TMA needs its strides aligned to 16 bytes")
+        if _tiles(matrices, _WIDTHS[-1]) > _MOST_WAVES * args.cuda.gpu.sm_count:
+            return Unavailable(f"c is {layouts['c']}; it takes as many tiles of 64 x 128 as the GPU has SMs")
+        return True
+
+    def configs(self, args: Args[Param]) -> tuple[int, ...]:
+        matrices = cast(Matrices, as_matrices(args.layouts))
+        return _WIDTHS if _tiles(matrices, _WIDTHS[0]) <= args.cuda.gpu.sm_count else _WIDTHS[::-1]
+
+    def prepare(self, args: Args[Param], config: int) -> Binder:
+        matrices = cast(Matrices, as_matrices(args.layouts))
+        shared_bytes = 2 * (_STAGES * (_ROWS + config) * _DEPTH + _ROWS * config) + 1024
+        kernel = self.load(
+            args,
+            "matrix_mul_wgmma",
+            Elem=args.layouts["c"].dtype,
+            COLUMNS=config,
+            STAGES=_STAGES,
+            SHARED_BYTES=shared_bytes,
+            A_BY_ROWS=not matrices.a.transposed,
+            B_BY_ROWS=not matrices.b.transposed,
+        )
+
+        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+            def operand(name: str) -> dict[str, object]:
+                matrix = getattr(matrices, name)
+                sizes = (matrix.inner, matrix.outer, matrices.batch if matrix.batch_stride else 1, 1)
+                strides = (2 * matrix.leading, 2 * matrix.batch_stride, 0)
+                box = (64, config if name == "b" and matrix.transposed else 64, 1, 1)
+                return {
+                    "map": encode_tiled(tensors[name].ptr, 2, sizes, strides, box),
+                    "is_batched": bool(matrix.batch_stride),
+                }
+
+            return kernel.bind(
+                _grid(matrices, config),
+                _THREADS,
+                shared_bytes=shared_bytes,
+                starts_early=True,
+                **{name: operand(name) for name in "abc"},
+                bias=tensors.get("bias"),
+                bias_batch_stride=matrices.bias_batch_stride,
+                n=matrices.c.inner,
+                k=args.layouts["a"].shape[-1],
+            )
+
+        return bind
