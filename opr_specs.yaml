@@ -80,8 +80,8 @@ FusedAttnForward:
     packed-float32: {param: {causal: true}, q: "float32[502,2,24]", k: "float32[502,1,24]", v: "float32[502,1,24]", cu_seqlens_q: "int32[4] lengths(1,1,500)", cu_seqlens_k: "int32[4] lengths(1,1,500)", available: [proxy]}
 
     # Pages
-    paged: {sweep: {D: [72, 128], P N M: [[1, 300, 150], [16, 20, 10], [48, 8, 4]]}, param: {causal: true}, q: "bfloat16[2,70,14,D]", k: "bfloat16[N,P,2,D]", v: "bfloat16[N,P,2,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(150,83)", available: [mma, proxy]}
-    paged-tiles: {sweep: {D P N M: [[64, 1, 1200, 600], [64, 24, 50, 25], [96, 2, 600, 300], [128, 16, 80, 40], [128, 320, 4, 2], [192, 64, 20, 10], [256, 256, 6, 3]]}, param: {causal: true}, q: "bfloat16[2,140,2,D]", k: "bfloat16[N,P,1,D]", v: "bfloat16[N,P,1,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(597,257)", available: *own}
+    paged: {sweep: {D: [72, 128], P N M: [[1, 300, 150], [16, 20, 10], [48, 8, 4]]}, param: {causal: true}, q: "bfloat16[2,70,14,D]", k: "bfloat16[N,P,2,D]", v: "bfloat16[N,P,2,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(150,83)", available: *own}
+    paged-tiles: {sweep: {D P N M: [[64, 1, 1200, 600], [64, 24, 50, 25], [96, 2, 600, 300], [256, 7, 200, 100], [128, 16, 80, 40], [128, 320, 4, 2], [192, 64, 20, 10], [256, 256, 6, 3]]}, param: {causal: true}, q: "bfloat16[2,140,2,D]", k: "bfloat16[N,P,1,D]", v: "bfloat16[N,P,1,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(597,257)", available: *own}
     paged-packed: {sweep: *floats, param: {causal: true, window_left: 50}, q: "T[100,4,64]", k: "T[30,16,2,64] order(0,2,1,3)", v: "T[30,16,2,64] order(0,2,1,3)", cu_seqlens_q: "int32[4] lengths(1,99,0)", page_table: "int32[3,10] permutation", seqlens_k: "int32[3] values(33,160,5)", available: [proxy]}
     paged-unused-entries: {q: "float16[2,5,2,64]", k: "float16[3,8,2,64]", v: "float16[3,8,2,64]", page_table: "int32[2,3] values(2,0,-7,1,99999,-1)", seqlens_k: "int32[2] values(11,8)", available: *own}
     paged-int8: {param: {causal: true}, q: "bfloat16[2,70,4,64]", k: "qint8(0.012)[20,16,2,64]", v: "qint8(0.02)[20,16,2,64]", page_table: "int32[2,10] permutation", seqlens_k: "int32[2] values(150,83)", lse: null, available: [mma, proxy], unavailable: {wgmma: quantised}}
@@ -367,8 +367,8 @@ MatrixMul:
     bias-rows: {sweep: *floats, a: "T[150,72]", b: "T[3,72,200]", bias: "T[3,1,200]", c: "T[3,150,200] order(1,0,2)", available: [cublaslt, simt]}
     bias-rows-shared-b: {a: "float16[2,3,8,16]", b: "float16[16,24]", bias: "float16[2,1,1,24]", available: [simt]}
     small: {sweep: {T X Y: [[float16, "0,1,2", "0,1,2"], [bfloat16, "0,2,1", "0,1,2"], [bfloat16, "0,1,2", "0,2,1"], [float16, "0,2,1", "0,2,1"]], K: [8, 840]}, a: "T[2,136,K] order(X)", b: "T[2,K,200] order(Y)", bias: "T[200] alignment(2)", available: [wgmma, simt]}
-    small-ragged: {a: "float16[3,13] strides(16,1)", b: "float16[13,5] strides(8,1)", bias: "float16[5]", c: "float16[3,5] strides(24,1)", available: [simt]}
-    large: {a: "bfloat16[1100,16]", b: "bfloat16[16,1100] strides(1104,1)", c: "bfloat16[1100,1100] strides(1104,1)", available: [cublaslt, simt], unavailable: {wgmma: tiles}}
+    small-ragged: {a: "float16[3,13] strides(16,1)", b: "float16[13,5] strides(8,1)", bias: "float16[5]", c: "float16[3,5] strides(24,1)", available: [simt], unavailable: {wgmma: 16 bytes}}
+    large: {a: "bfloat16[1100,16]", b: "bfloat16[16,1104]", available: [cublaslt, simt], unavailable: {wgmma: tiles}}
     bias-shape: {sweep: {B: ["1", "2,5", "3,1,5", ""]}, a: "float32[2,3]", b: "float32[3,5]", bias: "float32[B]", refused: a value a column}
     inner-size: {a: "float32[2,3]", b: "float32[4,5]", refused: "[..., 3, N]"}
     batches: {a: "float32[2,2,3]", b: "float32[3,3,5]", refused: broadcast}
@@ -478,6 +478,7 @@ ConvBiasForward:
     # int8 in NHWC
     nhwc: {sweep: {A X: [[IDENTITY, 0.4], [RELU, 0.4], [H_SWISH, 0.2], [SIGMOID, 0.008]]}, <<: *int8_nhwc, param: {<<: *nhwc, nonline_mode: A}, z: "qint8(0.1)[3,9,11,80]", filter_scale: "float32[80] uniform(0.5,2)", dst: "qint8(X)"}
     wide: {sweep: {C R P: [[128, 3, 1], [64, 1, 0], [400, 1, 0]]}, param: {format: NHWC, pad_h: P, pad_w: P, nonline_mode: RELU}, src: "qint8(0.02)[2,14,14,C]", filter: "qint8(0.01)[272,R,R,C]", dst: "qint8(0.5)", available: [wgmma, cudnn, dp4a]}
+    shared-rows: {sweep: {C S P U: [[64, 3, 1, 1], [192, 2, 0, 2], [256, 3, 2, 1], [32, 7, 3, 1], [128, 5, 1, 3]]}, param: {format: NHWC, pad_h: 1, pad_w: P, stride_h: U}, src: "qint8(0.02)[3,13,17,C]", filter: "qint8(0.01)[80,2,S,C]", dst: "qint8(0.5)", available: [wgmma]}
     many-tiles: {param: {format: NHWC}, src: "qint8(0.02)[2,47,46,16]", filter: "qint8(0.01)[1040,1,1,16]", z: "qint8(0.1)[2,47,46,1040]", dst: "qint8(0.15)", available: [wgmma]}
     many-deep-tiles: {param: *nhwc, src: "qint8(0.02)[1,50,47,256]", filter: "qint8(0.01)[1024,3,3,256]", dst: "qint8(1.2)", available: [wgmma]}
     geometry: {sweep: {R S P Q U V D M: [[3, 2, 0, 1, 2, 1, 1, CONVOLUTION], [1, 1, 0, 0, 2, 2, 1, CROSS_CORRELATION], [2, 4, 5, 0, 3, 8, 2, CROSS_CORRELATION], [9, 1, 0, 3, 1, 1, 1, CONVOLUTION]]}, <<: *int8_nhwc, param: {format: NHWC, pad_h: P, pad_w: Q, stride_h: U, stride_w: V, dilate_h: D, dilate_w: D, mode: M}, filter: "qint8(0.01)[80,R,S,32]"}

@@ -8,7 +8,9 @@ from typing import Any
 from ..handle.attribute import Attribute
 from ..handle.base import Launch
 from ..handle.cache import LruCache
+from ..handle.dtype import uint8
 from ..handle.errors import ArgumentError, NoAlgorithmError, UnknownNameError, unknown_name
+from ..handle.layout import TensorLayout
 from ..handle.registry import registry
 from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
@@ -57,7 +59,8 @@ class Choice:
             return lambda tensors, workspace: in_sequence()
         with self.args.handle.activate():
             binder = self.algorithm.prepare(self.args, self.args.config)
-        return lambda tensors, workspace: binder(self._with_constants(tensors), self.bundle.carve(workspace))
+        empty = Tensor(0, TensorLayout((0,), uint8), self.args.handle.device)
+        return lambda tensors, workspace: binder(self._with_constants(tensors), self.bundle.carve(workspace or empty))
 
     def _with_constants(self, tensors: Tensors) -> Tensors:
         if PREPROCESSED not in tensors or self.algorithm.repacks:

@@ -1,5 +1,6 @@
 """cuDNN's graph API, if it is installed."""
 
+import gc
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -74,6 +75,7 @@ class BuiltGraph:
         self.workspace_bytes: int = graph.get_workspace_size()
         self._library, self._uids, self._held = library_handle(handle), uids, [graph]
         context_of(handle.device.ordinal).release_with(self, self._held.clear)
+        gc.collect()  # the frontend leaves a cycle that also holds the plan
 
     def bind(self, addresses: Mapping[str, int], workspace: int) -> Launch:
         set_stream, pointers = frontend().set_stream, {uid: addresses[name] for name, uid in self._uids.items()}

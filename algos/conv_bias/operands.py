@@ -13,6 +13,7 @@ from ...handle.tensor import Tensor
 from ...opr.algorithm import Args
 from ...opr.conv_bias import conv_shape
 from ...opr.conv_bias_param import MAX_EXTENT, ConvBiasParam
+from ..common.divisor import divisor_fields
 from ..common.strided import THREADS, grid_for
 from .problem import as_correlation, pair
 
@@ -21,6 +22,7 @@ CHANNEL_RUN = 64
 """The packed filter's output channels are permuted within runs of this many."""
 _WIDEST_FOLDED_PIXEL = 64
 _STRIP_OVERRUN_BYTES = 8 << 10
+_MOST_SHARING_TAPS = 7
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,32 @@ class Window:
         return 128 if round_up(self.channels, 64) % 128 == 0 else 64
 
     @property
+    def steps_a_tap(self) -> int:
+        return ceil_div(self.channels, self.step_bytes)
+
+    @property
     def steps(self) -> int:
-        return math.prod(self.taps) * ceil_div(self.channels, self.step_bytes)
+        return math.prod(self.taps) * self.steps_a_tap
+
+    def fields(self) -> dict[str, object]:
+        return {
+            **{name: pair(getattr(self, name)) for name in ("pad", "stride", "dilation")},
+            "taps_a_row": divisor_fields(self.taps[1]),
+            "steps_a_tap": divisor_fields(self.steps_a_tap),
+            "steps": self.steps,
+        }
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The pixels that the kernel's tiles run over."""
+
+    height: int
+    width: int
+    pixels: int
+
+    def fields(self) -> dict[str, object]:
+        return {"height": divisor_fields(self.height), "width": divisor_fields(self.width), "pixels": self.pixels}
 
 
 class Operands:
@@ -118,20 +144,32 @@ class Operands:
             extent=pair(self.staged.shape[1:3]),
         )
 
-    def strips_fields(self, staged: Tensor) -> dict[str, object] | None:
-        if not self.window.in_strips:
-            return None
-        batch, height, width, _ = staged.shape
-        last_row = batch * height - self.window.taps[0]
-        return {"image": staged, "extent": pair((height, width)), "pixels": last_row * width + self._shape.result[1]}
+    def walk(self, shares_rows: bool) -> Walk:
+        (height, width), shape = self._shape.result, self._shape
+        if self.window.in_strips:
+            batch, rows, columns, _ = self.staged.shape
+            return Walk(rows, columns, (batch * rows - self.window.taps[0]) * columns + width)
+        if shares_rows:
+            # One row's padding on the left also serves as that on the right of the row before.
+            width = shape.image[1] + self.window.pad[1]
+        return Walk(height, width, shape.batch * height * width)
 
-    def image_map(self, src: Tensor, staged: Tensor, pixels: int) -> bytes:
+    @property
+    def may_share_rows(self) -> bool:
+        """Whether each tap of a row sees the pixels of the tap before, one further on."""
+        taps, window = self.window.taps[1], self.window
+        is_dense = window.stride[1] == window.dilation[1] == 1 and window.pad[1] < taps
+        return is_dense and 1 < taps <= _MOST_SHARING_TAPS and self.walk(shares_rows=True).pixels <= MAX_EXTENT
+
+    def image_map(self, src: Tensor, staged: Tensor, pixels: int, shares_rows: bool) -> bytes:
         image, window = staged if self.staged.size else src, self.window
         batch, height, width, channels = image.shape
         if self._is_folded:
             # Neighbouring pixels overlap.
             width, channels = self._shape.result[1], window.channels
         lower, upper = [-pad for pad in window.pad[::-1]], window.upper_corner[::-1]
+        if shares_rows:
+            upper = (0, upper[1])
         sizes, strides = (channels, width, height, batch), image.strides[2::-1]
         return encode_im2col(image.ptr, sizes, strides, lower, upper, window.stride[::-1], window.step_bytes, pixels)
 

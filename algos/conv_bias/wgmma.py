@@ -1,7 +1,7 @@
 from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.cuda.tensor_map import encode_tiled
-from ...handle.layout import TensorLayout, ceil_div
+from ...handle.layout import TensorLayout
 from ...handle.tensor import Tensor
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
@@ -11,7 +11,7 @@ from ...opr.preprocess import PREPROCESSED, store_together, view_stored
 from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
 from .operands import WORD_BYTES, Operands
-from .problem import EXACTLY, pair, problem_constants, problem_fields
+from .problem import EXACTLY, problem_constants, problem_fields
 from .wgmma_tiling import Tiling, tilings
 
 # Corners within this also keep a tap's offset within TMA's limit, which is twice as far.
@@ -64,9 +64,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return True
 
     def configs(self, args: Args[ConvBiasParam]) -> list[Tiling]:
-        return tilings(
-            conv_shape(args.param, args.layouts), Operands(args).window, _may_fold_scales(args), args.cuda.gpu
-        )
+        return tilings(conv_shape(args.param, args.layouts), Operands(args), _may_fold_scales(args), args.cuda.gpu)
 
     def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
         return EXACTLY if args.config.is_exact else self.attribute
@@ -87,7 +85,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
     def prepare(self, args: Args[ConvBiasParam], config: Tiling) -> Binder:
         operands, shape, gpu = Operands(args), conv_shape(args.param, args.layouts), args.cuda.gpu
         window, buffers, folds = operands.window, config.buffers(operands.window, gpu), not config.is_exact
-        pack_kernel, stage_kernel = operands.load_kernels()
+        (pack_kernel, stage_kernel), walk = operands.load_kernels(), operands.walk(config.shares_rows)
         kernel = self.load(
             args,
             "conv_wgmma",
@@ -97,11 +95,14 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             BLOCK_CHANNELS=config.channels,
             CLUSTER=config.cluster,
             STEP_BYTES=window.step_bytes,
+            STEPS_A_STAGE=buffers.steps_a_stage,
             STAGES=buffers.stages,
             FILTER_SLOTS=buffers.filter_slots,
             FILTER_STAYS=buffers.filter_stays,
             SHARED_BYTES=buffers.shared_bytes,
             FOLDS_SCALES=folds,
+            SHARES_ROWS=config.shares_rows,
+            IN_TURNS=config.in_turns,
             IN_STRIPS=window.in_strips,
             NONLINEARITY=args.param.nonline_mode.value * folds,
             HAS_Z=folds and "z" in args.layouts,
@@ -119,17 +120,17 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
                 launches.append(operands.pack(pack_kernel, tensors["filter"], packed))
             (rows, depth), box = packed.shape, (window.step_bytes, config.channels, 1, 1)
             product = kernel.bind(
-                config.grid(shape, gpu),
+                config.grid(shape, walk, gpu),
                 128 * (1 + config.consumers),
                 shared_bytes=buffers.shared_bytes,
                 stream_state=args.cuda.stream_state,
                 starts_early=True,
-                image=operands.image_map(tensors["src"], staged, config.pixels // config.cluster),
+                image=operands.image_map(tensors["src"], staged, config.box_pixels(window), config.shares_rows),
                 filter=encode_tiled(packed.ptr, 1, (depth, rows, 1, 1), (depth, depth * rows, depth * rows), box),
                 problem=problem_fields(args, tensors),
-                window={name: pair(getattr(window, name)) for name in ("taps", "pad", "stride", "dilation")}
-                | {"steps_a_tap": ceil_div(window.channels, window.step_bytes)},
-                strips=operands.strips_fields(staged),
+                staged=staged,
+                window=window.fields(),
+                walk=walk.fields(),
                 pitches={"z": None} | {name: rows and rows.strides[0] for name, rows in pitches.items()},
             )
             return in_sequence(*launches, product)

@@ -105,16 +105,27 @@ class TileLoader {
   }
 
   __forceinline__ void start_load(Stage& stage, const Place& place) const {
-    const PageTable& pages = window_.cache.k.pages;
-    const bool in_pool = !pages.page_size || unsigned(place.outer) < unsigned(pages.pages);
-    if (place.row >= 0 && !in_pool) report(state_, BAD_PAGE_NUMBER);
-    const unsigned long long address =
-        place.row >= 0 && in_pool ? base_ + unsigned(place.outer) * outer_bytes_ + unsigned(place.row) * row_bytes_ : 0;
+    const unsigned long long address = address_of(place);
     stage.k.start_load(address, 0);
     stage.v.start_load(address, TILE_TOKENS);
   }
 
+  // This warp's head, into L2.
+  __forceinline__ void prefetch(const Place& place) const {
+    const unsigned long long address = address_of(place);
+    const int bytes = threadIdx.x % 32 < TILE_TOKENS ? KeyTile::HEAD_BYTES : ValueTile::HEAD_BYTES;
+    for (int byte = 0; address && byte < bytes; byte += 128) prefetch_line(address + place_in_crew() * bytes + byte);
+  }
+
  private:
+  // 0 for no token.
+  __forceinline__ unsigned long long address_of(const Place& place) const {
+    const PageTable& pages = window_.cache.k.pages;
+    const bool in_pool = !pages.page_size || unsigned(place.outer) < unsigned(pages.pages);
+    if (place.row >= 0 && !in_pool) report(state_, BAD_PAGE_NUMBER);
+    return place.row >= 0 && in_pool ? base_ + unsigned(place.outer) * outer_bytes_ + unsigned(place.row) * row_bytes_ : 0;
+  }
+
   const CacheWindow& window_;
   const StreamState& state_;
   const TensorRef* table_;

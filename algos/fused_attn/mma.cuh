@@ -65,7 +65,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     float rescale[2];
     unsigned weights[BLOCK_KEYS / 4];
     softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
-    softmax.absorb(scores, weights, rescale, problem, first_key);
+    softmax.absorb(scores, weights, rescale, problem.rules);
+    softmax.drop(weights, problem.dropout, first_key);
     scale_rows(context, rescale);
     add_product_nn(context, weights, shared.v);
   }

@@ -46,10 +46,9 @@ class OnlineSoftmax {
 
   // Gives the block's unnormalised weights against the largest logit so far, and the factor for what was summed before.
   template <int N>
-  __forceinline__ void absorb(const float (&logits)[N], unsigned* weights, float (&rescale)[2],
-                              const AttnProblem& problem, int first_key) {
+  __forceinline__ void absorb(const float (&logits)[N], unsigned* weights, float (&rescale)[2], const ScoreRules& rules) {
     // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
-    const float to_log2 = log2_factor(problem.rules);
+    const float to_log2 = log2_factor(rules);
     // Two chains a row hide the latency of fmaxf.
     float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, reference[2], sums[2];
 #pragma unroll
@@ -62,38 +61,48 @@ class OnlineSoftmax {
       rescale[row] = fast_exp2((largest_[row] - reference[row]) * (ADJUST_SCORES ? to_log2 : 1.f));
       largest_[row] = top;
     }
-    weigh(logits, weights, sums, reference, problem, first_key);
+    weigh(logits, weights, sums, reference, rules);
     sum_[0] = fmaf(sum_[0], rescale[0], sums[0]), sum_[1] = fmaf(sum_[1], rescale[1], sums[1]);
   }
 
   // The same against the largest logit that `absorb` last saw, which needs no maximum and no rescaling. If a weight
   // grows too large for that, or a row has seen no key yet, it changes nothing and the whole warp gets false.
   template <int N>
-  __forceinline__ bool try_to_absorb(const float (&logits)[N], unsigned* weights, const AttnProblem& problem,
-                                     int first_key) {
+  __forceinline__ bool try_to_absorb(const float (&logits)[N], unsigned* weights, const ScoreRules& rules) {
     float sums[2];
-    weigh(logits, weights, sums, largest_, problem, first_key);
+    weigh(logits, weights, sums, largest_, rules);
     if (!__all_sync(WHOLE_WARP, sums[0] + sums[1] <= LARGEST_WEIGHT)) return false;
     sum_[0] += sums[0], sum_[1] += sums[1];
     return true;
   }
 
   // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
-  template <int N, int KEPT = ADJUST_SCORES || DROPOUT ? N : 16>
+  template <int N, int KEPT = ADJUST_SCORES ? N : 16>
   __forceinline__ void absorb_edge(float (&scores)[N], const BiasBlock<N>& bias, unsigned (&weights)[N / 2],
-                                   const AttnProblem& problem, int first_key) {
+                                   const ScoreRules& rules, int first_key) {
     if constexpr (KEPT < N) {
       if (__any_sync(WHOLE_WARP, max(queries_[0].visible.end, queries_[1].visible.end) > first_key + 2 * KEPT)) {
-        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, problem, first_key);
+        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, rules, first_key);
       }
     }
     float kept[KEPT], rescale[2];
 #pragma unroll
     for (int e = 0; e < KEPT; ++e) kept[e] = scores[e];
-    apply_rules(kept, bias, problem.rules, first_key);
-    absorb(kept, weights, rescale, problem, first_key);
+    apply_rules(kept, bias, rules, first_key);
+    absorb(kept, weights, rescale, rules);
 #pragma unroll
     for (int pair = KEPT / 2; pair < N / 2; ++pair) weights[pair] = 0;
+  }
+
+  // The kept weights are scaled up by `finish`, as part of `value_scale`.
+  template <int PAIRS> __forceinline__ void drop(unsigned (&weights)[PAIRS], const DropoutRule& rule, int first_key) const {
+#pragma unroll
+    for (int first = 0; DROPOUT && first < 2 * PAIRS; first += 8) {
+      bool kept[8];
+      mask_.keeps_in_block<false>(kept, rule, own_query_, first_key + own_first_column() + column_of(first));
+#pragma unroll
+      for (int e = 0; e < 8; e += 2) weights[(first + e) / 2] &= (kept[e] ? 0xffffu : 0u) | (kept[e + 1] ? 0xffff0000u : 0u);
+    }
   }
 
   // Normalises the sums of values, and writes lse.
@@ -121,28 +130,21 @@ class OnlineSoftmax {
 
   static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E; }
 
-  // `sums` are over the thread's own columns, before dropout. `finish` scales the kept weights up.
+  // `sums` are over the thread's own columns.
   template <int N>
-  __forceinline__ void weigh(const float (&logits)[N], unsigned* weights, float (&sums)[2], const float (&reference)[2],
-                             const AttnProblem& problem, int first_key) const {
-    const float to_log2 = log2_factor(problem.rules);
+  static __forceinline__ void weigh(const float (&logits)[N], unsigned* weights, float (&sums)[2],
+                                    const float (&reference)[2], const ScoreRules& rules) {
+    const float to_log2 = log2_factor(rules);
+    const auto weight_of = [&](int e) {
+      // A bias may be as low as float32 goes, so there the difference must come before the product.
+      const float base = reference[row_of(e)];
+      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
+    };
 #pragma unroll
-    for (int first = 0; first < N; first += 8) {
-      float block[8];
-      bool kept[8];
-      if constexpr (DROPOUT) {
-        mask_.keeps_in_block<false>(kept, problem.dropout, own_query_, first_key + own_first_column() + column_of(first));
-      }
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        // A bias may be as low as float32 goes, so there the difference must come before the product.
-        const float logit = logits[first + e], base = reference[row_of(e)];
-        const float weight = fast_exp2(ADJUST_SCORES ? (logit - base) * to_log2 : fmaf(logit, to_log2, -base));
-        sums[row_of(e)] = first == 0 && column_of(e) == 0 ? weight : sums[row_of(e)] + weight;
-        block[e] = !DROPOUT || kept[e] ? weight : 0.f;
-      }
-#pragma unroll
-      for (int e = 0; e < 8; e += 2) weights[(first + e) / 2] = pack_pair<Elem>(block[e], block[e + 1]);
+    for (int e = 0; e < N; e += 2) {
+      const float low = weight_of(e), high = weight_of(e + 1);
+      sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
+      weights[e / 2] = pack_pair<Elem>(low, high);
     }
   }
 

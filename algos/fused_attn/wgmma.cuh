@@ -2,7 +2,7 @@
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
-// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGED.
+// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING.
 #include <oprkit/early_start.cuh>
 #include <oprkit/sequence_map.cuh>
 #include <oprkit/tile_scheduler.cuh>
@@ -16,9 +16,8 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
 
-// Measured choices. Two warpgroups on narrow heads are bound by the softmax, and only lose by waiting for a turn.
-constexpr bool TAKE_TURNS = CONSUMERS > 2 || VALUE_SIZE > 64;
-constexpr bool OVERLAP = false;
+// Pages of under 8 keys would take TMA too many boxes.
+enum Paging { UNPAGED, BY_BOXES, BY_ROWS };
 
 static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
@@ -99,30 +98,57 @@ __forceinline__ BoxCorner find_paged_box(const Params& p, const SequenceMap& ten
 template <int ROW_BYTES, class Buffer>
 __forceinline__ void load_paged_block(Buffer& buffer, const Params& p, const SequenceMap& tensor, const Tile& tile,
                                       int kv_head, int first_key, Ring<STAGES>& ring, const Cursor<STAGES>& at) {
-#pragma unroll 1
-  for (int first = 0; first < BLOCK_KEYS; first += 32 * p.box_keys) {
-    const int row = first + threadIdx.x % 32 * p.box_keys;
-    const BoxCorner from = find_paged_box(p, tensor, tile, kv_head, row < BLOCK_KEYS ? first_key + row : tile.keys);
-    if (first == 0) {
-      ring.wait_empty(at);
-      if (elect_one()) ring.full[at.stage].arrive_expecting(BLOCK_KEYS * ROW_BYTES);
-      __syncwarp();
+  static_assert(BLOCK_KEYS <= 32 * 8);
+  const int row = threadIdx.x % 32 * p.box_keys;
+  const BoxCorner from = find_paged_box(p, tensor, tile, kv_head, row < BLOCK_KEYS ? first_key + row : tile.keys);
+  ring.wait_empty(at);
+  if (elect_one()) ring.full[at.stage].arrive_expecting(BLOCK_KEYS * ROW_BYTES);
+  __syncwarp();
+  if (row < BLOCK_KEYS) buffer.load(tensor.map, from, ring.full[at.stage], row);
+  __syncwarp();
+}
+
+// By a whole warp. A lane finds one of each 32 keys, and a slab's worth of lanes copies it.
+template <int SIZE, class Buffer>
+__forceinline__ void gather_block(Buffer& buffer, const Params& p, const TensorRef& pool, const Tile& tile, int kv_head,
+                                  int first_key, Ring<STAGES>& ring, const Cursor<STAGES>& at) {
+  constexpr int LANES_A_ROW = SLAB_BYTES / 16;
+  const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
+  const auto find = [&](int row) -> unsigned long long {
+    if (row >= BLOCK_KEYS || first_key + row >= tile.keys) return 0;
+    const TokenPlace place = find_paged_token(p.page_table, tile.batch, first_key + row, p.state);
+    return place.valid ? reinterpret_cast<unsigned long long>(element<Elem>(pool, place.outer, place.row, kv_head)) : 0;
+  };
+  unsigned long long found[ceil_div(BLOCK_KEYS, 32)];
+#pragma unroll
+  for (int i = 0; 32 * i < BLOCK_KEYS; ++i) found[i] = find(32 * i + lane);
+  ring.wait_empty(at);
+#pragma unroll
+  for (int first = 0; first < BLOCK_KEYS; first += 32 / LANES_A_ROW) {
+    const int row = first + lane / LANES_A_ROW;
+    const char* const source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, found[first / 32], row % 32));
+#pragma unroll
+    for (int slab = 0; slab < 2 * SIZE; slab += SLAB_BYTES) {
+      char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + (first / 8 * 8) * SLAB_BYTES + slab * BLOCK_KEYS;
+      copy_async(target, source + slab + own_byte, source && slab + own_byte < 2 * SIZE);
     }
-    if (row < BLOCK_KEYS) buffer.load(tensor.map, from, ring.full[at.stage], row);
-    __syncwarp();
   }
+  ring.full[at.stage].arrive_after_copies();
 }
 
 // Blocks run last to first, so that the masked ones come at the start.
-template <int ROW_BYTES, class Buffer>
-__forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor,
+template <int SIZE, class Buffer>
+__forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
+  constexpr int ROW_BYTES = round_up(2 * SIZE, SLAB_BYTES);
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / p.problem.group_size;
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
-      if constexpr (PAGED) {
+      if constexpr (PAGING == BY_ROWS) {
+        gather_block<SIZE>(buffers[at.stage], p, pool, tile, kv_head, block * BLOCK_KEYS, ring, at);
+      } else if constexpr (PAGING == BY_BOXES) {
         load_paged_block<ROW_BYTES>(buffers[at.stage], p, tensor, tile, kv_head, block * BLOCK_KEYS, ring, at);
       } else {
         const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
@@ -185,7 +211,8 @@ class Consumer {
     const auto edge_bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, (end_block - 1) * BLOCK_KEYS);
     wgmma_wait<0>(scores);
     shared_.k_ring.release(k_at_);
-    softmax.absorb_edge(scores, edge_bias, weights, problem_, (end_block - 1) * BLOCK_KEYS);
+    softmax.absorb_edge(scores, edge_bias, weights, problem_.rules, (end_block - 1) * BLOCK_KEYS);
+    softmax.drop(weights, problem_.dropout, (end_block - 1) * BLOCK_KEYS);
 
 #pragma unroll 1
     for (int block = end_block - 2; block >= first_block; --block) {
@@ -196,24 +223,14 @@ class Consumer {
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
       softmax.apply_rules(scores, bias, problem_.rules, block * BLOCK_KEYS);
-      unsigned fresh[BLOCK_KEYS / 4];
-      bool ok;
-      if (OVERLAP) {
-        ok = softmax.try_to_absorb(scores, fresh, problem_, block * BLOCK_KEYS);
-        pin(fresh);
-        shared_.v_ring.wait_full(v_at_);
-      }
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
-      if (OVERLAP) {
-#pragma unroll
-        for (int i = 0; i < BLOCK_KEYS / 4; ++i) weights[i] = fresh[i];
-      } else ok = softmax.try_to_absorb(scores, weights, problem_, block * BLOCK_KEYS);
-      if (!ok) {
+      if (!softmax.try_to_absorb(scores, weights, problem_.rules)) {
         float rescale[2];
-        softmax.absorb(scores, weights, rescale, problem_, block * BLOCK_KEYS);
+        softmax.absorb(scores, weights, rescale, problem_.rules);
         scale_rows(context, rescale);
       }
+      softmax.drop(weights, problem_.dropout, block * BLOCK_KEYS);
     }
 
     start_values(context, weights);
@@ -223,12 +240,14 @@ class Consumer {
 
   __forceinline__ void start_scores(float (&scores)[BLOCK_KEYS / 2]) {
     shared_.k_ring.wait_full(k_at_);
+    if (PAGING == BY_ROWS) fence_async_proxy();
     wait_turn();
     start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
   }
 
   __forceinline__ void start_values(float (&context)[VALUE_BYTES / 4], unsigned (&weights)[BLOCK_KEYS / 4]) {
     shared_.v_ring.wait_full(v_at_);
+    if (PAGING == BY_ROWS) fence_async_proxy();
     start_product_nn<Elem>(context, weights, shared_.v[v_at_.stage]);
   }
 
@@ -257,11 +276,11 @@ class Consumer {
 
   // Warpgroups start their products in turn, so that one's softmax runs under another's products.
   __forceinline__ void wait_turn() const {
-    if (TAKE_TURNS) named_barrier_sync<256>(1 + index_);
+    named_barrier_sync<256>(1 + index_);
   }
 
   __forceinline__ void pass_turn() const {
-    if (TAKE_TURNS) named_barrier_arrive<256>(index_ == CONSUMERS - 1 ? 1 : 2 + index_);
+    named_barrier_arrive<256>(index_ == CONSUMERS - 1 ? 1 : 2 + index_);
   }
 
   Shared& shared_;
@@ -281,8 +300,8 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     prefetch_map(p.q.map), prefetch_map(p.k.map), prefetch_map(p.v.map), prefetch_map(p.out.map);
     shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
     shared.q_ring.init(1, 1);
-    shared.k_ring.init(1, CONSUMER_WARPS);
-    shared.v_ring.init(1, CONSUMER_WARPS);
+    shared.k_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
+    shared.v_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
     for (Barrier& ready : shared.out_ready) ready.init(CONSUMER_WARPS);
     publish_barrier_init();
   }
@@ -294,9 +313,9 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     if (warp == 0) {
       schedule_and_load_queries(shared, p);
     } else if (warp == 1) {
-      load_key_blocks<KEY_BYTES>(shared, p, p.k, shared.k, shared.k_ring);
+      load_key_blocks<HEAD_SIZE>(shared, p, p.k, p.problem.k, shared.k, shared.k_ring);
     } else if (warp == 2) {
-      load_key_blocks<VALUE_BYTES>(shared, p, p.v, shared.v, shared.v_ring);
+      load_key_blocks<VALUE_SIZE>(shared, p, p.v, p.problem.v, shared.v, shared.v_ring);
     } else {
       store_outputs(shared, p);
     }

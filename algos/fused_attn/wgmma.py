@@ -1,18 +1,33 @@
 import math
+from enum import IntEnum
 
 from ...handle.base import Handle, Launch
 from ...handle.cuda.kernel import Kernel
+from ...handle.dtype import float32
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.fused_attn import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ...opr.rules import Layouts
 from ..common.attention_fields import page_table_fields
 from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
-from .wgmma_tiling import Tiling, most_tiles, schedule_fields, slab_bytes, tilings
+from .wgmma_tiling import Extras, Tiling, most_tiles, schedule_fields, slab_bytes, tilings
 
-_BOX_ALIGNMENT = 128
+_FEWEST_BOX_KEYS = 8
+
+
+class _Paging(IntEnum):
+    UNPAGED = 0
+    BY_BOXES = 1
+    BY_ROWS = 2
+
+
+def _paging(layouts: Layouts) -> _Paging:
+    if "page_table" not in layouts:
+        return _Paging.UNPAGED
+    return _Paging.BY_ROWS if layouts["k"].shape[1] % _FEWEST_BOX_KEYS else _Paging.BY_BOXES
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=80)
@@ -30,16 +45,16 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         if "page_table" in args.layouts:
             if args.layouts["k"].dtype.scale or args.layouts["v"].dtype.scale:
                 return Unavailable("it does not read quantised pages")
-            page_size, slab = args.layouts["k"].shape[1], slab_bytes(attn_shape(args.param, args.layouts))
-            if page_size * slab % _BOX_ALIGNMENT:
-                return Unavailable(f"a page has {page_size} tokens; at this head size it takes an even number")
             if not args.layouts["k"].size:
                 return Unavailable("there are no pages")
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
         shape = attn_shape(args.param, args.layouts)
-        return tilings(shape, adjusts_scores(args, shape) or args.param.has_dropout, args.cuda.gpu)
+        extras = Extras.FEW if adjusts_scores(args, shape) else Extras.NONE
+        if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
+            extras = Extras.MANY
+        return tilings(shape, extras, args.cuda.gpu)
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
         shape, gpu = attn_shape(args.param, args.layouts), args.cuda.gpu
@@ -72,7 +87,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             args,
             "attention_wgmma",
             **problem_constants(args, shape),
-            PAGED="page_table" in args.layouts,
+            PAGING=_paging(args.layouts).value,
             CONSUMERS=tiling.consumers,
             BLOCK_KEYS=tiling.keys,
             STAGES=tiling.stages,

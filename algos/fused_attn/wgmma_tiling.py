@@ -1,6 +1,7 @@
 """Tile sizes and work order for the wgmma kernel. Pure functions of the problem and the GPU."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
@@ -8,8 +9,17 @@ from ...opr.fused_attn import AttnShape, FusedAttnParam
 from ...opr.sequences import Sequences, Storage
 
 _BARRIER_BYTES = 1024
-# By warpgroups, at head size 64: a third one does half as much again in a quarter more time.
-_NARROW_TILE_TIME = {2: 1.0, 3: 1.25}
+# Measured, by warpgroups: more of them hide more of one another's latency.
+_NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.7}
+_WIDE_TILE_TIME = {2: 1.0, 3: 1.38}
+
+
+class Extras(Enum):
+    """The registers that a thread needs beyond those of plain attention."""
+
+    NONE = "plain scores"
+    FEW = "score rules"
+    MANY = "dropout, or a float32 bias"
 
 
 @dataclass(frozen=True)
@@ -42,26 +52,28 @@ def is_banded(param: FusedAttnParam) -> bool:
     return param.window_left >= 0 or param.keys_after >= 0
 
 
-def tilings(shape: AttnShape, needs_registers: bool, gpu: Gpu) -> list[Tiling]:
-    """The best guess first. Lengths change their order, and never which there are. Score rules and dropout
-    need registers."""
+def tilings(shape: AttnShape, extras: Extras, gpu: Gpu) -> list[Tiling]:
+    """The best guess first. Lengths change their order, and never which there are."""
     widest = max(shape.head_size, shape.value_size)
     if widest > 192:
-        return [Tiling(2, 64 if needs_registers else 80, query_stages=1)]
+        return [Tiling(2, 80 if extras is Extras.NONE else 64, query_stages=1)]
     if widest > 128:
         return [Tiling(2, 96, query_stages=1)]
+    if extras is Extras.MANY:
+        return [Tiling(2, 96, stages=3 if widest <= 64 else 2)]
     if widest > 64:
-        return [Tiling(2, 128)]
-    if needs_registers:
-        return [Tiling(2, 128, stages=3)]
+        options, tile_time = [Tiling(3, 64, stages=4), Tiling(2, 128)], _WIDE_TILE_TIME
+    elif extras is Extras.FEW:
+        options, tile_time = [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)], _NARROW_TILE_TIME
+    else:
+        options = [Tiling(4, 64, stages=4), Tiling(3, 128, stages=3), Tiling(2, 128, stages=3)]
+        tile_time = _NARROW_TILE_TIME
 
     def time(tiling: Tiling) -> float:
-        return (
-            ceil_div(most_tiles(shape.queries, shape.heads, tiling.queries), gpu.sm_count)
-            * _NARROW_TILE_TIME[tiling.consumers]
-        )
+        waves = ceil_div(most_tiles(shape.queries, shape.heads, tiling.queries), gpu.sm_count)
+        return waves * tile_time[tiling.consumers]
 
-    return sorted([Tiling(3, 128, stages=3), Tiling(2, 128, stages=3)], key=time)
+    return sorted(options, key=time)
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:

@@ -1,6 +1,7 @@
 // A FusedAttnBackward problem. With P the softmax and dP = diff * vᵀ, the gradient of the logits is P * (dP - delta).
 #pragma once
 #include "../fused_attn/problem.cuh"
+#include "dq_sums.cuh"
 
 namespace ok {
 
@@ -14,6 +15,7 @@ struct GradientProblem {
   TensorRef dv;
   TensorRef delta;   // diff · out - dlse
   TensorRef excess;  // see score_gradient.cuh; null without a float bias
+  DqSums dq_sums;
 };
 
 }  // namespace ok

@@ -11,6 +11,9 @@ from ...opr.sequences import Sequences
 from ..common.attention_fields import with_axes
 from ..fused_attn.problem import adjusts_scores, problem_constants, problem_fields
 
+ONE_PASS = "one-pass"
+"""The configuration in which dq is summed by atomics."""
+DQ_SUM_CHANNELS = 128
 _WIDEST_JOINT_PASS = 256
 """Of dk and dv together. Their sums then take half of a thread's registers."""
 
@@ -23,6 +26,7 @@ class Pass(Enum):
     KEYS = ("dk",)
     VALUES = ("dv",)
     BIAS = ("dbias",)
+    ALL = ("dk", "dv", "dq_sums")
 
     @property
     def has_key_rows(self) -> bool:
@@ -34,11 +38,13 @@ class Pass(Enum):
 
     def summed_width(self, shape: AttnShape) -> int:
         """Of its gradients together."""
-        return sum(shape.value_size if name == "dv" else shape.head_size for name in self.value)
+        return sum(shape.value_size if name == "dv" else shape.head_size for name in self.value[:2])
 
 
 def main_passes(args: Args[FusedAttnParam], shape: AttnShape) -> list[Pass]:
     """In the order in which they run. With a float bias, every other pass needs that of the queries."""
+    if args.config == ONE_PASS:
+        return [Pass.ALL]
     wanted = args.layouts.keys() | ({"dq"} if has_float_bias(args.layouts) else set())
     is_joint = {"dk", "dv"} <= wanted and shape.head_size + shape.value_size <= _WIDEST_JOINT_PASS
     by_key = [Pass.KEYS_AND_VALUES] if is_joint else [Pass.KEYS, Pass.VALUES]
@@ -57,6 +63,7 @@ def pass_constants(args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) ->
         "KEY_ROWS": sweep.has_key_rows,
         "FOR_SCORES": sweep is not Pass.VALUES,
         "FOR_VALUES": "dv" in sweep.value,
+        "ADDS_TO_DQ": sweep is Pass.ALL,
         "FOR_BIAS": sweep is Pass.BIAS,
     }
 
@@ -67,9 +74,11 @@ def terms_bytes(queries: int, renormalizes: bool) -> int:
 
 
 def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
-    """`tensors` also has "delta", and with a float bias "excess"."""
+    """`tensors` also has "delta", with a float bias "excess", and in one pass "dq_sums"."""
+    dq_sums = tensors.get("dq_sums")
     return {
         "forward": problem_fields(param, shape, tensors),
         **{name: with_axes(tensors.get(name), 4) for name in ("diff", "dq", "dk", "dv")},
         **{name: with_axes(tensors.get(name), 3) for name in ("dlse", "delta", "excess")},
+        "dq_sums": dq_sums and {"rows": dq_sums, "heads": shape.heads, "tokens": shape.queries.rows},
     }

@@ -1,16 +1,25 @@
+from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...opr.algorithm import Args, Availability, Tensors, register_algorithm
-from ...opr.fused_attn import AttnShape, FusedAttnParam
+from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.fused_attn_backward import FusedAttnBackward
 from ...opr.scores import has_float_bias
 from ..common.devices import is_hopper
 from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from ..fused_attn.wgmma_tiling import most_tiles, slab_bytes
 from .passes import BindKernels, PassesAlgorithm
-from .problem import Pass, applies_rules, gradient_fields, pass_constants
-from .wgmma_tiling import ROWS, THREADS, schedule_fields, tiling_for
+from .problem import DQ_SUM_CHANNELS, ONE_PASS, Pass, applies_rules, gradient_fields, pass_constants
+from .staging import needs_staging
+from .wgmma_tiling import ROWS, THREADS, prefers_one_pass, schedule_fields, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
+SEPARATE_PASSES = "separate-passes"
+
+
+def _fits_one_pass(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
+    is_plain = not (applies_rules(args, shape) or args.param.has_dropout or needs_staging(args))
+    has_two_slabs = slab_bytes(shape) == 128 and 64 < shape.head_size <= DQ_SUM_CHANNELS >= shape.value_size
+    return is_plain and has_two_slabs and {"dq", "dk", "dv"} <= args.layouts.keys()
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=80)
@@ -25,6 +34,15 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
     def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
         names = (*_QUERY_SIDE, *_KEY_SIDE, "dq", "dk", "dv")
         return fit_sequence_maps(args.layouts, [name for name in names if name in args.layouts])
+
+    def configs(self, args: Args[FusedAttnParam]) -> tuple[str, ...]:
+        shape = attn_shape(args.param, args.layouts)
+        if not _fits_one_pass(args, shape):
+            return (SEPARATE_PASSES,)
+        return (ONE_PASS, SEPARATE_PASSES) if prefers_one_pass(args.param, shape) else (SEPARATE_PASSES, ONE_PASS)
+
+    def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
+        return Attribute.DEFAULT if args.config == ONE_PASS else self.attribute
 
     def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
         gpu, slab, renormalizes = args.cuda.gpu, slab_bytes(shape), has_float_bias(args.layouts)
@@ -50,7 +68,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 first, second = (sequence_map_fields(tensors[name], slab, box_rows) for name in names)
                 return {"for_scores": first, "for_dweights": second}
 
-            results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value}
+            results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value[:2]}
             return kernel.bind(
                 grid,
                 THREADS,

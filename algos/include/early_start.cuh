@@ -11,4 +11,7 @@ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// After the wait, in a kernel that made a guess from global memory before it: L1 may hold what was read then.
+__forceinline__ void forget_early_reads() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 }  // namespace ok

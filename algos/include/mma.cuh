@@ -28,6 +28,8 @@ template <int BYTES> __forceinline__ void stream_async(void* target, const void*
   }
 }
 
+__forceinline__ void prefetch_line(unsigned long long address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> __forceinline__ void wait_for_copy_groups() {

@@ -47,8 +47,10 @@ struct StreamState {
 
 enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8, BAD_SCALE = 16 };
 
-// handle.synchronize() raises for it.
-__forceinline__ void report(const StreamState& state, Fault fault) { atomicOr(state.faults, fault); }
+// handle.synchronize() raises for it. A state of null pointers reports nothing.
+__forceinline__ void report(const StreamState& state, Fault fault) {
+  if (state.faults) atomicOr(state.faults, fault);
+}
 
 __forceinline__ long long thread_in_grid() { return static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x; }
 __forceinline__ long long threads_in_grid() { return static_cast<long long>(gridDim.x) * blockDim.x; }

@@ -27,6 +27,11 @@ struct Barrier {
     if (elect_one()) arrive();
   }
 
+  // Arrives once this thread's cp.async copies have landed.
+  __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Arrives, and holds the phase open until TMA has delivered `bytes`.
   __forceinline__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -47,11 +52,18 @@ template <int STAGES> struct Cursor {
   int stage = 0;
   int parity = 0;
 
-  __forceinline__ void advance() {
-    if (++stage == STAGES) {
-      stage = 0;
+  // By at most STAGES.
+  __forceinline__ void advance(int stages = 1) {
+    if ((stage += stages) >= STAGES) {
+      stage -= STAGES;
       parity ^= 1;
     }
+  }
+
+  // Any number of stages.
+  __forceinline__ void skip(unsigned stages) {
+    parity ^= (stage + stages) / STAGES & 1;
+    stage = (stage + stages) % STAGES;
   }
 };
 
@@ -69,6 +81,11 @@ template <int STAGES> struct Ring {
   // The first pass round the ring falls through.
   __forceinline__ void wait_empty(const Cursor<STAGES>& at) { empty[at.stage].wait(at.parity ^ 1); }
   __forceinline__ void wait_full(const Cursor<STAGES>& at) { full[at.stage].wait(at.parity); }
+
+  // Until every reader has released the stage before `at`.
+  __forceinline__ void wait_released(const Cursor<STAGES>& at) {
+    empty[at.stage ? at.stage - 1 : STAGES - 1].wait(at.stage ? at.parity : at.parity ^ 1);
+  }
 
   // By a whole warp, which counts as one reader.
   __forceinline__ void release(Cursor<STAGES>& at) {

@@ -20,12 +20,6 @@ __forceinline__ void load_box(void* target, const TensorMap& map, int column, co
       : "memory");
 }
 
-// Into L2 only, so it may come before the data is final.
-__forceinline__ void prefetch_box(const TensorMap& map, int column, const BoxCorner& c) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column),
-               "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]));
-}
-
 // Both addresses and the size are multiples of 16.
 __forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
@@ -48,6 +42,13 @@ __forceinline__ void store_box(const void* source, const TensorMap& map, int col
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
                    shared_address(source)),
                "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2])
+               : "memory");
+}
+
+// Adds floats atomically. Both addresses and the size are multiples of 16.
+__forceinline__ void add_floats(void* target, const void* source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
                : "memory");
 }
 

@@ -37,16 +37,18 @@ __forceinline__ unsigned long long describe_rows(const SwizzledTile<M, BYTES, BY
   return describe_operand<M, BYTES>(a.slabs[0] + first_row * BYTES, more_rows * BYTES + byte);
 }
 
-// Starts sums[t] (+)= a[first_row + 64 t.., :] * bᵀ.
-template <int TILES, class A, int N, int BYTES>
+// Starts sums[t] (+)= a[first_row + 64 t.., :] * b[s]ᵀ over STEPS values of s, each A_STEP bytes further into `a`.
+template <int STEPS, int A_STEP, int TILES, class A, int N, int BYTES>
 __forceinline__ void start_int8_products(int (&sums)[TILES][N / 2], const A& a, int first_row,
-                                         const SwizzledTile<N, BYTES, BYTES>& b, bool adds) {
+                                         const SwizzledTile<N, BYTES, BYTES>* b, bool adds) {
   wgmma_fence();
 #pragma unroll
-  for (int byte = 0; byte < BYTES; byte += 32) {
+  for (int term = 0; term < STEPS * BYTES; term += 32) {
+    const int step = term / BYTES, byte = term % BYTES;
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
-      wgmma_int8(sums[t], describe_rows(a, first_row, 64 * t, byte), describe_operand<N, BYTES>(&b, byte), adds || byte > 0);
+      wgmma_int8(sums[t], describe_rows(a, first_row, 64 * t, step * A_STEP + byte),
+                 describe_operand<N, BYTES>(b, step * sizeof(*b) + byte), adds || term > 0);
     }
   }
   wgmma_commit();

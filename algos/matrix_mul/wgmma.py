@@ -1,9 +1,10 @@
+import math
 from typing import cast
 
 from ...handle.base import Handle, Launch
 from ...handle.cuda.tensor_map import encode_tiled
 from ...handle.dtype import HALF_FLOATS
-from ...handle.layout import alignment_of, ceil_div
+from ...handle.layout import ceil_div
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ...opr.matrix_mul import MatrixMul
@@ -15,8 +16,8 @@ from .batches import Matrices, as_matrices
 _ROWS = _DEPTH = 64
 _WIDTHS = (64, 128)
 _STAGES, _THREADS = 8, 160
-# Past these, larger tiles and split sums win, and cuBLASLt has both.
-_MOST_WAVES, _LONGEST_SUM = 1, 2048
+# Past this sum or one wave of tiles, larger tiles and split sums win, and cuBLASLt has both.
+_LONGEST_SUM = 2048
 
 
 def _grid(matrices: Matrices, columns: int) -> tuple[int, int, int]:
@@ -48,9 +49,9 @@ class WgmmaMatrixMul(KernelAlgorithm[Param]):
             return matrices
         for name in "abc":
             matrix = getattr(matrices, name)
-            if alignment_of(layouts[name].alignment, 2 * matrix.leading, 2 * matrix.batch_stride) < 16:
-                return Unavailable(f"{name} is {layouts[name]}; TMA needs its strides aligned to 16 bytes")
-        if _tiles(matrices, _WIDTHS[-1]) > _MOST_WAVES * args.cuda.gpu.sm_count:
+            if layouts[name].alignment < 16 or math.gcd(matrix.inner, matrix.leading, matrix.batch_stride) % 8:
+                return Unavailable(f"{name} is {layouts[name]}; its dense runs must be aligned words of 16 bytes")
+        if _tiles(matrices, _WIDTHS[-1]) > args.cuda.gpu.sm_count:
             return Unavailable(f"c is {layouts['c']}; it takes as many tiles of 64 x 128 as the GPU has SMs")
         return True
 
