@@ -167,6 +167,7 @@ __forceinline__ void consume_tiles(Shared& shared, const Params& params, const C
     named_barrier_sync<128 * CONSUMERS>(1);
   }
 
+  const RunFactors of_first_run = FOLDS_SCALES ? read_run(shared.factors, 0) : RunFactors{};
   constexpr int TEAMS = CONSUMERS / TEAM;
   const int team = warp / 4 / TEAM, first_row = warp / 4 % TEAM * 64 * ROW_TILES;
   const int steps = params.window.steps, block_first = blockIdx.y * BLOCK_PIXELS, apart = gridDim.y * BLOCK_PIXELS;
@@ -186,7 +187,7 @@ __forceinline__ void consume_tiles(Shared& shared, const Params& params, const C
     if constexpr (FOLDS_SCALES) {
       const FoldedEpilogue epilogue(p, params.pitches, columns, pixels);
       multiply_in_turn();
-      epilogue.write(sums, shared.factors);
+      epilogue.write(sums, of_first_run, shared.factors);
     } else {
       multiply_in_turn();
       write_exactly(p, columns, pixels, sums, params.state);

@@ -65,6 +65,18 @@ struct alignas(16) Factors {
   }
 };
 
+// A thread's 16 channels of one run.
+struct RunFactors {
+  template <class T> struct alignas(16) Sixteen { T at[16]; };
+  Sixteen<float> scales;
+  Sixteen<unsigned> biases;
+};
+
+__forceinline__ RunFactors read_run(const Factors& factors, int run) {
+  return {reinterpret_cast<const RunFactors::Sixteen<float>&>(factors.scale[first_column(run)]),
+          reinterpret_cast<const RunFactors::Sixteen<unsigned>&>(factors.bias[first_column(run)])};
+}
+
 // To nearest, ties to even, saturating.
 __forceinline__ unsigned pack_int8(const float (&x)[4]) {
   unsigned high, word;
@@ -86,12 +98,12 @@ class FoldedEpilogue {
     }
   }
 
-  __forceinline__ void write(const Sums& sums, const Factors& factors) const {
+  // The first run's factors are read beforehand: shared memory is slow while another warpgroup multiplies.
+  __forceinline__ void write(const Sums& sums, const RunFactors& of_first_run, const Factors& factors) const {
     const float to_steps = 1.f / p_.dst_scale, z_factor = IN_STEPS ? p_.z_scale / p_.dst_scale : p_.z_scale;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-      const auto scales = reinterpret_cast<const Sixteen<float>&>(factors.scale[first_column(run)]);
-      const auto biases = reinterpret_cast<const Sixteen<unsigned>&>(factors.bias[first_column(run)]);
+      const auto [scales, biases] = run == 0 ? of_first_run : read_run(factors, run);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
         Word word;
@@ -113,7 +125,6 @@ class FoldedEpilogue {
 
  private:
   struct alignas(16) Word { unsigned at[4]; };
-  template <class T> struct alignas(16) Sixteen { T at[16]; };
 
   static __forceinline__ float activate_quickly(float x) {
     if constexpr (NONLINEARITY == SIGMOID) return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x));

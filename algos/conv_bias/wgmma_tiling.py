@@ -12,10 +12,10 @@ from .operands import CHANNEL_RUN, WORD_BYTES, Operands, Walk, Window
 _SMALL_PARTS_BYTES = 3 << 10
 _MOST_STAGES = 12
 _IMAGE_BYTES_IN_FLIGHT = 72 << 10
-# In one cycle.
-_PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_AN_SM, _BYTES_FROM_L2 = 4096, 16, 56, 3800
-# Fixed costs, in cycles.
-_PAIRING, _STAGE = 2000, 200
+# A model of the time, fitted on an H100. These are in one cycle:
+_PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
+# and these are fixed costs, in cycles.
+_PAIRING, _STAGE = 400, 110
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,13 @@ class Tiling:
         image = stages * self._stage(window)[1]
         filter = (1 if buffers.filter_stays else turns) * self.channels * depth
         from_l2 = (image / self.cluster + filter) * min(columns * rows, gpu.sm_count)
-        loading = max((image + filter) / _BYTES_AN_SM, from_l2 / _BYTES_FROM_L2)
-        computing = turns * self.pixels * self.channels * (depth / _PRODUCTS_AN_SM + 1 / _OUTPUTS_AN_SM)
-        computing += stages * _STAGE
+        loading = from_l2 / _BYTES_FROM_L2
+        multiplying = turns * self.pixels * self.channels * depth / _PRODUCTS_AN_SM
+        writing = self.pixels * self.channels / _OUTPUTS_AN_SM
+        hidden = min((turns - 1) * writing, multiplying) * self.in_turns
+        computing = multiplying + turns * writing - hidden + stages * _STAGE
         # Neither hides the other fully, least of all behind a short ring.
-        exposed = min(computing, loading) / (buffers.stages - 1)
+        exposed = min(computing, loading) / (2 * buffers.stages - 2)
         return ceil_div(columns, gpu.sm_count) * (max(computing, loading) + exposed + _PAIRING * (self.cluster - 1))
 
 
@@ -105,9 +107,7 @@ _FOLDING = (
     *(Tiling(2, 1, 256), Tiling(2, 2, 128), Tiling(3, 1, 128), Tiling(2, 1, 128)),
     *(Tiling(3, 2, 64), Tiling(2, 2, 64), Tiling(3, 1, 64), Tiling(2, 1, 64), Tiling(1, 1, 64)),
 )
-_IN_TURNS = tuple(
-    Tiling(*each, in_turns=True) for each in ((2, 1, 256), (2, 2, 128), (3, 1, 128), (3, 2, 64), (3, 1, 64))
-)
+_IN_TURNS = tuple(Tiling(*each, in_turns=True) for each in ((3, 1, 128), (3, 2, 64), (3, 1, 64)))
 
 
 def tilings(shape: ConvShape, operands: Operands, may_fold_scales: bool, gpu: Gpu) -> list[Tiling]:

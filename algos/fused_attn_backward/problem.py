@@ -64,6 +64,7 @@ def pass_constants(args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) ->
         "FOR_SCORES": sweep is not Pass.VALUES,
         "FOR_VALUES": "dv" in sweep.value,
         "ADDS_TO_DQ": sweep is Pass.ALL,
+        "STARTS_FROM_TERMS": False,
         "FOR_BIAS": sweep is Pass.BIAS,
     }
 

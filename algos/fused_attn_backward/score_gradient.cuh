@@ -7,6 +7,8 @@
 //   FOR_VALUES   it needs the weights, for dv
 //   FOR_BIAS     it wants the gradient of the bias, not of the products
 //   ADDS_TO_DQ   a tile of keys also adds its part of dq to the sums of dq_sums.cuh
+//   STARTS_FROM_TERMS  accumulators start at minus their queries' terms, not at zero. Along a row of keys each score has
+//                other terms, and reading those is slow while the tensor cores are reading shared memory.
 // Others: ADJUST_SCORES and DROPOUT, as in the forward pass, and RENORMALIZE.
 //
 // RENORMALIZE goes with a float bias. One as low as -3e38 on a whole row swallows the log of the row's sum, so that
@@ -29,11 +31,12 @@ struct QueryTerm {
 
 __forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, int head, int start, int length,
                                     int query) {
-  if (query >= length) return {infinity(), 0.f, 0.f};
+  if (query >= length) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
   const auto read = [&](const TensorRef& tensor) { return *element<float>(tensor, batch, head, start + query); };
   const float lse = read(problem.forward.lse), delta = read(problem.delta);
   const float excess = READS_EXCESS ? read(problem.excess) : 0.f;
   const bool is_empty = lse == minus_infinity();
+  if (STARTS_FROM_TERMS) return {is_empty ? minus_infinity() : -lse / problem.forward.rules.scale, is_empty ? 0.f : -delta, 0.f};
   return {is_empty ? infinity() : lse * (ADJUST_SCORES ? 1.f : LOG2_E), is_empty ? 0.f : delta, excess};
 }
 
@@ -53,6 +56,12 @@ template <int QUERIES> struct alignas(16) QueryTerms {
 // The columns that the rows from `first` to `last` can see.
 __forceinline__ KeyRange band_of_rows(const ScoreRules& rules, int first, int last, int rows, int columns) {
   return KEY_ROWS ? band_of_keys(rules, first, last, columns, rows) : band(rules, first, last, rows, columns);
+}
+
+// Gives both of a thread's rows the same value in each column.
+template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const float (&by_column)[N]) {
+#pragma unroll
+  for (int e = 0; e < 2 * N; ++e) sums[e] = by_column[e / 4 * 2 + e % 2];
 }
 
 // For one warp's 16 rows and one query head. QUERIES is the length of the terms.
@@ -75,6 +84,12 @@ template <int QUERIES> class ScoreGradient {
     }
   }
 
+  // The thread's share of a block's terms, one for each of its columns.
+  template <int N> __forceinline__ void read_columns(float (&own)[N], const float (&terms)[QUERIES]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) own[i] = terms[term_of(i / 2 * 4 + i % 2)];
+  }
+
   // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
   // probability times its softcap's slope, and negative if it is dropped.
   template <int N>
@@ -94,8 +109,9 @@ template <int QUERIES> class ScoreGradient {
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         const int at = term_of(first + e);
-        const float power = ADJUST_SCORES ? fmaf(block[e] - terms.base[at], LOG2_E, READS_EXCESS ? -terms.excess[at] : 0.f)
-                                          : fmaf(block[e], to_log2, -terms.base[at]);
+        const float power = STARTS_FROM_TERMS ? block[e] * to_log2
+                            : ADJUST_SCORES   ? fmaf(block[e] - terms.base[at], LOG2_E, READS_EXCESS ? -terms.excess[at] : 0.f)
+                                              : fmaf(block[e], to_log2, -terms.base[at]);
         block[e] = fast_exp2(power);
         if (MEASURES_EXCESS) totals_[row_of(e)] += block[e];
         // fmaxf drops the NaN that a hidden key's bias may bring.
@@ -120,7 +136,7 @@ template <int QUERIES> class ScoreGradient {
       if constexpr (DROPOUT) {
         scores[e] *= scores[e] > 0.f ? fmaf(dweights[e], problem_.dropout.keep_scale, -delta) : delta;
       } else {
-        scores[e] *= dweights[e] - delta;
+        scores[e] *= STARTS_FROM_TERMS ? dweights[e] : dweights[e] - delta;
       }
     }
   }

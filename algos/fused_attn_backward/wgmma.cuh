@@ -295,9 +295,17 @@ class Consumer {
     float scores[BLOCK_COLUMNS / 2], dweights[BLOCK_COLUMNS / 2];
 
     shared_.column_ring.wait_full(at_);
-    start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.first_rows(row_at_.stage), 64 * index_, shared_.for_scores[at_.stage]);
+    float bases[BLOCK_COLUMNS / 4], deltas[BLOCK_COLUMNS / 4];
+    if constexpr (STARTS_FROM_TERMS) {
+      gradient.read_columns(bases, terms.base);
+      gradient.read_columns(deltas, terms.delta);
+      fill_columns(scores, bases);
+      pin(scores);
+    }
+    start_product_nt<Elem, round_up(HEAD_SIZE, 16), STARTS_FROM_TERMS>(scores, shared_.first_rows(row_at_.stage), 64 * index_, shared_.for_scores[at_.stage]);
     if constexpr (FOR_SCORES) {
-      start_product_nt<Elem, round_up(VALUE_SIZE, 16)>(dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
+      if constexpr (STARTS_FROM_TERMS) fill_columns(dweights, deltas), pin(dweights);
+      start_product_nt<Elem, round_up(VALUE_SIZE, 16), STARTS_FROM_TERMS>(dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
     }
     wgmma_wait<FOR_SCORES>(scores);
     then();

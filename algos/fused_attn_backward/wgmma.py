@@ -16,8 +16,12 @@ _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 SEPARATE_PASSES = "separate-passes"
 
 
+def _has_plain_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
+    return not (applies_rules(args, shape) or args.param.has_dropout)
+
+
 def _fits_one_pass(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
-    is_plain = not (applies_rules(args, shape) or args.param.has_dropout or needs_staging(args))
+    is_plain = _has_plain_scores(args, shape) and not needs_staging(args)
     has_two_slabs = slab_bytes(shape) == 128 and 64 < shape.head_size <= DQ_SUM_CHANNELS >= shape.value_size
     return is_plain and has_two_slabs and {"dq", "dk", "dv"} <= args.layouts.keys()
 
@@ -46,12 +50,13 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
 
     def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
         gpu, slab, renormalizes = args.cuda.gpu, slab_bytes(shape), has_float_bias(args.layouts)
-        tiling = tiling_for(shape, sweep, applies_rules(args, shape) or args.param.has_dropout, renormalizes, gpu)
+        is_plain = _has_plain_scores(args, shape)
+        tiling = tiling_for(shape, sweep, not is_plain, renormalizes, gpu)
         shared_bytes = tiling.shared_bytes(shape, sweep, renormalizes)
         kernel = self.load(
             args,
             "attention_backward_wgmma",
-            **pass_constants(args, shape, sweep),
+            **pass_constants(args, shape, sweep) | {"STARTS_FROM_TERMS": is_plain and sweep.has_key_rows},
             BLOCK_COLUMNS=tiling.columns,
             STAGES=tiling.stages,
             ROW_STAGES=tiling.row_stages,

@@ -61,8 +61,8 @@ def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, gpu: G
         return {"heads_a_section": 1, "dynamic": shape.queries.is_ragged or shape.keys.is_ragged}
     if not sweep.has_key_rows:
         return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": True}
-    # A last section of too few tiles would end on a long one.
-    enough = ceil_div(3 * gpu.sm_count, ceil_div(max(shape.keys.bound, 1), ROWS))
+    # A last section of too few tiles would end on a long one, and a tile is as long as its group is large.
+    enough = ceil_div(3 * gpu.sm_count * shape.group_size, ceil_div(max(shape.keys.bound, 1), ROWS))
     heads = max(shape.batch * shape.kv_heads, 1)
     sections = max(heads // max(heads_in_l2(shape, shape.queries, gpu) // shape.group_size, enough), 1)
     return {"heads_a_section": ceil_div(heads, sections), "dynamic": True}

@@ -43,8 +43,8 @@ template <int ROWS, int SLAB_BYTES> __forceinline__ unsigned long long describe_
   return descriptor;
 }
 
-// Starts sum[64 x N] = a[first_row.., :DEPTH] * b[:, :DEPTH]ᵀ.
-template <class T, int DEPTH, int M, int N, int A_BYTES, int B_BYTES, int SLAB_BYTES>
+// Starts sum[64 x N] = a[first_row.., :DEPTH] * b[:, :DEPTH]ᵀ, or with ADDS adds that to it.
+template <class T, int DEPTH, bool ADDS = false, int M, int N, int A_BYTES, int B_BYTES, int SLAB_BYTES>
 __forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M, A_BYTES, SLAB_BYTES>& a,
                                       int first_row, const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
   wgmma_fence();
@@ -54,7 +54,7 @@ __forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M,
     const auto from_a = describe_operand<M, SLAB_BYTES>(a.slabs[0] + first_row * SLAB_BYTES, slab * M * SLAB_BYTES + within);
     const auto from_b = describe_operand<N, SLAB_BYTES>(&b, slab * N * SLAB_BYTES + within);
     if (byte == 0) {
-      Wgmma<N>::template shared_a<T, false>(sum, from_a, from_b);
+      Wgmma<N>::template shared_a<T, ADDS>(sum, from_a, from_b);
     } else {
       Wgmma<N>::template shared_a<T, true>(sum, from_a, from_b);
     }
