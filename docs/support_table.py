@@ -34,7 +34,7 @@ ATTENTION = {
     "Grouped queries, causal, window": QKV | tensors("k v", 2, 256, 2, 64) | {"causal": True, "window_left": 9},
     "Padded": QKV | lengths("seqlens_q seqlens_k", 2),
     "Packed": tensors("q k v", 512, 8, 64) | lengths("cu_seqlens_q cu_seqlens_k", 3),
-    "Paged": PAGED,
+    "Paged, at any page size": PAGED | tensors("k v", 512, 1, 8, 64),
     "int8 pages": PAGED | tensors("k v", 32, 16, 8, 64, dtype=INT8),
     "Bias or boolean mask": QKV | tensors("bias", 256, 256),
     "Softcap, ALiBi, sinks": QKV | tensors("alibi_slopes sinks", 8, dtype=ok.float32) | {"softcap": 30},

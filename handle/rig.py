@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 class Rig:
     """On the CPU. Every method returns with its work finished."""
 
+    settling_microseconds = 0
+    """How long the device must be busy before its clocks are steady."""
+
     def __init__(self, handle: "Handle") -> None:
         self._handle = handle
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import oprkit as ok
+from oprkit.algos.common.divisor import divisor_fields
 from oprkit.handle.cuda import kernel, nvrtc
 from oprkit.testing import OfflineHandle, load_specs
 from oprkit.testing.run_case import check_availability
@@ -208,6 +209,14 @@ def test_convolution_tilings_neither_spill_nor_serialise():
     for compiled, constants in handle.kernels.items():
         assert " 0 bytes spill stores" in compiled.log, (constants, compiled.log)
         assert "Performance Loss" not in compiled.log, (constants, compiled.log)
+
+
+def test_a_divisor_is_exact_for_every_index():
+    for value in (1, 2, 3, 7, 57, 115, 65535, 2**30 - 1, 2**30):
+        fields, last = divisor_fields(value), (2**31 - 1) // value * value
+        assert fields["multiplier"] < 2**32
+        for index in (0, value - 1, value, last - 1, last, 2**31 - 1):
+            assert index * fields["multiplier"] >> fields["shift"] == index // value
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():

@@ -52,6 +52,27 @@ def test_extreme_equal_logits_give_the_mean_of_v(handle, queries, logit):
         assert_close(lse, np.full(lse.shape, logit + np.log(192)), 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [ok.float16, ok.bfloat16], ids=str)
+@pytest.mark.parametrize("rise", [-200, 4, 9.5, 12, 200])
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_logit_far_above_those_met_before_takes_its_share(handle, size, rise, dtype):
+    """The kernels meet keys last to first, and keep an old maximum for as long as the weights stay in range."""
+    arrays = qkv(1, 70, 700, 1, size, dtype)
+    arrays["q"][..., 0], arrays["k"][..., 0] = 0, 0
+    arrays["q"][:, ::3, :, 0], arrays["k"][:, 300, :, 0], arrays["k"][:, 3, :, 0] = size**0.5, rise, 1.5 * rise
+    for out, _ in attend(handle, **arrays):
+        if rise == 200:
+            assert_close(out[0, ::3], np.broadcast_to(arrays["v"][0, 3].astype(np.float64), out[0, ::3].shape), 1e-6)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_prefill_gives_the_same_bits_alone_and_in_a_batch_when_asked(cuda_handle, size):
+    cuda_handle.negative_attr = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
+    operator, together = cuda_handle.create_operator("FusedAttn"), qkv(33, 510, 510, 4, size)
+    one, many = (operator(**on(cuda_handle, {name: x[:n] for name, x in together.items()})).out for n in (1, 33))
+    assert one.numpy()[0].tobytes() == many.numpy()[0].tobytes()
+
+
 @pytest.mark.parametrize("size", [64, 256])
 def test_packed_queries_without_keys_give_zeros(handle, size):
     arrays = {name: array[0] for name, array in qkv(1, 9, 10, size=size).items()}

@@ -15,6 +15,7 @@ from timed_operator import Race, runs, timed, use_toy_clock
 from toy_operator import define
 
 import oprkit as ok
+from oprkit.handle.rig import Rig
 from oprkit.opr.tuning.key import problem_key
 from oprkit.testing import load_specs
 
@@ -53,6 +54,22 @@ def test_the_fastest_wins_and_serves_later_handles_without_trials(toy):
     assert (explanation.chosen, explanation.tuned, explanation["steady"].microseconds) == ("greedy", True, 60)
     race.execution_policy = "steady"
     assert race.plan(SRC).algorithm == "steady"
+
+
+def test_long_finalists_are_timed_at_the_clocks_that_they_sustain(toy, monkeypatch):
+    def microseconds(rig, launch):
+        before = runs["hot"]
+        launch(0)
+        streak[:] = [streak[0] + 1 if runs["hot"] > before else 0]
+        return 5200 if streak[0] == 0 else 5000 if streak[0] <= 12 else 5600
+
+    streak, operator = [0], define("Throttled")
+    timed(operator, "hot", 0, priority=9)
+    timed(operator, "cool", 0)
+    monkeypatch.setattr(Rig, "microseconds", microseconds)
+    for settling, winner in ((0, "hot"), (150_000, "cool")):
+        monkeypatch.setattr(Rig, "settling_microseconds", settling)
+        assert toy.create_operator(operator).tune(SRC, remember=False).best.label == winner
 
 
 def test_without_remember_nothing_changes(toy, cache):

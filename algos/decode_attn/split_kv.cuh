@@ -42,15 +42,14 @@ class Block {
     rows_ = {first_row, min(rows_a_head() - first_row, BLOCK_ROWS)};
   }
 
+  // The tiles that `attend` loads first, into L2.
   __forceinline__ void prefetch(const Piece& piece, const StreamState& state) const {
     const TileLoader loader(window_, kv_head(0), state);
     const SeenTokens seen = find_seen(window_, piece.length);
-    constexpr int AHEAD = STAGES;
-    TileLoader::Place places[AHEAD];
+    const int first_tile = piece.first_tile + threadIdx.x / 32 / BLOCK_HEADS;
+    TileLoader::Place places[STAGES];
 #pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      places[i] = loader.find(piece.sequence, seen, piece.first_tile + threadIdx.x / 32 / BLOCK_HEADS + i * CREWS, piece.end_tile);
-    }
+    for (int i = 0; i < STAGES; ++i) places[i] = loader.find(piece.sequence, seen, first_tile + i * CREWS, piece.end_tile);
 #pragma unroll
     for (const auto& place : places) loader.prefetch(place);
   }
@@ -195,14 +194,16 @@ class Block {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_split_kv(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Block block(shared_memory[0], p);
+#if __CUDA_ARCH__ >= 900
   // The lengths and pages may still be changing. A wrong guess only fetches other tokens into L2, and is no fault.
   const StreamState silent{};
   bool is_first = true;
-  if (__CUDA_ARCH__ >= 900) for_each_piece(p.window, p.division, blockIdx.z, silent, [&](const Piece& piece) {
+  for_each_piece(p.window, p.division, blockIdx.z, silent, [&](const Piece& piece) {
     if (is_first) block.prefetch(piece, silent);
     is_first = false;
   });
   wait_for_previous_kernel();
   forget_early_reads();
+#endif
   for_each_piece(p.window, p.division, blockIdx.z, p.state, [&](const Piece& piece) { block.compute(piece); });
 }

@@ -8,6 +8,7 @@
 #include <oprkit/tile_scheduler.cuh>
 #include <oprkit/wgmma.cuh>
 #include "online_softmax.cuh"
+#include "wgmma_pages.cuh"
 
 using namespace ok;
 
@@ -15,9 +16,6 @@ constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
-
-// Pages of under 8 keys would take TMA too many boxes.
-enum Paging { UNPAGED, BY_BOXES, BY_ROWS };
 
 static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
@@ -29,7 +27,7 @@ struct Params {
   SequenceMap out;
   AttnProblem problem;
   PageTable page_table;
-  int box_keys;  // of a page, or of a part of one; it divides both a page and a block
+  int box_keys;
   Schedule schedule;
   StreamState state;
 };
@@ -87,55 +85,6 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   });
 }
 
-// The keys of one box, in their page. Those past the sequence's end or in a bad page load as zeros.
-__forceinline__ BoxCorner find_paged_box(const Params& p, const SequenceMap& tensor, const Tile& tile, int kv_head, int key) {
-  const TokenPlace place = key < tile.keys ? find_paged_token(p.page_table, tile.batch, key, p.state) : TokenPlace{0, 0, false};
-  const int in_page = place.row + min(tile.keys - key, p.box_keys);
-  return find_corner(tensor, place.valid ? place.outer : 0, kv_head, 0, place.valid ? in_page : 0, place.row);
-}
-
-// By a whole warp, a lane a box.
-template <int ROW_BYTES, class Buffer>
-__forceinline__ void load_paged_block(Buffer& buffer, const Params& p, const SequenceMap& tensor, const Tile& tile,
-                                      int kv_head, int first_key, Ring<STAGES>& ring, const Cursor<STAGES>& at) {
-  static_assert(BLOCK_KEYS <= 32 * 8);
-  const int row = threadIdx.x % 32 * p.box_keys;
-  const BoxCorner from = find_paged_box(p, tensor, tile, kv_head, row < BLOCK_KEYS ? first_key + row : tile.keys);
-  ring.wait_empty(at);
-  if (elect_one()) ring.full[at.stage].arrive_expecting(BLOCK_KEYS * ROW_BYTES);
-  __syncwarp();
-  if (row < BLOCK_KEYS) buffer.load(tensor.map, from, ring.full[at.stage], row);
-  __syncwarp();
-}
-
-// By a whole warp. A lane finds one of each 32 keys, and a slab's worth of lanes copies it.
-template <int SIZE, class Buffer>
-__forceinline__ void gather_block(Buffer& buffer, const Params& p, const TensorRef& pool, const Tile& tile, int kv_head,
-                                  int first_key, Ring<STAGES>& ring, const Cursor<STAGES>& at) {
-  constexpr int LANES_A_ROW = SLAB_BYTES / 16;
-  const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
-  const auto find = [&](int row) -> unsigned long long {
-    if (row >= BLOCK_KEYS || first_key + row >= tile.keys) return 0;
-    const TokenPlace place = find_paged_token(p.page_table, tile.batch, first_key + row, p.state);
-    return place.valid ? reinterpret_cast<unsigned long long>(element<Elem>(pool, place.outer, place.row, kv_head)) : 0;
-  };
-  unsigned long long found[ceil_div(BLOCK_KEYS, 32)];
-#pragma unroll
-  for (int i = 0; 32 * i < BLOCK_KEYS; ++i) found[i] = find(32 * i + lane);
-  ring.wait_empty(at);
-#pragma unroll
-  for (int first = 0; first < BLOCK_KEYS; first += 32 / LANES_A_ROW) {
-    const int row = first + lane / LANES_A_ROW;
-    const char* const source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, found[first / 32], row % 32));
-#pragma unroll
-    for (int slab = 0; slab < 2 * SIZE; slab += SLAB_BYTES) {
-      char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + (first / 8 * 8) * SLAB_BYTES + slab * BLOCK_KEYS;
-      copy_async(target, source + slab + own_byte, source && slab + own_byte < 2 * SIZE);
-    }
-  }
-  ring.full[at.stage].arrive_after_copies();
-}
-
 // Blocks run last to first, so that the masked ones come at the start.
 template <int SIZE, class Buffer>
 __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
@@ -146,10 +95,11 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
     const int kv_head = tile.head / p.problem.group_size;
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
+      const PagedBlock paged{p.page_table, p.state, tile.batch, kv_head, block * BLOCK_KEYS, tile.keys};
       if constexpr (PAGING == BY_ROWS) {
-        gather_block<SIZE>(buffers[at.stage], p, pool, tile, kv_head, block * BLOCK_KEYS, ring, at);
+        load_by_rows<SIZE>(buffers[at.stage], pool, paged, ring, at);
       } else if constexpr (PAGING == BY_BOXES) {
-        load_paged_block<ROW_BYTES>(buffers[at.stage], p, tensor, tile, kv_head, block * BLOCK_KEYS, ring, at);
+        load_by_boxes(buffers[at.stage], tensor, paged, p.box_keys, ring, at);
       } else {
         const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
         ring.wait_empty(at);
@@ -240,7 +190,7 @@ class Consumer {
 
   __forceinline__ void start_scores(float (&scores)[BLOCK_KEYS / 2]) {
     shared_.k_ring.wait_full(k_at_);
-    if (PAGING == BY_ROWS) fence_async_proxy();
+    if (PAGING == BY_ROWS) fence_async_proxy();  // those copies are ordinary writes
     wait_turn();
     start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
   }

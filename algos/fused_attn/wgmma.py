@@ -1,6 +1,7 @@
 import math
 from enum import IntEnum
 
+from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.cuda.kernel import Kernel
 from ...handle.dtype import float32
@@ -55,6 +56,11 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
             extras = Extras.MANY
         return tilings(shape, extras, args.cuda.gpu)
+
+    def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
+        """The batch decides among the tilings, and only those with equal blocks of keys round alike."""
+        is_usual = args.config.keys == max(tiling.keys for tiling in self.configs(args))
+        return self.attribute if is_usual else self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
         shape, gpu = attn_shape(args.param, args.layouts), args.cuda.gpu

@@ -1,7 +1,6 @@
 // A FusedAttnBackward problem. With P the softmax and dP = diff * vᵀ, the gradient of the logits is P * (dP - delta).
 #pragma once
 #include "../fused_attn/problem.cuh"
-#include "dq_sums.cuh"
 
 namespace ok {
 
@@ -15,7 +14,6 @@ struct GradientProblem {
   TensorRef dv;
   TensorRef delta;   // diff · out - dlse
   TensorRef excess;  // see score_gradient.cuh; null without a float bias
-  DqSums dq_sums;
 };
 
 }  // namespace ok

@@ -11,9 +11,6 @@ from ...opr.sequences import Sequences
 from ..common.attention_fields import with_axes
 from ..fused_attn.problem import adjusts_scores, problem_constants, problem_fields
 
-ONE_PASS = "one-pass"
-"""The configuration in which dq is summed by atomics."""
-DQ_SUM_CHANNELS = 128
 _WIDEST_JOINT_PASS = 256
 """Of dk and dv together. Their sums then take half of a thread's registers."""
 
@@ -26,7 +23,6 @@ class Pass(Enum):
     KEYS = ("dk",)
     VALUES = ("dv",)
     BIAS = ("dbias",)
-    ALL = ("dk", "dv", "dq_sums")
 
     @property
     def has_key_rows(self) -> bool:
@@ -38,13 +34,11 @@ class Pass(Enum):
 
     def summed_width(self, shape: AttnShape) -> int:
         """Of its gradients together."""
-        return sum(shape.value_size if name == "dv" else shape.head_size for name in self.value[:2])
+        return sum(shape.value_size if name == "dv" else shape.head_size for name in self.value)
 
 
 def main_passes(args: Args[FusedAttnParam], shape: AttnShape) -> list[Pass]:
     """In the order in which they run. With a float bias, every other pass needs that of the queries."""
-    if args.config == ONE_PASS:
-        return [Pass.ALL]
     wanted = args.layouts.keys() | ({"dq"} if has_float_bias(args.layouts) else set())
     is_joint = {"dk", "dv"} <= wanted and shape.head_size + shape.value_size <= _WIDEST_JOINT_PASS
     by_key = [Pass.KEYS_AND_VALUES] if is_joint else [Pass.KEYS, Pass.VALUES]
@@ -56,15 +50,16 @@ def applies_rules(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
     return adjusts_scores(args, shape) or "key_windows" in args.layouts
 
 
-def pass_constants(args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> dict[str, Constant]:
+def pass_constants(
+    args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass, starts_from_terms: bool = False
+) -> dict[str, Constant]:
     return problem_constants(args, shape) | {
         "ADJUST_SCORES": applies_rules(args, shape),
         "RENORMALIZE": has_float_bias(args.layouts),
         "KEY_ROWS": sweep.has_key_rows,
         "FOR_SCORES": sweep is not Pass.VALUES,
         "FOR_VALUES": "dv" in sweep.value,
-        "ADDS_TO_DQ": sweep is Pass.ALL,
-        "STARTS_FROM_TERMS": False,
+        "STARTS_FROM_TERMS": starts_from_terms,
         "FOR_BIAS": sweep is Pass.BIAS,
     }
 
@@ -75,11 +70,9 @@ def terms_bytes(queries: int, renormalizes: bool) -> int:
 
 
 def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
-    """`tensors` also has "delta", with a float bias "excess", and in one pass "dq_sums"."""
-    dq_sums = tensors.get("dq_sums")
+    """`tensors` also has "delta", and with a float bias "excess"."""
     return {
         "forward": problem_fields(param, shape, tensors),
         **{name: with_axes(tensors.get(name), 4) for name in ("diff", "dq", "dk", "dv")},
         **{name: with_axes(tensors.get(name), 3) for name in ("dlse", "delta", "excess")},
-        "dq_sums": dq_sums and {"rows": dq_sums, "heads": shape.heads, "tokens": shape.queries.rows},
     }

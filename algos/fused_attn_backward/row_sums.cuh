@@ -1,4 +1,4 @@
-// The small kernels around the main ones: each query's delta, dq from its sums, and the gradient of the sinks.
+// The small kernels around the main ones: each query's delta, and the gradient of the sinks.
 #include <oprkit/early_start.cuh>
 #include "problem.cuh"
 
@@ -55,31 +55,7 @@ extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
     sum = lanes_sum<LANES_A_ROW>(sum) - (problem.dlse.data ? *element<float>(problem.dlse, batch, head, token) : 0.f);
     if (threadIdx.x % LANES_A_ROW == 0) *element<float>(problem.delta, batch, head, token) = sum;
   }
-  for (long long quad = thread_in_grid(); problem.dq_sums.rows && quad < rows * DQ_CHUNKS * 4; quad += threads_in_grid()) {
-    reinterpret_cast<float4*>(problem.dq_sums.rows)[quad] = float4{};
-  }
   tend_to_gradients(problem, p.state);
-}
-
-// A thread takes one chunk of one token.
-extern "C" __global__ void attention_round_dq(const __grid_constant__ Params p) {
-  const DqSums& sums = p.problem.dq_sums;
-  const long long chunks = static_cast<long long>(p.outer) * sums.heads * sums.tokens * DQ_CHUNKS;
-  const float scale = p.problem.forward.rules.scale;
-  wait_for_previous_kernel();
-  for (long long index = thread_in_grid(); index < chunks; index += threads_in_grid()) {
-    const long long row = index / DQ_CHUNKS, plane = row / sums.tokens;
-    const int chunk = index % DQ_CHUNKS, token = row % sums.tokens, head = plane % sums.heads, batch = plane / sums.heads;
-    unsigned low[4], high[4];
-#pragma unroll
-    for (int q = 0; q < 4; ++q) {
-      const float4 quad = find_half_row(sums, batch, head, chunk / 4, token)->chunk(chunk % 4, token)[q];
-      low[q] = pack_pair<Elem>(quad.x * scale, quad.y * scale), high[q] = pack_pair<Elem>(quad.z * scale, quad.w * scale);
-    }
-    uint4* const words = reinterpret_cast<uint4*>(element<Elem>(p.problem.dq, batch, token, head, 16 * chunk));
-    if (16 * chunk < HEAD_SIZE) words[0] = {low[0], low[1], low[2], low[3]};
-    if (16 * chunk + 8 < HEAD_SIZE) words[1] = {high[0], high[1], high[2], high[3]};
-  }
 }
 
 // A block takes a head. A sink is a key whose value is zero, so its dP is zero.

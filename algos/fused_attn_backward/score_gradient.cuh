@@ -6,10 +6,10 @@
 //   FOR_SCORES   it needs the gradient of the scores, for dq, dk or dbias
 //   FOR_VALUES   it needs the weights, for dv
 //   FOR_BIAS     it wants the gradient of the bias, not of the products
-//   ADDS_TO_DQ   a tile of keys also adds its part of dq to the sums of dq_sums.cuh
-//   STARTS_FROM_TERMS  accumulators start at minus their queries' terms, not at zero. Along a row of keys each score has
-//                other terms, and reading those is slow while the tensor cores are reading shared memory.
-// Others: ADJUST_SCORES and DROPOUT, as in the forward pass, and RENORMALIZE.
+// Others: ADJUST_SCORES and DROPOUT, as in the forward pass, RENORMALIZE and STARTS_FROM_TERMS.
+//
+// With STARTS_FROM_TERMS, the accumulators of plain scores start at minus their queries' terms, not at zero. Along a row
+// of keys each score has other terms, and reading those later would stall behind the products' own reads.
 //
 // RENORMALIZE goes with a float bias. One as low as -3e38 on a whole row swallows the log of the row's sum, so that
 // exp(logit - lse) no longer sums to 1. The pass for dq measures that sum, and leaves its log2, the `excess`, for the
@@ -75,9 +75,7 @@ template <int QUERIES> class ScoreGradient {
     for (int row = 0; row < 2; ++row) {
       const int index = clamped_row(row);
       if constexpr (KEY_ROWS) {
-        // dq is a sum over rows, so there the padding must be hidden.
-        const int key = ADDS_TO_DQ ? own_row_ + 8 * row : index;
-        own_[row].visible = band_of_keys(problem.rules, key, key, columns, rows);
+        own_[row].visible = band_of_keys(problem.rules, index, index, columns, rows);
       } else {
         own_[row] = describe_query(problem.rules, batch, head, index, index, rows, columns);
       }

@@ -23,7 +23,7 @@ def _has_awkward_diff(args: Args[FusedAttnParam]) -> bool:
     return bool(diff.size) and not (diff.has_aligned_rows(16) and min(diff.strides) > 0)
 
 
-def needs_staging(args: Args[FusedAttnParam]) -> bool:
+def _needs_staging(args: Args[FusedAttnParam]) -> bool:
     return "page_table" in args.layouts or _has_awkward_diff(args)
 
 
@@ -42,18 +42,18 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         if not args.layouts["q"].shape[-2]:
             return Unavailable("q has no heads")
-        if needs_staging(args):
+        if _needs_staging(args):
             return fits_tensor_cores(args, ())
         return fits_tensor_cores(args, [name for name in BY_HEAD if name in args.layouts]) and self.takes_in_place(args)
 
     def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
-        return super().get_subopr_list(args) if needs_staging(args) else []
+        return super().get_subopr_list(args) if _needs_staging(args) else []
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
-        return super().get_workspace_bundle(args) if needs_staging(args) else self.bundle_in_place(args)
+        return super().get_workspace_bundle(args) if _needs_staging(args) else self.bundle_in_place(args)
 
     def prepare(self, args: Args[FusedAttnParam], config: Any) -> Binder:
-        return super().prepare(args, config) if needs_staging(args) else self.prepare_in_place(args, config)
+        return super().prepare(args, config) if _needs_staging(args) else self.prepare_in_place(args, config)
 
     def compose(self, args: Args[FusedAttnParam], recipe: Recipe) -> None:
         given, dtype = recipe.arguments, args.layouts["q"].dtype

@@ -46,20 +46,12 @@ struct Tile {
   int columns;
   int first_block;  // of columns
   int end_block;
-  int backwards;
 };
 
 // A pass for dv alone loads only k, and leaves dv in its place.
 constexpr int FIRST_BYTES = FOR_SCORES || KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES;
 
-// The gradient of the scores, by key, and its product with the keys.
-struct DqTiles {
-  SwizzledTile<BLOCK_ROWS, 128, 128> by_key[2];
-  HalfRow dq[64 * CONSUMERS];
-};
-struct NoDqTiles {};
-
-struct Shared : Choose<ADDS_TO_DQ, DqTiles, NoDqTiles> {
+struct Shared {
   SwizzledTile<BLOCK_ROWS, FIRST_BYTES + FOR_SCORES * VALUE_BYTES, SLAB_BYTES> rows[ROW_STAGES];
   SwizzledTile<BLOCK_COLUMNS, KEY_BYTES, SLAB_BYTES> for_scores[STAGES];
   SwizzledTile<BLOCK_COLUMNS, VALUE_BYTES, SLAB_BYTES> for_dweights[STAGES];
@@ -86,18 +78,10 @@ template <class Work> __forceinline__ void for_each_query_head(const AttnProblem
 }
 
 template <class Work> __forceinline__ void for_each_block(const AttnProblem& forward, const Tile& tile, Work work) {
-  if constexpr (ADDS_TO_DQ) {
+  for_each_query_head(forward, tile, [&](int head) {
 #pragma unroll 1
-    for (int turn = tile.first_block; turn < tile.end_block; ++turn) {
-      const int block = tile.backwards ? tile.first_block + tile.end_block - 1 - turn : turn;
-      for_each_query_head(forward, tile, [&](int head) { work(head, block * BLOCK_COLUMNS); });
-    }
-  } else {
-    for_each_query_head(forward, tile, [&](int head) {
-#pragma unroll 1
-      for (int block = tile.first_block; block < tile.end_block; ++block) work(head, block * BLOCK_COLUMNS);
-    });
-  }
+    for (int block = tile.first_block; block < tile.end_block; ++block) work(head, block * BLOCK_COLUMNS);
+  });
 }
 
 __forceinline__ Tile make_tile(const AttnProblem& forward, const TilePlace& place) {
@@ -115,11 +99,7 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   const int heads = KEY_ROWS ? forward.heads / forward.group_size : forward.heads;
   TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   Cursor<ROW_STAGES> at;
-  const auto pick = [&] {
-    Tile tile = make_tile(forward, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters));
-    tile.backwards = scheduler.wave() % 2 == 0;
-    return tile;
-  };
+  const auto pick = [&] { return make_tile(forward, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters)); };
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
       const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
@@ -204,16 +184,7 @@ class Consumer {
   __forceinline__ Consumer(Shared& shared, const GradientProblem& problem, int index)
       : shared_(shared), problem_(problem), index_(index) {}
 
-  template <class AllShared> __forceinline__ void compute(AllShared& shared, const Tile& tile) {
-    if constexpr (ADDS_TO_DQ) {
-      compute_with_dq(shared, tile);
-    } else {
-      compute_rows(tile);
-    }
-  }
-
- private:
-  __forceinline__ void compute_rows(const Tile& tile) {
+  __forceinline__ void compute(const Tile& tile) {
     const AttnProblem& forward = problem_.forward;
     const int first_row = tile.first_row + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
     // These 64 rows may see fewer blocks than the tile does, or none.
@@ -236,102 +207,44 @@ class Consumer {
     if (!KEY_ROWS) skip_blocks(blocks_after);
   }
 
-  // Both warpgroups take every block, since each sums half of dq's channels over the keys of both. The scores are
-  // plain, so one ScoreGradient serves every head.
-  template <class AllShared> __forceinline__ void compute_with_dq(AllShared& shared, Tile tile) {
-    const AttnProblem& forward = problem_.forward;
-    const int warp_row = threadIdx.x / 32 % 4 * 16, first_row = 64 * index_ + warp_row;
-    tile.first_block = uniform(tile.first_block), tile.end_block = uniform(tile.end_block);
-    ScoreGradient<TERMS> gradient(forward, tile.batch, tile.head, tile.first_row + first_row, tile.rows, tile.columns);
-    Choose<ADDS_TO_DQ, Sums, AllShared> sums;
-    shared.row_ring.wait_full(row_at_);
-    for_each_block(forward, tile, [&](int head, int first) {
-      unsigned weights[BLOCK_COLUMNS / 4], dscores[BLOCK_COLUMNS / 4];
-      float dq[32];
-      auto& by_key = shared.by_key[turn_ ^= 1];
-      find_dscores(sums, gradient, weights, dscores, first, [] {});
-      by_key.write_rows(first_row, dscores);
-      fence_async_proxy();
-      named_barrier_sync<128 * CONSUMERS>(1);
-      start_product_tn<Elem>(dq, by_key, shared.first_rows(row_at_.stage), index_);
-      start_product_nn<Elem>(sums.from_scores, dscores, shared.for_scores[at_.stage]);
-      if (threadIdx.x % 32 == 0) drain_stores();
-      __syncwarp();
-      wgmma_wait<1>(dq);
-      const int token = tile.column_start + first + warp_row;
-      HalfRow* const target = find_half_row(problem_.dq_sums, forward.queries.packed ? 0 : tile.batch, head, index_, token);
-      add_to_dq(target, shared.dq + first_row, dq, token, min(tile.columns - first - warp_row, 16));
-      wgmma_wait<0>();
-      release(at_);
-      pin(sums.from_scores), pin(sums.dv);
-    });
-    sums.finish(problem_, tile.batch, tile.head, tile.first_row + first_row, tile.row_start, tile.rows);
-    named_barrier_sync<128 * CONSUMERS>(1);  // the other warpgroup may still be reading these keys
-    hand_over(sums, first_row);
-    if (threadIdx.x % 32 == 0) drain_stores();
-    __syncwarp();
-  }
-
-  // A warp's 16 queries, from `token` on, of which `count` exist.
-  static __forceinline__ void add_to_dq(HalfRow* target, HalfRow* staged, const float (&dq)[32], int token, int count) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float* const x = dq + i / 2 * 8 + i % 2 * 2;
-      staged[own_row(i % 2)].chunk(i / 2, token + own_row(0))[threadIdx.x % 4] = {x[0], x[1], x[4], x[5]};
-    }
-    fence_async_proxy();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0 && count > 0) add_floats(target, staged, count * sizeof(HalfRow));
-    __syncwarp();
-  }
-
-  // For the block in the current stage. The weights are computed under the product for their gradients, and those are
-  // used under the product for dv, which is left running. Earlier products have ended when `then` is called.
-  template <class Sums, class Then>
-  __forceinline__ void find_dscores(Sums& sums, ScoreGradient<TERMS>& gradient, unsigned (&weights)[BLOCK_COLUMNS / 4],
-                                    unsigned (&dscores)[BLOCK_COLUMNS / 4], int first_column, Then then) {
-    const auto& for_dweights = shared_.for_dweights[at_.stage];
-    const auto& terms = shared_.terms[KEY_ROWS ? at_.stage : row_at_.stage];
-    float scores[BLOCK_COLUMNS / 2], dweights[BLOCK_COLUMNS / 2];
-
-    shared_.column_ring.wait_full(at_);
-    float bases[BLOCK_COLUMNS / 4], deltas[BLOCK_COLUMNS / 4];
-    if constexpr (STARTS_FROM_TERMS) {
-      gradient.read_columns(bases, terms.base);
-      gradient.read_columns(deltas, terms.delta);
-      fill_columns(scores, bases);
-      pin(scores);
-    }
-    start_product_nt<Elem, round_up(HEAD_SIZE, 16), STARTS_FROM_TERMS>(scores, shared_.first_rows(row_at_.stage), 64 * index_, shared_.for_scores[at_.stage]);
-    if constexpr (FOR_SCORES) {
-      if constexpr (STARTS_FROM_TERMS) fill_columns(dweights, deltas), pin(dweights);
-      start_product_nt<Elem, round_up(VALUE_SIZE, 16), STARTS_FROM_TERMS>(dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
-    }
-    wgmma_wait<FOR_SCORES>(scores);
-    then();
-    gradient.weigh(scores, weights, terms, first_column);
-    if constexpr (FOR_VALUES) start_product_nn<Elem>(sums.dv, weights, for_dweights);
-    if constexpr (FOR_SCORES) {
-      // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.
-      pin(scores);
-      shared_.column_ring.wait_full(at_);
-      wgmma_wait<FOR_VALUES>(dweights);
-      gradient.differentiate(scores, dweights, terms);
-      pack_fragment<Elem>(dscores, scores);
-    }
-  }
-
+ private:
+  // The weights are computed under the product for their gradients, and those are used under the product for dv.
   template <class Sums>
   __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS>& gradient, int first_block, int end_block) {
     Cursor<STAGES> finished = at_;
 #pragma unroll 1
     for (int block = first_block; block < end_block; ++block, at_.advance()) {
+      const auto& for_scores = shared_.for_scores[at_.stage];
+      const auto& for_dweights = shared_.for_dweights[at_.stage];
+      const auto& terms = shared_.terms[KEY_ROWS ? at_.stage : row_at_.stage];
+      float scores[BLOCK_COLUMNS / 2], dweights[BLOCK_COLUMNS / 2];
       unsigned weights[BLOCK_COLUMNS / 4], dscores[BLOCK_COLUMNS / 4];
-      find_dscores(sums, gradient, weights, dscores, block * BLOCK_COLUMNS, [&] {
-        if (!DRAIN && block != first_block) release(finished);
-      });
+
+      shared_.column_ring.wait_full(at_);
+      float bases[BLOCK_COLUMNS / 4], deltas[BLOCK_COLUMNS / 4];
+      if constexpr (STARTS_FROM_TERMS) {
+        gradient.read_columns(bases, terms.base), gradient.read_columns(deltas, terms.delta);
+        fill_columns(scores, bases), pin(scores);
+      }
+      start_product_nt<Elem, round_up(HEAD_SIZE, 16), STARTS_FROM_TERMS>(scores, shared_.first_rows(row_at_.stage),
+                                                                         64 * index_, for_scores);
       if constexpr (FOR_SCORES) {
-        start_product_nn<Elem>(sums.from_scores, dscores, shared_.for_scores[at_.stage]);
+        if constexpr (STARTS_FROM_TERMS) fill_columns(dweights, deltas), pin(dweights);
+        start_product_nt<Elem, round_up(VALUE_SIZE, 16), STARTS_FROM_TERMS>(dweights, shared_.second_rows(row_at_.stage),
+                                                                            64 * index_, for_dweights);
+      }
+      wgmma_wait<FOR_SCORES>(scores);
+      if (!DRAIN && block != first_block) release(finished);
+      gradient.weigh(scores, weights, terms, block * BLOCK_COLUMNS);
+      if constexpr (FOR_VALUES) start_product_nn<Elem>(sums.dv, weights, for_dweights);
+      if constexpr (FOR_SCORES) {
+        // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.
+        pin(scores);
+        shared_.column_ring.wait_full(at_);
+        wgmma_wait<FOR_VALUES>(dweights);
+        gradient.differentiate(scores, dweights, terms);
+        pack_fragment<Elem>(dscores, scores);
+        start_product_nn<Elem>(sums.from_scores, dscores, for_scores);
         if constexpr (FOR_VALUES) wgmma_wait<1>(sums.dv);
       }
       if (DRAIN) drain(sums, finished);
@@ -383,7 +296,6 @@ class Consumer {
   const int index_;
   Cursor<ROW_STAGES> row_at_;
   Cursor<STAGES> at_;
-  int turn_ = 0;
 };
 
 extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
@@ -417,6 +329,6 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   } else {
     grow_registers<232>();
     Consumer consumer(shared, p.problem, warp / 4 - 1);
-    shared.tiles.for_each([&](const Tile& tile) { consumer.compute(shared, tile); });
+    shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }
 }

@@ -6,12 +6,11 @@ from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.fused_attn import AttnShape, FusedAttnParam
 from ..fused_attn.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
-from .problem import DQ_SUM_CHANNELS, Pass, terms_bytes
+from .problem import Pass, terms_bytes
 
 ROWS = 128
 THREADS = 384
 _BARRIER_BYTES = 256
-_ONE_PASS_KEYS = 2048
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,6 @@ class Tiling:
     def shared_bytes(self, shape: AttnShape, sweep: Pass, renormalizes: bool) -> int:
         widths = [round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size)]
         for_rows = self.row_stages * ROWS * (max(widths) if sweep is Pass.VALUES else sum(widths))
-        if sweep is Pass.ALL:
-            for_rows += (2 * ROWS * 2 + 4 * DQ_SUM_CHANNELS) * self.columns
         if sweep.has_key_rows:
             for_terms = self.stages * terms_bytes(self.columns, renormalizes)
         else:
@@ -37,9 +34,7 @@ def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, renormalize
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
     width = sweep.summed_width(shape)
     most = 128 if width <= 64 else 96 if width <= 128 else 64
-    if sweep is Pass.ALL:
-        most = 64
-    elif needs_registers:
+    if needs_registers:
         most = 64 if width <= 128 else 32
     for columns in range(most, 31, -16):
         for stages, row_stages in ((4, 2), (3, 2), (4, 1), (3, 1), (2, 2), (2, 1)):
@@ -47,12 +42,6 @@ def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, renormalize
             if tiling.shared_bytes(shape, sweep, renormalizes) <= gpu.shared_bytes:
                 return tiling
     raise AssertionError("32 columns fit at every head size")
-
-
-def prefers_one_pass(param: FusedAttnParam, shape: AttnShape) -> bool:
-    """Whether a query sees enough keys to pay for clearing and rounding its sums."""
-    keys = shape.keys.bound // (2 if param.keys_after >= 0 else 1)
-    return (keys if param.window_left < 0 else min(keys, param.window_left)) >= _ONE_PASS_KEYS
 
 
 def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, gpu: Gpu) -> dict[str, object]:

@@ -40,9 +40,6 @@ template <int ROWS, bool LAST_FIRST> class TileScheduler {
     return {group.first_batch + head / heads, head % heads, (LAST_FIRST ? group.tiles_a_head - 1 - turn : turn) * ROWS};
   }
 
-  // Of the last tile.
-  __forceinline__ int wave() const { return index_ / gridDim.x; }
-
  private:
   // Heads with equally many tiles: those of a dense batch, or of one packed sequence. Past the last group,
   // `tiles_a_head` is 0 and `first_index` is the number of tiles.

@@ -45,13 +45,6 @@ __forceinline__ void store_box(const void* source, const TensorMap& map, int col
                : "memory");
 }
 
-// Adds floats atomically. Both addresses and the size are multiples of 16.
-__forceinline__ void add_floats(void* target, const void* source, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
-               "r"(shared_address(source)), "r"(bytes)
-               : "memory");
-}
-
 // Returns once this thread's stores no longer need their shared memory.
 __forceinline__ void drain_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");

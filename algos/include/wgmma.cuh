@@ -76,21 +76,4 @@ __forceinline__ void start_product_nn(float (&sum)[B_BYTES / 4], unsigned (&a)[D
   wgmma_commit();
 }
 
-// Starts sum[64 x 64] = aᵀ * b[:, 64 * slab..].
-template <class T, int DEPTH, int B_BYTES>
-__forceinline__ void start_product_tn(float (&sum)[32], const SwizzledTile<DEPTH, 128, 128>& a,
-                                      const SwizzledTile<DEPTH, B_BYTES, 128>& b, int slab) {
-  wgmma_fence();
-#pragma unroll
-  for (int row = 0; row < DEPTH; row += 16) {
-    const auto from_a = describe_operand<DEPTH, 128>(&a, row * 128), from_b = describe_operand<DEPTH, 128>(b.slabs[slab], row * 128);
-    if (row == 0) {
-      Wgmma<64>::shared_a<T, false, true, true>(sum, from_a, from_b);
-    } else {
-      Wgmma<64>::shared_a<T, true, true, true>(sum, from_a, from_b);
-    }
-  }
-  wgmma_commit();
-}
-
 }  // namespace ok

@@ -1,6 +1,7 @@
 import math
 from typing import cast
 
+from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.cuda.tensor_map import encode_tiled
 from ...handle.dtype import HALF_FLOATS
@@ -34,6 +35,8 @@ class WgmmaMatrixMul(KernelAlgorithm[Param]):
     """Small 16-bit products on Hopper, whose time is mostly latency. Its configuration is a tile's columns."""
 
     name = "wgmma"
+    # A larger batch goes to another algorithm.
+    attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
         return is_hopper(handle)

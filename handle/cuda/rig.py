@@ -34,6 +34,7 @@ class _Allocation:
 
 
 class CudaRig(Rig):
+    settling_microseconds = 150_000
     _handle: "CudaHandle"
     _flushed: Tensor | None = None
     _host_microseconds = 0.0

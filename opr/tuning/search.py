@@ -161,7 +161,7 @@ class _Search:
         for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
             for each, samples in times.items():
                 with self._trials.bound(each.choice) as launch:
-                    samples.append(self._trials.microseconds(launch))
+                    samples.append(self._trials.settled_microseconds(launch))
                 each.microseconds = statistics.median(samples)
 
 

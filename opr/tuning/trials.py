@@ -25,6 +25,7 @@ from .samples import complete_inputs
 
 _POISON = 0xFF  # NaN in every float dtype
 _MOST_RUNS, _MICROSECONDS_A_CANDIDATE = 11, 20_000
+_LONG_MICROSECONDS = 1000
 
 
 class Trials:
@@ -82,6 +83,13 @@ class Trials:
         while len(times) < _MOST_RUNS and sum(times) < _MICROSECONDS_A_CANDIDATE:
             times.append(self._rig.microseconds(launch))
         return statistics.median(times)
+
+    def settled_microseconds(self, launch: Launch) -> float:
+        """A long kernel may draw so much power that the clocks fall, so it is timed once they have."""
+        spent = 0.0
+        while spent < self._rig.settling_microseconds and (once := self._rig.microseconds(launch)) > _LONG_MICROSECONDS:
+            spent += once
+        return self.microseconds(launch)
 
     def _reset(self) -> None:
         for name in self._scratch:
