@@ -77,7 +77,7 @@ template <bool IS_PLAIN> __forceinline__ uint4 gather_word(const StageParams& p,
 
 extern "C" __global__ void conv_stage_image(const __grid_constant__ StageParams p) {
   const int words_a_pixel = ceil_div(FEW_CHANNELS ? FEW_CHANNELS * FOLD_H * FOLD_W : p.channels, 16);
-  const bool is_dense = FEW_CHANNELS && p.src.stride[2] == FEW_CHANNELS && p.src.stride[3] == (FEW_CHANNELS > 1);
+  const bool is_dense = FEW_CHANNELS && p.src.stride[2] == FEW_CHANNELS && (FEW_CHANNELS == 1 || p.src.stride[3] == 1);
   wait_for_previous_kernel();
   for (long long word = thread_in_grid(); word < p.words; word += threads_in_grid()) {
     const long long index = word / words_a_pixel;

@@ -21,7 +21,7 @@ WORD_BYTES = 16
 CHANNEL_RUN = 64
 """The packed filter's output channels are permuted within runs of this many."""
 _WIDEST_FOLDED_PIXEL = 64
-_STRIP_OVERRUN_BYTES = 8 << 10
+MOST_STRIP_BYTES = 8 << 10
 _MOST_SHARING_TAPS = 7
 
 
@@ -102,7 +102,7 @@ class Operands:
         needs_copy = self._is_folded or not _tma_can_read(args.layouts["src"])
         self.staged = TensorLayout((shape.batch * needs_copy, *staged), uint8)
         """The copy of src; empty if TMA reads src itself."""
-        self.staging_bytes = self.staged.nbytes + self.window.in_strips * _STRIP_OVERRUN_BYTES
+        self.staging_bytes = self.staged.nbytes + self.window.in_strips * MOST_STRIP_BYTES
         """The last strips run past the copy, into bytes whose products are dropped."""
         rows = shape.groups * round_up(shape.outputs, CHANNEL_RUN)
         self.packed = TensorLayout((rows, self.window.steps * self.window.step_bytes), uint8)
@@ -161,7 +161,9 @@ class Operands:
         is_dense = window.stride[1] == window.dilation[1] == 1 and window.pad[1] < taps
         return is_dense and 1 < taps <= _MOST_SHARING_TAPS and self.walk(shares_rows=True).pixels <= MAX_EXTENT
 
-    def image_map(self, src: Tensor, staged: Tensor, pixels: int, shares_rows: bool) -> bytes:
+    def image_map(self, src: Tensor, staged: Tensor, pixels: int, shares_rows: bool) -> bytes | None:
+        if self.window.in_strips:
+            return None
         image, window = staged if self.staged.size else src, self.window
         batch, height, width, channels = image.shape
         if self._is_folded:

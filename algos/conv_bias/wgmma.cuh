@@ -1,7 +1,8 @@
 // int8 convolution as an implicit GEMM on Hopper: pixels by output channels, summed over taps and input channels.
 //
 // A block keeps BLOCK_CHANNELS output channels and walks over tiles of pixels. The first warpgroup loads, by TMA's
-// im2col mode, while CONSUMERS others multiply and write out. The grid is [runs of channels, blocks that share each run].
+// im2col mode or in strips (operands.py), while CONSUMERS others multiply and write out.
+// The grid is [runs of channels, blocks that share each run].
 // The CLUSTER blocks of a cluster have the same pixels, and each loads a part of them for all.
 // A step is STEP_BYTES of one tap's channels, and a stage of the ring holds STEPS_A_STAGE of them.
 // With SHARES_ROWS a stage is a row of taps, which read one tile of pixels, each one pixel further on.
@@ -17,8 +18,11 @@ using namespace ok;
 
 constexpr int TEAM = IN_TURNS ? 1 : CONSUMERS;  // the warpgroups that share a tile
 constexpr int BLOCK_PIXELS = 64 * ROW_TILES * TEAM;
-// One thread cannot issue small steps as fast as they are used. With more than STAGES, one could lap the ring.
+// One thread cannot issue small steps as fast as they are used.
 constexpr int LOADERS = STAGES < 4 ? STAGES : 4;
+// A loader must never find a stage two uses behind, which has the parity that it waits for. Warpgroups in turns may
+// release out of order, so there each stage must always have the same loader.
+static_assert(!IN_TURNS || STAGES % LOADERS == 0);
 
 struct Window {
   Pair pad;
@@ -202,7 +206,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (threadIdx.x == 0) {
-    prefetch_map(p.image), prefetch_map(p.filter);
+    if (!IN_STRIPS) prefetch_map(p.image);
+    prefetch_map(p.filter);
     shared.ring.init(1, 4 * TEAM * CLUSTER);
     publish_barrier_init();
   }

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.conv_bias import ConvShape
-from .operands import CHANNEL_RUN, WORD_BYTES, Operands, Walk, Window
+from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, Walk, Window
 
 # The barriers and the channels' factors.
 _SMALL_PARTS_BYTES = 3 << 10
-_MOST_STAGES = 12
+_MOST_STAGES, _LOADERS = 12, 4
 _IMAGE_BYTES_IN_FLIGHT = 72 << 10
 # A model of the time, fitted on an H100. These are in one cycle:
 _PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
@@ -73,6 +73,8 @@ class Tiling:
         stages = min(max(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), 3), _MOST_STAGES)
         if self.shares_rows:  # a shorter ring will do, if that lets the filter stay
             stages = min(stages, max((room - window.steps * filter) // image, 3))
+        if self.in_turns and stages > _LOADERS:
+            stages -= stages % _LOADERS
         slots = (room - stages * image) // filter
         if not (stays := window.steps <= slots):
             stages = min(room // (image + steps * filter), _MOST_STAGES)
@@ -81,6 +83,8 @@ class Tiling:
         return Buffers(stages, steps, slots, stays, shared_bytes)
 
     def fits(self, window: Window, gpu: Gpu) -> bool:
+        if window.in_strips and self.pixels * WORD_BYTES + window.step_bytes > MOST_STRIP_BYTES:
+            return False
         buffers = self.buffers(window, gpu)
         return buffers.stages >= 3 and (buffers.filter_stays or not self.in_turns)
 

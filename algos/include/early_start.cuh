@@ -3,8 +3,8 @@
 
 namespace ok {
 
-// Every thread calls this before it writes global memory, or relies on what it reads there. The next kernel may start only after the wait, so
-// it never overlaps any kernel but this one.
+// Every thread calls this before it writes global memory, or relies on what it reads there. The next kernel may start
+// only after the wait, so it never overlaps any kernel but this one.
 __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

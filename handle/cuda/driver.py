@@ -76,8 +76,10 @@ class Context:
                 _, mode = driver.cuThreadExchangeStreamCaptureMode(
                     driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
                 )
-                release()
-                driver.cuThreadExchangeStreamCaptureMode(mode)
+                try:
+                    release()
+                finally:
+                    driver.cuThreadExchangeStreamCaptureMode(mode)
 
         weakref.finalize(owner, release_safely).atexit = False
 
