@@ -73,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
       load(stage ^ 1, first_key + BLOCK_KEYS);
       float scores[BLOCK_KEYS / 2] = {}, rescale[2];
       add_product_nt(scores, shared.q, shared.k[stage]);
-      softmax.absorb(scores, rescale, problem, first_key);
+      softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
+      softmax.absorb(scores, scores, rescale, problem.rules);
       use(scores, first_key);
     }
   };
@@ -83,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
   const float factor[2] = {normalized[0], normalized[2]};
   // The largest logits no longer change, so now every block comes out on one scale.
   sweep([&](auto& weights, int first_key) {
+    softmax.drop(weights, problem.dropout, first_key);
     scale_rows(weights, factor);
     store_block(p, shared, place, first_key, weights);
   });

@@ -15,7 +15,7 @@ _IMAGE_BYTES_IN_FLIGHT = 72 << 10
 # A model of the time, fitted on an H100. These are in one cycle:
 _PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
 # and these are fixed costs, in cycles.
-_PAIRING, _STAGE = 400, 110
+_PAIRING, _STAGE, _STAGE_IN_TURNS = 400, 110, 80
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Tiling:
         multiplying = turns * self.pixels * self.channels * depth / _PRODUCTS_AN_SM
         writing = self.pixels * self.channels / _OUTPUTS_AN_SM
         hidden = min((turns - 1) * writing, multiplying) * self.in_turns
-        computing = multiplying + turns * writing - hidden + stages * _STAGE
+        computing = multiplying + turns * writing - hidden + stages * (_STAGE_IN_TURNS if hidden else _STAGE)
         # Neither hides the other fully, least of all behind a short ring.
         exposed = min(computing, loading) / (2 * buffers.stages - 2)
         return ceil_div(columns, gpu.sm_count) * (max(computing, loading) + exposed + _PAIRING * (self.cluster - 1))

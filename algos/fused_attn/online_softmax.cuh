@@ -45,8 +45,9 @@ class OnlineSoftmax {
   }
 
   // Gives the block's unnormalised weights against the largest logit so far, and the factor for what was summed before.
-  template <int N>
-  __forceinline__ void absorb(const float (&logits)[N], unsigned* weights, float (&rescale)[2], const ScoreRules& rules) {
+  // Weights are packed pairs, or floats, which may replace the logits.
+  template <int N, class Weight>
+  __forceinline__ void absorb(const float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
     // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
     const float to_log2 = log2_factor(rules);
     // Two chains a row hide the latency of fmaxf.
@@ -95,13 +96,21 @@ class OnlineSoftmax {
   }
 
   // The kept weights are scaled up by `finish`, as part of `value_scale`.
-  template <int PAIRS> __forceinline__ void drop(unsigned (&weights)[PAIRS], const DropoutRule& rule, int first_key) const {
+  template <class Weight, int COUNT>
+  __forceinline__ void drop(Weight (&weights)[COUNT], const DropoutRule& rule, int first_key) const {
+    constexpr int N = is_same<Weight, float> ? COUNT : 2 * COUNT;
 #pragma unroll
-    for (int first = 0; DROPOUT && first < 2 * PAIRS; first += 8) {
+    for (int first = 0; DROPOUT && first < N; first += 8) {
       bool kept[8];
       mask_.keeps_in_block<false>(kept, rule, own_query_, first_key + own_first_column() + column_of(first));
 #pragma unroll
-      for (int e = 0; e < 8; e += 2) weights[(first + e) / 2] &= (kept[e] ? 0xffffu : 0u) | (kept[e + 1] ? 0xffff0000u : 0u);
+      for (int e = 0; e < 8; ++e) {
+        if constexpr (is_same<Weight, float>) {
+          weights[first + e] = kept[e] ? weights[first + e] : 0.f;
+        } else {
+          weights[(first + e) / 2] &= kept[e] ? ~0u : 0xffff0000u >> 16 * (e % 2);
+        }
+      }
     }
   }
 
@@ -131,8 +140,8 @@ class OnlineSoftmax {
   static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E; }
 
   // `sums` are over the thread's own columns.
-  template <int N>
-  static __forceinline__ void weigh(const float (&logits)[N], unsigned* weights, float (&sums)[2],
+  template <int N, class Weight>
+  static __forceinline__ void weigh(const float (&logits)[N], Weight* weights, float (&sums)[2],
                                     const float (&reference)[2], const ScoreRules& rules) {
     const float to_log2 = log2_factor(rules);
     const auto weight_of = [&](int e) {
@@ -144,7 +153,11 @@ class OnlineSoftmax {
     for (int e = 0; e < N; e += 2) {
       const float low = weight_of(e), high = weight_of(e + 1);
       sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
-      weights[e / 2] = pack_pair<Elem>(low, high);
+      if constexpr (is_same<Weight, float>) {
+        weights[e] = low, weights[e + 1] = high;
+      } else {
+        weights[e / 2] = pack_pair<Elem>(low, high);
+      }
     }
   }
 
