@@ -7,13 +7,7 @@
 
 using namespace ok;
 
-template <int BYTES> struct Unsigned;
-template <> struct Unsigned<1> { using Type = unsigned char; };
-template <> struct Unsigned<2> { using Type = unsigned short; };
-template <> struct Unsigned<4> { using Type = unsigned; };
-template <> struct Unsigned<8> { using Type = unsigned long long; };
-
-using Elem = Unsigned<ELEMENT_BYTES>::Type;
+using Elem = Unsigned<ELEMENT_BYTES>;
 constexpr int VECTOR = 16 / ELEMENT_BYTES;
 constexpr int WORDS_IN_FLIGHT = 4;
 // Few lanes make the interleaved tile one dense range, in which a word may hold several pixels.
@@ -50,7 +44,7 @@ struct Params {
 // Small elements are packed into whole registers.
 struct alignas(WIDTH * ELEMENT_BYTES) Word {
   static constexpr int PACKED = ceil_div(4, ELEMENT_BYTES) < WIDTH ? ceil_div(4, ELEMENT_BYTES) : WIDTH;
-  using Part = Unsigned<PACKED * ELEMENT_BYTES>::Type;
+  using Part = Unsigned<PACKED * ELEMENT_BYTES>;
   Part parts[WIDTH / PACKED];
 
   __forceinline__ Elem get(int i) const { return parts[i / PACKED] >> i % PACKED * 8 * ELEMENT_BYTES; }
