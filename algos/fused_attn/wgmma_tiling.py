@@ -66,7 +66,8 @@ def tilings(shape: AttnShape, extras: Extras, gpu: Gpu) -> list[Tiling]:
     elif extras is Extras.FEW:
         options, tile_time = [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)], _NARROW_TILE_TIME
     else:
-        options = [Tiling(4, 64, stages=4), Tiling(3, 128, stages=3), Tiling(2, 128, stages=3)]
+        three = Tiling(3, 128 if widest > 32 else 96, stages=3)  # the most keys that spill no register
+        options = [Tiling(4, 64, stages=4), three, Tiling(2, 128, stages=3)]
         tile_time = _NARROW_TILE_TIME
 
     def time(tiling: Tiling) -> float:
