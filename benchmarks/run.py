@@ -53,7 +53,8 @@ def line_up(workload: Workload, options: argparse.Namespace) -> dict[str, Conten
     peers = {name: Contender(make, workload, []) for name, make in workload.peers.items() if name in options.peers}
     chosen = [name for name in workload.ours if name in (options.algorithms or [name])]
     ours = {f"oprkit.{name}": Contender(workload.ours[name], workload, list(peers)) for name in chosen}
-    for name, rival in (("oprkit.heuristic", "oprkit.tuned"), ("oprkit.profile", "oprkit.cudnn")):
+    for pair in (("heuristic", "tuned"), ("heuristic", "profile"), ("profile", "cudnn")):
+        name, rival = (f"oprkit.{each}" for each in pair)
         if {name, rival} <= ours.keys():
             ours[name].rivals.append(rival)
     for label in (label for label in workload.variants if label in options.variants):

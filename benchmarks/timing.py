@@ -94,10 +94,10 @@ class Replay:
 
 
 def alternate(replays: dict[str, Replay], rounds: int = ROUNDS) -> dict[str, float]:
-    """Median microseconds a call. Contenders take turns, in a rotating order, so that all meet the same clocks."""
-    names = list(replays)
+    """Median microseconds a call. Rounds are shuffled, as a contender inherits the clocks of the one before."""
+    names, orders = list(replays), np.random.default_rng(0)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for index in range(rounds if names else 0):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
-            samples[name].append(replays[name].microseconds())
+    for _ in range(rounds):
+        for index in orders.permutation(len(names)):
+            samples[names[index]].append(replays[names[index]].microseconds())
     return {name: statistics.median(times) for name, times in samples.items()}
