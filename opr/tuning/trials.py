@@ -84,12 +84,10 @@ class Trials:
             times.append(self._rig.microseconds(launch))
         return statistics.median(times)
 
-    def settled_microseconds(self, launch: Launch) -> float:
-        """A long kernel may draw so much power that the clocks fall, so it is timed once they have."""
-        spent = 0.0
-        while spent < self._rig.settling_microseconds and (once := self._rig.microseconds(launch)) > _LONG_MICROSECONDS:
-            spent += once
-        return self.microseconds(launch)
+    def settle(self, launch: Launch, microseconds: float) -> None:
+        """Run a long kernel until the clocks are those that it sustains, which its power may lower."""
+        for _ in range(int(self._rig.settling_microseconds / microseconds) if microseconds > _LONG_MICROSECONDS else 0):
+            self._rig.microseconds(launch)
 
     def _reset(self) -> None:
         for name in self._scratch:
