@@ -104,6 +104,12 @@ def test_the_documentations_links_and_code_work(page, tmp_path):
         assert result.returncode == 0, result.stderr
 
 
+def test_the_chart_shows_the_tables_of_the_performance_page():
+    script = runpy.run_path(str(ROOT / "docs" / "chart.py"))
+    assert {"Prefill", "Backward", "Decode", "Convolution"} <= script["ratios"]().keys()
+    assert script["CHART"].read_text() == script["chart"](), "run python docs/chart.py"
+
+
 def test_the_support_table_is_what_the_algorithms_say():
     script = runpy.run_path(str(ROOT / "docs" / "support_table.py"))
     assert script["PAGE"].read_text() == script["page"](), "run python docs/support_table.py"
