@@ -47,9 +47,6 @@ class MatrixMul(Operator[Param]):
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         if bias := layouts.get("bias"):
             rows = (*batch, 1, b.shape[-1])
-            broadcasts = bias.ndim <= len(rows) and all(
-                x in (1, y) for x, y in zip(bias.shape[::-1], rows[::-1], strict=False)
-            )
             rule = f"it must be a value a column, [{rows[-1]}], or such rows that broadcast to {list(rows)}"
-            require(broadcasts and bias.shape[-1:] == rows[-1:], layouts, "bias", rule)
+            require(bias.broadcasts_to(rows) and bias.shape[-1:] == rows[-1:], layouts, "bias", rule)
         return {"c": TensorLayout((*batch, a.shape[-2], b.shape[-1]), dtype)}

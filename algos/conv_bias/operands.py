@@ -64,7 +64,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Walk:
+class PixelWalk:
     """The pixels that the kernel's tiles run over."""
 
     height: int
@@ -144,15 +144,15 @@ class Operands:
             extent=pair(self.staged.shape[1:3]),
         )
 
-    def walk(self, shares_rows: bool) -> Walk:
+    def walk(self, shares_rows: bool) -> PixelWalk:
         (height, width), shape = self._shape.result, self._shape
         if self.window.in_strips:
             batch, rows, columns, _ = self.staged.shape
-            return Walk(rows, columns, (batch * rows - self.window.taps[0]) * columns + width)
+            return PixelWalk(rows, columns, (batch * rows - self.window.taps[0]) * columns + width)
         if shares_rows:
             # One row's padding on the left also serves as that on the right of the row before.
             width = shape.image[1] + self.window.pad[1]
-        return Walk(height, width, shape.batch * height * width)
+        return PixelWalk(height, width, shape.batch * height * width)
 
     @property
     def may_share_rows(self) -> bool:

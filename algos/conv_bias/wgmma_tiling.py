@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.conv_bias import ConvShape
-from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, Walk, Window
+from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, PixelWalk, Window
 
 # The barriers and the channels' factors.
 _SMALL_PARTS_BYTES = 3 << 10
@@ -51,7 +51,7 @@ class Tiling:
         notes = " in pairs" * (self.cluster == 2) + " sharing rows" * self.shares_rows + " exact" * self.is_exact
         return f"{self.pixels}x{self.channels}{' in turns' * self.in_turns}{notes}"
 
-    def grid(self, shape: ConvShape, walk: Walk, gpu: Gpu) -> tuple[int, int]:
+    def grid(self, shape: ConvShape, walk: PixelWalk, gpu: Gpu) -> tuple[int, int]:
         """A block keeps its channels, and takes every so many tiles of pixels."""
         columns = shape.groups * ceil_div(shape.outputs, self.channels)
         return columns, min(max(gpu.sm_count // columns, 1), ceil_div(walk.pixels, self.pixels))

@@ -156,9 +156,12 @@ class _Search:
         """Clocks drift over a search, so the close ones run again, in turns."""
         timed = sorted((each for each in self._tried.values() if not each.rejection), key=lambda x: x.microseconds)
         close = [each for each in timed if each.microseconds <= _NEARLY_BEST * timed[0].microseconds]
-        default, fastest = next(iter(self._tried.values())), timed[0].microseconds if timed else 0.0
+        default = next(iter(self._tried.values()))
         times: dict[_Candidate, list[float]] = {each: [] for each in close if each in (*close[:_FINALISTS], default)}
-        for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
+        if len(times) < 2:
+            return
+        fastest = timed[0].microseconds
+        for _ in range(_FINAL_ROUNDS):
             for each, samples in times.items():
                 with self._trials.bound(each.choice) as launch:
                     self._trials.settle(launch, fastest)
