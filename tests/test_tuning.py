@@ -72,6 +72,19 @@ def test_long_finalists_are_timed_at_the_clocks_that_they_sustain(toy, monkeypat
         assert toy.create_operator(operator).tune(SRC, remember=False).best.label == winner
 
 
+@pytest.mark.parametrize("cool_runs", range(0, 210, 15))
+def test_clocks_that_fall_during_a_search_do_not_change_its_winner(toy, monkeypatch, cool_runs):
+    """The slow one is no finalist, so it is timed only once, and early."""
+    operator, at_full_speed = define(f"Falling{cool_runs}"), Rig.microseconds
+    for index in range(4):
+        timed(operator, f"fast{index}", 920, priority=9 - index)
+    timed(operator, "slow", 960)
+    monkeypatch.setattr(
+        Rig, "microseconds", lambda *call: at_full_speed(*call) * (1 + 0.09 * (runs.total() > cool_runs))
+    )
+    assert toy.create_operator(operator).tune(SRC, remember=False).best.label.startswith("fast")
+
+
 def test_without_remember_nothing_changes(toy, cache):
     race = toy.create_operator(Race)
     assert race.tune(SRC, remember=False, algorithms=["steady"]).best.label == "steady"

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -23,7 +22,7 @@ _HOPELESS = 4
 """An algorithm this many times slower than the best is not tried in other forms."""
 _NOISE = 1.01
 """A candidate must be this much faster to replace the heuristic's."""
-_FINALISTS, _NEARLY_BEST, _FINAL_ROUNDS = 4, 1.15, 3
+_FINALISTS, _NEARLY_BEST = 4, 1.15
 
 
 @dataclass(eq=False)
@@ -138,7 +137,7 @@ class _Search:
             return self._tried[policy]
         candidate, label = self._tried.setdefault(policy, _Candidate(policy, choice)), _label(policy, choice)
         try:
-            with self._trials.bound(choice) as launch:
+            with self._trials.bound(choice) as (launch,):
                 candidate.rejection = self._trials.fault(launch)
                 if not candidate.rejection:
                     candidate.microseconds = self._trials.microseconds(launch)
@@ -157,16 +156,13 @@ class _Search:
         timed = sorted((each for each in self._tried.values() if not each.rejection), key=lambda x: x.microseconds)
         close = [each for each in timed if each.microseconds <= _NEARLY_BEST * timed[0].microseconds]
         default = next(iter(self._tried.values()))
-        times: dict[_Candidate, list[float]] = {each: [] for each in close if each in (*close[:_FINALISTS], default)}
-        if len(times) < 2:
-            return
-        fastest = timed[0].microseconds
-        for _ in range(_FINAL_ROUNDS):
-            for each, samples in times.items():
-                with self._trials.bound(each.choice) as launch:
-                    self._trials.settle(launch, fastest)
-                    samples.append(self._trials.microseconds(launch))
-                each.microseconds = statistics.median(samples)
+        finalists = [each for each in close if each in (*close[:_FINALISTS], default)]
+        if len(finalists) > 1:
+            fastest = timed[0].microseconds
+            times = self._trials.time_in_turns([each.choice for each in finalists], fastest)
+            # Only the gaps count: the others were timed at earlier clocks, and must not overtake them for that.
+            for each, time in zip(finalists, times, strict=True):
+                each.microseconds = fastest + (time - min(times))
 
 
 def search(args: Args[Any], constraints: Constraints, given: Tensors, names: Collection[str] | None = None) -> Tuning:

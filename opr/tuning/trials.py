@@ -1,7 +1,7 @@
 """Running candidates on scratch copies, checking them and timing them."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,8 @@ from .samples import complete_inputs
 _POISON = 0xFF  # NaN in every float dtype
 _MOST_RUNS, _MICROSECONDS_A_CANDIDATE = 11, 20_000
 _LONG_MICROSECONDS = 1000
+_LONG_TURNS, _BRIEF_TURNS = (3, _MOST_RUNS), (11, 3)
+"""Rounds, and runs in a turn."""
 
 
 class Trials:
@@ -50,7 +52,7 @@ class Trials:
         if choice is None and any(each.name == "naive" for each in registry.algorithms(args.operator, "cpu")):
             self._trusted, self._expected = "naive on the CPU", self._results_on_cpu()
             return
-        with self.bound(choice or heuristic) as launch:
+        with self.bound(choice or heuristic) as (launch,):
             self._trusted, self._expected = (choice or heuristic).algorithm.name, self._results(launch)
 
     def expects_nan(self) -> bool:
@@ -62,13 +64,14 @@ class Trials:
         return any(np.isnan(each).any() for each in samples)
 
     @contextmanager
-    def bound(self, choice: Choice) -> Iterator[Launch]:
-        workspace = self._rig.empty(TensorLayout((choice.workspace_in_bytes,), uint8))
+    def bound(self, *choices: Choice) -> Iterator[list[Launch]]:
+        """Their launches, which share one workspace."""
+        workspace = self._rig.empty(TensorLayout((max(each.workspace_in_bytes for each in choices),), uint8))
         self._rig.fill(workspace, _POISON)
-        bind = choice.bind
+        binders = [each.bind for each in choices]
         with self._args.handle.activate():
-            launch = bind(self._tensors, workspace)
-        yield launch
+            launches = [bind(self._tensors, workspace) for bind in binders]
+        yield launches
 
     def fault(self, launch: Launch) -> str | None:
         """How its results differ from the trusted ones."""
@@ -78,16 +81,28 @@ class Trials:
                 return f"its {name} disagrees with that of {self._trusted}: {found}"
         return None
 
-    def microseconds(self, launch: Launch) -> float:
+    def microseconds(self, launch: Launch, most_runs: int = _MOST_RUNS) -> float:
         times = [self._rig.microseconds(launch)]
-        while len(times) < _MOST_RUNS and sum(times) < _MICROSECONDS_A_CANDIDATE:
+        while len(times) < most_runs and sum(times) < _MICROSECONDS_A_CANDIDATE:
             times.append(self._rig.microseconds(launch))
         return statistics.median(times)
 
-    def settle(self, launch: Launch, microseconds: float) -> None:
-        """Run a long kernel until the clocks are those that it sustains, which its power may lower."""
-        for _ in range(int(self._rig.settling_microseconds / microseconds) if microseconds > _LONG_MICROSECONDS else 0):
-            self._rig.microseconds(launch)
+    def time_in_turns(self, choices: Sequence[Choice], about: float) -> list[float]:
+        """For choices that each take `about` microseconds.
+
+        Clocks drift under load. Short kernels take brief turns, so that all meet the same clocks. A long one draws
+        enough power to set them, so it first runs until they are those that it sustains.
+        """
+        is_long = about > _LONG_MICROSECONDS
+        rounds, runs = _LONG_TURNS if is_long else _BRIEF_TURNS
+        times: list[list[float]] = [[] for _ in choices]
+        with self.bound(*choices) as launches:
+            for _ in range(rounds):
+                for launch, samples in zip(launches, times, strict=True):
+                    for _ in range(int(self._rig.settling_microseconds / about) if is_long else 0):
+                        self._rig.microseconds(launch)
+                    samples.append(self.microseconds(launch, runs))
+        return list(map(statistics.fmean, times))
 
     def _reset(self) -> None:
         for name in self._scratch:
