@@ -174,7 +174,7 @@ def test_every_kernel_family_compiles(target):
     assert {compiled.entry for compiled in handle.kernels} == expected
 
 
-@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, 96, 128, 256])
 @pytest.mark.parametrize("target", TARGETS)
 def test_tuned_variants_neither_spill_nor_serialise(target, size):
     handle, layout = OfflineHandle(target), ok.TensorLayout((1, 1024, 2, size), ok.bfloat16)

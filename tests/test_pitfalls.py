@@ -56,7 +56,7 @@ def test_extreme_equal_logits_give_the_mean_of_v(handle, queries, logit):
 @pytest.mark.parametrize("rise", [-200, 4, 9.5, 12, 200])
 @pytest.mark.parametrize("size", [64, 128])
 def test_a_logit_far_above_those_met_before_takes_its_share(handle, size, rise, dtype):
-    """The kernels meet keys last to first, and keep an old maximum for as long as the weights stay in range."""
+    """`wgmma` meets keys last to first, and rescales a turn late and only in the warps that meet a new maximum."""
     arrays = qkv(1, 70, 700, 1, size, dtype)
     arrays["q"][..., 0], arrays["k"][..., 0] = 0, 0
     arrays["q"][:, ::3, :, 0], arrays["k"][:, 300, :, 0], arrays["k"][:, 3, :, 0] = size**0.5, rise, 1.5 * rise

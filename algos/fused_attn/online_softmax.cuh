@@ -21,9 +21,11 @@ class OnlineSoftmax {
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
       const int query = max(min(first_query + own_row(row), queries - 1), 0);
       queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
-      largest_[row] = minus_infinity();
+      largest_[row] = LOWEST_FLOAT;
       sum_[row] = 0.f;
     }
+    seen_by_all_ = {__reduce_max_sync(WHOLE_WARP, max(queries_[0].visible.begin, queries_[1].visible.begin)),
+                    __reduce_min_sync(WHOLE_WARP, min(queries_[0].visible.end, queries_[1].visible.end))};
   }
 
   template <int N> __forceinline__ BiasBlock<N> load_bias(const ScoreRules& rules, int first_key) const {
@@ -41,40 +43,63 @@ class OnlineSoftmax {
           scores, rules, slope_, [&](int e) -> const Query& { return queries_[row_of(e)]; },
           [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); }, nullptr);
     }
-    hide_outside(scores, first_key, queries_[0].visible, queries_[1].visible);
+    if (first_key < seen_by_all_.begin || first_key + 2 * N > seen_by_all_.end) {
+      hide_outside(scores, first_key, queries_[0].visible, queries_[1].visible);
+    }
   }
 
-  // Gives the block's unnormalised weights against the largest logit so far, and the factor for what was summed before.
-  // Weights are packed pairs, or floats, which may replace the logits.
-  template <int N, class Weight>
-  __forceinline__ void absorb(const float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
+  // Takes in a block's largest logits, and gives the factor for what was summed before. With MAY_SKIP, a warp whose
+  // rows have all seen larger ones gets false instead.
+  template <bool MAY_SKIP, int N>
+  __forceinline__ bool raise_largest(const float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
     // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
     const float to_log2 = log2_factor(rules);
     // Two chains a row hide the latency of fmaxf.
-    float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, reference[2], sums[2];
+    float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, own_top[2];
 #pragma unroll
     for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], logits[e]);
 #pragma unroll
+    for (int row = 0; row < 2; ++row) own_top[row] = fmaxf(chains[2 * row], chains[2 * row + 1]) * (ADJUST_SCORES ? 1.f : to_log2);
+    if (MAY_SKIP && !__any_sync(WHOLE_WARP, own_top[0] > largest_[0] || own_top[1] > largest_[1])) return false;
+#pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float block_top = lanes_max<4>(fmaxf(chains[2 * row], chains[2 * row + 1]));
-      const float top = fmaxf(largest_[row], block_top * (ADJUST_SCORES ? 1.f : to_log2));
-      reference[row] = top == minus_infinity() ? 0.f : top;
-      rescale[row] = fast_exp2((largest_[row] - reference[row]) * (ADJUST_SCORES ? to_log2 : 1.f));
+      const float top = lanes_max<4>(fmaxf(largest_[row], own_top[row]));
+      rescale[row] = fast_exp2((largest_[row] - top) * (ADJUST_SCORES ? to_log2 : 1.f));
       largest_[row] = top;
+      sum_[row] *= rescale[row];
     }
-    weigh(logits, weights, sums, reference, rules);
-    sum_[0] = fmaf(sum_[0], rescale[0], sums[0]), sum_[1] = fmaf(sum_[1], rescale[1], sums[1]);
+    return true;
   }
 
-  // The same against the largest logit that `absorb` last saw, which needs no maximum and no rescaling. If a weight
-  // grows too large for that, or a row has seen no key yet, it changes nothing and the whole warp gets false.
-  template <int N>
-  __forceinline__ bool try_to_absorb(const float (&logits)[N], unsigned* weights, const ScoreRules& rules) {
-    float sums[2];
-    weigh(logits, weights, sums, largest_, rules);
-    if (!__all_sync(WHOLE_WARP, sums[0] + sums[1] <= LARGEST_WEIGHT)) return false;
+  // Gives and sums the block's weights, as packed pairs or as floats, which may replace the logits. They are taken
+  // against the true largest logit so far, so that the weight that counts most is 1 and loses nothing to rounding.
+  template <int N, class Weight>
+  __forceinline__ void weigh(const float (&logits)[N], Weight* weights, const ScoreRules& rules) {
+    const float to_log2 = log2_factor(rules);
+    const auto weight_of = [&](int e) {
+      // A bias may be as low as float32 goes, so there the difference must come before the product.
+      const float base = largest_[row_of(e)];
+      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
+    };
+    float sums[2];  // apart from the running sums, which would round small weights away
+#pragma unroll
+    for (int e = 0; e < N; e += 2) {
+      const float low = weight_of(e), high = weight_of(e + 1);
+      sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
+      if constexpr (is_same<Weight, float>) {
+        weights[e] = low, weights[e + 1] = high;
+      } else {
+        weights[e / 2] = pack_pair<Elem>(low, high);
+      }
+    }
     sum_[0] += sums[0], sum_[1] += sums[1];
-    return true;
+  }
+
+  // Both steps, for a caller with nothing to do between them.
+  template <int N, class Weight>
+  __forceinline__ void absorb(const float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
+    raise_largest<false>(logits, rescale, rules);
+    weigh(logits, weights, rules);
   }
 
   // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
@@ -134,36 +159,15 @@ class OnlineSoftmax {
   }
 
  private:
-  // Well within float16.
-  static constexpr float LARGEST_WEIGHT = 0x1p14f;
+  // The largest logit starts finite, so that a row that has seen no key has weights of 0 and not NaN.
+  static constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
 
   static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E; }
 
-  // `sums` are over the thread's own columns.
-  template <int N, class Weight>
-  static __forceinline__ void weigh(const float (&logits)[N], Weight* weights, float (&sums)[2],
-                                    const float (&reference)[2], const ScoreRules& rules) {
-    const float to_log2 = log2_factor(rules);
-    const auto weight_of = [&](int e) {
-      // A bias may be as low as float32 goes, so there the difference must come before the product.
-      const float base = reference[row_of(e)];
-      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
-    };
-#pragma unroll
-    for (int e = 0; e < N; e += 2) {
-      const float low = weight_of(e), high = weight_of(e + 1);
-      sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
-      if constexpr (is_same<Weight, float>) {
-        weights[e] = low, weights[e + 1] = high;
-      } else {
-        weights[e / 2] = pack_pair<Elem>(low, high);
-      }
-    }
-  }
-
   Query queries_[2];
+  KeyRange seen_by_all_;  // of the warp's queries
   float largest_[2];
-  float sum_[2];
+  float sum_[2];  // over the thread's own columns
   float slope_;
   int keys_;
   int own_query_;

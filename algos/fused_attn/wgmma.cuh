@@ -14,6 +14,7 @@ using namespace ok;
 
 constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int PAST_ALL_QUERIES = 1 << 29;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
 
@@ -36,6 +37,7 @@ struct Tile {
   int batch;
   int head;
   int first_query;
+  int end_query;
   int query_start;
   int queries;
   int key_start;
@@ -64,11 +66,15 @@ __forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCo
 
 __forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& place) {
   if (place.batch < 0) return Tile{-1};
-  const auto [batch, head, first_query] = place;
+  const auto [batch, head, first_row] = place;
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
-  const KeyRange seen = band(problem.rules, first_query, first_query + BLOCK_QUERIES - 1, queries.length, keys.length);
-  return {batch,      head,        first_query,             queries.start,                 queries.length,
-          keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS)};
+  // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
+  const int rows = rows_to_write(problem.queries, queries.length);
+  const int start = first_row - (round_up(rows, BLOCK_QUERIES) - round_up(rows, 64));
+  const int first_query = max(start, 0), end_query = min(start + BLOCK_QUERIES, rows);
+  const KeyRange seen = band(problem.rules, first_query, end_query - 1, queries.length, keys.length);
+  return {batch,          head,       first_query, end_query,               queries.start,
+          queries.length, keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS)};
 }
 
 __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
@@ -113,8 +119,7 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
-    const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start,
-                                     rows_to_write(p.problem.queries, tile.queries), tile.first_query);
+    const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start, tile.end_query, tile.first_query);
     shared.out_ready[at.stage].wait(at.parity);
     if (elect_one()) {
       shared.q[at.stage].store<VALUE_BYTES>(p.out.map, to);
@@ -133,7 +138,8 @@ class Consumer {
   }
 
   __forceinline__ void compute(const Tile& tile) {
-    const int first_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
+    const int own_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
+    const int first_query = own_query < tile.end_query ? own_query : PAST_ALL_QUERIES;
     OnlineSoftmax softmax(problem_, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
     float context[VALUE_BYTES / 4] = {};
 
@@ -164,25 +170,27 @@ class Consumer {
     softmax.absorb_edge(scores, edge_bias, weights, problem_.rules, (end_block - 1) * BLOCK_KEYS);
     softmax.drop(weights, problem_.dropout, (end_block - 1) * BLOCK_KEYS);
 
+    // The context is rescaled a turn late, under the next block's scores.
+    float rescale[2];
+    bool was_raised = false;
 #pragma unroll 1
     for (int block = end_block - 2; block >= first_block; --block) {
       start_scores(scores);
+      if (was_raised) scale_rows(context, rescale);
       start_values(context, weights);
       pass_turn();
       const auto bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, block * BLOCK_KEYS);
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
       softmax.apply_rules(scores, bias, problem_.rules, block * BLOCK_KEYS);
+      was_raised = softmax.raise_largest<true>(scores, rescale, problem_.rules);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
-      if (!softmax.try_to_absorb(scores, weights, problem_.rules)) {
-        float rescale[2];
-        softmax.absorb(scores, weights, rescale, problem_.rules);
-        scale_rows(context, rescale);
-      }
+      softmax.weigh(scores, weights, problem_.rules);
       softmax.drop(weights, problem_.dropout, block * BLOCK_KEYS);
     }
 
+    if (was_raised) scale_rows(context, rescale);
     start_values(context, weights);
     wgmma_wait<0>(context);
     shared_.v_ring.release(v_at_);

@@ -55,7 +55,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         extras = Extras.FEW if adjusts_scores(args, shape) else Extras.NONE
         if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
             extras = Extras.MANY
-        return tilings(shape, extras, args.cuda.gpu)
+        return tilings(args.param, shape, extras, args.cuda.gpu)
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         """The batch decides among the tilings, and only those with equal blocks of keys round alike."""
@@ -70,7 +70,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
         box_rows = {"q": config.queries, "k": box_keys, "v": box_keys, "out": config.queries}
         grid = max(min(most_tiles(shape.queries, shape.heads, config.queries), gpu.sm_count), 1)
-        schedule = schedule_fields(args.param, shape, gpu)
+        schedule = schedule_fields(args.param, shape, config, gpu)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             return kernel.bind(

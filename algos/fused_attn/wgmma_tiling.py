@@ -10,7 +10,7 @@ from ...opr.sequences import Sequences, Storage
 
 _BARRIER_BYTES = 1024
 # Measured, by warpgroups: more of them hide more of one another's latency.
-_NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.7}
+_NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.65}
 _WIDE_TILE_TIME = {2: 1.0, 3: 1.38}
 
 
@@ -52,7 +52,7 @@ def is_banded(param: FusedAttnParam) -> bool:
     return param.window_left >= 0 or param.keys_after >= 0
 
 
-def tilings(shape: AttnShape, extras: Extras, gpu: Gpu) -> list[Tiling]:
+def tilings(param: FusedAttnParam, shape: AttnShape, extras: Extras, gpu: Gpu) -> list[Tiling]:
     """The best guess first. Lengths change their order, and never which there are."""
     widest = max(shape.head_size, shape.value_size)
     if widest > 192:
@@ -62,19 +62,28 @@ def tilings(shape: AttnShape, extras: Extras, gpu: Gpu) -> list[Tiling]:
     if extras is Extras.MANY:
         return [Tiling(2, 96, stages=3 if widest <= 64 else 2)]
     if widest > 64:
-        options, tile_time = [Tiling(3, 64, stages=4), Tiling(2, 128)], _WIDE_TILE_TIME
+        # The most keys that spill no register, here and below.
+        three = Tiling(3, 64, stages=4) if extras is Extras.FEW else Tiling(3, 80 if widest > 96 else 112, stages=3)
+        options, tile_time = [three, Tiling(2, 128)], _WIDE_TILE_TIME
     elif extras is Extras.FEW:
         options, tile_time = [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)], _NARROW_TILE_TIME
     else:
-        three = Tiling(3, 128 if widest > 32 else 96, stages=3)  # the most keys that spill no register
+        three = Tiling(3, 128 if widest > 32 else 96, stages=3)
         options = [Tiling(4, 64, stages=4), three, Tiling(2, 128, stages=3)]
         tile_time = _NARROW_TILE_TIME
 
-    def time(tiling: Tiling) -> float:
-        waves = ceil_div(most_tiles(shape.queries, shape.heads, tiling.queries), gpu.sm_count)
-        return waves * tile_time[tiling.consumers]
+    return sorted(options, key=lambda each: _waves(param, shape, each, gpu) * tile_time[each.consumers])
 
-    return sorted(options, key=time)
+
+def _waves(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> float:
+    """An SM's work, in tiles that see every key."""
+    tiles = most_tiles(shape.queries, shape.heads, tiling.queries)
+    if not param.causal or param.window_left >= 0:
+        return ceil_div(tiles, gpu.sm_count)
+    # Each tile sees fewer keys than the next, and the short ones fill the gaps.
+    before_last = (ceil_div(shape.queries.padded_length, tiling.queries) - 1) * tiling.queries
+    seen = 1 - before_last / 2 / max(shape.keys.padded_length, shape.queries.padded_length, 1)
+    return max(tiles * seen / gpu.sm_count, 1)
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
@@ -93,8 +102,11 @@ def heads_in_l2(shape: AttnShape, streamed: Sequences, gpu: Gpu) -> int:
     return 1 << max(gpu.l2_bytes // 2 // head_bytes, 1).bit_length() - 1
 
 
-def schedule_fields(param: FusedAttnParam, shape: AttnShape, gpu: Gpu) -> dict[str, object]:
+def schedule_fields(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> dict[str, object]:
     """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
     if not is_banded(param):
-        return {"heads_a_section": 1, "dynamic": shape.queries.is_ragged or shape.keys.is_ragged}
+        # In a fixed stride, the tiles that are not full could all fall to the same SMs.
+        full_tiles, leftover = divmod(round_up(shape.queries.padded_length, 64), tiling.queries)
+        is_uneven = shape.queries.is_ragged or shape.keys.is_ragged or bool(full_tiles and leftover)
+        return {"heads_a_section": 1, "dynamic": is_uneven}
     return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": True}
