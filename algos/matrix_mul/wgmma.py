@@ -17,8 +17,8 @@ from .batches import Matrices, as_matrices
 _ROWS = _DEPTH = 64
 _WIDTHS = (64, 128)
 _STAGES, _THREADS = 8, 160
-# Past this sum or one wave of tiles, larger tiles and split sums win, and cuBLASLt has both.
-_LONGEST_SUM = 2048
+# Past these sums and a wave of tiles, cuBLASLt's larger tiles and split sums win.
+_LONGEST_SUM, _LONGEST_SUM_IN_A_FULL_WAVE = 2048, 1024
 
 
 def _grid(matrices: Matrices, columns: int) -> tuple[int, int, int]:
@@ -54,8 +54,9 @@ class WgmmaMatrixMul(KernelAlgorithm[Param]):
             matrix = getattr(matrices, name)
             if layouts[name].alignment < 16 or math.gcd(matrix.inner, matrix.leading, matrix.batch_stride) % 8:
                 return Unavailable(f"{name} is {layouts[name]}; its dense runs must be aligned words of 16 bytes")
-        if _tiles(matrices, _WIDTHS[-1]) > args.cuda.gpu.sm_count:
-            return Unavailable(f"c is {layouts['c']}; it takes as many tiles of 64 x 128 as the GPU has SMs")
+        most = args.cuda.gpu.sm_count // (1 if terms <= _LONGEST_SUM_IN_A_FULL_WAVE else 4)
+        if _tiles(matrices, _WIDTHS[-1]) > most:
+            return Unavailable(f"c is {layouts['c']}; at K = {terms} it takes {most} tiles of 64 x 128")
         return True
 
     def configs(self, args: Args[Param]) -> tuple[int, ...]:

@@ -43,8 +43,8 @@ class CudaRig(Rig):
         return f"{self._handle.gpu.name}, {self._handle.gpu.sm_count} SMs"
 
     def versions(self) -> dict[str, str]:
-        found = {name: version() or "absent" for name, version in registry.libraries.items()}
-        return {"driver": str(checked(api().cuDriverGetVersion())), "NVRTC": nvrtc.version(), **found}  # type: ignore[dict-item]
+        found = {name: str(version() or "absent") for name, version in registry.libraries.items()}
+        return {"driver": str(checked(api().cuDriverGetVersion())), "NVRTC": nvrtc.version(), **found}
 
     def is_capturing(self, stream: object) -> bool:
         # A query on layouts does not say whose stream the call will use.
