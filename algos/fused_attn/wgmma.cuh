@@ -15,6 +15,8 @@ using namespace ok;
 constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int PAST_ALL_QUERIES = 1 << 29;
+// The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
+constexpr int BLOCKS_OF_NOTICE = 3;
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
 
@@ -55,6 +57,7 @@ struct Shared {
   Ring<STAGES> k_ring;
   Ring<STAGES> v_ring;
   Barrier out_ready[QUERY_STAGES];
+  Barrier nearly_loaded;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -83,24 +86,30 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   const auto pick = [&] {
     return make_tile(p.problem, scheduler.next(p.problem.queries, p.problem.heads, p.schedule, p.state.counters));
   };
+  Cursor<1> notice;
   shared.tiles.fill(pick, [&](const Tile& tile) {
     shared.q_ring.wait_empty(at);
     const BoxCorner from = find_corner(p.q, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
     if (elect_one()) load_tile<KEY_BYTES>(shared.q[at.stage], p.q.map, from, shared.q_ring.full[at.stage]);
     at.advance();
+    shared.nearly_loaded.wait(notice.parity);
+    notice.advance();
   });
 }
 
 // Blocks run last to first, so that the masked ones come at the start.
-template <int SIZE, class Buffer>
+template <int SIZE, bool GIVES_NOTICE, class Buffer>
 __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
   constexpr int ROW_BYTES = round_up(2 * SIZE, SLAB_BYTES);
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / p.problem.group_size;
+    const int notice_block = tile.first_block + BLOCKS_OF_NOTICE;
+    if (GIVES_NOTICE && tile.end_block <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
+      if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
       const PagedBlock paged{p.page_table, p.state, tile.batch, kv_head, block * BLOCK_KEYS, tile.keys};
       if constexpr (PAGING == BY_ROWS) {
         load_by_rows<SIZE>(buffers[at.stage], pool, paged, ring, at);
@@ -261,6 +270,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     shared.k_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
     shared.v_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
     for (Barrier& ready : shared.out_ready) ready.init(CONSUMER_WARPS);
+    shared.nearly_loaded.init(1);
     publish_barrier_init();
   }
   __syncthreads();
@@ -271,9 +281,9 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     if (warp == 0) {
       schedule_and_load_queries(shared, p);
     } else if (warp == 1) {
-      load_key_blocks<HEAD_SIZE>(shared, p, p.k, p.problem.k, shared.k, shared.k_ring);
+      load_key_blocks<HEAD_SIZE, true>(shared, p, p.k, p.problem.k, shared.k, shared.k_ring);
     } else if (warp == 2) {
-      load_key_blocks<VALUE_SIZE>(shared, p, p.v, p.problem.v, shared.v, shared.v_ring);
+      load_key_blocks<VALUE_SIZE, false>(shared, p, p.v, p.problem.v, shared.v, shared.v_ring);
     } else {
       store_outputs(shared, p);
     }

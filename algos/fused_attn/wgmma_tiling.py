@@ -12,6 +12,8 @@ _BARRIER_BYTES = 1024
 # Measured, by warpgroups: more of them hide more of one another's latency.
 _NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.65}
 _WIDE_TILE_TIME = {2: 1.0, 3: 1.38}
+_KEYS_TO_START_A_TILE = 150
+"""A tile's fixed cost, as the keys that take as long."""
 
 
 class Extras(Enum):
@@ -82,7 +84,7 @@ def _waves(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) ->
         return ceil_div(tiles, gpu.sm_count)
     # Each tile sees fewer keys than the next, and the short ones fill the gaps.
     before_last = (ceil_div(shape.queries.padded_length, tiling.queries) - 1) * tiling.queries
-    seen = 1 - before_last / 2 / max(shape.keys.padded_length, shape.queries.padded_length, 1)
+    seen = 1 - before_last / 2 / (max(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE)
     return max(tiles * seen / gpu.sm_count, 1)
 
 
