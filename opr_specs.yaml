@@ -369,7 +369,7 @@ MatrixMul:
     bias-rows-shared-b: {a: "float16[2,3,8,16]", b: "float16[16,24]", bias: "float16[2,1,1,24]", available: [simt]}
     small: {sweep: {T X Y: [[float16, "0,1,2", "0,1,2"], [bfloat16, "0,2,1", "0,1,2"], [bfloat16, "0,1,2", "0,2,1"], [float16, "0,2,1", "0,2,1"]], K: [8, 840]}, a: "T[2,136,K] order(X)", b: "T[2,K,200] order(Y)", bias: "T[200] alignment(2)", available: [wgmma, simt]}
     small-ragged: {a: "float16[3,13] strides(16,1)", b: "float16[13,5] strides(8,1)", bias: "float16[5]", c: "float16[3,5] strides(24,1)", available: [simt], unavailable: {wgmma: 16 bytes}}
-    long-sum: {a: "float16[330,1032] uniform(-0.2,0.2)", b: "float16[1032,776]", available: [cublaslt, simt], unavailable: {wgmma: 33 tiles}}
+    long-sum-many-tiles: {a: "float16[330,1032] uniform(-0.2,0.2)", b: "float16[1032,776]", available: [cublaslt, simt], unavailable: {wgmma: 33 tiles}}
     large: {a: "bfloat16[1100,16]", b: "bfloat16[16,1104]", available: [cublaslt, simt], unavailable: {wgmma: tiles}}
     bias-shape: {sweep: {B: ["1", "2,5", "3,1,5", ""]}, a: "float32[2,3]", b: "float32[3,5]", bias: "float32[B]", refused: a value a column}
     inner-size: {a: "float32[2,3]", b: "float32[4,5]", refused: "[..., 3, N]"}
