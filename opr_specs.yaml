@@ -43,7 +43,7 @@ FusedAttnForward:
     odd-head-sizes: {sweep: {D: [1, 20, 264]}, q: "float16[2,37,2,D]", k: "float16[2,70,1,D]", v: "float16[2,70,1,D]", available: [proxy], unavailable: {mma: head size, wgmma: head size}}
     float32: {sweep: {C: [false, true]}, param: {causal: C}, q: "float32[2,270,4,64]", k: "float32[2,301,2,64]", v: "float32[2,301,2,48]", available: [proxy], unavailable: {mma: float32, wgmma: float32, cudnn: float32}}
     tile-edges: {sweep: {S K: [[1, 1], [1, 129], [63, 64], [65, 127], [128, 128], [192, 257], [193, 1]]}, q: "bfloat16[1,S,2,64]", k: "bfloat16[1,K,2,64]", v: "bfloat16[1,K,2,64]", available: *own}
-    short-first-tile: {sweep: {D: [64, 96, 128], S: [200, 330, 449], C: [false, true]}, param: {causal: C}, q: "bfloat16[2,S,2,D]", k: "bfloat16[2,S,1,D]", v: "bfloat16[2,S,1,D]", available: *all}
+    short-first-tile: {sweep: {D: [64, 96, 128], S: [200, 270, 330, 400], C: [false, true]}, param: {causal: C}, q: "bfloat16[2,S,2,D]", k: "bfloat16[2,S,1,D]", v: "bfloat16[2,S,1,D]", available: *all}
     many-tiles: {sweep: {D C: [[32, false], [64, true], [256, true]]}, param: {causal: C}, q: "bfloat16[7,200,21,D]", k: "bfloat16[7,200,3,D]", v: "bfloat16[7,200,3,D]", available: *all}
     long-keys: {sweep: *half, q: "T[1,70,2,128]", k: "T[1,4100,1,128]", v: "T[1,4100,1,128]", available: *all}
     grouped: {sweep: {H G: [[14, 2], [12, 2], [32, 2], [3, 1]]}, param: {causal: true}, q: "bfloat16[1,140,H,64]", k: "bfloat16[1,140,G,64]", v: "bfloat16[1,140,G,64]", available: *all}
@@ -369,7 +369,7 @@ MatrixMul:
     bias-rows-shared-b: {a: "float16[2,3,8,16]", b: "float16[16,24]", bias: "float16[2,1,1,24]", available: [simt]}
     small: {sweep: {T X Y: [[float16, "0,1,2", "0,1,2"], [bfloat16, "0,2,1", "0,1,2"], [bfloat16, "0,1,2", "0,2,1"], [float16, "0,2,1", "0,2,1"]], K: [8, 840]}, a: "T[2,136,K] order(X)", b: "T[2,K,200] order(Y)", bias: "T[200] alignment(2)", available: [wgmma, simt]}
     small-ragged: {a: "float16[3,13] strides(16,1)", b: "float16[13,5] strides(8,1)", bias: "float16[5]", c: "float16[3,5] strides(24,1)", available: [simt], unavailable: {wgmma: 16 bytes}}
-    long-sum-many-tiles: {a: "float16[330,1032] uniform(-0.2,0.2)", b: "float16[1032,776]", available: [cublaslt, simt], unavailable: {wgmma: 33 tiles}}
+    long-sum-many-tiles: {a: "float16[330,1032] uniform(-0.2,0.2)", b: "float16[1032,776]", available: [cublaslt, simt], unavailable: {wgmma: K = 1032}}
     large: {a: "bfloat16[1100,16]", b: "bfloat16[16,1104]", available: [cublaslt, simt], unavailable: {wgmma: tiles}}
     bias-shape: {sweep: {B: ["1", "2,5", "3,1,5", ""]}, a: "float32[2,3]", b: "float32[3,5]", bias: "float32[B]", refused: a value a column}
     inner-size: {a: "float32[2,3]", b: "float32[4,5]", refused: "[..., 3, N]"}
