@@ -72,17 +72,45 @@ def test_long_finalists_are_timed_at_the_clocks_that_they_sustain(toy, monkeypat
         assert toy.create_operator(operator).tune(SRC, remember=False).best.label == winner
 
 
-@pytest.mark.parametrize("cool_runs", range(0, 210, 15))
+def test_an_algorithm_that_sustains_its_clocks_beats_any_number_that_do_not(toy, monkeypatch):
+    def microseconds(rig, launch):
+        before = runs.copy()
+        launch(0)
+        (name,) = runs - before
+        streak[:] = [*streak, name] if name in streak else [name]
+        return 5200 if name == "cool" else 5000 if len(streak) <= 12 else 5600
+
+    streak, operator = [], define("ManyThrottled")
+    for index in range(5):
+        timed(operator, f"hot{index}", 0, priority=9 - index)
+    timed(operator, "cool", 0)
+    monkeypatch.setattr(Rig, "microseconds", microseconds)
+    monkeypatch.setattr(Rig, "settling_microseconds", 150_000)
+    assert toy.create_operator(operator).tune(SRC, remember=False).best.label == "cool"
+
+
+@pytest.mark.parametrize("cool_runs", range(0, 120, 10))
 def test_clocks_that_fall_during_a_search_do_not_change_its_winner(toy, monkeypatch, cool_runs):
     """The slow one is no finalist, so it is timed only once, and early."""
     operator, at_full_speed = define(f"Falling{cool_runs}"), Rig.microseconds
-    for index in range(4):
-        timed(operator, f"fast{index}", 920, priority=9 - index)
-    timed(operator, "slow", 960)
-    monkeypatch.setattr(
-        Rig, "microseconds", lambda *call: at_full_speed(*call) * (1 + 0.09 * (runs.total() > cool_runs))
-    )
-    assert toy.create_operator(operator).tune(SRC, remember=False).best.label.startswith("fast")
+    for priority, (name, time) in enumerate({"slow": 1070, "fast": 920, "as_fast": 920}.items()):
+        timed(operator, name, time, priority=priority)
+    monkeypatch.setattr(Rig, "microseconds", lambda *call: at_full_speed(*call) * (1 + (runs.total() > cool_runs) / 5))
+    assert toy.create_operator(operator).tune(SRC, remember=False).best.label != "slow"
+
+
+@pytest.mark.parametrize("disturbed", [3, 4, 5])
+def test_one_disturbed_run_in_the_turns_does_not_change_the_winner(toy, monkeypatch, disturbed):
+    def microseconds(rig, launch):
+        time = undisturbed(rig, launch)
+        return time + 10_000 * (time == 25_000 and runs["rival"] == disturbed)
+
+    operator, undisturbed = define(f"Disturbed{disturbed}"), Rig.microseconds
+    timed(operator, "preferred", 27_500, priority=9)
+    timed(operator, "rival", 25_000)
+    monkeypatch.setattr(Rig, "microseconds", microseconds)
+    assert toy.create_operator(operator).tune(SRC, remember=False).best.label == "rival"
+    assert runs["rival"] >= disturbed
 
 
 def test_without_remember_nothing_changes(toy, cache):

@@ -156,13 +156,14 @@ class _Search:
         timed = sorted((each for each in self._tried.values() if not each.rejection), key=lambda x: x.microseconds)
         close = [each for each in timed if each.microseconds <= _NEARLY_BEST * timed[0].microseconds]
         default = next(iter(self._tried.values()))
-        finalists = [each for each in close if each in (*close[:_FINALISTS], default)]
+        leaders = {each.policy.algo: each for each in reversed(close)}.values()
+        finalists = [each for each in close if each in (*close[:_FINALISTS], *leaders, default)]
         if len(finalists) > 1:
-            fastest = timed[0].microseconds
-            times = self._trials.time_in_turns([each.choice for each in finalists], fastest)
             # Only the gaps count: the others were timed at earlier clocks, and must not overtake them for that.
-            for each, time in zip(finalists, times, strict=True):
-                each.microseconds = fastest + (time - min(times))
+            fastest = timed[0].microseconds
+            gaps = self._trials.gaps_in_turns([each.choice for each in finalists], fastest)
+            for each, gap in zip(finalists, gaps, strict=True):
+                each.microseconds = fastest + gap
 
 
 def search(args: Args[Any], constraints: Constraints, given: Tensors, names: Collection[str] | None = None) -> Tuning:

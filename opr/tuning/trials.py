@@ -87,22 +87,24 @@ class Trials:
             times.append(self._rig.microseconds(launch))
         return statistics.median(times)
 
-    def time_in_turns(self, choices: Sequence[Choice], about: float) -> list[float]:
-        """For choices that each take `about` microseconds.
+    def gaps_in_turns(self, choices: Sequence[Choice], about: float) -> list[float]:
+        """How many microseconds each is behind the fastest, of choices that take `about` as many.
 
         Clocks drift under load. Short kernels take brief turns, so that all meet the same clocks. A long one draws
         enough power to set them, so it first runs until they are those that it sustains.
         """
         is_long = about > _LONG_MICROSECONDS
         rounds, runs = _LONG_TURNS if is_long else _BRIEF_TURNS
-        times: list[list[float]] = [[] for _ in choices]
+
+        def turn(launch: Launch) -> float:
+            for _ in range(int(self._rig.settling_microseconds / about) if is_long else 0):
+                self._rig.microseconds(launch)
+            return self.microseconds(launch, runs)
+
         with self.bound(*choices) as launches:
-            for _ in range(rounds):
-                for launch, samples in zip(launches, times, strict=True):
-                    for _ in range(int(self._rig.settling_microseconds / about) if is_long else 0):
-                        self._rig.microseconds(launch)
-                    samples.append(self.microseconds(launch, runs))
-        return list(map(statistics.fmean, times))
+            times = np.array([[turn(launch) for launch in launches] for _ in range(rounds)])
+        behind_first = np.median(times - times[:, :1], axis=0)
+        return [float(gap) for gap in behind_first - behind_first.min()]
 
     def _reset(self) -> None:
         for name in self._scratch:
