@@ -84,8 +84,9 @@ def _waves(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) ->
         return ceil_div(tiles, gpu.sm_count)
     # Each tile sees fewer keys than the next, and the short ones fill the gaps.
     before_last = (ceil_div(shape.queries.padded_length, tiling.queries) - 1) * tiling.queries
-    seen = 1 - before_last / 2 / (max(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE)
-    return max(tiles * seen / gpu.sm_count, 1)
+    every_key = max(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE
+    longest = every_key + tiling.keys  # the diagonal wastes about a block
+    return max(tiles * (longest - before_last / 2) / gpu.sm_count, longest) / every_key
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
