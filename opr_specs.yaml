@@ -45,6 +45,7 @@ FusedAttnForward:
     tile-edges: {sweep: {S K: [[1, 1], [1, 129], [63, 64], [65, 127], [128, 128], [192, 257], [193, 1]]}, q: "bfloat16[1,S,2,64]", k: "bfloat16[1,K,2,64]", v: "bfloat16[1,K,2,64]", available: *own}
     short-first-tile: {sweep: {D: [64, 96, 128], S: [200, 270, 330, 400], C: [false, true]}, param: {causal: C}, q: "bfloat16[2,S,2,D]", k: "bfloat16[2,S,1,D]", v: "bfloat16[2,S,1,D]", available: *all}
     many-tiles: {sweep: {D C: [[32, false], [64, true], [256, true]]}, param: {causal: C}, q: "bfloat16[7,200,21,D]", k: "bfloat16[7,200,3,D]", v: "bfloat16[7,200,3,D]", available: *all}
+    many-tiles-ungrouped: {param: {causal: true}, q: "bfloat16[100,40,4,64]", k: "bfloat16[100,40,4,64]", v: "bfloat16[100,40,4,64]", available: *all}
     long-keys: {sweep: *half, q: "T[1,70,2,128]", k: "T[1,4100,1,128]", v: "T[1,4100,1,128]", available: *all}
     grouped: {sweep: {H G: [[14, 2], [12, 2], [32, 2], [3, 1]]}, param: {causal: true}, q: "bfloat16[1,140,H,64]", k: "bfloat16[1,140,G,64]", v: "bfloat16[1,140,G,64]", available: *all}
     no-lse: {<<: *qkv, lse: null, available: *all}

@@ -265,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     prefetch_map(p.q.map), prefetch_map(p.k.map), prefetch_map(p.v.map), prefetch_map(p.out.map);
-    shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
+    shared.tiles.init(3 + CONSUMER_WARPS);
     shared.q_ring.init(1, 1);
     shared.k_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
     shared.v_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);

@@ -306,7 +306,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   if (threadIdx.x == 0) {
     prefetch_map(p.rows.for_scores.map), prefetch_map(p.rows.for_dweights.map);
     prefetch_map(p.columns.for_scores.map), prefetch_map(p.columns.for_dweights.map);
-    shared.tiles.ring.init(1, 3 + CONSUMER_WARPS);
+    shared.tiles.init(3 + CONSUMER_WARPS);
     shared.row_ring.init(KEY_ROWS ? 1 : 1 + 32, 1);
     shared.column_ring.init(KEY_ROWS ? 1 + 32 : 1, (KEY_ROWS ? 32 : 1) * CONSUMER_WARPS);
     for (Barrier& ready : shared.results_ready) ready.init(32 * CONSUMER_WARPS);

@@ -84,6 +84,9 @@ template <class Tile> struct TileQueue {
   Tile tiles[AHEAD];
   Ring<AHEAD> ring;
 
+  // Every lane reads the tile, so every lane arrives. Racecheck does not let one arrive for its warp.
+  __forceinline__ void init(int reading_warps) { ring.init(1, 32 * reading_warps); }
+
   // By one whole warp. After handing over each tile, it calls `work` on it.
   template <class Pick, class Work> __forceinline__ void fill(Pick pick, Work work) {
     for (Cursor<AHEAD> at;; at.advance()) {
@@ -103,8 +106,8 @@ template <class Tile> struct TileQueue {
     for (Cursor<AHEAD> at;;) {
       ring.wait_full(at);
       const Tile tile = tiles[at.stage];
-      __syncwarp();
-      ring.release(at);
+      ring.empty[at.stage].arrive();
+      at.advance();
       if (uniform(tile.batch) < 0) return;
       work(tile);
     }

@@ -1,0 +1,61 @@
+"""The pipelined kernels under compute-sanitizer, which runs this file as a program."""
+
+import subprocess
+import sys
+
+import pytest
+
+import oprkit as ok
+from oprkit.testing import load_specs
+from oprkit.testing.run_case import check_availability
+
+SHARDS = 8
+ALGORITHMS = {
+    ok.FusedAttnForward: "wgmma",
+    ok.FusedAttnBackward: "wgmma",
+    ok.DecodeAttn: "split_kv",
+    ok.MatrixMul: "wgmma",
+    ok.ConvBiasForward: "wgmma",
+}
+
+
+def sampled_cases():
+    """All with so many tiles that a block reuses its buffers, and a fifth of the others."""
+    cases = [case for case in load_specs() if case.operator in ALGORITHMS and not case.refused]
+    return [case for case in cases if "many" in str(case)] + [case for case in cases if "many" not in str(case)][::5]
+
+
+def run_each_config(handle, case, algorithm):
+    operator = handle.create_operator(case.operator, **case.param)
+    arguments = {name: handle.tensor(x) if isinstance(x, ok.Tensor) else x for name, x in case.arguments().items()}
+    operator.execution_policy = algorithm
+    for config in operator.plan(**arguments).all_configs:
+        print(case, algorithm, config, flush=True)
+        operator.execution_policy = ok.ExecutionPolicy(algorithm, config=config)
+        operator(**arguments)
+        handle.synchronize()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(cuda_handle, tmp_path, tool, shard):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, __file__, str(shard)]
+    report = tmp_path / f"{tool}-{shard}.txt"  # a file, so that it outlives a hang
+    with report.open("w") as output:
+        status = subprocess.call(command, stdout=output, stderr=output)
+    assert status == 0, report.read_text()
+
+
+def main(shard):
+    import cupy
+
+    cupy.cuda.set_allocator(None)  # the pool's large blocks would hide an overrun
+    handle = ok.create_handle("cuda")
+    for case in sampled_cases()[shard::SHARDS]:
+        if check_availability(handle, case, ALGORITHMS[case.operator]):
+            run_each_config(handle, case, ALGORITHMS[case.operator])
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
