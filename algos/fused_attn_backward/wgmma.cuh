@@ -260,8 +260,7 @@ class Consumer {
   // Each lane that reads terms from a stage arrives by itself.
   __forceinline__ void release(Cursor<STAGES>& at) {
     if (KEY_ROWS) {
-      shared_.column_ring.empty[at.stage].arrive();
-      at.advance();
+      shared_.column_ring.release_by_lanes(at);
     } else {
       shared_.column_ring.release(at);
     }

@@ -92,6 +92,12 @@ template <int STAGES> struct Ring {
     empty[at.stage].arrive_warp();
     at.advance();
   }
+
+  // Each lane counts as a reader. Racecheck needs that of lanes that read the stage with ordinary loads.
+  __forceinline__ void release_by_lanes(Cursor<STAGES>& at) {
+    empty[at.stage].arrive();
+    at.advance();
+  }
 };
 
 __forceinline__ void publish_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

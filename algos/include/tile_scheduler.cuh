@@ -84,7 +84,6 @@ template <class Tile> struct TileQueue {
   Tile tiles[AHEAD];
   Ring<AHEAD> ring;
 
-  // Every lane reads the tile, so every lane arrives. Racecheck does not let one arrive for its warp.
   __forceinline__ void init(int reading_warps) { ring.init(1, 32 * reading_warps); }
 
   // By one whole warp. After handing over each tile, it calls `work` on it.
@@ -106,8 +105,7 @@ template <class Tile> struct TileQueue {
     for (Cursor<AHEAD> at;;) {
       ring.wait_full(at);
       const Tile tile = tiles[at.stage];
-      ring.empty[at.stage].arrive();
-      at.advance();
+      ring.release_by_lanes(at);
       if (uniform(tile.batch) < 0) return;
       work(tile);
     }
