@@ -7,7 +7,7 @@
 // A step is STEP_BYTES of one tap's channels, and a stage of the ring holds STEPS_A_STAGE of them.
 // With SHARES_ROWS a stage is a row of taps, which read one tile of pixels, each one pixel further on.
 // With IN_TURNS each warpgroup has tiles of its own, and writes one out while the next warpgroup multiplies.
-// Other constants: STAGES, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES, IN_STRIPS.
+// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES, IN_STRIPS.
 #include <oprkit/cluster.cuh>
 #include <oprkit/divisor.cuh>
 #include <oprkit/early_start.cuh>
@@ -18,8 +18,6 @@ using namespace ok;
 
 constexpr int TEAM = IN_TURNS ? 1 : CONSUMERS;  // the warpgroups that share a tile
 constexpr int BLOCK_PIXELS = 64 * ROW_TILES * TEAM;
-// One thread cannot issue small steps as fast as they are used.
-constexpr int LOADERS = STAGES < 4 ? STAGES : 4;
 // A loader must never find a stage two uses behind, which has the parity that it waits for. Warpgroups in turns may
 // release out of order, so there each stage must always have the same loader.
 static_assert(!IN_TURNS || STAGES % LOADERS == 0);

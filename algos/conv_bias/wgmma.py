@@ -12,7 +12,7 @@ from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
 from .operands import WORD_BYTES, Operands
 from .problem import EXACTLY, problem_constants, problem_fields
-from .wgmma_tiling import Tiling, tilings
+from .wgmma_tiling import MOST_LOADERS, Tiling, tilings
 
 # Corners within this also keep a tap's offset within TMA's limit, which is twice as far.
 _FARTHEST_CORNER = 127
@@ -97,6 +97,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             STEP_BYTES=window.step_bytes,
             STEPS_A_STAGE=buffers.steps_a_stage,
             STAGES=buffers.stages,
+            LOADERS=min(buffers.stages, MOST_LOADERS),
             FILTER_SLOTS=buffers.filter_slots,
             FILTER_STAYS=buffers.filter_stays,
             SHARED_BYTES=buffers.shared_bytes,

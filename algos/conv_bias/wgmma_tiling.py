@@ -10,7 +10,9 @@ from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, Pixel
 
 # The barriers and the channels' factors.
 _SMALL_PARTS_BYTES = 3 << 10
-_MOST_STAGES, _LOADERS = 12, 4
+_MOST_STAGES = 12
+# One thread cannot issue small steps as fast as they are used.
+MOST_LOADERS = 4
 _IMAGE_BYTES_IN_FLIGHT = 72 << 10
 # A model of the time, fitted on an H100. These are in one cycle:
 _PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
@@ -73,8 +75,8 @@ class Tiling:
         stages = min(max(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), 3), _MOST_STAGES)
         if self.shares_rows:  # a shorter ring will do, if that lets the filter stay
             stages = min(stages, max((room - window.steps * filter) // image, 3))
-        if self.in_turns and stages > _LOADERS:
-            stages -= stages % _LOADERS
+        if self.in_turns and stages > MOST_LOADERS:
+            stages -= stages % MOST_LOADERS
         slots = (room - stages * image) // filter
         if not (stays := window.steps <= slots):
             stages = min(room // (image + steps * filter), _MOST_STAGES)
