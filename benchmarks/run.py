@@ -64,7 +64,7 @@ def line_up(workload: Workload, options: argparse.Namespace) -> dict[str, Conten
     return ours | peers
 
 
-def measure(case: str, contenders: dict[str, Contender]) -> dict[str, float]:
+def measure(case: str, contenders: dict[str, Contender], apart: bool) -> dict[str, float]:
     """Microseconds for each contender, after its output has been checked."""
     replays = {}
     for name, contender in contenders.items():
@@ -72,7 +72,7 @@ def measure(case: str, contenders: dict[str, Contender]) -> dict[str, float]:
         error = contender.workload.error(calls[0]())
         if error > MAX_ROW_ERROR:
             raise SystemExit(f"{name} is wrong on {case}: a row is off by {error:.3g}")
-        replays[name] = Replay(calls)
+        replays[name] = Replay(calls, apart)
     return alternate(replays)
 
 
@@ -91,6 +91,7 @@ def main() -> None:
         default=[],
         help="of the prefill or decode cases",
     )
+    parser.add_argument("--apart", action="store_true", help="put a tiny kernel before each call, so that none overlap")
     options = parser.parse_args()
     suite = cases_of(options.group)
     if unknown := set(options.cases) - suite.keys():
@@ -104,7 +105,7 @@ def main() -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         for case in options.cases or suite:
             contenders = line_up(group.workload(handle, **suite[case]), options)
-            times = measure(case, contenders)
+            times = measure(case, contenders, options.apart)
             for name, time in times.items():
                 against = {rival: times[rival] / time for rival in contenders[name].rivals}
                 notes = "  ".join(f"{rival} {ratio:.2f}" for rival, ratio in against.items())
@@ -117,7 +118,7 @@ def main() -> None:
     handle.synchronize()
     for (name, peer), values in ratios.items():
         mean = statistics.geometric_mean(values)
-        print(f"{name} against {peer}: geometric mean {mean:.2f}, worst {min(values):.2f}, {len(values)} cases")
+        print(f"{name} against {peer}: geometric mean {mean:.3f}, worst {min(values):.3f}, {len(values)} cases")
 
 
 if __name__ == "__main__":

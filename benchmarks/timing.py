@@ -69,15 +69,19 @@ def worst_gradient_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 class Replay:
-    """A contender's calls in a CUDA graph, so that the host's cost is left out."""
+    """A contender's calls in a CUDA graph, so that the host's cost is left out. Calls that run `apart` each follow a
+    tiny kernel of torch's, whose time counts, so that none overlaps the one before."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Call], apart: bool = False) -> None:
+        self._counter = torch.zeros(1, device="cuda").add_(1)
         self._calls = list(calls) * math.ceil(4 / len(calls))
         for call in calls:
             call()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
             for call in self._calls:
+                if apart:
+                    self._counter.add_(1)
                 call()
         self._replays = 1
         self._replays = max(int(_ROUND_MICROSECONDS / self.microseconds() / len(self._calls)), 1)
