@@ -45,6 +45,18 @@ def test_nan_in_slots_that_no_query_sees_never_reaches_the_result(handle, dtype,
         assert_close(result["out"], expected)
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_new_token_is_read_after_it_is_written_whichever_tile_holds_it(cuda_handle, size):
+    lengths = [16 * tile + tile % 2 * 15 for tile in range(40)] * 2
+    arrays = decode_inputs(lengths, heads=8, kv_heads=8, size=size)
+    for name in ("k_cache", "v_cache"):
+        arrays[name][range(len(lengths)), lengths] = np.nan
+    expected, arguments = expected_out(**arrays), on(cuda_handle, arrays)
+    operator = cuda_handle.create_operator("DecodeAttn")
+    operator.execution_policy = "split_kv"
+    assert_close(operator(**arguments).out, expected)
+
+
 def test_nan_bytes_in_unused_fp8_slots_never_reach_the_result(handle):
     arrays, dtype = decode_inputs([11, 300]), ok.QuantizedF8(1.0)
     for name in ("k_cache", "v_cache"):

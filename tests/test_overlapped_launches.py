@@ -75,9 +75,10 @@ def test_decoding_reports_no_fault_for_lengths_and_pages_that_were_still_being_w
     terms[-8:] = words.view(torch.half)
     picks = torch.eye(2048, dtype=torch.half, device="cuda")[-8:]
     inputs |= {"page_table": words[:4, : table.shape[1]], "cache_seqlens": words[4, :4]}
-    for stale_length in (500, 2**30) * 2:
+    # The last two have the true sum, and the last the true maximum too.
+    for stale_lengths in ([500] * 4, [2**30] * 4, [580, 40, 7, 620], [7, 300, 900, 40]) * 2:
         words.fill_(2**30)
-        words[4] = stale_length
+        words[4, :4] = torch.tensor(stale_lengths)
         torch.cuda._sleep(10_000_000)
         product.exec(a=picks, b=terms, c=words.view(torch.half))
         out = decode(**inputs).out

@@ -12,6 +12,7 @@ struct Division {
   int teams;
   int fixed_pieces;  // if not 0, a sequence's own length decides its pieces, of which it has at most this many
   bool records_by_team;  // with fixed pieces: each team has two runs of records, instead of each sequence one
+  bool pads_every_sequence;
 };
 
 struct Piece {
@@ -29,21 +30,36 @@ __forceinline__ int tiles_of(const CacheWindow& window, int length) {
   return ceil_div(find_seen(window, length).count(), TILE_TOKENS);
 }
 
-// Starting a piece costs about as much as this many tiles, even for an idle sequence.
-__forceinline__ int cost_of(int tiles) { return max(tiles, MIN_PIECE_TILES); }
+// A sequence's room on the line: its tiles, then padding. Starting a piece costs about MIN_PIECE_TILES, even if idle.
+__forceinline__ int cost_of(const Division& division, int tiles) {
+  return division.pads_every_sequence ? tiles + MIN_PIECE_TILES : max(tiles, MIN_PIECE_TILES);
+}
 
-__forceinline__ int find_share(const CacheWindow& window, int teams, const StreamState& state) {
+// The sum of the sequences' costs, and the largest.
+struct Line {
+  int total;
+  int longest;
+
+  __forceinline__ bool operator!=(const Line& other) const { return total != other.total || longest != other.longest; }
+};
+
+__forceinline__ Line measure_line(const CacheWindow& window, const Division& division, const StreamState& state) {
   int total = 0, longest = 0;
 #pragma unroll 4
   for (int sequence = threadIdx.x % 32; sequence < window.cache.batch; sequence += 32) {
-    const int length = length_after(window.cache, sequence, window.appended), cost = cost_of(tiles_of(window, length));
+    const int length = length_after(window.cache, sequence, window.appended);
+    const int cost = cost_of(division, tiles_of(window, length));
     total += cost;
     longest = length == TOO_LONG ? 0x7fffffff : max(longest, cost);
   }
   total = __reduce_add_sync(WHOLE_WARP, total);
   longest = __reduce_max_sync(WHOLE_WARP, longest);
   if (longest > total && thread_in_grid() == 0) report(state, BAD_CACHE_LENGTH);
-  longest = min(longest, total);
+  return {total, min(longest, total)};
+}
+
+__forceinline__ int find_share(const Line& line, int teams) {
+  const auto [total, longest] = line;
   // One block merges a sequence's pieces, so more than about the square root of its tiles would cost more than they save.
   const int share = max(max(ceil_div(total, teams), MIN_PIECE_TILES), 1 << (31 - __clz(longest)) / 2);
   // For equal lengths, a slightly larger share puts the teams' edges on the sequences' edges.
@@ -52,8 +68,9 @@ __forceinline__ int find_share(const CacheWindow& window, int teams, const Strea
 }
 
 // Calls work(piece) for the team's pieces of one sequence, which starts at `start` on the line.
+// False if the work asked to stop.
 template <class Work>
-__forceinline__ void cut_sequence(const Division& division, int team, int share, int sequence, int length, int tiles,
+__forceinline__ bool cut_sequence(const Division& division, int team, int share, int sequence, int length, int tiles,
                                   int start, Work work) {
   const int first_team = start / share, extent = max(tiles, 1);
   // Piece i has the tiles from origin + i * size on.
@@ -71,27 +88,29 @@ __forceinline__ void cut_sequence(const Division& division, int team, int share,
 #pragma unroll 1
   for (int index = ceil_div(max(ahead, 0), size); index < count && index * size < ahead + share; ++index) {
     const int first_tile = origin + index * size;
-    work(Piece{sequence, length, max(first_tile, 0), min(first_tile + size, tiles), index, count, first_record,
-               is_shared ? first_team : -1});
+    const Piece piece{sequence, length, max(first_tile, 0), min(first_tile + size, tiles),
+                      index,    count,  first_record,       is_shared ? first_team : -1};
+    if (!work(piece)) return false;
   }
+  return true;
 }
 
+// Calls work(piece) for each of the team's pieces, as long as it returns true.
 template <class Work>
-__forceinline__ void for_each_piece(const CacheWindow& window, const Division& division, int team,
-                                    const StreamState& state, Work work) {
-  const int share = find_share(window, division.teams, state), low = team * share, high = low + share;
+__forceinline__ void for_each_piece(const CacheWindow& window, const Division& division, int team, int share, Work work) {
+  const int low = team * share, high = low + share;
 #pragma unroll 1
   for (int first = 0, before = 0; first < window.cache.batch && before < high; first += 32) {
     const int sequence = first + threadIdx.x % 32;
     const bool exists = sequence < window.cache.batch;
     const int length = exists ? length_after(window.cache, sequence, window.appended) : IDLE;
-    const int cost = exists ? cost_of(tiles_of(window, length)) : 0, start = before + running_sum(cost) - cost;
+    const int cost = exists ? cost_of(division, tiles_of(window, length)) : 0, start = before + running_sum(cost) - cost;
     before = __shfl_sync(WHOLE_WARP, start + cost, 31);
 #pragma unroll 1
     for (unsigned ours = __ballot_sync(WHOLE_WARP, exists && start < high && start + cost > low); ours; ours &= ours - 1) {
       const int lane = __ffs(ours) - 1, its_length = __shfl_sync(WHOLE_WARP, length, lane);
-      cut_sequence(division, team, share, first + lane, its_length, tiles_of(window, its_length),
-                   __shfl_sync(WHOLE_WARP, start, lane), work);
+      const int its_tiles = tiles_of(window, its_length), its_start = __shfl_sync(WHOLE_WARP, start, lane);
+      if (!cut_sequence(division, team, share, first + lane, its_length, its_tiles, its_start, work)) return;
     }
   }
 }

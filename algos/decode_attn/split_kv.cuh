@@ -42,14 +42,16 @@ class Block {
     rows_ = {first_row, min(rows_a_head() - first_row, BLOCK_ROWS)};
   }
 
-  // The tiles that `attend` loads first, into L2.
-  __forceinline__ void prefetch(const Piece& piece, const StreamState& state) const {
+  // The tiles that `attend` loads first, into L2. The reads of lengths, pages and queries queue behind them, so a small
+  // share gets only a few.
+  __forceinline__ void prefetch(const Piece& piece, int share, const StreamState& state) const {
     const TileLoader loader(window_, kv_head(0), state);
     const SeenTokens seen = find_seen(window_, piece.length);
     const int first_tile = piece.first_tile + threadIdx.x / 32 / BLOCK_HEADS;
+    const int end_tile = min(piece.end_tile, piece.first_tile + max(share / 8, CREWS / 2));
     TileLoader::Place places[STAGES];
 #pragma unroll
-    for (int i = 0; i < STAGES; ++i) places[i] = loader.find(piece.sequence, seen, first_tile + i * CREWS, piece.end_tile);
+    for (int i = 0; i < STAGES; ++i) places[i] = loader.find(piece.sequence, seen, first_tile + i * CREWS, end_tile);
 #pragma unroll
     for (const auto& place : places) loader.prefetch(place);
   }
@@ -82,9 +84,13 @@ class Block {
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) places[stage] = find(first_tile + stage * CREWS);
     if (piece.first_tile < piece.end_tile) take_new_tokens(piece, seen);
-    __syncthreads();
+    // The first loads wait for the other warps only if they read what those append.
+    const int loaded_tokens = min(piece.first_tile + STAGES * CREWS, piece.end_tile) * TILE_TOKENS;
+    const bool loads_new_tokens = window_.appended && loaded_tokens > seen.count() - window_.appended;
+    if (loads_new_tokens) __syncthreads();
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) start_load(stage, first_tile + stage * CREWS, places[stage]);
+    if (!loads_new_tokens) __syncthreads();
 
     WarpAttention attention(window_, shared_.q[own_head], piece.sequence, piece.length, kv_head(own_head), rows_);
 #pragma unroll 1
@@ -194,16 +200,25 @@ class Block {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_split_kv(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Block block(shared_memory[0], p);
+  Line guess{};
+  int share = 0;
 #if __CUDA_ARCH__ >= 900
   // The lengths and pages may still be changing. A wrong guess only fetches other tokens into L2, and is no fault.
   const StreamState silent{};
-  bool is_first = true;
-  for_each_piece(p.window, p.division, blockIdx.z, silent, [&](const Piece& piece) {
-    if (is_first) block.prefetch(piece, silent);
-    is_first = false;
+  guess = measure_line(p.window, p.division, silent);
+  share = find_share(guess, p.division.teams);
+  for_each_piece(p.window, p.division, blockIdx.z, share, [&](const Piece& piece) {
+    block.prefetch(piece, share, silent);
+    return false;
   });
   wait_for_previous_kernel();
   forget_early_reads();
 #endif
-  for_each_piece(p.window, p.division, blockIdx.z, p.state, [&](const Piece& piece) { block.compute(piece); });
+  // The share's divisions are slow enough to show in a short step.
+  const Line line = measure_line(p.window, p.division, p.state);
+  if (line != guess) share = find_share(line, p.division.teams);
+  for_each_piece(p.window, p.division, blockIdx.z, share, [&](const Piece& piece) {
+    block.compute(piece);
+    return true;
+  });
 }

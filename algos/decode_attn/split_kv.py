@@ -95,6 +95,8 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
                 "teams": teams,
                 "fixed_pieces": _fixed_pieces(window, geometry, config),
                 "records_by_team": window.cache.batch > 2 * teams,
+                # With fewer sequences most teams have one piece, and padding would only make their tiles uneven.
+                "pads_every_sequence": 2 * window.cache.batch > teams,
             },
             **{name: tensors.get(name) for name in ("sinks", *DecodeAttn.outputs)},
             records=bundle.get(0),
