@@ -91,7 +91,9 @@ def main() -> None:
         default=[],
         help="of the prefill or decode cases",
     )
-    parser.add_argument("--apart", action="store_true", help="put a tiny kernel before each call, so that none overlap")
+    parser.add_argument(
+        "--apart", action="store_true", help="put a tiny kernel before each call, to part it from the last"
+    )
     options = parser.parse_args()
     suite = cases_of(options.group)
     if unknown := set(options.cases) - suite.keys():
@@ -99,6 +101,8 @@ def main() -> None:
 
     handle = ok.create_handle("cuda")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    if options.apart:
+        print("Each time includes a tiny kernel before the call.")
     group, unit = GROUPS[options.group]
     print(f"{'case':20}{'contender':28}{'µs':>9}{unit:>9}   the other's time over ours")
     ratios = defaultdict(list)

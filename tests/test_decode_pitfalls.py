@@ -46,11 +46,13 @@ def test_nan_in_slots_that_no_query_sees_never_reaches_the_result(handle, dtype,
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_a_new_token_is_read_after_it_is_written_whichever_tile_holds_it(cuda_handle, size):
-    lengths = [16 * tile + tile % 2 * 15 for tile in range(40)] * 2
+@pytest.mark.parametrize("queries", [1, 4])
+def test_new_tokens_are_read_after_they_are_written_whichever_tiles_hold_them(cuda_handle, size, queries):
+    lengths = [16 * tile + offset for offset in (0, 14, 15) for tile in range(20)] * 2
     arrays = decode_inputs(lengths, heads=8, kv_heads=8, size=size)
-    for name in ("k_cache", "v_cache"):
-        arrays[name][range(len(lengths)), lengths] = np.nan
+    arrays |= {name: normal(len(lengths), queries, 8, size, seed=ord(name)) for name in "qkv"}
+    for sequence, length in enumerate(lengths):
+        arrays["k_cache"][sequence, length:] = arrays["v_cache"][sequence, length:] = np.nan
     expected, arguments = expected_out(**arrays), on(cuda_handle, arrays)
     operator = cuda_handle.create_operator("DecodeAttn")
     operator.execution_policy = "split_kv"

@@ -64,9 +64,10 @@ def test_a_chain_of_calls_gives_what_it_gives_one_by_one(cuda_handle, name):
 
 
 def test_decoding_reports_no_fault_for_lengths_and_pages_that_were_still_being_written(cuda_handle):
-    inputs = on_gpu(decode_inputs([900, 40, 7, 300], page=16, appended=False))
+    inputs = on_gpu(decode_inputs([900, 40, 7, 300], page=16, heads=32, kv_heads=32, size=128, appended=False))
     decode, product = cuda_handle.create_operator("DecodeAttn"), cuda_handle.create_operator("MatrixMul")
     expected = torch.from_dlpack(decode(**inputs).out)
+    workspace = cuda_handle.alloc_workspace(decode.get_workspace_in_bytes(**inputs, lse=None))
     # A product of small whole numbers writes them: the bits of float16's subnormals are those numbers.
     words = torch.zeros(8, 128, dtype=torch.int32, device="cuda")
     table = inputs["page_table"]
@@ -75,12 +76,13 @@ def test_decoding_reports_no_fault_for_lengths_and_pages_that_were_still_being_w
     terms[-8:] = words.view(torch.half)
     picks = torch.eye(2048, dtype=torch.half, device="cuda")[-8:]
     inputs |= {"page_table": words[:4, : table.shape[1]], "cache_seqlens": words[4, :4]}
-    # The last two have the true sum, and the last the true maximum too.
-    for stale_lengths in ([500] * 4, [2**30] * 4, [580, 40, 7, 620], [7, 300, 900, 40]) * 2:
+    # So many heads make few teams, whose share follows the lengths. Some guesses have the true sum or maximum.
+    for stale_lengths in ([500] * 4, [2**30] * 4, [900, 0, 0, 0], [580, 40, 7, 620], [7, 300, 900, 40]) * 2:
+        out = torch.full_like(expected, torch.nan)
         words.fill_(2**30)
         words[4, :4] = torch.tensor(stale_lengths)
         torch.cuda._sleep(10_000_000)
         product.exec(a=picks, b=terms, c=words.view(torch.half))
-        out = decode(**inputs).out
+        decode.exec(**inputs, out=out, lse=None, workspace=workspace)
         cuda_handle.synchronize()
-        assert torch.equal(torch.from_dlpack(out), expected)
+        assert torch.equal(out, expected)

@@ -48,7 +48,7 @@ class Block {
     const TileLoader loader(window_, kv_head(0), state);
     const SeenTokens seen = find_seen(window_, piece.length);
     const int first_tile = piece.first_tile + threadIdx.x / 32 / BLOCK_HEADS;
-    const int end_tile = min(piece.end_tile, piece.first_tile + max(share / 8, CREWS / 2));
+    const int end_tile = min(piece.end_tile, piece.first_tile + max(share / 8, ceil_div(CREWS, 2)));
     TileLoader::Place places[STAGES];
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) places[i] = loader.find(piece.sequence, seen, first_tile + i * CREWS, end_tile);

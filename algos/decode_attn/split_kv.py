@@ -13,6 +13,7 @@ BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
 
 _MAX_HEAD_SIZE = 256
 _MAX_ROWS = 1 << 16
+# Padding can double the line of tiles, and pieces.cuh adds two places on it in an int.
 _MAX_TILES = 1 << 29
 _MIN_FIXED_TILES = 16
 _MAX_FIXED_PIECES = 32

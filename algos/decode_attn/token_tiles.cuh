@@ -110,7 +110,7 @@ class TileLoader {
     stage.v.start_load(address, TILE_TOKENS);
   }
 
-  // This warp's head, into L2. One request for each 128 bytes leaves DRAM less busy than two.
+  // This warp's head, into L2. Two requests for each 128 bytes keep DRAM busier than one.
   __forceinline__ void prefetch(const Place& place) const {
     const unsigned long long address = address_of(place);
     const int bytes = threadIdx.x % 32 < TILE_TOKENS ? KeyTile::HEAD_BYTES : ValueTile::HEAD_BYTES;
