@@ -148,6 +148,7 @@ FusedAttnBackward:
     only-dk: {<<: *qkv, dq: null, dv: null, available: *own}
     only-dv: {<<: *qkv, dq: null, dk: null, bias: "bfloat16[300]", available: *own}
     dlse: {<<: *qkv, param: {causal: true}, dlse: "float32[2,4,150] order(2,0,1)", seqlens_q: "int32[2] values(150,31)", sinks: "float32[4]", available: *own, unavailable: {cudnn: does not take}}
+    many-queries: {sweep: {T H C: [[float16, 16, false], [bfloat16, 32, true]]}, param: {causal: C}, q: "T[1,270,H,128]", k: "T[1,300,1,128]", v: "T[1,300,1,128]", available: *own}
     no-heads: {q: "float16[2,5,0,64]", k: "float16[2,5,1,64]", v: "float16[2,5,1,64]", available: [proxy]}
     int8-large-logits: {q: "bfloat16[1,70,2,64] normal(2,1)", k: "qint8(0.0317)[10,16,2,64] integers(60,127)", v: "qint8(0.02)[10,16,2,64]", page_table: "int32[1,10] permutation", seqlens_k: "int32[1] values(150)", dq: null, dk: null, available: [mma, proxy]}
     shared-pages: {q: "float16[3,20,2,64]", k: "float16[4,8,2,64]", v: "float16[4,8,2,64]", page_table: "int32[3,2] values(2,0,2,1,2,2)", seqlens_k: "int32[3] values(11,16,13)", available: *own}

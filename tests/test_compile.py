@@ -188,6 +188,26 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
         assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
 
 
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "param", "is_long"),
+    [
+        (4096, 8, {}, True),
+        (4096, 8, {"causal": True}, False),
+        (4096, 2, {"causal": True}, True),
+        (16384, 2, {"causal": True, "window_left": 256}, False),
+        (16384, 2, {"softcap": 5}, False),
+    ],
+)
+def test_long_tiles_of_keys_get_more_registers_and_do_not_serialise(length, kv_heads, param, is_long):
+    handle, lse = OfflineHandle(), ok.TensorLayout((1, 8, length), ok.float32)
+    q, k = (ok.TensorLayout((1, length, heads, 128), ok.bfloat16) for heads in (8, kv_heads))
+    handle.create_operator("FusedAttnBackward", **param).plan(diff=q, q=q, k=k, v=k, out=q, lse=lse)
+    ((compiled, constants),) = (each for each in handle.kernels.items() if each[1].get("KEY_ROWS"))
+    assert (constants["CONSUMER_REGISTERS"] == 240) == is_long
+    assert "Performance Loss" not in compiled.log
+    assert constants["SHARED_BYTES"] <= handle.gpu.shared_bytes
+
+
 @pytest.mark.parametrize(("size", "stored"), [(64, ok.bfloat16), (128, ok.bfloat16), (128, ok.QuantizedF8(1))], ids=str)
 def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, stored):
     handle = OfflineHandle()

@@ -3,8 +3,9 @@
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads their rows, one loads the columns, one
 // the queries' terms, and one stores the gradients. Each other warpgroup computes 64 of a tile's rows, and leaves its
 // results where those rows were.
-// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES, and DRAIN:
-// whether a block's last product is awaited before the next block starts, which frees its stage and registers sooner.
+// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES,
+// CONSUMER_REGISTERS, and DRAIN: whether a block's last product is awaited before the next block starts, which frees
+// its stage and registers sooner.
 #include <oprkit/early_start.cuh>
 #include <oprkit/sequence_map.cuh>
 #include <oprkit/tile_scheduler.cuh>
@@ -16,6 +17,7 @@ using namespace ok;
 constexpr int CONSUMERS = 2;
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int LOADER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;  // a block starts with 168 a thread
 constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
 constexpr int TERMS = KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS;
@@ -224,12 +226,13 @@ class Consumer {
       float bases[BLOCK_COLUMNS / 4], deltas[BLOCK_COLUMNS / 4];
       if constexpr (STARTS_FROM_TERMS) {
         gradient.read_columns(bases, terms.base), gradient.read_columns(deltas, terms.delta);
+        // Filling the second later would make ptxas wait between the two products.
         fill_columns(scores, bases), pin(scores);
+        if constexpr (FOR_SCORES) fill_columns(dweights, deltas), pin(dweights);
       }
       start_product_nt<Elem, round_up(HEAD_SIZE, 16), STARTS_FROM_TERMS>(scores, shared_.first_rows(row_at_.stage),
                                                                          64 * index_, for_scores);
       if constexpr (FOR_SCORES) {
-        if constexpr (STARTS_FROM_TERMS) fill_columns(dweights, deltas), pin(dweights);
         start_product_nt<Elem, round_up(VALUE_SIZE, 16), STARTS_FROM_TERMS>(dweights, shared_.second_rows(row_at_.stage),
                                                                             64 * index_, for_dweights);
       }
@@ -315,7 +318,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   wait_for_previous_kernel();
 
   if (warp < 4) {
-    shrink_registers<40>();
+    shrink_registers<LOADER_REGISTERS>();
     if (warp == 0) {
       schedule_and_load_rows(shared, p);
     } else if (warp == 1) {
@@ -326,7 +329,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
       store_results(shared, p);
     }
   } else {
-    grow_registers<232>();
+    grow_registers<CONSUMER_REGISTERS>();
     Consumer consumer(shared, p.problem, warp / 4 - 1);
     shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }

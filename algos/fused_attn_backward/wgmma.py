@@ -31,7 +31,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         is_plain = not (applies_rules(args, shape) or args.param.has_dropout)
         # Narrow heads are bound by their arithmetic, not by shared memory.
         starts_from_terms = is_plain and sweep.has_key_rows and shape.head_size > 64
-        tiling = tiling_for(shape, sweep, not is_plain, renormalizes, gpu)
+        tiling = tiling_for(args.param, shape, sweep, not is_plain, renormalizes, gpu)
         shared_bytes = tiling.shared_bytes(shape, sweep, renormalizes)
         kernel = self.load(
             args,
@@ -41,6 +41,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
             STAGES=tiling.stages,
             ROW_STAGES=tiling.row_stages,
             DRAIN=tiling.drain,
+            CONSUMER_REGISTERS=tiling.registers,
             SLAB_BYTES=slab,
             SHARED_BYTES=shared_bytes,
         )

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.fused_attn import AttnShape, FusedAttnParam
+from ...opr.sequences import Storage
 from ..fused_attn.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
 from .problem import Pass, terms_bytes
 
 ROWS = 128
 THREADS = 384
 _BARRIER_BYTES = 256
+_LONG_TILE_QUERIES = 4096
+"""A tile of keys that meets this many can afford to wait for its rows."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Tiling:
     stages: int
     row_stages: int
     drain: bool
+    registers: int = 232
 
     def shared_bytes(self, shape: AttnShape, sweep: Pass, renormalizes: bool) -> int:
         widths = [round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size)]
@@ -30,9 +34,26 @@ class Tiling:
         return for_rows + self.stages * self.columns * sum(widths) + round_up(for_terms + _BARRIER_BYTES, 1024)
 
 
-def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, renormalizes: bool, gpu: Gpu) -> Tiling:
+def _queries_a_tile(param: FusedAttnParam, shape: AttnShape) -> int:
+    """How many a typical tile of keys meets, over the heads that share it."""
+    length = shape.queries.bound
+    if shape.queries.storage is Storage.PACKED:
+        length = min(length, shape.queries.rows // max(shape.batch, 1))
+    if param.window_left >= 0 and param.keys_after >= 0:
+        length = min(length, 2 * (param.window_left + param.keys_after + ROWS))
+    return shape.group_size * (length // 2 if is_banded(param) else length)
+
+
+def tiling_for(
+    param: FusedAttnParam, shape: AttnShape, sweep: Pass, needs_registers: bool, renormalizes: bool, gpu: Gpu
+) -> Tiling:
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
     width = sweep.summed_width(shape)
+    is_long = sweep is Pass.KEYS_AND_VALUES and _queries_a_tile(param, shape) >= _LONG_TILE_QUERIES
+    if is_long and shape.head_size == shape.value_size == 128 and not needs_registers:
+        # With the loaders' spare registers, a block's terms can be read under the last product of the one before.
+        # One loader then spills a word, once a tile.
+        return Tiling(columns=64, stages=4, row_stages=1, drain=False, registers=240)
     most = 128 if width <= 64 else 96 if width <= 128 else 64
     if needs_registers:
         most = 64 if width <= 128 else 32
