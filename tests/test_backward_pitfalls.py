@@ -6,6 +6,7 @@ from helpers import assert_close, backward_arguments, ints, layer_inputs, layer_
 
 import oprkit as ok
 from oprkit.algos.fused_attn_backward import wgmma_tiling
+from oprkit.opr.fused_attn import FusedAttnParam, attn_shape
 from oprkit.testing import Checker
 
 
@@ -118,6 +119,22 @@ def test_a_reproducible_backward_repeats_its_bits_over_many_tiles(cuda_handle):
     assert chosen.name in ("wgmma", "mma")
     backward.execution_policy = chosen.policy
     assert len({b"".join(x.numpy().tobytes() for x in backward(**arguments)[:3]) for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "param", "is_long"),
+    [
+        (4095, 8, {}, False),
+        (4096, 8, {}, True),
+        (4096, 8, {"causal": True}, False),
+        (4096, 2, {"causal": True}, True),
+        (16384, 2, {"causal": True, "window_left": 256}, False),
+    ],
+)
+def test_a_tile_of_keys_is_long_by_the_queries_it_meets(length, kv_heads, param, is_long):
+    q, k = (ok.TensorLayout((1, length, heads, 128), ok.bfloat16) for heads in (8, kv_heads))
+    param = FusedAttnParam(**param)
+    assert wgmma_tiling.has_long_tiles(param, attn_shape(param, {"q": q, "k": k, "v": k})) == is_long
 
 
 @pytest.mark.parametrize("param", [{}, {"causal": True}, {"window_left": 70, "window_right": 9}], ids=str)

@@ -34,26 +34,25 @@ class Tiling:
         return for_rows + self.stages * self.columns * sum(widths) + round_up(for_terms + _BARRIER_BYTES, 1024)
 
 
-def _queries_a_tile(param: FusedAttnParam, shape: AttnShape) -> int:
-    """How many a typical tile of keys meets, over the heads that share it."""
+def has_long_tiles(param: FusedAttnParam, shape: AttnShape) -> bool:
+    """By the queries that a typical tile of keys meets, over the heads that share it."""
     length = shape.queries.bound
     if shape.queries.storage is Storage.PACKED:
         length = min(length, shape.queries.rows // max(shape.batch, 1))
     if param.window_left >= 0 and param.keys_after >= 0:
         length = min(length, 2 * (param.window_left + param.keys_after + ROWS))
-    return shape.group_size * (length // 2 if is_banded(param) else length)
+    return shape.group_size * (length // 2 if is_banded(param) else length) >= _LONG_TILE_QUERIES
 
 
 def tiling_for(
-    param: FusedAttnParam, shape: AttnShape, sweep: Pass, needs_registers: bool, renormalizes: bool, gpu: Gpu
+    shape: AttnShape, sweep: Pass, needs_registers: bool, renormalizes: bool, gpu: Gpu, is_long: bool
 ) -> Tiling:
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
-    width = sweep.summed_width(shape)
-    is_long = sweep is Pass.KEYS_AND_VALUES and _queries_a_tile(param, shape) >= _LONG_TILE_QUERIES
-    if is_long and shape.head_size == shape.value_size == 128 and not needs_registers:
+    if is_long and sweep is Pass.KEYS_AND_VALUES and shape.head_size == shape.value_size == 128 and not needs_registers:
         # With the loaders' spare registers, a block's terms can be read under the last product of the one before.
         # One loader then spills a word, once a tile.
         return Tiling(columns=64, stages=4, row_stages=1, drain=False, registers=240)
+    width = sweep.summed_width(shape)
     most = 128 if width <= 64 else 96 if width <= 128 else 64
     if needs_registers:
         most = 64 if width <= 128 else 32
