@@ -44,12 +44,17 @@ class Sequences:
         """The length of a dense tensor that stands for these sequences."""
         return self.rows if self.storage is Storage.DENSE else self.bound
 
+    @property
+    def even_length(self) -> int:
+        """Each sequence's length if all are equal, and as long as they can be."""
+        return min(self.bound, self.rows // max(self.batch, 1)) if self.storage is Storage.PACKED else self.bound
+
     def bounded_by(self, bound: int | None) -> "Sequences":
         return self if bound is None else replace(self, bound=min(self.bound, bound))
 
     def full_lengths(self) -> dict[str, Array]:
-        """Values for the argument that holds the lengths: all equal, and as long as they can be."""
-        length = min(self.bound, self.rows // max(self.batch, 1)) if self.storage is Storage.PACKED else self.bound
+        """Values for the argument that holds the lengths, with every sequence at `even_length`."""
+        length = self.even_length
         if self.cu_seqlens:
             return {self.cu_seqlens: length * np.arange(self.batch + 1)}
         return {self.seqlens: np.array(length)} if self.seqlens else {}

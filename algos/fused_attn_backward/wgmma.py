@@ -1,5 +1,4 @@
 from ...handle.base import Handle, Launch
-from ...handle.cuda.kernel import Kernel
 from ...opr.algorithm import Args, Availability, Tensors, register_algorithm
 from ...opr.fused_attn import AttnShape, FusedAttnParam
 from ...opr.fused_attn_backward import FusedAttnBackward
@@ -9,7 +8,7 @@ from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from ..fused_attn.wgmma_tiling import most_tiles, slab_bytes
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, gradient_fields, pass_constants
-from .wgmma_tiling import ROWS, THREADS, Tiling, has_long_tiles, schedule_fields, tiling_for
+from .wgmma_tiling import ROWS, THREADS, has_long_tiles, schedule_fields, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 
@@ -32,26 +31,28 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         is_plain = not (applies_rules(args, shape) or args.param.has_dropout)
         # Narrow heads are bound by their arithmetic, not by shared memory.
         starts_from_terms = is_plain and sweep.has_key_rows and shape.head_size > 64
-
-        def compile_for(is_long: bool) -> tuple[Tiling, Kernel]:
-            tiling = tiling_for(shape, sweep, not is_plain, renormalizes, gpu, is_long)
-            return tiling, self.load(
+        for_short, for_long = (
+            tiling_for(shape, sweep, not is_plain, renormalizes, gpu, is_long) for is_long in (False, True)
+        )
+        constants = pass_constants(args, shape, sweep, starts_from_terms)
+        # Both are compiled now, so that a later length that prefers the other one compiles nothing.
+        kernels = {
+            each: self.load(
                 args,
                 "attention_backward_wgmma",
-                **pass_constants(args, shape, sweep, starts_from_terms),
-                BLOCK_COLUMNS=tiling.columns,
-                STAGES=tiling.stages,
-                ROW_STAGES=tiling.row_stages,
-                DRAIN=tiling.drain,
-                CONSUMER_REGISTERS=tiling.registers,
+                **constants,
+                BLOCK_COLUMNS=each.columns,
+                STAGES=each.stages,
+                ROW_STAGES=each.row_stages,
+                DRAIN=each.drain,
+                CONSUMER_REGISTERS=each.registers,
                 SLAB_BYTES=slab,
-                SHARED_BYTES=tiling.shared_bytes(shape, sweep, renormalizes),
+                SHARED_BYTES=each.shared_bytes(shape, sweep, renormalizes),
             )
-
-        # Both are compiled now, so that a later length that prefers the other one compiles nothing.
-        for_short, for_long = compile_for(is_long=False), compile_for(is_long=True)
-        tiling, kernel = for_long if has_long_tiles(args.param, shape) else for_short
-        shared_bytes = tiling.shared_bytes(shape, sweep, renormalizes)
+            for each in {for_short, for_long}
+        }
+        tiling = for_long if has_long_tiles(args.param, shape) else for_short
+        kernel, shared_bytes = kernels[tiling], tiling.shared_bytes(shape, sweep, renormalizes)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
         grid = min(most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
         schedule = schedule_fields(args.param, shape, sweep, gpu)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import ceil_div, round_up
 from ...opr.fused_attn import AttnShape, FusedAttnParam
-from ...opr.sequences import Storage
 from ..fused_attn.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
 from .problem import Pass, terms_bytes
 
@@ -36,9 +35,7 @@ class Tiling:
 
 def has_long_tiles(param: FusedAttnParam, shape: AttnShape) -> bool:
     """By the queries that a typical tile of keys meets, over the heads that share it."""
-    length = shape.queries.bound
-    if shape.queries.storage is Storage.PACKED:
-        length = min(length, shape.queries.rows // max(shape.batch, 1))
+    length = shape.queries.even_length
     if param.window_left >= 0 and param.keys_after >= 0:
         length = min(length, 2 * (param.window_left + param.keys_after + ROWS))
     return shape.group_size * (length // 2 if is_banded(param) else length) >= _LONG_TILE_QUERIES
