@@ -15,8 +15,12 @@ class CudnnGraph:
         import cudnn
 
         self._cudnn, types = cudnn, cudnn.data_type
+        self._library = cudnn.create_handle()
         self.graph = cudnn.pygraph(
-            io_data_type=getattr(types, io_type), intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT
+            io_data_type=getattr(types, io_type),
+            intermediate_data_type=types.FLOAT,
+            compute_data_type=types.FLOAT,
+            handle=self._library,
         )
         self._constants: dict[Any, torch.Tensor] = {}
 
@@ -36,7 +40,7 @@ class CudnnGraph:
         self, inputs: list[Any], output: Any, sample: list[torch.Tensor], like: torch.Tensor | None = None
     ) -> Callable[..., torch.Tensor]:
         """A function of tensors for the `inputs`. Its result is laid out as `like`, or else as the first of them."""
-        cudnn, graph, library = self._cudnn, self.graph, self._cudnn.create_handle()
+        cudnn, graph, library = self._cudnn, self.graph, self._library
         cudnn.set_stream(handle=library, stream=torch.cuda.current_stream().cuda_stream)
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         workspace = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
@@ -51,7 +55,8 @@ class CudnnGraph:
         for plan in range(min(graph.get_execution_plan_count(), _PLANS_TRIED)):
             try:
                 graph.build_plan_at_index(plan)
-            except cudnn.cudnnGraphNotSupportedError:
+            except (cudnn.cudnnGraphNotSupportedError, NotImplementedError, ImportError):  # the frontend's declines
                 continue
-            times[plan] = Replay([partial(run, plan, *sample)]).microseconds()
+            if graph.get_workspace_size_plan_at_index(plan) <= workspace.numel():
+                times[plan] = Replay([partial(run, plan, *sample)]).microseconds()
         return partial(run, min(times, key=times.__getitem__))

@@ -1,7 +1,7 @@
 """cuDNN's graph API, if it is installed."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -11,17 +11,26 @@ from ...handle.layout import TensorLayout
 from ...handle.registry import registry
 from ...opr.algorithm import Args, Availability, P, Unavailable
 from .devices import has_real_gpu
+from .vendor import or_unavailable, raising_device_errors
 
 # 9.10 has releases with broken attention, and earlier ones refuse features that the algorithms pass on.
 OLDEST_BACKEND = 91100
 OLDEST_FRONTEND = (1, 26)
+# Parts of the names of the frontend's own engines, which it compiles with the CUTLASS DSL where that is installed.
+# What the algorithms promise and decline is known only of the cuDNN library's engines.
+FRONTEND_ENGINES = ["sdpa_fwd_", "sdpa_bwd_", "frost_"]
 _DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "qint8": "INT8", "int32": "INT32"}
 _INSTALL = "install oprkit's cudnn12 or cudnn13 extra"
 
 
+@cache
 def frontend() -> Any:
     import cudnn
+    from cuda import pathfinder
 
+    # cuDNN opens these by their bare names, which misses pip's copies. Without cuBLASLt it aborts the process.
+    for name in ("cudart", "cublasLt"):
+        pathfinder.load_nvidia_dynamic_lib(name)
     return cudnn
 
 
@@ -31,10 +40,11 @@ def _release(version: str) -> tuple[int, ...]:
 
 @cache
 def check_installation() -> Availability:
-    try:
-        backend, version = frontend().backend_version(), frontend().__version__
-    except (ImportError, OSError, RuntimeError) as error:
-        return Unavailable(f"cuDNN did not load ({error}); {_INSTALL}")
+    return or_unavailable(_check_versions, "cuDNN did not load", _INSTALL)
+
+
+def _check_versions() -> Availability:
+    backend, version = frontend().backend_version(), frontend().__version__
     if _release(version) < OLDEST_FRONTEND:
         return Unavailable(f"nvidia-cudnn-frontend is {version}, older than 1.26; {_INSTALL}")
     if backend < OLDEST_BACKEND:
@@ -50,7 +60,9 @@ def builds_attention_backward() -> Availability:
 
 
 def _version() -> str | Unavailable:
-    return check_installation() and f"{frontend().backend_version_string()} (frontend {frontend().__version__})"
+    return check_installation() and or_unavailable(
+        lambda: f"{frontend().backend_version_string()} (frontend {frontend().__version__})", "cuDNN gave no version"
+    )
 
 
 registry.libraries["cuDNN"] = _version
@@ -60,12 +72,25 @@ def has_cudnn(handle: Handle) -> Availability:
     return has_real_gpu(handle) and check_installation()
 
 
-def library_handle(handle: Handle) -> int:
-    return int(handle.resource("cudnn", frontend().create_handle))
+def library_handle(handle: Handle) -> Any:
+    """Opaque: a number in some releases of the frontend, and an object in others."""
+    return handle.resource("cudnn", frontend().create_handle)
 
 
 def data_type(layout: TensorLayout) -> Any:
     return getattr(frontend().data_type, _DATA_TYPES[layout.dtype.name])
+
+
+def build_plan(graph: Any, unwanted_notes: Iterable[str] = ()) -> None:
+    """Build the first of the cuDNN library's plans that has none of these numerical notes."""
+    cudnn = frontend()
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    graph.deselect_engines(FRONTEND_ENGINES)
+    graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in unwanted_notes])
+    graph.check_support()
+    graph.build_plans()
 
 
 class BuiltGraph:
@@ -84,18 +109,16 @@ class BuiltGraph:
             set_stream(handle=self._library, stream=stream)
             self._held[0].execute(pointers, workspace, handle=self._library)
 
-        return launch
+        return raising_device_errors("cuDNN", launch)
 
 
 def kept_graph(args: Args[P], build: Callable[[Args[P]], BuiltGraph]) -> BuiltGraph | Unavailable:
     """What `build` makes, or cuDNN's reason for refusing. Building takes about a second, so the handle keeps either."""
 
-    def attempt() -> BuiltGraph | Unavailable:
-        cudnn = frontend()
-        try:
-            with args.handle.activate():
-                return build(args)
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            return Unavailable(f"cuDNN {cudnn.backend_version_string()} refuses it: {' '.join(str(error).split())}")
+    def plan() -> BuiltGraph:
+        with args.handle.activate():
+            # Planning asks the driver about the stream of the last launch, which may have been destroyed since.
+            frontend().set_stream(handle=library_handle(args.handle), stream=0)
+            return build(args)
 
-    return args.handle._memos.vendor_plans.get((build, args.key), attempt)
+    return args.handle._memos.vendor_plans.get((build, args.key), lambda: or_unavailable(plan, "cuDNN refuses it"))

@@ -8,7 +8,7 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...opr.conv_bias import ConvBiasForward, conv_shape
 from ...opr.conv_bias_param import ConvBiasParam, Format, NonlineMode
-from ..common.cudnn_library import BuiltGraph, data_type, frontend, has_cudnn, kept_graph, library_handle
+from ..common.cudnn_library import BuiltGraph, build_plan, data_type, frontend, has_cudnn, kept_graph, library_handle
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
 from .problem import problem_constants, problem_fields
@@ -50,14 +50,8 @@ def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
         compute_data_type=cudnn.data_type.INT32 if dtype.scale else cudnn.data_type.FLOAT,
     )
     describe(sums.set_output(True), "sums", _sums(args))
-    graph.validate()
-    graph.build_operation_graph()
-    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     # Tensor cores would round float32 to TF32.
-    unwanted = (*_INACCURATE, *["TENSOR_CORE"] * (dtype == float32))
-    graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in unwanted])
-    graph.check_support()
-    graph.build_plans()
+    build_plan(graph, (*_INACCURATE, *["TENSOR_CORE"] * (dtype == float32)))
     return BuiltGraph(args.handle, graph, _UIDS)
 
 

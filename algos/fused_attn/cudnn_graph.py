@@ -6,7 +6,7 @@ from ...handle.layout import Shape
 from ...opr.algorithm import Args, Availability, Unavailable
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
 from ...opr.sequences import Sequences, Storage
-from ..common.cudnn_library import BuiltGraph, data_type, frontend, kept_graph, library_handle
+from ..common.cudnn_library import BuiltGraph, build_plan, data_type, frontend, kept_graph, library_handle
 from .problem import adjusts_scores
 
 LENGTHS = ("queries", "keys")
@@ -124,12 +124,12 @@ class _Builder:
 
 
 def _build(args: Args[FusedAttnParam]) -> BuiltGraph:
-    builder, modes = _Builder(args, attn_shape(args.param, args.layouts)), frontend().heur_mode
+    builder = _Builder(args, attn_shape(args.param, args.layouts))
     if args.operator.forward:
         builder.add_backward()
     else:
         builder.add_forward()
-    builder.graph.build([modes.A, modes.FALLBACK])
+    build_plan(builder.graph)
     return BuiltGraph(args.handle, builder.graph, builder.uids)
 
 

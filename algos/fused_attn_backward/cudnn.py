@@ -31,6 +31,9 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
             return Unavailable("it computes dq, dk and dv together, and one is unwanted")
         if shape.queries.is_ragged or shape.keys.is_ragged:
             return Unavailable("it takes no lengths: cuDNN lets NaN in padding reach the gradients")
+        # Its planning crashes the process in 9.26 for one head of one sequence. Others get NaN for very low logits.
+        if queries == 1:
+            return Unavailable("with a single query, cuDNN can crash or give NaN")
         if queries > keys and is_banded(param):
             return Unavailable("with more queries than keys, the mask may leave a query no key")
         # It masks no padding after a multiple of 64 keys, though its tiles have 128. A causal mask hides that.

@@ -18,6 +18,7 @@ from ...opr.algorithm import Algorithm, Args, Availability, Binder, Tensors, Una
 from ...opr.matrix_mul import MatrixMul
 from ...opr.param import Param
 from ..common.devices import has_real_gpu
+from ..common.vendor import or_unavailable, raising_device_errors
 from .batches import Matrices, as_matrices
 
 _DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}
@@ -33,15 +34,13 @@ def _lt() -> Any:
 
 
 @cache
-def _check_installation() -> Availability:
-    try:
-        _lt().get_version()
-    except (ImportError, RuntimeError) as error:
-        return Unavailable(f"cuBLASLt did not load ({error}); install oprkit's cuda12 or cuda13 extra")
-    return True
+def _version() -> str | Unavailable:
+    return or_unavailable(
+        lambda: str(_lt().get_version()), "cuBLASLt did not load", "install oprkit's cuda12 or cuda13 extra"
+    )
 
 
-registry.libraries["cuBLASLt"] = lambda: _check_installation() and str(_lt().get_version())
+registry.libraries["cuBLASLt"] = _version
 
 
 def _set(setter: Any, target: int, attribute: int, value: int, kind: type) -> None:
@@ -101,7 +100,7 @@ class _Product:
                 self._set_operation("BIAS_POINTER", tensors["bias"].ptr, np.uint64)
             matmul(self._library, self._operation, one, *rest, stream)
 
-        return launch
+        return raising_device_errors("cuBLASLt", launch)
 
     def _set_operation(self, name: str, value: int, kind: type) -> None:
         _set(_lt().matmul_desc_set_attribute, self._operation, _lt().MatmulDescAttribute[name], value, kind)
@@ -116,14 +115,12 @@ def _product(args: Args[Param]) -> _Product | Unavailable:
         described = as_matrices(args.layouts)
         if isinstance(described, Unavailable):
             return described
-        try:
-            with args.handle.activate():
-                product = _Product(args, described)
-        except _lt().cuBLASLtError as error:
-            return Unavailable(f"cuBLASLt refuses it: {error}")
+        with args.handle.activate():
+            product = _Product(args, described)
         return product if product.found else Unavailable("cuBLASLt has no kernel for it")
 
-    return args.handle._memos.vendor_plans.get((_Product, args.key, args.config), build)
+    key = (_Product, args.key, args.config)
+    return args.handle._memos.vendor_plans.get(key, lambda: or_unavailable(build, "cuBLASLt refuses it"))
 
 
 @register_algorithm(MatrixMul, device="cuda", priority=50)
@@ -134,7 +131,7 @@ class CublasLtMatrixMul(Algorithm[Param]):
     attribute = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
-        return has_real_gpu(handle) and _check_installation()
+        return has_real_gpu(handle) and _version() and True
 
     def is_available(self, args: Args[Param]) -> Availability:
         if args.layouts["a"].shape[-1] == 0:
