@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -52,10 +53,11 @@ def test_both_take_part_in_selection(site, handle, tmp_path):
 
 def test_two_lines_generate_its_tests(site, handle):
     shutil.copy(EXAMPLE / "test_plugin.py", site / f"test_{handle.device.kind}.py")
-    output = python(site, "-m", "pytest", "-v", f"test_{handle.device.kind}.py", "-k", f"[{handle.device.kind}-").stdout
+    options = ("-v", "-p", "oprkit.testing.pytest_plugin", "--require-gpu", "-k", f"[{handle.device.kind}-")
+    output = python(site, "-m", "pytest", f"test_{handle.device.kind}.py", *options).stdout
     assert "RmsNorm-strided" in output
     assert "test_built_in_cases" in output
-    assert "SKIPPED" not in output
+    assert re.search(r"test_built_in_cases\S+ PASSED|test_own_cases\S+-short_rows\] PASSED", output)
 
 
 def test_its_kernels_compile(site):

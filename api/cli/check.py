@@ -16,7 +16,7 @@ from ..handle.create import create_handle
 from ..handle.errors import ArgumentError
 from ..opr.algorithm import Unavailable
 from ..testing.case import Case
-from ..testing.run_case import checks_of, run_check
+from ..testing.run_case import Declined, checks_of, ever_runs, never_runs, run_check
 from ..testing.specs import BUILTIN_SPECS, load_specs
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
 from .problems import matching, require_algorithms
@@ -46,8 +46,18 @@ def _run(path: Path, device: str, match: str, job: tuple[int, str | None]) -> Ou
     except Exception as error:  # a plugin may raise anything
         return outcome("failed", f"{type(error).__name__}: {error}")
     if isinstance(result, Unavailable):
-        return outcome("skipped", result.reason)
-    return outcome("passed" if result else "declined")
+        return outcome("declined" if isinstance(result, Declined) else "skipped", result.reason)
+    return outcome("passed")
+
+
+def _never_run(handle: Handle, declines: list[tuple[Case, Outcome]], cases: list[Case], named: bool) -> list[Outcome]:
+    """A failure for each algorithm that declines all `cases`, and the built-in ones too unless it was named."""
+    reasons = {(case.operator, str(each.algorithm)): each.reason for case, each in reversed(declines)}
+    return [
+        Outcome(operator.name, name, "failed", str(never_runs(operator, reason)))
+        for (operator, name), reason in reasons.items()
+        if not ever_runs(handle, operator, name, cases, named)
+    ]
 
 
 def _run_all(run: "partial[Outcome]", jobs: list[tuple[int, str | None]], processes: int) -> Iterator[Outcome]:
@@ -70,7 +80,7 @@ def check(
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. By default one a core, up to 8.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a spec file's cases on every algorithm of this machine. Exits with 1 if one fails."""
+    """Run a spec file's cases on every algorithm of this machine. Exits with 1 if one fails, or takes no case."""
     _opened.cache_clear()
     place = (file or BUILTIN_SPECS, str(create_handle(device).device), match)
     cases, handle = _opened(*place)
@@ -85,6 +95,9 @@ def check(
         raise ArgumentError(f"those cases have nothing to check on {handle.device}")
     processes = jobs or max(min(len(os.sched_getaffinity(0)), 8, len(work) // _CHECKS_A_PROCESS), 1)
     outcomes = list(with_progress(_run_all(partial(_run, *place), work, processes), len(work), "checks"))
+    declines = [(cases[job[0]], each) for job, each in zip(work, outcomes, strict=True) if each.status == "declined"]
+    if declines:
+        outcomes += _never_run(handle, declines, cases if algorithm else load_specs(place[0]), bool(algorithm))
     counts = Counter(outcome.status for outcome in outcomes)
     totals = {status: counts[status] for status in ("passed", "failed", "declined", "skipped")}
     if as_json:

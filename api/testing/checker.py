@@ -18,6 +18,7 @@ from ..opr.policy import ExecutionPolicy
 from ..opr.preprocess import PREPROCESSED
 from ..opr.rules import layouts_of
 from .compare import TOLERANCES, mismatches, relative_errors, typical_size
+from .drift import float_drifts, step_drifts
 from .guarded import GuardedTensor
 
 # The first is NaN in every float dtype. The second exposes whatever happens to look right under the first.
@@ -37,8 +38,9 @@ class Checker:
     """Runs algorithms on guarded copies of the inputs, with poisoned outputs and exactly the queried workspace,
     poisoned and misaligned.
 
-    A check fails on a wrong or unwritten element, a write outside an output or the workspace, a changed input, or
-    two runs of a REPRODUCIBLE algorithm that differ. An input that is updated in place must equal `naive`'s exactly.
+    A check fails on a wrong or unwritten element, errors that are too large or too one-sided on average, a write
+    outside an output or the workspace, a changed input, or two runs of a REPRODUCIBLE algorithm that differ.
+    An input that is updated in place must equal `naive`'s exactly.
     An int8 output may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the 16-bit dtypes.
     Each run is an operator's first call, so all draw the same dropout mask. Where `naive` has several
     configurations, each is a right answer.
@@ -123,7 +125,8 @@ class Checker:
                 for run in pair:
                     faults = [self._fault(name, run[name], each[name], inputs, attribute) for each in answers]
                     if all(faults):
-                        raise CheckError(f"{label}: {faults[-1]}")
+                        others = (f"\nAgainst naive's other answer: {x}" for x in faults[:-1] if x != faults[-1])
+                        raise CheckError(f"{label}: {faults[-1]}{''.join(others)}")
                 if Attribute.REPRODUCIBLE in attribute and pair[0][name].tobytes() != pair[1][name].tobytes():
                     raise CheckError(f"{label} claims REPRODUCIBLE, but two runs gave different bits in {name}")
         return first
@@ -174,11 +177,17 @@ class Checker:
         wanted = expected.numpy()
         if expected.dtype.name == "qint8" and not exact and Attribute.EXACT not in attribute:
             errors, tolerance = np.abs(np.array(actual, np.float64, ndmin=1) - wanted), 1
+            drifts = step_drifts(actual, wanted)
+        elif tolerance:
+            errors = relative_errors(actual, wanted, floor)
+            drifts = float_drifts(actual, wanted, dtype, tolerance, floor)
         else:
-            errors = relative_errors(actual, wanted, floor) if tolerance else mismatches(actual, wanted)
+            errors, drifts = mismatches(actual, wanted), iter(())
         wrong = errors > tolerance
         if not wrong.any():
-            return None
+            found = ", and ".join(map(str, drifts))
+            worst = f"Its largest error is {errors.max(initial=0):.3g}, within the tolerance of {tolerance:.3g}"
+            return f"{name} has {found}. {worst}" if found else None
         at = tuple(map(int, np.unravel_index(errors.argmax(), actual.shape)))
         unwritten = set(actual[at].tobytes()) in [{poison} for poison in _POISONS]
         return (

@@ -9,19 +9,24 @@ TOLERANCES: dict[DType, float] = {float32: 2e-5, float16: 4 * 2.0**-10, bfloat16
 """Four units in the last place for 16-bit floats. Other dtypes must match exactly."""
 
 
-def relative_errors(actual: Array, expected: Array, floor: float = 0.0) -> Array:
-    """Each difference over the largest of: the expected value, the typical size of its row or the whole, `floor`.
+def element_scales(expected: Array, floor: float = 0.0) -> Array:
+    """For each element the largest of: its size, the typical size of its row or the whole, `floor`.
 
-    An element near zero is a sum of terms as large as its neighbours, so they set its scale. Infinities and NaN
-    must match exactly.
+    An element near zero is a sum of terms as large as its neighbours, so they set its scale.
     """
-    actual, expected = (np.array(x, np.float64, ndmin=1) for x in (actual, expected))
+    expected = np.array(expected, np.float64, ndmin=1)
     if not expected.size:
         return expected
     squares = np.square(np.where(np.isfinite(expected), expected, 0))
-    scale = np.sqrt(np.maximum(np.maximum(squares, squares.mean(-1, keepdims=True)), max(squares.mean(), floor**2)))
+    largest = np.maximum(np.maximum(squares, squares.mean(-1, keepdims=True)), max(squares.mean(), floor**2))
+    return np.asarray(np.sqrt(largest))
+
+
+def relative_errors(actual: Array, expected: Array, floor: float = 0.0) -> Array:
+    """Each difference over its element's scale. Infinities and NaN must match exactly."""
+    actual, expected = (np.array(x, np.float64, ndmin=1) for x in (actual, expected))
     with np.errstate(all="ignore"):
-        errors = np.abs(actual - expected) / scale
+        errors = np.abs(actual - expected) / element_scales(expected, floor)
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
 

@@ -1,11 +1,14 @@
 """Spec files as pytest tests."""
 
 from collections.abc import Callable, Collection
+from functools import cache
 from os import PathLike
+from typing import Any
 
 from ..opr.algorithm import Unavailable
+from ..opr.operator import Operator
 from .case import Case
-from .run_case import checks_of, run_check
+from .run_case import Declined, checks_of, ever_runs, never_runs, run_check
 from .specs import BUILTIN_SPECS, SpecError, load_specs
 
 
@@ -15,14 +18,18 @@ def generate_tests(
     """A test for each case, device and registered algorithm. Use it as `test_specs = generate_tests(path)`.
 
     `algorithms` keeps only those with these names, such as a plugin's own on the built-in cases.
+
+    A case that an algorithm declines is skipped, but fails if it declines them all. Unless `algorithms` names it,
+    taking a built-in case is enough.
     """
     import pytest
 
-    from .pytest_plugin import handle_for
+    from .pytest_plugin import DeclinedCase, handle_for
 
+    cases = load_specs(path)
     rows = [
         pytest.param(device, case, name, id=f"{device}-{case}-{name or 'refused'}")
-        for case in load_specs(path)
+        for case in cases
         for device in case.devices
         for name in checks_of(case, device)
         if algorithms is None or name in ([algorithms] if isinstance(algorithms, str) else algorithms)
@@ -30,8 +37,18 @@ def generate_tests(
     if not rows:
         raise SpecError(f"{path} has no case for {'any algorithm' if algorithms is None else algorithms}")
 
+    # It asks, and does not count what has run: other cases may be deselected, or in another process.
+    @cache
+    def takes_a_case(device: str, operator: type[Operator[Any]], algorithm: str) -> bool:
+        return ever_runs(handle_for(device), operator, algorithm, cases, asked_for=algorithms is not None)
+
     def test(device: str, case: Case, algorithm: str | None) -> None:
-        if isinstance(result := run_check(handle_for(device), case, algorithm), Unavailable):
+        result = run_check(handle_for(device), case, algorithm)
+        if isinstance(result, Declined):
+            if not takes_a_case(device, case.operator, algorithm):
+                raise never_runs(case.operator, result.reason)
+            raise DeclinedCase(f"declined by {result.reason}")
+        if isinstance(result, Unavailable):
             pytest.skip(f"{algorithm}: {result.reason}")
 
     return pytest.mark.parametrize(("device", "case", "algorithm"), rows)(test)

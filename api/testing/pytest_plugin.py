@@ -13,6 +13,10 @@ from ..handle.errors import DeviceError
 Report = TypeVar("Report", pytest.TestReport, pytest.CollectReport)
 
 
+class DeclinedCase(pytest.skip.Exception):  # type: ignore[name-defined, misc]
+    """The one skip that `--require-gpu` allows, as no device or library would prevent it."""
+
+
 @cache
 def _open(device: str) -> Handle | str:
     try:
@@ -46,13 +50,15 @@ def cuda_handle() -> Handle:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--require-gpu", action="store_true", help="fail every test that would be skipped")
+    parser.addoption("--require-gpu", action="store_true", help="fail every skip but that of a declined case")
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    return _forbid_skip(item.config, report)
+    return report if call.excinfo and call.excinfo.errisinstance(DeclinedCase) else _forbid_skip(item.config, report)
 
 
 @pytest.hookimpl(wrapper=True)
