@@ -1,12 +1,13 @@
-"""The `backward` cases: FusedAttnBackward against cuDNN and FlashAttention-2, through torch's autograd."""
+"""The `backward` cases: FusedAttnBackward against cuDNN and FlashAttention-2 and -3, through torch's autograd."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from ours import algorithms
-from prefill import Case, torch_attention
-from timing import Call, Workload, input_sets, random, worst_gradient_error
+from prefill import Case, fa3_attention, torch_attention
+from timing import Algorithms, Call, Workload, input_sets, random, worst_gradient_error
 from torch.nn.attention import SDPBackend
 
 import oprkit as ok
@@ -25,37 +26,46 @@ def _reference(case: Case, tensors: dict[str, torch.Tensor], corner: int) -> lis
     return list(zip(places, torch.autograd.grad(out, (q, k, v), tensors["diff"][at_queries].float()), strict=True))
 
 
-def workload(handle: ok.Handle, **sizes: Any) -> Workload:
+def workload(**sizes: Any) -> Workload:
     case = Case(**sizes)
     heads = {"diff": case.heads, "q": case.heads, "k": case.kv_heads, "v": case.kv_heads}
     sets = [
         {name: random(case.batch, case.len, count, case.head_size) for name, count in heads.items()}
         for _ in input_sets(4 * case.batch * case.len * sum(heads.values()) * case.head_size)
     ]
-    forward, arguments = handle.create_operator("FusedAttnForward", causal=case.causal), []
-    for each in sets:
-        kept = forward(each["q"], each["k"], each["v"])
-        gradients = {name: torch.empty_like(each[name[1]]) for name in _GRADIENTS}
-        arguments.append({**each, "out": kept.out, "lse": kept.lse, **gradients})
+    results = [{name: torch.empty_like(each[name[1]]) for name in _GRADIENTS} for each in sets]
 
-    def calls(backend: SDPBackend) -> list[Call]:
+    def ours(handle: ok.Handle) -> Algorithms:
+        forward, arguments = handle.create_operator("FusedAttnForward", causal=case.causal), []
+        for each, gradients in zip(sets, results, strict=True):
+            kept = forward(each["q"], each["k"], each["v"])
+            arguments.append({**each, "out": kept.out, "lse": kept.lse, **gradients})
+        return algorithms(handle.create_operator("FusedAttnBackward", causal=case.causal), arguments, _GRADIENTS)
+
+    def calls(attention: Callable[..., torch.Tensor]) -> list[Call]:
         def call(each: dict[str, torch.Tensor]) -> Call:
             leaves = [each[name].detach().requires_grad_() for name in "qkv"]
-            out = torch_attention(backend, *leaves, case.causal)
+            out = attention(*leaves, case.causal)
             return partial(torch.autograd.grad, out, leaves, each["diff"], retain_graph=True)
 
         return [call(each) for each in sets]
 
-    references = [_reference(case, sets[0], corner) for corner in (0, -1)]
+    reference = cache(partial(_reference, case, sets[0]))
 
     def error(gradients: tuple[torch.Tensor, ...]) -> float:
-        pairs = (pair for reference in references for pair in zip(gradients, reference, strict=True))
+        pairs = (pair for corner in (0, -1) for pair in zip(gradients, reference(corner), strict=True))
         return max(worst_gradient_error(actual[at], expected) for actual, (at, expected) in pairs)
 
-    peers = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+    peers = {
+        "cudnn": partial(torch_attention, SDPBackend.CUDNN_ATTENTION),
+        "fa2": partial(torch_attention, SDPBackend.FLASH_ATTENTION),
+        "fa3": fa3_attention,
+    }
+    if case.head_size < 256:  # it has no deterministic kernel for that
+        peers["fa3-deterministic"] = partial(fa3_attention, deterministic=True)
     return Workload(
         work=10 * case.batch * case.heads * case.head_size * case.len**2 / (2 if case.causal else 1),
         error=error,
-        ours=algorithms(handle.create_operator("FusedAttnBackward", causal=case.causal), arguments, _GRADIENTS),
-        peers={name: partial(calls, backend) for name, backend in peers.items()},
+        ours=ours,
+        peers={name: partial(calls, attention) for name, attention in peers.items()},
     )

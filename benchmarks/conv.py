@@ -5,9 +5,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from checkout import library_of
 from cudnn_peer import CudnnGraph
 from ours import preprocessed
-from timing import Call, Workload, input_sets
+from timing import Algorithms, Call, Workload, input_sets
 
 import oprkit as ok
 
@@ -76,22 +77,27 @@ def _cudnn(case: Case, dtype: torch.dtype) -> list[Call]:
     return [lambda each=each: convolve(*each).permute(0, 2, 3, 1) for each in sets]
 
 
-def workload(handle: ok.Handle, **sizes: Any) -> Workload:
-    case, one = Case(**sizes), ok.QuantizedS8(1)
+def _ours(case: Case, results: list[torch.Tensor], handle: ok.Handle) -> Algorithms:
+    library = library_of(handle)
     window = dict.fromkeys(("pad_h", "pad_w"), case.kernel // 2) | dict.fromkeys(("stride_h", "stride_w"), case.stride)
     operator = handle.create_operator("ConvBias", format="NHWC", nonline_mode="RELU", **window)
     arguments = [
         {
-            "src": handle.tensor(image, one),
-            "filter": handle.tensor(filter, one),
-            "bias": handle.tensor(case.bias.view(1, 1, 1, -1), ok.QuantizedS32(1)),
-            "dst": handle.tensor(image.new_empty(case.result), ok.QuantizedS8(1 / case.unit)),
+            "src": handle.tensor(image, library.QuantizedS8(1)),
+            "filter": handle.tensor(filter, library.QuantizedS8(1)),
+            "bias": handle.tensor(case.bias.view(1, 1, 1, -1), library.QuantizedS32(1)),
+            "dst": handle.tensor(result, library.QuantizedS8(1 / case.unit)),
         }
-        for image, filter in case.sets
+        for (image, filter), result in zip(case.sets, results, strict=True)
     ]
+    return preprocessed(operator, arguments, ("filter", "bias"))
+
+
+def workload(**sizes: Any) -> Workload:
+    case = Case(**sizes)
     return Workload(
         work=2 * torch.Size(case.result).numel() * case.cin * case.kernel**2,
         error=partial(_error, case),
-        ours=preprocessed(operator, arguments, ("filter", "bias")),
+        ours=partial(_ours, case, [image.new_empty(case.result) for image, _ in case.sets]),
         peers={"cudnn-int8": partial(_cudnn, case, torch.int8), "cudnn-fp16": partial(_cudnn, case, torch.half)},
     )

@@ -1,4 +1,4 @@
-"""The `decode` cases: DecodeAttn over shuffled pages, against cuDNN, FlashInfer and TensorRT-LLM's XQA."""
+"""The `decode` cases: DecodeAttn over shuffled pages, against cuDNN, FlashAttention-3, FlashInfer and XQA."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from checkout import library_of
 from cudnn_peer import CudnnGraph
 from ours import algorithms
-from timing import AttentionCase, Call, Workload, input_sets, random, worst_row_error
+from timing import Algorithms, AttentionCase, Call, Workload, input_sets, random, worst_row_error
 
 import oprkit as ok
 
@@ -65,6 +66,17 @@ def _cudnn(case: Case, sample: list[torch.Tensor]) -> Attention:
     return peer.fastest(inputs, output, sample)
 
 
+def _fa3(case: Case, sample: list[torch.Tensor], planned: bool = False) -> Attention:
+    """A server plans the splits once a step, for all its layers. Otherwise each call starts with a kernel for that."""
+    from flash_attn_interface import flash_attn_with_kvcache, get_scheduler_metadata
+
+    lengths = _ints(case.lengths)
+    sizes = (case.batch, 1, case.len, case.heads, case.kv_heads, case.head_size)
+    plan = get_scheduler_metadata(*sizes, lengths, page_size=PAGE) if planned else None
+    rest = {"cache_seqlens": lengths, "page_table": case.table, "scheduler_metadata": plan}
+    return lambda q, k, v: flash_attn_with_kvcache(q[:, None], k, v, **rest)
+
+
 def _flashinfer(case: Case, sample: list[torch.Tensor]) -> Attention:
     import flashinfer
 
@@ -100,25 +112,31 @@ def _arguments(case: Case, q: torch.Tensor, k_cache: object, v_cache: object) ->
     return {"q": q[:, None], **caches, "out": torch.empty_like(q[:, None]), "lse": None}
 
 
-def _quantised(handle: ok.Handle, case: Case, dtype: ok.DType, storage: torch.dtype) -> Workload:
+def _ours(arguments: list[dict[str, Any]], handle: ok.Handle) -> Algorithms:
+    return algorithms(handle.create_operator("DecodeAttn"), arguments)
+
+
+def _quantised(case: Case, dtype_name: str, storage: torch.dtype) -> Workload:
     sets = [[q, *((pool / _SCALE).clamp(-127, 127).to(storage) for pool in pools)] for q, *pools in case.inputs(1)]
-    arguments = [_arguments(case, q, *(handle.tensor(pool, dtype) for pool in pools)) for q, *pools in sets]
-    error = partial(_error, case, sets[0][0], sets[0][1:], _SCALE)
-    return Workload(case.cached_values, error, algorithms(handle.create_operator("DecodeAttn"), arguments), {})
+
+    def ours(handle: ok.Handle) -> Algorithms:
+        dtype = getattr(library_of(handle), dtype_name)(_SCALE)
+        return _ours([_arguments(case, q, *(handle.tensor(x, dtype) for x in pools)) for q, *pools in sets], handle)
+
+    return Workload(case.cached_values, partial(_error, case, sets[0][0], sets[0][1:], _SCALE), ours)
 
 
-def _appending(handle: ok.Handle, case: Case, sets: list[list[torch.Tensor]]) -> Workload:
+def _appending(case: Case, sets: list[list[torch.Tensor]]) -> Workload:
     """The last token is new, and is rotated and appended in the same call."""
     angles = 6.3 * torch.rand(case.len, case.head_size // 2, device="cuda")
     new = {name: random(case.batch, 1, case.kv_heads, case.head_size) for name in "kv"}
     new |= {"cache_seqlens": _ints(case.lengths - 1), "rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
     turned = torch.complex(*sets[0][0].float().chunk(2, -1)) * (1j * angles[new["cache_seqlens"], None]).exp()
     error = partial(_error, case, torch.cat([turned.real, turned.imag], -1), sets[0][1:], 1.0)
-    ours = algorithms(handle.create_operator("DecodeAttn"), [_arguments(case, *each) | new for each in sets])
-    return Workload(2 * case.cached_values, error, ours, {})
+    return Workload(2 * case.cached_values, error, partial(_ours, [_arguments(case, *each) | new for each in sets]))
 
 
-def workload(handle: ok.Handle, **sizes: Any) -> Workload:
+def workload(**sizes: Any) -> Workload:
     case = Case(**sizes)
     sets = case.inputs(2)
     arguments = [_arguments(case, *each) for each in sets]
@@ -128,22 +146,24 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
         attention = make(case, sets[0])
         return [partial(attention, *each) for each in sets]
 
-    def invariant() -> Workload:
-        strict = ok.create_handle(handle.device)
-        strict.negative_attr = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
-        return Workload(2 * case.cached_values, error, algorithms(strict.create_operator("DecodeAttn"), arguments), {})
+    def invariant(handle: ok.Handle) -> Algorithms:
+        library = library_of(handle)
+        strict = library.create_handle(handle.device)
+        strict.negative_attr = library.Attribute.ACCURACY_DEPEND_ON_BATCH
+        return _ours(arguments, strict)
 
-    # XQA has no other head sizes, and FlashInfer's kernel gives NaN at 80.
-    peers = {"cudnn": _cudnn} | ({"flashinfer": _flashinfer, "xqa": _xqa} if case.head_size in (64, 128, 256) else {})
+    peers = {"cudnn": _cudnn, "fa3": _fa3, "fa3-planned": partial(_fa3, planned=True)}
+    if case.head_size in (64, 128, 256):  # XQA has no others, and FlashInfer's kernel gives NaN at 80
+        peers |= {"flashinfer": _flashinfer, "xqa": _xqa}
     return Workload(
         work=2 * case.cached_values,
         error=error,
-        ours=algorithms(handle.create_operator("DecodeAttn"), arguments),
+        ours=partial(_ours, arguments),
         peers={name: partial(calls, make) for name, make in peers.items()},
         variants={
-            "int8": partial(_quantised, handle, case, ok.QuantizedS8(_SCALE), torch.int8),
-            "fp8": partial(_quantised, handle, case, ok.QuantizedF8(_SCALE), torch.float8_e4m3fn),
-            "append": partial(_appending, handle, case, sets),
-            "invariant": invariant,
+            "int8": partial(_quantised, case, "QuantizedS8", torch.int8),
+            "fp8": partial(_quantised, case, "QuantizedF8", torch.float8_e4m3fn),
+            "append": partial(_appending, case, sets),
+            "invariant": partial(Workload, 2 * case.cached_values, error, invariant),
         },
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from ours import algorithms
 from prefill import torch_attention
-from timing import Call, Workload, input_sets, random, worst_row_error
+from timing import Algorithms, Call, Workload, input_sets, random, worst_row_error
 from torch.nn.attention import SDPBackend
 
 import oprkit as ok
@@ -30,12 +30,13 @@ class Layer:
         self.module = torch.nn.MultiheadAttention(width, heads, batch_first=True, device="cuda", dtype=torch.bfloat16)
         for bias in (self.module.in_proj_bias, self.module.out_proj.bias):
             bias.data.normal_(0, 0.02)
-        self._mask = torch.ones(len, len, dtype=torch.bool, device="cuda").triu(1) if causal else None
+        # The module would convert a boolean mask in every call, and in evaluation apply it instead of `is_causal`.
+        self._mask = random(len, len).fill_(-torch.inf).triu(1) if causal else None
         self._causal, self._need_weights = causal, need_weights
         self.inputs = [random(batch, len, width) for _ in input_sets(10 * batch * len * width)]
         self.projection_work = 8 * batch * len * width**2
         self.attention_work = 4 * batch * len**2 * width / (2 if causal else 1)
-        self.param = ok.MultiHeadAttnForward.Param(
+        self.param = dict(
             num_heads=heads,
             **dict.fromkeys(("embedding_size", "k_size", "v_size", *(f"{part}proj_size" for part in "qkvo")), width),
             **{f"{part}bias": True for part in "qkvo"},
@@ -49,7 +50,9 @@ class Layer:
         }
 
     def through(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
-        return module(x, x, x, attn_mask=self._mask, is_causal=self._causal, need_weights=self._need_weights)[0]
+        """Like oprkit, it returns each head's weights, and is spared their mean."""
+        masking = {"attn_mask": self._mask.to(x.dtype), "is_causal": True} if self._causal else {}
+        return module(x, x, x, need_weights=self._need_weights, average_attn_weights=False, **masking)[0]
 
     def composed(self, x: torch.Tensor) -> torch.Tensor:
         module = self.module
@@ -68,17 +71,22 @@ class Layer:
 
 # Not by freezing the weights: that sends torch's module down a slower path.
 @torch.no_grad()
-def workload(handle: ok.Handle, **sizes: Any) -> Workload:
+def workload(**sizes: Any) -> Workload:
     layer = Layer(**sizes)
+    layer.module.eval()  # its fused path needs that
 
     def calls(forward: Forward) -> list[Call]:
         return [partial(torch.no_grad()(forward), x) for x in layer.inputs]
 
     arguments = [{"queries": x, "out": torch.empty_like(x), **layer.shared_arguments} for x in layer.inputs]
+
+    def ours(handle: ok.Handle) -> Algorithms:
+        return algorithms(handle.create_operator("MultiHeadAttnForward", **layer.param, training=False), arguments)
+
     expected = layer.through(layer.in_float32(), layer.inputs[0][-1:].float())
     return Workload(
         work=layer.projection_work + layer.attention_work,
         error=lambda out: worst_row_error(out[-1:], expected),
-        ours=algorithms(handle.create_operator("MultiHeadAttnForward", layer.param, training=False), arguments),
+        ours=ours,
         peers={name: partial(calls, forward) for name, forward in layer.peers().items()},
     )

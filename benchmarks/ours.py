@@ -1,13 +1,12 @@
 """oprkit's algorithms as contenders, and beside them three choices: the heuristic's, the best own kernel by tuning
 (`tuned`), and the best of all by tuning (`profile`)."""
 
-from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
-from timing import Call
+from timing import Algorithms, Call
 
 import oprkit as ok
 
@@ -35,7 +34,7 @@ def contenders(operator: ok.Operator[Any], arguments: dict[str, Any]) -> list[st
 
 def algorithms(
     operator: ok.Operator[Any], sets: list[dict[str, Any]], outputs: tuple[str, ...] = ("out",)
-) -> dict[str, Callable[[], list[Call]]]:
+) -> Algorithms:
     """`sets` holds the arguments of each call, with the `outputs` that it returns."""
 
     def calls(name: str) -> list[Call]:
@@ -46,12 +45,10 @@ def algorithms(
             sets[0][output].fill_(torch.nan)
         return [partial(run_step, plan.bind(**each, workspace=workspace), itemgetter(*outputs)(each)) for each in sets]
 
-    return {name: partial(calls, name) for name in contenders(operator, sets[0])}
+    return Algorithms(partial(contenders, operator, sets[0]), calls)
 
 
-def preprocessed(
-    operator: ok.Operator[Any], sets: list[dict[str, Any]], constants: tuple[str, ...]
-) -> dict[str, Callable[[], list[Call]]]:
+def preprocessed(operator: ok.Operator[Any], sets: list[dict[str, Any]], constants: tuple[str, ...]) -> Algorithms:
     """Like `algorithms`, for Tensors over torch's memory, with the output "dst" and the `constants` preprocessed."""
 
     def calls(name: str) -> list[Call]:
@@ -70,7 +67,7 @@ def preprocessed(
             for each in ready_sets
         ]
 
-    return {name: partial(calls, name) for name in contenders(operator, sets[0])}
+    return Algorithms(partial(contenders, operator, sets[0]), calls)
 
 
 def run_step(step: ok.Step, out: Any) -> Any:

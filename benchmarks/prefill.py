@@ -1,14 +1,14 @@
-"""The `prefill` cases: FusedAttnForward against cuDNN, FlashAttention-2 and FlashInfer."""
+"""The `prefill` cases: FusedAttnForward against cuDNN, FlashAttention-2 and -3, and FlashInfer."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from cudnn_peer import CudnnGraph
 from ours import algorithms
-from timing import AttentionCase, Call, Workload, input_sets, random, worst_row_error
+from timing import Algorithms, AttentionCase, Call, Workload, input_sets, random, worst_row_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import oprkit as ok
@@ -52,6 +52,22 @@ def _fa2(case: Case) -> Attention:
         return _through_torch(case, SDPBackend.FLASH_ATTENTION)
     lengths = (case.offsets, case.offsets, case.len, case.len)
     return lambda *qkv: torch.ops.aten._flash_attention_forward(*qkv, *lengths, 0.0, case.causal, False)[0]
+
+
+def fa3_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, deterministic: bool = False) -> Any:
+    """On [batch, length, heads, head_size]. At such lengths, packing grouped heads into one tile gains it nothing."""
+    from flash_attn_interface import flash_attn_func
+
+    return flash_attn_func(q, k, v, causal=causal, pack_gqa=False, deterministic=deterministic)
+
+
+def _fa3(case: Case) -> Attention:
+    from flash_attn_interface import flash_attn_varlen_func
+
+    if case.min_len is None:
+        return lambda *qkv: fa3_attention(*map(case.dense, qkv), case.causal)
+    lengths = (case.offsets, case.offsets, case.len, case.len)
+    return lambda *qkv: flash_attn_varlen_func(*qkv, *lengths, causal=case.causal)
 
 
 def _cudnn(case: Case) -> Attention:
@@ -132,16 +148,15 @@ def _rules(case: Case, variant: str) -> dict[str, Any]:
     return {"alibi_slopes": slopes} if variant == "alibi" else {"softcap": 50.0}
 
 
-def problem(handle: ok.Handle, case: Case, sets: list[list[torch.Tensor]]) -> tuple[Any, list[dict[str, Any]]]:
-    """The operator, and its arguments for each set of packed q, k and v."""
-    hints = {"max_seqlen_q": case.len, "max_seqlen_k": case.len}
-    operator = handle.create_operator("FusedAttnForward", causal=case.causal, **hints)
+def _arguments(case: Case, qkv: list[torch.Tensor]) -> dict[str, Any]:
     lengths = {"cu_seqlens_q": case.offsets, "cu_seqlens_k": case.offsets} if case.min_len else {}
-    arguments = []
-    for qkv in sets:
-        q, k, v = qkv if case.min_len else map(case.dense, qkv)
-        arguments.append({"q": q, "k": k, "v": v, **lengths, "out": torch.empty_like(q), "lse": None})
-    return operator, arguments
+    q, k, v = qkv if case.min_len else map(case.dense, qkv)
+    return {"q": q, "k": k, "v": v, **lengths, "out": torch.empty_like(q), "lse": None}
+
+
+def _ours(case: Case, arguments: list[dict[str, Any]], handle: ok.Handle, softcap: float = 0.0) -> Algorithms:
+    hints = {"max_seqlen_q": case.len, "max_seqlen_k": case.len}
+    return algorithms(handle.create_operator("FusedAttn", causal=case.causal, softcap=softcap, **hints), arguments)
 
 
 def _in_pages(case: Case, arguments: dict[str, Any], page: int) -> dict[str, Any]:
@@ -156,11 +171,12 @@ def _in_pages(case: Case, arguments: dict[str, Any], page: int) -> dict[str, Any
     return arguments | pools | {"page_table": table.int(), "seqlens_k": lengths, "cu_seqlens_k": None}
 
 
-def workload(handle: ok.Handle, **sizes: Any) -> Workload:
+def workload(**sizes: Any) -> Workload:
     case = Case(**sizes)
     shapes = [(int(case.lengths.sum()), heads, case.head_size) for heads in (case.heads, case.kv_heads, case.kv_heads)]
     bytes_a_set = 4 * shapes[0][0] * (case.heads + case.kv_heads) * case.head_size
     sets = [[random(*shape) for shape in shapes] for _ in input_sets(bytes_a_set)]
+    arguments = [_arguments(case, qkv) for qkv in sets]
     work = 4 * case.heads * case.head_size * float((case.lengths**2).sum()) / (2 if case.causal else 1)
 
     def calls(make: Callable[[Case], Attention]) -> list[Call]:
@@ -168,24 +184,22 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
         return [partial(attention, *qkv) for qkv in sets]
 
     def with_rules(variant: str) -> Workload:
-        rules, (operator, arguments) = _rules(case, variant), problem(handle, case, sets)
-        operator.param = replace(operator.param, softcap=rules.get("softcap", 0.0))
+        rules = _rules(case, variant)
         inputs = {name: value for name, value in rules.items() if name != "softcap"}
-        ours = algorithms(operator, [each | inputs for each in arguments])
-        return Workload(work, partial(_error, case, sets[0], rules=rules), ours, {})
+        ours = partial(_ours, case, [each | inputs for each in arguments], softcap=rules.get("softcap", 0.0))
+        return Workload(work, partial(_error, case, sets[0], rules=rules), ours)
 
     def paged(page: int) -> Workload:
-        operator, arguments = problem(handle, case, sets)
-        ours = algorithms(operator, [_in_pages(case, each, page) for each in arguments])
-        return Workload(work, partial(_error, case, sets[0]), ours, {})
+        ours = partial(_ours, case, [_in_pages(case, each, page) for each in arguments])
+        return Workload(work, partial(_error, case, sets[0]), ours)
 
-    peers = {"cudnn": _cudnn, "fa2": _fa2, "flashinfer-fa3": _flashinfer_fa3}
+    peers = {"cudnn": _cudnn, "fa2": _fa2, "fa3": _fa3, "flashinfer-fa3": _flashinfer_fa3}
     return Workload(
         work=work,
         error=partial(_error, case, sets[0]),
-        ours=algorithms(*problem(handle, case, sets)),
+        ours=partial(_ours, case, arguments),
         peers={name: partial(calls, make) for name, make in peers.items()},
         variants={name: partial(with_rules, name) for name in _RULES}
         | {name: partial(paged, page) for name, page in _PAGES.items()}
-        | {name: partial(workload, handle, **sizes | {"head_size": size}) for name, size in _HEAD_SIZES.items()},
+        | {name: partial(workload, **sizes | {"head_size": size}) for name, size in _HEAD_SIZES.items()},
     )

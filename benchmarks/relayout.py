@@ -3,16 +3,13 @@
 from functools import partial
 
 import torch
-from ours import run_step
-from timing import Call, Workload, input_sets
+from checkout import library_of
+from ours import run_step, selected_policy
+from timing import Algorithms, Call, Workload, input_sets
 
 import oprkit as ok
 
-_DTYPES = {
-    "qint8": (torch.int8, ok.QuantizedS8(1)),
-    "float16": (torch.float16, ok.float16),
-    "float32": (torch.float32, ok.float32),
-}
+_STORAGE = {"qint8": torch.int8, "float16": torch.float16, "float32": torch.float32}
 
 
 def _in_format(nchw: torch.Tensor, name: str) -> torch.Tensor:
@@ -22,21 +19,25 @@ def _in_format(nchw: torch.Tensor, name: str) -> torch.Tensor:
     return nchw.movedim(1, -1).contiguous() if name == "NHWC" else nchw
 
 
-def workload(handle: ok.Handle, mode: str, dtype: str, batch: int, channels: int, size: int) -> Workload:
-    storage, label = _DTYPES[dtype]
+def workload(mode: str, dtype: str, batch: int, channels: int, size: int) -> Workload:
+    storage = _STORAGE[dtype]
     nchw = torch.randint(-127, 128, (batch, channels, size, size), device="cuda", dtype=torch.int8).to(storage)
     src, expected = (_in_format(nchw, name) for name in mode.split("_"))
     work = src.nbytes + expected.nbytes
     sets = [(src.clone(), torch.empty_like(expected)) for _ in input_sets(work // 2)]
     plain = torch.randint(256, (work // 2,), device="cuda", dtype=torch.uint8)
 
-    operator = handle.create_operator("RelayoutFormat", mode=mode, oc=channels)
-    arguments = [{"src": handle.tensor(x, label), "dst": handle.tensor(y, label)} for x, y in sets]
+    def ours(handle: ok.Handle) -> Algorithms:
+        operator = handle.create_operator("RelayoutFormat", mode=mode, oc=channels)
+        label = library_of(handle).QuantizedS8(1) if dtype == "qint8" else None
+        arguments = [{"src": handle.tensor(x, label), "dst": handle.tensor(y, label)} for x, y in sets]
 
-    def ours(name: str) -> list[Call]:
-        operator.execution_policy = name
-        steps = [operator.plan(**each).bind(**each) for each in arguments]
-        return [partial(run_step, step, out.fill_(-128)) for step, (_, out) in zip(steps, sets, strict=True)]
+        def calls(name: str) -> list[Call]:
+            operator.execution_policy = selected_policy(operator, arguments[0], name)
+            steps = [operator.plan(**each).bind(**each) for each in arguments]
+            return [partial(run_step, step, out.fill_(-128)) for step, (_, out) in zip(steps, sets, strict=True)]
+
+        return Algorithms(lambda: [info.name for info in operator.get_all_algorithms_info(**arguments[0])], calls)
 
     def copies() -> list[Call]:
         return [partial(torch.empty_like(plain).copy_, plain.clone()) for _ in sets]
@@ -44,5 +45,4 @@ def workload(handle: ok.Handle, mode: str, dtype: str, batch: int, channels: int
     def error(out: torch.Tensor) -> float:
         return float(not torch.equal(out, plain if out.ndim == 1 else expected))
 
-    names = [finding.name for finding in operator.explain(**arguments[0]) if finding.info]
-    return Workload(work, error, {name: partial(ours, name) for name in names}, {"copy": copies})
+    return Workload(work, error, ours, {"copy": copies})

@@ -5,10 +5,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+import oprkit as ok
 
 ROUNDS = 9
 _ROUND_MICROSECONDS = 10_000
@@ -16,6 +18,15 @@ _BYTES_TO_FLUSH_L2 = 200e6
 
 Call = Callable[[], Any]
 """Runs a contender on one set of inputs, and returns its output or its gradients."""
+
+
+class Algorithms(NamedTuple):
+    """What one checkout of oprkit has for a case."""
+
+    names: Callable[[], list[str]]
+    """Asking builds cuDNN's plans, which takes seconds."""
+    calls: Callable[[str], list[Call]]
+    """Sets up an algorithm's call for each set of inputs."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +37,9 @@ class Workload:
     """Operations, or for a group that memory bounds, bytes."""
     error: Callable[[Any], float]
     """How far an output for the first set of inputs is from a float32 reference."""
-    ours: dict[str, Callable[[], list[Call]]]
-    """For each algorithm, a function that sets up one call for each set of inputs."""
-    peers: dict[str, Callable[[], list[Call]]]
+    ours: Callable[[ok.Handle], Algorithms]
+    """The handle may be another checkout's, which then reads and writes the same memory."""
+    peers: dict[str, Callable[[], list[Call]]] = field(default_factory=dict)
     variants: dict[str, Callable[[], "Workload"]] = field(default_factory=dict)
     """Related problems that only oprkit runs, to be compared with its time on this one."""
 

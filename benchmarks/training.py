@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from layer import Forward, Layer, pack
 from ours import contenders, selected_policy
-from timing import Call, Workload, random, worst_gradient_error, worst_row_error
+from timing import Algorithms, Call, Workload, random, worst_gradient_error, worst_row_error
 
 import oprkit as ok
 
@@ -22,10 +22,9 @@ def _own_step(steps: list[ok.Step], gradients: tuple[torch.Tensor, torch.Tensor]
     return gradients
 
 
-def workload(handle: ok.Handle, **sizes: Any) -> Workload:
-    layer = Layer(**sizes)
-    diff, weights = random(*layer.inputs[0].shape), layer.shared_arguments["qkvo_weight_bias"]
-    forward, backward = (handle.create_operator(f"MultiHeadAttn{way}", layer.param) for way in ("Forward", "Backward"))
+def _ours(layer: Layer, diff: torch.Tensor, handle: ok.Handle) -> Algorithms:
+    weights = layer.shared_arguments["qkvo_weight_bias"]
+    forward, backward = (handle.create_operator(f"MultiHeadAttn{x}", **layer.param) for x in ("Forward", "Backward"))
     kept = forward(layer.inputs[0], **layer.shared_arguments)._asdict() | {"qkvo_weight_bias": weights}
     out, gradients = (
         kept.pop("out"),
@@ -33,7 +32,11 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
     )
     passes = {forward: kept | {"out": out}, backward: kept | gradients | {"diff": diff}}
 
-    def own_calls(name: str) -> list[Call]:
+    def names() -> list[str]:
+        first, second = (contenders(each, {"queries": layer.inputs[0], **rest}) for each, rest in passes.items())
+        return [name for name in first if name in second]
+
+    def calls(name: str) -> list[Call]:
         for operator, rest in passes.items():
             operator.execution_policy = selected_policy(operator, {"queries": layer.inputs[0], **rest}, name)
         plans = {operator: operator.plan(queries=layer.inputs[0], **rest) for operator, rest in passes.items()}
@@ -43,6 +46,13 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
             partial(_own_step, [plans[o].bind(queries=x, **passes[o], workspace=workspace) for o in passes], results)
             for x in layer.inputs
         ]
+
+    return Algorithms(names, calls)
+
+
+def workload(**sizes: Any) -> Workload:
+    layer = Layer(**sizes)
+    diff = random(*layer.inputs[0].shape)
 
     def peer_calls(run: Forward) -> list[Call]:
         return [partial(_torch_step, run, layer.module, x, diff) for x in layer.inputs]
@@ -56,10 +66,9 @@ def workload(handle: ok.Handle, **sizes: Any) -> Workload:
         pieces = (each.split([*matrices, 4 * diff.shape[-1]]) for each in (packed, pack(dparameters)))
         return max(worst_gradient_error(found[0], dinput), *map(worst_row_error, *pieces))
 
-    first, second = (contenders(operator, {"queries": layer.inputs[0], **rest}) for operator, rest in passes.items())
     return Workload(
         work=3 * layer.projection_work + 3.5 * layer.attention_work,
         error=error,
-        ours={name: partial(own_calls, name) for name in first if name in second},
+        ours=partial(_ours, layer, diff),
         peers={name: partial(peer_calls, run) for name, run in layer.peers().items()},
     )

@@ -1,0 +1,88 @@
+"""The groups, their cases, and who runs in each."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import backward
+import conv
+import decode
+import layer
+import prefill
+import relayout
+import torch
+import training
+import yaml
+from checkout import import_checkout
+from timing import Call, Workload
+
+import oprkit as ok
+
+GROUPS = {
+    "prefill": (prefill, "TFLOP/s"),
+    "backward": (backward, "TFLOP/s"),
+    "decode": (decode, "TB/s"),
+    "layer": (layer, "TFLOP/s"),
+    "training": (training, "TFLOP/s"),
+    "conv": (conv, "TOP/s"),
+    "relayout": (relayout, "TB/s"),
+}
+VARIANTS = prefill.VARIANTS + decode.VARIANTS
+DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed"]
+# These compile for minutes on first use.
+FLASHINFER_PEERS = ["flashinfer-fa3", "flashinfer", "xqa"]
+PEERS = [*DEFAULT_PEERS, "fa3", "fa3-planned", "fa3-deterministic", *FLASHINFER_PEERS]
+
+
+class Contender(NamedTuple):
+    make_calls: Callable[[], list[Call]]
+    workload: Workload
+    rivals: list[str]
+    """Those whose times are shown over its own."""
+
+
+def cases_of(group: str) -> dict[str, dict[str, Any]]:
+    suite = yaml.safe_load(Path(__file__).with_name("suite.yaml").read_text())
+    suite["backward"] = {name: case for name, case in suite["prefill"].items() if "min_len" not in case}
+    return suite["layer" if group == "training" else group]
+
+
+@cache
+def _handle(checkout: Path | None) -> ok.Handle:
+    return (import_checkout(checkout) if checkout else ok).create_handle("cuda")
+
+
+def line_up(case: str, options: Namespace) -> dict[str, Contender]:
+    torch.manual_seed(0)
+    workload = GROUPS[options.group][0].workload(**cases_of(options.group)[case])
+
+    @cache
+    def algorithms(checkout: Path | None) -> Any:
+        return workload.ours(_handle(checkout))
+
+    def calls(checkout: Path | None, name: str) -> list[Call]:
+        return algorithms(checkout).calls(name)
+
+    peers = {name: Contender(make, workload, []) for name, make in workload.peers.items() if name in options.peers}
+    chosen, ours = options.algorithms or algorithms(None).names(), {}
+    for name in chosen:
+        ours[f"oprkit.{name}"] = Contender(partial(calls, None, name), workload, list(peers))
+        if options.baseline:
+            ours[f"baseline.{name}"] = Contender(partial(calls, options.baseline, name), workload, [])
+            ours[f"oprkit.{name}"].rivals.append(f"baseline.{name}")
+    for name, rival in (("heuristic", "tuned"), ("heuristic", "profile"), ("profile", "cudnn")):
+        if name in chosen:
+            ours[f"oprkit.{name}"].rivals.append(f"oprkit.{rival}")
+    for label in (label for label in workload.variants if label in options.variants):
+        variant = workload.variants[label]()
+        offered = variant.ours(_handle(None))
+        for name in (name for name in options.algorithms or offered.names() if name in chosen):
+            ours[f"oprkit.{name}/{label}"] = Contender(partial(offered.calls, name), variant, [f"oprkit.{name}"])
+    return {
+        name: contender
+        for name, contender in (ours | peers).items()
+        if not any(fnmatchcase(f"{name}:{case}", pattern) for pattern in options.skip)
+    }
