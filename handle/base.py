@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from .attribute import Attribute
 from .cache import Memos
 from .device import DEFAULT_STREAM, Device, Stream, as_stream
-from .dtype import DType, uint8
+from .dtype import DType, int64, uint8
 from .enums import as_enum
 from .errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
 from .interop import as_tensor
@@ -27,6 +27,8 @@ OperatorT = TypeVar("OperatorT", bound="Operator[Any]")
 
 Launch = Callable[[int], None]
 """Queues work on the stream at the given address. On the CPU it does the work."""
+
+COUNTER = TensorLayout((), int64, alignment=8)
 
 
 class Handle(ABC):
@@ -144,6 +146,17 @@ class Handle(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the device, and raise if a kernel met a bad length or page number since the last call."""
+
+    def poll(self) -> None:  # noqa: B027 (on the CPU, the call itself raises)
+        """Raise for a bad length or page number that a kernel has reported by now. It never waits for the device."""
+
+    def _keep_for_launch(self, needed: object, stream: object, follows_torch: bool) -> None:  # noqa: B027
+        """Keep something alive until the launch that was just made has run."""
+
+    def _new_counter(self) -> Tensor:
+        """A COUNTER at zero, which launches can use for as long as they exist."""
+        self.clear(counter := self.empty(COUNTER))
+        return counter
 
     def _current_stream(self, arrays: Iterable[object]) -> Stream:
         return DEFAULT_STREAM

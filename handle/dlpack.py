@@ -1,14 +1,18 @@
 """DLPack capsules, read and written in place, because NumPy and CuPy each refuse some of our dtypes."""
 
 import ctypes
-from typing import Any
+from typing import Any, cast
 
 from .device import CPU, Device
 from .dtype import DType
 from .errors import DeviceMismatchError
 from .layout import Shape
 
+VERSION = (1, 0)
+
 _CPU, _CUDA, _PINNED_HOST = 1, 2, 3
+_READ_ONLY, _IS_A_COPY = 1, 2
+_UNVERSIONED = b"dltensor"
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5}
 _TYPES = {f"{kind}{bits}": (code, bits) for kind, code in _TYPE_CODES.items() for bits in (8, 16, 32, 64, 128)}
 _TYPES |= {"bool": (6, 8), "float8_e4m3fn": (10, 8)}
@@ -29,13 +33,40 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+class _Versioned(ctypes.Structure):
+    """DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
+def _versioned(capsule: object) -> _Versioned | None:
+    if _capsule_name(capsule) == _UNVERSIONED:
+        return None
+    return _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+
+
 def _contents(capsule: object) -> _DLTensor:
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    if versioned := _versioned(capsule):
+        return cast(_DLTensor, versioned.tensor)
+    return _DLTensor.from_address(_capsule_pointer(capsule, _UNVERSIONED))
+
+
+def forbids_writing(capsule: object) -> bool:
+    """What is written to a producer's copy would be lost."""
+    versioned = _versioned(capsule)
+    return bool(versioned and versioned.flags & (_READ_ONLY | _IS_A_COPY))
 
 
 def device_code(device: Device) -> tuple[int, int]:

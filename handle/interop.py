@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import dlpack
+from . import foreign
 from .device import CPU, Device, Stream
 from .dtype import DType, dtype_of_storage
 from .errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
@@ -22,6 +22,10 @@ def is_torch_tensor(array: object) -> bool:
 
 def any_torch(arrays: Iterable[object]) -> bool:
     return any(is_torch_tensor(array.owner if isinstance(array, Tensor) else array) for array in arrays)
+
+
+def any_loan(tensors: Iterable[Tensor]) -> bool:
+    return any(type(tensor.owner) is foreign.Loan for tensor in tensors)
 
 
 def is_cupy_array(array: object) -> bool:
@@ -57,7 +61,7 @@ def device_of(array: Any) -> Device:
 
 
 def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = None) -> Tensor:
-    """View a NumPy, CuPy, torch or DLPack array. A DLPack producer orders its pending work before `stream`."""
+    """View an array. One of another library than NumPy, CuPy or torch has its pending work ordered before `stream`."""
     if isinstance(array, Tensor):
         if label is None:
             return array
@@ -78,11 +82,6 @@ def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = No
     elif is_cupy_array(array):
         device = Device("cuda", array.data.device_id)
         ptr, shape, strides, storage = array.data.ptr, array.shape, array.strides, array.dtype
-    elif hasattr(array, "__dlpack__"):
-        device = dlpack.device_of(array)
-        # DLPack calls the default stream 1.
-        owner = array.__dlpack__(stream=stream.pointer or 1) if stream and device != CPU else array.__dlpack__()
-        ptr, shape, strides, storage = dlpack.read(owner)
     else:
-        raise ArgumentTypeError(f"a {type(array).__name__} is not a Tensor or a NumPy, CuPy, torch or DLPack array")
+        ptr, shape, strides, storage, device, owner, readonly = foreign.export(array, stream)
     return Tensor(ptr, _layout(shape, strides, storage, label, alignment_of(ptr)), device, owner, readonly)

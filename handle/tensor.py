@@ -139,6 +139,31 @@ class Tensor:
 
         return dlpack.relabel(export_words(self, stream), self.dtype)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        if self.device.kind != "cuda" or self.dtype.storage.isbuiltin != 1:
+            raise AttributeError(f"{self} has no CUDA array interface, which is for NumPy's own dtypes on a GPU")
+        return {
+            "version": 3,
+            "data": (self.ptr if self.layout.size else 0, self.readonly),
+            "typestr": self.dtype.storage.str,
+            "shape": self.shape,
+            "strides": tuple(step * self.dtype.itemsize for step in self.strides),
+            "stream": self.home_stream and (self.home_stream.pointer or 1),
+        }
+
+    def __cupy_get_ndarray__(self) -> Any:
+        """`cupy.asarray` asks this of what has no CUDA array interface. float8 comes as bytes."""
+        import cupy
+
+        if self.device.kind == "cpu":
+            return cupy.asarray(self.numpy())
+        from .cuda.memory import as_cupy, order_streams
+
+        if self.home_stream:
+            order_streams(self.device, self.home_stream.pointer, cupy.cuda.get_current_stream(self.device.ordinal).ptr)
+        return as_cupy(self, np.uint8 if self.dtype.name == "qfloat8" else self.dtype.storage)
+
     def _addressed(self) -> Array:
         """A NumPy array of unsigned words at this address. It may be read only if the device is the CPU."""
         size = self.dtype.itemsize

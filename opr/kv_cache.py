@@ -25,6 +25,8 @@ class KVCacheParam(Param):
     """Tokens past the capacity overwrite the oldest ones after the sink tokens."""
     rotary_interleaved: bool = False
     """Rotate the channel pairs (2p, 2p + 1), as GPT-J does, instead of (p, p + R/2), as Llama does."""
+    allow_idle: bool = True
+    """A negative length marks a row of the batch as idle. Without this, it is a bad length."""
 
     def check(self) -> None:
         self.require_range("sink_tokens", 0, MAX_TOKENS)
@@ -44,11 +46,16 @@ class KVCache:
     value_size: int
     sink_tokens: int
     cyclic: bool
+    allow_idle: bool
 
     def lengths(self, tensors: Tensors, appended: Array | int) -> list[int | None]:
         """On the CPU, each sequence's length after the call, or None if it is idle. Raises for a bad one."""
         before = tensors["cache_seqlens"].numpy().astype(np.int64)
         after = before + appended
+        for index in np.flatnonzero((before < 0) & (not self.allow_idle)):
+            raise ArgumentError(
+                f"cache_seqlens[{index}] is {before[index]}; without allow_idle it must not be negative"
+            )
         for index in np.flatnonzero((before >= 0) & (after > self.longest)):
             raise ArgumentError(
                 f"cache_seqlens[{index}] is {before[index]}, and {after[index] - before[index]} tokens are appended; "
@@ -116,7 +123,8 @@ def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
 
     kv_heads, head_size = keys.shape[2:]
     longest = min(MAX_TOKENS if param.cyclic else capacity, _rotary_positions(layouts, head_size))
-    return KVCache(batch, capacity, longest, kv_heads, head_size, values.shape[3], param.sink_tokens, param.cyclic)
+    rules = (param.sink_tokens, param.cyclic, param.allow_idle)
+    return KVCache(batch, capacity, longest, kv_heads, head_size, values.shape[3], *rules)
 
 
 def _rotary_positions(layouts: Layouts, head_size: int) -> int:

@@ -212,6 +212,8 @@ class Operator(ABC, Generic[P]):
         call = signature(positional, keywords)
         step = self._repeats.find(call) or self._bind_and_keep(call, positional, keywords, stream)
         step(stream)
+        if step._borrows_loans:
+            step._keep((positional, keywords), stream)
 
     def _bind_and_keep(
         self, call: Signature | None, positional: tuple[object, ...], keywords: Mapping[str, object], stream: object

@@ -8,7 +8,7 @@ from ..handle.attribute import Attribute
 from ..handle.base import Launch
 from ..handle.device import CPU
 from ..handle.errors import ArgumentError, ArgumentTypeError, WorkspaceError
-from ..handle.interop import any_torch
+from ..handle.interop import any_loan, any_torch
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Tensor
 from ..handle.workspace import as_workspace
@@ -26,11 +26,19 @@ class Step:
     def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object, follows_torch: bool) -> None:
         self._args, self._tensors, self._launch, self._stream = args, tensors, launch, stream
         self._run, self._is_on_cpu = args.handle._launcher(launch, follows_torch), args.handle.device == CPU
+        self._follows_torch, self._holds_loans = follows_torch, any_loan(tensors.values())
+        self._borrows_loans = False
+        """Whether each caller must hand its arrays to `_keep`, as this step holds none of them."""
 
     def __call__(self, stream: object = None) -> None:
         if self._is_on_cpu:
             self._args.operator.check_values(self._args.param, self._tensors)
         self._run(self._stream if stream is None else stream)
+        if self._holds_loans:
+            self._keep(self._tensors, stream)
+
+    def _keep(self, arrays: object, stream: object) -> None:
+        self._args.handle._keep_for_launch(arrays, self._stream if stream is None else stream, self._follows_torch)
 
 
 @dataclass(frozen=True)
@@ -132,11 +140,14 @@ def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: objec
     apart = {name: tensor for name, tensor in everything.items() if name not in same}
     _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
     bind, follows_torch = choice.bind, any_torch(everything.values())
+    borrows_loans = borrows and any_loan(everything.values())
     if borrows:
         everything = {name: Tensor(x.ptr, x.layout, x.device, None, x.readonly) for name, x in everything.items()}
         tensors, scratch = {name: everything[name] for name in tensors}, everything.get("workspace")
     with args.handle.activate():
-        return Step(args, everything, bind(tensors, scratch), stream, follows_torch)
+        step = Step(args, everything, bind(tensors, scratch), stream, follows_torch)
+    step._borrows_loans = borrows_loans
+    return step
 
 
 def _is_same_view(a: Tensor | None, b: Tensor | None) -> bool:
@@ -147,7 +158,7 @@ def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...], shar
     for name in written:
         if tensor := tensors.get(name):
             if tensor.readonly:
-                raise ArgumentError(f"{name} is read-only; it must be writable")
+                raise ArgumentError(f"{name} is read-only, or of a library whose arrays never change; it is written")
             for other_name, other in tensors.items():
                 if other_name != name and not (name in sharing and other_name in sharing) and tensor.overlaps(other):
                     raise ArgumentError(f"{name} overlaps {other_name}; what is written must overlap nothing")

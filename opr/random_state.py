@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..handle.base import Launch
+from ..handle.base import COUNTER, Launch
 from ..handle.dtype import DType, int64, uint8
 from ..handle.errors import ArgumentError
 from ..handle.layout import TensorLayout
@@ -18,7 +18,6 @@ from .rules import Layouts, require_dtype, require_shape
 from .selection import UNPINNED, BindAll, choose
 
 RNG_STATE = TensorLayout((2,), int64)
-_COUNTER = TensorLayout((), int64)
 
 
 class SeededParam(Param):
@@ -71,7 +70,7 @@ class NextRngState(Operator[NextRngStateParam]):
     @classmethod
     def deduce(cls, param: NextRngStateParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
         require_dtype(layouts, "counter", int64)
-        require_shape(layouts, "counter", "a scalar", _COUNTER.shape)
+        require_shape(layouts, "counter", "a scalar", COUNTER.shape)
         return {"rng_state": RNG_STATE}
 
     @classmethod
@@ -86,8 +85,7 @@ class RandomOperator(Operator[Seeded]):
     def _adopt(self, param: Seeded) -> None:
         # It never restarts, so that an operator whose seed goes back and forth repeats no mask.
         if param.has_dropout and not self._own_tensors and self.handle.can_launch:
-            self._own_tensors = {"rng_counter": self.handle.empty(_COUNTER)}
-            self.handle.clear(self._own_tensors["rng_counter"])
+            self._own_tensors = {"rng_counter": self.handle._new_counter()}
 
     @classmethod
     def with_prologue(cls, args: Args[Seeded], bind: BindAll) -> BindAll:
@@ -98,7 +96,7 @@ class RandomOperator(Operator[Seeded]):
         if given := args.layouts.get("rng_state"):
             record = Relayout.make_args(args.handle, Param(), {"src": given, "dst": state})
         else:
-            layouts = {"counter": _COUNTER, "rng_state": state}
+            layouts = {"counter": COUNTER, "rng_state": state}
             record = NextRngState.make_args(args.handle, NextRngStateParam(args.param.seed), layouts)
         bind_record = choose(record, UNPINNED, Constraints(limit=0)).bind
 

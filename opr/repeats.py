@@ -41,7 +41,7 @@ def _reader_for(value: object) -> Reader:
         return lambda x: (x.ptr, (x.ptr & _LOW_BITS, x.layout, x.device, x.readonly, type(x.owner)))
     if isinstance(value, PreprocessedFilter):
         return lambda x: (x._data.ptr, x._identity)
-    raise TypeError("a DLPack producer must be asked on every call")
+    raise TypeError("another library's array must be asked on every call")
 
 
 _readers: dict[type, Reader] = {}
@@ -79,7 +79,8 @@ class _MovableStep:
     """A step of kernels alone. Its addresses are words of their parameters, so they can be overwritten."""
 
     def __init__(self, step: Step, choice: Choice, names: list[str], addresses: tuple[int, ...]) -> None:
-        self._step, self._choice, self._names, self._addresses = step, choice, names, addresses
+        self._step, self._choice, self._names, self._first = step, choice, names, addresses
+        self._addresses: tuple[int, ...] | None = addresses
         self._slots: list[AddressSlot] | None = None
         self._pairs: list[_Pair] = []
 
@@ -91,6 +92,7 @@ class _MovableStep:
         for written, other, low, high, accepted in self._pairs:
             if low < (distance := addresses[other] - addresses[written]) < high and distance != accepted:
                 return None
+        self._addresses = None  # until every word is written, in case of an interrupt
         for words, position, argument, offset in self._slots or ():
             words[position] = addresses[argument] + offset
         self._addresses = addresses
@@ -98,12 +100,12 @@ class _MovableStep:
 
     def _probe(self) -> bool:
         """It waits for the first move, so that a problem that comes once does not pay for it."""
-        tensors, first = dict(self._step._tensors), self._addresses
+        tensors, first = dict(self._step._tensors), self._first
         places = {name: index for index, name in enumerate(self._names) if name in tensors and first[index]}
         moved = tensors | {name: replace(tensors[name], ptr=first[at] + probe_shift(at)) for name, at in places.items()}
         workspace = moved.pop("workspace", None)
         with self._choice.args.handle.activate():
-            self._slots = find_address_slots(self._step._launch, self._choice.bind(moved, workspace), first)
+            slots = find_address_slots(self._step._launch, self._choice.bind(moved, workspace), first)
         spans = {at: tensors[name].layout.span for name, at in places.items() if tensors[name].layout.size}
         written = [places[name] for name in (*self._choice.args.written, "workspace") if places.get(name) in spans]
         self._pairs = [
@@ -112,7 +114,8 @@ class _MovableStep:
             for other, span in spans.items()
             if other != at
         ]
-        return self._slots is not None
+        self._slots = slots  # last, as it says that the probe is complete
+        return slots is not None
 
 
 class Repeats:
@@ -145,7 +148,7 @@ class Repeats:
             registry.generation,
         )
         if settings != self._settings:
-            self._settings, self._kept, self._notes = settings, {}, LruCache(_KEPT)
+            self._kept, self._notes, self._settings = {}, LruCache(_KEPT), settings
 
     def note(self, key: Hashable, make: Callable[[], T]) -> T:
         """Keeps something else that holds as long as the choices do, such as a workspace's size."""

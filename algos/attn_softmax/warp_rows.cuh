@@ -34,15 +34,17 @@ struct Row {
   int head;
   int row;
   bool is_padding;
+  bool is_spoiled;
   Query query;
   float slope;
   DropoutMask mask;
 
   __forceinline__ Row(const Params& p, long long index)
       : p(p), batch(index / p.rows / p.heads), head(index / p.rows % p.heads), row(index % p.rows) {
-    const int queries = find_sequence(p.queries, batch).length, keys = find_sequence(p.keys, batch).length;
-    is_padding = p.queries_before + row >= queries;
-    query = describe_query(p.rules, batch, head, p.queries_before + row, row, queries, keys);
+    const Sequence queries = find_sequence(p.queries, batch), keys = find_sequence(p.keys, batch);
+    is_padding = p.queries_before + row >= queries.length;
+    is_spoiled = !queries.valid || !keys.valid;
+    query = describe_query(p.rules, batch, head, p.queries_before + row, row, queries.length, keys.length);
     slope = alibi_slope(p.rules, batch, head);
     const long long sequence = static_cast<long long>(p.sequences_before) + batch;
     if (p.dropout.state.data) mask = DropoutMask(p.dropout, sequence * p.heads + head);
@@ -54,6 +56,7 @@ struct Row {
 
   __forceinline__ float logit(int key, float* cap_slope = nullptr) const {
     const bool visible = key >= p.keys.rows || (key >= query.visible.begin && key < query.visible.end);
+    if (is_spoiled) return not_a_number();
     if (!visible || is_padding) return minus_infinity();
     float score[1] = {at<float>(p.scores, key)};
     adjust_scores(score, p.rules, slope, p.columns, [&](int) { return query; }, [&](int) { return key; }, cap_slope);

@@ -27,7 +27,7 @@ class WarpAttnSoftmax(KernelAlgorithm[AttnSoftmaxParam]):
         return lambda tensors, _: kernel.bind(
             grid_for(32 * batch * heads * rows, args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             **_tensor_fields(tensors),
             queries=sequences_fields(queries, tensors),
             keys=sequences_fields(keys, tensors),

@@ -90,8 +90,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
   });
   wait_for_copies();
 
-  const float zeros[BLOCK_KEYS / 2] = {};
+  // A bad length leaves no key seen.
+  float unseen[BLOCK_KEYS / 2];
+#pragma unroll
+  for (float& weight : unseen) weight = queries.valid && keys.valid ? 0.f : not_a_number();
   for (int first_key = 0; first_key < problem.keys.rows; first_key += BLOCK_KEYS) {
-    if (first_key < begin || first_key >= seen.end) store_block(p, shared, place, first_key, zeros);
+    if (first_key < begin || first_key >= seen.end) store_block(p, shared, place, first_key, unseen);
   }
 }

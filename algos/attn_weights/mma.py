@@ -26,7 +26,7 @@ class MmaAttnWeights(KernelAlgorithm[FusedAttnParam]):
             count_tiles(shape.queries, shape.heads),
             BLOCK_THREADS,
             shared_bytes=shared_bytes,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             problem=problem_fields(args.param, shape, as_attention(tensors)),
             weights=tensors["weights"],
             has_whole_words=weights.has_aligned_rows(16) and weights.shape[3] % 8 == 0,

@@ -33,6 +33,7 @@ def cache_fields(cache: KVCache, tensors: Tensors) -> dict[str, object]:
         "capacity": cache.capacity,
         "longest": cache.longest,
         "sink_tokens": cache.sink_tokens,
+        "allow_idle": cache.allow_idle,
     }
 
 

@@ -43,19 +43,15 @@ struct Line {
   __forceinline__ bool operator!=(const Line& other) const { return total != other.total || longest != other.longest; }
 };
 
-__forceinline__ Line measure_line(const CacheWindow& window, const Division& division, const StreamState& state) {
+__forceinline__ Line measure_line(const CacheWindow& window, const Division& division) {
   int total = 0, longest = 0;
 #pragma unroll 4
   for (int sequence = threadIdx.x % 32; sequence < window.cache.batch; sequence += 32) {
-    const int length = length_after(window.cache, sequence, window.appended);
-    const int cost = cost_of(division, tiles_of(window, length));
+    const int cost = cost_of(division, tiles_of(window, length_after(window.cache, sequence, window.appended)));
     total += cost;
-    longest = length == TOO_LONG ? 0x7fffffff : max(longest, cost);
+    longest = max(longest, cost);
   }
-  total = __reduce_add_sync(WHOLE_WARP, total);
-  longest = __reduce_max_sync(WHOLE_WARP, longest);
-  if (longest > total && thread_in_grid() == 0) report(state, BAD_CACHE_LENGTH);
-  return {total, min(longest, total)};
+  return {__reduce_add_sync(WHOLE_WARP, total), __reduce_max_sync(WHOLE_WARP, longest)};
 }
 
 __forceinline__ int find_share(const Line& line, int teams) {

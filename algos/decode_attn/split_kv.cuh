@@ -44,8 +44,8 @@ class Block {
 
   // The tiles that `attend` loads first, into L2. The reads of lengths, pages and queries queue behind them, so a small
   // share gets only a few.
-  __forceinline__ void prefetch(const Piece& piece, int share, const StreamState& state) const {
-    const TileLoader loader(window_, kv_head(0), state);
+  __forceinline__ void prefetch(const Piece& piece, int share) const {
+    TileLoader loader(window_, kv_head(0));
     const SeenTokens seen = find_seen(window_, piece.length);
     const int first_tile = piece.first_tile + threadIdx.x / 32 / BLOCK_HEADS;
     const int end_tile = min(piece.end_tile, piece.first_tile + max(share / 8, ceil_div(CREWS, 2)));
@@ -54,6 +54,8 @@ class Block {
     for (int i = 0; i < STAGES; ++i) places[i] = loader.find(piece.sequence, seen, first_tile + i * CREWS, end_tile);
 #pragma unroll
     for (const auto& place : places) loader.prefetch(place);
+    // In a graph each launch has counters of its own, which are as cold as its tokens.
+    if (threadIdx.x == 0 && gridDim.z > 1) prefetch_line(reinterpret_cast<unsigned long long>(counter_of(blockIdx.z)));
   }
 
   __forceinline__ void compute(const Piece& piece) {
@@ -72,7 +74,7 @@ class Block {
     const int crew = __shfl_sync(WHOLE_WARP, threadIdx.x / 32 / BLOCK_HEADS, 0), own_head = place_in_crew();
     const int first_tile = piece.first_tile + crew;
     const SeenTokens seen = find_seen(window_, piece.length);
-    const TileLoader loader(window_, kv_head(0), p_.state);
+    TileLoader loader(window_, kv_head(0));
     Stage* const ring = shared_.crews[crew].ring;
     const auto find = [&](int tile) { return loader.find(piece.sequence, seen, tile, piece.end_tile); };
     const auto start_load = [&](int stage, int tile, const TileLoader::Place& place) {
@@ -104,7 +106,9 @@ class Block {
       start_load(stage, later_tile, later);
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
-    attention.write(shared_.crews[crew].records[own_head], rows_.count);
+    if (piece.length == MISFIT) report(p_.state, BAD_CACHE_LENGTH, piece.sequence);
+    const bool spoils = loader.reports_faults(piece.sequence, p_.state) || piece.length == MISFIT;
+    attention.write(shared_.crews[crew].records[own_head], rows_.count, spoils);
   }
 
   // Puts the block's queries in shared memory, and appends the new tokens that lie in its piece, to be read back like
@@ -159,11 +163,14 @@ class Block {
     });
   }
 
+  __forceinline__ int* counter_of(int team) const {
+    return p_.state.counters + (team * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  }
+
   // At most one sequence starts in a team and ends in another, so the team's counter serves it.
   __forceinline__ bool is_last_of(const Piece& piece) const {
     if (piece.first_team < 0) return __syncthreads_or(piece.index == piece.count - 1);
-    return arrives_last(p_.state.counters + (piece.first_team * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x,
-                        piece.count);
+    return arrives_last(counter_of(piece.first_team), piece.count);
   }
 
   __forceinline__ void merge_pieces(const Piece& piece) const {
@@ -204,18 +211,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_split_kv(const _
   int share = 0;
 #if __CUDA_ARCH__ >= 900
   // The lengths and pages may still be changing. A wrong guess only fetches other tokens into L2, and is no fault.
-  const StreamState silent{};
-  guess = measure_line(p.window, p.division, silent);
+  guess = measure_line(p.window, p.division);
   share = find_share(guess, p.division.teams);
   for_each_piece(p.window, p.division, blockIdx.z, share, [&](const Piece& piece) {
-    block.prefetch(piece, share, silent);
+    block.prefetch(piece, share);
     return false;
   });
   wait_for_previous_kernel();
   forget_early_reads();
 #endif
   // The share's divisions are slow enough to show in a short step.
-  const Line line = measure_line(p.window, p.division, p.state);
+  const Line line = measure_line(p.window, p.division);
   if (line != guess) share = find_share(line, p.division.teams);
   for_each_piece(p.window, p.division, blockIdx.z, share, [&](const Piece& piece) {
     block.compute(piece);

@@ -79,8 +79,7 @@ class TileLoader {
     int row;    // negative past the last token
   };
 
-  __forceinline__ TileLoader(const CacheWindow& window, int first_kv_head, const StreamState& state)
-      : window_(window), state_(state) {
+  __forceinline__ TileLoader(const CacheWindow& window, int first_kv_head) : window_(window) {
     const KVCache& cache = window.cache;
     const bool is_key = threadIdx.x % 32 < TILE_TOKENS;
     const auto bytes = [&](int axis) {
@@ -93,43 +92,52 @@ class TileLoader {
     table_ = &(is_key ? cache.k : cache.v).pages.entries;
   }
 
-  __forceinline__ Place find(int sequence, const SeenTokens& seen, int tile, int end_tile) const {
+  __forceinline__ Place find(int sequence, const SeenTokens& seen, int tile, int end_tile) {
     const int index = tile * TILE_TOKENS + threadIdx.x % TILE_TOKENS;
     if (tile >= end_tile || index >= seen.count()) return {0, -1};
     const int position = seen.position(index), slot = slot_of(window_.cache, position);
-    const int holder = find_holder(window_, sequence, seen.length, position, slot, state_);
+    const int holder = find_holder(window_, sequence, seen.length, position, slot);
+    if (holder < 0) return faults_ |= BAD_BEAM, Place{0, -1};
     const unsigned size = window_.cache.k.pages.page_size;
     if (size == 0) return {holder, slot};
     const int entry = size & (size - 1) ? slot / size : slot >> (31 - __clz(size));
     return {*element<int>(*table_, holder, entry), slot - entry * int(size)};
   }
 
-  __forceinline__ void start_load(Stage& stage, const Place& place) const {
+  __forceinline__ void start_load(Stage& stage, const Place& place) {
     const unsigned long long address = address_of(place);
     stage.k.start_load(address, 0);
     stage.v.start_load(address, TILE_TOKENS);
   }
 
   // This warp's head, into L2. Two requests for each 128 bytes keep DRAM busier than one.
-  __forceinline__ void prefetch(const Place& place) const {
+  __forceinline__ void prefetch(const Place& place) {
     const unsigned long long address = address_of(place);
     const int bytes = threadIdx.x % 32 < TILE_TOKENS ? KeyTile::HEAD_BYTES : ValueTile::HEAD_BYTES;
     for (int byte = 0; address && byte < bytes; byte += 64) prefetch_line(address + place_in_crew() * bytes + byte);
   }
 
+  // Whether it has met a bad beam or page. By a whole warp.
+  __forceinline__ bool reports_faults(int sequence, const StreamState& state) const {
+    if (!__any_sync(WHOLE_WARP, faults_)) return false;
+    if (faults_ & BAD_BEAM) report(state, BAD_BEAM, sequence);
+    if (faults_ & BAD_PAGE_NUMBER) report(state, BAD_PAGE_NUMBER, sequence);
+    return true;
+  }
+
  private:
   // 0 for no token.
-  __forceinline__ unsigned long long address_of(const Place& place) const {
+  __forceinline__ unsigned long long address_of(const Place& place) {
     const PageTable& pages = window_.cache.k.pages;
     const bool in_pool = !pages.page_size || unsigned(place.outer) < unsigned(pages.pages);
-    if (place.row >= 0 && !in_pool) report(state_, BAD_PAGE_NUMBER);
+    if (place.row >= 0 && !in_pool) faults_ |= BAD_PAGE_NUMBER;
     return place.row >= 0 && in_pool ? base_ + unsigned(place.outer) * outer_bytes_ + unsigned(place.row) * row_bytes_ : 0;
   }
 
   const CacheWindow& window_;
-  const StreamState& state_;
   const TensorRef* table_;
   unsigned long long base_, outer_bytes_, row_bytes_;  // negative strides wrap
+  unsigned faults_ = 0;
 };
 
 }  // namespace ok

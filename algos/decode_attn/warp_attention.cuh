@@ -42,7 +42,7 @@ class WarpAttention {
                               const SeenTokens& seen, int tile) {
     Scores scores = {};
     products_.add_scores(scores, stage.k);
-    for_each_score([&](int t, int e) { scores[t][e] *= scaling.scale; });
+    for_each_score([&](int t, int e) { scores[t][e] = __fmul_rn(scores[t][e], scaling.scale); });
     if (scaling.softcap > 0.f) {
       const float inverse = __fdividef(1.f, scaling.softcap);
       for_each_score([&](int t, int e) { scores[t][e] = scaling.softcap * fast_tanh(scores[t][e] * inverse); });
@@ -67,11 +67,12 @@ class WarpAttention {
     products_.add_values(context_, scores, stage.v);
   }
 
-  __forceinline__ void write(Record* records, int rows) const {
+  // A sum of NaN survives every merge, and spoils the row's output and lse.
+  __forceinline__ void write(Record* records, int rows, bool spoils) const {
     for_each_row([&](int t, int r, int index) {
       const float sum = lanes_sum<8, 4>(sum_[t][r]);
       if (index >= rows) return;
-      if (threadIdx.x % 32 < 4) records[index].softmax = {largest_[t][r], sum};
+      if (threadIdx.x % 32 < 4) records[index].softmax = {largest_[t][r], spoils ? not_a_number() : sum};
       float* const context = reinterpret_cast<float*>(records[index].context);
 #pragma unroll
       for (int e = r; e < Products::SUMS; e += 2) {

@@ -50,15 +50,18 @@ extern "C" __global__ void cudnn_prepare_lengths(const __grid_constant__ Params 
   }
 }
 
-// Padding, and queries that see no key, get zeros and an lse of -inf. A block takes a sequence.
+// Padding, and queries that see no key, get zeros and an lse of -inf. A block takes a sequence, and spoils a bad one.
 extern "C" __global__ void cudnn_clear_rows(const __grid_constant__ Params p) {
   const AttnProblem& problem = p.problem;
   tend_to_batch(problem, p.state, thread_in_grid(), threads_in_grid());
   const int batch = blockIdx.x;
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
+  const KeyRange seen = band(problem.rules, 0, queries.length - 1, queries.length, keys.length);
+  const bool spoils = !queries.valid || !keys.valid ||
+                      (p.page_table.page_size && finds_bad_page(p.page_table, batch, seen.begin, seen.end, p.state));
   for (int query = threadIdx.x; query < rows_to_write(problem.queries, queries.length); query += blockDim.x) {
-    if (band(problem.rules, query, query, queries.length, keys.length).end == 0) {
-      clear_row(problem, batch, queries.start + query);
+    if (spoils || band(problem.rules, query, query, queries.length, keys.length).end == 0) {
+      fill_row(problem, batch, queries.start + query, 0, problem.heads, spoils);
     }
   }
 }
@@ -80,7 +83,7 @@ __forceinline__ void redo_row(const Params& p, int batch, int query, int head) {
     const Elem* const v = element<Elem>(problem.v, place.outer, place.row, kv_head);
     float product = 0.f;
     for (int channel = lane; channel < HEAD_SIZE; channel += 32) product += to_float(q[channel]) * to_float(k[channel]);
-    const float logit = lanes_sum<32>(product) * problem.rules.scale, top = fmaxf(largest, logit);
+    const float logit = __fmul_rn(lanes_sum<32>(product), problem.rules.scale), top = fmaxf(largest, logit);
     const float shrink = expf(largest - top), weight = expf(logit - top);
     largest = top;
     sum = sum * shrink + weight;

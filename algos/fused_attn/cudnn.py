@@ -78,7 +78,7 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 kernel.bind(
                     blocks,
                     THREADS,
-                    stream_state=args.cuda.stream_state,
+                    state=args.cuda.fault_state,
                     problem=problem_fields(args.param, shape, tensors),
                     lengths=vectors[: len(LENGTHS)],
                     offsets=vectors[len(LENGTHS) : -1],
@@ -87,6 +87,6 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 )
                 for kernel, blocks in zip(kernels, grids, strict=True)
             )
-            return in_sequence(prepare, attend, clear, redo)
+            return in_sequence(prepare, attend, redo, clear)
 
         return bind

@@ -31,6 +31,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
   if (first_query >= rows_to_write(problem.queries, queries.length)) return;
   const KeyRange seen = band(problem.rules, first_query, first_query + BLOCK_ROWS - 1, queries.length, keys.length);
+  if (!queries.valid || !keys.valid || (PAGED && finds_bad_page(p.page_table, batch, seen.begin, seen.end, p.state))) {
+    const int first = first_query + warp_first_row(), end = min(first + 16, rows_to_write(problem.queries, queries.length));
+    return spoil_rows(problem, batch, head, queries.start + first, queries.start + end);
+  }
   const int first_block_key = DROPOUT ? seen.begin / 16 * 16 : seen.begin;
 
   // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
@@ -40,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     tile.template load<Stored>([&](int row) -> const Stored* {
       const int key = first_key + row;
       if (key >= seen.end || (DROPOUT && key < seen.begin)) return nullptr;
-      const TokenPlace token = PAGED ? find_paged_token(p.page_table, batch, key, p.state)
+      const TokenPlace token = PAGED ? find_paged_token(p.page_table, batch, key, StreamState{})
                                      : TokenPlace{batch, keys.start + key, true};
       return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head) : nullptr;
     });

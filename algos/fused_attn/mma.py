@@ -35,7 +35,7 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             count_tiles(shape.queries, shape.heads),
             BLOCK_THREADS,
             shared_bytes=shared_bytes,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             problem=problem_fields(args.param, shape, tensors),
             page_table=page_table_fields(tensors, "k"),
         )

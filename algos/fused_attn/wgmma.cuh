@@ -46,6 +46,7 @@ struct Tile {
   int keys;
   int first_block;  // of keys
   int end_block;
+  bool has_bad_length;
 };
 
 struct Shared {
@@ -77,7 +78,8 @@ __forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& plac
   const int first_query = max(start, 0), end_query = min(start + BLOCK_QUERIES, rows);
   const KeyRange seen = band(problem.rules, first_query, end_query - 1, queries.length, keys.length);
   return {batch,          head,       first_query, end_query,               queries.start,
-          queries.length, keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS)};
+          queries.length, keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS),
+          !queries.valid || !keys.valid};
 }
 
 __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
@@ -110,7 +112,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
       if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
-      const PagedBlock paged{p.page_table, p.state, tile.batch, kv_head, block * BLOCK_KEYS, tile.keys};
+      const PagedBlock paged{p.page_table, tile.batch, kv_head, block * BLOCK_KEYS, tile.keys};
       if constexpr (PAGING == BY_ROWS) {
         load_by_rows<SIZE>(buffers[at.stage], pool, paged, ring, at);
       } else if constexpr (PAGING == BY_BOXES) {
@@ -124,13 +126,23 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
   });
 }
 
+// This warp has time to spare, so it checks a tile's pages while the tile is computed.
+__forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
+  if (PAGING == UNPAGED || tile.has_bad_length) return tile.has_bad_length;
+  const KeyRange seen = band(p.problem.rules, tile.first_query, tile.end_query - 1, tile.queries, tile.keys);
+  return finds_bad_page(p.page_table, tile.batch, seen.begin, seen.end, p.state);
+}
+
 __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
+    const bool spoils = is_spoiled(tile, p);
     const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start, tile.end_query, tile.first_query);
     shared.out_ready[at.stage].wait(at.parity);
-    if (elect_one()) {
+    if (spoils) {
+      spoil_rows(p.problem, tile.batch, tile.head, tile.query_start + tile.first_query, tile.query_start + tile.end_query);
+    } else if (elect_one()) {
       shared.q[at.stage].store<VALUE_BYTES>(p.out.map, to);
       drain_stores();
     }

@@ -1,5 +1,5 @@
 // Loading a block of paged keys or values into a swizzled tile, by one whole warp. The page table is read before the
-// tile is free. Keys past the sequence's end, or in a bad page, load as zeros.
+// tile is free. Keys past the sequence's end, or in a bad page, load as zeros. The storing warp reports those pages.
 // Constants: Elem, BLOCK_KEYS, SLAB_BYTES.
 #pragma once
 #include <oprkit/sequence_map.cuh>
@@ -13,7 +13,6 @@ enum Paging { UNPAGED, BY_BOXES, BY_ROWS };
 // Of one sequence and one KV head.
 struct PagedBlock {
   const PageTable& table;
-  const StreamState& state;
   int sequence;
   int head;
   int first_key;
@@ -21,7 +20,7 @@ struct PagedBlock {
 
   __forceinline__ TokenPlace find(int row) const {
     const bool exists = row < BLOCK_KEYS && first_key + row < keys;
-    return exists ? find_paged_token(table, sequence, first_key + row, state) : TokenPlace{0, 0, false};
+    return exists ? find_paged_token(table, sequence, first_key + row, StreamState{}) : TokenPlace{0, 0, false};
   }
 };
 

@@ -54,7 +54,7 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   unsigned unused[BLOCK_COLUMNS / 4];
   add_product_nt(scores, rows.for_scores, columns.for_scores);
   add_product_nt(dweights, rows.for_dweights, columns.for_dweights);
-  gradient.weigh(scores, unused, rows.terms, first_key);
+  gradient.weigh(scores, unused, rows.terms, first_key, false);
   gradient.differentiate(scores, dweights, rows.terms);
 #pragma unroll
   for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) sums[e] += scores[e];

@@ -20,7 +20,7 @@ _BLOCKS_AN_SM = 4
 
 def operands_bytes(shape: AttnShape, tokens: int) -> int:
     """At least the size of Operands in mma_operands.cuh."""
-    return tile_bytes(tokens, shape.head_size, shape.value_size) + terms_bytes(tokens, renormalizes=True)
+    return tile_bytes(tokens, shape.head_size, shape.value_size) + terms_bytes(tokens, has_extras=True)
 
 
 class BiasGradient:

@@ -27,7 +27,9 @@ __forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows,
   float scores[BLOCK_COLUMNS / 2] = {};
   unsigned pairs[BLOCK_COLUMNS / 4];
   add_product_nt(scores, rows.for_scores, columns.for_scores);
-  gradient.weigh(scores, pairs, terms_among(rows, columns), first_column);
+  const bool meets_large = gradient.meets_large(terms_among(rows, columns));
+  sums.has_totals |= meets_large;
+  gradient.weigh(scores, pairs, terms_among(rows, columns), first_column, meets_large);
   if constexpr (FOR_VALUES) add_product_nn(sums.dv, pairs, columns.for_dweights);
   if constexpr (FOR_SCORES) {
     float dweights[BLOCK_COLUMNS / 2] = {};

@@ -25,26 +25,35 @@ from .staging import StagingAlgorithm
 
 BindKernels = Callable[[Tensors], Launch]
 """Takes the arguments and the chunks of workspace, by name."""
+Grids = dict[str, tuple[int, int]]
+"""The blocks and threads of kernels in row_sums.cuh."""
 
 
 def _chunks(args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
     layouts = args.layouts
     chunks = {"delta": TensorLayout(layouts["lse"].shape, float32)}
-    if has_float_bias(layouts):
+    if "dq" not in layouts and has_float_bias(layouts):
+        chunks["dq"] = TensorLayout(layouts["q"].shape, layouts["q"].dtype)
+    if "dq" in layouts or "dq" in chunks:
         chunks["excess"] = chunks["delta"]
-        if "dq" not in layouts:
-            chunks["dq"] = TensorLayout(layouts["q"].shape, layouts["q"].dtype)
     if "dbias" in layouts:
         chunks["partial_sums"] = BiasGradient(args, attn_shape(args.param, layouts)).partial_sums
     return chunks
 
 
-def _prepare_row_sums(args: Args[FusedAttnParam], shape: AttnShape) -> BindKernels:
+def _grids_before(args: Args[FusedAttnParam], shape: AttnShape) -> Grids:
+    grids = {"attention_deltas": (max(grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), 1), THREADS)}
+    return grids | ({"attention_dsinks": (shape.heads, 1024)} if "dsinks" in args.layouts else {})
+
+
+def _grids_after(args: Args[FusedAttnParam], shape: AttnShape) -> Grids:
+    is_ragged = shape.queries.is_ragged or shape.keys.is_ragged
+    return {"attention_tend_gradients": (args.cuda.gpu.sm_count, THREADS)} if is_ragged else {}
+
+
+def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: Grids) -> BindKernels:
     q = args.layouts["q"]
     constants = {"Elem": q.dtype, "HEAD_SIZE": shape.head_size, "VALUE_SIZE": shape.value_size, **score_constants({})}
-    grids = {"attention_deltas": (max(grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), 1), THREADS)}
-    if "dsinks" in args.layouts:
-        grids["attention_dsinks"] = (shape.heads, 1024)
     kernels = {
         entry: args.cuda.load_kernel(Path(__file__).with_name("row_sums.cuh"), entry, **constants) for entry in grids
     }
@@ -52,7 +61,7 @@ def _prepare_row_sums(args: Args[FusedAttnParam], shape: AttnShape) -> BindKerne
         *(
             kernel.bind(
                 *grids[entry],
-                stream_state=args.cuda.stream_state,
+                state=args.cuda.fault_state,
                 starts_early=True,
                 problem=gradient_fields(args.param, shape, tensors),
                 dsinks=tensors.get("dsinks"),
@@ -72,10 +81,11 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
         shape, chunks = attn_shape(args.param, args.layouts), _chunks(args)
-        steps = [_prepare_row_sums(args, shape)]
+        steps = [_prepare_small_kernels(args, shape, _grids_before(args, shape))]
         steps += [self.prepare_pass(args, shape, sweep) for sweep in main_passes(args, shape)]
         if "dbias" in args.layouts:
             steps.append(BiasGradient(args, shape).prepare())
+        steps.append(_prepare_small_kernels(args, shape, _grids_after(args, shape)))
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             own = {name: bundle.get_tensor(index, layout) for index, (name, layout) in enumerate(chunks.items())}

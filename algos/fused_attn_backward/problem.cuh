@@ -13,7 +13,7 @@ struct GradientProblem {
   TensorRef dk;
   TensorRef dv;
   TensorRef delta;   // diff · out - dlse
-  TensorRef excess;  // see score_gradient.cuh; null without a float bias
+  TensorRef excess;  // see score_gradient.cuh; null if there is no pass for dq
 };
 
 }  // namespace ok

@@ -64,13 +64,13 @@ def pass_constants(
     }
 
 
-def terms_bytes(queries: int, renormalizes: bool) -> int:
-    """The size of QueryTerms."""
-    return 8 * queries + 4 * (queries if renormalizes else 4)
+def terms_bytes(queries: int, has_extras: bool) -> int:
+    """The size of QueryTerms. Every pass but that for dq has extras."""
+    return 8 * queries + 4 * (queries if has_extras else 4)
 
 
 def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
-    """`tensors` also has "delta", and with a float bias "excess"."""
+    """`tensors` also has "delta", and with "dq" also "excess"."""
     return {
         "forward": problem_fields(param, shape, tensors),
         **{name: with_axes(tensors.get(name), 4) for name in ("diff", "dq", "dk", "dv")},

@@ -1,4 +1,4 @@
-// The small kernels around the main ones: each query's delta, and the gradient of the sinks.
+// The small kernels around the main ones: each query's delta, the gradient of the sinks, and the rows that no tile has.
 #include <oprkit/early_start.cuh>
 #include "problem.cuh"
 
@@ -17,18 +17,34 @@ struct alignas(16) Eight {
   Elem at[8];
 };
 
-// The work that belongs to no tile: reporting bad lengths, and clearing packed rows outside all sequences.
-__forceinline__ void tend_to_gradients(const GradientProblem& problem, const StreamState& state) {
-  const AttnProblem& forward = problem.forward;
-  report_bad_lengths(forward.queries, state, thread_in_grid(), threads_in_grid());
-  report_bad_lengths(forward.keys, state, thread_in_grid(), threads_in_grid());
-  for_each_spare_row(forward.queries, thread_in_grid(), threads_in_grid(), [&](int row) {
-    if (problem.dq.data) clear_token<Elem, HEAD_SIZE>(problem.dq, 0, row, forward.heads);
-  });
-  for_each_spare_row(forward.keys, thread_in_grid(), threads_in_grid(), [&](int row) {
-    if (problem.dk.data) clear_token<Elem, HEAD_SIZE>(problem.dk, 0, row, forward.heads / forward.group_size);
-    if (problem.dv.data) clear_token<Elem, VALUE_SIZE>(problem.dv, 0, row, forward.heads / forward.group_size);
-  });
+// Of every head: in dq, or in dk and dv.
+__forceinline__ void fill_gradients(const GradientProblem& problem, bool of_key, int batch, int row, unsigned bits) {
+  const int heads = problem.forward.heads, kv_heads = heads / problem.forward.group_size;
+  if (!of_key && problem.dq.data) fill_heads<Elem, HEAD_SIZE>(problem.dq, batch, row, 0, heads, bits);
+  if (of_key && problem.dk.data) fill_heads<Elem, HEAD_SIZE>(problem.dk, batch, row, 0, kv_heads, bits);
+  if (of_key && problem.dv.data) fill_heads<Elem, VALUE_SIZE>(problem.dv, batch, row, 0, kv_heads, bits);
+}
+
+// After the main passes, if there are lengths. It clears the packed rows outside all sequences, and reports and spoils
+// each sequence that has a bad length on either side, a warp a sequence.
+extern "C" __global__ void attention_tend_gradients(const __grid_constant__ Params p) {
+  wait_for_previous_kernel();
+  const AttnProblem& forward = p.problem.forward;
+  const long long thread = thread_in_grid(), threads = threads_in_grid();
+#pragma unroll
+  for (int of_key = 0; of_key < 2; ++of_key) {
+    const Sequences &all = of_key ? forward.keys : forward.queries, &others = of_key ? forward.queries : forward.keys;
+    report_bad_lengths(all, p.state, thread, threads);
+    for_each_spare_row(all, thread, threads, [&](int row) { fill_gradients(p.problem, of_key, 0, row, ZERO_BITS); });
+    for_each_lost_row(all, thread, threads, [&](int row) { fill_gradients(p.problem, of_key, 0, row, NAN_BITS); });
+    for (int batch = thread / 32; batch < all.batch; batch += threads / 32) {
+      const Sequence own = find_sequence(all, batch);
+      if (own.valid && find_sequence(others, batch).valid) continue;
+      for (int row = thread % 32; row < rows_to_write(all, own.length); row += 32) {
+        fill_gradients(p.problem, of_key, batch, own.start + row, NAN_BITS);
+      }
+    }
+  }
 }
 
 // Padding gets a delta too, which nothing reads.
@@ -55,7 +71,6 @@ extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
     sum = lanes_sum<LANES_A_ROW>(sum) - (problem.dlse.data ? *element<float>(problem.dlse, batch, head, token) : 0.f);
     if (threadIdx.x % LANES_A_ROW == 0) *element<float>(problem.delta, batch, head, token) = sum;
   }
-  tend_to_gradients(problem, p.state);
 }
 
 // A block takes a head. A sink is a key whose value is zero, so its dP is zero.

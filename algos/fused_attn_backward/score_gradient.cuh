@@ -11,45 +11,57 @@
 // With STARTS_FROM_TERMS, the accumulators of plain scores start at minus their queries' terms, not at zero. Along a row
 // of keys each score has other terms, and reading those later would stall behind the products' own reads.
 //
-// RENORMALIZE goes with a float bias. One as low as -3e38 on a whole row swallows the log of the row's sum, so that
-// exp(logit - lse) no longer sums to 1. The pass for dq measures that sum, and leaves its log2, the `excess`, for the
-// other passes.
+// A large lse swallows the log of its row's sum, so that exp(logit - lse) no longer sums to 1. The pass for dq measures
+// that sum, and leaves its log2, the `excess`, for the other passes. It does so for the rows whose lse is large, and with
+// RENORMALIZE, which goes with a float bias, for every row.
 #pragma once
 #include <oprkit/fragments.cuh>
+#include <oprkit/row_softmax.cuh>
 #include "problem.cuh"
 
 namespace ok {
 
-constexpr bool MEASURES_EXCESS = RENORMALIZE && !KEY_ROWS && !FOR_BIAS;
-constexpr bool READS_EXCESS = RENORMALIZE && !MEASURES_EXCESS;
+constexpr bool MEASURES_EXCESS = !KEY_ROWS && !FOR_BIAS;
+// A large query's accumulators must start from nothing. Its excess times this is lost in the first product.
+constexpr float VANISHING = 0x1p-100f;
 
+// The base is lse, and the extra is the excess, except along rows of plain keys. There the base is lse in the units in
+// which it is subtracted, and the extra is 0; but a large query has its excess times VANISHING, and lse as its extra.
 struct QueryTerm {
-  float base;  // lse, in powers of two unless scores are adjusted; +inf makes all of a row's weights zero
+  float base;  // an infinite one makes all of a row's weights zero
   float delta;
-  float excess;
+  float extra;
 };
+
+// Under a softcap, `weigh` leaves no weights to sum.
+__forceinline__ bool has_excess(const ScoreRules& rules, float lse) {
+  return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && rules.softcap > 0.f));
+}
 
 __forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, int head, int start, int length,
                                     int query) {
-  if (query >= length) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
   const auto read = [&](const TensorRef& tensor) { return *element<float>(tensor, batch, head, start + query); };
-  const float lse = read(problem.forward.lse), delta = read(problem.delta);
-  const float excess = READS_EXCESS ? read(problem.excess) : 0.f;
-  const bool is_empty = lse == minus_infinity();
-  if (STARTS_FROM_TERMS) return {is_empty ? minus_infinity() : -lse / problem.forward.rules.scale, is_empty ? 0.f : -delta, 0.f};
-  return {is_empty ? infinity() : lse * (ADJUST_SCORES ? 1.f : LOG2_E), is_empty ? 0.f : delta, excess};
+  const ScoreRules& rules = problem.forward.rules;
+  float lse = minus_infinity(), delta = 0.f, excess = 0.f;
+  if (query < length) lse = read(problem.forward.lse), delta = read(problem.delta);
+  if (lse == minus_infinity()) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
+  if (!MEASURES_EXCESS && has_excess(rules, lse) && problem.excess.data) excess = read(problem.excess);
+  if (ADJUST_SCORES || !KEY_ROWS) return {lse, delta, excess};
+  if (STARTS_FROM_TERMS) delta = -delta;
+  if (is_large(lse)) return {excess * VANISHING, delta, lse};
+  return {STARTS_FROM_TERMS ? __fdividef(-lse, rules.scale) : lse * LOG2_E, delta, 0.f};
 }
 
 // In shared memory, beside the queries that they belong to.
 template <int QUERIES> struct alignas(16) QueryTerms {
   float base[QUERIES];
   float delta[QUERIES];
-  float excess[READS_EXCESS ? QUERIES : 4];
+  float extra[MEASURES_EXCESS ? 4 : QUERIES];
 
   __forceinline__ void set(int query, const QueryTerm& term) {
     base[query] = term.base;
     delta[query] = term.delta;
-    if (READS_EXCESS) excess[query] = term.excess;
+    if (!MEASURES_EXCESS) extra[query] = term.extra;
   }
 };
 
@@ -88,11 +100,31 @@ template <int QUERIES> class ScoreGradient {
     for (int i = 0; i < N; ++i) own[i] = terms[term_of(i / 2 * 4 + i % 2)];
   }
 
+  // Whether the warp meets a large query among the terms. With queries as rows, the answer holds for the whole tile.
+  __forceinline__ bool meets_large(const QueryTerms<QUERIES>& terms) const {
+    if constexpr (RENORMALIZE || (ADJUST_SCORES && !MEASURES_EXCESS)) {
+      return false;
+    } else if constexpr (KEY_ROWS) {
+      unsigned bits = 0;
+#pragma unroll
+      for (int first = 0; first < QUERIES; first += 32) {
+        bits |= __float_as_uint(terms.extra[first + threadIdx.x % (QUERIES - first < 32 ? QUERIES - first : 32)]);
+      }
+      return __any_sync(WHOLE_WARP, bits);
+    } else {
+      const ScoreRules& rules = problem_.rules;
+      return __any_sync(WHOLE_WARP, has_excess(rules, terms.base[term_of(0)]) || has_excess(rules, terms.base[term_of(2)]));
+    }
+  }
+
   // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
   // probability times its softcap's slope, and negative if it is dropped.
   template <int N>
   __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
-                             int first_column) {
+                             int first_column, bool meets_large) {
+    float row_bases[2] = {};
+    if (!ADJUST_SCORES && !KEY_ROWS) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
+    if (!ADJUST_SCORES && __builtin_expect(meets_large, 0)) subtract_large_terms(scores, row_bases, terms);
     if (!ADJUST_SCORES) hide_outside(scores, first_column, own_[0].visible, own_[1].visible);
     const float to_log2 = problem_.rules.scale * LOG2_E;
 #pragma unroll
@@ -108,10 +140,10 @@ template <int QUERIES> class ScoreGradient {
       for (int e = 0; e < 8; ++e) {
         const int at = term_of(first + e);
         const float power = STARTS_FROM_TERMS ? block[e] * to_log2
-                            : ADJUST_SCORES   ? fmaf(block[e] - terms.base[at], LOG2_E, READS_EXCESS ? -terms.excess[at] : 0.f)
-                                              : fmaf(block[e], to_log2, -terms.base[at]);
+                            : ADJUST_SCORES   ? fmaf(block[e] - terms.base[at], LOG2_E, MEASURES_EXCESS ? 0.f : -terms.extra[at])
+                                              : fmaf(block[e], to_log2, KEY_ROWS ? -terms.base[at] : -row_bases[row_of(e)]);
         block[e] = fast_exp2(power);
-        if (MEASURES_EXCESS) totals_[row_of(e)] += block[e];
+        if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
         // fmaxf drops the NaN that a hidden key's bias may bring.
         const bool is_capped = ADJUST_SCORES && (!FOR_BIAS || problem_.rules.pre_scale_bias);
         const float sloped = is_capped ? block[e] * fmaxf(slopes[e], 0.f) : block[e];
@@ -121,6 +153,10 @@ template <int QUERIES> class ScoreGradient {
       for (int e = 0; FOR_VALUES && e < 8; e += 2) {
         weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
       }
+    }
+    if (MEASURES_EXCESS && __builtin_expect(meets_large, 0)) {
+#pragma unroll
+      for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
     }
   }
 
@@ -148,6 +184,21 @@ template <int QUERIES> class ScoreGradient {
 
   __forceinline__ int term_of(int e) const {
     return KEY_ROWS ? own_first_column() + column_of(e) : unsigned(own_row_) % QUERIES + 8 * row_of(e);
+  }
+
+  // Rounds a large query's logits as the forward pass rounded its largest, so that lse cancels that one exactly, and
+  // leaves the differences in the units of products. No weight exceeds 1, whichever algorithm gave lse.
+  template <int N>
+  __forceinline__ void subtract_large_terms(float (&scores)[N], float (&row_bases)[2], const QueryTerms<QUERIES>& terms) const {
+    const float scale = problem_.rules.scale, inverse = __fdividef(1.f, scale);
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const float lse = (KEY_ROWS ? terms.extra : terms.base)[term_of(e)];
+      const float excess = KEY_ROWS ? terms.base[term_of(e)] * (LN_2 / VANISHING) : 0.f;
+      if (!is_large(lse)) continue;
+      scores[e] = (fminf(__fmul_rn(scores[e], scale) - lse, 0.f) - excess) * inverse;
+      row_bases[row_of(e)] = 0.f;
+    }
   }
 
   // From products to logits, for a block of 16 columns.
@@ -187,6 +238,7 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
   float from_scores[FOR_SCORES ? SCORE_SUMS : 2] = {};
   float dv[FOR_VALUES ? VALUE_SUMS : 2] = {};
   float totals[2] = {};
+  bool has_totals = RENORMALIZE;
 
   // Applies the scales, and zeroes the padding.
   __forceinline__ void finish(const GradientProblem& problem, int batch, int head, int first_row, int start, int rows) {
@@ -197,10 +249,11 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
     for (int row = 0; row < 2; ++row) {
       const int index = first_row + own_row(row);
       is_real[row] = index < rows;
-      if constexpr (MEASURES_EXCESS) {
+      if (MEASURES_EXCESS && has_totals) {
         const float of_keys = lanes_sum<4>(totals[row]);
         if (!is_real[row]) continue;
         const float lse = *element<float>(forward.lse, batch, head, start + index);
+        if (!has_excess(forward.rules, lse)) continue;
         const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules, head) - lse);
         scales[row] /= total;
         if (threadIdx.x % 4 == 0) *element<float>(problem.excess, batch, head, start + index) = log2f(total);

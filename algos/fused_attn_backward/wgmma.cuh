@@ -214,6 +214,8 @@ class Consumer {
   template <class Sums>
   __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS>& gradient, int first_block, int end_block) {
     Cursor<STAGES> finished = at_;
+    const bool has_large_row = !KEY_ROWS && gradient.meets_large(shared_.terms[KEY_ROWS ? 0 : row_at_.stage]);
+    sums.has_totals |= has_large_row;
 #pragma unroll 1
     for (int block = first_block; block < end_block; ++block, at_.advance()) {
       const auto& for_scores = shared_.for_scores[at_.stage];
@@ -223,6 +225,7 @@ class Consumer {
       unsigned weights[BLOCK_COLUMNS / 4], dscores[BLOCK_COLUMNS / 4];
 
       shared_.column_ring.wait_full(at_);
+      const bool meets_large = KEY_ROWS ? gradient.meets_large(terms) : has_large_row;
       float bases[BLOCK_COLUMNS / 4], deltas[BLOCK_COLUMNS / 4];
       if constexpr (STARTS_FROM_TERMS) {
         gradient.read_columns(bases, terms.base), gradient.read_columns(deltas, terms.delta);
@@ -238,7 +241,7 @@ class Consumer {
       }
       wgmma_wait<FOR_SCORES>(scores);
       if (!DRAIN && block != first_block) release(finished);
-      gradient.weigh(scores, weights, terms, block * BLOCK_COLUMNS);
+      gradient.weigh(scores, weights, terms, block * BLOCK_COLUMNS, meets_large);
       if constexpr (FOR_VALUES) start_product_nn<Elem>(sums.dv, weights, for_dweights);
       if constexpr (FOR_SCORES) {
         // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.

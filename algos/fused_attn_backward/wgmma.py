@@ -2,7 +2,6 @@ from ...handle.base import Handle, Launch
 from ...opr.algorithm import Args, Availability, Tensors, register_algorithm
 from ...opr.fused_attn import AttnShape, FusedAttnParam
 from ...opr.fused_attn_backward import FusedAttnBackward
-from ...opr.scores import has_float_bias
 from ..common.devices import is_hopper
 from ..common.sequence_map import fit_sequence_maps, sequence_map_fields
 from ..fused_attn.wgmma_tiling import most_tiles, slab_bytes
@@ -27,13 +26,11 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         return fit_sequence_maps(args.layouts, [name for name in names if name in args.layouts])
 
     def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
-        gpu, slab, renormalizes = args.cuda.gpu, slab_bytes(shape), has_float_bias(args.layouts)
+        gpu, slab = args.cuda.gpu, slab_bytes(shape)
         is_plain = not (applies_rules(args, shape) or args.param.has_dropout)
         # Narrow heads are bound by their arithmetic, not by shared memory.
         starts_from_terms = is_plain and sweep.has_key_rows and shape.head_size > 64
-        for_short, for_long = (
-            tiling_for(shape, sweep, not is_plain, renormalizes, gpu, is_long) for is_long in (False, True)
-        )
+        for_short, for_long = (tiling_for(shape, sweep, not is_plain, gpu, is_long) for is_long in (False, True))
         constants = pass_constants(args, shape, sweep, starts_from_terms)
         # Both are compiled now, so that a later length that prefers the other one compiles nothing.
         kernels = {
@@ -47,12 +44,12 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 DRAIN=each.drain,
                 CONSUMER_REGISTERS=each.registers,
                 SLAB_BYTES=slab,
-                SHARED_BYTES=each.shared_bytes(shape, sweep, renormalizes),
+                SHARED_BYTES=each.shared_bytes(shape, sweep),
             )
             for each in {for_short, for_long}
         }
         tiling = for_long if has_long_tiles(args.param, shape) else for_short
-        kernel, shared_bytes = kernels[tiling], tiling.shared_bytes(shape, sweep, renormalizes)
+        kernel, shared_bytes = kernels[tiling], tiling.shared_bytes(shape, sweep)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
         grid = min(most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
         schedule = schedule_fields(args.param, shape, sweep, gpu)

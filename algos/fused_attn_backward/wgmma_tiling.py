@@ -23,13 +23,13 @@ class Tiling:
     drain: bool
     registers: int = 232
 
-    def shared_bytes(self, shape: AttnShape, sweep: Pass, renormalizes: bool) -> int:
+    def shared_bytes(self, shape: AttnShape, sweep: Pass) -> int:
         widths = [round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size)]
         for_rows = self.row_stages * ROWS * (max(widths) if sweep is Pass.VALUES else sum(widths))
         if sweep.has_key_rows:
-            for_terms = self.stages * terms_bytes(self.columns, renormalizes)
+            for_terms = self.stages * terms_bytes(self.columns, has_extras=True)
         else:
-            for_terms = self.row_stages * terms_bytes(ROWS, renormalizes=False)
+            for_terms = self.row_stages * terms_bytes(ROWS, has_extras=False)
         return for_rows + self.stages * self.columns * sum(widths) + round_up(for_terms + _BARRIER_BYTES, 1024)
 
 
@@ -41,9 +41,7 @@ def has_long_tiles(param: FusedAttnParam, shape: AttnShape) -> bool:
     return shape.group_size * (length // 2 if is_banded(param) else length) >= _LONG_TILE_QUERIES
 
 
-def tiling_for(
-    shape: AttnShape, sweep: Pass, needs_registers: bool, renormalizes: bool, gpu: Gpu, is_long: bool
-) -> Tiling:
+def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu, is_long: bool) -> Tiling:
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
     if is_long and sweep is Pass.KEYS_AND_VALUES and shape.head_size == shape.value_size == 128 and not needs_registers:
         # With the loaders' spare registers, a block's terms can be read under the last product of the one before.
@@ -56,7 +54,7 @@ def tiling_for(
     for columns in range(most, 31, -16):
         for stages, row_stages in ((4, 2), (3, 2), (4, 1), (3, 1), (2, 2), (2, 1)):
             tiling = Tiling(columns, stages, row_stages, drain=stages == 2 or width > 192)
-            if tiling.shared_bytes(shape, sweep, renormalizes) <= gpu.shared_bytes:
+            if tiling.shared_bytes(shape, sweep) <= gpu.shared_bytes:
                 return tiling
     raise AssertionError("32 columns fit at every head size")
 

@@ -35,15 +35,12 @@ __forceinline__ SeenTokens find_seen(const CacheWindow& window, int length) {
   return {max(length, 0), sinks, begin - sinks};
 }
 
-// The sequence whose cache holds a token: with beams an ancestor's, except for the new tokens.
-__forceinline__ int find_holder(const CacheWindow& window, int sequence, int length, int position, int slot,
-                                const StreamState& state) {
+// The sequence whose cache holds a token: with beams an ancestor's, except for the new tokens. Negative for a bad beam.
+__forceinline__ int find_holder(const CacheWindow& window, int sequence, int length, int position, int slot) {
   if (!window.beam_width || position >= length - window.appended) return sequence;
   const int own_beam = sequence % window.beam_width;
   const int beam = *element<int>(window.beams, sequence / window.beam_width, own_beam, slot);
-  if (beam >= 0 && beam < window.beam_width) return sequence - own_beam + beam;
-  report(state, BAD_BEAM);
-  return sequence;
+  return beam >= 0 && beam < window.beam_width ? sequence - own_beam + beam : -1;
 }
 
 struct CacheQuery {

@@ -20,14 +20,16 @@ struct KVCache {
   int capacity;
   int longest;  // above the capacity only if the cache is cyclic
   int sink_tokens;
+  bool allow_idle;
 };
 
-constexpr int IDLE = -1, TOO_LONG = -2;
+constexpr int IDLE = -1, MISFIT = -2;
 
 // The length after the call. If it is negative, the sequence is skipped.
 __forceinline__ int length_after(const KVCache& cache, int sequence, int appended) {
   const int before = *element<int>(cache.lengths, sequence);
-  return before < 0 ? IDLE : before > cache.longest - appended ? TOO_LONG : before + appended;
+  if (before < 0 && cache.allow_idle) return IDLE;
+  return before < 0 || before > cache.longest - appended ? MISFIT : before + appended;
 }
 
 __forceinline__ int slot_of(const KVCache& cache, int position) {

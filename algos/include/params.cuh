@@ -39,17 +39,18 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
-// The handle's words for the stream of this launch.
 struct StreamState {
-  int* faults;
-  int* counters;  // 1024, zero at launch, and to be left so
+  int* faults;         // in the host's memory, a word for each Fault
+  int* counters;       // 1024, which no launch that may run at the same time has. They are zero, and to be left so
+  int first_sequence;  // of the caller's batch, if this launch has only a part of it
 };
 
 enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8, BAD_SCALE = 16 };
 
-// handle.synchronize() raises for it. A state of null pointers reports nothing.
-__forceinline__ void report(const StreamState& state, Fault fault) {
-  if (state.faults) atomicOr(state.faults, fault);
+// handle.poll() raises for it, and names the sequence or the channel `index`. A state of zeros reports nothing.
+__forceinline__ void report(const StreamState& state, Fault fault, int index = -1) {
+  volatile int* const words = state.faults;
+  if (words) words[31 - __clz(fault)] = index < 0 ? -1 : state.first_sequence + index + 1;
 }
 
 __forceinline__ long long thread_in_grid() { return static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x; }

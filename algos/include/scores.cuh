@@ -90,8 +90,9 @@ __forceinline__ void adjust_scores(float (&scores)[N], const ScoreRules& rules, 
 #pragma unroll
     for (int e = 0; e < N; ++e) scores[e] = with_bias(scores[e], bias_of(e), weight);
   };
+  // Never fused with the subtraction of the largest logit, which would then not cancel.
 #pragma unroll
-  for (int e = 0; e < N; ++e) scores[e] *= rules.scale;
+  for (int e = 0; e < N; ++e) scores[e] = __fmul_rn(scores[e], rules.scale);
   if (HAS_BIAS && rules.pre_scale_bias) add_bias(rules.pre_bias_scale);
   if (rules.softcap > 0.f) {
     const float inverse = __fdividef(1.f, rules.softcap);

@@ -1,5 +1,7 @@
-// Finding a sequence in a dense, packed or paged tensor. Bad lengths and page numbers never lead out of bounds.
+// Finding a sequence in a dense, packed or paged tensor. Bad lengths and page numbers never lead out of bounds:
+// they are reported, and the rows that depend on them are spoiled, which is to say filled with NaN.
 #pragma once
+#include "numeric.cuh"
 #include "params.cuh"
 
 namespace ok {
@@ -38,7 +40,7 @@ __forceinline__ void report_bad_lengths(const Sequences& all, const StreamState&
                                         long long threads) {
   if (!all.seqlens && !all.cu_seqlens) return;
   for (long long index = thread; index < all.batch; index += threads) {
-    if (!find_sequence(all, index).valid) report(state, BAD_LENGTH);
+    if (!find_sequence(all, index).valid) report(state, BAD_LENGTH, index);
   }
 }
 
@@ -56,13 +58,30 @@ __forceinline__ void for_each_spare_row(const Sequences& all, long long thread, 
   }
 }
 
-// Zeroes every head of one token. Heads are dense and aligned to 16 bytes.
-template <class T, int WIDTH> __forceinline__ void clear_token(const TensorRef& tensor, int batch, int row, int heads) {
+// Shares out the packed rows between the two offsets of each bad sequence, which no tile has. A warp takes a sequence.
+template <class Visit>
+__forceinline__ void for_each_lost_row(const Sequences& all, long long thread, long long threads, Visit visit) {
+  if (!all.packed) return;
 #pragma unroll 1
-  for (int head = 0; head < heads; ++head) {
+  for (int index = thread / 32; index < all.batch; index += threads / 32) {
+    if (find_sequence(all, index).valid) continue;
+    const int before = all.cu_seqlens[index * all.stride], after = all.cu_seqlens[(index + 1) * all.stride];
+    const int first = min(max(min(before, after), 0), all.rows), end = min(max(before, after), all.rows);
+#pragma unroll 1
+    for (int row = first + thread % 32; row < end; row += 32) visit(row);
+  }
+}
+
+constexpr unsigned ZERO_BITS = 0, NAN_BITS = ~0u;  // in every float type
+
+// Of one token. Heads are dense and aligned to 16 bytes.
+template <class T, int WIDTH>
+__forceinline__ void fill_heads(const TensorRef& tensor, int batch, int row, int first_head, int end_head, unsigned bits) {
+#pragma unroll 1
+  for (int head = first_head; head < end_head; ++head) {
     uint4* const words = reinterpret_cast<uint4*>(element<T>(tensor, batch, row, head));
 #pragma unroll 1
-    for (int word = 0; word < WIDTH * sizeof(T) / 16; ++word) words[word] = uint4{};
+    for (int word = 0; word < WIDTH * sizeof(T) / 16; ++word) words[word] = uint4{bits, bits, bits, bits};
   }
 }
 
@@ -90,8 +109,21 @@ __forceinline__ TokenPlace find_paged_token(const PageTable& table, int sequence
   const int slot = token / table.page_size;
   const int page = *element<int>(table.entries, sequence, slot);
   const bool valid = page >= 0 && page < table.pages;
-  if (!valid) report(state, BAD_PAGE_NUMBER);
+  if (!valid) report(state, BAD_PAGE_NUMBER, sequence);
   return {page, token - slot * table.page_size, valid};
+}
+
+// Whether a token from `begin` to before `end` lies in a page that the pool does not have. By a whole warp.
+__forceinline__ bool finds_bad_page(const PageTable& table, int sequence, int begin, int end, const StreamState& state) {
+  const int end_slot = begin < end ? (end - 1) / table.page_size + 1 : 0;
+  unsigned highest = 0;
+#pragma unroll 4
+  for (int slot = begin / table.page_size + threadIdx.x % 32; slot < end_slot; slot += 32) {
+    highest = max(highest, *element<unsigned>(table.entries, sequence, slot));
+  }
+  const bool is_bad = __any_sync(WHOLE_WARP, end_slot > 0 && highest >= unsigned(table.pages));
+  if (is_bad) report(state, BAD_PAGE_NUMBER, sequence);
+  return is_bad;
 }
 
 }  // namespace ok

@@ -13,21 +13,18 @@ struct Schedule {
 // LAST_FIRST suits tiles of queries, which a causal mask makes longer towards the end. Tiles of keys get shorter.
 template <int ROWS, bool LAST_FIRST> class TileScheduler {
  public:
-  __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counter) {
+  __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counters) {
     const int lane = threadIdx.x % 32;
-    int drawn = -1;
     if (index_ < 0) {
       index_ = blockIdx.x;
     } else if (schedule.dynamic) {
-      drawn = uniform(lane == 0 ? atomicAdd(counter, 1) : 0);
-      index_ = gridDim.x + drawn;
+      index_ = gridDim.x + uniform(lane == 0 ? atomicAdd(&counters[DRAWN], 1) : 0);
     } else {
       index_ += gridDim.x;
     }
     const Group group = all.packed ? find_packed_group(all, heads) : whole_batch(all, all.batch * heads);
     if (group.tiles_a_head == 0) {
-      // Each tile is followed by exactly one draw, so this is the launch's last.
-      if (lane == 0 && drawn >= 0 && drawn == group.first_index - 1) *counter = 0;
+      if (schedule.dynamic && lane == 0) leave(counters);
       return TilePlace{-1, 0, 0};
     }
 
@@ -41,6 +38,13 @@ template <int ROWS, bool LAST_FIRST> class TileScheduler {
   }
 
  private:
+  enum Counter { DRAWN, BLOCKS_DONE };
+
+  // The last block to leave clears both counters. That depends on no length, so no bad one can spoil a later launch.
+  static __forceinline__ void leave(int* counters) {
+    if (atomicInc(reinterpret_cast<unsigned*>(&counters[BLOCKS_DONE]), gridDim.x - 1) == gridDim.x - 1) counters[DRAWN] = 0;
+  }
+
   // Heads with equally many tiles: those of a dense batch, or of one packed sequence. Past the last group,
   // `tiles_a_head` is 0 and `first_index` is the number of tiles.
   struct Group {

@@ -17,9 +17,11 @@ struct Params {
 __forceinline__ void write_lengths(const Params& p) {
   report_bad_lengths(p.sequences, p.state, thread_in_grid(), threads_in_grid());
   for (long long b = thread_in_grid(); b < p.cache.batch; b += threads_in_grid()) {
-    const int length = length_after(p.cache, b, p.appends ? find_sequence(p.sequences, b).length : 0);
-    if (length == TOO_LONG) report(p.state, BAD_CACHE_LENGTH);
-    if (p.seqlens_k.data) *element<int>(p.seqlens_k, b) = max(length, 0);
+    const Sequence span = find_sequence(p.sequences, b);
+    const int length = length_after(p.cache, b, p.appends ? span.length : 0);
+    if (length == MISFIT) report(p.state, BAD_CACHE_LENGTH, b);
+    // A bad sequence gets a bad length, so that the attention that follows spoils it too.
+    if (p.seqlens_k.data) *element<int>(p.seqlens_k, b) = length == MISFIT || !span.valid ? -1 : max(length, 0);
   }
 }
 
@@ -36,15 +38,16 @@ __forceinline__ int find_owner(const Sequences& all, int row) {
 __forceinline__ void process_token(const Params& p, int batch, int row) {
   const KVCache& cache = p.cache;
   const int sequence = p.sequences.packed ? find_owner(p.sequences, row) : batch;
-  const Sequence span = cache.batch ? find_sequence(p.sequences, sequence) : Sequence{0, 0, false};
+  const Sequence span = cache.batch ? find_sequence(p.sequences, sequence) : Sequence{0, 0, true};
   const bool is_inside = row >= span.start && row < span.start + span.length;
   const int length = is_inside ? length_after(cache, sequence, p.appends ? span.length : 0) : IDLE;
   const NewToken token{batch, row, rotary_position(length, span.length, row - span.start)};
+  const float filler = length == MISFIT || !span.valid ? not_a_number() : 0.f;
 
   for (int item = threadIdx.x; item < p.heads * KEY_PARTS; item += blockDim.x) {
     const int head = item / KEY_PARTS;
     bias_and_rotate<HEAD_SIZE>(p.fresh.q, p.fresh.rotary, token, head, item % KEY_PARTS, [&](int channel, float value) {
-      *element<Elem>(p.out, batch, row, head, channel) = from_float<Elem>(length < 0 ? 0.f : value);
+      *element<Elem>(p.out, batch, row, head, channel) = from_float<Elem>(length < 0 ? filler : value);
     });
   }
   // In a cyclic cache, a long prompt's later tokens take the slots of its earlier ones.

@@ -22,7 +22,7 @@ class RowsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
         return lambda tensors, _: kernel.bind(
             grid_for(max(tokens * THREADS, cache.batch), args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             cache=cache_fields(cache, tensors),
             fresh=new_token_fields(args.param, tensors),
             sequences=sequences_fields(sequences, tensors),

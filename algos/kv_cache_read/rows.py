@@ -17,7 +17,7 @@ class RowsKVCacheRead(KernelAlgorithm[KVCacheReadParam]):
         return lambda tensors, _: kernel.bind(
             grid_for(32 * window.cache.batch * window.cache.capacity, args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             window=window_fields(window, tensors),
             k=tensors["k"],
             v=tensors["v"],

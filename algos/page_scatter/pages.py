@@ -23,7 +23,7 @@ class PagesPageScatter(KernelAlgorithm[Param]):
         return lambda tensors, _: kernel.bind(
             pages * parts,
             32,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             src=tensors["src"],
             dst=tensors["dst"],
             sequences=sequences_fields(sequences, tensors),

@@ -24,11 +24,12 @@ extern "C" __global__ void sequence_gather_rows(const __grid_constant__ Params p
     const int batch = index / p.length, token = index % p.length;
     const Sequence sequence = find_sequence(p.sequences, batch);
     TokenPlace place{batch, sequence.start + token, token < sequence.length};
+    const float filler = place.valid || !sequence.valid ? not_a_number() : 0.f;  // for a bad page or length, or padding
     if (place.valid && p.page_table.entries.data) place = find_paged_token(p.page_table, batch, token, p.state);
     for (int i = threadIdx.x % 32; i < p.heads * p.head_size; i += 32) {
       const int head = i / p.head_size, channel = i % p.head_size;
       const SourceElem* const source = element<SourceElem>(p.src, place.outer, place.row, head / p.repeat_heads, channel);
-      *element<Elem>(p.dst, batch, token, head, channel) = from_float<Elem>(place.valid ? to_float(*source) * p.scale : 0.f);
+      *element<Elem>(p.dst, batch, token, head, channel) = from_float<Elem>(place.valid ? to_float(*source) * p.scale : filler);
     }
   }
 }

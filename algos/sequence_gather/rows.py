@@ -17,7 +17,7 @@ class RowsSequenceGather(KernelAlgorithm[SequenceGatherParam]):
         return lambda tensors, _: kernel.bind(
             grid_for(32 * batch * length, args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             src=with_axes(tensors["src"], 4),
             dst=tensors["dst"],
             sequences=sequences_fields(sequences, tensors),

@@ -18,7 +18,7 @@ class RowsSequenceScatter(KernelAlgorithm[Param]):
             # With no room for a token, one block still checks the lengths.
             grid_for(32 * batch * length or 1, args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             src=tensors["src"],
             dst=tensors["dst"],
             sequences=sequences_fields(sequences, tensors),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..handle.base import Handle
+from ..handle.cuda.memory import allocate_on_current_stream
 from ..handle.interop import is_cupy_array, is_torch_tensor
 from ..handle.layout import TensorLayout
 
@@ -35,4 +36,5 @@ def _cupy_array(ordinal: int, layout: TensorLayout) -> Any:
     cupy = sys.modules["cupy"]
     strides = [step * layout.dtype.itemsize for step in layout.strides]
     with cupy.cuda.Device(ordinal):
-        return cupy.ndarray(layout.shape, layout.dtype.storage, cupy.cuda.alloc(layout.nbytes), strides)
+        memory = allocate_on_current_stream(layout.nbytes, ordinal)
+        return cupy.ndarray(layout.shape, layout.dtype.storage, memory, strides)

@@ -13,17 +13,20 @@ from ..handle.device import Device, parse_device
 from ..handle.dtype import DType, uint8
 from ..handle.interop import as_tensor, device_of
 from ..handle.layout import TensorLayout
+from ..opr.algorithm import Tensors
 from ..opr.operator import Operator
 from ..opr.repeats import signature
 from .arrays import Maker, maker_like
 
 _lock = threading.RLock()  # a handle serves one thread at a time, and autograd has threads of its own
 _handles: dict[Device, Handle] = {}
+# By device and seed. They outlive the cached operators, or a mask would be drawn again.
+_dropout_counters: dict[tuple[Device, int], Tensors] = {}
 
 
 def shared_handle(device: object) -> Handle:
     """The handle that these functions and `oprkit.torch` use on a device. Set its strategy, limit and attributes to
-    steer them, and call its `synchronize` to learn of bad lengths on a GPU."""
+    steer them. On a GPU, their calls raise for a bad length that an earlier one met, as its `poll` does."""
     wanted = parse_device(device)
     with _lock:
         if wanted not in _handles:
@@ -75,17 +78,22 @@ class Caller:
     def run(self, like: object, place: Hashable, inputs: Arrays) -> Arrays:
         """`place` stands for the device, and no input is None."""
         with _lock:
-            if (operator := self._instances.get(place)) is None:
-                operator = shared_handle(device_of(like)).create_operator(self._operator, self._param)
-                self._instances[place] = operator
+            operator = self._instances.get(place) or self._instances.setdefault(place, self._create(device_of(like)))
+            operator.handle.poll()
             if self._needs is None:
                 return self._run(operator, like, inputs)
             usual = operator.handle.positive_attr
-            operator.handle.positive_attr |= self._needs
             try:
+                operator.handle.positive_attr |= self._needs
                 return self._run(operator, like, inputs)
             finally:
                 operator.handle.positive_attr = usual
+
+    def _create(self, device: Device) -> Operator[Any]:
+        operator = shared_handle(device).create_operator(self._operator, self._param)
+        if operator._own_tensors:
+            operator._own_tensors = _dropout_counters.setdefault((device, self._param.seed), operator._own_tensors)
+        return operator
 
     def _run(self, operator: Operator[Any], like: object, inputs: Arrays) -> Arrays:
         def describe() -> _Allocations:
@@ -101,6 +109,8 @@ class Caller:
             labelled = {name: as_tensor(arrays[name], dtype) for name, dtype in needed.labels.items()}
             step = operator._bind_and_keep(call, (), self._view(inputs) | arrays | labelled, None)
         step()
+        if step._borrows_loans:
+            step._keep(inputs, None)
         return arrays
 
     def rerun(self, place: Hashable, like: object, inputs: Arrays) -> Callable[[tuple[int, ...]], Arrays | None] | None:
@@ -122,6 +132,7 @@ class Caller:
                 arrays[name] = array = make()
                 addresses += (address(array),)
             with _lock:
+                operator.handle.poll()
                 if step := repeats.find_after_note((needed, addresses)):
                     step()
                     return arrays

@@ -58,7 +58,9 @@ def _caller(options: Options, heads_first: bool, wants_lse: bool, decodes: bool,
     needs = attributes(options.deterministic or is_strict)
     if not decodes:
         return Caller(FusedAttnForward, param, outputs, needs, view)
-    decoding = DecodeAttn.Param(scale=param.scale, window_left=param.window_left, softcap=param.softcap)
+    decoding = DecodeAttn.Param(
+        scale=param.scale, window_left=param.window_left, softcap=param.softcap, allow_idle=False
+    )
     return Caller(DecodeAttn, decoding, outputs, needs, view)
 
 

@@ -1,12 +1,17 @@
 """The CUDA driver: checked calls, and contexts."""
 
 import ctypes
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NoReturn
 
 from ..errors import DeviceError
+
+LEGACY_STREAM = 1
+"""It and 0 are the addresses of the default stream that all threads share. It cannot be captured."""
 
 
 @cache
@@ -39,6 +44,35 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+class _StreamQueries(threading.local):
+    """Launches make these, so all is ready but the call."""
+
+    def __init__(self) -> None:
+        self.status, self.identity = (ctypes.c_int * 1)(), (ctypes.c_uint64 * 1)()
+        self.get_status, self.get_identity = quick_library().cuStreamIsCapturing, quick_library().cuStreamGetId
+        self.get_status.argtypes = self.get_identity.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+
+
+_stream_queries = cache(_StreamQueries)
+
+
+def is_capturing(stream: int) -> bool:
+    if stream <= LEGACY_STREAM:
+        return False
+    queries = _stream_queries()
+    if code := queries.get_status(stream, status := queries.status):
+        raise_error(code)
+    return bool(status[0])
+
+
+def stream_id(stream: int) -> int:
+    """A number that no other stream of this process has had, or will. The stream must not be capturing."""
+    queries = _stream_queries()
+    if code := queries.get_identity(stream, identity := queries.identity):
+        raise_error(code)
+    return int(identity[0])
+
+
 class Context:
     """A device's primary context, the one CuPy and torch use. `with` makes it current, then restores the caller's."""
 
@@ -66,20 +100,23 @@ class Context:
         with self:
             checked(self._driver.cuCtxSynchronize())
 
+    @contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Like `with`, and allows the calls that would otherwise invalidate a graph capture, such as freeing memory."""
+        exchange = self._driver.cuThreadExchangeStreamCaptureMode
+        with self:
+            _, mode = exchange(self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                yield
+            finally:
+                exchange(mode)
+
     def release_with(self, owner: object, release: Callable[[], object]) -> None:
-        """Call `release` when `owner` is collected. That may be during a graph capture, which freeing memory or
-        unloading a module would otherwise invalidate."""
-        driver = self._driver
+        """Call `release` when `owner` is collected, which may be during a graph capture."""
 
         def release_safely() -> None:
-            with self:
-                _, mode = driver.cuThreadExchangeStreamCaptureMode(
-                    driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                )
-                try:
-                    release()
-                finally:
-                    driver.cuThreadExchangeStreamCaptureMode(mode)
+            with self.beside_captures():
+                release()
 
         weakref.finalize(owner, release_safely).atexit = False
 

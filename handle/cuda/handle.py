@@ -5,20 +5,25 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from ..base import Handle, Launch
+from ..base import COUNTER, Handle, Launch
 from ..device import Device, Stream, as_stream
-from ..errors import ArgumentError, DeviceError
+from ..errors import DeviceError
 from ..interop import any_torch, as_tensor
-from ..launches import parts_of
+from ..launches import Launches, parts_of
 from ..tensor import Tensor
 from . import memory, nvrtc
 from .driver import api, checked, context_of, quick_library
+from .faults import FaultRecord
 from .kernel import Kernel, load_kernel
+from .lasting import Slots, lasting_memory
+from .launch import has_only_kernels
 from .nvrtc import Constant
+from .retention import retention_of
 from .rig import CudaRig
-from .stream_state import FAULT_RULES, StreamState, StreamStates
+from .stream_state import StreamState, StreamStates
 
 OLDEST_SM = 80
 
@@ -51,6 +56,11 @@ def _describe(ordinal: int) -> Gpu:
     )
 
 
+@cache
+def _counters(ordinal: int) -> Slots:
+    return Slots(lasting_memory(ordinal).on_device, COUNTER.nbytes, 8192)
+
+
 class CudaHandle(Handle):
     def __init__(self, device: Device, stream: object = None) -> None:
         super().__init__(device, stream)
@@ -59,13 +69,18 @@ class CudaHandle(Handle):
         if self.gpu.sm < OLDEST_SM:
             raise DeviceError(f"{device} is a {self.gpu.name} (sm_{self.gpu.sm}); oprkit needs sm_{OLDEST_SM} or newer")
         nvrtc.version()  # a missing compiler is reported now, not at the first kernel
-        self._states = StreamStates(device)
+        self._faults, self._retention = FaultRecord(device.ordinal), retention_of(device.ordinal)
+        self._states = StreamStates(device.ordinal, self._faults.address)
         self._rig = CudaRig(self)
 
     def activate(self) -> AbstractContextManager[object]:
         return self._context
 
     def _launcher(self, launch: Launch, follows_torch: bool) -> Callable[[object], None]:
+        if not has_only_kernels(launch):
+            # A vendor's kernels are unloaded with its plan or its handle, so a graph that has them needs those too.
+            needed = (self, launch)
+            launch = Launches((launch, lambda stream: self._retention.keep_if_captured(stream, needed)))
         context, ordinal, address = self._context, self.device.ordinal, self._context.address
         get_context, current = quick_library().cuCtxGetCurrent, (ctypes.c_void_p * 1)()
         torch_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream if follows_torch else None
@@ -100,16 +115,33 @@ class CudaHandle(Handle):
         return load_kernel(Path(path), entry, self.gpu.arch, nvrtc.declare(constants), self.device.ordinal)
 
     def stream_state(self, stream: int) -> StreamState:
-        return self._states.get(stream)
+        """For `Kernel.bind`, when the kernel counts work or reports faults."""
+        return self._states.for_launch(stream)
+
+    @property
+    def fault_state(self) -> dict[str, int]:
+        """The value of a kernel's `StreamState` field, when the kernel only reports faults."""
+        return {"faults": self._faults.address, "counters": 0, "first_sequence": 0}
 
     def clear(self, tensor: Tensor) -> None:
         memory.clear(tensor)
 
     def synchronize(self) -> None:
         self._context.synchronize()
-        if faults := self._states.take_faults():
-            rules = "; ".join(FAULT_RULES[fault] for fault in faults)
-            raise ArgumentError(f"a kernel met a bad value, so its results are invalid: {rules}")
+        self._retention.drop_with_dead_graphs()
+        self.poll()
+
+    def poll(self) -> None:
+        if self._retention.pending:
+            self._retention.drop_finished()
+        self._faults.raise_if_any()
+
+    def _keep_for_launch(self, needed: object, stream: object, follows_torch: bool) -> None:
+        chosen = self._stream if stream is None else as_stream(stream)
+        self._retention.keep(chosen.pointer if chosen else self._stream_address(follows_torch), needed)
+
+    def _new_counter(self) -> Tensor:
+        return Tensor(_counters(self.device.ordinal).take(), COUNTER, self.device)
 
     def _current_stream(self, arrays: Iterable[object]) -> Stream:
         if any_torch(arrays):

@@ -53,7 +53,8 @@ class Kernel:
         """Pack the fields now, and return the launch. An empty grid launches nothing.
 
         A pointer takes a Tensor or an address, a TensorRef a Tensor, and another struct a dict. With
-        `stream_state=handle.stream_state`, the field `state` gets the words of each launch's own stream. A kernel
+        `stream_state=handle.stream_state`, the field `state` gets the handle's fault record and each launch's work
+        counters; `state=handle.fault_state` gives it the record alone, which is quicker to launch. A kernel
         that `starts_early` must call `wait_for_previous_kernel` of early_start.cuh.
         """
         blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]

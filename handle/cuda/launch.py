@@ -46,10 +46,12 @@ class KernelLaunch:
         starts_early: bool,
     ) -> None:
         self.kind = (function, geometry)
-        self._params, self._stream_state, self._stream = params, stream_state, -1
+        self._stream_state = stream_state
         self._buffer = bytearray(round_up(params.size, 8))
         self.words = memoryview(self._buffer).cast("Q")
         params.pack(self._buffer, 0, fields if stream_state is None else {**fields, "state": None})
+        offset, state = params.fields.get("state", (0, None))
+        self._state_word = offset // 8 if isinstance(state, StructLayout) and state.name == "StreamState" else None
         self._config = _Config(geometry, None, ctypes.addressof(_START_EARLY), starts_early)
         self._launch = library().cuLaunchKernelEx
         # The driver reads the struct through an array of one pointer.
@@ -57,16 +59,22 @@ class KernelLaunch:
         self._arguments = (ctypes.byref(self._config), ctypes.c_void_p(function), pointers, None)
 
     def __call__(self, stream: int) -> None:
-        if stream != self._stream:
-            self.aim_at(stream)
+        # All that depends on the stream is written every time, so an interrupt leaves nothing half done.
+        self._config.stream, give_back = stream, None
+        if self._stream_state is not None and (at := self._state_word) is not None:
+            self.words[at], self.words[at + 1], give_back = self._stream_state(stream)
         if code := self._launch(*self._arguments):
             raise_error(code)
+        if give_back is not None:
+            give_back(stream)
 
-    def aim_at(self, stream: int) -> None:
-        if self._stream_state is not None:
-            offset, state = self._params.fields["state"]
-            state.pack(self._buffer, offset, self._stream_state(stream)._asdict())
-        self._config.stream = self._stream = stream
+
+def count_sequences_from(launch: Launch, first: int) -> Launch:
+    """For a launch on part of a batch, so that its faults name the sequences of the whole."""
+    for part in parts_of(launch):
+        if isinstance(part, KernelLaunch) and part._state_word is not None:
+            part.words[part._state_word + 2] += first
+    return launch
 
 
 class AddressSlot(NamedTuple):
@@ -96,8 +104,8 @@ def find_address_slots(launch: Launch, shifted: Launch, addresses: Sequence[int]
     for own, other in zip(*pairs, strict=True):
         if not (isinstance(own, KernelLaunch) and isinstance(other, KernelLaunch) and own.kind == other.kind):
             return None
-        if own._stream != -1:
-            other.aim_at(own._stream)
+        if own._stream_state is not None and (at := own._state_word) is not None:
+            other.words[at : at + 2] = own.words[at : at + 2]
         for position, (word, moved) in enumerate(zip(own.words, other.words, strict=True)):
             if moved != word:
                 if (argument := arguments.get(moved - word)) is None:

@@ -1,75 +1,82 @@
-"""The few device words that a handle keeps for each stream."""
+"""What a kernel finds in its `StreamState`: where to report faults, and work counters that are its alone.
 
-from enum import IntFlag
+Launches on one stream run in order, so they share that stream's counters. A captured launch has its own, because
+nothing says where its graph will be replayed, or beside what.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
-from ..device import DEFAULT_STREAM, Device
-from ..dtype import int32
-from ..layout import TensorLayout
-from ..tensor import Tensor
-from . import memory
+from .driver import LEGACY_STREAM, is_capturing, stream_id
+from .lasting import Slots, lasting_memory
+from .retention import retention_of
 
 COUNTERS = 1024
-_SLOT_WORDS = 1 + COUNTERS
-# Slots are made in bulk because a stream is often first seen during graph capture, when nothing may be allocated.
-_SLOTS_A_BLOCK = 512
-
-
-class Fault(IntFlag):
-    """Bad values that kernels report. `algos/include/params.cuh` has the same bits."""
-
-    LENGTH = 1
-    PAGE_NUMBER = 2
-    CACHE_LENGTH = 4
-    BEAM = 8
-    SCALE = 16
-
-
-FAULT_RULES = {
-    Fault.LENGTH: "a length in seqlens_* or cu_seqlens_* is negative, past its tensor, or over max_seqlen_*",
-    Fault.PAGE_NUMBER: "page_table or v_page_table holds a page number outside the pool",
-    Fault.CACHE_LENGTH: "a length in cache_seqlens, with its new tokens, is past the cache or the rotary tables",
-    Fault.BEAM: "cache_indirection holds a beam that does not exist",
-    Fault.SCALE: "filter_scale holds a value that is not positive and finite",
-}
+_SETS_A_BLOCK = 512
+# Nothing tells when a stream is gone. So past this many, a launch borrows counters until it has run.
+_STREAMS_WITH_OWN_COUNTERS = 1024
 
 
 class StreamState(NamedTuple):
-    """Device addresses of int32 words."""
-
     faults: int
-    """Kernels OR `Fault` bits into it."""
+    """The address of the handle's FaultRecord."""
     counters: int
-    """COUNTERS of them, zero at every launch: a kernel that counts in one leaves it zero."""
+    """The address of COUNTERS int32 words, zero at every launch: a kernel that counts in one leaves it zero."""
+    give_back: Callable[[int], None] | None = None
+    """For borrowed counters: to be called with the stream, after the launch."""
+
+
+class _Loan:
+    """Its counters go back when it is dropped."""
+
+
+class _Counters:
+    """Of one GPU, for all its handles."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.sets = Slots(lasting_memory(ordinal).on_device, 4 * COUNTERS, _SETS_A_BLOCK)
+        self._retention = retention_of(ordinal)
+        self._by_stream: dict[int | None, int] = {None: self.sets.take()}
+
+    def of_stream(self, identity: int | None) -> int | None:
+        """None is the identity of the legacy default stream."""
+        if identity not in self._by_stream and len(self._by_stream) < _STREAMS_WITH_OWN_COUNTERS:
+            self._by_stream.setdefault(identity, self.sets.take())
+        return self._by_stream.get(identity)
+
+    def give_back_after_use(self, address: int, stream: int) -> None:
+        self._retention.keep(stream, loan := _Loan())
+        weakref.finalize(loan, self.sets.give_back, address).atexit = False
+
+
+_counters_of = cache(_Counters)
 
 
 class StreamStates:
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._blocks: list[Tensor] = []
-        self._states: dict[int, StreamState] = {}
-        self._add_block()
+    """Of one handle."""
 
-    def get(self, stream: int) -> StreamState:
-        if stream not in self._states:
-            block, slot = divmod(len(self._states), _SLOTS_A_BLOCK)
-            if block == len(self._blocks):
-                self._add_block()
-            words = self._blocks[block][slot]
-            self._states[stream] = StreamState(faults=words[0].ptr, counters=words[1].ptr)
-        return self._states[stream]
+    def __init__(self, ordinal: int, faults: int) -> None:
+        self._counters, self._faults = _counters_of(ordinal), faults
+        self._by_stream: dict[int | None, StreamState] = {}
 
-    def take_faults(self) -> Fault:
-        """Wait for the device, then read and clear what kernels reported."""
-        faults = Fault(0)
-        for block in self._blocks:
-            for slot, word in enumerate(block[: len(self._states), 0].numpy().tolist()):
-                if word:
-                    faults |= word
-                    memory.clear(block[slot, 0])
-        return faults
+    def for_launch(self, stream: int) -> StreamState:
+        """The device must be current."""
+        if stream <= LEGACY_STREAM:
+            identity = None
+        elif is_capturing(stream):
+            return self._borrow()
+        else:
+            # An address is not enough: every thread's default stream has the same, and a new stream may take an old one's.
+            identity = stream_id(stream)
+        return self._by_stream.get(identity) or self._meet(identity)
 
-    def _add_block(self) -> None:
-        layout = TensorLayout((_SLOTS_A_BLOCK, _SLOT_WORDS), int32)
-        self._blocks.append(memory.allocate(layout.nbytes, self._device, DEFAULT_STREAM).view(layout))
-        memory.clear(self._blocks[-1])
+    def _meet(self, identity: int | None) -> StreamState:
+        if (counters := self._counters.of_stream(identity)) is None:
+            return self._borrow()
+        return self._by_stream.setdefault(identity, StreamState(self._faults, counters))
+
+    def _borrow(self) -> StreamState:
+        address = self._counters.sets.take()
+        return StreamState(self._faults, address, partial(self._counters.give_back_after_use, address))
