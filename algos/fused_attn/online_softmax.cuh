@@ -22,7 +22,7 @@ class OnlineSoftmax {
       const int query = max(min(first_query + own_row(row), queries - 1), 0);
       queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
       largest_[row] = LOWEST_FLOAT;
-      sum_[row] = 0.f;
+      base_[row] = sum_[row] = 0.f;
     }
     seen_by_all_ = {__reduce_max_sync(WHOLE_WARP, max(queries_[0].visible.begin, queries_[1].visible.begin)),
                     __reduce_min_sync(WHOLE_WARP, min(queries_[0].visible.end, queries_[1].visible.end))};
@@ -51,23 +51,25 @@ class OnlineSoftmax {
   // Takes in a block's largest logits, and gives the factor for what was summed before. With MAY_SKIP, a warp whose
   // rows have all seen larger ones gets false instead.
   template <bool MAY_SKIP, int N>
-  __forceinline__ bool raise_largest(const float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
-    // Plain scores are scaled by the exponential's own FMA, so `largest_` is then in powers of two.
-    const float to_log2 = log2_factor(rules);
+  __forceinline__ bool raise_largest(float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
     // Two chains a row hide the latency of fmaxf.
-    float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, own_top[2];
+    float chains[4] = {logits[0], logits[1], logits[2], logits[3]};
 #pragma unroll
     for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], logits[e]);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) own_top[row] = fmaxf(chains[2 * row], chains[2 * row + 1]) * (ADJUST_SCORES ? 1.f : to_log2);
-    if (MAY_SKIP && !__any_sync(WHOLE_WARP, own_top[0] > largest_[0] || own_top[1] > largest_[1])) return false;
+    const float own_top[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
+    // A base of 0 marks a row of large logits, which may skip no block.
+    const auto has_work = [&](int row) {
+      return ADJUST_SCORES ? own_top[row] > largest_[row] : own_top[row] * log2_factor(rules) > base_[row] || base_[row] == 0.f;
+    };
+    if (MAY_SKIP && !__any_sync(WHOLE_WARP, has_work(0) || has_work(1))) return false;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float top = lanes_max<4>(fmaxf(largest_[row], own_top[row]));
-      rescale[row] = fast_exp2((largest_[row] - top) * (ADJUST_SCORES ? to_log2 : 1.f));
+      rescale[row] = fast_exp2((largest_[row] - top) * log2_factor(rules));
       largest_[row] = top;
       sum_[row] *= rescale[row];
     }
+    if constexpr (!ADJUST_SCORES) set_bases(logits, rules);
     return true;
   }
 
@@ -78,8 +80,7 @@ class OnlineSoftmax {
     const float to_log2 = log2_factor(rules);
     const auto weight_of = [&](int e) {
       // A bias may be as low as float32 goes, so there the difference must come before the product.
-      const float base = largest_[row_of(e)];
-      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
+      return fast_exp2(ADJUST_SCORES ? (logits[e] - largest_[row_of(e)]) * to_log2 : fmaf(logits[e], to_log2, -base_[row_of(e)]));
     };
     float sums[2];  // apart from the running sums, which would round small weights away
 #pragma unroll
@@ -97,7 +98,7 @@ class OnlineSoftmax {
 
   // Both steps, for a caller with nothing to do between them.
   template <int N, class Weight>
-  __forceinline__ void absorb(const float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
+  __forceinline__ void absorb(float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
     raise_largest<false>(logits, rescale, rules);
     weigh(logits, weights, rules);
   }
@@ -149,7 +150,7 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + own_row(row);
       const float sum = lanes_sum<4>(sum_[row]);
-      const Normalizer result = normalize(largest_[row] * (ADJUST_SCORES ? 1.f : LN_2), query < queries ? sum : 0.f, sink);
+      const Normalizer result = normalize(ADJUST_SCORES ? largest_[row] : __fmul_rn(largest_[row], problem.rules.scale), query < queries ? sum : 0.f, sink);
       factor[row] = result.factor * problem.value_scale;
       if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem.queries, queries)) {
         *element<float>(problem.lse, batch, head, query_start + query) = result.lse;
@@ -164,9 +165,27 @@ class OnlineSoftmax {
 
   static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E; }
 
+  // Plain scores are scaled by the exponential's own FMA, which subtracts the base. A row of large logits has its largest
+  // subtracted here instead, in every block.
+  template <int N> __forceinline__ void set_bases(float (&scores)[N], const ScoreRules& rules) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) base_[row] = largest_[row] * log2_factor(rules);
+    const auto is_large_row = [&](int row) { return fabsf(base_[row]) > LARGE_LOGIT * LOG2_E; };
+    if (__builtin_expect(!__any_sync(WHOLE_WARP, is_large_row(0) || is_large_row(1)), 1)) return;
+    float shift[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      shift[row] = is_large_row(row) ? largest_[row] : 0.f;
+      base_[row] = is_large_row(row) ? 0.f : base_[row];
+    }
+#pragma unroll
+    for (int e = 0; e < N; ++e) scores[e] -= shift[row_of(e)];
+  }
+
   Query queries_[2];
   KeyRange seen_by_all_;  // of the warp's queries
-  float largest_[2];
+  float largest_[2];      // of plain scores, before their scale
+  float base_[2];
   float sum_[2];  // over the thread's own columns
   float slope_;
   int keys_;

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..handle.attribute import Attribute
 from ..handle.dtype import dtype_of_storage
@@ -42,9 +43,23 @@ def autocast(first: Tensor, *others: Any) -> tuple[Any, ...]:
     return tuple(x.to(dtype) if x is not None and x.is_floating_point() else x for x in (first, *others))
 
 
+def _draw(like: Tensor) -> Tensor:
+    return torch.randint(2**62, (2,), device=like.device)
+
+
+_draw_op = torch.library.custom_op(
+    "oprkit::draw_rng_state", _draw, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
+_draw_op.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))
+
+
 def draw_rng_state(like: Tensor) -> Tensor:
     """From torch's generator, so that seeds, checkpoints and CUDA graphs treat it as they treat torch's dropout."""
-    return torch.randint(2**62, (2,), device=like.device)
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or not torch.is_grad_enabled():
+        return _draw(like)
+    # To meet a memory budget, the compiler may draw again for the backward pass. It restores the generator first only
+    # inside a checkpoint, and only for an op that Inductor leaves whole. It never merges calls on two `empty` tensors.
+    return checkpoint(_draw_op, torch.empty(0, device=like.device), use_reentrant=False)
 
 
 def as_reserve(rng_state: Tensor | None) -> Tensor | None:
