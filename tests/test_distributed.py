@@ -1,13 +1,15 @@
-"""Two gloo ranks on loopback, against one process."""
+"""Ranks on loopback against one process: two over gloo, which may share a GPU, and one over NCCL."""
 
 import copy
 import os
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import oprkit.torch as okt
+from oprkit.testing.pytest_plugin import handle_for
 
 
 def check_data_parallel(rank):
@@ -44,18 +46,46 @@ def check_dropout_differs_between_ranks():
     assert not torch.equal(*out.unbind(2))
 
 
-def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
+def check_training_with_sharded_sequences(rank, ranks):
+    """On a GPU, the attention is in float16, on the fused kernels."""
+    alone = torch.nn.Linear(32, 3 * 4 * 64)
+    together, x, target = copy.deepcopy(alone), torch.randn(2, 128, 32), torch.randn(2, 128, 4, 64)
+    own_x, own_target = (each.chunk(ranks, 1)[rank] for each in (x, target))
+    losses = []
+    for module, data, wanted in ((alone, x, target), (together, own_x, own_target)):
+        attend = okt.attention if module is alone else okt.sequence_parallel_attention
+        optimizer = torch.optim.SGD(module.parameters(), 2e-3)
+        for _ in range(4):
+            optimizer.zero_grad()
+            projected = module(data).unflatten(-1, (3, 4, 64))
+            out = attend(*(projected.half() if x.is_cuda else projected).unbind(2), causal=True)
+            (loss := (out.float() - wanted).square().sum()).backward()
+            for summed in (loss.detach(), *(each.grad for each in module.parameters())) * (module is together):
+                dist.all_reduce(summed)
+            optimizer.step()
+            losses.append(loss.item())
+    assert losses[7] < losses[4]
+    torch.testing.assert_close(losses[4:], losses[:4], rtol=1e-4, atol=0)
+    torch.testing.assert_close(together.state_dict(), alone.state_dict(), rtol=1e-3, atol=1e-3)
+
+
+def run_rank(rank, folder, device, backend, ranks):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=180), ranks, rank)
+    torch.set_default_device(device)
     torch.manual_seed(0)
-    check_data_parallel(rank)
-    for problem in (((5, 5), 4, 2), ((3, 8), 4, 1), ((4, 0), 6, 3)):
-        check_sequence_parallel(rank, *problem)
-    check_dropout_differs_between_ranks()
+    check_training_with_sharded_sequences(rank, ranks)
+    if ranks == 2:
+        check_data_parallel(rank)
+        for problem in (((5, 5), 4, 2), ((3, 8), 4, 1), ((4, 0), 6, 3)):
+            check_sequence_parallel(rank, *problem)
+        check_dropout_differs_between_ranks()
     dist.destroy_process_group()
     (folder / f"passed-{rank}").touch()
 
 
-def test_two_ranks_equal_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
-    assert len(list(tmp_path.glob("passed-*"))) == 2
+@pytest.mark.parametrize(("device", "backend", "ranks"), [("cpu", "gloo", 2), ("cuda", "gloo", 2), ("cuda", "nccl", 1)])
+def test_ranks_equal_one_process(tmp_path, device, backend, ranks):
+    handle_for(device)
+    torch.multiprocessing.spawn(run_rank, (tmp_path, device, backend, ranks), nprocs=ranks)
+    assert len(list(tmp_path.glob("passed-*"))) == ranks

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, qkv, reference
+from helpers import assert_close, decode_inputs, qkv, reference
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import oprkit as ok
@@ -148,3 +148,113 @@ def test_a_bad_index_is_refused(cpu_handle, index, built_in):
 def test_a_misaligned_array_is_named(cpu_handle):
     with pytest.raises(ok.ArgumentError, match="src: alignment is 1 bytes"):
         cpu_handle.create_operator("Relayout")(np.zeros(9, np.uint8)[1:].view(np.float32))
+
+
+class OnlyInterface:
+    def __init__(self, array, **changes):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__ | changes
+
+
+class OldDLPack:
+    """A producer from before DLPack 1, which cannot say that an array is read-only."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+class JaxArray(OldDLPack):
+    __module__ = "jaxlib._jax"
+
+
+class DynamicJaxprTracer:
+    @property
+    def __dlpack__(self):
+        raise RuntimeError("it has no value yet")
+
+
+def test_arrays_that_must_not_change_are_read_and_never_written(handle):
+    operator, ones = handle.create_operator("Relayout"), torch.ones(4, device=str(handle.device))
+    operator.exec(JaxArray(ones), OldDLPack(copied := torch.zeros_like(ones)))
+    assert copied.tolist() == [1] * 4
+    frozen = np.zeros(4, np.float32)
+    frozen.flags.writeable = False
+    is_gpu = handle.device.kind == "cuda"
+    for dst in (
+        JaxArray(copied),
+        OnlyInterface(copied, data=(copied.data_ptr(), True)) if is_gpu else OnlyDLPack(frozen),
+    ):
+        with pytest.raises(ok.ArgumentError, match="dst is read-only"):
+            operator.exec(2 * ones, dst)
+    inputs = {name: torch.tensor(x, device=ones.device) for name, x in decode_inputs([5]).items()}
+    with pytest.raises(ok.ArgumentError, match="k_cache is read-only"):
+        ok.functional.decode_attention(**inputs | {"k_cache": JaxArray(inputs["k_cache"])})
+    assert copied.tolist() == [1] * 4
+
+
+def test_an_array_that_gives_no_memory_is_named_with_the_cause(cpu_handle):
+    with pytest.raises(ok.ArgumentTypeError, match=r"DynamicJaxprTracer gave no memory .*outside jit"):
+        ok.functional.attention(*[DynamicJaxprTracer()] * 3)
+    with pytest.raises(ok.ArgumentTypeError, match=r"src: a OnlyDLPack gave no memory .*BufferError"):
+        cpu_handle.create_operator("Relayout")(OnlyDLPack(np.zeros(3, ">f4")))
+
+
+@pytest.mark.parametrize("wrap", [OnlyDLPack, OldDLPack, OnlyInterface], ids=lambda wrap: wrap.__name__)
+@pytest.mark.parametrize("front", ["function", "wrapped function", "short call", "exec", "wrapped exec", "step"])
+def test_another_librarys_array_is_kept_until_its_kernel_has_run(cuda_handle, wrap, front):
+    handle = ok.functional.shared_handle("cuda") if "function" in front else cuda_handle
+    operator, dst = handle.create_operator("Relayout"), cuda_handle.empty(ok.TensorLayout((8,), ok.float32))
+
+    def copy_a_temporary():
+        ones = torch.ones(8, device="cuda")
+        src = handle.tensor(wrap(ones)) if "wrapped" in front else wrap(ones)
+        if "function" in front:
+            ok.functional.run("Relayout", src)
+        elif front == "step":
+            operator.plan(src, dst).bind(src, dst)()
+        else:
+            (operator if front == "short call" else operator.exec)(src, dst)
+        return StorageWeakRef(ones.untyped_storage())
+
+    copy_a_temporary()
+    handle.synchronize()
+    torch.cuda._sleep(2_000_000_000)
+    alive = [copy_a_temporary() for _ in range(2)]
+    handle.poll()
+    assert not any(each.expired() for each in alive)
+    handle.synchronize()
+    gc.collect()
+    assert all(each.expired() for each in alive)
+
+
+def test_an_array_with_only_the_cuda_array_interface_is_taken_after_its_streams_work(cuda_handle):
+    import cupy
+
+    operator, side = cuda_handle.create_operator("Relayout"), torch.cuda.Stream()
+    memory = torch.zeros(6, 8, device="cuda")
+    view = memory[1:, ::2]
+    operator(view)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        memory.fill_(3)
+    assert (operator(OnlyInterface(view, stream=side.cuda_stream)).dst.numpy() == 3).all()
+    assert cuda_handle.tensor(OnlyInterface(view)).strides == (8, 2)
+    assert cuda_handle.tensor(OnlyInterface(cupy.empty((0, 3), cupy.float16))).shape == (0, 3)
+    arrays = qkv()
+    out = ok.functional.attention(*(OnlyInterface(cupy.asarray(each)) for each in arrays.values()))
+    assert_close(out, reference(**arrays).out)
+
+
+@pytest.mark.parametrize("dtype", [ok.float32, ok.float16, ok.bfloat16, ok.int64, ok.bool_], ids=str)
+def test_cupy_views_a_tensor_without_a_copy(cuda_handle, dtype):
+    import cupy
+
+    values = np.arange(24).reshape(4, 6).astype(dtype.storage)
+    tensor = cuda_handle.tensor(values)[1:, ::2]
+    view = cupy.asarray(tensor)
+    assert (view.data.ptr, view.dtype) == (tensor.ptr, dtype.storage)
+    del tensor
+    np.testing.assert_array_equal(cuda_handle.tensor(view).numpy(), values[1:, ::2])

@@ -44,5 +44,8 @@ class OfflineHandle(CudaHandle):
     def synchronize(self) -> None:
         """Nothing is ever pending."""
 
+    def poll(self) -> None:
+        """Nothing ever runs."""
+
     def _current_stream(self, arrays: Iterable[object]) -> NoReturn:
         raise DeviceError("an OfflineHandle takes layouts only; it has no memory and no streams")

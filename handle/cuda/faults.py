@@ -27,7 +27,7 @@ def _records(ordinal: int) -> Slots:
 
 
 class FaultRecord:
-    """One handle's. It has a word for each fault: 0 if none was met, else the index named plus 1, or -1 for no index."""
+    """One handle's word for each fault: 0 if none was met, else the index named plus 1, or -1 for no index."""
 
     def __init__(self, ordinal: int) -> None:
         self.address = _records(ordinal).take()

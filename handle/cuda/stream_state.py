@@ -68,7 +68,7 @@ class StreamStates:
         elif is_capturing(stream):
             return self._borrow()
         else:
-            # An address is not enough: every thread's default stream has the same, and a new stream may take an old one's.
+            # Not its address: all threads' default streams have the same, and a new stream may take an old one's.
             identity = stream_id(stream)
         return self._by_stream.get(identity) or self._meet(identity)
 
