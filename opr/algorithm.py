@@ -125,8 +125,8 @@ class Algorithm(ABC, Generic[P]):
         """Its attributes in the configuration `args.config`."""
         return self.attribute
 
-    def get_subopr_list(self, args: Args[P]) -> Sequence[SubOperator]:
-        """The calls of other operators that it makes. It is available only if they all are."""
+    def get_subopr_list(self, args: Args[P]) -> Sequence[SubOperator] | Unavailable:
+        """The calls of other operators that it makes, or why it cannot. It is available only if they all are."""
         return ()
 
     def get_workspace_bundle(self, args: Args[P]) -> WorkspaceBundle:

@@ -167,6 +167,8 @@ def _pinned_configs(algorithm: Algorithm[Any], args: Args[Any], policy: Executio
 
 def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, limits: Constraints) -> Verdict:
     subs = algorithm.get_subopr_list(args)
+    if isinstance(subs, Unavailable):
+        return subs
     policies = _sub_policies(algorithm, subs, policy)
 
     def with_parts(limit: int | None) -> Verdict:

@@ -46,7 +46,7 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
             return fits_tensor_cores(args, ())
         return fits_tensor_cores(args, [name for name in BY_HEAD if name in args.layouts]) and self.takes_in_place(args)
 
-    def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
+    def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator] | Unavailable:
         return super().get_subopr_list(args) if _needs_staging(args) else []
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
