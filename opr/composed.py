@@ -1,20 +1,36 @@
 """Algorithms that only call other operators. One recipe gives their parts, their workspace and their launches."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..handle.attribute import Attribute
 from ..handle.base import Launch
 from ..handle.dtype import DType
-from ..handle.layout import Shape, TensorLayout
+from ..handle.errors import NoAlgorithmError
+from ..handle.layout import Shape, TensorLayout, ceil_div
 from ..handle.tensor import Tensor
 from ..handle.workspace import WorkspaceBundle
-from .algorithm import Algorithm, Args, Binder, P, SubOperator, Tensors, in_sequence
+from .algorithm import Algorithm, Args, Binder, P, SubOperator, Tensors, Unavailable, in_sequence
 from .operator import Operator
 from .param import Param
 from .policy import ExecutionPolicy
 from .preprocess import PREPROCESSED, Pin, run_unconstrained
+
+# Planning takes time for each call, and a query on layouts may describe any size at all.
+MAX_CALLS = 100_000
+MAX_CHUNKED_LENGTH = 1 << 28
+MAX_CHUNKED_BYTES = 256 << 30
+
+
+class _TooLargeError(NoAlgorithmError):
+    """Ends a recipe, whose algorithm is then unavailable."""
+
+
+def _limit_calls(count: int) -> None:
+    if count > MAX_CALLS:
+        raise _TooLargeError(f"it would make over {MAX_CALLS:,} calls of other operators, which is the limit")
 
 
 @dataclass(frozen=True)
@@ -34,12 +50,29 @@ class Recipe:
         self.arguments = {name: Tensor(0, layout, args.handle.device, name) for name, layout in args.layouts.items()}
         self.chunks: list[TensorLayout] = []
         self.calls: list[_Call] = []
+        self._passes = 1  # through the innermost loop over `slices`, in all
 
     def scratch(self, shape: Shape, dtype: DType) -> Tensor:
         """A new, uninitialised chunk of the workspace."""
         layout = TensorLayout(shape, dtype)
         self.chunks.append(layout)
         return Tensor(0, layout, self._handle.device, len(self.chunks) - 1)
+
+    def slices(self, length: int, step: int) -> Iterator[slice]:
+        """For a loop over chunks. If the calls of the first show that there will be too many, it ends the recipe."""
+        if length > max(step, MAX_CHUNKED_LENGTH):
+            raise _TooLargeError(f"an axis has length {length:,}; it works in chunks on at most {MAX_CHUNKED_LENGTH:,}")
+        size = sum(tensor.layout.nbytes for tensor in self.arguments.values())
+        if length > step and size > MAX_CHUNKED_BYTES:
+            limit = f"{MAX_CHUNKED_BYTES >> 30} GiB"
+            raise _TooLargeError(f"the arguments have {size >> 30:,} GiB; it works in chunks on at most {limit}")
+        before, enclosing = len(self.calls), self._passes
+        self._passes *= ceil_div(length, step)
+        for first in range(0, length, step):
+            yield slice(first, min(first + step, length))
+            if first == 0:
+                _limit_calls((len(self.calls) - before) * self._passes)
+        self._passes = enclosing
 
     def call(
         self,
@@ -51,6 +84,7 @@ class Recipe:
         **tensors: Tensor | None,
     ) -> None:
         """Call `operator` as `exec` would, on the given algorithm or else the heuristic's."""
+        _limit_calls(len(self.calls) + 1)
         views = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         layouts = dict.fromkeys(operator.outputs) | {name: tensor.layout for name, tensor in views.items()}
         args = operator.make_args(
@@ -82,8 +116,11 @@ class ComposedAlgorithm(Algorithm[P]):
     @abstractmethod
     def compose(self, args: Args[P], recipe: Recipe) -> None: ...
 
-    def get_subopr_list(self, args: Args[P]) -> list[SubOperator]:
-        return [call.sub for call in self._recipe(args).calls]
+    def get_subopr_list(self, args: Args[P]) -> list[SubOperator] | Unavailable:
+        try:
+            return [call.sub for call in self._recipe(args).calls]
+        except _TooLargeError as error:
+            return Unavailable(str(error))
 
     def get_workspace_bundle(self, args: Args[P]) -> WorkspaceBundle:
         for_parts = max((part.workspace_in_bytes for part in args.parts), default=0)

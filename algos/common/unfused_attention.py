@@ -79,17 +79,15 @@ class ChunkedAttention:
     def _gather_sequences(self) -> Iterator[tuple[slice, Tensors]]:
         """Each chunk of the batch, and its scratch tensors, with q, k and v filled in."""
         shape = self._shape
-        for first in range(0, shape.batch, self._items):
-            items = slice(first, min(first + self._items, shape.batch))
+        for items in self._recipe.slices(shape.batch, self._items):
             scratch = {name: tensor[: items.stop - items.start] for name, tensor in self._scratch.items()}
             self._gather(self._tensors["q"], shape.queries, items, scratch["q"])
             for name in "kv":
                 self._gather(self._tensors[name], shape.keys, items, scratch[name], self._appended)
             yield items, scratch
 
-    def _row_chunks(self) -> list[slice]:
-        queries = self._shape.queries.padded_length
-        return [slice(first, min(first + self._rows, queries)) for first in range(0, queries, self._rows)]
+    def _row_chunks(self) -> Iterator[slice]:
+        return self._recipe.slices(self._shape.queries.padded_length, self._rows)
 
     def _record_softmax(
         self, operator: type[Operator[Any]], items: slice, rows: slice, scratch: Tensors, **own: Tensor | None
