@@ -55,6 +55,20 @@ def test_files_as_people_save_them_read_like_clean_ones(load, encoding, newline)
         ('a: {src: "float32[2] nromal(0,1)"}', "did you mean 'normal'"),
         ('a: {src: "float32[2] uniform(1)"}', "case a: src: .*uniform"),
         ('a: {src: "float32[3] values(1,2)"}', "case a: src: 2 values do not fill"),
+        ('a: {src: "float32[2] uniform(0,inf)"}', "case a: src: uniform .*must be finite"),
+        ('a: {src: "float32[2] normal(nan,1)"}', "case a: src: normal .*must be finite"),
+        ('a: {src: "float32[2] normal(0,-1)"}', "case a: src: normal has"),
+        ('a: {src: "int32[2] integers(0,1e30)"}', "case a: src: integers has"),
+        ('a: {src: "float32[2] hide(2)"}', "from 0 to 1"),
+        ('a: {src: "int32[2] hide(0.5)"}', "int32 cannot hold"),
+        ('a: {src: "uint8[2] values(1,256)"}', "gives 256; uint8 holds 0 to 255"),
+        ('a: {src: "int32[2] constant(nan)"}', "gives nan"),
+        ('a: {src: "float32[1e10,1e10]"}', "limit of 2"),
+        ('a: {src: "float32[2]", tolerance: .nan}', "tolerance is nan"),
+        ('a: {src: "float32[2]", unavailable: {naive: 1}}', "unavailable: expected a str"),
+        ('a: {src: "float32[2]", param: {1: 2}, refused: x}', "param: expected a str"),
+        ("a: {src: !!bool x}", "not a valid bool"),
+        ("a: &a {param: *a}", "a: param: an alias refers to something that contains it"),
         ("a: {src: 3}", "src: expected a str"),
         ('a: {src: "float32[2]", param: {axes: 1}}', "param: unknown param 'axes'; did you mean 'axis'"),
         ('a: {src: "float32[2]", available: [warp_row]}', "did you mean 'warp_rows'"),
@@ -74,6 +88,36 @@ def test_files_as_people_save_them_read_like_clean_ones(load, encoding, newline)
 def test_a_mistake_is_named_with_its_place(load, text, words):
     with pytest.raises(SpecError, match=rf"my\.yaml: .*{words}"):
         load(text)
+
+
+def doubling(first, next_of):
+    steps = "".join(f"  - &a{level + 1} {next_of.replace('X', f'*a{level}')}\n" for level in range(60))
+    return f"templates:\n  - &a0 {first}\n{steps}{HEADER}"
+
+
+@pytest.mark.parametrize(
+    "header", [doubling("[x]", "[X, X]"), doubling("{x: 1}", "{<<: [X, X]}")], ids=["lists", "merges"]
+)
+@pytest.mark.parametrize(
+    "body", ["{param: {axis: *a60}}", "{available: [*a60]}", "{sweep: {N: *a60}}", "{<<: *a60}", "{? *a60 : 1}", "*a60"]
+)
+def test_aliases_that_stand_for_too_much_are_refused_wherever_they_are_used(load, header, body):
+    with pytest.raises(SpecError, match=r"my\.yaml: Softmax: cases: a: .*limit of"):
+        load(f"a: {body}", header=header)
+    assert len(load('a: {src: "float32[2]"}', header=header)) == 1
+
+
+def test_sweeps_that_stand_for_too_much_are_refused(load):
+    hundred = list(range(100))
+    with pytest.raises(SpecError, match="case f: with it the file is over the limit of 50000 cases"):
+        load("\n    ".join(f"{name}: {{sweep: {{A: {hundred}, B: {hundred}}}}}" for name in "abcdef"))
+    with pytest.raises(SpecError, match=r"case a: .*30,000,000 characters"):
+        load(f"a: {{sweep: {{A: [{'x' * 9999}]}}, src: {'A ' * 9999}}}")
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(SpecError, match="limit of 16 MiB"):
+        load_specs("/dev/zero")
 
 
 def test_another_format_version_is_refused(load):

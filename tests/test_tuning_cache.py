@@ -108,6 +108,8 @@ def test_exported_results_serve_after_an_import(cache, tmp_path, encoding):
         (lambda document: document | {"version": 2}, "format version is 2"),
         (lambda document: [document], "not a file that `oprkit cache export` wrote"),
         (lambda document: document | {"results": [*document["results"], {}]}, "result 2 is damaged"),
+        (lambda document: with_trial(document, policy=nested(40)), "result 1 is damaged: .*limit of 32"),
+        (lambda document: with_trial(document, label="\ud800"), "result 1 is damaged"),
     ],
 )
 def test_a_bad_import_is_named_and_adds_nothing(cache, tmp_path, change, words):
@@ -118,6 +120,65 @@ def test_a_bad_import_is_named_and_adds_nothing(cache, tmp_path, change, words):
     with pytest.raises(ok.TuningCacheError, match=rf"ship\.json: .*{words}"):
         cache.import_from(file)
     assert cache.records() == []
+
+
+def test_a_failed_export_keeps_the_earlier_one(cache, tmp_path):
+    chosen(1)
+    (folder := tmp_path / "shipped").mkdir()
+    cache.export_to(file := folder / "ship.json")
+    before = file.read_bytes()
+    script = "import oprkit, resource as r; r.setrlimit(r.RLIMIT_FSIZE, (99, 99)); oprkit.TuningCache(%r).export_to(%r)"
+    result = subprocess.run([sys.executable, "-Bc", script % (str(cache.path), str(file))], capture_output=True)
+    assert b"TuningCacheError" in result.stderr
+    assert (list(folder.iterdir()), file.read_bytes()) == ([file], before)
+
+
+def test_an_export_keeps_a_link_and_the_permissions(cache, tmp_path):
+    chosen(1)
+    (file := tmp_path / "ship.json").touch(0o640)
+    (link := tmp_path / "link.json").symlink_to(file)
+    cache.export_to(link)
+    assert (link.is_symlink(), file.stat().st_mode & 0o777, cache.import_from(file)) == (True, 0o640, 1)
+
+
+@pytest.mark.parametrize("lock", ["EXCLUSIVE", "IMMEDIATE"], ids=["reads-too", "writes-only"])
+def test_a_locked_cache_costs_one_wait_and_one_warning_and_is_used_again_later(cache, monkeypatch, lock):
+    chosen(1)
+    connect, waits = sqlite3.connect, []
+    with closing(connect(cache.path, isolation_level=None)) as holder:
+        holder.execute(f"BEGIN {lock}")
+        monkeypatch.setattr(
+            sqlite3, "connect", lambda path, **rest: waits.append(rest["timeout"]) or connect(path, **rest)
+        )
+        with pytest.warns(RuntimeWarning, match="keeps it locked") as caught:
+            assert chosen(8) == {"greedy"}
+            first = waits.copy()
+            assert chosen(70) == chosen(300) == {"greedy"}
+    assert (len(caught), max(first), max(waits[len(first) :])) == (1, 1, 0)
+    chosen(2)
+    assert len(cache.records()) == 2
+
+
+@pytest.mark.parametrize(
+    "call", [lambda cache: ok.TuningCache(1), lambda cache: cache.export_to(None), lambda cache: cache.import_from([])]
+)
+def test_a_path_of_the_wrong_type_is_named(cache, call):
+    with pytest.raises(ok.ArgumentTypeError, match="path is"):
+        call(cache)
+
+
+def test_an_endless_import_is_refused(cache):
+    with pytest.raises(ok.TuningCacheError, match="limit of 256 MiB"):
+        cache.import_from("/dev/zero")
+
+
+def with_trial(document, **changes):
+    document["results"][0]["trials"][0] |= changes
+    return document
+
+
+def nested(depth):
+    return {"algo": "a", "config": None, "sub_policy": [nested(depth - 1)] if depth else []}
 
 
 def test_an_export_never_overwrites_the_cache(cache):

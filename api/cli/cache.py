@@ -1,6 +1,9 @@
 """`oprkit cache`: the tuned results."""
 
+import os
 import shutil
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -24,9 +27,10 @@ def show(as_json: JsonOption = False) -> None:
     if as_json:
         return print_json({"path": cache.path, "results": list(map(record_to_json, records))})
     typer.echo(f"{len(records)} results in {cache.path}")
-    for device, versions in dict.fromkeys((each.device, each.versions) for each in records):
+    machine = attrgetter("device", "versions")
+    for (device, versions), group in groupby(sorted(records, key=machine), machine):
         typer.echo(f"\n{device}; {versions}")
-        for each in (each for each in records if (each.device, each.versions) == (device, versions)):
+        for each in group:
             typer.echo(f"  {each.operator}: {'; '.join(filter(None, (each.problem, each.scope)))}")
             typer.echo(f"    {each.trials[0].label}, {each.trials[0].microseconds:,.1f} µs")
 
@@ -37,7 +41,7 @@ def clear(kernels: Annotated[bool, typer.Option("--kernels", help="Delete the co
     """Delete the results."""
     cache, compiled = TuningCache(), cache_folder() / "kernels"
     cache.clear()
-    if kernels and compiled.exists():
+    if kernels and os.path.exists(compiled):
         try:
             shutil.rmtree(compiled)
         except OSError as error:

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -13,7 +14,7 @@ import typer
 
 from ..handle.base import Handle
 from ..handle.create import create_handle
-from ..handle.errors import ArgumentError
+from ..handle.errors import ArgumentError, OprkitError
 from ..opr.algorithm import Unavailable
 from ..testing.case import Case
 from ..testing.run_case import Declined, checks_of, ever_runs, never_runs, run_check
@@ -68,6 +69,8 @@ def _run_all(run: "partial[Outcome]", jobs: list[tuple[int, str | None]], proces
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
     try:
         yield from pool.map(run, jobs, chunksize=4)
+    except BrokenProcessPool as error:
+        raise OprkitError("a check crashed its process, or ran out of memory; find it with --match") from error
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -93,7 +96,9 @@ def check(
     ]
     if not work:
         raise ArgumentError(f"those cases have nothing to check on {handle.device}")
-    processes = jobs or max(min(len(os.sched_getaffinity(0)), 8, len(work) // _CHECKS_A_PROCESS), 1)
+    processes = min(jobs or 0, len(work)) or max(
+        min(len(os.sched_getaffinity(0)), 8, len(work) // _CHECKS_A_PROCESS), 1
+    )
     outcomes = list(with_progress(_run_all(partial(_run, *place), work, processes), len(work), "checks"))
     declines = [(cases[job[0]], each) for job, each in zip(work, outcomes, strict=True) if each.status == "declined"]
     if declines:

@@ -18,7 +18,7 @@ from ..opr.tuning.store import TuningCache
 from ..testing.case import Case
 from ..testing.offline import OfflineHandle
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
-from .problems import naming, read_problems, require_algorithms, trial_arguments
+from .problems import naming, read_problems, require_algorithms, require_sane_size, trial_arguments
 
 Problem = Annotated[
     list[str],
@@ -80,6 +80,7 @@ def _report(
     try:
         for case in with_progress(cases, len(cases), "cases"):
             with naming(words, case):
+                require_sane_size(case)
                 if result := work(handle.create_operator(case.operator, **case.param), case):
                     results.append((case, result))
         if not results:

@@ -1,14 +1,16 @@
 """Problems on the command line: a spec file, or an operator and its `key=value` words."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from ..handle.base import Handle
 from ..handle.errors import ArgumentError, OprkitError, UnknownNameError, unknown_name
 from ..handle.registry import registry
 from ..testing.case import Case
 from ..testing.specs import SpecError, inline_case, load_specs
+
+MAX_PROBLEM_BYTES = 256 << 30
 
 
 def matching(cases: list[Case], text: str, source: object) -> list[Case]:
@@ -26,7 +28,7 @@ def require_algorithms(names: list[str] | None, cases: list[Case], handle: Handl
 
 def read_problems(words: list[str], match: str) -> list[Case]:
     first, *rest = words
-    if not rest and (Path(first).is_file() or not first.isidentifier()):
+    if not rest and (os.path.isfile(first) or not first.isidentifier()):
         return matching([case for case in load_specs(first) if not case.refused], match, first)
     fields = {}
     for word in rest:
@@ -47,6 +49,16 @@ def naming(words: list[str], case: Case) -> Iterator[None]:
         if not case.name:
             raise
         raise SpecError(f"{words[0]}: {case.operator.name}: case {case.name}: {error}") from error
+
+
+def require_sane_size(case: Case) -> None:
+    """No device holds more, so it is a slip in a shape."""
+    sizes = {name: spec.layout.nbytes for name, spec in case.tensors.items() if spec and spec.layout}
+    if (total := sum(sizes.values())) > MAX_PROBLEM_BYTES:
+        raise ArgumentError(
+            f"the tensors have {total >> 30:,} GiB, and {max(sizes, key=sizes.__getitem__)} is the largest; "
+            f"the limit is {MAX_PROBLEM_BYTES >> 30} GiB"
+        )
 
 
 def trial_arguments(handle: Handle, case: Case) -> dict[str, object]:

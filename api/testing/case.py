@@ -12,6 +12,7 @@ from ..handle.dtype import DType
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Tensor
 from ..opr.operator import Operator
+from ..opr.tuning.host_memory import require_host_memory
 from .tensor_spec import TensorSpec
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class Case:
         """Inputs on the CPU, the same on every call, and the outputs' descriptions."""
         rng, forward = np.random.default_rng(zlib.crc32(str(self).encode())), self._forward()
         layouts, written = self.layouts(), (*self.operator.outputs, *(forward.outputs if forward else ()))
+        require_host_memory((self._described() | layouts).values())
         inputs = {name: spec.generate(rng) for name, spec in self.tensors.items() if spec and name not in written}
         if forward:
             results = forward(**self._forward_layouts(forward) | _only(argument_names(type(forward)), inputs))
@@ -73,8 +75,9 @@ class Case:
     def stated_inputs(self) -> dict[str, Tensor]:
         """The inputs whose contents the case describes, on the CPU."""
         rng, names = np.random.default_rng(0), (*self.operator.inputs, *self.operator.keyword_inputs)
-        specs = _only(names, self.tensors).items()
-        return {name: spec.generate(rng) for name, spec in specs if spec and spec.has_contents}
+        specs = {name: spec for name, spec in _only(names, self.tensors).items() if spec and spec.has_contents}
+        require_host_memory(spec.layout for spec in specs.values())
+        return {name: spec.generate(rng) for name, spec in specs.items()}
 
     def _described(self) -> dict[str, TensorLayout | DType | None]:
         return {name: None if spec is None else spec.layout or spec.dtype for name, spec in self.tensors.items()}

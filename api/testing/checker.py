@@ -10,14 +10,15 @@ from ..handle.attribute import Attribute
 from ..handle.base import Handle
 from ..handle.cpu import CpuHandle
 from ..handle.dtype import DType, uint8
-from ..handle.errors import OprkitError
+from ..handle.errors import ArgumentTypeError, OprkitError
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Array, Tensor
 from ..opr.operator import Operator
 from ..opr.policy import ExecutionPolicy
 from ..opr.preprocess import PREPROCESSED
 from ..opr.rules import layouts_of
-from .compare import TOLERANCES, mismatches, relative_errors, typical_size
+from ..opr.tuning.host_memory import require_host_memory
+from .compare import TOLERANCES, as_tolerance, mismatches, relative_errors, typical_size
 from .drift import float_drifts, step_drifts
 from .guarded import GuardedTensor
 
@@ -56,8 +57,10 @@ class Checker:
         tolerance: float | None = None,
         **fields: object,
     ) -> None:
+        if not isinstance(handle, Handle):
+            raise ArgumentTypeError(f"handle is {handle!r}; it must come from oprkit.create_handle")
         self._operator = handle.create_operator(operator, param, **fields)
-        self._tolerance = tolerance
+        self._tolerance = None if tolerance is None else as_tolerance(tolerance)
 
     def check(
         self, algorithm: ExecutionPolicy | str | None = None, /, **arguments: object
@@ -67,6 +70,8 @@ class Checker:
         Inputs are arrays on any device; their strides and alignment are kept. An output may be a layout, a dtype
         or None. Returns each algorithm's outputs, and its copies of the inputs that are updated in place.
         """
+        if not isinstance(algorithm, ExecutionPolicy | str | None):
+            raise ArgumentTypeError(f"algorithm is {algorithm!r}; it must be a name or an ExecutionPolicy")
         cpu, outputs = CpuHandle(), self._operator.outputs
         reference = self._fresh_operator(cpu, ExecutionPolicy("naive"))
         given = {
@@ -75,6 +80,9 @@ class Checker:
         }
         inputs = {name: value for name, value in given.items() if isinstance(value, Tensor) and name not in outputs}
         layouts = reference.deduce_layout(**given)
+        for name in (name for name, layout in layouts.items() if layout and name not in (*inputs, *outputs)):
+            raise ArgumentTypeError(f"{name} is the layout {layouts[name]}; the Checker needs an input's values")
+        require_host_memory(layouts.values())
         configs = reference.plan(**layouts).all_configs
         answers = [self._answer(cpu, config, layouts, inputs) for config in configs]
         if algorithm is None:

@@ -1,12 +1,22 @@
 """How far a result is from its reference, element by element."""
 
+from numbers import Real
+
 import numpy as np
 
 from ..handle.dtype import DType, bfloat16, float16, float32
+from ..handle.errors import ArgumentError
 from ..handle.tensor import Array
 
 TOLERANCES: dict[DType, float] = {float32: 2e-5, float16: 4 * 2.0**-10, bfloat16: 4 * 2.0**-7}
 """Four units in the last place for 16-bit floats. Other dtypes must match exactly."""
+
+
+def as_tolerance(value: object) -> float:
+    """Under NaN or an infinity, any result would pass."""
+    if not (isinstance(value, Real) and not value < 0 and value < 1e30):
+        raise ArgumentError(f"tolerance is {value!r}; it must be a finite number, at least 0")
+    return float(value)
 
 
 def element_scales(expected: Array, floor: float = 0.0) -> Array:

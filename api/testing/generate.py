@@ -7,6 +7,7 @@ from typing import Any
 
 from ..opr.algorithm import Unavailable
 from ..opr.operator import Operator
+from ..opr.tuning.lookup import algorithm_names
 from .case import Case
 from .run_case import Declined, checks_of, ever_runs, never_runs, run_check
 from .specs import BUILTIN_SPECS, SpecError, load_specs
@@ -26,13 +27,13 @@ def generate_tests(
 
     from .pytest_plugin import DeclinedCase, handle_for
 
-    cases = load_specs(path)
+    names, cases = algorithm_names(algorithms), load_specs(path)
     rows = [
         pytest.param(device, case, name, id=f"{device}-{case}-{name or 'refused'}")
         for case in cases
         for device in case.devices
         for name in checks_of(case, device)
-        if algorithms is None or name in ([algorithms] if isinstance(algorithms, str) else algorithms)
+        if names is None or name in names
     ]
     if not rows:
         raise SpecError(f"{path} has no case for {'any algorithm' if algorithms is None else algorithms}")

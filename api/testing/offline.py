@@ -27,7 +27,7 @@ class OfflineHandle(CudaHandle):
     can_launch = False
 
     def __init__(self, target: str = "sm_90") -> None:
-        if target not in GPUS:
+        if not isinstance(target, str) or target not in GPUS:
             raise UnknownNameError(unknown_name("target", target, GPUS))
         Handle.__init__(self, Device("cuda"))
         self.gpu = GPUS[target]

@@ -16,8 +16,11 @@ from ..handle.errors import ArgumentError, OprkitError, unknown_name
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr import __file__ as _opr_init
+from ..opr.files import as_path, read_at_most
 from ..opr.operator import Operator
 from .case import Case, argument_names
+from .compare import as_tolerance
+from .spec_yaml import MAX_CHARACTERS, MAX_FILE_BYTES, read_scalar, read_yaml
 from .tensor_spec import TensorSpec
 
 FORMAT_VERSION = 1
@@ -27,62 +30,64 @@ BUILTIN_SPECS = Path(_opr_init).parent.parent / "opr_specs.yaml"
 
 _CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance")
 _INHERIT_KEYS = ("except", "gpu_only", "available")
+_LONGEST_MESSAGE = 2000
 _NAME = re.compile(r"[A-Za-z_]\w*")
+
+Bodies = Iterator[tuple[object, dict[str, Any]]]
 
 
 class SpecError(ArgumentError):
     """A spec file has a mistake. The message names the file, the case and the key."""
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which would silently drop a case."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is repeated", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 1e-3 as text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-
-
 def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
     """Every case of a spec file."""
     load_plugins()
-    where = [str(path)]
+    where, text = [str(as_path(path))], b""
     try:
-        document = _read_document(Path(path))
+        text = read_at_most(Path(path), MAX_FILE_BYTES)
+        document = _read_document(text)
+        # Sweeps are counted before any is expanded, so that a file over the limits is refused at once.
+        count = characters = 0
+        for _, _, bodies in _sections(document, where):
+            for _, body in bodies:
+                combinations, each = _sweep_size(body)
+                count, characters = count + combinations, characters + combinations * each
+                if count > MAX_CASES or characters > MAX_CHARACTERS:
+                    limit = f"{MAX_CASES} cases" if count > MAX_CASES else f"{MAX_CHARACTERS:,} characters"
+                    raise ArgumentError(f"with it the file is over the limit of {limit}")
         cases: list[Case] = []
-        for operator_name in (name for name in document if name not in ("version", "templates")):
-            where[1:] = [operator_name]
-            operator = registry.operator(operator_name)
-            section = _mapping(document[operator_name], ("cases", "forward_cases"))
-            keys = (*_CASE_KEYS, *_tensor_names(operator))
+        for operator, section, bodies in _sections(document, where):
             if "forward_cases" in section:
                 where[2:] = ["forward_cases"]
                 cases += _inherit(operator, cases, _mapping(section["forward_cases"], _INHERIT_KEYS))
-            where[2:] = []
-            for case_name, body in _mapping(section.get("cases", {} if section else None)).items():
-                where[2:] = [f"case {case_name}"]
-                for suffix, expanded in _expand(_mapping(body, keys)):
-                    cases.append(_read_case(operator, f"{case_name}{suffix}", expanded))
-                if len(cases) > MAX_CASES:
-                    raise ArgumentError(f"with it the file is over the limit of {MAX_CASES} cases")
+            for name, body in bodies:
+                cases += (_read_case(operator, f"{name}{suffix}", expanded) for suffix, expanded in _expand(body))
+            if len(cases) > MAX_CASES:
+                raise ArgumentError(f"with it the file is over the limit of {MAX_CASES} cases")
         return cases
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}") from error
     except (OprkitError, ValueError, yaml.YAMLError, RecursionError) as error:
-        hint = "\nThe file has a no-break space, which YAML does not take for a space." * (
-            "\xa0".encode() in Path(path).read_bytes()
-        )
-        raise SpecError(f"{': '.join(map(str, where))}: {error}{hint}") from error
+        hint = "\nThe file has a no-break space, which YAML does not take for a space." * ("\xa0".encode() in text)
+        raise SpecError(f"{': '.join(map(str, where))}: {error}"[:_LONGEST_MESSAGE] + hint) from error
+
+
+def _sections(
+    document: dict[Any, Any], where: list[str]
+) -> Iterator[tuple[type[Operator[Any]], dict[Any, Any], Bodies]]:
+    """Each operator, its part of the file, and its cases by name. `where` follows along, for an error's message."""
+
+    def bodies(operator: type[Operator[Any]], section: dict[Any, Any]) -> Bodies:
+        where[2:] = []
+        for name, body in _mapping(section.get("cases", {} if section else None)).items():
+            where[2:] = [f"case {name}"]
+            yield name, _mapping(body, (*_CASE_KEYS, *_tensor_names(operator)))
+
+    for name in (name for name in document if name not in ("version", "templates")):
+        where[1:] = [name]
+        operator, section = registry.operator(name), _mapping(document[name], ("cases", "forward_cases"))
+        yield operator, section, bodies(operator, section)
 
 
 def inline_case(operator_name: str, fields: Mapping[str, str]) -> Case:
@@ -97,18 +102,13 @@ def inline_case(operator_name: str, fields: Mapping[str, str]) -> Case:
         if text.lower() in ("none", "null") or key in tensors:
             value = None if text.lower() in ("none", "null") else text
         else:
-            value = (
-                yaml.load(text, _Loader)
-                if re.fullmatch(r"[A-Za-z]+|[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
-                else text
-            )
+            value = read_scalar(text)
         (body if key in tensors else body["param"])[key] = value
     return _read_case(operator, "", body)
 
 
-def _read_document(path: Path) -> dict[Any, Any]:
-    with path.open("rb") as file:
-        document = yaml.load(file, _Loader)
+def _read_document(text: bytes) -> dict[Any, Any]:
+    document = read_yaml(text)
     if document is None:
         raise ArgumentError(f"it is empty; a spec file starts with `version: {FORMAT_VERSION}`")
     version = _mapping(document).get("version")
@@ -170,21 +170,30 @@ def _mapping(value: object, keys: tuple[str, ...] | None = None) -> dict[Any, An
     return value
 
 
-def _expand(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A sweep's names are replaced by each combination of their values. "A B: [[1, 2]]" moves two together."""
-    sweep = _mapping(body.get("sweep", {}))
+def _sweep_size(body: dict[str, Any]) -> tuple[int, int]:
+    """Checks a case's sweep. Returns its combinations, and the most characters that the case can have in one."""
+    sweep, longest = _mapping(body.get("sweep", {})), {}
     for names, values in sweep.items():
         width = len(str(names).split())
         rows_fit = isinstance(values, list) and (width == 1 or all(_is_row(row, width) for row in values))
-        if not (values and rows_fit):
+        if not (width and values and rows_fit):
             raise ArgumentError(f"sweep: {names} needs a list of {'values' if width == 1 else f'{width}-value rows'}")
+        for name, column in zip(str(names).split(), zip(*values, strict=True) if width > 1 else [values], strict=True):
+            longest[name] = max(len(str(_scalar(f"sweep: {name}", value))) for value in column)
     if (count := math.prod(map(len, sweep.values()))) > MAX_SWEEP:
         raise ArgumentError(f"sweep: {count} combinations are over the limit of {MAX_SWEEP}")
+    text = str([value for key, value in body.items() if key != "sweep"])
+    return count, len(text) + sum(longest.get(name, 0) for name in (*longest, *_NAME.findall(text)))
+
+
+def _expand(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A sweep's names are replaced by each combination of their values. "A B: [[1, 2]]" moves two together."""
+    sweep = body.get("sweep", {})
     for combination in itertools.product(*sweep.values()):
         bound: dict[str, object] = {}
         for names, value in zip(map(str.split, map(str, sweep)), combination, strict=True):
             bound |= dict(zip(names, value if len(names) > 1 else [value], strict=True))
-        suffix = "".join(f"-{_scalar(f'sweep: {name}', value)}" for name, value in bound.items())
+        suffix = "".join(f"-{value}" for value in bound.values())
         yield suffix, {key: _substitute(value, bound) for key, value in body.items() if key != "sweep"}
 
 
@@ -210,21 +219,23 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
                     # Unquoted in braces, YAML ends the text at its bracket.
                     raise ArgumentError(f'an input needs a shape, in quotes: "{spec.dtype}[2,3]"')
             elif key == "param":
-                fields[key] = _mapping(value)
+                fields[key] = {_typed(field, str): each for field, each in _mapping(value).items()}
                 if "refused" not in body:
                     operator.Param(**value)
             elif key in ("available", "unavailable"):
                 fields[key] = tuple(_typed(value, list)) if key == "available" else _mapping(value)
                 _require_algorithms(operator, fields[key])
+                for words in value.values() if key == "unavailable" else ():
+                    _typed(words, str)
             else:
-                fields[key] = _typed(value, str if key == "refused" else float)
-        except (ValueError, TypeError) as error:
+                fields[key] = _typed(value, str) if key == "refused" else as_tolerance(value)
+        except (ValueError, TypeError, OverflowError) as error:
             raise ArgumentError(f"{key}: {error}") from error
     return Case(operator, name, **fields)
 
 
 def _typed(value: Any, kind: type) -> Any:
-    if not isinstance(value, (int, float) if kind is float else kind):
+    if not isinstance(value, kind):
         raise ArgumentError(
             f"expected a {kind.__name__}, not {'nothing' if value is None else f'a {type(value).__name__}'}"
         )

@@ -10,13 +10,14 @@ import numpy as np
 from ..handle.cpu import CpuHandle
 from ..handle.dtype import PLAIN_DTYPES, QUANTIZED_DTYPES, DType, bool_
 from ..handle.errors import ArgumentError, UnknownNameError, unknown_name
-from ..handle.layout import MAX_ALIGNMENT, Shape, TensorLayout
+from ..handle.layout import MAX_ALIGNMENT, MAX_NDIM, Shape, TensorLayout
 from ..handle.tensor import Array, Tensor
 
 Rng = np.random.Generator
 
 _HEAD = re.compile(r"\s*(?P<dtype>\w+)(?:\((?P<scale>[^()]*)\))?\s*(?:\[(?P<shape>[^][]*)\])?")
 _MODIFIER = re.compile(r"\s+(?P<name>\w+)(?:\((?P<numbers>[^()]*)\))?")
+_ONLY_MODIFIERS = re.compile(f"(?:{_MODIFIER.pattern})*")
 
 
 def _values(rng: Rng, shape: Shape, *values: float) -> Array:
@@ -40,6 +41,7 @@ _DISTRIBUTIONS: dict[str, Callable[..., Array]] = {
     "values": _values,
     "lengths": _running_sum,
 }
+_LARGEST_WHOLE = 2**53  # numbers are read as floats
 _LISTED = ("values", "lengths")
 _MODIFIERS = (*_DISTRIBUTIONS, "hide", "strides", "order", "alignment")
 
@@ -51,7 +53,32 @@ def _numbers(text: str | None) -> list[float]:
 def _whole(numbers: list[float]) -> list[int]:
     if not all(number.is_integer() for number in numbers):
         raise ArgumentError(f"{numbers} must be whole numbers")
+    if max(map(abs, numbers), default=0) > _LARGEST_WHOLE:
+        raise ArgumentError(f"{numbers} must be within the limit of 2**53")
     return list(map(int, numbers))
+
+
+def _check_contents(name: str, numbers: list[float], dtype: DType, shape: list[int]) -> None:
+    """Finds mistakes now, while the file and the case can still be named."""
+    is_integer = dtype.storage.kind in "iu"
+    if name in ("bernoulli", "hide") and not all(0 <= share <= 1 for share in numbers):
+        raise ArgumentError(f"{name} has {numbers}; a share must be from 0 to 1")
+    if name in ("normal", "uniform", "integers") and not all(abs(number) < 1e300 for number in numbers):
+        raise ArgumentError(f"{name} has {numbers}; they must be finite")
+    if name == "hide":
+        if is_integer or dtype == bool_:
+            raise ArgumentError(f"hide writes -inf, which {dtype} cannot hold")
+        return
+    try:
+        trial = _DISTRIBUTIONS[name](np.random.default_rng(0), shape if name in _LISTED else (), *numbers)
+    except TypeError:
+        raise ArgumentError(f"{name} does not take {len(numbers)} numbers") from None
+    except (ValueError, OverflowError) as error:
+        raise ArgumentError(str(error) if name in _LISTED else f"{name} has {numbers}: {error}") from None
+    if is_integer and name in ("constant", *_LISTED):
+        limits = np.iinfo(dtype.storage)
+        for value in trial[~((limits.min <= trial) & (trial <= limits.max))]:
+            raise ArgumentError(f"{name} gives {value:g}; {dtype} holds {limits.min} to {limits.max}")
 
 
 @dataclass(frozen=True)
@@ -63,8 +90,8 @@ class TensorSpec:
 
     @classmethod
     def parse(cls, text: str) -> "TensorSpec":
-        head = _HEAD.match(text)
-        if head is None or _MODIFIER.sub("", text[head.end() :]).strip():
+        head = _HEAD.match(text := text.strip())
+        if head is None or not _ONLY_MODIFIERS.fullmatch(text, head.end()):
             raise ArgumentError(f"cannot read {text!r}; write a tensor like 'float16[2,3] uniform(0,1)'")
         if head["dtype"] in QUANTIZED_DTYPES and head["scale"]:
             dtype = QUANTIZED_DTYPES[head["dtype"]](float(head["scale"]))
@@ -81,18 +108,16 @@ class TensorSpec:
         if head["shape"] is None:
             return cls(dtype, None, modifiers)
         shape = _whole(_numbers(head["shape"]))
+        if math.prod(filter(None, shape[: MAX_NDIM + 1])) > _LARGEST_WHOLE:
+            raise ArgumentError(f"the shape {shape} is over the limit of 2**53 elements")
         strides = _whole(modifiers["strides"]) if "strides" in modifiers else None
         if "order" in modifiers:
             order = _whole(modifiers["order"])
             in_memory = TensorLayout(TensorLayout(shape, dtype).permute(*order).shape, dtype)
             strides = list(in_memory.permute(*np.argsort(order)).strides)
         (alignment,) = _whole(modifiers.get("alignment", [float(MAX_ALIGNMENT)]))
-        for name in modifiers.keys() & _DISTRIBUTIONS:
-            # A trial draw finds mistakes now, while the file and the case can still be named.
-            try:
-                _DISTRIBUTIONS[name](np.random.default_rng(), shape if name in _LISTED else (), *modifiers[name])
-            except TypeError:
-                raise ArgumentError(f"{name} does not take {len(modifiers[name])} numbers") from None
+        for name in modifiers.keys() & {*_DISTRIBUTIONS, "hide"}:
+            _check_contents(name, modifiers[name], dtype, shape)
         return cls(dtype, TensorLayout(shape, dtype, strides, alignment), modifiers)
 
     @property

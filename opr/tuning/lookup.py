@@ -2,27 +2,40 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple, cast
 
-from ...handle.errors import ArgumentError, DeviceError, TuningCacheError, UnknownNameError, unknown_name
+import numpy as np
+
+from ...handle.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DeviceError,
+    TuningCacheError,
+    UnknownNameError,
+    unknown_name,
+)
 from ...handle.registry import registry
 from ...handle.strategy import Strategy
 from ..algorithm import Args, Tensors
 from ..policy import Constraints, ExecutionPolicy
 from ..preprocess import PREPROCESSED
 from ..selection import Choice, algorithms_for, choose, usable
+from .host_memory import OutOfMemoryError
 from .key import problem_key, scope_key, versions_key
 from .results import OUT_OF_MEMORY, Trial, Tuning, TuningRecord
 from .search import has_rivals, search
-from .store import TuningCache
+from .store import LockedError, TuningCache
 
 logger = logging.getLogger("oprkit.selection")
 
 _reported_caches: set[object] = set()
+_locked_caches: set[object] = set()
+"""Those that were waited for in vain. They are still tried, but without a wait, until a write gets through."""
 
 
 class Selection(NamedTuple):
@@ -48,18 +61,36 @@ def select(
     return args.handle._memos.selections.get(key, decide)
 
 
+def algorithm_names(names: object) -> tuple[str, ...] | None:
+    """An `algorithms` argument: None for all, one name, or several."""
+    if names is None:
+        return None
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    if not all(isinstance(name, str) for name in listed):
+        raise ArgumentTypeError(f"algorithms is {names!r}; it must be a name or a list of names")
+    return cast(tuple[str, ...], listed)
+
+
 def tune(
     args: Args[Any], constraints: Constraints, given: Tensors, names: Collection[str] | None, remember: bool
 ) -> Tuning:
     """Measure now, whatever is stored."""
     handle, known = args.handle, [algorithm.name for algorithm in algorithms_for(args)]
+    names = algorithm_names(names)
     for name in (name for name in names or () if name not in known):
         raise UnknownNameError(unknown_name(f"{handle.device.kind} algorithm of {args.operator.name}", name, known))
+    if names == ():
+        raise ArgumentError("algorithms is empty; name at least one, or pass None for all")
+    if not isinstance(remember, Integral | np.bool_ | None):
+        raise ArgumentTypeError(f"remember is {remember!r}; it must be True or False")
     if not handle.can_launch or handle._rig.is_capturing(None):
         raise DeviceError("tuning needs a real device, and no graph capture under way")
     if args.writes_nothing:
         raise ArgumentError(f"there is nothing to time: {args} has no output elements")
-    tuning = search(args, constraints, given, names)
+    try:
+        tuning = search(args, constraints, given, names)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{args} cannot be tuned: {error}") from error
     if remember:
         _remember(args, constraints, tuning)
         handle._memos.forget_selections()
@@ -131,15 +162,21 @@ def _remember(args: Args[Any], constraints: Constraints, tuning: Tuning) -> None
     device = args.handle._rig.device_name()
     with _best_effort() as cache:
         cache._put([TuningRecord(device, args.operator.name, problem_key(args), scope, versions_key(args), trials)])
+        _locked_caches.discard(cache.path)
 
 
 @contextmanager
 def _best_effort() -> Iterator[TuningCache]:
     cache = TuningCache()
+    if cache.path in _locked_caches:
+        cache._lock_seconds = 0
     try:
         yield cache
     except TuningCacheError as error:
+        advice = "set OPRKIT_CACHE_DIR, or if it is damaged run `oprkit cache clear`"
+        if isinstance(error, LockedError):
+            _locked_caches.add(cache.path)
+            advice = "end that transaction, or set OPRKIT_CACHE_DIR"
         if cache.path not in _reported_caches:
             _reported_caches.add(cache.path)
-            advice = "set OPRKIT_CACHE_DIR, or if it is damaged run `oprkit cache clear`"
             warnings.warn(f"tuned results are not being kept in {error}; {advice}", RuntimeWarning, 1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..policy import ExecutionPolicy
 
 OUT_OF_MEMORY = "there is no memory for its workspace"
+MAX_POLICY_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,12 @@ def _policy_to_json(policy: ExecutionPolicy) -> dict[str, Any] | None:
     return {"algo": policy.algo, "config": config, "sub_policy": list(map(_policy_to_json, policy.sub_policy))}
 
 
-def _policy_from_json(data: Any) -> ExecutionPolicy:
+def _policy_from_json(data: Any, depth: int = 1) -> ExecutionPolicy:
     if data is None:
         return ExecutionPolicy()
-    return ExecutionPolicy(data["algo"], map(_policy_from_json, data["sub_policy"]), data["config"])
+    if depth > MAX_POLICY_DEPTH:
+        raise ValueError(f"its sub_policy is nested deeper than the limit of {MAX_POLICY_DEPTH}")
+    return ExecutionPolicy(data["algo"], [_policy_from_json(x, depth + 1) for x in data["sub_policy"]], data["config"])
 
 
 def trial_to_json(trial: Trial) -> dict[str, Any]:
@@ -87,8 +90,11 @@ def trials_from_json(data: Any) -> tuple[Trial, ...]:
             )
             for x in data
         )
-    except (KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{type(error).__name__}: {error}") from None
+    except KeyError as error:
+        raise ValueError(f"a trial or its policy lacks {error}") from None
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"a trial has a value of the wrong kind: {error}") from None
     if not trials or not all(trial.policy.algo and math.isfinite(trial.microseconds or 0) for trial in trials):
         raise ValueError("it needs trials, each with an algorithm and a time")
+    "".join(trial.label for trial in trials).encode()  # half a character could not be printed
     return trials

@@ -20,6 +20,7 @@ from ..policy import Constraints, ExecutionPolicy
 from ..rules import layouts_of
 from ..selection import UNPINNED, Choice, algorithms_for, assess, choose
 from .agreement import disagreement, tolerance_for
+from .host_memory import require_host_memory
 from .key import is_built_in
 from .samples import complete_inputs
 
@@ -35,6 +36,7 @@ class Trials:
 
     def __init__(self, args: Args[Any], given: Tensors) -> None:
         self._args, self._rig = args, args.handle._rig
+        require_host_memory(args.layouts.values(), computes=args.handle.device == CPU)
         inputs = complete_inputs(args, given)
         if args.handle.device == CPU:
             args.operator.check_values(args.param, inputs)
