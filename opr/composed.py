@@ -7,6 +7,7 @@ from typing import Any
 
 from ..handle.attribute import Attribute
 from ..handle.base import Launch
+from ..handle.cuda.launch import count_sequences_from
 from ..handle.dtype import DType
 from ..handle.errors import NoAlgorithmError
 from ..handle.layout import Shape, TensorLayout, ceil_div
@@ -17,6 +18,7 @@ from .operator import Operator
 from .param import Param
 from .policy import ExecutionPolicy
 from .preprocess import PREPROCESSED, Pin, run_unconstrained
+from .selection import BindAll
 
 # Planning takes time for each call, and a query on layouts may describe any size at all.
 MAX_CALLS = 100_000
@@ -37,6 +39,7 @@ def _limit_calls(count: int) -> None:
 class _Call:
     sub: SubOperator
     views: Tensors
+    first_sequence: int
 
 
 class Recipe:
@@ -51,6 +54,7 @@ class Recipe:
         self.chunks: list[TensorLayout] = []
         self.calls: list[_Call] = []
         self._passes = 1  # through the innermost loop over `slices`, in all
+        self._first_sequence = 0
 
     def scratch(self, shape: Shape, dtype: DType) -> Tensor:
         """A new, uninitialised chunk of the workspace."""
@@ -74,6 +78,13 @@ class Recipe:
                 _limit_calls((len(self.calls) - before) * self._passes)
         self._passes = enclosing
 
+    def sequences(self, batch: int, step: int) -> Iterator[slice]:
+        """`slices` of a batch. The faults of the calls in the loop name a sequence by its place in the whole."""
+        for items in self.slices(batch, step):
+            self._first_sequence = items.start
+            yield items
+        self._first_sequence = 0
+
     def call(
         self,
         role: str | None,
@@ -90,7 +101,7 @@ class Recipe:
         args = operator.make_args(
             self._handle, param or operator.Param(), layouts, self._pin if PREPROCESSED in views else None
         )
-        self.calls.append(_Call(SubOperator(role, args, algorithm), views))
+        self.calls.append(_Call(SubOperator(role, args, algorithm), views, self._first_sequence))
 
     def run_now(self, tensors: Tensors, stream: object) -> list[Tensor]:
         """Run the calls on `tensors`, with memory of their own for the chunks, which are returned."""
@@ -127,14 +138,17 @@ class ComposedAlgorithm(Algorithm[P]):
         return WorkspaceBundle(None, [*(chunk.nbytes for chunk in self._recipe(args).chunks), for_parts])
 
     def prepare(self, args: Args[P], config: Any) -> Binder:
-        steps = [(part.bind, call.views) for part, call in zip(args.parts, self._recipe(args).calls, strict=True)]
+        steps = [(part.bind, call) for part, call in zip(args.parts, self._recipe(args).calls, strict=True)]
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             chunks = [bundle.get(index) for index in range(bundle.nr_workspace())]
             for_parts = bundle.get_workspace(-1) if bundle.get_size(-1) else None
-            return in_sequence(
-                *(part({n: _place(v, tensors, chunks) for n, v in views.items()}, for_parts) for part, views in steps)
-            )
+
+            def bind_call(part: BindAll, call: _Call) -> Launch:
+                launch = part({name: _place(view, tensors, chunks) for name, view in call.views.items()}, for_parts)
+                return count_sequences_from(launch, call.first_sequence)
+
+            return in_sequence(*(bind_call(*step) for step in steps))
 
         return bind
 

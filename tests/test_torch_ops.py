@@ -139,6 +139,26 @@ def test_dropout_follows_the_seed_also_through_a_checkpoint(make, reentrant):
     assert not torch.equal(direct, gradient(2, lambda function, x: function(x)))
 
 
+@pytest.mark.parametrize("budget", [1, 0.5, 0])
+def test_compiled_dropout_keeps_its_mask_for_the_backward_pass_under_any_memory_budget(make, budget):
+    def attend_twice(q, v):
+        return [okt.attention(q.sin(), q.cos(), v, dropout_prob=0.5) * 2 for _ in range(2)]
+
+    q, v = make(1, 16, 1, 16), make(1, 16, 1, 16)
+    torch._dynamo.reset()
+    options = {"mode": "reduce-overhead"} if q.is_cuda else {"backend": "aot_eager"}
+    compiled, drawn = torch.compile(attend_twice, fullgraph=True, **options), set()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        for _ in range(4):  # on a GPU, the later ones are replays of a graph
+            outs = compiled(q, v)
+            drawn |= {each.detach().cpu().numpy().tobytes() for each in outs}
+            total = sum(each.float().sum(1) for each in outs)
+            _, dv = torch.autograd.grad(total.sum(), (q, v))
+            # The outputs are linear in v, so this holds only under the same masks.
+            torch.testing.assert_close((dv.float() * v).sum(1), total, rtol=0, atol=40 * make.tolerance)
+    assert len(drawn) == 8
+
+
 def test_a_training_step_in_a_cuda_graph_follows_new_data_and_draws_afresh(cuda_handle):
     def step():
         out = okt.attention(q, q, q, causal=True)

@@ -79,7 +79,7 @@ class ChunkedAttention:
     def _gather_sequences(self) -> Iterator[tuple[slice, Tensors]]:
         """Each chunk of the batch, and its scratch tensors, with q, k and v filled in."""
         shape = self._shape
-        for items in self._recipe.slices(shape.batch, self._items):
+        for items in self._recipe.sequences(shape.batch, self._items):
             scratch = {name: tensor[: items.stop - items.start] for name, tensor in self._scratch.items()}
             self._gather(self._tensors["q"], shape.queries, items, scratch["q"])
             for name in "kv":

@@ -41,7 +41,7 @@ class ProxyDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
         groups = _BUDGETS[args.config] // max(width * sum(piece.nbytes for piece in pieces.values()), 1)
         step = min(max(groups, 1) * width, cache.batch)
         scratch = {name: recipe.scratch((step, *piece.shape), piece.dtype) for name, piece in pieces.items()}
-        for items in recipe.slices(cache.batch, step):
+        for items in recipe.sequences(cache.batch, step):
             dense = {name: tensor[: items.stop - items.start] for name, tensor in scratch.items()}
             recipe.call("read", KVCacheRead, reading, q=q[items], **_chunk_of_cache(tensors, items, width), **dense)
             recipe.call(
