@@ -5,10 +5,11 @@ import warnings
 
 from .base import Handle
 from .cpu import CpuHandle
+from .cuda import nvrtc
 from .cuda.driver import library
 from .cuda.handle import CudaHandle
 from .device import CPU, Device, parse_device
-from .errors import ArgumentError, DeviceError
+from .errors import ArgumentError, DeviceError, OprkitError
 
 
 def driver_version() -> int | None:
@@ -26,11 +27,17 @@ def _open_gpu(device: Device, stream: object) -> CudaHandle:
     version = driver_version()
     if version is None:
         raise DeviceError(f"{device} needs an NVIDIA driver, and this machine has none")
+    extra = "cuda13" if version >= 13000 else "cuda12"
+    advice = f"{device} needs oprkit's {extra} extra: pip install 'oprkit[{extra}]'"
     try:
-        return CudaHandle(device, stream)
-    except ImportError as error:
-        extra = "cuda13" if version >= 13000 else "cuda12"
-        raise DeviceError(f"{device} needs oprkit's {extra} extra: pip install 'oprkit[{extra}]' ({error})") from error
+        handle = CudaHandle(device, stream)
+    except OprkitError:
+        raise
+    except Exception as error:  # packages that are missing, or are for another CUDA, raise many types
+        raise DeviceError(f"{advice} ({type(error).__name__}: {error})") from error
+    if nvrtc.major_version() > version // 1000:
+        raise DeviceError(f"{advice} (the driver runs CUDA {version // 1000}, and NVRTC is {nvrtc.version()})")
+    return handle
 
 
 def create_handle(device: object = None, *, stream: object = None) -> Handle:

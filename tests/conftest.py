@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
+from oprkit.handle.cuda import nvrtc
 from oprkit.opr.tuning import store
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -22,6 +23,14 @@ def no_tuned_results(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "cache_folder", lambda: folder)
         yield
+
+
+@pytest.fixture
+def needs_nvrtc():
+    try:
+        nvrtc.version()
+    except ImportError as error:
+        pytest.skip(f"needs the cuda12 or cuda13 extra: {error}")
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from oprkit.handle.cuda import kernel, nvrtc
 from oprkit.testing import OfflineHandle, load_specs
 from oprkit.testing.run_case import check_availability
 
+pytestmark = pytest.mark.usefixtures("needs_nvrtc")
+
 TARGETS = ["sm_80", "sm_86", "sm_90"]
 CASES = [case for case in load_specs() if not case.refused]
 KERNEL_NAMES = {
@@ -34,14 +36,6 @@ extern "C" __global__ void scale(const __grid_constant__ Params p) {
   if (threadIdx.x < p.count) p.data[threadIdx.x] = (p.negate ? -1 : 1) * FACTOR * TIMES * int(threadIdx.x) + p.addend;
 }
 """
-
-
-@pytest.fixture(autouse=True)
-def needs_nvrtc():
-    try:
-        nvrtc.version()
-    except ImportError as error:
-        pytest.skip(f"needs the cuda12 or cuda13 extra: {error}")
 
 
 @pytest.fixture

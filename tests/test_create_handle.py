@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 import oprkit as ok
@@ -19,6 +21,24 @@ def test_falling_back_beside_a_driver_warns_and_names_the_extra(driver_without_p
     with pytest.warns(RuntimeWarning, match=rf"running on the CPU.*oprkit\[{extra}\].*cupy"):
         assert str(ok.create_handle().device) == "cpu"
     with pytest.raises(ok.DeviceError, match=extra):
+        ok.create_handle("cuda")
+
+
+@pytest.mark.parametrize("error", [RuntimeError, OSError, AttributeError])
+def test_any_failure_of_a_gpu_package_is_a_device_error(monkeypatch, error):
+    monkeypatch.setattr(create, "CudaHandle", Mock(side_effect=error("the driver is insufficient")))
+    monkeypatch.setattr(create, "driver_version", lambda: 12080)
+    with pytest.raises(ok.DeviceError, match=rf"oprkit\[cuda12\].*{error.__name__}: the driver is insufficient"):
+        ok.create_handle("cuda")
+
+
+def test_a_compiler_too_new_for_the_driver_is_reported_before_any_kernel(monkeypatch):
+    monkeypatch.setattr(create, "CudaHandle", Mock())
+    monkeypatch.setattr(create.nvrtc, "version", lambda: "13.5 (1 bytes)")
+    monkeypatch.setattr(create, "driver_version", lambda: 13000)
+    assert ok.create_handle("cuda") is create.CudaHandle.return_value
+    monkeypatch.setattr(create, "driver_version", lambda: 12080)
+    with pytest.raises(ok.DeviceError, match=r"oprkit\[cuda12\].*runs CUDA 12, and NVRTC is 13\.5"):
         ok.create_handle("cuda")
 
 

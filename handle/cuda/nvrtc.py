@@ -27,6 +27,7 @@ _include_folders: list[Path] = []
 
 class Binary(NamedTuple):
     cubin: bytes
+    """Or PTX, which the driver loads in the same way."""
     log: str
     """The compiler's report, with registers and spills."""
 
@@ -97,20 +98,40 @@ def version() -> str:
     return f"{major}.{minor} ({Path(library.abs_path).stat().st_size} bytes)"
 
 
+def major_version() -> int:
+    return int(version().partition(".")[0])
+
+
+@cache
+def known_targets() -> tuple[int, ...]:
+    """As 90 for sm_90."""
+    version()  # loads the library
+    return tuple(_api().nvrtcGetSupportedArchs()[1])
+
+
+def target_for(arch: str) -> str:
+    """`arch`, or for a GPU that is newer than NVRTC, the newest portable PTX, which the driver then compiles."""
+    sm = int(arch.removeprefix("sm_").removesuffix("a"))
+    if sm in known_targets():
+        return arch
+    return f"compute_{max(known for known in known_targets() if known < sm)}"
+
+
 def compile_source(source: str, name: str, arch: str) -> Binary:
-    options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space", "-Xptxas=-v"]
+    target = target_for(arch)
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space", "-Xptxas=-v"]
     key = hashlib.sha256(json.dumps([version(), options, source]).encode()).hexdigest()
     entry = cache_folder() / "kernels" / key
     binary = _read_entry(entry)
     if binary is None:
         start = time.perf_counter()
-        binary = _run_nvrtc(source, name, options)
-        logger.info("compiled %s for %s in %.1f s", name, arch, time.perf_counter() - start)
+        binary = _run_nvrtc(source, name, options, "CUBIN" if target == arch else "PTX")
+        logger.info("compiled %s for %s in %.1f s", name, target, time.perf_counter() - start)
         _write_entry(entry, binary)
     return binary
 
 
-def _run_nvrtc(source: str, name: str, options: list[str]) -> Binary:
+def _run_nvrtc(source: str, name: str, options: list[str], output: str) -> Binary:
     nvrtc = _api()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
     try:
@@ -120,9 +141,9 @@ def _run_nvrtc(source: str, name: str, options: list[str]) -> Binary:
         log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise CompileError(f"{name} did not compile with NVRTC {version()} and {' '.join(options)}:\n{log}")
-        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return Binary(cubin, log)
+        code = bytes(getattr(nvrtc, f"nvrtcGet{output}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{output}")(program, code)
+        return Binary(code, log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
