@@ -158,7 +158,7 @@ def test_the_layer_records_why_cudnn_declines_a_param(cuda_handle, changes, word
 
 
 @pytest.mark.parametrize(
-    ("backend", "version", "words"), [(91002, "1.26.0", "cuDNN is 9.10"), (91900, "1.9.0", "frontend is 1.9.0")]
+    ("backend", "version", "words"), [(91001, "1.26.0", "cuDNN is 9.10.1"), (91900, "1.9.0", "frontend is 1.9.0")]
 )
 def test_an_old_cudnn_says_so(monkeypatch, backend, version, words):
     from types import SimpleNamespace

@@ -13,8 +13,8 @@ from ...opr.algorithm import Args, Availability, P, Unavailable
 from .devices import has_real_gpu
 from .vendor import or_unavailable, raising_device_errors
 
-# 9.10 has releases with broken attention, and earlier ones refuse features that the algorithms pass on.
-OLDEST_BACKEND = 91100
+# 9.10.0 and 9.10.1 have broken attention, and earlier ones refuse features that the algorithms pass on.
+OLDEST_BACKEND = 91002
 OLDEST_FRONTEND = (1, 26)
 # Parts of the names of the frontend's own engines, which it compiles with the CUTLASS DSL where that is installed.
 # What the algorithms promise and decline is known only of the cuDNN library's engines.
@@ -29,7 +29,7 @@ def frontend() -> Any:
     from cuda import pathfinder
 
     # cuDNN opens these by their bare names, which misses pip's copies. Without cuBLASLt it aborts the process.
-    for name in ("cudart", "cublasLt"):
+    for name in ("cudart", "cublasLt", "nvrtc"):
         pathfinder.load_nvidia_dynamic_lib(name)
     return cudnn
 
@@ -48,7 +48,9 @@ def _check_versions() -> Availability:
     if _release(version) < OLDEST_FRONTEND:
         return Unavailable(f"nvidia-cudnn-frontend is {version}, older than 1.26; {_INSTALL}")
     if backend < OLDEST_BACKEND:
-        return Unavailable(f"cuDNN is {backend // 10000}.{backend // 100 % 100}, older than 9.11; {_INSTALL}")
+        return Unavailable(
+            f"cuDNN is {backend // 10000}.{backend // 100 % 100}.{backend % 100}, older than 9.10.2; {_INSTALL}"
+        )
     return True
 
 
