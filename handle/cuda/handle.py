@@ -1,6 +1,7 @@
 """The CUDA handle."""
 
 import ctypes
+import importlib
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -69,6 +70,7 @@ class CudaHandle(Handle):
         if self.gpu.sm < OLDEST_SM:
             raise DeviceError(f"{device} is a {self.gpu.name} (sm_{self.gpu.sm}); oprkit needs sm_{OLDEST_SM} or newer")
         nvrtc.version()  # a missing compiler is reported now, not at the first kernel
+        importlib.import_module("cupy")  # likewise; from here on it is in sys.modules
         self._faults, self._retention = FaultRecord(device.ordinal), retention_of(device.ordinal)
         self._states = StreamStates(device.ordinal, self._faults.address)
         self._rig = CudaRig(self)
