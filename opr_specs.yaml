@@ -492,6 +492,7 @@ ConvBiasForward:
     nhwc-groups: {sweep: {O: [48, 5]}, <<: *int8_nhwc, param: {<<: *nhwc, sparse: GROUP}, filter: "qint8(0.01)[2,O,3,3,16]", bias: null}
     nhwc-outputs: {sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}, <<: *int8_nhwc, bias: "B[3,9,11,80]", dst: T}
     cancelling-bias: {param: {format: NHWC}, src: "qint8(1)[1,1,1,1024] constant(127)", filter: "qint8(1)[16,1,1,1024] constant(127)", bias: "qint32(1)[1,1,1,16] integers(-16516104,-16516088)", dst: "qint8(0.07)", available: [wgmma, dp4a]}
+    extreme-bias: {sweep: {L U: [[2147483000, 2147483647], [-2147483647, -2147483000]]}, <<: *int8_nhwc, bias: "qint32(0.0002)[1,1,1,80] integers(L,U)", z: "qint8(3000)[3,9,11,80]", dst: "qint8(6500)"}
     one-pixel: {<<: *int8_nhwc, src: "qint8(0.02)[1,1,1,32]"}
     slices: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)", z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)", dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"}
     nhwc-any-strides: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)", dst: "qint8(0.4)[3,9,11,80] alignment(1)", available: [wgmma, simt], unavailable: {dp4a: aligned fours}}

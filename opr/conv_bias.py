@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..handle.dtype import FLOATS, DType, QuantizedS32, float32
+from ..handle.dtype import FLOATS, DType, QuantizedS32, float32, uint8
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.layout import MAX_NDIM, Shape, TensorLayout
 from .algorithm import Tensors
@@ -39,6 +39,11 @@ class ConvShape:
     def channels(self) -> int:
         """Of `dst`."""
         return self.groups * self.outputs
+
+    @property
+    def terms(self) -> int:
+        """The products in one sum."""
+        return self.inputs * math.prod(self.taps)
 
     @property
     def pixels(self) -> int:
@@ -107,7 +112,17 @@ def _require_kind(layouts: Layouts, name: str, kind: str, why: str) -> None:
         raise ArgumentTypeError(f"{name} is {layouts[name]}; its dtype must be {kind}, {why}")
 
 
+def unsigned_error(name: str) -> ArgumentTypeError:
+    return ArgumentTypeError(
+        f"{name} is uint8; uint8 and zero points are not taken yet. Quantise the model to symmetric int8, or, if the "
+        "zero point is 128, subtract it and convert to int8"
+    )
+
+
 def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
+    for name in ("src", "filter", "z", "dst"):
+        if (layouts[name].dtype if name in layouts else wanted if name == "dst" else None) == uint8:
+            raise unsigned_error(name)
     source = layouts["src"].dtype
     if source in FLOATS:
         require_dtype(layouts, "filter bias z", source)

@@ -11,7 +11,7 @@ from ...opr.conv_bias_param import ConvBiasParam, Format, NonlineMode
 from ..common.cudnn_library import BuiltGraph, build_plan, data_type, frontend, has_cudnn, kept_graph, library_handle
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
-from .problem import problem_constants, problem_fields
+from .problem import TOO_DEEP, is_deep, problem_constants, problem_fields
 
 _LONGEST_STRIDE = 8
 _UIDS = {"src": 1, "filter": 2, "sums": 3}
@@ -73,6 +73,8 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
             return Unavailable(f"the strides are {args.param.stride}; cuDNN can be wrong above {_LONGEST_STRIDE}")
         if args.layouts["dst"].dtype.name == "qint32":
             return Unavailable("dst is qint32; cuDNN gives sums only as float32, which may round them")
+        if is_deep(args):
+            return TOO_DEEP
         for name in ("src", "filter"):
             layout = args.layouts[name]
             if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):

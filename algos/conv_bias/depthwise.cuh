@@ -1,5 +1,5 @@
 // Convolution with one input channel a group. A thread computes RUN neighbouring pixels of a row, in one channel.
-// Constants: RUN.
+// Constants: RUN, IS_DEEP.
 #include "problem.cuh"
 
 using namespace ok;
@@ -20,7 +20,7 @@ extern "C" __global__ void conv_depthwise(const __grid_constant__ Params params)
     const int channel = (params.channels_last ? index : first.batch) % channels, group = channel / p.outputs;
     first = {params.channels_last ? first.batch : first.batch / channels, first.h, first.w * RUN};
 
-    Sum sums[RUN] = {};
+    WholeSum<IS_DEEP> sums[RUN] = {};
     for (int i = 0; i < p.taps.h; ++i) {
       const int h = first.h * p.stride.h - p.pad.h + i * p.dilation.h;
       const Elem* const row = at<Elem>(p.src, {first.batch, h, 0}, group);

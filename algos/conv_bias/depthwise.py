@@ -4,7 +4,7 @@ from ...opr.conv_bias import ConvBiasForward, conv_shape
 from ...opr.conv_bias_param import ConvBiasParam, Format
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
-from .problem import EXACTLY, pair, problem_constants, problem_fields
+from .problem import EXACTLY, is_deep, pair, problem_constants, problem_fields
 
 _RUN = 4
 
@@ -19,7 +19,7 @@ class DepthwiseConvBias(KernelAlgorithm[ConvBiasParam]):
         return True if inputs == 1 else Unavailable(f"a group has {inputs} input channels; it takes one")
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
-        kernel = self.load(args, "conv_depthwise", **problem_constants(args), RUN=_RUN)
+        kernel = self.load(args, "conv_depthwise", **problem_constants(args), RUN=_RUN, IS_DEEP=is_deep(args))
         shape = conv_shape(args.param, args.layouts)
         runs = (shape.result[0], ceil_div(shape.result[1], _RUN))
         count = shape.batch * shape.channels * runs[0] * runs[1]

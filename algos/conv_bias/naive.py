@@ -43,9 +43,9 @@ def _activate(x: Array, mode: NonlineMode) -> Array:
 
 def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: Array | int, z: Array | int) -> Array:
     layouts, dtype = layouts_of(tensors), tensors["dst"].dtype
-    sums = sums.astype(np.int64).astype(np.int32) + (bias if dtype.scale else 0)
+    sums = sums.astype(np.int64) + (bias if dtype.scale else 0)
     if stays_integer(param, layouts):
-        return _activate(sums + z, param.nonline_mode)
+        return round_and_saturate(_activate(sums + z, param.nonline_mode), dtype)
     # Each operation from here on is rounded to float32.
     factors = tensors["filter_scale"].numpy()[:, None, None] if "filter_scale" in tensors else 1
     x = sums.astype(np.float32) * (np.float32(sum_scale(layouts)) * factors) + (0 if dtype.scale else bias)

@@ -36,6 +36,8 @@ struct ConvProblem {
 template <class T> struct SumOf { using Type = float; };
 template <> struct SumOf<qint8_t> { using Type = int; };
 using Sum = SumOf<Elem>::Type;
+// A whole sum. One that is deep could overflow int32.
+template <bool IS_DEEP> using WholeSum = Choose<IS_DEEP, long long, Sum>;
 
 __forceinline__ int to_sum(qint8_t x) { return x; }
 template <class T> __forceinline__ float to_sum(T x) { return to_float(x); }
@@ -63,6 +65,7 @@ __forceinline__ float activate(float x, int nonlinearity) {
 }
 
 // Adds the bias and z to one sum, activates it and stores it. Each step is rounded by itself, as in `naive`.
+// Integers are added in 64 bits: a quantiser gives a dead channel a bias at the very end of int32.
 template <class Total, class Dst = DstElem, class Bias = BiasElem>
 __forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel, int channel, const StreamState& state) {
   const Bias bias = p.bias.data ? *at<Bias>(p.bias, pixel, channel) : Bias{};
@@ -73,10 +76,10 @@ __forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel,
   } else if constexpr (is_same<Dst, float>) {
     dst = activate(__fadd_rn(__fadd_rn(__fmul_rn(sum, unit_of(p, channel, state)), bias), z), p.nonlinearity);
   } else if (is_same<Dst, qint32_t> && p.stays_integer) {
-    const int total = unsigned(sum) + bias + z;
-    dst = p.nonlinearity == RELU ? max(total, 0) : total;
+    const long long total = static_cast<long long>(sum) + bias + z, limit = 1ll << 31;
+    dst = min(max(total, p.nonlinearity == RELU ? 0ll : -limit), limit - 1);
   } else {
-    const float real = __fmul_rn(int(unsigned(sum) + bias), unit_of(p, channel, state));
+    const float real = __fmul_rn(__ll2float_rn(static_cast<long long>(sum) + bias), unit_of(p, channel, state));
     dst = quantize<Dst>(activate(__fadd_rn(real, __fmul_rn(z, p.z_scale)), p.nonlinearity), p.dst_scale);
   }
 }

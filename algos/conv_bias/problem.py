@@ -7,11 +7,24 @@ from ...handle.cuda.nvrtc import Constant
 from ...handle.dtype import int32
 from ...handle.layout import Shape
 from ...handle.tensor import Tensor
-from ...opr.algorithm import Args, Tensors
+from ...opr.algorithm import Args, Tensors, Unavailable
 from ...opr.conv_bias import conv_shape, stays_integer, sum_scale
 from ...opr.conv_bias_param import ConvBiasParam, ConvMode
+from ...opr.param import INT32_MAX
 
 EXACTLY = Attribute.REPRODUCIBLE | Attribute.EXACT
+_LARGEST_PRODUCT = 128 * 128
+TOO_DEEP = Unavailable(f"a sum has over {INT32_MAX // _LARGEST_PRODUCT} terms, which could overflow its int32")
+
+
+def largest_sum(args: Args[ConvBiasParam]) -> int:
+    """What a sum of int8 products can reach."""
+    return conv_shape(args.param, args.layouts).terms * _LARGEST_PRODUCT
+
+
+def is_deep(args: Args[ConvBiasParam]) -> bool:
+    """Whether the sums are integers that int32 may not hold."""
+    return args.layouts["src"].dtype.scale is not None and largest_sum(args) > INT32_MAX
 
 
 def pair(sizes: Shape) -> dict[str, int]:

@@ -1,5 +1,5 @@
 // Implicit GEMM without tensor cores, for any format and strides. A block computes 64 pixels of 64 channels.
-// Constants: WIDTH, the input channels that are loaded and multiplied as one word: 1, or 4 for dp4a.
+// Constants: WIDTH, the input channels that are loaded and multiplied as one word: 1, or 4 for dp4a; IS_DEEP.
 #include "problem.cuh"
 
 using namespace ok;
@@ -51,6 +51,7 @@ __forceinline__ void compute_tile(Shared& shared, const Params& params, long lon
   const Elem* const window = at<Elem>(p.src, corner, 0);
 
   Sum sums[4][4] = {};
+  WholeSum<IS_DEEP> carried[4][4] = {};
   for (unsigned first = 0; first < terms; first += DEPTH) {
     __syncthreads();
     if (first % THREADS == 0) {
@@ -74,6 +75,11 @@ __forceinline__ void compute_tile(Shared& shared, const Params& params, long lon
         sums[e / 4][e % 4] = multiply_add(shared.src[k][low + e / 4 * 16], shared.filter[k][4 * high + e % 4], sums[e / 4][e % 4]);
       }
     }
+#pragma unroll
+    for (int e = 0; e < 16 * IS_DEEP; ++e) {
+      carried[e / 4][e % 4] += sums[e / 4][e % 4];
+      sums[e / 4][e % 4] = 0;
+    }
   }
 
 #pragma unroll
@@ -83,7 +89,7 @@ __forceinline__ void compute_tile(Shared& shared, const Params& params, long lon
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int output = first_output + 4 * high + j;
-      if (output < p.outputs) finish(p, sums[i][j], pixel, group * p.outputs + output, params.state);
+      if (output < p.outputs) finish(p, IS_DEEP ? carried[i][j] : sums[i][j], pixel, group * p.outputs + output, params.state);
     }
   }
 }

@@ -8,7 +8,7 @@ from ...opr.conv_bias import ConvBiasForward, conv_shape
 from ...opr.conv_bias_param import ConvBiasParam, Format
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
-from .problem import EXACTLY, problem_constants, problem_fields
+from .problem import EXACTLY, is_deep, problem_constants, problem_fields
 
 _TILE = 64
 
@@ -22,7 +22,7 @@ class SimtConvBias(KernelAlgorithm[ConvBiasParam]):
     width: ClassVar[int] = 1
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
-        kernel = self.load(args, "conv_simt", **problem_constants(args), WIDTH=self.width)
+        kernel = self.load(args, "conv_simt", **problem_constants(args), WIDTH=self.width, IS_DEEP=is_deep(args))
         shape = conv_shape(args.param, args.layouts)
         tiles = ceil_div(shape.pixels, _TILE) * shape.groups * ceil_div(shape.outputs, _TILE)
         return lambda tensors, _: kernel.bind(

@@ -48,6 +48,7 @@ struct Params {
   Walk walk;
   Pitches pitches;
   StreamState state;
+  int safe_bias;  // up to this size, a bias and any sum add up within int32
 };
 
 constexpr int IMAGES_A_STAGE = SHARES_ROWS ? 1 : STEPS_A_STAGE;
@@ -162,13 +163,11 @@ __forceinline__ void multiply(Shared& shared, Sums& sums, int steps, int first_r
   release_in_cluster<CLUSTER>(shared.ring, at);
 }
 
-__forceinline__ void consume_tiles(Shared& shared, const Params& params, const Columns& columns, int warp) {
+template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, const Params& params) {
   const ConvProblem& p = params.problem;
-  if constexpr (FOLDS_SCALES) {
-    for (int i = threadIdx.x - 128; i < BLOCK_CHANNELS; i += 128 * CONSUMERS) shared.factors.load(p, columns, i, params.state);
-    named_barrier_sync<128 * CONSUMERS>(1);
-  }
-
+  // Found again here: values that both copies of this loop share would spill.
+  const Columns columns = find_columns(p);
+  const int warp = uniform(threadIdx.x / 32 - 4);
   const RunFactors of_first_run = FOLDS_SCALES ? read_run(shared.factors, 0) : RunFactors{};
   constexpr int TEAMS = CONSUMERS / TEAM;
   const int team = warp / 4 / TEAM, first_row = warp / 4 % TEAM * 64 * ROW_TILES;
@@ -187,7 +186,7 @@ __forceinline__ void consume_tiles(Shared& shared, const Params& params, const C
       if (IN_TURNS) at.skip((TEAMS - 1) * (steps / STEPS_A_STAGE));
     };
     if constexpr (FOLDS_SCALES) {
-      const FoldedEpilogue epilogue(p, params.pitches, columns, pixels);
+      const FoldedEpilogue<MAY_OVERFLOW> epilogue(p, params.pitches, columns, pixels);
       multiply_in_turn();
       epilogue.write(sums, of_first_run, shared.factors);
     } else {
@@ -199,6 +198,18 @@ __forceinline__ void consume_tiles(Shared& shared, const Params& params, const C
   if (CLUSTER > 1 && warp == 0) shared.ring.wait_released(at);
 }
 
+// A block with a bias near the ends of int32 has a loop of its own: the usual one has no register for a flag.
+__forceinline__ void consume(Shared& shared, const Params& params, const Columns& columns) {
+  if constexpr (FOLDS_SCALES) {
+    for (int i = threadIdx.x - 128; i < BLOCK_CHANNELS; i += 128 * CONSUMERS) {
+      shared.factors.load(params.problem, columns, i, params.safe_bias, params.state);
+    }
+    named_barrier_sync<128 * CONSUMERS>(1);
+    if (uniform(shared.factors.may_overflow)) return consume_tiles<true>(shared, params);
+  }
+  consume_tiles<false>(shared, params);
+}
+
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128 * (1 + CONSUMERS), 1)
     conv_wgmma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
@@ -206,6 +217,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128
   if (threadIdx.x == 0) {
     if (!IN_STRIPS) prefetch_map(p.image);
     prefetch_map(p.filter);
+    shared.factors.may_overflow = 0;
     shared.ring.init(1, 4 * TEAM * CLUSTER);
     publish_barrier_init();
   }
@@ -219,6 +231,6 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128
     if (warp < LOADERS && elect_one()) load_stages(shared, p, columns, warp);
   } else {
     if constexpr (CONSUMERS > 1) grow_registers<CONSUMERS == 2 ? 232 : 152>();
-    consume_tiles(shared, p, columns, warp - 4);
+    consume(shared, p, columns);
   }
 }

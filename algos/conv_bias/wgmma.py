@@ -7,11 +7,12 @@ from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...opr.conv_bias import ConvBiasForward, conv_shape, has_full_bias
 from ...opr.conv_bias_param import MAX_EXTENT, ConvBiasParam, Format
+from ...opr.param import INT32_MAX
 from ...opr.preprocess import PREPROCESSED, store_together, view_stored
 from ..common.devices import is_hopper
 from ..common.kernel_algorithm import KernelAlgorithm
 from .operands import WORD_BYTES, Operands
-from .problem import EXACTLY, problem_constants, problem_fields
+from .problem import EXACTLY, TOO_DEEP, is_deep, largest_sum, problem_constants, problem_fields
 from .wgmma_tiling import MOST_LOADERS, Tiling, tilings
 
 # Corners within this also keep a tap's offset within TMA's limit, which is twice as far.
@@ -51,6 +52,8 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             return Unavailable(f"src is {src.dtype} in {args.param.format}; it takes qint8 in NHWC")
         if shape.groups > 1 and shape.inputs % WORD_BYTES:
             return Unavailable(f"a group has {shape.inputs} input channels; it takes multiples of {WORD_BYTES}")
+        if is_deep(args):
+            return TOO_DEEP
         operands = Operands(args)
         if not src.size or max(shape.pixels, operands.packed.shape[1]) > MAX_EXTENT:
             return Unavailable(f"src is empty, or dst's pixels or a padded sum's terms are over {MAX_EXTENT}")
@@ -133,6 +136,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
                 window=window.fields(),
                 walk=walk.fields(),
                 pitches={"z": None} | {name: rows and rows.strides[0] for name, rows in pitches.items()},
+                safe_bias=INT32_MAX - largest_sum(args),
             )
             return in_sequence(*launches, product)
 

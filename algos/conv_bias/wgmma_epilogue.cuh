@@ -57,11 +57,14 @@ constexpr bool IN_STEPS = NONLINEARITY == IDENTITY || NONLINEARITY == RELU;
 struct alignas(16) Factors {
   float scale[BLOCK_CHANNELS];
   int bias[BLOCK_CHANNELS];
+  int may_overflow;  // whether int32 may not hold some sum + bias; cleared before `load`
 
-  __forceinline__ void load(const ConvProblem& p, const Columns& columns, int column, const StreamState& state) {
+  __forceinline__ void load(const ConvProblem& p, const Columns& columns, int column, int safe_bias,
+                            const StreamState& state) {
     const int channel = columns.first + min(column, columns.left - 1);
     bias[column] = p.bias.data ? *at<int>(p.bias, {}, channel) : 0;
     scale[column] = unit_of(p, channel, state) / (IN_STEPS ? p.dst_scale : 1.f);
+    if (bias[column] > safe_bias || bias[column] < -safe_bias) atomicOr(&may_overflow, 1);
   }
 };
 
@@ -69,12 +72,12 @@ struct alignas(16) Factors {
 struct RunFactors {
   template <class T> struct alignas(16) Sixteen { T at[16]; };
   Sixteen<float> scales;
-  Sixteen<unsigned> biases;
+  Sixteen<int> biases;
 };
 
 __forceinline__ RunFactors read_run(const Factors& factors, int run) {
   return {reinterpret_cast<const RunFactors::Sixteen<float>&>(factors.scale[first_column(run)]),
-          reinterpret_cast<const RunFactors::Sixteen<unsigned>&>(factors.bias[first_column(run)])};
+          reinterpret_cast<const RunFactors::Sixteen<int>&>(factors.bias[first_column(run)])};
 }
 
 // To nearest, ties to even, saturating.
@@ -86,14 +89,16 @@ __forceinline__ unsigned pack_int8(const float (&x)[4]) {
 }
 
 // int8 in whole words, with the scales folded into one factor. It is made before the products, so that z loads
-// under them.
-class FoldedEpilogue {
+// under them. Where a sum plus its bias MAY_OVERFLOW int32, adding them takes the registers that read ahead.
+template <bool MAY_OVERFLOW> class FoldedEpilogue {
+  static constexpr bool READS_AHEAD = !MAY_OVERFLOW;
+
  public:
   __forceinline__ FoldedEpilogue(const ConvProblem& p, const Pitches& pitches, const Columns& columns,
                                  const OwnPixels& pixels)
       : p_(p), pitches_(pitches), columns_(columns), pixels_(pixels) {
 #pragma unroll
-    for (int i = 0; i < HAS_Z * ROWS * RUNS; ++i) {
+    for (int i = 0; i < READS_AHEAD * HAS_Z * ROWS * RUNS; ++i) {
       z_[i / RUNS][i % RUNS] = exists(i / RUNS, i % RUNS) ? *word_of(p.z, pitches.z, i / RUNS, i % RUNS) : Word{};
     }
   }
@@ -103,17 +108,19 @@ class FoldedEpilogue {
     const float to_steps = 1.f / p_.dst_scale, z_factor = IN_STEPS ? p_.z_scale / p_.dst_scale : p_.z_scale;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-      const auto [scales, biases] = run == 0 ? of_first_run : read_run(factors, run);
+      const auto [scales, biases] = run == 0 && READS_AHEAD ? of_first_run : read_run(factors, run);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
+        const Word z = !HAS_Z ? Word{} : READS_AHEAD ? z_[row][run]
+                                       : exists(row, run) ? *word_of(p_.z, pitches_.z, row, run) : Word{};
         Word word;
 #pragma unroll
         for (int quad = 0; quad < 4; ++quad) {
           float x[4];
 #pragma unroll
           for (int i = 0, e = 4 * quad; i < 4; ++i, ++e) {
-            x[i] = int(sum_at(sums, row, run, e) + biases.at[e]) * scales.at[e];
-            if constexpr (HAS_Z) x[i] = fmaf(byte_of(z_[row][run].at[quad], i), z_factor, x[i]);
+            x[i] = add(sum_at(sums, row, run, e), biases.at[e]) * scales.at[e];
+            if constexpr (HAS_Z) x[i] = fmaf(byte_of(z.at[quad], i), z_factor, x[i]);
             x[i] = IN_STEPS ? activate_quickly(x[i]) : activate_quickly(x[i]) * to_steps;
           }
           word.at[quad] = pack_int8(x);
@@ -125,6 +132,12 @@ class FoldedEpilogue {
 
  private:
   struct alignas(16) Word { unsigned at[4]; };
+
+  static __forceinline__ float add(int sum, int bias) {
+    if (!MAY_OVERFLOW) return sum + bias;
+    const int unshared = sum ^ bias, half = (sum & bias) + (unshared >> 1);  // rounded down; it always fits
+    return fmaf(half, 2.f, unshared & 1 ? 1.f : 0.f);
+  }
 
   static __forceinline__ float activate_quickly(float x) {
     if constexpr (NONLINEARITY == SIGMOID) return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x));
