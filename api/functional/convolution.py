@@ -1,33 +1,48 @@
 """Convolution, and its formats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, TypeVar, cast
 
 from ..handle.dtype import DType, QuantizedS8, QuantizedS32, float32
+from ..handle.enums import as_enum
 from ..handle.errors import ArgumentError
-from ..handle.interop import as_tensor
+from ..handle.interop import as_tensor, device_of, is_torch_tensor
 from ..handle.tensor import Tensor
-from ..opr.conv_bias import ConvBiasForward
+from ..opr.conv_bias import ConvBiasForward, unsigned_error
 from ..opr.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
 from ..opr.relayout_format import RelayoutFormat, RelayoutMode
+from .calls import Arrays, shared_handle
+from .channels_last import as_dense_nhwc, as_nchw, as_nhwc, can_permute, has_channels_last
 from .generic import call, with_scale
 
 A = TypeVar("A")
+Outputs = dict[str, DType | None]
 
 
 def _is_plain(array: Any, dtype: str) -> bool:
     return not isinstance(array, Tensor) and str(getattr(array, "dtype", "")).removeprefix("torch.") == dtype
 
 
-def _by_axis(name: str, value: int | Sequence[int]) -> dict[str, int]:
+def refuse_unsigned(**arrays: Any) -> None:
+    for name, array in arrays.items():
+        if str(getattr(array, "dtype", "")).endswith("uint8"):
+            raise unsigned_error(name)
+
+
+def _as_int8(array: Any, scale: float | None) -> Any:
+    return array if array is None or scale is None else as_tensor(array, QuantizedS8(scale))
+
+
+def _by_axis(name: str, field: str, value: int | Sequence[int]) -> dict[str, int]:
     pair = value if isinstance(value, Sequence) else (value, value)
     if len(pair) != 2:
         raise ArgumentError(f"{name} is {value!r}; it must be one number, or (height, width)")
-    return {f"{name}_h": pair[0], f"{name}_w": pair[1]}
+    return {f"{field}_h": pair[0], f"{field}_w": pair[1]}
 
 
-def conv_arguments(
+def _conv_arguments(
     src: Any,
     filter: Any,
     bias: Any,
@@ -36,16 +51,17 @@ def conv_arguments(
     filter_scale: Any,
     z_scale: float | None,
     dst_scale: float | None,
-) -> tuple[dict[str, Any], dict[str, DType | None]]:
+) -> tuple[Arrays, Outputs]:
     """The inputs with their scales attached, and the dtype of `dst` if that must be given."""
+    refuse_unsigned(src=src, filter=filter, z=z)
     for name, array, scale in (("src", src, src_scale), ("filter", filter, filter_scale), ("z", z, z_scale)):
         if _is_plain(array, "int8") and scale is None:
             raise ArgumentError(f"{name} is int8, so it needs {name}_scale")
-    arrays = {"src": with_scale(src, src_scale), "bias": bias, "z": with_scale(z, z_scale)}
+    arrays = {"src": _as_int8(src, src_scale), "bias": bias, "z": _as_int8(z, z_scale)}
     if isinstance(filter_scale, Real | None):
-        arrays["filter"] = with_scale(filter, cast(float | None, filter_scale))
+        arrays["filter"] = _as_int8(filter, cast(float | None, filter_scale))
     else:
-        arrays |= {"filter": with_scale(filter, 1 if _is_plain(filter, "int8") else None), "filter_scale": filter_scale}
+        arrays |= {"filter": _as_int8(filter, 1 if _is_plain(filter, "int8") else None), "filter_scale": filter_scale}
     scales = [arrays[name].dtype.scale if isinstance(arrays[name], Tensor) else None for name in ("src", "filter")]
     if scales[0] and scales[1] and _is_plain(bias, "int32"):
         arrays["bias"] = as_tensor(bias, QuantizedS32(scales[0] * scales[1]))
@@ -57,7 +73,45 @@ def conv_arguments(
 def conv_fields(
     stride: int | Sequence[int], padding: int | Sequence[int], dilation: int | Sequence[int]
 ) -> dict[str, Any]:
-    return _by_axis("stride", stride) | _by_axis("pad", padding) | _by_axis("dilate", dilation)
+    return (
+        _by_axis("stride", "stride", stride)
+        | _by_axis("padding", "pad", padding)
+        | _by_axis("dilation", "dilate", dilation)
+    )
+
+
+def convolve(
+    run: Callable[[Any, Arrays, Outputs, dict[str, Any]], Arrays],
+    operands: tuple[Any, Any, Any, Any],
+    scales: tuple[Any, Any, Any, Any],
+    fields: dict[str, Any],
+    channels_last: bool,
+) -> Any:
+    """`dst`, from `run(like, arrays, outputs, fields)`. The operands are src, filter, bias and z, and the scales those
+    of src, filter, z and dst. An NCHW problem with `channels_last` runs as NHWC, so `dst` has its channels last too."""
+    src, filter, bias, z = operands
+    if not (
+        channels_last
+        and as_enum("format", fields["format"], Format) is Format.NCHW
+        and all(
+            can_permute(each) and each.ndim >= 4 for each in (src, filter, *(x for x in (bias, z) if x is not None))
+        )
+    ):
+        return run(src, *_conv_arguments(*operands, *scales), fields)["dst"]
+    arguments = _conv_arguments(as_nhwc(src), as_dense_nhwc(filter), as_nhwc(bias), as_nhwc(z), *scales)
+    try:
+        return as_nchw(run(src, *arguments, fields | {"format": Format.NHWC})["dst"])
+    except ArgumentError as error:
+        refusal = error
+    # A wrong shape is named again, in the caller's order of axes.
+    arrays, _ = _conv_arguments(*operands, *scales)
+    layouts = {name: as_tensor(array).layout for name, array in arrays.items() if array is not None}
+    ConvBiasForward.make_args(shared_handle(device_of(src)), ConvBiasForward.Param(**fields), layouts | arguments[1])
+    raise refusal
+
+
+def _has_channels_last(src: Any) -> bool:
+    return can_permute(src) and has_channels_last(src.shape, src.stride() if is_torch_tensor(src) else src.strides)
 
 
 def conv_bias(
@@ -80,10 +134,11 @@ def conv_bias(
 ) -> A:
     """ConvBiasForward. int8 arrays need their scales; the filter's may be an array, by output channel. An int32 bias
     is in units of `src_scale * filter_scale`. int8 gives int8 with `dst_scale`, and without
-    it float32, with a float32 bias."""
-    arrays, outputs = conv_arguments(src, filter, bias, z, src_scale, filter_scale, z_scale, dst_scale)
+    it float32, with a float32 bias. An NCHW `src` whose channels are last in memory gives such a `dst`."""
+    operands, scales = (src, filter, bias, z), (src_scale, filter_scale, z_scale, dst_scale)
     fields = {"format": format, "sparse": sparse, "mode": mode, "nonline_mode": nonline_mode}
-    return cast(A, call(ConvBiasForward, src, arrays, outputs, fields | conv_fields(stride, padding, dilation))["dst"])
+    fields |= conv_fields(stride, padding, dilation)
+    return cast(A, convolve(partial(call, ConvBiasForward), operands, scales, fields, _has_channels_last(src)))
 
 
 def relayout(src: A, mode: RelayoutMode | str, *, oc: int = 0, group: int = 1) -> A:

@@ -1,23 +1,34 @@
 """`oprkit::conv_bias`, for inference."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..functional.calls import caller
-from ..functional.convolution import conv_arguments, conv_fields
+from ..functional.calls import Arrays, caller
+from ..functional.channels_last import as_nchw, has_channels_last
+from ..functional.convolution import Outputs, conv_fields, convolve, refuse_unsigned
 from ..handle.dtype import QuantizedS8, float32
+from ..handle.enums import as_enum
+from ..handle.errors import UnsupportedError
 from ..handle.layout import TensorLayout
 from ..opr.conv_bias import ConvBiasForward, conv_shape
+from ..opr.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
 from .common import attributes, autocast, refuse_forward_mode
+from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
+
+_ENUMS = {"format": Format, "sparse": Sparse, "mode": ConvMode, "nonline_mode": NonlineMode}
+_TENSORS = ("src", "filter", "bias", "z", "filter_scale")
 
 
 def _fields(geometry: Sequence[Sequence[int]], names: Sequence[str]) -> dict[str, Any]:
-    return conv_fields(*map(tuple, geometry)) | dict(
-        zip(("format", "sparse", "mode", "nonline_mode"), names, strict=True)
-    )
+    return conv_fields(*map(tuple, geometry)) | dict(zip(_ENUMS, names, strict=True))
+
+
+def _run(like: Tensor, arrays: Arrays, outputs: Outputs, fields: dict[str, Any]) -> Arrays:
+    return caller(ConvBiasForward, tuple(outputs.items()), attributes(), **fields)(like, **arrays)
 
 
 @torch.library.custom_op("oprkit::conv_bias", mutates_args=())
@@ -38,11 +49,12 @@ def _conv_bias(
     filter_scale: float | None,
     z_scale: float | None,
     dst_scale: float | None,
+    channels_last: bool = False,
 ) -> Tensor:
-    of_filter = filter_scale if channel_scales is None else channel_scales
-    arrays, outputs = conv_arguments(src, filter, bias, z, src_scale, of_filter, z_scale, dst_scale)
+    scales = (src_scale, filter_scale if channel_scales is None else channel_scales, z_scale, dst_scale)
     fields = _fields((stride, padding, dilation), (format, sparse, mode, nonline_mode))
-    return caller(ConvBiasForward, tuple(outputs.items()), attributes(), **fields)(src, **arrays)["dst"]
+    # Detached, it is no view, which autograd would not let the caller change in place.
+    return convolve(_run, (src, filter, bias, z), scales, fields, channels_last).detach()
 
 
 @_conv_bias.register_fake
@@ -54,8 +66,52 @@ def _(src: Tensor, filter: Tensor, *rest: Any) -> Tensor:
     shape = conv_shape(
         param, {name: TensorLayout(map(int, x.shape), dtype) for name, x in (("src", src), ("filter", filter))}
     )
-    kind = torch.float32 if src.dtype == torch.int8 and rest[-1] is None else src.dtype
+    kind = torch.float32 if src.dtype == torch.int8 and rest[13] is None else src.dtype
+    if any(rest[14:]) and param.format is Format.NCHW:
+        return as_nchw(src.new_empty((shape.batch, *shape.result, shape.channels), dtype=kind)).detach()
     return src.new_empty(param.format.shape(shape.batch, shape.channels, *shape.result), dtype=kind)
+
+
+@torch.library.custom_op("oprkit::conv_bias_backward", mutates_args=())
+def _refuse_gradient(diff: Tensor, name: str) -> Tensor:
+    """An op, so that torch.compile, which traces the backward pass unasked, meets the error only if that runs."""
+    raise UnsupportedError(
+        f"{name} requires grad, but conv_bias is for inference and has no gradient for autograd; "
+        "detach its inputs, call it under torch.no_grad(), or train with torch.nn.functional.conv2d"
+    )
+
+
+@_refuse_gradient.register_fake
+def _(diff: Tensor, name: str) -> Tensor:
+    return diff.new_empty(())
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    tensors = zip(_TENSORS, inputs, strict=False)
+    ctx.shapes = {name: each.shape for name, each in tensors if each is not None and each.requires_grad}
+
+
+def _differentiate(ctx: Any, diff: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = [
+        _refuse_gradient(diff, name).expand(ctx.shapes[name]) if name in ctx.shapes else None for name in _TENSORS
+    ]
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+_conv_bias.register_autograd(_differentiate, setup_context=_keep)
+
+
+def _both_axes(name: str, value: Any) -> tuple[int, int]:
+    if isinstance(value, Sequence) or getattr(value, "ndim", 0):
+        return as_int_pair(name, value)
+    both = as_number(name, value, int)
+    return both, both
+
+
+def _name(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return str((value if isinstance(value, Enum) else as_enum(name, value, _ENUMS[name])).name)
 
 
 def conv_bias(
@@ -76,11 +132,17 @@ def conv_bias(
     z_scale: float | None = None,
     dst_scale: float | None = None,
 ) -> Tensor:
-    """`oprkit.functional.conv_bias` as an op. It has no gradient."""
+    """`oprkit.functional.conv_bias` as an op. It has no gradient, and a backward pass through it raises."""
     refuse_forward_mode()
+    require_tensors(2, src=src, filter=filter, bias=bias, z=z)
+    refuse_unsigned(src=src, filter=filter, z=z)
+    # Decided out here, since a compiler may change the strides that the op sees.
+    channels_last = src.layout == torch.strided and has_channels_last(src.shape, src.stride())
     if src.is_floating_point():
         src, filter, bias, z = autocast(src, filter, bias, z)
     by_channel, whole = (filter_scale, None) if isinstance(filter_scale, Tensor) else (None, filter_scale)
-    geometry = [(each, each) if isinstance(each, int) else each for each in (stride, padding, dilation)]
-    names = [getattr(each, "name", each) for each in (format, sparse, mode, nonline_mode)]
-    return _conv_bias(src, filter, bias, z, by_channel, *geometry, *names, src_scale, whole, z_scale, dst_scale)
+    geometry = _both_axes("stride", stride), _both_axes("padding", padding), _both_axes("dilation", dilation)
+    names = [_name(*each) for each in zip(_ENUMS, (format, sparse, mode, nonline_mode), strict=True)]
+    given = {"src_scale": src_scale, "filter_scale": whole, "z_scale": z_scale, "dst_scale": dst_scale}
+    scales = [as_optional_float(*each) for each in given.items()]
+    return _conv_bias(src, filter, bias, z, by_channel, *geometry, *names, *scales, channels_last)
