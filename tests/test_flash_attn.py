@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from torch_helpers import plain_attention
+from torch_helpers import plain_attention, plain_weights
 
 import oprkit as ok
 from oprkit.torch import flash_attn as fa
@@ -106,13 +106,62 @@ def test_kvcache_without_new_tokens(make, length, window):
     )
 
 
-def test_what_is_not_supported_raises():
-    x, table = torch.zeros(1, 3, 2, 16), torch.zeros(8, 8)
-    rotary = {"k": x, "v": x, "cache_seqlens": 0, "rotary_cos": table, "rotary_sin": table}
-    for options in ({"cache_leftpad": torch.zeros(1)}, {"num_splits": 2}, {"window_size": (-1, 1)}, rotary):
-        with pytest.raises(ok.UnsupportedError, match="is not supported"):
-            fa.flash_attn_with_kvcache(x, x.clone(), x.clone(), **options)
-    with pytest.raises(NotImplementedError, match="return_attn_probs with dropout"):
-        fa.flash_attn_func(x, x, x, 0.1, return_attn_probs=True)
-    with pytest.raises(ok.ArgumentError, match=r"qkv is \[1, 1, 2, 2, 16\]"):
-        fa.flash_attn_qkvpacked_func(x[None, :, :2])
+def test_numbers_may_be_tensors_and_a_negative_softcap_is_none(make):
+    numbers = {"window_size": torch.tensor([2, 1]), "softmax_scale": torch.tensor(0.25), "softcap": -1.0}
+    make.assert_same_function(
+        lambda *qkv: fa.flash_attn_func(*qkv, **numbers, dropout_p=torch.tensor(0.0)),
+        lambda *qkv: plain_attention(*qkv, window=(2, 1), scale=0.25),
+        *(make(2, 6, 2, 16) for _ in range(3)),
+    )
+
+
+@pytest.mark.parametrize("storage", ["dense", "packed", "paged"])
+def test_the_returned_weights_carry_the_dropout_mask_as_their_sign(make, storage):
+    q, k, v, slopes = make(2, 6, 4, 16), make(2, 8, 2, 16), make(2, 8, 2, 16), torch.tensor([0.5, 0.1, 0.02, 0.0])
+    options = {"dropout_p": 0.3, "window_size": (4, 1), "alibi_slopes": slopes.to(make.device), "softcap": 5.0}
+    if storage == "dense":
+        lengths, (out, _, signed) = [(6, 8)] * 2, fa.flash_attn_func(q, k, v, **options, return_attn_probs=True)
+        out = out.flatten(0, 1)
+    else:
+        lengths, offsets = [(6, 8), (3, 5)], (make.ints(0, 6, 9), make.ints(0, 8, 13), 6, 8)
+        options["block_table"] = make.ints(0, 1, 2, 3).view(2, 2) if storage == "paged" else None
+        keys = (x.view(4, 4, 2, 16).detach() if storage == "paged" else x.flatten(0, 1) for x in (k, v))
+        out, _, signed = fa.flash_attn_varlen_func(q.flatten(0, 1), *keys, *offsets, **options, return_attn_probs=True)
+    assert (signed.shape, signed.requires_grad) == ((2, 4, 128, 128), False)
+    assert 0.15 < (signed < 0).sum() / signed.count_nonzero() < 0.45
+    for item, (queries, keys) in enumerate(lengths):
+        own_q, own_k, own_v = (x[item, :n].detach().cpu().double() for x, n in ((q, queries), (k, keys), (v, keys)))
+        weights = plain_weights(own_q[None], own_k[None], window=(4, 1), softcap=5.0, slopes=slopes)[0]
+        make.assert_close(signed[item].abs(), torch.nn.functional.pad(weights, (0, 128 - keys, 0, 128 - queries)))
+        kept = weights * (signed[item, :, :queries, :keys].cpu() >= 0) / 0.7
+        make.assert_close(out[6 * item :][:queries], torch.einsum("hqk,khd->qhd", kept, own_v.repeat_interleave(2, 1)))
+
+
+def test_it_compiles_with_the_weights_returned(make):
+    def ours(q):
+        return fa.flash_attn_func(q, q, q, 0.2, causal=True, softcap=-1, return_attn_probs=True)
+
+    q, results = make(2, 6, 2, 16), []
+    torch.compiler.reset()
+    for each in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        results.append(each(q))
+    assert all(map(torch.equal, *results))
+
+
+def test_mistakes_are_named():
+    x, offsets = torch.zeros(1, 3, 2, 16), torch.tensor([0, 3], dtype=torch.int32)
+    for message, call in {
+        r"qkv is \[1, 1, 2, 2, 16\]": lambda: fa.flash_attn_qkvpacked_func(x[None, :, :2]),
+        "kv is a ndarray": lambda: fa.flash_attn_kvpacked_func(x, x.numpy()),
+        "v is a NoneType": lambda: fa.flash_attn_func(x, x, None),
+        r"window_size is \(1, 2, 3\)": lambda: fa.flash_attn_func(x, x, x, window_size=(1, 2, 3)),
+        "window_size is 1.5": lambda: fa.flash_attn_func(x, x, x, window_size=(1.5, 2)),
+        "softcap is None": lambda: fa.flash_attn_func(x, x, x, softcap=None),
+        "causal is 'yes'": lambda: fa.flash_attn_func(x, x, x, causal="yes"),
+        "softcap requires grad": lambda: fa.flash_attn_func(x, x, x, softcap=torch.ones((), requires_grad=True)),
+        "cu_seqlens_k is a list": lambda: fa.flash_attn_varlen_func(x[0], x[0], x[0], offsets, [0, 3], 3, 3),
+        "max_seqlen_q is None": lambda: fa.flash_attn_varlen_func(x[0], x[0], x[0], offsets, offsets, None, 3),
+    }.items():
+        with pytest.raises(ok.OprkitError, match=message):
+            call()

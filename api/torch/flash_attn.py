@@ -1,4 +1,4 @@
-"""FlashAttention-2's functions. Its arguments have its meanings, and one that is not supported raises."""
+"""FlashAttention-2's functions. Their arguments have its meanings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..handle.errors import ArgumentError, UnsupportedError
+from ..handle.errors import ArgumentError
+from ..handle.layout import round_up
 from .attention_op import attention
+from .common import autocast, draw_rng_state, refuse_forward_mode
 from .decode_op import decode_attention
+from .kvcache_op import attention_with_kvcache, has_decode_mask
+from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
+from .signed_weights_op import LENGTH_STEP, padded_for_weights, signed_weights
 
 __all__ = [
     "flash_attn_func",
@@ -22,29 +27,46 @@ __all__ = [
 
 
 def _unpack(name: str, packed: Tensor) -> tuple[Tensor, ...]:
+    require_tensors(1, **{name: packed})
     if packed.ndim < 4 or packed.shape[-3] != len(name):
         raise ArgumentError(f"{name} is {list(packed.shape)}; it must be [..., tokens, {len(name)}, heads, head_size]")
     return tuple(packed.unbind(-3))
 
 
+def _score_fields(scale: Any, causal: Any, window_size: Any, softcap: Any) -> tuple[Any, int, int, float]:
+    """The scale, both windows and the softcap. `causal` is a right window of 0, and a negative value means none."""
+    if not isinstance(causal, bool) and causal is not None and as_number("causal", causal, int) not in (0, 1):
+        raise ArgumentError(f"causal is {causal}; it must be True or False")
+    left, right = as_int_pair("window_size", window_size)
+    softcap = max(as_number("softcap", softcap, float), 0.0)
+    return as_optional_float("softmax_scale", scale), max(left, -1), 0 if causal else max(right, -1), softcap
+
+
 def _attend(tensors: Sequence[Tensor], options: tuple[Any, ...], **lengths: Any) -> Any:
-    dropout_p, scale, causal, (left, right), softcap, alibi_slopes, deterministic, return_attn_probs = options
-    if return_attn_probs and dropout_p:
-        raise UnsupportedError("return_attn_probs with dropout is not supported; use oprkit.torch.attention_weights")
+    dropout_p, *scores, alibi_slopes, deterministic, return_attn_probs = options
+    (q, k, v), (scale, left, right, softcap) = tensors, _score_fields(*scores)
+    require_tensors(3, q=q, k=k, v=v, alibi_slopes=alibi_slopes)
+    dropout_p = as_number("dropout_p", dropout_p, float)
+    rng_state = draw_rng_state(q) if return_attn_probs and dropout_p else None
     result = attention(
         *tensors,
         scale=scale,
-        causal=causal,
-        window_left=max(left, -1),
-        window_right=-1 if causal else max(right, -1),
+        causal=right == 0,
+        window_left=left,
+        window_right=right or -1,
         softcap=softcap,
         dropout_prob=dropout_p,
+        rng_state=rng_state,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
         return_lse=return_attn_probs,
         **lengths,
     )
-    return (*result, None) if return_attn_probs else result
+    if rng_state is None:
+        return (*result, None) if return_attn_probs else result
+    with torch.no_grad():
+        padded = padded_for_weights(*autocast(q, k), **lengths)
+        return *result, signed_weights(*padded, alibi_slopes, rng_state, scale, left, right, softcap, dropout_p)
 
 
 def flash_attn_func(
@@ -116,6 +138,9 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    require_tensors(2, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, block_table=block_table)
+    if cu_seqlens_k.ndim != 1:
+        raise ArgumentError(f"cu_seqlens_k is {list(cu_seqlens_k.shape)}; it must be [batch + 1]")
     keys = (
         {"cu_seqlens_k": cu_seqlens_k}
         if block_table is None
@@ -126,14 +151,14 @@ def flash_attn_varlen_func(
         options,
         cu_seqlens_q=cu_seqlens_q,
         **keys,
-        max_seqlen_q=_hint(max_seqlen_q),
-        max_seqlen_k=_hint(max_seqlen_k),
+        max_seqlen_q=_hint("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=_hint("max_seqlen_k", max_seqlen_k),
     )
 
 
-def _hint(longest: int | Tensor) -> int:
+def _hint(name: str, longest: int | Tensor) -> int:
     """Rounded up, so that batches which differ only in their longest sequence are one problem."""
-    return ((int(longest) if isinstance(longest, Tensor) else longest) + 127) // 128 * 128
+    return round_up(as_number(name, longest, int), LENGTH_STEP)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -196,46 +221,78 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    (left, right), queries = window_size, q.shape[1]
-    causal = causal or right == 0
-    unsupported = {
-        "cache_leftpad": cache_leftpad is not None,
-        "num_splits other than 0": num_splits != 0,
-        "a right window that hides some new tokens and not all": not causal and 0 < right < queries - 1,
-        "rotary_cos on several queries without a mask": rotary_cos is not None
-        and queries > 1
-        and not causal
-        and max(left, right) < 0,
-    }
-    for what in (what for what, is_asked in unsupported.items() if is_asked):
-        raise UnsupportedError(f"{what} is not supported")
+    """`num_splits` is a hint that is not needed: the kernel splits the keys by their lengths, on the device."""
+    require_tensors(
+        3,
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        k=k,
+        v=v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        block_table=block_table,
+        alibi_slopes=alibi_slopes,
+    )
+    scale, left, right, softcap = _score_fields(softmax_scale, causal, window_size, softcap)
+    as_number("num_splits", num_splits, int)
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k)):
+        if tensor is not None and tensor.ndim != 4:
+            raise ArgumentError(f"{name} is {list(tensor.shape)}; it must be [batch, tokens, heads, head_size]")
     if k is None and rotary_cos is not None:
         raise ArgumentError("rotary_cos needs new k and v")
     if k is not None and cache_seqlens is None:
         raise ArgumentError("new k and v need cache_seqlens")
-    if cache_batch_idx is not None:
-        if block_table is not None:
-            raise ArgumentError("give either cache_batch_idx or block_table, not both")
-        block_table = cache_batch_idx[:, None]  # a row of the cache is one page
+
+    batch, queries = q.shape[:2]
+    table = _page_table(batch, cache_batch_idx, block_table)
+    if table is None and k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     if cache_seqlens is None:
-        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+        cache_seqlens = k_cache.shape[1] * (1 if table is None else table.shape[1])
     if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
-    return decode_attention(
-        q,
-        k_cache,
-        v_cache,
-        cache_seqlens,
-        k,
-        v,
-        page_table=block_table,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        alibi_slopes=alibi_slopes,
-        scale=softmax_scale,
-        causal=causal,
-        window_left=max(left, -1),
-        softcap=softcap,
-        return_lse=return_softmax_lse,
-    )
+        cache_seqlens = q.new_full((batch,), as_number("cache_seqlens", cache_seqlens, int), dtype=torch.int32)
+
+    # Without a mask, FlashAttention rotates every query as the first.
+    rotates_alike = rotary_cos is not None and queries > 1 and max(left, right) < 0
+    is_one_step = (k is None or k.shape[1] == queries) and has_decode_mask(queries, right) and not rotates_alike
+    if is_one_step and cache_leftpad is None:
+        return decode_attention(
+            q,
+            k_cache,
+            v_cache,
+            cache_seqlens,
+            k,
+            v,
+            page_table=table,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            rotary_interleaved=rotary_interleaved,
+            alibi_slopes=alibi_slopes,
+            scale=scale,
+            causal=right == 0,
+            window_left=left,
+            softcap=softcap,
+            return_lse=return_softmax_lse,
+        )
+    refuse_forward_mode()
+    if k_cache.dtype != torch.float32:  # as in decode_attention
+        q, k, v = autocast(q, k, v)
+    tensors = (q, k_cache, v_cache, cache_seqlens, k, v, table, rotary_cos, rotary_sin, alibi_slopes, cache_leftpad)
+    out, lse = attention_with_kvcache(*tensors, scale, left, right, softcap, bool(rotary_interleaved))
+    return (out, lse) if return_softmax_lse else out
+
+
+def _page_table(batch: int, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:
+    """With `cache_batch_idx`, a row of the cache is one page."""
+    if cache_batch_idx is None:
+        if block_table is not None and block_table.ndim != 2:
+            raise ArgumentError(f"block_table is {list(block_table.shape)}; it must be [{batch}, max_pages]")
+        return block_table
+    if block_table is not None:
+        raise ArgumentError("give either cache_batch_idx or block_table, not both")
+    if cache_batch_idx.shape != (batch,):
+        raise ArgumentError(f"cache_batch_idx is {list(cache_batch_idx.shape)}; it must be [{batch}], a row a sequence")
+    return cache_batch_idx[:, None]

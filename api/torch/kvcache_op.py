@@ -1,0 +1,130 @@
+"""`oprkit::attention_with_kvcache`: those of FlashAttention-2's cache steps that are more than one DecodeAttn."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.calls import caller
+from ..handle.errors import ArgumentError, ArgumentTypeError
+from ..opr.decode_attn import DecodeAttn
+from ..opr.fused_attn import FusedAttnForward
+from ..opr.kv_cache_append import KVCacheAppend
+from ..opr.param import INT32_MAX
+from .common import attributes
+
+# With few queries, splitting the keys is what fills the GPU.
+_MOST_DECODED_QUERIES = 16
+
+
+def has_decode_mask(queries: int, window_right: int) -> bool:
+    """Whether the window shows a query either none of the later keys or all of them, as DecodeAttn does."""
+    return not 0 < window_right < queries - 1
+
+
+def _rotate(q: Tensor, start: Tensor, advances: bool, interleaved: bool, cache: dict[str, Any]) -> Tensor:
+    """By the positions from `start` on, or else all by `start`, as the heads of one token are."""
+    tokens = q if advances else q.flatten(1, 2)[:, None]
+    # Queries may lie past the cache's end. Only the rotary tables bound the length of a cyclic one.
+    rotate = caller(KVCacheAppend, (("seqlens_k", None),), attributes(), cyclic=True, rotary_interleaved=interleaved)
+    return rotate(q, q=tokens, cache_seqlens=start + tokens.shape[1], **cache)["out"].view(q.shape)
+
+
+def _page_and_slot_strides(cache: Tensor) -> tuple[int, int, int]:
+    """A step that reaches every token, and those two strides in such steps."""
+    strides = [stride if size > 1 else 0 for size, stride in zip(cache.shape[:2], cache.stride()[:2], strict=True)]
+    step = math.gcd(*strides) or math.prod(cache.shape[2:])
+    return step, strides[0] // step, strides[1] // step
+
+
+def _without_left_padding(
+    k_cache: Tensor, v_cache: Tensor, table: Tensor | None, leftpad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the caches as pages of one token, and a table that starts each sequence after its padding. Unlike a
+    mask, this never reads the padding, which may hold NaN."""
+    (pages, page_size), (_, per_page, per_slot) = k_cache.shape[:2], _page_and_slot_strides(k_cache)
+    count = (pages - 1) * per_page + (page_size - 1) * per_slot + 1
+    if _page_and_slot_strides(v_cache)[1:] != (per_page, per_slot) or count > INT32_MAX:  # one table must serve both
+        k_cache, v_cache = k_cache.contiguous(), v_cache.contiguous()
+        per_page, per_slot, count = page_size, 1, pages * page_size
+
+    capacity = page_size * (1 if table is None else table.shape[1])
+    slots = leftpad[:, None] + torch.arange(capacity, dtype=torch.int32, device=leftpad.device)
+    held = slots.clamp(0, capacity - 1)
+    is_valid = held == slots
+    if table is None:
+        page = torch.arange(pages, dtype=torch.int32, device=leftpad.device)[:, None]
+    else:
+        page, held = table.gather(1, held.long() // page_size), held % page_size
+        is_valid &= (page >= 0) & (page < pages)
+    # What lies outside the sequence's own pages gets -1, which is an error only if a length reaches it.
+    tokens = (page * per_page + held * per_slot).masked_fill_(~is_valid, -1)
+    keys, values = (
+        cache.as_strided((count, 1, *cache.shape[2:]), (*[_page_and_slot_strides(cache)[0]] * 2, *cache.stride()[2:]))
+        for cache in (k_cache, v_cache)
+    )
+    return keys, values, tokens
+
+
+def _check_leftpad(leftpad: Tensor, lengths: Tensor) -> None:
+    if leftpad.dtype != torch.int32:
+        raise ArgumentTypeError(f"cache_leftpad is {leftpad.dtype}; it must be torch.int32")
+    if (leftpad.shape, leftpad.device) != (lengths.shape, lengths.device):
+        raise ArgumentError(
+            f"cache_leftpad is {list(leftpad.shape)} on {leftpad.device}; "
+            f"it must be {list(lengths.shape)} on {lengths.device}, as cache_seqlens is"
+        )
+
+
+@torch.library.custom_op("oprkit::attention_with_kvcache", mutates_args=("k_cache", "v_cache"))
+def attention_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    page_table: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    alibi_slopes: Tensor | None,
+    leftpad: Tensor | None,
+    scale: float | None,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    rotary_interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """Rotates, appends and attends. A `window_right` of 0 is causal. Returns `out` and `lse`."""
+    if leftpad is not None:
+        _check_leftpad(leftpad, cache_seqlens)
+    cache = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table}
+    cache |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    if rotary_cos is not None:
+        q = _rotate(q, cache_seqlens, max(window_left, window_right) >= 0, rotary_interleaved, cache)
+    # Without new tokens this only checks the cache, before torch's operators meet it.
+    append = caller(KVCacheAppend, (("out", None),), attributes(), rotary_interleaved=rotary_interleaved)
+    append(q, q=q[:, :0] if k is None else None, k=k, v=v, cache_seqlens=cache_seqlens, **cache)
+
+    lengths = cache_seqlens + (0 if k is None else k.shape[1])
+    if leftpad is not None and k_cache.numel() and (page_table is None or page_table.numel()):
+        k_cache, v_cache, page_table = _without_left_padding(k_cache, v_cache, page_table, leftpad)
+        lengths = (lengths - leftpad).clamp_min(0)
+    lengths = lengths.masked_fill(cache_seqlens < 0, 0)  # idle rows
+
+    inputs = {"q": q, "page_table": page_table, "alibi_slopes": alibi_slopes}
+    fields = {"scale": scale, "window_left": window_left, "softcap": softcap}
+    if q.shape[1] <= _MOST_DECODED_QUERIES and has_decode_mask(q.shape[1], window_right):
+        decode = caller(DecodeAttn, (), attributes(), **fields, causal=window_right == 0)
+        results = decode(q, **inputs, k_cache=k_cache, v_cache=v_cache, cache_seqlens=lengths)
+    else:
+        attend = caller(FusedAttnForward, (), attributes(), **fields, window_right=window_right)
+        results = attend(q, **inputs, k=k_cache, v=v_cache, seqlens_k=lengths)
+    return results["out"], results["lse"]
+
+
+@attention_with_kvcache.register_fake
+def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
+    return q.new_empty((*q.shape[:3], v_cache.shape[-1])), lse
