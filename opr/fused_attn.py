@@ -1,5 +1,6 @@
 """FusedAttnForward: attention over projected queries, keys and values."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from ..handle.dtype import FLOATS, DType, float32
 from ..handle.layout import Shape, TensorLayout
-from .algorithm import Tensors
+from .algorithm import Args, Tensors
 from .operator import Deduced, register_operator
 from .random_state import RandomOperator, SeededParam, check_rng_state
 from .rules import Layouts, layouts_of, require, require_dtype
 from .scores import ScoreParam, check_score_inputs
+from .selection import BindAll
 from .sequence_copy import QUANTIZED_CACHES
 from .sequences import Sequences, Storage, check_pages, find_sequences
 
@@ -103,6 +105,34 @@ def attn_shape(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
     return AttnShape(queries, keys, heads, kv_heads, head_size, v.shape[-1], scale)
 
 
+def _seems_indexed_by_token(shape: AttnShape, param: FusedAttnParam, extents: Shape) -> bool:
+    """Whether [batch, queries, keys] positions span the whole of a packed tensor, which no hint says are needed."""
+    batch, *positions = extents
+    sides = zip(positions, (shape.queries, shape.keys), (param.max_seqlen_q, param.max_seqlen_k), strict=True)
+    packed = [(count, side.rows, hint) for count, side, hint in sides if side.storage is Storage.PACKED and count > 1]
+    return (
+        batch == 1 < shape.batch
+        and all(count == tokens for count, tokens, _ in packed)
+        and any(hint is None or hint < count for count, _, hint in packed)
+    )
+
+
+def _warn_if_indexed_by_token(param: FusedAttnParam, layouts: Layouts) -> list[str]:
+    """Returns the inputs that it warned of."""
+    shape, suspects = attn_shape(param, layouts), []
+    for name in sorted(layouts.keys() & {"bias", "key_windows"}):
+        batch, _, rows, columns = (1, 1, 1, 1, *layouts[name].shape)[-4:]
+        if _seems_indexed_by_token(shape, param, (batch, rows, columns) if name == "bias" else (1, columns, 1)):
+            suspects.append(name)
+            warnings.warn(
+                f"{name} is {list(layouts[name].shape)}, as long as all {shape.batch} packed sequences together, but "
+                "it is indexed by position within a sequence: each one reads its top-left corner. If that is meant, "
+                "cut it to the longest sequence. A bias that differs by sequence needs a batch axis",
+                stacklevel=1,
+            )
+    return suspects
+
+
 @register_operator
 class FusedAttnForward(RandomOperator[FusedAttnParam]):
     """softmax(scale * q·kᵀ + bias) · v for each head, without storing the weights."""
@@ -137,6 +167,13 @@ class FusedAttnForward(RandomOperator[FusedAttnParam]):
             "lse": TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32),
             "reservespace": param.state_reserve,
         }
+
+    @classmethod
+    def with_prologue(cls, args: Args[FusedAttnParam], bind: BindAll) -> BindAll:
+        # Once for each problem that runs, wherever its arrays lie.
+        problem = (_warn_if_indexed_by_token, args.param, *((name, x.shape) for name, x in args.layouts.items()))
+        args.handle._memos.problems.get(problem, lambda: _warn_if_indexed_by_token(args.param, args.layouts))
+        return super().with_prologue(args, bind)
 
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
