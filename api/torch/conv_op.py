@@ -102,7 +102,7 @@ _conv_bias.register_autograd(_differentiate, setup_context=_keep)
 
 
 def _both_axes(name: str, value: Any) -> tuple[int, int]:
-    if isinstance(value, Sequence) or getattr(value, "ndim", 0):
+    if isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0:
         return as_int_pair(name, value)
     both = as_number(name, value, int)
     return both, both

@@ -35,11 +35,11 @@ def _unpack(name: str, packed: Tensor) -> tuple[Tensor, ...]:
 
 def _score_fields(scale: Any, causal: Any, window_size: Any, softcap: Any) -> tuple[Any, int, int, float]:
     """The scale, both windows and the softcap. `causal` is a right window of 0, and a negative value means none."""
-    if not isinstance(causal, bool) and causal is not None and as_number("causal", causal, int) not in (0, 1):
+    if type(causal) is not bool and causal is not None and as_number("causal", causal, int) not in (0, 1):
         raise ArgumentError(f"causal is {causal}; it must be True or False")
     left, right = as_int_pair("window_size", window_size)
-    softcap = max(as_number("softcap", softcap, float), 0.0)
-    return as_optional_float("softmax_scale", scale), max(left, -1), 0 if causal else max(right, -1), softcap
+    scale, softcap = as_optional_float("softmax_scale", scale), as_number("softcap", softcap, float)
+    return scale, max(left, -1), 0 if causal else max(right, -1), max(softcap, 0.0)
 
 
 def _attend(tensors: Sequence[Tensor], options: tuple[Any, ...], **lengths: Any) -> Any:
@@ -222,31 +222,19 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """`num_splits` is a hint that is not needed: the kernel splits the keys by their lengths, on the device."""
-    require_tensors(
-        3,
-        q=q,
-        k_cache=k_cache,
-        v_cache=v_cache,
-        k=k,
-        v=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        block_table=block_table,
-        alibi_slopes=alibi_slopes,
-    )
+    # Decoding is bound by the host, so only what is looked at here is checked here.
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", q if k is None else k)):
+        if not isinstance(tensor, Tensor) or tensor.ndim != 4:
+            require_tensors(1, **{name: tensor})
+            raise ArgumentError(f"{name} is {list(tensor.shape)}; it must be [batch, tokens, heads, head_size]")
     scale, left, right, softcap = _score_fields(softmax_scale, causal, window_size, softcap)
     as_number("num_splits", num_splits, int)
-    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k)):
-        if tensor is not None and tensor.ndim != 4:
-            raise ArgumentError(f"{name} is {list(tensor.shape)}; it must be [batch, tokens, heads, head_size]")
     if k is None and rotary_cos is not None:
         raise ArgumentError("rotary_cos needs new k and v")
     if k is not None and cache_seqlens is None:
         raise ArgumentError("new k and v need cache_seqlens")
 
-    batch, queries = q.shape[:2]
+    batch, queries, _, _ = q.shape
     table = _page_table(batch, cache_batch_idx, block_table)
     if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
@@ -278,6 +266,8 @@ def flash_attn_with_kvcache(
             return_lse=return_softmax_lse,
         )
     refuse_forward_mode()
+    require_tensors(0, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, alibi_slopes=alibi_slopes)
+    require_tensors(0, cache_leftpad=cache_leftpad)
     if k_cache.dtype != torch.float32:  # as in decode_attention
         q, k, v = autocast(q, k, v)
     tensors = (q, k_cache, v_cache, cache_seqlens, k, v, table, rotary_cos, rotary_sin, alibi_slopes, cache_leftpad)
@@ -287,6 +277,9 @@ def flash_attn_with_kvcache(
 
 def _page_table(batch: int, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:
     """With `cache_batch_idx`, a row of the cache is one page."""
+    if cache_batch_idx is None and block_table is None:
+        return None
+    require_tensors(0, cache_batch_idx=cache_batch_idx, block_table=block_table)
     if cache_batch_idx is None:
         if block_table is not None and block_table.ndim != 2:
             raise ArgumentError(f"block_table is {list(block_table.shape)}; it must be [{batch}, max_pages]")

@@ -10,19 +10,19 @@ from torch import Tensor
 from ..handle.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..opr.param import INT32_MAX
 
-_NUMBERS: dict[type, tuple[type, ...]] = {int: (Integral, torch.SymInt), float: (Real, torch.SymInt, torch.SymFloat)}
+_NUMBERS: dict[Any, Any] = {int: (Integral, torch.SymInt), float: (Real, torch.SymInt, torch.SymFloat)}
 
 
 def require_tensors(required: int, **arguments: object) -> None:
     """The first `required` of them must be tensors, and the others tensors or None."""
     for place, (name, value) in enumerate(arguments.items()):
-        if not isinstance(value, Tensor) and (value is not None or place < required):
+        if (value is not None or place < required) and not isinstance(value, Tensor):
             raise ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a torch tensor")
 
 
-def as_number(name: str, value: Any, kind: type) -> Any:
+def as_number(name: str, value: Any, kind: Any) -> Any:
     """An int or a float. An array of one element stands for its value, and reading one on a GPU waits."""
-    if type(value) is kind and (kind is float or abs(value) <= INT32_MAX):
+    if type(value) is kind and (kind is float or -INT32_MAX <= value <= INT32_MAX):
         return value
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(f"{name} requires grad, but it is taken as a number and has no gradient; detach it")
