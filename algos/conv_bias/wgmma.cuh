@@ -51,6 +51,11 @@ struct Params {
   int safe_bias;  // up to this size, a bias and any sum add up within int32
 };
 
+// The widest tile spills unless the loaders give it every register that they can.
+constexpr int LOADER_REGISTERS = BLOCK_CHANNELS == 256 ? 24 : 40;
+constexpr int CONSUMER_REGISTERS = CONSUMERS != 2 ? 152 : BLOCK_CHANNELS == 256 ? 240 : 232;
+// NVRTC before 12.9 runs products one at a time if their sums were never assigned, though the first ignores them.
+constexpr bool ASSIGNS_SUMS = __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9;
 constexpr int IMAGES_A_STAGE = SHARES_ROWS ? 1 : STEPS_A_STAGE;
 constexpr bool WALKS_PADDING = IN_STRIPS || SHARES_ROWS;
 
@@ -172,12 +177,14 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
   constexpr int TEAMS = CONSUMERS / TEAM;
   const int team = warp / 4 / TEAM, first_row = warp / 4 % TEAM * 64 * ROW_TILES;
   const int steps = params.window.steps, block_first = blockIdx.y * BLOCK_PIXELS, apart = gridDim.y * BLOCK_PIXELS;
+  Sums zeroed_once = {};
   Cursor<STAGES> at;
   at.skip(team * (steps / STEPS_A_STAGE));
 #pragma unroll 1
   for (int first = block_first + team * apart; first < params.walk.pixels; first += TEAMS * apart) {
     const OwnPixels pixels = find_own_pixels(params, first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
-    Sums sums;
+    Sums unassigned;
+    Sums& sums = ASSIGNS_SUMS ? zeroed_once : unassigned;
     const auto multiply_in_turn = [&] {
       if (IN_TURNS && first != block_first) named_barrier_sync<256>(2 + team);
       multiply(shared, sums, steps, first_row, at, [&] {
@@ -227,10 +234,10 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128
   wait_for_previous_kernel();
 
   if (warp < 4) {
-    if constexpr (CONSUMERS > 1) shrink_registers<40>();
+    if constexpr (CONSUMERS > 1) shrink_registers<LOADER_REGISTERS>();
     if (warp < LOADERS && elect_one()) load_stages(shared, p, columns, warp);
   } else {
-    if constexpr (CONSUMERS > 1) grow_registers<CONSUMERS == 2 ? 232 : 152>();
+    if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
     consume(shared, p, columns);
   }
 }
