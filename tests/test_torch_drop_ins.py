@@ -138,6 +138,50 @@ def test_the_module_compiles_and_trains_inside_torchs_transformer_layer(make):
     make.assert_same_function(lambda x, m: ours(x, None, m), lambda x, m: theirs(x, None, m), make(2, 6, 32), padding)
 
 
+def with_our_attention(model, how):
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.TransformerEncoderLayer) and how == "recast":
+            layer.self_attn.__class__ = okt.MultiheadAttention
+        elif isinstance(layer, torch.nn.TransformerEncoderLayer):
+            ours = okt.MultiheadAttention(32, 2, batch_first=True).to(layer.linear1.weight).eval()
+            ours.load_state_dict(layer.self_attn.state_dict())
+            layer.self_attn = ours
+    return model
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("how", ["assigned", "recast", "compiled"])
+@pytest.mark.parametrize("layers", [None, 2])
+def test_torchs_encoder_runs_the_module_in_evaluation(make, monkeypatch, layers, how):
+    theirs = torch.nn.TransformerEncoderLayer(32, 2, 32, dropout=0, batch_first=True)
+    theirs = (torch.nn.TransformerEncoder(theirs, layers) if layers else theirs).to(make.device, make.dtype).eval()
+    ours, x = with_our_attention(copy.deepcopy(theirs), how), make(3, 6, 32, grad=False)
+    padding = torch.arange(6, device=make.device) >= make.ints(5, 2, 0)[:, None]
+    expected = theirs.cpu().double().train()(x.cpu().double(), src_key_padding_mask=padding.cpu())
+    monkeypatch.setattr(torch, "_transformer_encoder_layer_fwd", lambda *_: pytest.fail("torch's fused layer ran"))
+    if how == "compiled":
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    out = ours(x, src_key_padding_mask=padding)
+    assert out.isfinite().all()
+    make.assert_close(out[~padding], expected[~padding.cpu()])
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_the_module_takes_nested_tensors(make, layout):
+    module = okt.MultiheadAttention(32, 2, batch_first=True).to(make.device, make.dtype)
+    queries, keys = ([make(n, 32, grad=False) for n in lengths] for lengths in ((5, 2), (3, 7)))
+    query, key = (torch.nested.nested_tensor(rows, layout=layout) for rows in (queries, keys))
+    out, weights = module(query, key, key)
+    for row, found, padded in zip(range(2), (out + query).unbind(), weights, strict=True):
+        alone, its_weights = module(queries[row], keys[row], keys[row])
+        make.assert_close(found, alone + queries[row])
+        make.assert_close(padded, torch.nn.functional.pad(its_weights, (0, 7 - len(keys[row]), 0, 5 - len(alone))))
+
+
 def test_the_causal_hint_replaces_the_mask_only_where_it_does_in_torch():
     ours, theirs, x = okt.MultiheadAttention(16, 2), torch.nn.MultiheadAttention(16, 2), torch.randn(5, 16)
     ours.load_state_dict(theirs.state_dict())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from ..handle.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ..handle.errors import ArgumentError, ArgumentTypeError
 from .attention_op import attention
 from .common import draw_rng_state
 from .weights_op import attention_weights
@@ -31,6 +31,16 @@ def combine_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None
     return torch.where(second, first, -torch.inf) if second.dtype == torch.bool else first + second
 
 
+def _do_nothing(module: torch.nn.Module, inputs: Any) -> None:
+    pass
+
+
+def _padded(nested: Tensor) -> tuple[Tensor, list[int], Tensor]:
+    """[batch, longest, width], the lengths, and where the padding is."""
+    lengths, padded = [len(row) for row in nested.unbind()], torch.nested.to_padded_tensor(nested, 0.0)
+    return padded, lengths, (torch.arange(padded.shape[1]) >= torch.tensor(lengths)[:, None]).to(padded.device)
+
+
 class MultiheadAttention(torch.nn.MultiheadAttention):
     """The constructor, call and `state_dict` are torch's. A query with every key hidden gets zero weights, not NaN."""
 
@@ -46,9 +56,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         if query.is_nested:
-            raise UnsupportedError(
-                "nested tensors are not supported; give TransformerEncoder enable_nested_tensor=False"
-            )
+            if not (key.is_nested and value.is_nested and self.batch_first):
+                raise ArgumentError("a nested query needs a nested key and value, and batch_first=True")
+            if key_padding_mask is not None or attn_mask is not None:
+                raise ArgumentError("nested tensors carry their own lengths; give no key_padding_mask or attn_mask")
+            return self._on_nested(query, key, value, need_weights, average_attn_weights, is_causal)
         if query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
             raise ArgumentError("query, key and value must all have 3 axes, or all 2")
         is_batched = query.ndim == 3
@@ -82,6 +94,27 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         weights = attention_weights(q, k, bias, **options)
         weights = weights.mean(1) if average_attn_weights else weights
         return out, weights if is_batched else weights[0]
+
+    def named_modules(self, *positional: Any, **keywords: Any) -> Any:
+        """In evaluation, TransformerEncoderLayer runs its own kernel on these weights unless it finds a hook among its
+        modules. Adding one as it looks also covers an instance that was unpickled, or given this class afterwards."""
+        if -1 not in self._forward_pre_hooks:
+            self._forward_pre_hooks[-1] = _do_nothing
+        return super().named_modules(*positional, **keywords)
+
+    def _on_nested(
+        self, query: Tensor, key: Tensor, value: Tensor, need_weights: bool, average: bool, is_causal: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """TransformerEncoder makes these from a padded batch. The weights stay padded, as torch's do."""
+        q, lengths, no_query = _padded(query)
+        k, _, no_key = (q, lengths, no_query) if key is query else _padded(key)
+        v = k if value is key else _padded(value)[0]
+        out, weights = MultiheadAttention.forward(self, q, k, v, no_key, need_weights, None, average, is_causal)
+        if weights is not None:
+            weights = weights.masked_fill(no_query[:, :, None] if average else no_query[:, None, :, None], 0)
+        if query.layout == torch.jagged:  # with the query's own offsets, or the two could not be added
+            return torch.nested.nested_tensor_from_jagged(out[~no_query], query.offsets()), weights
+        return torch.nested.as_nested_tensor([row[:n] for row, n in zip(out, lengths, strict=True)]), weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         if self._qkv_same_embed_dim and query is key and key is value:
