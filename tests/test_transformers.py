@@ -1,76 +1,17 @@
 """`attn_implementation="oprkit"` against "eager"."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from survey.compare import tiny_eager
+from survey.models import build
 from torch_helpers import plain_attention
+from transformers_helpers import DECODERS, SIZES, TOKENS, WHISPER, assert_same_logits, batch, pair, pair_for
 
 import oprkit as ok
-import oprkit.torch as okt
 from oprkit.torch.compact_mask import CompactMask
 from oprkit.torch.transformers import attend_in_model, make_mask
-
-okt.register_with_transformers()
-
-SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 64}
-TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.1}
-DECODER = SIZES | TOKENS | {"num_key_value_heads": 1, "head_dim": 64}
-WHISPER = {
-    f"{side}_{name}": n
-    for side in ("encoder", "decoder")
-    for name, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
-}
-DECODERS = {
-    "gpt2": hf.GPT2Config(n_embd=128, n_head=2, n_layer=2, **TOKENS),
-    "llama": hf.LlamaConfig(**DECODER),
-    "mistral-window": hf.MistralConfig(**DECODER, sliding_window=5),
-    "gemma2-softcap": hf.Gemma2Config(
-        **DECODER, sliding_window=4, attn_logit_softcapping=1.0, query_pre_attn_scalar=64
-    ),
-    "gpt-oss-sinks": hf.GptOssConfig(**DECODER, sliding_window=4, num_local_experts=1, num_experts_per_tok=1),
-}
-
-
-def pair(kind, config, device="cpu", dtype=torch.float32):
-    """Ours, and the same weights in eager float32."""
-    torch.manual_seed(0)
-    ours = kind.from_config(copy.deepcopy(config), attn_implementation="oprkit").to(device, dtype).eval()
-    eager = copy.deepcopy(ours).float()
-    eager.set_attn_implementation("eager")
-    assert (ours.config._attn_implementation, eager.config._attn_implementation) == ("oprkit", "eager")
-    return ours, eager
-
-
-def batch(side, device="cpu", length=12):
-    ids = torch.randint(2, 50, (3, length), generator=torch.Generator().manual_seed(0))
-    real = torch.arange(length) < torch.tensor([[length], [3], [length - 4]])
-    mask = {"right": real, "left": real.flip(1), "none": real | True, "holes": real & (torch.arange(length) != 1)}[side]
-    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
-
-
-@torch.no_grad()
-def assert_same_logits(ours, eager, inputs, real=...):
-    """In bfloat16 the error may be twice that of eager attention in bfloat16."""
-
-    def logits(model):
-        return (
-            model(**{name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()})
-            .logits[real]
-            .float()
-        )
-
-    expected = logits(eager)
-    allowed = 1e-4 * expected.abs().max()
-    if ours.dtype != torch.float32:
-        allowed = 2 * (logits(copy.deepcopy(eager).to(ours.dtype)) - expected).abs().max()
-    assert (logits(ours) - expected).abs().max() <= allowed
-
-
-def pair_for(handle, kind, config):
-    return pair(kind, config, str(handle.device), torch.float32 if handle.device.kind == "cpu" else torch.bfloat16)
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right", "holes"])
@@ -189,10 +130,106 @@ def test_layers_that_share_a_mask_may_differ_in_anything(make):
         )
 
 
-def test_a_keyword_that_would_change_the_result_is_refused():
+@pytest.mark.parametrize("name", ["block_indices", "sinks", "never_heard_of"])
+def test_an_unknown_keyword_that_holds_a_tensor_is_refused(name):
     x = torch.ones(1, 1, 2, 8)
-    with pytest.raises(ok.UnsupportedError, match="block_indices"):
-        attend_in_model(None, x, x, x, None, block_indices=x)
+    for value in (x, [x], {"inner": (1, x)}):
+        with pytest.raises(ok.UnsupportedError, match=name):
+            attend_in_model(None, x, x, x, None, **{name: value})
+    assert torch.equal(attend_in_model(None, x, x, x, None, **{name: None}, a_flag=True)[0], x.transpose(1, 2))
+
+
+def test_the_keywords_of_trainers_and_tokenizers_pass():
+    inputs = batch("right")
+    ids, places = inputs["input_ids"], torch.arange(12)
+    extras = {"labels": ids, "shift_labels": ids, "num_items_in_batch": torch.tensor(9), "token_type_ids": 0 * ids}
+    models = pair(hf.AutoModelForCausalLM, DECODERS["llama"])
+    losses = [model(**inputs, **extras, position_ids=places[None], cache_position=places).loss for model in models]
+    torch.testing.assert_close(*losses, atol=1e-4, rtol=0)
+
+
+def test_sparse_indices_hide_the_other_keys(make):
+    qkv, indices = [make(1, 2, 3, 16) for _ in range(3)], make.ints([[0, -1], [1, 1], [2, 0]])
+    hidden = torch.tensor([[0, 1, 1], [1, 0, 1], [0, 1, 0]]) * -1e9
+    make.assert_same_function(
+        lambda *qkv: attend_in_model(None, *qkv, None, indices=indices)[0],
+        lambda *qkv: plain_attention(*(x.transpose(1, 2) for x in qkv), hidden),
+        *qkv,
+    )
+
+
+def test_a_mask_narrower_than_the_keys_is_an_error():
+    q, k = torch.ones(1, 1, 3, 8), torch.ones(1, 1, 5, 8)
+    for mask in (make_mask(1, 3, 3), torch.zeros(1, 1, 3, 3)):
+        with pytest.raises(ok.ArgumentError, match=r"attention_mask is \[1, 1, 3, 3\].* 5 keys"):
+            attend_in_model(None, q, k, k, mask)
+
+
+def hide_a_key_in_place(mask):
+    mask[:, :, 2:, 1] = torch.finfo(mask.dtype).min
+    return mask
+
+
+def hide_a_key_through_a_view(mask):
+    mask[:, :, 2:].select(3, 1).fill_(-1e9)
+    return mask
+
+
+COMPUTATIONS = {
+    "add": lambda mask: torch.arange(12.0) / 4 + mask,
+    "compare": lambda mask: torch.where(mask == 0, torch.arange(12.0) / 4, -1e9),
+    "extend": lambda mask: torch.cat([mask, mask], -1)[..., 12:] * 0.5,
+    "repeat": lambda mask: mask.repeat(1, 2, 1, 1),
+    "assign": hide_a_key_in_place,
+    "view": hide_a_key_through_a_view,
+    "check the type": lambda mask: mask + torch.arange(12.0) if isinstance(mask, torch.Tensor) else mask,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [(name, "inference") for name in COMPUTATIONS] + [(name, "compiled") for name in ("add", "compare", "assign")],
+)
+def test_a_layer_may_compute_with_its_mask(name, mode):
+    def compute(_, positional, keywords):
+        return positional, keywords | {"attention_mask": COMPUTATIONS[name](keywords["attention_mask"])}
+
+    (ours, eager), inputs = pair(hf.AutoModelForCausalLM, DECODERS["llama"]), batch("right")
+    for model in (ours, eager):
+        model.model.layers[1].register_forward_pre_hook(compute, with_kwargs=True)
+    if mode == "compiled":
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="eager")
+    with torch.inference_mode(mode == "inference"):
+        assert_same_logits(ours, eager, inputs, inputs["attention_mask"].bool())
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral-window"])
+def test_generation_hands_its_masks_to_a_compiled_step(name):
+    (ours, eager), options = pair(hf.AutoModelForCausalLM, DECODERS[name]), {"max_new_tokens": 4, "do_sample": False}
+    compiling = hf.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    compiling._compile_all_devices = True
+    torch.compiler.reset()
+    found = ours.generate(**batch("left"), **options, cache_implementation="static", compile_config=compiling)
+    assert torch.equal(found, eager.generate(**batch("left"), **options))
+
+
+def test_layers_compiled_one_by_one_keep_their_mask_compact():
+    (ours, eager), inputs, masks = pair(hf.AutoModelForCausalLM, DECODERS["llama"]), batch("left"), []
+    torch.compiler.reset()
+    for layer in ours.model.layers:
+        layer.self_attn.compile(fullgraph=True, backend="aot_eager")
+        layer.register_forward_pre_hook(lambda _, __, named: masks.append(named["attention_mask"]), with_kwargs=True)
+    assert_same_logits(ours, eager, inputs, inputs["attention_mask"].bool())
+    assert masks[0].written_out is None
+
+
+@torch.no_grad()
+def test_a_compiled_model_that_checks_and_extends_its_mask():
+    eager, config, inputs = tiny_eager("deepseek_v4")
+    ours, ids = build(type(eager), config, "oprkit"), inputs["text"]["input_ids"]
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(ours, backend="eager")(ids)[0], eager(ids)[0], atol=1e-3, rtol=0)
 
 
 def pretrained(kind, name):

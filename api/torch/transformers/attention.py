@@ -1,0 +1,175 @@
+"""The attention function, on [batch, heads, tokens, head_size]."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from ...handle.errors import ArgumentError
+from ..attention_op import attend
+from ..common import draw_rng_state, is_unobserved, refuse_forward_mode
+from ..compact_mask import CompactMask, Documents, Pattern
+from ..eager_attention import LayerRepeat, Options
+from ..module import combine_biases
+from ..weights_op import attention_weights
+from .calls import running
+from .documents import can_read, find_documents, marker_of, offsets_in, refusal, trust_offsets
+from .keywords import refuse_unknown_tensors
+
+
+def _is_plain_inference(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    refuse_forward_mode()
+    return is_unobserved(query, key, value) and not torch._C._is_any_autocast_enabled()
+
+
+def _real_queries(pattern: Pattern) -> Tensor | None:
+    """[batch, queries], False at padding."""
+    if pattern.lengths is None:
+        return None
+    batch, _, queries, _ = pattern.shape
+    lengths, places = pattern.lengths[:, None], torch.arange(queries, device=pattern.device).expand(batch, -1)
+    places = places if pattern.alignment == "TOP_LEFT" else places + lengths - queries
+    real = places < lengths
+    return real if pattern.kept_keys is None else real & pattern.kept_keys[:, 0, 0].gather(1, places)
+
+
+def _learn_documents(mask: CompactMask, keywords: Mapping[str, Any]) -> Pattern:
+    """For a mask that was made outside a model's call. Its first layer looks, and the others share what that finds."""
+    pattern = mask.pattern
+    batch, _, queries, keys = pattern.shape
+    marker = marker_of(keywords, (batch, queries))
+    if marker is None or keys < queries or (marker != "cu_seq_lens_q" and not can_read(keywords[marker])):
+        return pattern
+    is_dense = pattern.kept_keys is not None and pattern.kept_keys.shape[2] > 1
+    real = pattern.kept_keys[:, 0, :, :queries].any(1) if is_dense else _real_queries(pattern)  # type: ignore[index]
+    if (documents := find_documents(marker, keywords, (batch, queries), real, pattern.device)) is not None:
+        if pattern.alignment != "TOP_LEFT" or (is_dense and keys > queries):
+            raise refusal("they continue a cache")
+        pattern = replace(pattern, documents=documents._replace(offsets=None) if is_dense else documents)
+    if not torch.compiler.is_compiling():
+        mask.pattern, mask.knows_documents = pattern, True
+    return pattern
+
+
+_NEVER_MASKED: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def _is_causal_unmasked(module: Any, is_causal: bool | None) -> bool:
+    """Without a mask, `is_causal` decides, as in "sdpa". But Transformers' own models always make a causal mask where
+    they mean one, and some of their encoders have the flag by mistake, which eager never reads."""
+    if not (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+        return False
+    is_mistake = running.call is not None and type(module).__module__.startswith("transformers.")
+    if torch.compiler.is_compiling():
+        return not is_mistake
+    if is_mistake:
+        _NEVER_MASKED.add(module)  # a gradient checkpoint runs it again after the model's call has ended
+    return module not in _NEVER_MASKED
+
+
+def _pattern_of_keywords(query: Tensor, keys: int, has_mask: bool, keywords: Mapping[str, Any]) -> Pattern:
+    """What applies besides a mask that the model or the caller made, or in place of none."""
+    batch, _, queries, _ = query.shape
+    pattern = Pattern((batch, 1, queries, keys), query.dtype, query.device)
+    if queries > 1 and keywords.get("cu_seq_lens_q") is not None:
+        of_q, of_k = offsets_in(keywords)
+        if keys == queries and len(of_q) == len(of_k):
+            pattern.documents = trust_offsets(of_q.to(query.device), (batch, queries), is_whole_mask=not has_mask)
+        elif max(len(of_q), len(of_k)) > batch + 1:
+            raise refusal(f"the model attends from {queries} tokens to {keys}")
+    return pattern
+
+
+def _fitted(mask: Tensor, keys: int) -> Tensor:
+    if 1 < mask.shape[-1] < keys:
+        raise ArgumentError(f"attention_mask is {list(mask.shape)}; its last axis must cover the {keys} keys")
+    return mask[..., :keys]
+
+
+def _selected(indices: Tensor, query: Tensor, keys: int) -> Tensor:
+    """The keys that a sparse attention's indexer chose for each query. One out of range stands for none."""
+    batch, _, queries, _ = query.shape
+    if indices.ndim != 3 or indices.shape[:2] != (batch, queries) or indices.is_floating_point():
+        raise ArgumentError(
+            f"indices is {indices.dtype} {list(indices.shape)}; it must be integer [{batch}, {queries}, top-k]"
+        )
+    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    return places.new_zeros(batch, queries, keys + 1, dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
+
+
+def _attend_packed(tensors: dict[str, Tensor], options: Options, documents: Documents) -> Tensor:
+    batch, tokens = documents.numbers.shape
+    flat = {name: tensors[name][:, :, :tokens].transpose(1, 2).flatten(0, 1) for name in "qkv"}
+    offsets = {"cu_seqlens_q": documents.offsets, "cu_seqlens_k": documents.offsets}
+    bounded = options._replace(max_seqlen_q=documents.longest, max_seqlen_k=documents.longest)
+    return attend(tensors | flat | offsets, bounded)[0].unflatten(0, (batch, tokens))
+
+
+def attend_in_model(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = False,
+    *,
+    indices: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """A window arrives in the mask, so `sliding_window` is not read."""
+    refuse_unknown_tensors(module, others)
+    mask, is_compact = attention_mask, isinstance(attention_mask, CompactMask) and not attention_mask.is_edited()
+    is_plain = not (dropout or output_attentions) and s_aux is None and position_bias is None and indices is None
+    repeats = is_plain and is_compact and _is_plain_inference(query, key, value)
+    if (
+        repeats
+        and (latest := mask.latest_call)
+        and latest[0] == (scaling, softcap)
+        and (out := latest[1](query, key, value)) is not None
+    ):
+        return out, None
+
+    (batch, _, queries, _), keys, bias = query.shape, key.shape[2], position_bias
+    if is_compact and mask.pattern.shape == (batch, 1, queries, keys):
+        pattern = mask.pattern if mask.knows_documents else _learn_documents(mask, others)
+    else:
+        pattern, repeats = _pattern_of_keywords(query, keys, mask is not None, others), False
+        if mask is not None:
+            bias = combine_biases(_fitted(mask, keys), bias)
+        elif queries > 1 and _is_causal_unmasked(module, is_causal):
+            pattern.band = (True, -1, -1)
+    if indices is not None:
+        bias = combine_biases(bias, _selected(indices, query, keys))
+
+    tensors, (causal, left, right) = {"q": query, "k": key, "v": value}, pattern.band
+    options = Options(scaling, causal, pattern.alignment, left, right, softcap or 0.0, dropout)
+    if s_aux is not None:
+        tensors["sinks"] = s_aux.float()
+    if dropout:
+        tensors["rng_state"] = draw_rng_state(query)
+    documents = pattern.documents
+    if documents is not None and documents.offsets is not None and bias is None and not output_attentions:
+        return _attend_packed(tensors, options, documents), None
+    if pattern.lengths is not None:
+        tensors["seqlens_k"] = pattern.lengths
+    if (bias := combine_biases(pattern.bias(), bias)) is not None:
+        tensors["bias"] = bias
+    if repeats:
+        out, repeat = LayerRepeat.start(tensors, options)
+        mask.latest_call = ((scaling, softcap), repeat)
+        return out, None
+    out, _ = attend(tensors, options, heads_first=True)
+    if not output_attentions:
+        return out, None
+    scoring = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v")}
+    fields = {name: value for name, value in options.fields().items() if not name.startswith("max_")}
+    return out, attention_weights(query.transpose(1, 2), key.transpose(1, 2), **scoring, **fields)

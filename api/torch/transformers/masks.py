@@ -1,0 +1,133 @@
+"""The mask function: what Transformers asks for, as a band, lengths and documents wherever those can express it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from ..compact_mask import UNBOUNDED, Band, CompactMask, Documents, Pattern, TensorMask, TraceableMask
+from .calls import running
+from .documents import can_read, refusal
+
+CHECK_THEIR_MASK: set[str] = set()
+"""The model types whose code asks whether a mask is a tensor."""
+NEGATE_THEIR_MASK: set[str] = set()
+"""Those that read the mask of a pattern of their own as a boolean one, whatever it is."""
+
+
+def _closed_over(function: Any, maker: Callable[..., Any], *example: object) -> Any:
+    """What `maker` was given, if it made this function."""
+    is_its = getattr(function, "__code__", None) is maker(*example).__code__
+    return function.__closure__[0].cell_contents if is_its else None
+
+
+def _band_of(mask_function: Callable[..., Any]) -> Band | None:
+    """None for a pattern that is no band, such as chunks or image blocks."""
+    if mask_function is masking_utils.causal_mask_function:
+        return True, -1, -1
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return UNBOUNDED
+    parts = None if torch.compiler.is_compiling() else _closed_over(mask_function, masking_utils.and_masks)
+    if not parts or len(parts) != 2:
+        return None
+    overlay, base = parts[0], _band_of(parts[1])
+    if base == (True, -1, -1) and (size := _closed_over(overlay, masking_utils.sliding_window_overlay, 1)):
+        return True, size - 1, -1
+    if base == UNBOUNDED and (size := _closed_over(overlay, masking_utils.sliding_window_bidirectional_overlay, 1)):
+        return False, size, size
+    return None
+
+
+def _lengths_and_holes(kept: Tensor, lengths: Tensor | None, queries: int) -> tuple[Tensor | None, Tensor | None]:
+    """Right padding becomes lengths, and the rest stays a mask of keys."""
+    # A wait for the device, as "sdpa" has, lets every layer run without a mask. Decoding reads one for free.
+    may_wait = queries > 1 and can_read(kept)
+    if may_wait and bool(kept.all()):
+        return lengths, None
+    if lengths is None:
+        counts = torch.arange(1, kept.shape[1] + 1, dtype=torch.int32, device=kept.device)
+        lengths = (kept * counts).amax(1)
+        if may_wait and torch.equal(kept, counts <= lengths[:, None]):
+            return lengths, None
+    return lengths, kept[:, None, None]
+
+
+def _in_each_document(chunks: Callable[..., Any], documents: Documents, kept: Tensor) -> Callable[..., Any]:
+    """Chunks count from a document's start. Their function takes the left padding off again."""
+    padding = (kept.cumsum(1) == 0).sum(1, keepdim=True)
+    places = documents.positions() + padding * (documents.numbers > 0)
+    places = torch.nn.functional.pad(places, (0, kept.shape[1] - places.shape[1]))
+    return lambda row, head, query, key: chunks(row, head, places[row, query], places[row, key])
+
+
+def _documents_for(batch: int, queries: int, keys: int) -> Documents | None:
+    if running.call is None or (packing := running.call.packing) is None:
+        return None
+    if (shape := packing.documents.numbers.shape) != (batch, queries) or keys < queries:
+        raise refusal(f"they are {list(shape)} tokens, and the model attends from {queries} to {keys} in {batch} rows")
+    packing.is_applied = True
+    return packing.documents
+
+
+def _as_mask(pattern: Pattern, config: Any) -> CompactMask | Tensor:
+    """A mask made outside a model's call, as `generate` makes them, may be on its way into a compiled one."""
+    is_in_call = running.call is not None
+    if is_in_call and not torch.compiler.is_compiling():
+        return TensorMask.of(pattern, knows_documents=True)
+    if config is not None and config.model_type in CHECK_THEIR_MASK:
+        return pattern.additive()
+    return TraceableMask.of(pattern, knows_documents=is_in_call)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Any = None,
+    device: Any = "cpu",
+    dtype: torch.dtype = torch.float32,
+    allow_is_bidirectional_skip: bool = False,
+    config: Any = None,
+    **others: Any,
+) -> CompactMask | Tensor | None:
+    if isinstance(attention_mask, CompactMask):
+        return attention_mask
+    documents, kept = _documents_for(batch_size, q_length, kv_length), None
+    pattern = Pattern((batch_size, 1, q_length, kv_length), dtype, device, documents=documents)
+    if attention_mask is not None and kv_length:
+        padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        kept = padded[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+    band, shift = _band_of(mask_function), q_offset - kv_offset if documents is None else 0
+    is_top_left = band == UNBOUNDED or (not isinstance(shift, Tensor) and shift == 0)
+
+    if band is None or not (is_top_left or band[0]):
+        if documents is not None:
+            pattern.documents = Documents(documents.numbers, None, documents.longest)
+            if kept is not None and others.get("local_size", 0) == getattr(config, "attention_chunk_size", None):
+                mask_function = _in_each_document(mask_function, documents, kept)
+        sizes, others = (batch_size, q_length, kv_length, q_offset, kv_offset), others | {"allow_is_causal_skip": False}
+        pattern.kept_keys = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, device=device, **others)
+        if config is not None and config.model_type in NEGATE_THEIR_MASK:
+            return pattern.bias()
+        return _as_mask(pattern, config)
+
+    pattern.band = band
+    if not is_top_left:
+        # Bottom-right, a length also places the diagonal, and hides the rest of a static cache.
+        pattern.alignment = "BOTTOM_RIGHT"
+        if isinstance(shift, Tensor):
+            pattern.lengths = (shift + q_length).to(torch.int32).reshape(-1).expand(batch_size)
+        else:
+            pattern.lengths = torch.full((batch_size,), shift + q_length, dtype=torch.int32, device=device)
+    if kept is not None and documents is not None:
+        pattern.kept_keys = kept[:, None, None]
+    elif kept is not None:
+        pattern.lengths, pattern.kept_keys = _lengths_and_holes(kept, pattern.lengths, q_length)
+    if band == UNBOUNDED and pattern.lengths is None and documents is None and allow_is_bidirectional_skip:
+        return None
+    return _as_mask(pattern, config)

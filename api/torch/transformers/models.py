@@ -1,0 +1,61 @@
+"""Prepares a model class when an instance first asks for oprkit's attention."""
+
+import functools
+import inspect
+import re
+import sys
+from types import ModuleType
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .calls import NAMES, watched
+from .masks import CHECK_THEIR_MASK, NEGATE_THEIR_MASK
+
+_SIGNS = {
+    re.compile(r"isinstance\(\s*\w*mask\w*,[^)]*Tensor|is_tensor\(\w*mask"): CHECK_THEIR_MASK,
+    re.compile(r"attention_mask\.logical_not\(\)"): NEGATE_THEIR_MASK,
+}
+"""What in a model's source puts its type in each set. A mask has to be made before the model shows how it uses it."""
+
+
+@functools.cache
+def _sets_for(module: ModuleType) -> list[set[str]]:
+    try:
+        source = inspect.getsource(module)
+    except (OSError, TypeError):  # typed in at a prompt
+        return []
+    return [model_types for sign, model_types in _SIGNS.items() if sign.search(source)]
+
+
+def _adopt(model: Any, name: str) -> None:
+    kind = type(model)
+    for ancestor in kind.__mro__[: kind.__mro__.index(PreTrainedModel)]:
+        if (module := sys.modules.get(ancestor.__module__)) is None:
+            continue
+        # An older model picks its attention class from a table, which knows only Transformers' names.
+        for label, table in vars(module).items():
+            if label.endswith("_CLASSES") and isinstance(table, dict) and "eager" in table:
+                table.setdefault(name, table["eager"])
+        for model_types in _sets_for(module):
+            model_types.add(model.config.model_type)
+    if not hasattr(kind.forward, "is_watched"):
+        kind.forward = watched(kind.forward)
+
+
+def adopt_models_that_ask_for(name: str) -> None:
+    """A model has its choice checked before it builds its layers, and again in `set_attn_implementation`."""
+    check = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(check)
+    def check_and_adopt(model: Any, *positional: Any, **keywords: Any) -> Any:
+        chosen = check(model, *positional, **keywords)
+        if chosen in NAMES:
+            for each in model.modules():
+                if isinstance(each, PreTrainedModel):
+                    _adopt(each, chosen)
+        return chosen
+
+    if not NAMES:
+        PreTrainedModel.get_correct_attn_implementation = check_and_adopt
+    NAMES.add(name)

@@ -1,0 +1,87 @@
+"""What a model's structure says about packed documents. Attention is only one of the ways in which they could meet."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers import PreTrainedModel
+
+_STATEFUL_LAYERS = ("linear", "mamba", "conv", "hybrid", "recurrent", "compressed")
+_MASK_MAKERS = ("causal", "bidirectional", "sliding_window_causal", "bidirectional_sliding_window", "chunked_causal")
+_MIX_TOKENS = frozenset(("mobilebert", "csm_depth_decoder_model"))
+"""Types that mix tokens, or treat one by its place in the row, in a way that no module's class gives away."""
+
+
+class Traits(NamedTuple):
+    why_not_packed: str | None = None
+    embeds_tokens: bool = False
+    """False for a head or a container, whose nested models answer for themselves."""
+    counts_from_zero: bool = True
+    """Of its default positions. RoBERTa's start after its padding token."""
+    reads_offsets: bool = False
+    """Whether it builds a sparse mask of its own, in which only `cu_seq_lens_q` separates documents."""
+
+
+def _own_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """A nested model is listed but not entered."""
+    for child in module.children():
+        yield child
+        if not isinstance(child, PreTrainedModel):
+            yield from _own_modules(child)
+
+
+def _mixes_tokens(config: Any, modules: list[torch.nn.Module]) -> bool:
+    kinds = getattr(config, "layer_types", None) or ()
+    return (
+        config.model_type in _MIX_TOKENS
+        or any(word in kind for kind in kinds for word in _STATEFUL_LAYERS)
+        or any(isinstance(each, torch.nn.Conv1d) and each.kernel_size != (1,) for each in modules)
+    )
+
+
+def _owns_its_embeddings(model: Any, modules: list[torch.nn.Module]) -> bool:
+    try:
+        return model.get_input_embeddings() in modules
+    except (NotImplementedError, AttributeError):
+        return False
+
+
+def _find_traits(model: Any) -> Traits:
+    name, config, modules = type(model).__name__, model.config, list(_own_modules(model))
+    if getattr(config, "is_encoder_decoder", False):
+        return Traits(f"{name} has an encoder and a decoder")
+    if any(isinstance(each, PreTrainedModel) for each in modules) and not _owns_its_embeddings(model, modules):
+        return Traits()
+    if _mixes_tokens(config, modules):
+        return Traits(f"{name} also mixes tokens outside attention")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return Traits(f"{name} takes no position_ids")
+    imported = getattr(sys.modules.get(inspect.unwrap(type(model).forward).__module__), "__dict__", {})
+    makes_masks = any(f"create_{kind}_mask" in imported for kind in _MASK_MAKERS)
+    reads_offsets = "create_compression_mask" in imported
+    if not (makes_masks or reads_offsets):
+        return Traits(f"{name} does not use Transformers' attention masks")
+    is_shifted = any(hasattr(each, "create_position_ids_from_inputs_embeds") for each in modules)
+    return Traits(None, True, not is_shifted, reads_offsets)
+
+
+_known: WeakKeyDictionary[Any, Traits] = WeakKeyDictionary()
+
+
+@torch.compiler.assume_constant_result
+def _fields_of(model: Any) -> tuple[Any, ...]:
+    if model not in _known:
+        _known[model] = _find_traits(model)
+    return tuple(_known[model])
+
+
+def compresses_keys(model: Any) -> bool:
+    """As DeepSeek-V4 does, in blocks that know nothing of documents."""
+    return any("compressed" in kind for kind in getattr(model.config, "layer_types", None) or ())
+
+
+def traits_of(model: Any) -> Traits:
+    return Traits(*_fields_of(model))
