@@ -124,7 +124,9 @@ def _padded(keywords, side, accepted):
         masks[name] = (real.flip(1) if side == "left" else real).long()
 
     def real_part(x):
-        return next((x[mask.bool()] for mask in reversed(masks.values()) if x.shape[:2] == mask.shape), x)
+        # Where the model changes the number of tokens, those on the left are still the padding.
+        unaligned = x[:, x.shape[1] // 2 :] if side == "left" and x.ndim == 3 else x
+        return next((x[mask.bool()] for mask in reversed(masks.values()) if x.shape[:2] == mask.shape), unaligned)
 
     return Case(lambda model: [real_part(x) for x in floats(call(model, **keywords | masks))])
 

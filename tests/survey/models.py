@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from .special_cases import CONFIGS, MODEL_CLASSES, PARTS
 
-MAX_PARAMETERS = 40_000_000
+MAX_PARAMETERS = 60_000_000
 VOCABULARY = 200
 LAYERS = (
     r"^(?!.*(shared|nextn|mtp|dense|conv|feat_extract|hash|res_b))"
@@ -34,6 +34,7 @@ COUNTS = {
     r"^linear_num(_key|_value)?_heads$": 2,
     r"^index_n_heads$": 24,  # fewer would tie at a score of zero, and top-k would fall by position
     r"^num_queries$": 10,
+    r"^num_filters$": 4,
     r"^(base_channels|upsample_initial_channel)$": 64,
     r"^max_position_embeddings$": 4096,
 }
@@ -75,7 +76,7 @@ def _shrunk_field(name, value, recipe):
             return VOCABULARY - 1 - value % 97
         return min([value, *(most for pattern, most in recipe.items() if re.search(pattern, name))])
     if name == "depths" and value:
-        return [min(each, 2) for each in value]
+        return type(value)(min(each, 2) for each in value)
     return value
 
 
@@ -136,6 +137,12 @@ def configs(model_type):
     return [functools.partial(small, recipe) for recipe in RECIPES]
 
 
+def _config_classes(model):
+    """The one that it declares, and the one that its constructor names."""
+    config = inspect.signature(model.__init__).parameters.get("config")
+    return model.config_class, config and config.annotation
+
+
 def model_class(model_type):
     """The base model where there is one. None for a config that only describes a part of another model."""
     if name := MODEL_CLASSES.get(model_type) or MODEL_MAPPING_NAMES.get(model_type):
@@ -150,7 +157,7 @@ def model_class(model_type):
     found = [
         each
         for each in vars(module).values()
-        if inspect.isclass(each) and issubclass(each, hf.PreTrainedModel) and each.config_class is kind
+        if inspect.isclass(each) and issubclass(each, hf.PreTrainedModel) and kind in _config_classes(each)
         if each.forward is not torch.nn.Module.forward
     ]
     return min(found, key=lambda each: (not each.__name__.endswith("Model"), len(each.__name__)), default=None)

@@ -20,6 +20,10 @@ def ones(*shape):
     return torch.ones(shape, dtype=torch.long)
 
 
+def with_image_tokens(config):
+    return torch.cat([ids(2, 6), 160 * ones(2, config.num_query_tokens)], 1)
+
+
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MROPE = {"rope_parameters": rope(4, 6, 6)}
 
@@ -49,6 +53,16 @@ CONFIGS = {
     "blt": {"num_hidden_layers": 2},
     "seggpt": {"image_size": (64, 32), "merge_index": 0, "intermediate_hidden_state_indices": (0, 1)},
     "tvp": {"max_img_size": 128, "visual_prompt_size": 16},
+    "codegen": {"n_head": 4, "rotary_dim": 8},
+    **each("granite_speech_encoder granite_speech_plus_encoder", {"dim_head": 32, "context_size": 16}),
+    **each("instructblip instructblipvideo", {"image_token_index": 160, "video_token_index": 160}),
+    "janus_vqgan": {"num_patches": 4},
+    "lw_detr_vit": {"num_windows": 1},
+    "mllama_vision_model": {"intermediate_layers_indices": [0, 1]},
+    "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [16, 32, 64, 64]},
+    "xclip_vision_model": {"num_frames": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1, "attention_hidden_size": 128},
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": rope(6, 5, 5)}},
     "dbrx": {
@@ -90,8 +104,10 @@ MODEL_CLASSES = {
 }
 
 EXTRA_INPUTS = {
-    **each("instructblip instructblipvideo", lambda _: {"qformer_input_ids": ids(2, 5)}),
-    "blip-2": lambda c: {"input_ids": torch.cat([ids(2, 6), 160 * ones(2, c.num_query_tokens)], 1)},
+    **each(
+        "instructblip instructblipvideo", lambda c: {"qformer_input_ids": ids(2, 5), "input_ids": with_image_tokens(c)}
+    ),
+    "blip-2": lambda c: {"input_ids": with_image_tokens(c)},
     "bros": lambda _: {"bbox": torch.rand(2, 12, 4)},
     "udop": lambda _: {"bbox": torch.rand(2, 12, 4)},
     "lxmert": lambda c: {"visual_feats": torch.randn(2, 5, c.visual_feat_dim), "visual_pos": torch.rand(2, 5, 4)},
@@ -165,6 +181,15 @@ INPUTS = {
             "text_features": torch.randn(2, 5, c.hidden_size),
         },
     ),
+    **each("granite_speech_encoder granite_speech_plus_encoder", lambda c: {"hidden_states": torch.randn(2, 40, 160)}),
+    "gemma3n_audio": lambda _: {"audio_mel": torch.randn(2, 64, 128), "audio_mel_mask": ones(2, 64) == 0},
+    "idefics2_perceiver": lambda c: {"context": torch.randn(2, 12, c.hidden_size), "attention_mask": ones(2, 12)},
+    "video_llama_3_vision": lambda c: {
+        "pixel_values": torch.randn(32, 3 * c.patch_size**2),
+        "grid_thw": torch.tensor([[1, 4, 4]] * 2),
+        "merge_sizes": ones(2),
+    },
+    "voxtral_realtime_text": lambda c: {"input_ids": ids(2, 12), "t_cond": torch.randn(1, 1, c.hidden_size)},
     "decision_transformer": lambda c: {
         "states": torch.randn(2, 5, c.state_dim),
         "actions": torch.randn(2, 5, c.act_dim),
@@ -179,7 +204,10 @@ INPUTS = {
     "deepseek_ocr2_encoder": lambda c: {"inputs_embeds": torch.randn(2, 12, c.hidden_size), "num_patches": 6},
     "kyutai_speech_to_text": lambda c: {"input_ids": ids(2, 12, c.num_codebooks + 1)},
     "moshi_depth": lambda c: {"input_ids": ids(2, 8), "last_hidden_state": torch.randn(2, 8, c.input_size)},
-    "neucodec": lambda _: {"input_values": torch.randn(2, 1, 6400), "input_features": torch.randn(2, 20, 160)},
+    **each(
+        "neucodec xcodec2",
+        lambda _: {"input_values": torch.randn(2, 1, 6400), "input_features": torch.randn(2, 20, 160)},
+    ),
     "phi4_multimodal_audio": lambda c: {"hidden_states": torch.randn(2, 64, c.input_size), "mask": ones(2, 64)},
     "omdet-turbo": lambda c: {
         "pixel_values": torch.randn(2, 3, c.image_size, c.image_size),
@@ -191,10 +219,10 @@ INPUTS = {
 
 REFERENCES = {
     **each("grounding-dino mm-grounding-dino", {"": "eager", "text_config": "sdpa"}),
-    **each("nemotron_asr_streaming nemotron_asr_streaming_encoder nemotron3_5_asr", "sdpa"),
-    **each("gemma4_audio" if transformers.__version__.startswith("5.17.") else "", "sdpa"),
+    **each("moshi_depth nemotron_asr_streaming nemotron_asr_streaming_encoder nemotron3_5_asr", "sdpa"),
+    **each("gemma4_audio moshi kyutai_speech_to_text" if transformers.__version__.startswith("5.17.") else "", "sdpa"),
 }
-"""Where eager is at fault: it adds a boolean mask as 0 and 1, or the model negates eager's additive one."""
+"""Where eager is at fault: it adds a boolean mask as 0 and 1, or the model negates its mask, or makes none."""
 
 PACKED_AS_IN_EAGER = {"deepseek_v4"}
 """With `position_ids` and no cache they give eager's packed result and a warning, not each document's own."""

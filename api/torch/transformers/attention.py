@@ -18,6 +18,7 @@ from ..weights_op import attention_weights
 from .calls import running
 from .documents import can_read, find_documents, marker_of, offsets_in, refusal, trust_offsets
 from .keywords import refuse_unknown_tensors
+from .masks import SKIP_THEIR_MASK
 
 
 def _is_plain_inference(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -58,11 +59,12 @@ _NEVER_MASKED: WeakSet[torch.nn.Module] = WeakSet()
 
 
 def _is_causal_unmasked(module: Any, is_causal: bool | None) -> bool:
-    """Without a mask, `is_causal` decides, as in "sdpa". But Transformers' own models always make a causal mask where
-    they mean one, and some of their encoders have the flag by mistake, which eager never reads."""
+    """Without a mask, `is_causal` decides, as in "sdpa". But Transformers' own models nearly all make a causal mask
+    where they mean one, and some of their encoders have the flag by mistake, which eager never reads."""
     if not (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         return False
-    is_mistake = running.call is not None and type(module).__module__.startswith("transformers.")
+    is_theirs = running.call is not None and type(module).__module__.startswith("transformers.")
+    is_mistake = is_theirs and getattr(getattr(module, "config", None), "model_type", None) not in SKIP_THEIR_MASK
     if torch.compiler.is_compiling():
         return not is_mistake
     if is_mistake:

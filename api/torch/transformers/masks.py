@@ -15,6 +15,8 @@ CHECK_THEIR_MASK: set[str] = set()
 """The model types whose code asks whether a mask is a tensor."""
 NEGATE_THEIR_MASK: set[str] = set()
 """Those that read the mask of a pattern of their own as a boolean one, whatever it is."""
+SKIP_THEIR_MASK: set[str] = set()
+"""Those that make a causal mask only if they are given padding, and otherwise count on `is_causal`."""
 
 
 def _closed_over(function: Any, maker: Callable[..., Any], *example: object) -> Any:

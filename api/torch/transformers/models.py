@@ -10,11 +10,13 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .calls import NAMES, watched
-from .masks import CHECK_THEIR_MASK, NEGATE_THEIR_MASK
+from .masks import CHECK_THEIR_MASK, NEGATE_THEIR_MASK, SKIP_THEIR_MASK
+from .traits import note_traits
 
 _SIGNS = {
     re.compile(r"isinstance\(\s*\w*mask\w*,[^)]*Tensor|is_tensor\(\w*mask"): CHECK_THEIR_MASK,
     re.compile(r"attention_mask\.logical_not\(\)"): NEGATE_THEIR_MASK,
+    re.compile(r"if attention_mask is not None:\s+\w+ = create_\w*causal_mask"): SKIP_THEIR_MASK,
 }
 """What in a model's source puts its type in each set. A mask has to be made before the model shows how it uses it."""
 
@@ -45,17 +47,24 @@ def _adopt(model: Any, name: str) -> None:
 
 def adopt_models_that_ask_for(name: str) -> None:
     """A model has its choice checked before it builds its layers, and again in `set_attn_implementation`."""
-    check = PreTrainedModel.get_correct_attn_implementation
+    check, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
 
     @functools.wraps(check)
-    def check_and_adopt(model: Any, *positional: Any, **keywords: Any) -> Any:
-        chosen = check(model, *positional, **keywords)
-        if chosen in NAMES:
-            for each in model.modules():
-                if isinstance(each, PreTrainedModel):
-                    _adopt(each, chosen)
+    def check_and_adopt(model: Any, requested_attention: str | None, is_init_check: bool = False) -> Any:
+        chosen = check(model, requested_attention, is_init_check)
+        for each in model.modules() if chosen in NAMES else ():
+            if isinstance(each, PreTrainedModel):
+                _adopt(each, chosen)
+                if not is_init_check:
+                    note_traits(each)
         return chosen
 
+    @functools.wraps(finish)
+    def finish_and_note(model: Any) -> None:
+        finish(model)
+        if model.config._attn_implementation in NAMES:
+            note_traits(model)
+
     if not NAMES:
-        PreTrainedModel.get_correct_attn_implementation = check_and_adopt
+        PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init = check_and_adopt, finish_and_note
     NAMES.add(name)

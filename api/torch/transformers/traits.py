@@ -4,14 +4,13 @@ import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedModel
 
 _STATEFUL_LAYERS = ("linear", "mamba", "conv", "hybrid", "recurrent", "compressed")
 _MASK_MAKERS = ("causal", "bidirectional", "sliding_window_causal", "bidirectional_sliding_window", "chunked_causal")
-_MIX_TOKENS = frozenset(("mobilebert", "csm_depth_decoder_model"))
+_MIX_TOKENS = frozenset(("longformer", "mobilebert", "nystromformer", "csm_depth_decoder_model"))
 """Types that mix tokens, or treat one by its place in the row, in a way that no module's class gives away."""
 
 
@@ -37,12 +36,14 @@ def _mixes_tokens(config: Any, modules: list[torch.nn.Module]) -> bool:
     kinds = getattr(config, "layer_types", None) or ()
     return (
         config.model_type in _MIX_TOKENS
-        or any(word in kind for kind in kinds for word in _STATEFUL_LAYERS)
+        or any(word in str(kind) for kind in kinds for word in _STATEFUL_LAYERS)
         or any(isinstance(each, torch.nn.Conv1d) and each.kernel_size != (1,) for each in modules)
     )
 
 
 def _owns_its_embeddings(model: Any, modules: list[torch.nn.Module]) -> bool:
+    if not any(isinstance(each, torch.nn.Embedding) for each in modules):
+        return False
     try:
         return model.get_input_embeddings() in modules
     except (NotImplementedError, AttributeError):
@@ -68,20 +69,18 @@ def _find_traits(model: Any) -> Traits:
     return Traits(None, True, not is_shifted, reads_offsets)
 
 
-_known: WeakKeyDictionary[Any, Traits] = WeakKeyDictionary()
-
-
-@torch.compiler.assume_constant_result
-def _fields_of(model: Any) -> tuple[Any, ...]:
-    if model not in _known:
-        _known[model] = _find_traits(model)
-    return tuple(_known[model])
-
-
 def compresses_keys(model: Any) -> bool:
     """As DeepSeek-V4 does, in blocks that know nothing of documents."""
-    return any("compressed" in kind for kind in getattr(model.config, "layer_types", None) or ())
+    return any("compressed" in str(kind) for kind in getattr(model.config, "layer_types", None) or ())
+
+
+@torch.compiler.disable
+def note_traits(model: Any) -> None:
+    """As soon as its layers exist, because torch.compile cannot trace the search."""
+    model._oprkit_traits = tuple(_find_traits(model))
 
 
 def traits_of(model: Any) -> Traits:
-    return Traits(*_fields_of(model))
+    if not hasattr(model, "_oprkit_traits"):
+        note_traits(model)
+    return Traits(*model._oprkit_traits)
