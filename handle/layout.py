@@ -69,6 +69,8 @@ class TensorLayout:
             raise ArgumentTypeError(f"dtype is {dtype!r}; it must be an oprkit dtype, such as oprkit.float32")
         if len(shape) > MAX_NDIM or min(shape, default=0) < 0:
             raise ArgumentError(f"shape is {shape}; it must have at most {MAX_NDIM} lengths, none negative")
+        if max(shape, default=0) >= 2**63:
+            raise ArgumentError(f"shape is {shape}; each length must fit an int64")
         dense = dense_strides(shape)
         given = dense if strides is None else as_integers("strides", strides)
         if len(given) != len(shape):

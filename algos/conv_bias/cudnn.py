@@ -98,7 +98,7 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
             finish = kernel.bind(
                 grid_for(args.layouts["dst"].size * _needs_epilogue(args), args.cuda.gpu),
                 THREADS,
-                stream_state=args.cuda.stream_state,
+                state=args.cuda.fault_state,
                 problem=problem_fields(args, tensors),
                 sums=sums,
                 channels_last=args.param.format is Format.NHWC,

@@ -26,7 +26,7 @@ class DepthwiseConvBias(KernelAlgorithm[ConvBiasParam]):
         return lambda tensors, _: kernel.bind(
             grid_for(count, args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             problem=problem_fields(args, tensors),
             runs=pair(runs),
             count=count,

@@ -28,7 +28,7 @@ class SimtConvBias(KernelAlgorithm[ConvBiasParam]):
         return lambda tensors, _: kernel.bind(
             grid_for(tiles * THREADS, args.cuda.gpu),
             THREADS,
-            stream_state=args.cuda.stream_state,
+            state=args.cuda.fault_state,
             problem=problem_fields(args, tensors),
         )
 

@@ -127,7 +127,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
                 config.grid(shape, walk, gpu),
                 128 * (1 + config.consumers),
                 shared_bytes=buffers.shared_bytes,
-                stream_state=args.cuda.stream_state,
+                state=args.cuda.fault_state,
                 starts_early=True,
                 image=operands.image_map(tensors["src"], staged, config.box_pixels(window), config.shares_rows),
                 filter=encode_tiled(packed.ptr, 1, (depth, rows, 1, 1), (depth, depth * rows, depth * rows), box),

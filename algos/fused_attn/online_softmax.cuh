@@ -21,8 +21,11 @@ class OnlineSoftmax {
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
       const int query = max(min(first_query + own_row(row), queries - 1), 0);
       queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
-      largest_[row] = LOWEST_FLOAT;
-      base_[row] = sum_[row] = 0.f;
+      to_log2_[row] = ADJUST_SCORES ? LOG2_E : power_of_two_from(rules.scale * LOG2_E);
+      // It starts finite, also as a base, so that a row that has seen no key has weights of 0 and not NaN.
+      largest_[row] = ADJUST_SCORES ? LOWEST_FLOAT : LOWEST_FLOAT * fminf(inverse_of_power(to_log2_[row]), 1.f);
+      set_base(row);
+      sum_[row] = 0.f;
     }
     seen_by_all_ = {__reduce_max_sync(WHOLE_WARP, max(queries_[0].visible.begin, queries_[1].visible.begin)),
                     __reduce_min_sync(WHOLE_WARP, min(queries_[0].visible.end, queries_[1].visible.end))};
@@ -51,36 +54,34 @@ class OnlineSoftmax {
   // Takes in a block's largest logits, and gives the factor for what was summed before. With MAY_SKIP, a warp whose
   // rows have all seen larger ones gets false instead.
   template <bool MAY_SKIP, int N>
-  __forceinline__ bool raise_largest(float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
+  __forceinline__ bool raise_largest(const float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
     // Two chains a row hide the latency of fmaxf.
     float chains[4] = {logits[0], logits[1], logits[2], logits[3]};
 #pragma unroll
     for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], logits[e]);
     const float own_top[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
-    // A base of 0 marks a row of large logits, which may skip no block.
-    const auto has_work = [&](int row) {
-      return ADJUST_SCORES ? own_top[row] > largest_[row] : own_top[row] * log2_factor(rules) > base_[row] || base_[row] == 0.f;
-    };
-    if (MAY_SKIP && !__any_sync(WHOLE_WARP, has_work(0) || has_work(1))) return false;
+    if (MAY_SKIP && !__any_sync(WHOLE_WARP, own_top[0] > largest_[0] || own_top[1] > largest_[1])) return false;
+    const float to_log2 = rules.scale * LOG2_E;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float top = lanes_max<4>(fmaxf(largest_[row], own_top[row]));
-      rescale[row] = fast_exp2((largest_[row] - top) * log2_factor(rules));
-      largest_[row] = top;
+      const float before = base_[row];
+      largest_[row] = lanes_max<4>(fmaxf(largest_[row], own_top[row]));
+      if (!ADJUST_SCORES) to_log2_[row] = fabsf(largest_[row] * to_log2) > HUGE_BASE ? power_of_two_from(to_log2) : to_log2;
+      set_base(row);
+      rescale[row] = fast_exp2((before - base_[row]) * (ADJUST_SCORES ? LOG2_E : 1.f));
       sum_[row] *= rescale[row];
     }
-    if constexpr (!ADJUST_SCORES) set_bases(logits, rules);
     return true;
   }
 
   // Gives and sums the block's weights, as packed pairs or as floats, which may replace the logits. They are taken
   // against the true largest logit so far, so that the weight that counts most is 1 and loses nothing to rounding.
   template <int N, class Weight>
-  __forceinline__ void weigh(const float (&logits)[N], Weight* weights, const ScoreRules& rules) {
-    const float to_log2 = log2_factor(rules);
+  __forceinline__ void weigh(const float (&logits)[N], Weight* weights) {
     const auto weight_of = [&](int e) {
       // A bias may be as low as float32 goes, so there the difference must come before the product.
-      return fast_exp2(ADJUST_SCORES ? (logits[e] - largest_[row_of(e)]) * to_log2 : fmaf(logits[e], to_log2, -base_[row_of(e)]));
+      const int row = row_of(e);
+      return fast_exp2(ADJUST_SCORES ? (logits[e] - base_[row]) * LOG2_E : fmaf(logits[e], to_log2_[row], -base_[row]));
     };
     float sums[2];  // apart from the running sums, which would round small weights away
 #pragma unroll
@@ -98,9 +99,9 @@ class OnlineSoftmax {
 
   // Both steps, for a caller with nothing to do between them.
   template <int N, class Weight>
-  __forceinline__ void absorb(float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
+  __forceinline__ void absorb(const float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
     raise_largest<false>(logits, rescale, rules);
-    weigh(logits, weights, rules);
+    weigh(logits, weights);
   }
 
   // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
@@ -140,8 +141,8 @@ class OnlineSoftmax {
     }
   }
 
-  // Normalises the sums of values, and writes lse.
-  template <int N>
+  // Normalises the sums of values, and writes lse. The weights were given as Weight.
+  template <class Weight = Elem, int N>
   __forceinline__ void finish(float (&context)[N], const AttnProblem& problem, int batch, int head, int first_query,
                               int query_start, int queries) {
     const float sink = sink_logit(problem.rules, head);
@@ -149,9 +150,17 @@ class OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + own_row(row);
-      const float sum = lanes_sum<4>(sum_[row]);
-      const Normalizer result = normalize(ADJUST_SCORES ? largest_[row] : __fmul_rn(largest_[row], problem.rules.scale), query < queries ? sum : 0.f, sink);
-      factor[row] = result.factor * problem.value_scale;
+      float sum = lanes_sum<4>(sum_[row]), largest = largest_[row], unit = 1.f;
+      if constexpr (!ADJUST_SCORES) {
+        // The FMA leaves the base's rounding error in the largest weight, which for a large logit is then not 1. It
+        // counts in the sum as it counted in the values, rounded, so that a row with one key gives that key's value.
+        const float top = fast_exp2(fmaf(largest, to_log2_[row], -base_[row])), rounded = to_float(from_float<Weight>(top));
+        unit = __fdividef(1.f, rounded);
+        sum = sum == 0.f ? 0.f : fmaf(sum - top, unit, 1.f);
+        largest = __fmul_rn(largest, problem.rules.scale);
+      }
+      const Normalizer result = normalize(largest, query < queries ? sum : 0.f, sink);
+      factor[row] = result.factor * (unit * problem.value_scale);
       if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem.queries, queries)) {
         *element<float>(problem.lse, batch, head, query_start + query) = result.lse;
       }
@@ -160,31 +169,23 @@ class OnlineSoftmax {
   }
 
  private:
-  // The largest logit starts finite, so that a row that has seen no key has weights of 0 and not NaN.
   static constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
+  // Above this, a base's rounding error could overflow the exponential. The row's factor then becomes a power of two,
+  // which leaves no error. That sharpens its softmax up to twice, but the nearest score below its largest already has a
+  // weight of under 2^-4, and float32 cannot tell those two apart.
+  static constexpr float HUGE_BASE = 0x1p26f;
 
-  static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.scale * LOG2_E; }
+  // The least that is not below a positive x.
+  static __forceinline__ float power_of_two_from(float x) { return __uint_as_float(__float_as_uint(x) + 0x7fffff & 0x7f800000); }
+  static __forceinline__ float inverse_of_power(float x) { return __uint_as_float(0x7f000000 - __float_as_uint(x)); }
 
-  // Plain scores are scaled by the exponential's own FMA, which subtracts the base. A row of large logits has its largest
-  // subtracted here instead, in every block.
-  template <int N> __forceinline__ void set_bases(float (&scores)[N], const ScoreRules& rules) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) base_[row] = largest_[row] * log2_factor(rules);
-    const auto is_large_row = [&](int row) { return fabsf(base_[row]) > LARGE_LOGIT * LOG2_E; };
-    if (__builtin_expect(!__any_sync(WHOLE_WARP, is_large_row(0) || is_large_row(1)), 1)) return;
-    float shift[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      shift[row] = is_large_row(row) ? largest_[row] : 0.f;
-      base_[row] = is_large_row(row) ? 0.f : base_[row];
-    }
-#pragma unroll
-    for (int e = 0; e < N; ++e) scores[e] -= shift[row_of(e)];
-  }
+  // What the exponential subtracts. Its own FMA scales plain scores, so their base is in powers of two.
+  __forceinline__ void set_base(int row) { base_[row] = ADJUST_SCORES ? largest_[row] : __fmul_rn(largest_[row], to_log2_[row]); }
 
   Query queries_[2];
   KeyRange seen_by_all_;  // of the warp's queries
-  float largest_[2];      // of plain scores, before their scale
+  float largest_[2];  // of plain scores, before their scale
+  float to_log2_[2];
   float base_[2];
   float sum_[2];  // over the thread's own columns
   float slope_;

@@ -97,6 +97,7 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
     shared.nearly_loaded.wait(notice.parity);
     notice.advance();
   });
+  scheduler.leave(p.schedule, p.state.counters);
 }
 
 // Blocks run last to first, so that the masked ones come at the start.
@@ -207,7 +208,7 @@ class Consumer {
       was_raised = softmax.raise_largest<true>(scores, rescale, problem_.rules);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
-      softmax.weigh(scores, weights, problem_.rules);
+      softmax.weigh(scores, weights);
       softmax.drop(weights, problem_.dropout, block * BLOCK_KEYS);
     }
 

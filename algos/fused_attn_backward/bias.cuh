@@ -44,12 +44,12 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   const KeyRange seen = band(forward.rules, first_query, first_query + BLOCK_ROWS - 1, queries.length, keys.length);
   if (first_key >= seen.end || first_key + BLOCK_COLUMNS <= seen.begin) return;
   auto& [rows, columns] = shared.loaded;
-  rows.load(problem, batch, head, queries, first_query);
-  columns.load(problem, batch, head / forward.group_size, keys, first_key);
+  rows.load<true>(problem, batch, head, queries, first_query);
+  columns.load<true>(problem, batch, head / forward.group_size, keys, first_key);
   wait_for_copies();
   __syncthreads();
 
-  ScoreGradient<BLOCK_ROWS> gradient(forward, batch, head, first_query + warp_first_row(), queries.length, keys.length);
+  ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_query + warp_first_row(), queries.length, keys.length);
   float scores[BLOCK_COLUMNS / 2] = {}, dweights[BLOCK_COLUMNS / 2] = {};
   unsigned unused[BLOCK_COLUMNS / 4];
   add_product_nt(scores, rows.for_scores, columns.for_scores);

@@ -40,9 +40,7 @@ __forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_mma(const __grid_constant__ Params p) {
-  extern __shared__ Shared shared_memory[];
-  Shared& shared = shared_memory[0];
+template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const Params& p) {
   const AttnProblem& forward = p.problem.forward;
   const Sequences &all_rows = KEY_ROWS ? forward.keys : forward.queries, &all_columns = KEY_ROWS ? forward.queries : forward.keys;
   const int column_heads = KEY_ROWS ? forward.group_size : 1;
@@ -56,12 +54,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_m
   const KeyRange seen = band_of_rows(forward.rules, place.first_row, place.first_row + BLOCK_ROWS - 1, rows.length, columns.length);
   const int begin = seen.begin / 16 * 16;  // as dropout's draws need
 
-  shared.rows.load(p.problem, batch, place.head, rows, place.first_row);
+  shared.rows.load<CAREFUL>(p.problem, batch, place.head, rows, place.first_row);
   RowGradients<round_up(HEAD_SIZE, 16) / 2, round_up(VALUE_SIZE, 16) / 2> sums;
   for (int head = place.head * column_heads; head < (place.head + 1) * column_heads; ++head) {
-    ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS> gradient(forward, batch, head, first_row, rows.length, columns.length);
+    ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS, CAREFUL> gradient(forward, batch, head, first_row, rows.length, columns.length);
     const auto load = [&](int stage, int first) {
-      if (first < seen.end) shared.columns[stage].load(p.problem, batch, KEY_ROWS ? head : head / forward.group_size, columns, first);
+      if (first < seen.end) shared.columns[stage].load<CAREFUL>(p.problem, batch, KEY_ROWS ? head : head / forward.group_size, columns, first);
     };
     __syncthreads();
     load(0, begin);
@@ -82,4 +80,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_m
   sums.finish(p.problem, batch, place.head, first_row, rows.start, rows.length);
   if constexpr (FOR_SCORES) store_rows<Elem, HEAD_SIZE>(KEY_ROWS ? p.problem.dk : p.problem.dq, sums.from_scores, place, all_rows, rows);
   if constexpr (FOR_VALUES) store_rows<Elem, VALUE_SIZE>(p.problem.dv, sums.dv, place, all_rows, rows);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_mma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  with_needed_care(p.problem, [&](auto care) { compute_tile<decltype(care)::IS_SET>(shared_memory[0], p); });
 }

@@ -11,11 +11,12 @@ template <int TOKENS, bool QUERIES> struct Operands {
   QueryTerms<QUERIES ? TOKENS : 4> terms;
 
   // By the whole block. The tiles are complete after wait_for_copies and a barrier.
+  template <bool CAREFUL>
   __forceinline__ void load(const GradientProblem& problem, int batch, int head, const Sequence& sequence, int first) {
     for_scores.load(QUERIES ? problem.forward.q : problem.forward.k, batch, head, sequence, first);
     for_dweights.load(QUERIES ? problem.diff : problem.forward.v, batch, head, sequence, first);
     if (QUERIES && threadIdx.x < TOKENS) {
-      terms.set(threadIdx.x, read_term(problem, batch, head, sequence.start, sequence.length, first + threadIdx.x));
+      terms.template set<CAREFUL>(threadIdx.x, read_term<CAREFUL>(problem, batch, head, sequence.start, sequence.length, first + threadIdx.x));
     }
   }
 };

@@ -1,6 +1,6 @@
 """What `mma` and `wgmma` share: the order of their kernels, and the small ones.
 
-No sum is shared between blocks, so results repeat bit for bit and the workspace is a float for each query. The price
+No sum is shared between blocks, so results repeat bit for bit and the workspace is two floats a query. The price
 is that the passes for dq and for dk each compute the scores: seven matrix products where atomics would need five.
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...handle.base import Launch
-from ...handle.dtype import float32
+from ...handle.dtype import float32, int32
 from ...handle.layout import TensorLayout
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Binder, Tensors, in_sequence
@@ -23,6 +23,8 @@ from .bias import BiasGradient
 from .problem import Pass, gradient_fields, main_passes
 from .staging import StagingAlgorithm
 
+_LARGE_MARKS = 128  # as in problem.cuh
+
 BindKernels = Callable[[Tensors], Launch]
 """Takes the arguments and the chunks of workspace, by name."""
 Grids = dict[str, tuple[int, int]]
@@ -31,7 +33,7 @@ Grids = dict[str, tuple[int, int]]
 
 def _chunks(args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
     layouts = args.layouts
-    chunks = {"delta": TensorLayout(layouts["lse"].shape, float32)}
+    chunks = {"delta": TensorLayout(layouts["lse"].shape, float32), "large_marks": TensorLayout((_LARGE_MARKS,), int32)}
     if "dq" not in layouts and has_float_bias(layouts):
         chunks["dq"] = TensorLayout(layouts["q"].shape, layouts["q"].dtype)
     if "dq" in layouts or "dq" in chunks:
@@ -42,7 +44,7 @@ def _chunks(args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
 
 
 def _grids_before(args: Args[FusedAttnParam], shape: AttnShape) -> Grids:
-    grids = {"attention_deltas": (max(grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), 1), THREADS)}
+    grids = {"attention_deltas": (max(grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), _LARGE_MARKS), THREADS)}
     return grids | ({"attention_dsinks": (shape.heads, 1024)} if "dsinks" in args.layouts else {})
 
 

@@ -70,9 +70,11 @@ def terms_bytes(queries: int, has_extras: bool) -> int:
 
 
 def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
-    """`tensors` also has "delta", and with "dq" also "excess"."""
+    """`tensors` also has "delta" and "large_marks", and with "dq" also "excess"."""
     return {
         "forward": problem_fields(param, shape, tensors),
         **{name: with_axes(tensors.get(name), 4) for name in ("diff", "dq", "dk", "dv")},
-        **{name: with_axes(tensors.get(name), 3) for name in ("dlse", "delta", "excess")},
+        **{name: with_axes(tensors.get(name), 3) for name in ("dlse", "delta")},
+        "to_excess": (tensors.get("excess", tensors["delta"]).ptr - tensors["delta"].ptr) // 4,
+        "large_marks": tensors["large_marks"],
     }

@@ -47,12 +47,26 @@ extern "C" __global__ void attention_tend_gradients(const __grid_constant__ Para
   }
 }
 
+// By the first LARGE_MARKS blocks.
+__forceinline__ void mark_large_rows(const GradientProblem& problem, long long rows) {
+  const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
+  bool has_large = false;
+#pragma unroll 4
+  for (long long row = thread_in_grid(); row < rows; row += LARGE_MARKS * blockDim.x) {
+    const int plane = row / tokens;
+    has_large |= is_large(*element<float>(problem.forward.lse, plane / heads, plane % heads, row % tokens));
+  }
+  has_large = __syncthreads_or(has_large);
+  if (threadIdx.x == 0) problem.large_marks[blockIdx.x] = has_large;
+}
+
 // Padding gets a delta too, which nothing reads.
 extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const GradientProblem& problem = p.problem;
   const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
   const long long rows = static_cast<long long>(p.outer) * tokens * heads;
+  if (blockIdx.x < LARGE_MARKS) mark_large_rows(problem, rows);
   constexpr int ROWS_A_WARP = 32 / LANES_A_ROW;
   for (long long first = thread_in_grid() / 32 * ROWS_A_WARP; first < rows; first += threads_in_grid() / LANES_A_ROW) {
     const long long row = min(first + threadIdx.x % 32 / LANES_A_ROW, rows - 1);

@@ -13,10 +13,10 @@
 //
 // A large lse swallows the log of its row's sum, so that exp(logit - lse) no longer sums to 1. The pass for dq measures
 // that sum, and leaves its log2, the `excess`, for the other passes. It does so for the rows whose lse is large, and with
-// RENORMALIZE, which goes with a float bias, for every row.
+// RENORMALIZE, which goes with a float bias, for every row. Even looking for such rows slows the main loop, so a kernel
+// has it twice, and takes the CAREFUL one only if the batch has any. Both give the other rows the same bits.
 #pragma once
 #include <oprkit/fragments.cuh>
-#include <oprkit/row_softmax.cuh>
 #include "problem.cuh"
 
 namespace ok {
@@ -25,8 +25,9 @@ constexpr bool MEASURES_EXCESS = !KEY_ROWS && !FOR_BIAS;
 // A large query's accumulators must start from nothing. Its excess times this is lost in the first product.
 constexpr float VANISHING = 0x1p-100f;
 
-// The base is lse, and the extra is the excess, except along rows of plain keys. There the base is lse in the units in
-// which it is subtracted, and the extra is 0; but a large query has its excess times VANISHING, and lse as its extra.
+// The base is lse, in the units in which it is subtracted, and the extra is the excess. A CAREFUL loop over plain scores
+// differs. Along rows of queries it scales lse itself. Along rows of keys the extra is 0, except that a large query has
+// lse there, and its excess times VANISHING as its base.
 struct QueryTerm {
   float base;  // an infinite one makes all of a row's weights zero
   float delta;
@@ -38,18 +39,22 @@ __forceinline__ bool has_excess(const ScoreRules& rules, float lse) {
   return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && rules.softcap > 0.f));
 }
 
+template <bool CAREFUL>
 __forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, int head, int start, int length,
                                     int query) {
-  const auto read = [&](const TensorRef& tensor) { return *element<float>(tensor, batch, head, start + query); };
+  if (query >= length) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
   const ScoreRules& rules = problem.forward.rules;
-  float lse = minus_infinity(), delta = 0.f, excess = 0.f;
-  if (query < length) lse = read(problem.forward.lse), delta = read(problem.delta);
-  if (lse == minus_infinity()) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
-  if (!MEASURES_EXCESS && has_excess(rules, lse) && problem.excess.data) excess = read(problem.excess);
-  if (ADJUST_SCORES || !KEY_ROWS) return {lse, delta, excess};
-  if (STARTS_FROM_TERMS) delta = -delta;
-  if (is_large(lse)) return {excess * VANISHING, delta, lse};
-  return {STARTS_FROM_TERMS ? __fdividef(-lse, rules.scale) : lse * LOG2_E, delta, 0.f};
+  const float* at_delta = element<float>(problem.delta, batch, head, start + query);
+  const float lse = *element<float>(problem.forward.lse, batch, head, start + query), delta = *at_delta;
+  // Rows without an excess have anything there. Reading it all the same keeps the three loads in flight together.
+  const float measured = CAREFUL && !MEASURES_EXCESS && problem.to_excess ? at_delta[problem.to_excess] : 0.f;
+  const float excess = has_excess(rules, lse) ? measured : 0.f;
+  const bool is_empty = lse == minus_infinity();
+  QueryTerm term{is_empty ? infinity() : lse * (ADJUST_SCORES || (CAREFUL && !KEY_ROWS) ? 1.f : LOG2_E), is_empty ? 0.f : delta, 0.f};
+  if (STARTS_FROM_TERMS) term = {is_empty ? minus_infinity() : __fdividef(-lse, rules.scale), is_empty ? 0.f : -delta, 0.f};
+  if (ADJUST_SCORES) term.extra = is_empty ? 0.f : excess;
+  if (CAREFUL && !ADJUST_SCORES && KEY_ROWS && is_large(lse)) term.base = excess * VANISHING, term.extra = lse;
+  return term;
 }
 
 // In shared memory, beside the queries that they belong to.
@@ -58,12 +63,23 @@ template <int QUERIES> struct alignas(16) QueryTerms {
   float delta[QUERIES];
   float extra[MEASURES_EXCESS ? 4 : QUERIES];
 
-  __forceinline__ void set(int query, const QueryTerm& term) {
+  template <bool CAREFUL> __forceinline__ void set(int query, const QueryTerm& term) {
     base[query] = term.base;
     delta[query] = term.delta;
-    if (!MEASURES_EXCESS) extra[query] = term.extra;
+    if (CAREFUL && !MEASURES_EXCESS) extra[query] = term.extra;
   }
 };
+
+// Calls work(Flag<CAREFUL>{}), by whole warps.
+template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
+
+template <class Work> __forceinline__ void with_needed_care(const GradientProblem& problem, Work work) {
+  if constexpr (RENORMALIZE) {
+    work(Flag<true>{});
+  } else {
+    has_large_rows(problem) ? work(Flag<true>{}) : work(Flag<false>{});
+  }
+}
 
 // The columns that the rows from `first` to `last` can see.
 __forceinline__ KeyRange band_of_rows(const ScoreRules& rules, int first, int last, int rows, int columns) {
@@ -77,7 +93,7 @@ template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const f
 }
 
 // For one warp's 16 rows and one query head. QUERIES is the length of the terms.
-template <int QUERIES> class ScoreGradient {
+template <int QUERIES, bool CAREFUL> class ScoreGradient {
  public:
   __forceinline__ ScoreGradient(const AttnProblem& problem, int batch, int head, int first_row, int rows, int columns)
       : problem_(problem), batch_(batch), head_(head), own_row_(first_row + own_row(0)), rows_(rows), columns_(columns) {
@@ -102,7 +118,7 @@ template <int QUERIES> class ScoreGradient {
 
   // Whether the warp meets a large query among the terms. With queries as rows, the answer holds for the whole tile.
   __forceinline__ bool meets_large(const QueryTerms<QUERIES>& terms) const {
-    if constexpr (RENORMALIZE || (ADJUST_SCORES && !MEASURES_EXCESS)) {
+    if constexpr (!CAREFUL || RENORMALIZE || (ADJUST_SCORES && !MEASURES_EXCESS)) {
       return false;
     } else if constexpr (KEY_ROWS) {
       unsigned bits = 0;
@@ -122,9 +138,10 @@ template <int QUERIES> class ScoreGradient {
   template <int N>
   __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
                              int first_column, bool meets_large) {
+    constexpr bool SCALES_BASES = CAREFUL && !ADJUST_SCORES && !KEY_ROWS;
     float row_bases[2] = {};
-    if (!ADJUST_SCORES && !KEY_ROWS) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
-    if (!ADJUST_SCORES && __builtin_expect(meets_large, 0)) subtract_large_terms(scores, row_bases, terms);
+    if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
+    if (!ADJUST_SCORES && meets_large) subtract_large_terms(scores, row_bases, terms);
     if (!ADJUST_SCORES) hide_outside(scores, first_column, own_[0].visible, own_[1].visible);
     const float to_log2 = problem_.rules.scale * LOG2_E;
 #pragma unroll
@@ -140,8 +157,8 @@ template <int QUERIES> class ScoreGradient {
       for (int e = 0; e < 8; ++e) {
         const int at = term_of(first + e);
         const float power = STARTS_FROM_TERMS ? block[e] * to_log2
-                            : ADJUST_SCORES   ? fmaf(block[e] - terms.base[at], LOG2_E, MEASURES_EXCESS ? 0.f : -terms.extra[at])
-                                              : fmaf(block[e], to_log2, KEY_ROWS ? -terms.base[at] : -row_bases[row_of(e)]);
+                            : ADJUST_SCORES   ? fmaf(block[e] - terms.base[at], LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
+                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -terms.base[at]);
         block[e] = fast_exp2(power);
         if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
         // fmaxf drops the NaN that a hidden key's bias may bring.
@@ -154,7 +171,7 @@ template <int QUERIES> class ScoreGradient {
         weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
       }
     }
-    if (MEASURES_EXCESS && __builtin_expect(meets_large, 0)) {
+    if (MEASURES_EXCESS && meets_large) {
 #pragma unroll
       for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
     }
@@ -256,7 +273,7 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
         if (!has_excess(forward.rules, lse)) continue;
         const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules, head) - lse);
         scales[row] /= total;
-        if (threadIdx.x % 4 == 0) *element<float>(problem.excess, batch, head, start + index) = log2f(total);
+        if (threadIdx.x % 4 == 0) element<float>(problem.delta, batch, head, start + index)[problem.to_excess] = log2f(total);
       }
     }
 #pragma unroll

@@ -115,6 +115,7 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
     }
     at.advance();
   });
+  scheduler.leave(p.schedule, p.state.counters);
 }
 
 __forceinline__ void load_columns(Shared& shared, const Params& p) {
@@ -139,7 +140,7 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
 }
 
 // The terms travel in the ring of their queries. They are read before their place in it is free.
-template <int RING_STAGES>
+template <bool CAREFUL, int RING_STAGES>
 __forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, Ring<RING_STAGES>& ring) {
   Cursor<RING_STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
@@ -148,11 +149,11 @@ __forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, 
       const int lane = threadIdx.x % 32;
       QueryTerm terms[ceil_div(TERMS, 32)];
 #pragma unroll
-      for (int i = 0; 32 * i < TERMS; ++i) terms[i] = read_term(problem, tile.batch, head, start, length, first + 32 * i + lane);
+      for (int i = 0; 32 * i < TERMS; ++i) terms[i] = read_term<CAREFUL>(problem, tile.batch, head, start, length, first + 32 * i + lane);
       ring.wait_empty(at);
 #pragma unroll
       for (int i = 0; 32 * i < TERMS; ++i) {
-        if (32 * i + lane < TERMS) shared.terms[at.stage].set(32 * i + lane, terms[i]);
+        if (32 * i + lane < TERMS) shared.terms[at.stage].template set<CAREFUL>(32 * i + lane, terms[i]);
       }
       ring.full[at.stage].arrive();
       at.advance();
@@ -179,7 +180,7 @@ __forceinline__ void store_results(Shared& shared, const Params& p) {
   });
 }
 
-class Consumer {
+template <bool CAREFUL> class Consumer {
   using Sums = RowGradients<KEY_BYTES / 4, VALUE_BYTES / 4>;
 
  public:
@@ -198,7 +199,7 @@ class Consumer {
     Sums sums;
     shared_.row_ring.wait_full(row_at_);
     for_each_query_head(forward, tile, [&](int head) {
-      ScoreGradient<TERMS> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
+      ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
       skip_blocks(blocks_before);
       if (first_block < end_block) add_blocks(sums, gradient, first_block, end_block);
       if (KEY_ROWS) skip_blocks(blocks_after);
@@ -212,7 +213,7 @@ class Consumer {
  private:
   // The weights are computed under the product for their gradients, and those are used under the product for dv.
   template <class Sums>
-  __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS>& gradient, int first_block, int end_block) {
+  __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS, CAREFUL>& gradient, int first_block, int end_block) {
     Cursor<STAGES> finished = at_;
     const bool has_large_row = !KEY_ROWS && gradient.meets_large(shared_.terms[KEY_ROWS ? 0 : row_at_.stage]);
     sums.has_totals |= has_large_row;
@@ -327,13 +328,18 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     } else if (warp == 1) {
       load_columns(shared, p);
     } else if (warp == 2) {
-      KEY_ROWS ? load_terms(shared, p.problem, shared.column_ring) : load_terms(shared, p.problem, shared.row_ring);
+      with_needed_care(p.problem, [&](auto care) {
+        constexpr bool CAREFUL = decltype(care)::IS_SET;
+        KEY_ROWS ? load_terms<CAREFUL>(shared, p.problem, shared.column_ring) : load_terms<CAREFUL>(shared, p.problem, shared.row_ring);
+      });
     } else {
       store_results(shared, p);
     }
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    Consumer consumer(shared, p.problem, warp / 4 - 1);
-    shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
+    with_needed_care(p.problem, [&](auto care) {
+      Consumer<decltype(care)::IS_SET> consumer(shared, p.problem, warp / 4 - 1);
+      shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
+    });
   }
 }

@@ -4,13 +4,6 @@
 
 namespace ok {
 
-// Softmax scales a product and subtracts its row's largest logit in one FMA. That logit was rounded and the product is
-// not, so they differ by up to half a unit in the last place. Above this size that shows in a 16-bit weight, and far
-// above it the exponential overflows. Such rows take a slower way, in which the largest logit cancels exactly.
-constexpr float LARGE_LOGIT = 512.f;
-
-__forceinline__ bool is_large(float logit) { return fabsf(logit) > LARGE_LOGIT && fabsf(logit) < infinity(); }
-
 struct Normalizer {
   float factor;  // on exp(logit - largest)
   float lse;
