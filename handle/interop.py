@@ -62,6 +62,8 @@ def device_of(array: Any) -> Device:
 
 def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = None) -> Tensor:
     """View an array. One of another library than NumPy, CuPy or torch has its pending work ordered before `stream`."""
+    if label is not None and not isinstance(label, DType):
+        raise ArgumentTypeError(f"dtype is {label!r}; it must be an oprkit dtype, such as oprkit.QuantizedS8(0.1)")
     if isinstance(array, Tensor):
         if label is None:
             return array

@@ -134,12 +134,13 @@ class TensorLayout:
         return False
 
     def permute(self, *axes: int) -> "TensorLayout":
-        if sorted(axes) != list(range(self.ndim)):
+        if sorted(as_integers("axes", axes)) != list(range(self.ndim)):
             raise ArgumentError(f"axes are {axes}; they must be a permutation of the {self.ndim} axes of {self}")
         shape, strides = ([values[axis] for axis in axes] for values in (self.shape, self.strides))
         return TensorLayout(shape, self.dtype, strides, self.alignment)
 
     def broadcasts_to(self, shape: Shape) -> bool:
+        shape = as_integers("shape", shape)
         pairs = zip(self.shape[::-1], shape[::-1], strict=False)
         return self.ndim <= len(shape) and all(have in (1, want) for have, want in pairs)
 
@@ -151,7 +152,7 @@ class TensorLayout:
 
     def try_reshape(self, *shape: int) -> "TensorLayout | None":
         """The same elements in row-major order under another shape, or None if no strides describe that."""
-        if math.prod(shape) != self.size:
+        if math.prod(as_integers("shape", shape)) != self.size or min(shape, default=0) < 0:
             return None
         if self.size == 0:
             return TensorLayout(shape, self.dtype)

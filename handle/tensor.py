@@ -68,6 +68,8 @@ class Tensor:
 
     def view(self, layout: TensorLayout, byte_offset: int = 0) -> "Tensor":
         """The memory from `byte_offset` on, under another layout, which must stay within this tensor's span."""
+        if not isinstance(layout, TensorLayout) or not isinstance(byte_offset, int | np.integer):
+            raise ArgumentTypeError(f"a view takes a TensorLayout and an int, not {layout!r} and {byte_offset!r}")
         low, high = self.layout.span
         if layout.size and not low <= byte_offset + layout.span.low <= byte_offset + layout.span.high <= high:
             raise ArgumentError(f"{layout} at byte {byte_offset} reaches outside {self.layout}")
@@ -103,6 +105,8 @@ class Tensor:
 
     def overlaps(self, other: "Tensor") -> bool:
         """Whether some byte belongs to both. Interleaved views that only share a span do not overlap."""
+        if not isinstance(other, Tensor):
+            raise ArgumentTypeError(f"other is a {type(other).__name__}; wrap it with handle.tensor")
         (low, high), (other_low, other_high) = self.layout.span, other.layout.span
         if max(self.ptr + low, other.ptr + other_low) >= min(self.ptr + high, other.ptr + other_high):
             return False

@@ -33,7 +33,7 @@ class ExecutionPolicy:
             raise ArgumentTypeError(f"sub_policy is {sub_policy!r}; it must be a list, with an entry a sub-operator")
         if not isinstance(config, Hashable):
             raise ArgumentTypeError(f"config is {config!r}; it must be one of plan.all_configs, or its text")
-        subs = tuple(map(as_policy, sub_policy or ()))
+        subs = tuple(map(as_policy, () if sub_policy is None else sub_policy))
         if algo is None and (subs or config is not None):
             raise ArgumentError("sub_policy and config belong to an algorithm, and the policy names none")
         object.__setattr__(self, "algo", algo)

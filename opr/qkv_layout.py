@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..handle.enums import as_enum
 from ..handle.errors import ArgumentError
 from ..handle.interop import as_tensor
+from ..handle.layout import as_integers
 from ..handle.tensor import Tensor
 
 
@@ -53,7 +54,7 @@ def split_qkv(
     given = dict(zip("BSHDP", (batch, seqlen, heads, head_size, parts), strict=True))
     fallback = tensor.shape if tensor.ndim == len(axes) else (-1,) * len(axes)
     shape = [own if (size := given[axis]) is None else size for axis, own in zip(axes, fallback, strict=True)]
-    if -1 in shape or math.prod(shape) != tensor.layout.size:
+    if -1 in as_integers("the buffer's shape", shape) or math.prod(shape) != tensor.layout.size:
         wanted = ", ".join(axis if given[axis] is None else str(given[axis]) for axis in axes)
         raise ArgumentError(
             f"buffer is {tensor.layout}; {kind.name} needs [{wanted}], or as many elements with batch, seqlen, heads "

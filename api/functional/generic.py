@@ -18,7 +18,7 @@ def with_scale(array: Any, scale: float | None) -> Any:
     """An int8 or float8 array as a Tensor with that scale. CuPy's float8 is held as uint8."""
     if array is None or scale is None:
         return array
-    is_float8 = "float8" in str(array.dtype) or "uint8" in str(array.dtype)
+    is_float8 = any(name in str(getattr(array, "dtype", "")) for name in ("float8", "uint8"))
     return as_tensor(array, QuantizedF8(scale) if is_float8 else QuantizedS8(scale))
 
 

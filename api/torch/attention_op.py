@@ -13,6 +13,7 @@ from ..opr.fused_attn_backward import FusedAttnBackward
 from ..opr.scores import Alignment
 from .common import as_reserve, attributes, autocast, draw_rng_state, is_unobserved, refuse_forward_mode
 from .eager_attention import Options, attend_eagerly
+from .plain_values import as_flag, as_number, as_optional_float, as_optional_int, require_tensors
 
 _TENSORS = FusedAttnForward.inputs
 _ARGUMENTS = (
@@ -89,9 +90,19 @@ def _differentiate(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[
 _attention.register_autograd(_differentiate, setup_context=_keep)
 
 
-def alignment_name(alignment: Alignment | str) -> str:
+def score_fields(
+    scale: Any, causal: Any, alignment: Any, window_left: Any, window_right: Any, softcap: Any, dropout_prob: Any
+) -> tuple[Any, ...]:
+    """The first fields of Options, as the ops' schemas take them."""
+    is_named = type(alignment) is str and alignment in ("BOTTOM_RIGHT", "TOP_LEFT")
     return (
-        alignment if alignment in ("BOTTOM_RIGHT", "TOP_LEFT") else str(as_enum("alignment", alignment, Alignment).name)
+        as_optional_float("scale", scale),
+        as_flag("causal", causal),
+        alignment if is_named else str(as_enum("alignment", alignment, Alignment).name),
+        as_number("window_left", window_left, int),
+        as_number("window_right", window_right, int),
+        as_number("softcap", softcap, float),
+        as_number("dropout_prob", dropout_prob, float),
     )
 
 
@@ -137,21 +148,15 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`."""
-    given = (
-        q,
-        k,
-        v,
-        bias,
-        seqlens_q,
-        seqlens_k,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        page_table,
-        alibi_slopes,
-        sinks,
-        rng_state,
+    given = {"q": q, "k": k, "v": v, "bias": bias, "seqlens_q": seqlens_q, "seqlens_k": seqlens_k}
+    given |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "page_table": page_table}
+    given |= {"alibi_slopes": alibi_slopes, "sinks": sinks, "rng_state": rng_state}
+    require_tensors(3, **given)
+    options = Options(
+        *score_fields(scale, causal, alignment, window_left, window_right, softcap, dropout_prob),
+        as_optional_int("max_seqlen_q", max_seqlen_q),
+        as_optional_int("max_seqlen_k", max_seqlen_k),
+        bool(deterministic),
     )
-    band = (causal, alignment_name(alignment), window_left, window_right)
-    arguments = (*given, scale, *band, softcap, dropout_prob, max_seqlen_q, max_seqlen_k, deterministic)
-    out, lse = attend(*_split(arguments), wants_lse=return_lse)
+    out, lse = attend({name: x for name, x in given.items() if x is not None}, options, wants_lse=bool(return_lse))
     return (out, lse) if return_lse else out

@@ -9,8 +9,10 @@ from ..functional.calls import caller
 from ..functional.generic import with_scale
 from ..opr.decode_attn import DecodeAttn
 from .common import attributes, autocast, is_unobserved, refuse_forward_mode
+from .plain_values import as_flag, as_number, as_optional_float, require_tensors
 
 _TENSORS = DecodeAttn.inputs
+_CAST = ("q", "k", "v", "q_bias", "k_bias", "v_bias")
 _FIELDS = ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved")
 _SCHEMA = (
     "(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cache_seqlens, "
@@ -70,13 +72,26 @@ def decode_attention(
 ) -> Any:
     """`oprkit.functional.decode_attention` as an op. It has no gradient."""
     refuse_forward_mode()
-    if k_cache.dtype != torch.float32:  # a float32 cache keeps the step in float32
-        q, k, v, q_bias, k_bias, v_bias = autocast(q, k, v, q_bias, k_bias, v_bias)
-    tensors = (
+    given = (
         *(q, k_cache, v_cache, cache_seqlens, k, v, page_table, v_page_table, q_bias, k_bias, v_bias),
         *(rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection),
     )
-    fields = (scale, causal, window_left, sink_tokens, cyclic, softcap, rotary_interleaved, k_scale, v_scale)
+    named = dict(zip(_TENSORS, given, strict=True))
+    require_tensors(4, **named)
+    if k_cache.dtype != torch.float32:  # a float32 cache keeps the step in float32
+        named.update(zip(_CAST, autocast(q, k, v, q_bias, k_bias, v_bias), strict=True))
+    tensors = tuple(named.values())
+    fields = (
+        as_optional_float("scale", scale),
+        as_flag("causal", causal),
+        as_number("window_left", window_left, int),
+        as_number("sink_tokens", sink_tokens, int),
+        as_flag("cyclic", cyclic),
+        as_number("softcap", softcap, float),
+        as_flag("rotary_interleaved", rotary_interleaved),
+        as_optional_float("k_scale", k_scale),
+        as_optional_float("v_scale", v_scale),
+    )
     if is_unobserved(*tensors):
         out, lse = _run(*tensors, *fields)
         torch.autograd.graph.increment_version([] if k is None else [k_cache, v_cache])

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..handle.errors import ArgumentError, UnsupportedError
 from .attention_op import attention
 from .common import autocast, draw_rng_state
+from .plain_values import require_tensors
 
 
 class _Exchange(torch.autograd.Function):
@@ -43,6 +44,7 @@ def sequence_parallel_attention(
     An all-to-all gives each rank all tokens of some heads, and another brings the result back. `shard_lengths` has
     each rank's tokens, if they differ. `bias` and the `options` of `attention` describe the whole problem.
     """
+    require_tensors(3, q=q, k=k, v=v, bias=bias)
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[1] == k.shape[1] == v.shape[1]:
         raise ArgumentError("q, k and v must each be [batch, tokens, heads, head_size], with the same tokens")
@@ -50,7 +52,7 @@ def sequence_parallel_attention(
     if len(lengths) != ranks or lengths[rank] != q.shape[1]:
         raise ArgumentError(f"shard_lengths is {lengths}; it needs {ranks} entries, with {q.shape[1]} for rank {rank}")
     heads, kv_heads, own = q.shape[2], k.shape[2], [q.shape[1]] * ranks
-    if heads % ranks or heads % kv_heads:
+    if heads % ranks or not kv_heads or heads % kv_heads:
         raise ArgumentError(f"q has {heads} heads; they must be a multiple of the {ranks} ranks and of k's {kv_heads}")
     for name in options.keys() & {"return_lse", "page_table"}:
         raise UnsupportedError(f"{name} is not supported across ranks")

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..functional.calls import caller
-from ..handle.errors import UnsupportedError
+from ..handle.errors import ArgumentTypeError, UnsupportedError
 from ..opr.multi_head_attn import MultiHeadAttnForward
 from ..opr.multi_head_attn_backward import MultiHeadAttnBackward
 from ..opr.multi_head_attn_param import MultiHeadAttnParam
 from ..opr.operator import Operator
 from .common import attributes, autocast, draw_rng_state, empty_of, layouts_of_fakes, refuse_forward_mode
+from .plain_values import require_tensors
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiHeadAttnParam))
 _ENUMS = ("attn_mask_type", "tensor_combination_type")
@@ -88,6 +89,10 @@ def multi_head_attention(
 ) -> Any:
     """MultiHeadAttnForward's `out`, or with `need_weights` the pair `out, attn_weight`. Gradients flow from `out`."""
     refuse_forward_mode()
+    given = (queries, keys, values, qkvo_weight_bias, attn_mask, bias_k, bias_v)
+    require_tensors(1, **dict(zip(MultiHeadAttnForward.inputs, given, strict=True)))
+    if not isinstance(param, MultiHeadAttnParam):
+        raise ArgumentTypeError(f"param is {param!r}; it must be a MultiHeadAttnForward.Param")
     data = autocast(queries, keys, values, qkvo_weight_bias, bias_k, bias_v)
     records = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in data)
     rng_state = draw_rng_state(queries) if param.has_dropout else None

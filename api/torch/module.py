@@ -9,6 +9,7 @@ from torch.nn.functional import linear, pad
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from .attention_op import attention
 from .common import draw_rng_state
+from .plain_values import require_tensors
 from .weights_op import attention_weights
 
 
@@ -55,6 +56,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        require_tensors(3, query=query, key=key, value=value, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if query.is_nested:
             if not (key.is_nested and value.is_nested and self.batch_first):
                 raise ArgumentError("a nested query needs a nested key and value, and batch_first=True")

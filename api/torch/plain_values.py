@@ -34,6 +34,19 @@ def as_number(name: str, value: Any, kind: Any) -> Any:
     return number
 
 
+def as_flag(name: str, value: Any) -> Any:
+    if type(value) is bool or isinstance(value, torch.SymBool):
+        return value
+    flag = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    if not isinstance(flag, Integral) or flag not in (0, 1):
+        raise ArgumentTypeError(f"{name} is {value!r}; it must be of type bool")
+    return bool(flag)
+
+
+def as_optional_int(name: str, value: Any) -> Any:
+    return None if value is None else as_number(name, value, int)
+
+
 def as_optional_float(name: str, value: Any) -> Any:
     return None if value is None else as_number(name, value, float)
 

@@ -1,6 +1,7 @@
 """A drop-in for torch.nn.functional.scaled_dot_product_attention."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,12 +9,24 @@ from torch import Tensor
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from .attention_op import attend
 from .eager_attention import Options
+from .plain_values import as_flag, as_number, as_optional_float, require_tensors
 
 
 def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     """[batch, heads, rows, columns], with all the leading axes in one."""
     heads, rows, columns = (1, 1, 1, *tensor.shape)[-3:]
     return tensor.expand(*batch, heads, rows, columns).reshape(math.prod(batch), heads, rows, columns)
+
+
+def _common_batch(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """The leading axes that query, key and value broadcast to. A mask, which comes last, may not add to them."""
+    try:
+        batch = tuple(torch.broadcast_shapes(*(each[:-3] for each in shapes[:3])))
+        if batch == tuple(torch.broadcast_shapes(batch, shapes[-1][:-3])):
+            return batch
+    except (RuntimeError, ValueError):
+        pass
+    raise ArgumentError(f"the shapes are {[list(each) for each in shapes]}; their leading axes must broadcast")
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
@@ -36,6 +49,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """On [..., heads, tokens, channels]. The causal mask is anchored top-left, and may be combined with `attn_mask`."""
+    require_tensors(3, query=query, key=key, value=value, attn_mask=attn_mask)
+    scale, dropout_p = as_optional_float("scale", scale), as_number("dropout_p", dropout_p, float)
     if query.is_nested or key.is_nested or value.is_nested:
         raise ArgumentTypeError("nested tensors are not taken; pass packed ones to oprkit.torch.attention")
     alignment = "TOP_LEFT"
@@ -47,7 +62,7 @@ def scaled_dot_product_attention(
     if not (rank == 4 and len(batch) == 1 and batch == shapes[1][:-3] == shapes[2][:-3]):
         if min(map(len, shapes)) < 2:
             raise ArgumentError(f"query, key and value are {[list(each) for each in shapes]}; each needs 2 axes")
-        batch = torch.broadcast_shapes(*(each[:-3] for each in shapes))
+        batch = _common_batch(*shapes, *([] if attn_mask is None else [attn_mask.shape]))
         query, key, value = (_as_4d(each, batch) for each in (query, key, value))
         shapes = query.shape, key.shape, value.shape
         if attn_mask is not None and attn_mask.ndim > 3:
@@ -65,7 +80,9 @@ def scaled_dot_product_attention(
     tensors = {"q": query, "k": key, "v": value}
     if attn_mask is not None:
         tensors["bias"] = attn_mask
-    options = Options(scale, is_causal, alignment, dropout_prob=0.0 if dropout_p == 1 else dropout_p)
+    options = Options(
+        scale, as_flag("is_causal", is_causal), alignment, dropout_prob=0.0 if dropout_p == 1 else dropout_p
+    )
     out = attend(tensors, options, heads_first=True)[0].transpose(1, 2)
     if dropout_p == 1:
         out = out * 0

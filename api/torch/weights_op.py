@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from ..functional.calls import caller
+from ..handle.errors import ArgumentError
 from ..opr.attn_weights import AttnWeights
 from ..opr.scores import Alignment
-from .attention_op import alignment_name
+from .attention_op import score_fields
 from .common import attributes, autocast, refuse_forward_mode
+from .plain_values import require_tensors
 
 
 @torch.library.custom_op("oprkit::attention_weights", mutates_args=())
@@ -93,12 +95,9 @@ def attention_weights(
 ) -> Tensor:
     """The [B, H, Sq, Sk] weights that `attention` applies with the same arguments, `rng_state` among them."""
     refuse_forward_mode()
-    q, k = autocast(q, k)
-    fields = (
-        q.shape[-1] ** -0.5 if scale is None else scale,
-        causal,
-        alignment_name(alignment),
-        window_left,
-        window_right,
-    )
-    return _weights(q, k, bias, sinks, seqlens_k, rng_state, *fields, softcap, dropout_prob)
+    require_tensors(2, q=q, k=k, bias=bias, sinks=sinks, seqlens_k=seqlens_k, rng_state=rng_state)
+    if q.ndim != 4 or k.ndim != 4:
+        raise ArgumentError(f"q is {list(q.shape)} and k {list(k.shape)}; each must be [batch, tokens, heads, size]")
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    fields = score_fields(scale, causal, alignment, window_left, window_right, softcap, dropout_prob)
+    return _weights(*autocast(q, k), bias, sinks, seqlens_k, rng_state, *fields)
