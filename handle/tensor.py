@@ -138,7 +138,8 @@ class Tensor:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a Tensor is exported only as a view on its own device")
         if self.device.kind == "cpu":
-            return dlpack.relabel(self._addressed().__dlpack__(), self.dtype)
+            version: Any = max_version if self.readonly else None  # only DLPack 1 can say so
+            return dlpack.relabel(self._addressed().__dlpack__(max_version=version), self.dtype)
         from .cuda.memory import export_words
 
         return dlpack.relabel(export_words(self, stream), self.dtype)

@@ -123,7 +123,7 @@ def test_own_algorithms_are_available_as_the_specs_say():
     pairs = [(case, name) for case in CASES for name in (*case.available, *case.unavailable)]
     for case, name in pairs:
         if name not in ("cudnn", "cublaslt"):
-            assert check_availability(handle, case, name) == (name in case.available)
+            assert (check_availability(handle, case, name) is True) == (name in case.available)
 
 
 def test_before_hopper_the_heuristic_falls_to_mma_and_says_why():
@@ -177,7 +177,7 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
         lse = ok.TensorLayout((1, 2, 1024), ok.float32)
         handle.create_operator("FusedAttnBackward").plan(layout, layout, layout, layout, out=layout, lse=lse)
     for compiled, constants in handle.kernels.items():
-        # The backward pass's long tiles leave the loaders 24 registers, and one spills a word.
+        # The backward pass's long tiles leave the loaders 24 registers, and some compilers spill a word there.
         allowed = 8 if constants.get("KEY_ROWS") and constants["CONSUMER_REGISTERS"] == 240 else 0
         spilled = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups()
         assert max(map(int, spilled)) <= allowed, (constants, compiled.log)

@@ -221,7 +221,7 @@ def test_a_bad_filter_scale_is_reported_by_every_algorithm_and_by_preprocess(han
     constants["filter_scale"][7] = -2
     arguments = on(handle, inputs | constants) | {"dst": ONE}
     for _ in each_policy(operator, **arguments):
-        with pytest.raises(ok.ArgumentError, match="filter_scale"):
+        with pytest.raises(ok.ArgumentError, match=r"filter_scale\[7\]|channel 7: its filter_scale"):
             operator(**arguments)
             handle.synchronize()
         with pytest.raises(ok.ArgumentError, match=r"filter_scale\[7\] is -2"):

@@ -90,6 +90,30 @@ def test_backward_spoils_only_the_bad_sequence(cuda_handle, fault):
         assert_reported_once(cuda_handle, words)
 
 
+@pytest.mark.parametrize(
+    ("offsets", "good"),
+    [((0, 100, 10**6, 230, 300), [(0, 100), (230, 300)]), ((0, 100, 130, 0, 0), [(0, 100), (100, 130)])],
+    ids=["far out", "padded with zeros"],
+)
+def test_a_bad_offset_spoils_every_row_but_those_of_good_sequences(cuda_handle, offsets, good):
+    out, dq = np.full((2, *PACKED["q"].shape), np.nan)
+    backward = cuda_handle.create_operator("FusedAttnBackward")
+    for rows in (slice(*each) for each in good):
+        alone = {name: array[None, rows] for name, array in PACKED.items()}
+        arguments = backward_arguments(backward, alone, forward := reference(**alone), alone["q"])
+        out[rows], dq[rows] = forward.out.numpy(), reference("FusedAttnBackward", **arguments).dq.numpy()
+    arrays, lost = PACKED | dict.fromkeys(BOTH_OFFSETS, ints(*offsets)), np.isnan(out[:, 0, 0])
+    operator = cuda_handle.create_operator("FusedAttn")
+    for policy in each_policy(operator, **on(cuda_handle, arrays)):
+        forward = operator(**on(cuda_handle, arrays))
+        assert_only_spoiled(forward.out.numpy(), np.nan_to_num(out), lost, policy)
+    inputs = on(cuda_handle, backward_arguments(backward, arrays, forward, PACKED["q"]))
+    for policy in each_policy(backward, **inputs):
+        assert_only_spoiled(backward(**inputs).dq.numpy(), np.nan_to_num(dq), lost, policy)
+    with pytest.raises(ok.ArgumentError, match="seqlens"):
+        cuda_handle.synchronize()
+
+
 def test_weights_spoil_only_the_bad_sequence(cuda_handle):
     good = {"q": DENSE["q"], "k": DENSE["k"], "seqlens_k": LENGTHS}
     operator, inputs = (

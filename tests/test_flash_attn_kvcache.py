@@ -175,9 +175,8 @@ def test_the_usual_step_is_one_operator_and_no_step_copies_the_cache(make, monke
 
 
 @pytest.mark.parametrize(("queries", "new", "mask"), [(1, 1, "causal"), (5, 2, "none"), (20, 7, "both")])
-def test_a_replayed_graph_follows_the_lengths_and_the_padding(make, queries, new, mask):
-    if make.device == "cpu":
-        pytest.skip("needs a GPU")
+def test_a_replayed_graph_follows_the_lengths_and_the_padding(cuda_handle, queries, new, mask):
+    make = Maker(cuda_handle.device)
     given, later = (arguments_for(make, queries, new, "chosen rows", True, True, 1) | MASKS[mask] for _ in range(2))
     later["cache_seqlens"][0] -= 1
     later["cache_leftpad"][0] = later["cache_seqlens"][0]

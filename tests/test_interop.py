@@ -179,6 +179,7 @@ def test_arrays_that_must_not_change_are_read_and_never_written(handle):
     operator, ones = handle.create_operator("Relayout"), torch.ones(4, device=str(handle.device))
     operator.exec(JaxArray(ones), OldDLPack(copied := torch.zeros_like(ones)))
     assert copied.tolist() == [1] * 4
+    assert torch.from_dlpack(handle.tensor(JaxArray(ones))).tolist() == [1] * 4
     frozen = np.zeros(4, np.float32)
     frozen.flags.writeable = False
     is_gpu = handle.device.kind == "cuda"

@@ -21,9 +21,20 @@ def gradients_of(handle, arrays, diff, **fields):
     """By backward algorithm, after the heuristic's forward pass, as float64."""
     forward = handle.create_operator("FusedAttn", **fields)(**on(handle, arrays))
     backward = handle.create_operator("FusedAttnBackward", **fields)
-    algorithms = OWN_KERNELS if handle.device.kind == "cuda" else ("naive",)
-    found = results_of(backward, backward_arguments(backward, arrays, forward, diff), algorithms)
-    return {label: [each.numpy().astype(np.float64) for each in result[:3]] for label, result in found.items()}
+    found = results_of(backward, backward_arguments(backward, arrays, forward, diff))
+    return {label: as_float64(result) for label, result in found.items()}
+
+
+def as_float64(result):
+    return [each.numpy().astype(np.float64) for each in result[:3]]
+
+
+def exact_gradients(arrays, diff):
+    wide = {name: array.astype(np.float32) for name, array in arrays.items()}
+    forward = reference(**wide)
+    return as_float64(
+        reference("FusedAttnBackward", diff=diff.astype(np.float32), **wide, out=forward.out, lse=forward.lse)
+    )
 
 
 def torch_gradients(arrays, diff, dtype, causal, backend):
@@ -71,7 +82,9 @@ def test_gradients_under_large_keys_are_no_worse_than_torchs_fused_ones(cuda_han
     exact = torch_gradients(arrays, diff, torch.float64, True, "MATH")
 
     def errors(gradients):
-        return np.nan_to_num([np.linalg.norm(a - b) for a, b in zip(gradients, exact, strict=True)], nan=np.inf)
+        """Without the four worst rows: a single near tie of two keys can outweigh all the rest, in any kernel."""
+        by_row = (np.sort(np.linalg.norm(a - b, axis=-1), None) for a, b in zip(gradients, exact, strict=True))
+        return np.nan_to_num([np.linalg.norm(each[:-4]) for each in by_row], nan=np.inf)
 
     backends = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION")
     of_torch = np.min([errors(torch_gradients(arrays, diff, torch.bfloat16, True, each)) for each in backends], 0)
@@ -93,7 +106,7 @@ def test_rows_of_large_logits_change_no_bit_of_the_others(cuda_handle, size):
         assert result.out.numpy()[:, others].tobytes() == plain[label].out.numpy()[:, others].tobytes(), label
         assert_close(result.out, reference(**mixed).out, 1e-2)
     plain = gradients_of(cuda_handle, arrays, diff)
-    (expected,) = gradients_of(ok.create_handle("cpu"), mixed, diff).values()
+    expected = exact_gradients(mixed, diff)
     for label, (dq, _, dv) in gradients_of(cuda_handle, mixed, diff).items():
         assert (dq[:, others] == plain[label][0][:, others]).all(), label
         assert_close(dv, expected[2], 2e-2)
@@ -110,7 +123,52 @@ def test_a_large_term_that_all_keys_share_changes_nothing(cuda_handle, size, shi
     shifted["k"][..., 0] = shift * size**0.5 / 8
     for result in results_of(cuda_handle.create_operator("FusedAttn"), shifted).values():
         assert_close(result.out, reference(**arrays).out, 8e-3)
-    (expected,) = gradients_of(ok.create_handle("cpu"), arrays, diff).values()
+    expected = exact_gradients(arrays, diff)
     for _, dk, dv in gradients_of(cuda_handle, shifted, diff).values():
         assert_close(dk, expected[1], 3e-2)
         assert_close(dv, expected[2], 1e-2)
+
+
+@pytest.mark.parametrize("unwanted", [("dq",), ("dq", "dk")], ids="-".join)
+def test_huge_logits_share_the_gradient_of_v_when_dq_is_not_wanted(cuda_handle, unwanted):
+    arrays, diff = qkv(1, 4, 4, 1, 64, ok.bfloat16), normal(1, 4, 1, 64, dtype=ok.bfloat16)
+    arrays["q"][...] = arrays["k"][...] = 133120
+    forward = cuda_handle.create_operator("FusedAttn")(**on(cuda_handle, arrays))
+    backward = cuda_handle.create_operator("FusedAttnBackward")
+    inputs = on(cuda_handle, backward_arguments(backward, arrays, forward, diff)) | dict.fromkeys(unwanted)
+    for backward.execution_policy in ("wgmma", "mma") if cuda_handle.gpu.sm == 90 else ("mma",):
+        share = np.broadcast_to(diff.astype(np.float64).mean(1, keepdims=True), diff.shape)
+        assert_close(backward(**inputs).dv, share, 2e-2)
+
+
+def test_a_large_lse_that_spans_other_keys_too_is_left_as_it_is(cuda_handle):
+    """As in ring attention, where each call has some of the keys."""
+    arrays, diff = qkv(1, 200, 400, 2, 64), normal(1, 200, 2, 64)
+    arrays["q"][..., 0], arrays["k"][..., 0] = 8, 3000
+    forward = cuda_handle.create_operator("FusedAttn")(**on(cuda_handle, arrays))
+    half = arrays | {name: arrays[name][:, :200].copy() for name in "kv"}
+    backward = cuda_handle.create_operator("FusedAttnBackward")
+    for result in results_of(backward, backward_arguments(backward, half, forward, diff)).values():
+        assert_close(result.dv, exact_gradients(arrays, diff)[2][:, :200], 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [ok.float16, ok.bfloat16], ids=str)
+def test_hugely_negative_logits_beside_ordinary_ones_weigh_nothing(cuda_handle, dtype):
+    arrays = qkv(1, 100, 600, 2, 64, dtype)
+    arrays["q"][..., 0], arrays["k"][..., 0] = 60000 - 300 * np.arange(100)[:, None], 0
+    arrays["k"][:, 300:, :, 0] = -60000
+    seen = {name: x[:, :300] for name, x in arrays.items()}
+    for result in results_of(cuda_handle.create_operator("FusedAttn"), arrays).values():
+        assert_close(result.out, reference(**seen).out, 1e-2)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("every", [1, 3, 97])
+def test_large_rows_among_more_tiles_than_the_gpu_has_blocks(cuda_handle, every, causal):
+    arrays = qkv(1, 600, 600, 200, 64, ok.bfloat16)
+    arrays["q"][:, ::50, ::every] *= 2.0**30
+    operator = cuda_handle.create_operator("FusedAttn", causal=causal)
+    q, k, v = (torch.tensor(x.astype(np.float32), device="cuda").double().transpose(1, 2) for x in arrays.values())
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
+    for result in results_of(operator, arrays).values():
+        assert (torch.from_dlpack(result.out) - expected).abs().max() < 2e-2

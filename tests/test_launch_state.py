@@ -170,6 +170,21 @@ def test_a_graph_of_a_plain_function_keeps_its_workspace(cuda_handle):
     assert all((each == 5000).all() for each in others)
 
 
+def test_a_graph_keeps_the_filter_that_a_convolution_reordered(cuda_handle):
+    import cupy
+
+    src, filter = cupy.asarray(normal(1, 9, 9, 16)).transpose(0, 3, 1, 2), cupy.asarray(normal(16, 16, 3, 3))
+    expected, stream, results = ok.functional.conv_bias(src, filter), cupy.cuda.Stream(non_blocking=True), []
+    cuda_handle.synchronize()
+    graph = capture(stream, lambda: results.append(ok.functional.conv_bias(src, filter)))
+    with stream:
+        others = [cupy.full_like(filter, 7) for _ in range(50)]
+    graph.launch(stream)
+    stream.synchronize()
+    assert (results[0] == expected).all()
+    assert all((each == 7).all() for each in others)
+
+
 def test_a_graph_goes_on_counting_dropout_calls_without_its_operator(cuda_handle):
     import cupy
 

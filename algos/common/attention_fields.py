@@ -1,5 +1,7 @@
 """Values for the structs of sequences.cuh and scores.cuh."""
 
+import math
+
 from ...handle.cuda.nvrtc import Constant
 from ...handle.dtype import bool_, float32
 from ...handle.tensor import Tensor
@@ -65,6 +67,7 @@ def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: f
         "sinks": tensors.get("sinks"),
         "key_windows": tensors.get("key_windows"),
         "scale": scale * key_scale,
+        "log2_scale": scale * key_scale * math.log2(math.e),
         "pre_bias_scale": scale,
         "softcap": min(param.softcap, LARGEST_SOFTCAP),
         "keys_before": reach(param.window_left),

@@ -50,8 +50,9 @@ template <class T> __forceinline__ T* at(const TensorRef& image, const Pixel& pi
 __forceinline__ float unit_of(const ConvProblem& p, int channel, const StreamState& state) {
   if (!p.filter_scale.data) return p.sum_scale;
   const float factor = *element<float>(p.filter_scale, channel);
-  if (!(factor > 0.f) || isinf(factor)) report(state, BAD_SCALE, channel);
-  return __fmul_rn(p.sum_scale, factor);
+  if (factor > 0.f && !isinf(factor)) return __fmul_rn(p.sum_scale, factor);
+  report(state, BAD_SCALE, channel);
+  return not_a_number();
 }
 
 // As `naive` rounds it. NaN passes through.

@@ -21,10 +21,7 @@ class OnlineSoftmax {
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
       const int query = max(min(first_query + own_row(row), queries - 1), 0);
       queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
-      to_log2_[row] = ADJUST_SCORES ? LOG2_E : power_of_two_from(rules.scale * LOG2_E);
-      // It starts finite, also as a base, so that a row that has seen no key has weights of 0 and not NaN.
-      largest_[row] = ADJUST_SCORES ? LOWEST_FLOAT : LOWEST_FLOAT * fminf(inverse_of_power(to_log2_[row]), 1.f);
-      set_base(row);
+      largest_[row] = LOWEST_FLOAT;
       sum_[row] = 0.f;
     }
     seen_by_all_ = {__reduce_max_sync(WHOLE_WARP, max(queries_[0].visible.begin, queries_[1].visible.begin)),
@@ -51,37 +48,44 @@ class OnlineSoftmax {
     }
   }
 
-  // Takes in a block's largest logits, and gives the factor for what was summed before. With MAY_SKIP, a warp whose
-  // rows have all seen larger ones gets false instead.
-  template <bool MAY_SKIP, int N>
-  __forceinline__ bool raise_largest(const float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
+  // Takes in a block's largest logits, and gives the factor for what was summed before. False if that is 1 in all the
+  // warp's rows.
+  template <int N> __forceinline__ bool raise_largest(float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
+    const float to_log2 = log2_factor(rules), before[2] = {largest_[0], largest_[1]};
     // Two chains a row hide the latency of fmaxf.
-    float chains[4] = {logits[0], logits[1], logits[2], logits[3]};
+    float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, own_score[2], own_top[2], top[2];
 #pragma unroll
     for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], logits[e]);
-    const float own_top[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
-    if (MAY_SKIP && !__any_sync(WHOLE_WARP, own_top[0] > largest_[0] || own_top[1] > largest_[1])) return false;
-    const float to_log2 = rules.scale * LOG2_E;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float before = base_[row];
-      largest_[row] = lanes_max<4>(fmaxf(largest_[row], own_top[row]));
-      if (!ADJUST_SCORES) to_log2_[row] = fabsf(largest_[row] * to_log2) > HUGE_BASE ? power_of_two_from(to_log2) : to_log2;
-      set_base(row);
-      rescale[row] = fast_exp2((before - base_[row]) * (ADJUST_SCORES ? LOG2_E : 1.f));
-      sum_[row] *= rescale[row];
+      own_score[row] = fmaxf(chains[2 * row], chains[2 * row + 1]);
+      own_top[row] = fmaxf(before[row], ADJUST_SCORES ? own_score[row] : fmaf(own_score[row], to_log2, alarm_));
+      top[row] = lanes_max<4>(own_top[row]);
     }
-    return true;
+    float fall[2];  // of the weights so far, in powers of two
+#pragma unroll
+    for (int row = 0; row < 2; ++row) fall[row] = (before[row] - top[row]) * (ADJUST_SCORES ? to_log2 : 1.f);
+    // Both votes hide under the shuffles. A branch that skips those costs more than it saves.
+    bool raises = __any_sync(WHOLE_WARP, own_top[0] > before[0] || own_top[1] > before[1]);
+    if (!ADJUST_SCORES && __builtin_expect(__any_sync(WHOLE_WARP, fmaxf(fabsf(own_top[0]), fabsf(own_top[1])) > LARGE), 0)) {
+      raise_and_shift(logits, own_score, fall, to_log2);
+      top[0] = largest_[0], top[1] = largest_[1], raises = true;
+    }
+    largest_[0] = top[0], largest_[1] = top[1];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) rescale[row] = fast_exp2(fall[row]), sum_[row] *= rescale[row];
+    return raises;
   }
 
   // Gives and sums the block's weights, as packed pairs or as floats, which may replace the logits. They are taken
   // against the true largest logit so far, so that the weight that counts most is 1 and loses nothing to rounding.
   template <int N, class Weight>
-  __forceinline__ void weigh(const float (&logits)[N], Weight* weights) {
+  __forceinline__ void weigh(const float (&logits)[N], Weight* weights, const ScoreRules& rules) {
+    const float to_log2 = log2_factor(rules);
     const auto weight_of = [&](int e) {
       // A bias may be as low as float32 goes, so there the difference must come before the product.
-      const int row = row_of(e);
-      return fast_exp2(ADJUST_SCORES ? (logits[e] - base_[row]) * LOG2_E : fmaf(logits[e], to_log2_[row], -base_[row]));
+      const float base = largest_[row_of(e)];
+      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
     };
     float sums[2];  // apart from the running sums, which would round small weights away
 #pragma unroll
@@ -99,9 +103,9 @@ class OnlineSoftmax {
 
   // Both steps, for a caller with nothing to do between them.
   template <int N, class Weight>
-  __forceinline__ void absorb(const float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
-    raise_largest<false>(logits, rescale, rules);
-    weigh(logits, weights);
+  __forceinline__ void absorb(float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
+    raise_largest(logits, rescale, rules);
+    weigh(logits, weights, rules);
   }
 
   // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
@@ -141,8 +145,8 @@ class OnlineSoftmax {
     }
   }
 
-  // Normalises the sums of values, and writes lse. The weights were given as Weight.
-  template <class Weight = Elem, int N>
+  // Normalises the sums of values, and writes lse.
+  template <int N>
   __forceinline__ void finish(float (&context)[N], const AttnProblem& problem, int batch, int head, int first_query,
                               int query_start, int queries) {
     const float sink = sink_logit(problem.rules, head);
@@ -150,17 +154,12 @@ class OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + own_row(row);
-      float sum = lanes_sum<4>(sum_[row]), largest = largest_[row], unit = 1.f;
-      if constexpr (!ADJUST_SCORES) {
-        // The FMA leaves the base's rounding error in the largest weight, which for a large logit is then not 1. It
-        // counts in the sum as it counted in the values, rounded, so that a row with one key gives that key's value.
-        const float top = fast_exp2(fmaf(largest, to_log2_[row], -base_[row])), rounded = to_float(from_float<Weight>(top));
-        unit = __fdividef(1.f, rounded);
-        sum = sum == 0.f ? 0.f : fmaf(sum - top, unit, 1.f);
-        largest = __fmul_rn(largest, problem.rules.scale);
-      }
+      const float sum = lanes_sum<4>(sum_[row]);
+      const float largest = ADJUST_SCORES        ? largest_[row]
+                            : shift_[row] != 0.f ? __fmul_rn(shift_[row], problem.rules.scale)
+                                                 : __fmul_rn(largest_[row], LN_2);
       const Normalizer result = normalize(largest, query < queries ? sum : 0.f, sink);
-      factor[row] = result.factor * (unit * problem.value_scale);
+      factor[row] = result.factor * problem.value_scale;
       if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem.queries, queries)) {
         *element<float>(problem.lse, batch, head, query_start + query) = result.lse;
       }
@@ -169,25 +168,40 @@ class OnlineSoftmax {
   }
 
  private:
+  // The largest logit starts finite, so that a row that has seen no key has weights of 0 and not NaN.
   static constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
-  // Above this, a base's rounding error could overflow the exponential. The row's factor then becomes a power of two,
-  // which leaves no error. That sharpens its softmax up to twice, but the nearest score below its largest already has a
-  // weight of under 2^-4, and float32 cannot tell those two apart.
-  static constexpr float HUGE_BASE = 0x1p26f;
 
-  // The least that is not below a positive x.
-  static __forceinline__ float power_of_two_from(float x) { return __uint_as_float(__float_as_uint(x) + 0x7fffff & 0x7f800000); }
-  static __forceinline__ float inverse_of_power(float x) { return __uint_as_float(0x7f000000 - __float_as_uint(x)); }
+  static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.log2_scale; }
 
-  // What the exponential subtracts. Its own FMA scales plain scores, so their base is in powers of two.
-  __forceinline__ void set_base(int row) { base_[row] = ADJUST_SCORES ? largest_[row] : __fmul_rn(largest_[row], to_log2_[row]); }
+  // The exponential's own FMA scales a plain score and subtracts `largest_`, which was rounded while the product is not.
+  // Above this size the difference shows in a 16-bit weight, and far above it the exponential overflows.
+  static constexpr float LARGE = 0x1p10f;
+
+  // So a large row has its largest score, `shift_`, subtracted here in every block, and its `largest_` is 0. The warp's
+  // other rows get the same bits as without it.
+  template <int N>
+  __forceinline__ void raise_and_shift(float (&scores)[N], const float (&own_score)[2], float (&fall)[2], float to_log2) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const bool was_large = shift_[row] != 0.f;
+      const float score = lanes_max<4>(was_large ? fmaxf(shift_[row], own_score[row]) : own_score[row]);
+      const float top = fmaxf(was_large ? LOWEST_FLOAT : largest_[row], __fmul_rn(score, to_log2));
+      const bool is_large = fabsf(top) > LARGE && top > LOWEST_FLOAT;
+      fall[row] = was_large ? (shift_[row] - score) * to_log2 : largest_[row] - top;
+      largest_[row] = is_large ? 0.f : top;
+      shift_[row] = is_large ? score : 0.f;
+    }
+    alarm_ = shift_[0] != 0.f || shift_[1] != 0.f ? infinity() : 0.f;
+#pragma unroll
+    for (int e = 0; e < N; ++e) scores[e] -= shift_[row_of(e)];
+  }
 
   Query queries_[2];
   KeyRange seen_by_all_;  // of the warp's queries
-  float largest_[2];  // of plain scores, before their scale
-  float to_log2_[2];
-  float base_[2];
-  float sum_[2];  // over the thread's own columns
+  float largest_[2];      // of plain scores, in powers of two
+  float shift_[2] = {};
+  float alarm_ = 0.f;  // infinite beside a large row, so that every block looks large
+  float sum_[2];       // over the thread's own columns
   float slope_;
   int keys_;
   int own_query_;

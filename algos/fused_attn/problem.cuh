@@ -47,6 +47,7 @@ __forceinline__ void spoil_rows(const AttnProblem& problem, int batch, int head,
 // Called by `threads` threads, numbered `thread`, of the whole launch.
 __forceinline__ void tend_to_batch(const AttnProblem& problem, const StreamState& state, long long thread,
                                    long long threads) {
+  if (!has_lengths(problem.queries) && !has_lengths(problem.keys)) return;
   report_bad_lengths(problem.queries, state, thread, threads);
   report_bad_lengths(problem.keys, state, thread, threads);
   for_each_spare_row(problem.queries, thread, threads, [&](int row) { fill_row(problem, 0, row, 0, problem.heads, false); });

@@ -2,6 +2,7 @@
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
+// The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
 // Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING.
 #include <oprkit/early_start.cuh>
 #include <oprkit/sequence_map.cuh>
@@ -89,15 +90,16 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
     return make_tile(p.problem, scheduler.next(p.problem.queries, p.problem.heads, p.schedule, p.state.counters));
   };
   Cursor<1> notice;
+  if (has_lengths(p.problem.queries) || has_lengths(p.problem.keys)) wait_for_previous_kernel();
   shared.tiles.fill(pick, [&](const Tile& tile) {
     shared.q_ring.wait_empty(at);
     const BoxCorner from = find_corner(p.q, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
+    wait_for_previous_kernel();
     if (elect_one()) load_tile<KEY_BYTES>(shared.q[at.stage], p.q.map, from, shared.q_ring.full[at.stage]);
     at.advance();
     shared.nearly_loaded.wait(notice.parity);
     notice.advance();
   });
-  scheduler.leave(p.schedule, p.state.counters);
 }
 
 // Blocks run last to first, so that the masked ones come at the start.
@@ -109,6 +111,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / p.problem.group_size;
     const int notice_block = tile.first_block + BLOCKS_OF_NOTICE;
+    wait_for_previous_kernel();
     if (GIVES_NOTICE && tile.end_block <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1
     for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
@@ -135,6 +138,7 @@ __forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
 }
 
 __forceinline__ void store_outputs(Shared& shared, const Params& p) {
+  wait_for_previous_kernel();
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
@@ -205,10 +209,10 @@ class Consumer {
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
       softmax.apply_rules(scores, bias, problem_.rules, block * BLOCK_KEYS);
-      was_raised = softmax.raise_largest<true>(scores, rescale, problem_.rules);
+      was_raised = softmax.raise_largest(scores, rescale, problem_.rules);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
-      softmax.weigh(scores, weights);
+      softmax.weigh(scores, weights, problem_.rules);
       softmax.drop(weights, problem_.dropout, block * BLOCK_KEYS);
     }
 
@@ -287,7 +291,6 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     publish_barrier_init();
   }
   __syncthreads();
-  wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<CONSUMERS == 2 ? 40 : 32>();
@@ -302,6 +305,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     }
   } else {
     grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
+    wait_for_previous_kernel();
     Consumer consumer(shared, p.problem, warp / 4 - 1);
     shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }

@@ -107,9 +107,10 @@ def heads_in_l2(shape: AttnShape, streamed: Sequences, gpu: Gpu) -> int:
 
 def schedule_fields(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> dict[str, object]:
     """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
+    has_later_tiles = most_tiles(shape.queries, shape.heads, tiling.queries) > gpu.sm_count
     if not is_banded(param):
         # In a fixed stride, the tiles that are not full could all fall to the same SMs.
         full_tiles, leftover = divmod(round_up(shape.queries.padded_length, 64), tiling.queries)
         is_uneven = shape.queries.is_ragged or shape.keys.is_ragged or bool(full_tiles and leftover)
-        return {"heads_a_section": 1, "dynamic": is_uneven}
-    return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": True}
+        return {"heads_a_section": 1, "dynamic": is_uneven and has_later_tiles}
+    return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": has_later_tiles}

@@ -41,6 +41,8 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
                                 int batch, int head, int first_query, int first_key) {
   const AttnProblem& forward = problem.forward;
   const Sequence queries = find_sequence(forward.queries, batch), keys = find_sequence(forward.keys, batch);
+#pragma unroll
+  for (float& sum : sums) sum = queries.valid && keys.valid ? sum : not_a_number();
   const KeyRange seen = band(forward.rules, first_query, first_query + BLOCK_ROWS - 1, queries.length, keys.length);
   if (first_key >= seen.end || first_key + BLOCK_COLUMNS <= seen.begin) return;
   auto& [rows, columns] = shared.loaded;

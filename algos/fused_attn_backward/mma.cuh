@@ -78,11 +78,13 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
   wait_for_copies();
 
   sums.finish(p.problem, batch, place.head, first_row, rows.start, rows.length);
+  if (!KEY_ROWS && !p.problem.dq.data) return;
   if constexpr (FOR_SCORES) store_rows<Elem, HEAD_SIZE>(KEY_ROWS ? p.problem.dk : p.problem.dq, sums.from_scores, place, all_rows, rows);
   if constexpr (FOR_VALUES) store_rows<Elem, VALUE_SIZE>(p.problem.dv, sums.dv, place, all_rows, rows);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
+  if (is_pass_needless(p.problem)) return;
   with_needed_care(p.problem, [&](auto care) { compute_tile<decltype(care)::IS_SET>(shared_memory[0], p); });
 }

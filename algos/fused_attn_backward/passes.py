@@ -15,7 +15,6 @@ from ...handle.layout import TensorLayout
 from ...handle.workspace import WorkspaceBundle
 from ...opr.algorithm import Args, Binder, Tensors, in_sequence
 from ...opr.fused_attn import AttnShape, FusedAttnParam, attn_shape
-from ...opr.scores import has_float_bias
 from ..common.attention_fields import score_constants
 from ..common.kernel_algorithm import KernelAlgorithm
 from ..common.strided import THREADS, grid_for
@@ -33,18 +32,15 @@ Grids = dict[str, tuple[int, int]]
 
 def _chunks(args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
     layouts = args.layouts
-    chunks = {"delta": TensorLayout(layouts["lse"].shape, float32), "large_marks": TensorLayout((_LARGE_MARKS,), int32)}
-    if "dq" not in layouts and has_float_bias(layouts):
-        chunks["dq"] = TensorLayout(layouts["q"].shape, layouts["q"].dtype)
-    if "dq" in layouts or "dq" in chunks:
-        chunks["excess"] = chunks["delta"]
+    chunks = dict.fromkeys(("delta", "excess"), TensorLayout(layouts["lse"].shape, float32))
+    chunks["large_marks"] = TensorLayout((_LARGE_MARKS,), int32)
     if "dbias" in layouts:
         chunks["partial_sums"] = BiasGradient(args, attn_shape(args.param, layouts)).partial_sums
     return chunks
 
 
 def _grids_before(args: Args[FusedAttnParam], shape: AttnShape) -> Grids:
-    grids = {"attention_deltas": (max(grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), _LARGE_MARKS), THREADS)}
+    grids = {"attention_deltas": (_LARGE_MARKS + grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), THREADS)}
     return grids | ({"attention_dsinks": (shape.heads, 1024)} if "dsinks" in args.layouts else {})
 
 

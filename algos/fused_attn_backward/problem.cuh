@@ -13,7 +13,7 @@ struct GradientProblem {
   TensorRef dk;
   TensorRef dv;
   TensorRef delta;      // diff · out - dlse
-  long long to_excess;  // in floats, from a row's delta to its excess (see score_gradient.cuh); 0 without a pass for dq
+  long long to_excess;  // in floats, from a row's delta to its excess; see score_gradient.cuh
   int* large_marks;     // for each of LARGE_MARKS parts of lse, whether it has a large value
 };
 

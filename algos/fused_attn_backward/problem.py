@@ -38,8 +38,8 @@ class Pass(Enum):
 
 
 def main_passes(args: Args[FusedAttnParam], shape: AttnShape) -> list[Pass]:
-    """In the order in which they run. With a float bias, every other pass needs that of the queries."""
-    wanted = args.layouts.keys() | ({"dq"} if has_float_bias(args.layouts) else set())
+    """In the order in which they run. The others need that of the queries for large rows, even if dq is not wanted."""
+    wanted = args.layouts.keys() | {"dq"}
     is_joint = {"dk", "dv"} <= wanted and shape.head_size + shape.value_size <= _WIDEST_JOINT_PASS
     by_key = [Pass.KEYS_AND_VALUES] if is_joint else [Pass.KEYS, Pass.VALUES]
     return [each for each in (Pass.QUERIES, *by_key) if each.value[0] in wanted]
@@ -70,11 +70,11 @@ def terms_bytes(queries: int, has_extras: bool) -> int:
 
 
 def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
-    """`tensors` also has "delta" and "large_marks", and with "dq" also "excess"."""
+    """`tensors` also has "delta", "excess" and "large_marks"."""
     return {
         "forward": problem_fields(param, shape, tensors),
         **{name: with_axes(tensors.get(name), 4) for name in ("diff", "dq", "dk", "dv")},
         **{name: with_axes(tensors.get(name), 3) for name in ("dlse", "delta")},
-        "to_excess": (tensors.get("excess", tensors["delta"]).ptr - tensors["delta"].ptr) // 4,
+        "to_excess": (tensors["excess"].ptr - tensors["delta"].ptr) // 4,
         "large_marks": tensors["large_marks"],
     }

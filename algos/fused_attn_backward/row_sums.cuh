@@ -47,7 +47,7 @@ extern "C" __global__ void attention_tend_gradients(const __grid_constant__ Para
   }
 }
 
-// By the first LARGE_MARKS blocks.
+// By the first LARGE_MARKS blocks, which do nothing else.
 __forceinline__ void mark_large_rows(const GradientProblem& problem, long long rows) {
   const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
   bool has_large = false;
@@ -60,15 +60,17 @@ __forceinline__ void mark_large_rows(const GradientProblem& problem, long long r
   if (threadIdx.x == 0) problem.large_marks[blockIdx.x] = has_large;
 }
 
-// Padding gets a delta too, which nothing reads.
+// Padding gets a delta too, which nothing reads. Each excess starts as 0.
 extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const GradientProblem& problem = p.problem;
   const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
   const long long rows = static_cast<long long>(p.outer) * tokens * heads;
-  if (blockIdx.x < LARGE_MARKS) mark_large_rows(problem, rows);
+  if (blockIdx.x < LARGE_MARKS) return mark_large_rows(problem, rows);
+  const int marking = LARGE_MARKS * blockDim.x;
   constexpr int ROWS_A_WARP = 32 / LANES_A_ROW;
-  for (long long first = thread_in_grid() / 32 * ROWS_A_WARP; first < rows; first += threads_in_grid() / LANES_A_ROW) {
+  for (long long first = (thread_in_grid() - marking) / 32 * ROWS_A_WARP; first < rows;
+       first += (threads_in_grid() - marking) / LANES_A_ROW) {
     const long long row = min(first + threadIdx.x % 32 / LANES_A_ROW, rows - 1);
     const int head = row % heads, token = row / heads % tokens, batch = row / heads / tokens;
     const Eight* const out = reinterpret_cast<const Eight*>(element<Elem>(problem.forward.out, batch, token, head));
@@ -83,7 +85,8 @@ extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
       for (int i = 0; i < 8; ++i) sum = fmaf(to_float(a.at[i]), to_float(b.at[i]), sum);
     }
     sum = lanes_sum<LANES_A_ROW>(sum) - (problem.dlse.data ? *element<float>(problem.dlse, batch, head, token) : 0.f);
-    if (threadIdx.x % LANES_A_ROW == 0) *element<float>(problem.delta, batch, head, token) = sum;
+    float* const delta = element<float>(problem.delta, batch, head, token);
+    if (threadIdx.x % LANES_A_ROW == 0) *delta = sum, delta[problem.to_excess] = 0.f;
   }
 }
 

@@ -16,6 +16,7 @@
 // RENORMALIZE, which goes with a float bias, for every row. Even looking for such rows slows the main loop, so a kernel
 // has it twice, and takes the CAREFUL one only if the batch has any. Both give the other rows the same bits.
 #pragma once
+#include <oprkit/early_start.cuh>
 #include <oprkit/fragments.cuh>
 #include "problem.cuh"
 
@@ -46,9 +47,7 @@ __forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, i
   const ScoreRules& rules = problem.forward.rules;
   const float* at_delta = element<float>(problem.delta, batch, head, start + query);
   const float lse = *element<float>(problem.forward.lse, batch, head, start + query), delta = *at_delta;
-  // Rows without an excess have anything there. Reading it all the same keeps the three loads in flight together.
-  const float measured = CAREFUL && !MEASURES_EXCESS && problem.to_excess ? at_delta[problem.to_excess] : 0.f;
-  const float excess = has_excess(rules, lse) ? measured : 0.f;
+  const float excess = CAREFUL && !MEASURES_EXCESS ? at_delta[problem.to_excess] : 0.f;
   const bool is_empty = lse == minus_infinity();
   QueryTerm term{is_empty ? infinity() : lse * (ADJUST_SCORES || (CAREFUL && !KEY_ROWS) ? 1.f : LOG2_E), is_empty ? 0.f : delta, 0.f};
   if (STARTS_FROM_TERMS) term = {is_empty ? minus_infinity() : __fdividef(-lse, rules.scale), is_empty ? 0.f : -delta, 0.f};
@@ -69,6 +68,13 @@ template <int QUERIES> struct alignas(16) QueryTerms {
     if (CAREFUL && !MEASURES_EXCESS) extra[query] = term.extra;
   }
 };
+
+// Without a dq to write, its pass runs only to measure.
+__forceinline__ bool is_pass_needless(const GradientProblem& problem) {
+  if (!MEASURES_EXCESS || RENORMALIZE || problem.dq.data) return false;
+  wait_for_previous_kernel();
+  return !has_large_rows(problem);
+}
 
 // Calls work(Flag<CAREFUL>{}), by whole warps.
 template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
@@ -143,7 +149,7 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
     if (!ADJUST_SCORES && meets_large) subtract_large_terms(scores, row_bases, terms);
     if (!ADJUST_SCORES) hide_outside(scores, first_column, own_[0].visible, own_[1].visible);
-    const float to_log2 = problem_.rules.scale * LOG2_E;
+    const float to_log2 = problem_.rules.log2_scale;
 #pragma unroll
     for (int first = 0; first < N; first += 8) {
       const int own_column = first_column + column_of(first) + own_first_column();
@@ -156,8 +162,10 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         const int at = term_of(first + e);
+        // A large lse from another algorithm may lie far below the logits as they are rounded here.
+        const float below_lse = CAREFUL ? min_or_nan(block[e] - terms.base[at], 1.f) : block[e] - terms.base[at];
         const float power = STARTS_FROM_TERMS ? block[e] * to_log2
-                            : ADJUST_SCORES   ? fmaf(block[e] - terms.base[at], LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
+                            : ADJUST_SCORES   ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
                                               : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -terms.base[at]);
         block[e] = fast_exp2(power);
         if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
@@ -272,6 +280,8 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
         const float lse = *element<float>(forward.lse, batch, head, start + index);
         if (!has_excess(forward.rules, lse)) continue;
         const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules, head) - lse);
+        // What rounding cannot explain belongs to keys outside this call, as in ring attention.
+        if (!RENORMALIZE && fabsf(logf(total)) > 0x1p-20f * fabsf(lse)) continue;
         scales[row] /= total;
         if (threadIdx.x % 4 == 0) element<float>(problem.delta, batch, head, start + index)[problem.to_excess] = log2f(total);
       }

@@ -3,6 +3,7 @@
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads their rows, one loads the columns, one
 // the queries' terms, and one stores the gradients. Each other warpgroup computes 64 of a tile's rows, and leaves its
 // results where those rows were.
+// The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
 // Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES,
 // CONSUMER_REGISTERS, and DRAIN: whether a block's last product is awaited before the next block starts, which frees
 // its stage and registers sooner.
@@ -102,12 +103,14 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   Cursor<ROW_STAGES> at;
   const auto pick = [&] { return make_tile(forward, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters)); };
+  if (has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_previous_kernel();
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
       const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
       buffer.load(tensor.map, from, shared.row_ring.full[at.stage]);
     };
     shared.row_ring.wait_empty(at);
+    wait_for_previous_kernel();
     if (elect_one()) {
       shared.row_ring.full[at.stage].arrive_expecting(BLOCK_ROWS * (KEY_BYTES + FOR_SCORES * VALUE_BYTES));
       load(shared.first_rows(at.stage), p.rows.for_scores);
@@ -115,7 +118,6 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
     }
     at.advance();
   });
-  scheduler.leave(p.schedule, p.state.counters);
 }
 
 __forceinline__ void load_columns(Shared& shared, const Params& p) {
@@ -123,6 +125,7 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / forward.group_size;
+    wait_for_previous_kernel();
     for_each_block(forward, tile, [&](int head, int first) {
       const auto load = [&](auto& buffer, const SequenceMap& tensor) {
         const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
@@ -171,7 +174,7 @@ __forceinline__ void store_results(Shared& shared, const Params& p) {
     };
     shared.results_ready[at.stage].wait(at.parity);
     if (elect_one()) {
-      if (FOR_SCORES) store(shared.first_rows(at.stage), p.from_scores);
+      if (FOR_SCORES && (KEY_ROWS || p.problem.dq.data)) store(shared.first_rows(at.stage), p.from_scores);
       if (FOR_VALUES) store(shared.second_rows(at.stage), p.dv);
       drain_stores();
     }
@@ -319,7 +322,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     publish_barrier_init();
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  if (is_pass_needless(p.problem)) return;
 
   if (warp < 4) {
     shrink_registers<LOADER_REGISTERS>();
@@ -328,15 +331,18 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     } else if (warp == 1) {
       load_columns(shared, p);
     } else if (warp == 2) {
+      wait_for_previous_kernel();
       with_needed_care(p.problem, [&](auto care) {
         constexpr bool CAREFUL = decltype(care)::IS_SET;
         KEY_ROWS ? load_terms<CAREFUL>(shared, p.problem, shared.column_ring) : load_terms<CAREFUL>(shared, p.problem, shared.row_ring);
       });
     } else {
+      wait_for_previous_kernel();
       store_results(shared, p);
     }
   } else {
     grow_registers<CONSUMER_REGISTERS>();
+    wait_for_previous_kernel();
     with_needed_care(p.problem, [&](auto care) {
       Consumer<decltype(care)::IS_SET> consumer(shared, p.problem, warp / 4 - 1);
       shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });

@@ -59,7 +59,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 first, second = (sequence_map_fields(tensors[name], slab, box_rows) for name in names)
                 return {"for_scores": first, "for_dweights": second}
 
-            results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value}
+            results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value if name in tensors}
             return kernel.bind(
                 grid,
                 THREADS,

@@ -38,6 +38,10 @@ constexpr unsigned WHOLE_WARP = 0xffffffffu;
 __forceinline__ float infinity() { return __uint_as_float(0x7f800000u); }
 __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffffu); }
+__forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
 

@@ -40,7 +40,7 @@ struct alignas(64) TensorMap {
 };
 
 struct StreamState {
-  int* faults;         // in the host's memory, a word for each Fault
+  int* faults;         // in the host's memory: a word of Fault bits, then one for each Fault, as `report` writes it
   int* counters;       // 1024, which no launch that may run at the same time has. They are zero, and to be left so
   int first_sequence;  // of the caller's batch, if this launch has only a part of it
 };
@@ -50,7 +50,10 @@ enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM
 // handle.poll() raises for it, and names the sequence or the channel `index`. A state of zeros reports nothing.
 __forceinline__ void report(const StreamState& state, Fault fault, int index = -1) {
   volatile int* const words = state.faults;
-  if (words) words[31 - __clz(fault)] = index < 0 ? -1 : state.first_sequence + index + 1;
+#pragma unroll
+  for (int bit = 0; 1 << bit <= BAD_SCALE; ++bit) {
+    if (words && fault >> bit & 1) words[1 + bit] = index < 0 ? -1 : state.first_sequence + index + 1;
+  }
 }
 
 __forceinline__ long long thread_in_grid() { return static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x; }

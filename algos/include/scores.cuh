@@ -12,6 +12,7 @@ struct ScoreRules {
   TensorRef sinks;         // [heads]
   TensorRef key_windows;   // [2, queries]
   float scale;             // on q·k; includes the scale of quantised keys
+  float log2_scale;        // that times log2(e)
   float pre_bias_scale;    // on a pre-scale bias
   float softcap;
   int keys_before;  // of the level key; large when unbounded

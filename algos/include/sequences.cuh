@@ -35,10 +35,12 @@ __forceinline__ Sequence find_sequence(const Sequences& all, int index) {
   return valid ? Sequence{int(start), int(length), true} : Sequence{0, 0, false};
 }
 
+__forceinline__ bool has_lengths(const Sequences& all) { return all.seqlens || all.cu_seqlens; }
+
 // Called by `threads` threads, numbered `thread`, of the whole launch.
 __forceinline__ void report_bad_lengths(const Sequences& all, const StreamState& state, long long thread,
                                         long long threads) {
-  if (!all.seqlens && !all.cu_seqlens) return;
+  if (!has_lengths(all)) return;
   for (long long index = thread; index < all.batch; index += threads) {
     if (!find_sequence(all, index).valid) report(state, BAD_LENGTH, index);
   }
@@ -47,28 +49,49 @@ __forceinline__ void report_bad_lengths(const Sequences& all, const StreamState&
 // The rows of an output that a sequence must write: its padding too, unless it is packed.
 __forceinline__ int rows_to_write(const Sequences& all, int length) { return all.packed ? length : all.rows; }
 
-// Shares out the packed rows before the first sequence and after the last, as report_bad_lengths does sequences.
+// Among the first `count`. By a whole warp.
+__forceinline__ bool has_bad_sequence(const Sequences& all, int count) {
+#pragma unroll 1
+  for (int first = 0; first < count; first += 32) {
+    const int index = first + threadIdx.x % 32;
+    if (__any_sync(WHOLE_WARP, index < count && !find_sequence(all, index).valid)) return true;
+  }
+  return false;
+}
+
+// If all sequences are good, shares out the packed rows before the first and after the last, as report_bad_lengths
+// does sequences.
 template <class Visit>
 __forceinline__ void for_each_spare_row(const Sequences& all, long long thread, long long threads, Visit visit) {
   if (!all.packed) return;
   const int first = min(max(all.cu_seqlens[0], 0), all.rows);
-  const int end = min(max(all.cu_seqlens[all.batch * all.stride], first), all.rows);
-  for (long long spare = thread; spare < all.rows - (end - first); spare += threads) {
-    visit(spare < first ? spare : spare + (end - first));
-  }
+  const int end = min(max(all.cu_seqlens[all.batch * all.stride], first), all.rows), count = all.rows - (end - first);
+  if (thread / 32 * 32 >= count || has_bad_sequence(all, all.batch)) return;
+  for (long long spare = thread; spare < count; spare += threads) visit(spare < first ? spare : spare + (end - first));
 }
 
-// Shares out the packed rows between the two offsets of each bad sequence, which no tile has. A warp takes a sequence.
-template <class Visit>
+// If a sequence is bad, visits the packed rows that no good one has. The warp that finds the first bad one does it all.
+// For a part of a batch, it spares the rows that seem to lie before or after that part.
+template <bool IS_PART = false, class Visit>
 __forceinline__ void for_each_lost_row(const Sequences& all, long long thread, long long threads, Visit visit) {
   if (!all.packed) return;
+  int bad = thread / 32;
 #pragma unroll 1
-  for (int index = thread / 32; index < all.batch; index += threads / 32) {
-    if (find_sequence(all, index).valid) continue;
-    const int before = all.cu_seqlens[index * all.stride], after = all.cu_seqlens[(index + 1) * all.stride];
-    const int first = min(max(min(before, after), 0), all.rows), end = min(max(before, after), all.rows);
+  while (bad < all.batch && find_sequence(all, bad).valid) bad += threads / 32;
+  if (bad >= all.batch || has_bad_sequence(all, bad)) return;
+  int reached = IS_PART ? min(max(all.cu_seqlens[0], 0), all.rows) : 0;
 #pragma unroll 1
-    for (int row = first + thread % 32; row < end; row += 32) visit(row);
+  for (int index = 0; index <= all.batch; ++index) {
+    Sequence next{all.rows, 0, true};
+    if (index < all.batch) {
+      next = find_sequence(all, index);
+    } else if (IS_PART && all.cu_seqlens[index * all.stride] >= reached) {
+      next.start = min(all.cu_seqlens[index * all.stride], all.rows);
+    }
+    if (next.length == 0 && index < all.batch) continue;
+#pragma unroll 1
+    for (int row = reached + thread % 32; row < next.start; row += 32) visit(row);
+    reached = max(reached, next.start + next.length);
   }
 }
 

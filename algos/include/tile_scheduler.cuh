@@ -25,7 +25,10 @@ template <int ROWS, bool LAST_FIRST> class TileScheduler {
       index_ += gridDim.x;
     }
     const Group group = all.packed ? find_packed_group(all, heads) : whole_batch(all, all.batch * heads);
-    if (group.tiles_a_head == 0) return TilePlace{-1, 0, 0};
+    if (group.tiles_a_head == 0) {
+      if (schedule.dynamic && lane == 0) leave(counters);
+      return TilePlace{-1, 0, 0};
+    }
 
     const int section_tiles = min(schedule.heads_a_section, group.heads) * group.tiles_a_head;
     const int section = (index_ - group.first_index) / section_tiles;
@@ -36,15 +39,13 @@ template <int ROWS, bool LAST_FIRST> class TileScheduler {
     return {group.first_batch + head / heads, head % heads, (LAST_FIRST ? group.tiles_a_head - 1 - turn : turn) * ROWS};
   }
 
-  // After the last tile. The last block to leave clears both counters. That depends on no length, so no bad one can
-  // spoil a later launch.
-  static __forceinline__ void leave(const Schedule& schedule, int* counters) {
-    if (!schedule.dynamic || threadIdx.x % 32 != 0) return;
-    if (atomicInc(reinterpret_cast<unsigned*>(&counters[BLOCKS_DONE]), gridDim.x - 1) == gridDim.x - 1) counters[DRAWN] = 0;
-  }
-
  private:
   enum Counter { DRAWN, BLOCKS_DONE };
+
+  // The last block to leave clears both counters. That depends on no length, so no bad one can spoil a later launch.
+  static __forceinline__ void leave(int* counters) {
+    if (atomicInc(reinterpret_cast<unsigned*>(&counters[BLOCKS_DONE]), gridDim.x - 1) == gridDim.x - 1) counters[DRAWN] = 0;
+  }
 
   // Heads with equally many tiles: those of a dense batch, or of one packed sequence. Past the last group,
   // `tiles_a_head` is 0 and `first_index` is the number of tiles.

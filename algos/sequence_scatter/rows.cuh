@@ -15,7 +15,7 @@ struct Params {
 
 extern "C" __global__ void sequence_scatter_rows(const __grid_constant__ Params p) {
   report_bad_lengths(p.sequences, p.state, thread_in_grid(), threads_in_grid());
-  for_each_lost_row(p.sequences, thread_in_grid(), threads_in_grid(), [&](int row) {
+  for_each_lost_row<true>(p.sequences, thread_in_grid(), threads_in_grid(), [&](int row) {
     for (int i = 0; i < p.heads * p.head_size; ++i) {
       *element<Elem>(p.dst, row, i / p.head_size, i % p.head_size) = from_float<Elem>(not_a_number());
     }

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..handle.cuda.memory import allocate_on_current_stream
 from ..handle.interop import is_cupy_array, is_torch_tensor
 from ..handle.tensor import Tensor
 
@@ -37,6 +38,10 @@ def as_nchw(array: Any) -> Any:
 def as_dense_nhwc(filter: Any) -> Any:
     """On a GPU, the fast algorithms take a filter only in the order of its image. It is small, so it is copied."""
     view = as_nhwc(filter)
-    if is_cupy_array(view):
-        return view.astype(view.dtype, order="C", copy=False)
+    if is_cupy_array(view) and not view.flags.c_contiguous:
+        with view.device:
+            # A graph keeps this memory, and would not keep that of CuPy's own copy.
+            dense = type(view)(view.shape, view.dtype, allocate_on_current_stream(view.nbytes, view.device.id))
+            dense[...] = view
+        return dense
     return view.contiguous() if is_torch_tensor(view) else view

@@ -92,7 +92,7 @@ _attention.register_autograd(_differentiate, setup_context=_keep)
 
 def score_fields(
     scale: Any, causal: Any, alignment: Any, window_left: Any, window_right: Any, softcap: Any, dropout_prob: Any
-) -> tuple[Any, ...]:
+) -> tuple[float | None, bool, str, int, int, float, float]:
     """The first fields of Options, as the ops' schemas take them."""
     is_named = type(alignment) is str and alignment in ("BOTTOM_RIGHT", "TOP_LEFT")
     return (

@@ -17,7 +17,7 @@ _FAULTS = (
     ("sequence", "cache_indirection gives it a beam that does not exist"),
     ("output channel", "its filter_scale is not positive and finite"),
 )
-_Words = ctypes.c_int32 * len(_FAULTS)
+_Words = ctypes.c_int32 * (1 + len(_FAULTS))
 _RECORD_BYTES = 64
 
 
@@ -27,7 +27,8 @@ def _records(ordinal: int) -> Slots:
 
 
 class FaultRecord:
-    """One handle's word for each fault: 0 if none was met, else the index named plus 1, or -1 for no index."""
+    """Of one handle. The first word has a bit for each fault, which a kernel may OR in. Then each fault has a word: 0
+    if it was not met, else the index named plus 1, or -1 for no index."""
 
     def __init__(self, ordinal: int) -> None:
         self.address = _records(ordinal).take()
@@ -36,9 +37,9 @@ class FaultRecord:
     def raise_if_any(self) -> None:
         if not any(self._words):
             return
-        found = []
+        found, bits, self._words[0] = [], self._words[0], 0
         for index, (subject, rule) in enumerate(_FAULTS):
-            if word := self._words[index]:
-                self._words[index] = 0
+            if word := self._words[1 + index] or -(bits >> index & 1):
+                self._words[1 + index] = 0
                 found.append(f"{subject} {word - 1}: {rule}" if word > 0 else f"some {subject}: {rule}")
         raise ArgumentError(f"an earlier call met a bad value on the device, and has no result for {'; '.join(found)}")

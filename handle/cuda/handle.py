@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -27,6 +28,7 @@ from .rig import CudaRig
 from .stream_state import StreamState, StreamStates
 
 OLDEST_SM = 80
+_POLLS_A_SWEEP = 256  # a sweep looks at every graph that is alive
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class CudaHandle(Handle):
         importlib.import_module("cupy")  # likewise; from here on it is in sys.modules
         self._faults, self._retention = FaultRecord(device.ordinal), retention_of(device.ordinal)
         self._states = StreamStates(device.ordinal, self._faults.address)
-        self._rig = CudaRig(self)
+        self._rig, self._polls = CudaRig(self), itertools.count(1)
 
     def activate(self) -> AbstractContextManager[object]:
         return self._context
@@ -123,7 +125,7 @@ class CudaHandle(Handle):
     @property
     def fault_state(self) -> dict[str, int]:
         """The value of a kernel's `StreamState` field, when the kernel only reports faults."""
-        return {"faults": self._faults.address, "counters": 0, "first_sequence": 0}
+        return {"faults": self._faults.address, "counters": 0}
 
     def clear(self, tensor: Tensor) -> None:
         memory.clear(tensor)
@@ -136,6 +138,8 @@ class CudaHandle(Handle):
     def poll(self) -> None:
         if self._retention.pending:
             self._retention.drop_finished()
+        if next(self._polls) % _POLLS_A_SWEEP == 0:
+            self._retention.drop_with_dead_graphs()
         self._faults.raise_if_any()
 
     def _keep_for_launch(self, needed: object, stream: object, follows_torch: bool) -> None:

@@ -9,7 +9,7 @@ from ..launches import parts_of
 from ..layout import round_up
 from .driver import library, raise_error
 from .params import StructLayout
-from .stream_state import StreamState
+from .stream_state import BorrowedState, StreamState
 
 
 class _Config(ctypes.Structure):
@@ -60,13 +60,13 @@ class KernelLaunch:
 
     def __call__(self, stream: int) -> None:
         # All that depends on the stream is written every time, so an interrupt leaves nothing half done.
-        self._config.stream, give_back = stream, None
+        self._config.stream, state = stream, None
         if self._stream_state is not None and (at := self._state_word) is not None:
-            self.words[at], self.words[at + 1], give_back = self._stream_state(stream)
+            self.words[at], self.words[at + 1] = state = self._stream_state(stream)
         if code := self._launch(*self._arguments):
             raise_error(code)
-        if give_back is not None:
-            give_back(stream)
+        if type(state) is BorrowedState:
+            state.give_back(stream)
 
 
 def count_sequences_from(launch: Launch, first: int) -> Launch:

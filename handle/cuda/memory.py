@@ -10,7 +10,7 @@ from ..device import Device, Stream
 from ..dtype import uint8
 from ..layout import TensorLayout
 from ..tensor import Tensor
-from .driver import LEGACY_STREAM, api, checked, context_of
+from .driver import LEGACY_STREAM, api, checked, context_of, is_capturing
 from .retention import retention_of
 
 
@@ -93,10 +93,13 @@ def device_at(pointer: int) -> Device:
 
 
 def order_streams(device: Device, earlier: int, later: int) -> None:
-    """Make what is queued on `later` from now on wait for what has been queued on `earlier`."""
+    """Make what is queued on `later` from now on wait for what has been queued on `earlier`. A capture cannot wait
+    for work outside it, which must have ended before its graph is replayed."""
     driver = api()
     if (earlier or LEGACY_STREAM) != (later or LEGACY_STREAM):
         with context_of(device.ordinal):
+            if is_capturing(later) and not is_capturing(earlier):
+                return
             event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             checked(driver.cuEventRecord(event, earlier))
             checked(driver.cuStreamWaitEvent(later, event, 0))

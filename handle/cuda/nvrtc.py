@@ -120,6 +120,8 @@ def target_for(arch: str) -> str:
 def compile_source(source: str, name: str, arch: str) -> Binary:
     target = target_for(arch)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space", "-Xptxas=-v"]
+    if tuple(_api().nvrtcVersion()[1:]) >= (12, 9):
+        options.append("--no-cache")  # a hit in NVRTC's own cache comes without the report
     key = hashlib.sha256(json.dumps([version(), options, source]).encode()).hexdigest()
     entry = cache_folder() / "kernels" / key
     binary = _read_entry(entry)

@@ -55,6 +55,8 @@ class StructLayout:
             # Length-1 axes get stride 0, so that they broadcast.
             strides = [step if n > 1 else 0 for n, step in zip(values.shape, values.strides, strict=True)]
             values = {"data": values.ptr, "stride": strides}
+        elif self.name == "StreamState":
+            values = {"first_sequence": None, **values}
         if values.keys() != self.fields.keys():
             raise ArgumentTypeError(f"{self.name} has the fields {sorted(self.fields)}, but got {sorted(values)}")
         for name, value in values.items():

@@ -24,8 +24,11 @@ class StreamState(NamedTuple):
     """The address of the handle's FaultRecord."""
     counters: int
     """The address of COUNTERS int32 words, zero at every launch: a kernel that counts in one leaves it zero."""
-    give_back: Callable[[int], None] | None = None
-    """For borrowed counters: to be called with the stream, after the launch."""
+
+
+class BorrowedState(StreamState):
+    give_back: Callable[[int], None]
+    """To be called with the stream, after the launch."""
 
 
 class _Loan:
@@ -78,5 +81,6 @@ class StreamStates:
         return self._by_stream.setdefault(identity, StreamState(self._faults, counters))
 
     def _borrow(self) -> StreamState:
-        address = self._counters.sets.take()
-        return StreamState(self._faults, address, partial(self._counters.give_back_after_use, address))
+        state = BorrowedState(self._faults, self._counters.sets.take())
+        state.give_back = partial(self._counters.give_back_after_use, state.counters)
+        return state
