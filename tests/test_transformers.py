@@ -158,6 +158,15 @@ def test_sparse_indices_hide_the_other_keys(make):
     )
 
 
+@pytest.mark.parametrize("rows", [(1, 3, 3), (3, 1, 1)])
+def test_a_batch_of_one_is_broadcast(make, rows):
+    make.assert_same_function(
+        lambda *qkv: attend_in_model(None, *qkv, None)[0],
+        lambda *qkv: plain_attention(*(x.expand(3, -1, -1, -1).transpose(1, 2) for x in qkv)),
+        *(make(each, 2, 5, 16) for each in rows),
+    )
+
+
 def test_a_mask_narrower_than_the_keys_is_an_error():
     q, k = torch.ones(1, 1, 3, 8), torch.ones(1, 1, 5, 8)
     for mask in (make_mask(1, 3, 3), torch.zeros(1, 1, 3, 3)):

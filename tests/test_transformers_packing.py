@@ -9,7 +9,7 @@ from transformers_helpers import DECODER, DECODERS, SIZES, TOKENS, assert_same_l
 
 import oprkit as ok
 from oprkit.torch.compact_mask import Pattern
-from oprkit.torch.transformers import attend_in_model, attention, documents
+from oprkit.torch.transformers import attend_in_model, attention, calls, documents
 
 ROWS = [[7, 1, 4], [3, 9]]
 LENGTHS = [length for row in ROWS for length in row]
@@ -58,14 +58,14 @@ def assert_as_if_alone(ours, eager, inputs):
 @pytest.fixture
 def kernel_inputs(monkeypatch):
     """The tensors of each call that goes to the op."""
-    calls, attend = [], attention.attend
-    monkeypatch.setattr(attention, "attend", lambda *x, **named: calls.append(x[0]) or attend(*x, **named))
-    return calls
+    seen, attend = [], attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *x, **named: seen.append(x[0]) or attend(*x, **named))
+    return seen
 
 
-def assert_packed(calls, offsets=OFFSETS):
-    assert calls
-    assert all("bias" not in each and each["cu_seqlens_q"].tolist() == offsets for each in calls)
+def assert_packed(inputs):
+    assert inputs
+    assert all("bias" not in each and each["cu_seqlens_q"].tolist() == OFFSETS for each in inputs)
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
@@ -105,8 +105,8 @@ def test_a_packed_batch_compiles_whole_onto_the_packed_kernels(handle, form):
     )
     inputs = packed(form, ours.device)
     assert_as_if_alone(ours, eager, inputs)
-    calls = [node.args for node in graphs[0].graph.nodes if "oprkit.attention" in str(node.target)]
-    assert [(each[3], each[6] is not None) for each in calls] == [(None, True)] * 2  # no bias, and cu_seqlens_q
+    ops = [node.args for node in graphs[0].graph.nodes if "oprkit.attention" in str(node.target)]
+    assert [(each[3], each[6] is not None) for each in ops] == [(None, True)] * 2  # no bias, and cu_seqlens_q
     if form == "positions":
         unpacked = inputs | {"position_ids": torch.arange(12, device=ours.device).repeat(2, 1)}
         assert_same_logits(ours, eager, unpacked)
@@ -200,6 +200,32 @@ def test_documents_cannot_continue_a_cache():
         ours(**inputs, past_key_values=cache)
     assert cache.get_seq_length() == 12
     assert_same_logits(ours, eager, batch("none"))
+
+
+@torch.no_grad()
+def test_llama_4_is_packed_only_in_rows_too_short_for_its_temperature():
+    def models(floor_scale):
+        config = hf.Llama4TextConfig(
+            **DECODER, intermediate_size_mlp=64, no_rope_layers=[1, 0], floor_scale=floor_scale
+        )
+        return pair(hf.AutoModelForCausalLM, config)
+
+    (ours, eager), inputs = models(13), packed("positions")
+    torch.testing.assert_close(
+        ours(**inputs).logits.flatten(0, 1), alone(eager, inputs["input_ids"]), atol=2e-4, rtol=0
+    )
+    with pytest.raises(ok.UnsupportedError, match="over 11 tokens"):
+        models(12)[0](**inputs)
+
+
+@torch.no_grad()
+def test_a_captured_call_that_cannot_keep_documents_apart_gives_nan(monkeypatch):
+    ours, eager = pair(hf.AutoModelForCausalLM, hf.Lfm2Config(**DECODER, layer_types=["conv", "full_attention"]))
+    for module in (calls, documents):
+        monkeypatch.setattr(module, "is_capturing", lambda _: True)
+    inputs = packed("positions")
+    assert ours(**inputs).logits.isnan().all()
+    assert_same_logits(ours, eager, inputs | {"position_ids": torch.arange(12).repeat(2, 1)})
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,10 @@ def attend_in_model(
     ):
         return out, None
 
+    if query.shape[0] != key.shape[0] and 1 in (query.shape[0], key.shape[0]):
+        # Eager's products broadcast, which Granite Speech's learned queries count on.
+        rows, repeats = query.shape[0] * key.shape[0], False
+        query, key, value = (x.expand(rows, -1, -1, -1) for x in (query, key, value))
     (batch, _, queries, _), keys, bias = query.shape, key.shape[2], position_bias
     if is_compact and mask.pattern.shape == (batch, 1, queries, keys):
         pattern = mask.pattern if mask.knows_documents else _learn_documents(mask, others)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..compact_mask import Documents
 from .documents import (
@@ -44,6 +45,8 @@ class ModelCall:
     marks: Tensor | None = None
     """The argument that was searched for documents."""
     packing: Packing | None = None
+    is_wrong: Tensor | None = None
+    """On the device, in a CUDA graph: whether it has documents that it cannot keep apart."""
 
 
 class _Running(threading.local):
@@ -55,6 +58,10 @@ running = _Running()
 """The innermost model's call, on this thread."""
 
 
+def _is_padded(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2 and can_read(mask) and not mask.all()
+
+
 def _why_not(model: Any, arguments: dict[str, Any], marker: str | None, tokens: Tensor) -> str | None:
     """What would keep this call from separating documents, if it has any."""
     traits, name = traits_of(model), type(model).__name__
@@ -62,6 +69,10 @@ def _why_not(model: Any, arguments: dict[str, Any], marker: str | None, tokens: 
         return traits.why_not_packed
     if traits.reads_offsets and marker != "cu_seq_lens_q":
         return f"{name} chooses its keys by cu_seq_lens_q and cu_seq_lens_k, which are missing"
+    if traits.reads_offsets and (len(tokens) > 1 or _is_padded(arguments.get("attention_mask"))):
+        return f"{name} reads cu_seq_lens_q only for a single row with no padding"
+    if traits.longest_row is not None and tokens.shape[1] > traits.longest_row:
+        return f"in a row of over {traits.longest_row} tokens, {name} scales each by its place in the row"
     if not traits.counts_from_zero and arguments.get("position_ids") is None:
         return f"{name} does not count positions from 0, and position_ids is missing"
     if arguments.get("encoder_hidden_states") is not None:
@@ -117,11 +128,13 @@ def _examine(model: Any, arguments: dict[str, Any], outer: ModelCall) -> tuple[M
 def _check_when_run(
     marker: str, marks: Tensor, restarts: Tensor, reason: str, outer: Packing | None
 ) -> tuple[ModelCall, dict[str, Any]]:
-    """A traced call that could not be packed goes on as an ordinary one, and raises if it turns out to be."""
+    """A traced call that could not be packed goes on as an ordinary one, and raises if it turns out to be. A CUDA
+    graph cannot raise, so it gives NaN."""
     if outer is not None:
         outer.is_applied = True
-    if not is_capturing(marks):
-        marks = unless_packed(marks, restarts, reason)
+    if is_capturing(marks):
+        return ModelCall(marks, is_wrong=restarts.any()), {}
+    marks = unless_packed(marks, restarts, reason)
     return ModelCall(marks), {marker: marks}
 
 
@@ -135,6 +148,12 @@ def _completed(model: Any, arguments: dict[str, Any], packing: Packing, real: Te
     if traits.embeds_tokens and arguments.get("position_ids") is None:
         added["position_ids"] = packing.documents.positions(real)
     return added
+
+
+def _spoil(outputs: Any, is_wrong: Tensor) -> None:
+    for each in tree_leaves(outputs):
+        if isinstance(each, Tensor) and each.is_floating_point():
+            each.data.masked_fill_(is_wrong, torch.nan)  # through `data`, as autograd may have saved it
 
 
 def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -158,6 +177,8 @@ def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             running.call = outer
         if call.packing is not None and not call.packing.is_applied:
             raise refusal(f"{type(model).__name__} makes a mask of its own")
+        if call.is_wrong is not None:
+            _spoil(outputs, call.is_wrong)
         return outputs
 
     watched_forward.is_watched = True  # type: ignore[attr-defined]

@@ -1,7 +1,6 @@
 """Prepares a model class when an instance first asks for oprkit's attention."""
 
 import functools
-import inspect
 import re
 import sys
 from types import ModuleType
@@ -11,6 +10,7 @@ from transformers import PreTrainedModel
 
 from .calls import NAMES, watched
 from .masks import CHECK_THEIR_MASK, NEGATE_THEIR_MASK, SKIP_THEIR_MASK
+from .source import source_of
 from .traits import note_traits
 
 _SIGNS = {
@@ -23,11 +23,7 @@ _SIGNS = {
 
 @functools.cache
 def _sets_for(module: ModuleType) -> list[set[str]]:
-    try:
-        source = inspect.getsource(module)
-    except (OSError, TypeError):  # typed in at a prompt
-        return []
-    return [model_types for sign, model_types in _SIGNS.items() if sign.search(source)]
+    return [model_types for sign, model_types in _SIGNS.items() if sign.search(source_of(module))]
 
 
 def _adopt(model: Any, name: str) -> None:

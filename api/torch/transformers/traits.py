@@ -1,6 +1,7 @@
 """What a model's structure says about packed documents. Attention is only one of the ways in which they could meet."""
 
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from .source import source_of
+
 _STATEFUL_LAYERS = ("linear", "mamba", "conv", "hybrid", "recurrent", "compressed")
 _MASK_MAKERS = ("causal", "bidirectional", "sliding_window_causal", "bidirectional_sliding_window", "chunked_causal")
 _MIX_TOKENS = frozenset(("longformer", "mobilebert", "nystromformer", "csm_depth_decoder_model"))
 """Types that mix tokens, or treat one by its place in the row, in a way that no module's class gives away."""
+_HANDS_ON_OFFSETS = re.compile(r"create_compression_mask\([^)]*\*\*kwargs")
 
 
 class Traits(NamedTuple):
@@ -22,6 +26,8 @@ class Traits(NamedTuple):
     """Of its default positions. RoBERTa's start after its padding token."""
     reads_offsets: bool = False
     """Whether it builds a sparse mask of its own, in which only `cu_seq_lens_q` separates documents."""
+    longest_row: int | None = None
+    """Beyond it, a token's place in its row counts whatever its position is, as in Llama 4's temperature."""
 
 
 def _own_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -60,13 +66,16 @@ def _find_traits(model: Any) -> Traits:
         return Traits(f"{name} also mixes tokens outside attention")
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return Traits(f"{name} takes no position_ids")
-    imported = getattr(sys.modules.get(inspect.unwrap(type(model).forward).__module__), "__dict__", {})
-    makes_masks = any(f"create_{kind}_mask" in imported for kind in _MASK_MAKERS)
-    reads_offsets = "create_compression_mask" in imported
-    if not (makes_masks or reads_offsets):
+    home = sys.modules.get(inspect.unwrap(type(model).forward).__module__)
+    has_indexer = any(type(each).__name__.endswith("Indexer") for each in modules)
+    reads_offsets = has_indexer and hasattr(home, "create_compression_mask")
+    if reads_offsets and not _HANDS_ON_OFFSETS.search(source_of(home)):
+        return Traits(f"{name} chooses its keys from the whole row")
+    if not (reads_offsets or any(hasattr(home, f"create_{kind}_mask") for kind in _MASK_MAKERS)):
         return Traits(f"{name} does not use Transformers' attention masks")
     is_shifted = any(hasattr(each, "create_position_ids_from_inputs_embeds") for each in modules)
-    return Traits(None, True, not is_shifted, reads_offsets)
+    longest_row = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
+    return Traits(None, True, not is_shifted, reads_offsets, longest_row)
 
 
 def compresses_keys(model: Any) -> bool:
