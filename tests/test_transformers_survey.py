@@ -38,7 +38,8 @@ def what_is_refused(outcomes):
 @pytest.mark.parametrize(
     "model_type", [pytest.param(x, marks=() if x in QUICK else pytest.mark.survey) for x in CONFIG_MAPPING_NAMES]
 )
-def test_a_model_type_equals_eager_or_is_refused(model_type):
+def test_a_model_type_equals_eager_or_is_refused(monkeypatch, model_type):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # EdgeTAM's default config would download
     try:
         outcomes = compare(model_type)
     except NotBuiltError as reason:

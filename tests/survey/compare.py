@@ -8,12 +8,12 @@ import signal
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 import oprkit as ok
 
 from . import inputs, models
-from .special_cases import PACKED_AS_IN_EAGER, REFERENCES
+from .special_models import PACKED_AS_IN_EAGER, REFERENCES
 
 TOLERANCE = 1e-3
 SECONDS_AN_ATTEMPT = 10
@@ -53,9 +53,9 @@ def call(model, **keywords):
 
 
 def floats(outputs):
-    if isinstance(outputs, dict):
-        outputs = {name: x for name, x in outputs.items() if "attentions" not in name}  # eager's come unasked
-    return [x for x in tree_leaves(outputs) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
+    """All but attention weights, which eager may give unasked."""
+    leaves = (x for path, x in tree_leaves_with_path(outputs) if "attentions" not in keystr(path))
+    return [x for x in leaves if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
 
 
 def _working_inputs(model, failures):
@@ -115,7 +115,7 @@ def _padded(keywords, side, accepted):
     if main is None or name is None:
         return None
     masks = {name: keywords.get(name, main)}
-    if "decoder_input_ids" in keywords and "decoder_attention_mask" in accepted:
+    if "decoder_input_ids" in keywords and "decoder_attention_mask" in accepted.keys() - keywords.keys():
         masks["decoder_attention_mask"] = keywords["decoder_input_ids"]
     for name, tokens in masks.items():
         length = tokens.shape[-1 if tokens.shape[1] == 1 else 1]
@@ -183,6 +183,7 @@ def _packed(keywords):
         "packed and padded": case(ids.shape, 2, position_ids=positions * real, attention_mask=real.long()),
         "packed by a collator": case((1, -1), position_ids=positions.view(1, -1), seq_idx=numbers, **bounds),
         "packed by offsets": case((1, -1), **bounds),
+        "packed by offsets in padded rows": case(ids.shape, 2, attention_mask=real.long(), **bounds),
     }
 
 

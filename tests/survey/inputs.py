@@ -1,10 +1,11 @@
 """Guesses a model's inputs from the signature of its `forward` and from its config."""
 
+import functools
 import inspect
 
 import torch
 
-from .special_cases import EXTRA_INPUTS, INPUTS
+from .special_inputs import EXTRA_INPUTS, INPUTS
 
 BATCH, TOKENS = 2, 12
 
@@ -114,36 +115,36 @@ def _renamed(inputs, accepted):
     return None if None in names else dict(zip(names, inputs.values(), strict=True))
 
 
-def _with_placeholders(model, text, image):
-    """Text that has a token for each of the image's features."""
-    features = model.get_image_features(**image)
+def _with_placeholders(model, text, kind, media):
+    """Text that has a token for each feature of an image or a sound."""
+    features = getattr(model, f"get_{kind}_features")(**media)
     features = getattr(features, "pooler_output", features)
     features = torch.cat(list(features)) if isinstance(features, list | tuple) else features
     count, ids = features.numel() // features.shape[-1] // BATCH, text["input_ids"]
-    token = setting(model.config, "image_token_id", "image_token_index")
+    token = setting(model.config, f"{kind}_token_id", f"{kind}_token_index")
     ids = torch.cat([ids[:, :5], ids.new_full((BATCH, count), token), ids[:, 5:]], 1)
     accepted = inspect.signature(model.forward).parameters
     kinds = {name: (ids == token).long() for name in ("mm_token_type_ids", "token_type_ids") if name in accepted}
-    return text | image | kinds | {"input_ids": ids}
+    return text | media | kinds | {"input_ids": ids}
 
 
 def candidates(model):
     """For each kind of input, functions that give keywords which the model may or may not be able to run."""
     torch.manual_seed(1)
     config, accepted = model.config, inspect.signature(model.forward).parameters
+    extra = EXTRA_INPUTS.get(config.model_type, lambda _: {})
     if config.model_type in INPUTS:
-        return {"special": [lambda: INPUTS[config.model_type](config)]}
+        return {"special": [lambda: INPUTS[config.model_type](config) | extra(config)]}
     decoder = {"decoder_input_ids": token_ids(config, BATCH, 7)} if "decoder_input_ids" in accepted else {}
     text = {"input_ids": token_ids(config)} | decoder if "input_ids" in accepted else {}
     pictures, audio = ([x for each in kind(model) if (x := _renamed(each, accepted))] for kind in (images, sounds))
     found = {"text": [lambda: text] if text else [], "image": [], "audio": []}
-    if text and hasattr(model, "get_image_features") and setting(config, "image_token_id", "image_token_index"):
-        found["image"] += [lambda each=each: _with_placeholders(model, text, each) for each in pictures]
     for kind, options in (("image", pictures), ("audio", audio)):
+        if text and hasattr(model, f"get_{kind}_features"):
+            found[kind] += [functools.partial(_with_placeholders, model, text, kind, each) for each in options]
         found[kind] += [lambda each=each: each | decoder | text for each in options]
         found[kind] += [lambda each=each: each | decoder for each in options if text]
     if not text:
         rest = [each for each in others(model) if set(each) <= set(accepted)]
         found["other"] = [lambda each=each: each for each in rest]
-    extra = EXTRA_INPUTS.get(config.model_type, lambda _: {})
     return {kind: [lambda make=make: make() | extra(config) for make in options] for kind, options in found.items()}

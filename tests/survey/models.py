@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from .special_cases import CONFIGS, MODEL_CLASSES, PARTS
+from .special_models import CONFIGS, MODEL_CLASSES, PARTS, WHOLE_CONFIGS
 
 MAX_PARAMETERS = 60_000_000
 VOCABULARY = 200
@@ -29,6 +29,8 @@ COUNTS = {
     r"^(n_group|topk_group|first_k_dense_replace|num_dense_layers)$": 1,
     r"^(num_kv_shared_layers|num_nextn_predict_layers)$": 0,
     r"^(sliding_window(_size)?|attention_chunk_size|local_attention|index_topk|attention_window(_size)?)$": 4,
+    r"^keep_window_size$": 4,
+    r"^index_(block_size|topk_blocks)$": 2,
     r"^(mamba_)?chunk_size$|d_state$|^(ssm_)?state_size$": 16,
     r"^(depth|width)_coefficient$": 0.5,
     r"^linear_num(_key|_value)?_heads$": 2,
@@ -129,6 +131,8 @@ def configs(model_type):
     kind, parts = hf.CONFIG_MAPPING[model_type], PARTS.get(model_type, {})
 
     def small(recipe):
+        if model_type in WHOLE_CONFIGS:
+            return kind(**copy.deepcopy(WHOLE_CONFIGS[model_type]))
         if parts:
             found = {name: _shrunk_part(hf.AutoConfig.for_model(each), recipe) for name, each in parts.items()}
             return kind(**{name: each.to_dict() for name, each in found.items()})
