@@ -131,7 +131,8 @@ class CublasLtMatrixMul(Algorithm[Param]):
     attribute = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
-        return has_real_gpu(handle) and _version() and True
+        found = has_real_gpu(handle) and _version()
+        return found if isinstance(found, Unavailable) else True
 
     def is_available(self, args: Args[Param]) -> Availability:
         if args.layouts["a"].shape[-1] == 0:
