@@ -138,8 +138,9 @@ class Tensor:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a Tensor is exported only as a view on its own device")
         if self.device.kind == "cpu":
-            version: Any = max_version if self.readonly else None  # only DLPack 1 can say so
-            return dlpack.relabel(self._addressed().__dlpack__(max_version=version), self.dtype)
+            # Only DLPack 1 can say that memory is read-only.
+            version: dict[str, Any] = {"max_version": max_version} if self.readonly and max_version else {}
+            return dlpack.relabel(self._addressed().__dlpack__(**version), self.dtype)
         from .cuda.memory import export_words
 
         return dlpack.relabel(export_words(self, stream), self.dtype)

@@ -135,3 +135,23 @@ def test_a_scale_in_a_tensor_is_read_at_each_call():
     for value in (0.25, 2.0):
         scale.fill_(value)
         assert torch.equal(oprkit.torch.attention(q, q, q, scale=scale), oprkit.torch.attention(q, q, q, scale=value))
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_weights", "sdpa", "decode_attention", "conv_bias"])
+def test_one_tensor_on_the_meta_device_is_refused(name):
+    function, first, second, *others = torch_calls(needs_grad=False)[name]
+    with pytest.raises(ok.DeviceMismatchError, match="cpu and meta"):
+        function(first, second.to("meta"), *others)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, torch.compile(backend="aot_eager", fullgraph=True)], ids=["", "compiled"]
+)
+@pytest.mark.parametrize("leftpad", [None, torch.IntTensor([1])], ids=["one op", "left padding"])
+def test_a_backward_pass_through_decoding_is_refused(leftpad, wrap):
+    q, cache = torch.ones(1, 1, 2, 8, requires_grad=True), torch.ones(1, 6, 2, 8)
+    decode = wrap(flash_attn.flash_attn_with_kvcache)
+    out = decode(q, cache, 2 * cache, cache_seqlens=torch.IntTensor([3]), cache_leftpad=leftpad)
+    assert torch.equal(out, 2 * q)
+    with pytest.raises(ok.UnsupportedError, match="is for inference"):
+        out.sum().backward()

@@ -30,7 +30,7 @@ def two_problems(kind):
         out, lse = ok.functional.attention(q, k, v, causal=True, return_lse=True)
         return lambda: ok.functional.run("FusedAttnBackward", q, q, k, v, out=out, lse=lse, causal=True)["dk"]
 
-    return problem(8 if kind == "decode" else 24, 2048), problem(8, 700)
+    return problem(8 if kind == "decode" else 24, 2048), problem(8 if kind == "decode" else 48, 700)
 
 
 def all_equal(results, expected):

@@ -9,7 +9,7 @@ from transformers_helpers import DECODER, DECODERS, SIZES, TOKENS, assert_same_l
 
 import oprkit as ok
 from oprkit.torch.compact_mask import Pattern
-from oprkit.torch.transformers import attend_in_model, attention, calls, documents
+from oprkit.torch.transformers import attend_in_model, attention, calls, documents, masks
 
 ROWS = [[7, 1, 4], [3, 9]]
 LENGTHS = [length for row in ROWS for length in row]
@@ -242,3 +242,47 @@ def test_bad_offsets_are_named(of_q, of_k, message):
     ours, _ = pair(hf.AutoModelForCausalLM, DECODERS["llama"])
     with pytest.raises(ok.OprkitError, match=message):
         ours(packed("positions")["input_ids"], cu_seq_lens_q=torch.tensor(of_q), cu_seq_lens_k=torch.tensor(of_k))
+
+
+@torch.no_grad()
+def test_a_cache_that_holds_documents_cannot_be_continued():
+    ours, _ = pair(hf.AutoModelForCausalLM, DECODERS["llama"])
+    inputs = packed("positions")
+    cache = ours(**inputs, use_cache=True).past_key_values
+    with pytest.raises(ok.UnsupportedError, match="left them in this cache"):
+        ours(inputs["input_ids"][:, :1], past_key_values=cache)
+    with pytest.raises(ok.UnsupportedError, match="left them in this cache"):
+        ours.generate(**inputs, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("form", ["positions", "offsets"])
+def test_a_forward_that_a_hook_kept_from_before_is_watched_too(form):
+    class Model(hf.GPT2LMHeadModel):
+        def forward(self, input_ids, position_ids=None, attention_mask=None, **keywords):
+            assert calls.running.call is not None
+            return super().forward(input_ids, position_ids=position_ids, attention_mask=attention_mask, **keywords)
+
+    _, eager = pair(hf.AutoModelForCausalLM, DECODERS["gpt2"])
+    ours = Model(copy.deepcopy(eager.config)).eval()
+    ours.load_state_dict(eager.state_dict())
+    ours._old_forward = ours.forward
+    ours.forward = lambda **keywords: ours._old_forward(**keywords)
+    ours.set_attn_implementation("oprkit")
+    assert_as_if_alone(ours, eager, packed(form))
+
+
+def test_a_model_that_never_asked_warns_and_refuses_what_it_can_see(monkeypatch):
+    monkeypatch.setattr(calls, "NAMES", set())  # as if no other test had used this class
+    monkeypatch.setattr(masks, "WATCHED", set())
+    config = hf.Lfm2Config(**DECODER, layer_types=["conv", "full_attention"])
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.config._attn_implementation = "oprkit"
+    with pytest.warns(match="set_attn_implementation"), pytest.raises(ok.UnsupportedError, match="outside attention"):
+        model(**packed("positions"))
+
+
+def test_a_learned_scaling_is_refused():
+    ours, _ = pair(hf.AutoModelForCausalLM, DECODERS["llama"])
+    ours.model.layers[0].self_attn.scaling = torch.nn.Parameter(torch.tensor(0.3))
+    with pytest.raises(ok.UnsupportedError, match="scaling requires grad"):
+        ours(**batch("none"))

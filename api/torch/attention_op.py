@@ -11,7 +11,15 @@ from ..handle.errors import UnsupportedError
 from ..opr.fused_attn import FusedAttnForward
 from ..opr.fused_attn_backward import FusedAttnBackward
 from ..opr.scores import Alignment
-from .common import as_reserve, attributes, autocast, draw_rng_state, is_unobserved, refuse_forward_mode
+from .common import (
+    as_reserve,
+    attributes,
+    autocast,
+    draw_rng_state,
+    is_unobserved,
+    refuse_forward_mode,
+    require_one_device,
+)
 from .eager_attention import Options, attend_eagerly
 from .plain_values import as_flag, as_number, as_optional_float, as_optional_int, require_tensors
 
@@ -37,6 +45,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @_attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    require_one_device(q, k, v, *rest)
     lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
     return q.new_empty((*q.shape[:-1], v.shape[-1])), lse
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..handle.attribute import Attribute
 from ..handle.dtype import dtype_of_storage
-from ..handle.errors import UnsupportedError
+from ..handle.errors import DeviceMismatchError, UnsupportedError
 from ..handle.layout import TensorLayout
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -32,6 +32,13 @@ def refuse_forward_mode() -> None:
     """torch would give a custom op a tangent of zero."""
     if not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0:
         raise UnsupportedError("forward-mode differentiation is not supported")
+
+
+def require_one_device(*arguments: object) -> None:
+    """In an op's fake, which torch also runs on real tensors if one among them is on the meta device."""
+    devices = {each.device for each in arguments if isinstance(each, Tensor)}
+    if len(devices) > 1:
+        raise DeviceMismatchError(f"the tensors are on {' and '.join(sorted(map(str, devices)))}; they must be on one")
 
 
 def autocast(first: Tensor, *others: Any) -> tuple[Any, ...]:

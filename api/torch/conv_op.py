@@ -16,7 +16,7 @@ from ..handle.errors import UnsupportedError
 from ..handle.layout import TensorLayout
 from ..opr.conv_bias import ConvBiasForward, conv_shape
 from ..opr.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
-from .common import attributes, autocast, refuse_forward_mode
+from .common import attributes, autocast, refuse_forward_mode, require_one_device
 from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
 
 _ENUMS = {"format": Format, "sparse": Sparse, "mode": ConvMode, "nonline_mode": NonlineMode}
@@ -59,6 +59,7 @@ def _conv_bias(
 
 @_conv_bias.register_fake
 def _(src: Tensor, filter: Tensor, *rest: Any) -> Tensor:
+    require_one_device(src, filter, *rest)
     param, dtype = (
         ConvBiasForward.Param(**_fields(rest[3:6], rest[6:10])),
         QuantizedS8(1) if src.dtype == torch.int8 else float32,

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..functional.calls import caller
 from ..functional.generic import with_scale
 from ..opr.decode_attn import DecodeAttn
-from .common import attributes, autocast, is_unobserved, refuse_forward_mode
+from .common import attributes, autocast, is_unobserved, refuse_forward_mode, require_one_device
+from .no_gradient import call_without_gradient
 from .plain_values import as_flag, as_number, as_optional_float, require_tensors
 
 _TENSORS = DecodeAttn.inputs
@@ -36,6 +37,7 @@ _decode = torch.library.custom_op("oprkit::decode_attention", _run, mutates_args
 
 @_decode.register_fake
 def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    require_one_device(q, k_cache, v_cache, *rest)
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
     return q.new_empty((*q.shape[:3], v_cache.shape[-1])), lse
 
@@ -96,5 +98,5 @@ def decode_attention(
         out, lse = _run(*tensors, *fields)
         torch.autograd.graph.increment_version([] if k is None else [k_cache, v_cache])
     else:
-        out, lse = _decode(*tensors, *fields)
+        out, lse = call_without_gradient(_decode, *tensors, *fields)
     return (out, lse) if return_lse else out

@@ -12,6 +12,7 @@ from .attention_op import attention
 from .common import autocast, draw_rng_state, refuse_forward_mode
 from .decode_op import decode_attention
 from .kvcache_op import attention_with_kvcache, has_decode_mask
+from .no_gradient import call_without_gradient
 from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
 from .signed_weights_op import LENGTH_STEP, padded_for_weights, signed_weights
 
@@ -271,7 +272,8 @@ def flash_attn_with_kvcache(
     if k_cache.dtype != torch.float32:  # as in decode_attention
         q, k, v = autocast(q, k, v)
     tensors = (q, k_cache, v_cache, cache_seqlens, k, v, table, rotary_cos, rotary_sin, alibi_slopes, cache_leftpad)
-    out, lse = attention_with_kvcache(*tensors, scale, left, right, softcap, bool(rotary_interleaved))
+    fields = (scale, left, right, softcap, bool(rotary_interleaved))
+    out, lse = call_without_gradient(attention_with_kvcache, *tensors, *fields)
     return (out, lse) if return_softmax_lse else out
 
 

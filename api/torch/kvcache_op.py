@@ -12,7 +12,7 @@ from ..opr.decode_attn import DecodeAttn
 from ..opr.fused_attn import FusedAttnForward
 from ..opr.kv_cache_append import KVCacheAppend
 from ..opr.param import INT32_MAX
-from .common import attributes
+from .common import attributes, require_one_device
 
 # With few queries, splitting the keys is what fills the GPU.
 _MOST_DECODED_QUERIES = 16
@@ -126,5 +126,6 @@ def attention_with_kvcache(
 
 @attention_with_kvcache.register_fake
 def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    require_one_device(q, k_cache, v_cache, *rest)
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
     return q.new_empty((*q.shape[:3], v_cache.shape[-1])), lse

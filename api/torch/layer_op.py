@@ -13,7 +13,15 @@ from ..opr.multi_head_attn import MultiHeadAttnForward
 from ..opr.multi_head_attn_backward import MultiHeadAttnBackward
 from ..opr.multi_head_attn_param import MultiHeadAttnParam
 from ..opr.operator import Operator
-from .common import attributes, autocast, draw_rng_state, empty_of, layouts_of_fakes, refuse_forward_mode
+from .common import (
+    attributes,
+    autocast,
+    draw_rng_state,
+    empty_of,
+    layouts_of_fakes,
+    refuse_forward_mode,
+    require_one_device,
+)
 from .plain_values import require_tensors
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiHeadAttnParam))
@@ -31,6 +39,7 @@ def _define(name: str, operator: type[Operator[Any]], inputs: tuple[str, ...]) -
         return tuple(results[each] if each in results else like.new_empty(0) for each in operator.outputs)
 
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        require_one_device(*arguments)
         layouts = layouts_of_fakes(dict(zip(inputs, arguments[:-1], strict=True)))
         present = {each: layout for each, layout in layouts.items() if layout.size or each not in operator.reserves}
         deduced = operator._complete(operator.Param(**json.loads(arguments[-1])), present)

@@ -10,7 +10,7 @@ from ..handle.errors import ArgumentError
 from ..opr.attn_weights import AttnWeights
 from ..opr.scores import Alignment
 from .attention_op import score_fields
-from .common import attributes, autocast, refuse_forward_mode
+from .common import attributes, autocast, refuse_forward_mode, require_one_device
 from .plain_values import require_tensors
 
 
@@ -43,6 +43,7 @@ def _weights(
 
 @_weights.register_fake
 def _(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    require_one_device(q, k, *rest)
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
 
 

@@ -14,11 +14,13 @@ from ..common import draw_rng_state, is_unobserved, refuse_forward_mode
 from ..compact_mask import CompactMask, Documents, Pattern
 from ..eager_attention import LayerRepeat, Options
 from ..module import combine_biases
+from ..plain_values import as_number, as_optional_float
 from ..weights_op import attention_weights
 from .calls import running
 from .documents import can_read, find_documents, marker_of, offsets_in, refusal, trust_offsets
 from .keywords import refuse_unknown_tensors
 from .masks import SKIP_THEIR_MASK
+from .traits import has_stateful_layers
 
 
 def _is_plain_inference(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -37,7 +39,7 @@ def _real_queries(pattern: Pattern) -> Tensor | None:
     return real if pattern.kept_keys is None else real & pattern.kept_keys[:, 0, 0].gather(1, places)
 
 
-def _learn_documents(mask: CompactMask, keywords: Mapping[str, Any]) -> Pattern:
+def _learn_documents(module: Any, mask: CompactMask, keywords: Mapping[str, Any]) -> Pattern:
     """For a mask that was made outside a model's call. Its first layer looks, and the others share what that finds."""
     pattern = mask.pattern
     batch, _, queries, keys = pattern.shape
@@ -49,6 +51,10 @@ def _learn_documents(mask: CompactMask, keywords: Mapping[str, Any]) -> Pattern:
     if (documents := find_documents(marker, keywords, (batch, queries), real, pattern.device)) is not None:
         if pattern.alignment != "TOP_LEFT" or (is_dense and keys > queries):
             raise refusal("they continue a cache")
+        if running.call is None and has_stateful_layers(getattr(module, "config", None)):
+            raise refusal("the model also mixes tokens outside attention")
+        if running.call is None and marker != "position_ids" and keywords.get("position_ids") is None:
+            raise refusal("the model's call was not seen, so position_ids could not be filled in")
         pattern = replace(pattern, documents=documents._replace(offsets=None) if is_dense else documents)
     if not torch.compiler.is_compiling():
         mask.pattern, mask.knows_documents = pattern, True
@@ -129,6 +135,8 @@ def attend_in_model(
 ) -> tuple[Tensor, Tensor | None]:
     """A window arrives in the mask, so `sliding_window` is not read."""
     refuse_unknown_tensors(module, others)
+    scaling, softcap = as_optional_float("scaling", scaling), as_optional_float("softcap", softcap)
+    dropout = as_number("dropout", dropout or 0.0, float)
     mask, is_compact = attention_mask, isinstance(attention_mask, CompactMask) and not attention_mask.is_edited()
     is_plain = not (dropout or output_attentions) and s_aux is None and position_bias is None and indices is None
     repeats = is_plain and is_compact and _is_plain_inference(query, key, value)
@@ -146,7 +154,7 @@ def attend_in_model(
         query, key, value = (x.expand(rows, -1, -1, -1) for x in (query, key, value))
     (batch, _, queries, _), keys, bias = query.shape, key.shape[2], position_bias
     if is_compact and mask.pattern.shape == (batch, 1, queries, keys):
-        pattern = mask.pattern if mask.knows_documents else _learn_documents(mask, others)
+        pattern = mask.pattern if mask.knows_documents else _learn_documents(module, mask, others)
     else:
         pattern, repeats = _pattern_of_keywords(query, keys, mask is not None, others), False
         if mask is not None:

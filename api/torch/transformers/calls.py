@@ -62,6 +62,26 @@ def _is_padded(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 2 and can_read(mask) and not mask.all()
 
 
+def _cache_in(arguments: Any) -> Any:
+    return arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
+
+
+def _note_documents_in(cache: Any) -> None:
+    if hasattr(cache, "get_seq_length"):
+        cache._oprkit_holds_documents = True
+
+
+def _refuse_to_continue_documents(arguments: dict[str, Any]) -> None:
+    """A cache does not say where its documents start, so new tokens would see them all. A 4-D mask may say it."""
+    cache, mask = _cache_in(arguments), arguments.get("attention_mask")
+    if torch.compiler.is_compiling() or not getattr(cache, "_oprkit_holds_documents", False):
+        return
+    if cache.get_seq_length() == 0:
+        cache._oprkit_holds_documents = False
+    elif not (type(mask) is Tensor and mask.ndim == 4):
+        raise refusal("an earlier call left them in this cache")
+
+
 def _why_not(model: Any, arguments: dict[str, Any], marker: str | None, tokens: Tensor) -> str | None:
     """What would keep this call from separating documents, if it has any."""
     traits, name = traits_of(model), type(model).__name__
@@ -77,7 +97,7 @@ def _why_not(model: Any, arguments: dict[str, Any], marker: str | None, tokens: 
         return f"{name} does not count positions from 0, and position_ids is missing"
     if arguments.get("encoder_hidden_states") is not None:
         return "they would share encoder_hidden_states"
-    cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
+    cache = _cache_in(arguments)
     cached = 0 if cache is None else cache.get_seq_length()
     if isinstance(cached, Tensor) and not can_read(tokens):
         return None if marker == "cu_seq_lens_q" else "a traced call cannot tell whether its cache is empty"
@@ -166,7 +186,10 @@ def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
         if model.config._attn_implementation not in NAMES:
             return forward(model, *positional, **keywords)
         outer, leading = running.call, names[: len(positional)]
-        call, replaced = _examine(model, dict(zip(leading, positional, strict=False)) | keywords, outer or ModelCall())
+        arguments = dict(zip(leading, positional, strict=False)) | keywords
+        if outer is None:
+            _refuse_to_continue_documents(arguments)
+        call, replaced = _examine(model, arguments, outer or ModelCall())
         if replaced:
             first = [replaced.pop(name, x) for name, x in zip(leading, positional, strict=False)]
             positional, keywords = (*first, *positional[len(first) :]), keywords | replaced
@@ -177,6 +200,8 @@ def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             running.call = outer
         if call.packing is not None and not call.packing.is_applied:
             raise refusal(f"{type(model).__name__} makes a mask of its own")
+        if call.packing is not None and can_read(call.packing.documents.numbers):
+            _note_documents_in(getattr(outputs, "past_key_values", _cache_in(arguments)))
         if call.is_wrong is not None:
             _spoil(outputs, call.is_wrong)
         return outputs

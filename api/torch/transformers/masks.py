@@ -1,5 +1,6 @@
 """The mask function: what Transformers asks for, as a band, lengths and documents wherever those can express it."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..compact_mask import UNBOUNDED, Band, CompactMask, Documents, Pattern, Ten
 from .calls import running
 from .documents import can_read, refusal
 
+WATCHED: set[str] = set()
+"""The model types whose calls are looked at."""
 CHECK_THEIR_MASK: set[str] = set()
 """The model types whose code asks whether a mask is a tensor."""
 NEGATE_THEIR_MASK: set[str] = set()
@@ -99,6 +102,13 @@ def make_mask(
 ) -> CompactMask | Tensor | None:
     if isinstance(attention_mask, CompactMask):
         return attention_mask
+    is_unseen = running.call is None and config is not None and not torch.compiler.is_compiling()
+    if is_unseen and config.model_type not in WATCHED:
+        warnings.warn(
+            f"oprkit does not see the calls of this {config.model_type} model, and so may miss packed documents. If it "
+            "was unpickled, or its config was edited, call its set_attn_implementation",
+            stacklevel=2,
+        )
     documents, kept = _documents_for(batch_size, q_length, kv_length), None
     pattern = Pattern((batch_size, 1, q_length, kv_length), dtype, device, documents=documents)
     if attention_mask is not None and kv_length:

@@ -3,13 +3,13 @@
 import functools
 import re
 import sys
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from .calls import NAMES, watched
-from .masks import CHECK_THEIR_MASK, NEGATE_THEIR_MASK, SKIP_THEIR_MASK
+from .masks import CHECK_THEIR_MASK, NEGATE_THEIR_MASK, SKIP_THEIR_MASK, WATCHED
 from .source import source_of
 from .traits import note_traits
 
@@ -39,6 +39,11 @@ def _adopt(model: Any, name: str) -> None:
             model_types.add(model.config.model_type)
     if not hasattr(kind.forward, "is_watched"):
         kind.forward = watched(kind.forward)
+    WATCHED.add(model.config.model_type)
+    # A hook, such as Accelerate's, may have kept the method as it was.
+    for label, kept in list(vars(model).items()):
+        if isinstance(kept, MethodType) and kept.__self__ is model and kept.__func__ is kind.forward.__wrapped__:
+            setattr(model, label, MethodType(kind.forward, model))
 
 
 def adopt_models_that_ask_for(name: str) -> None:

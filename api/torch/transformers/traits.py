@@ -38,12 +38,16 @@ def _own_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from _own_modules(child)
 
 
-def _mixes_tokens(config: Any, modules: list[torch.nn.Module]) -> bool:
+def has_stateful_layers(config: Any) -> bool:
+    """As far as a config shows, which may be None."""
     kinds = getattr(config, "layer_types", None) or ()
-    return (
-        config.model_type in _MIX_TOKENS
-        or any(word in str(kind) for kind in kinds for word in _STATEFUL_LAYERS)
-        or any(isinstance(each, torch.nn.Conv1d) and each.kernel_size != (1,) for each in modules)
+    is_listed = getattr(config, "model_type", None) in _MIX_TOKENS
+    return is_listed or any(word in str(kind) for kind in kinds for word in _STATEFUL_LAYERS)
+
+
+def _mixes_tokens(config: Any, modules: list[torch.nn.Module]) -> bool:
+    return has_stateful_layers(config) or any(
+        isinstance(each, torch.nn.Conv1d) and each.kernel_size != (1,) for each in modules
     )
 
 
