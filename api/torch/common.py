@@ -62,7 +62,8 @@ _draw_op.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))
 
 def draw_rng_state(like: Tensor) -> Tensor:
     """From torch's generator, so that seeds, checkpoints and CUDA graphs treat it as they treat torch's dropout."""
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or not torch.is_grad_enabled():
+    # Not `is_exporting()`, which torch 2.11 and earlier trace as true under any compiler.
+    if not torch.compiler.is_compiling() or torch.compiler._is_exporting_flag or not torch.is_grad_enabled():
         return _draw(like)
     # To meet a memory budget, the compiler may draw again for the backward pass. It restores the generator first only
     # inside a checkpoint, and only for an op that Inductor leaves whole. It never merges calls on two `empty` tensors.
