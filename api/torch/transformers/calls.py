@@ -78,7 +78,7 @@ def _refuse_to_continue_documents(arguments: dict[str, Any]) -> None:
         return
     if cache.get_seq_length() == 0:
         cache._oprkit_holds_documents = False
-    elif not (type(mask) is Tensor and mask.ndim == 4):
+    elif mask is None or type(mask) is not Tensor or mask.ndim != 4:
         raise refusal("an earlier call left them in this cache")
 
 
