@@ -95,6 +95,7 @@ def test_a_depthwise_sum_may_outgrow_int32(cuda_handle):
     assert dst.numpy().ravel().tolist() == totals.tolist()
 
 
+@pytest.mark.usefixtures("needs_nvrtc")
 @pytest.mark.parametrize(("sizes", "chosen"), [((2**17, 1, 1), "dp4a"), ((1, 384, 384), "depthwise")])
 def test_deep_sums_go_to_kernels_that_widen_them(sizes, chosen):
     handle, layouts = OfflineHandle(), {name: x.layout for name, x in deep("NHWC", *sizes)[0].items()}
