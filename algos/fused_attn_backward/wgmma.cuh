@@ -152,7 +152,10 @@ __forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, 
       const int lane = threadIdx.x % 32;
       QueryTerm terms[ceil_div(TERMS, 32)];
 #pragma unroll
-      for (int i = 0; 32 * i < TERMS; ++i) terms[i] = read_term<CAREFUL>(problem, tile.batch, head, start, length, first + 32 * i + lane);
+      for (int i = 0; 32 * i < TERMS; ++i) {
+        const int query = (CAREFUL ? uniform(first) : first) + 32 * i + lane;  // or NVRTC 13.5 spills here
+        terms[i] = read_term<CAREFUL>(problem, tile.batch, head, start, length, query);
+      }
       ring.wait_empty(at);
 #pragma unroll
       for (int i = 0; 32 * i < TERMS; ++i) {
