@@ -159,6 +159,18 @@ def test_compiled_dropout_keeps_its_mask_for_the_backward_pass_under_any_memory_
     assert len(drawn) == 8
 
 
+def test_compiled_dropout_in_a_frozen_layer_under_a_trained_one(make):
+    def loss(q, weight):
+        return (okt.attention(q, q, q, dropout_prob=0.5) * weight).sum()
+
+    q, weight, gradients = make(1, 16, 1, 16).detach(), make(16), []
+    torch.compiler.reset()
+    for each in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        gradients += torch.autograd.grad(each(q, weight), weight)
+    assert torch.equal(*gradients)
+
+
 def test_a_training_step_in_a_cuda_graph_follows_new_data_and_draws_afresh(cuda_handle):
     def step():
         out = okt.attention(q, q, q, causal=True)

@@ -60,10 +60,17 @@ _draw_op = torch.library.custom_op(
 _draw_op.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))
 
 
+@torch.compiler.assume_constant_result
+def _may_draw_again() -> bool:
+    """torch 2.10 fails on a checkpointed draw that the backward pass does not use, so it gets one only if it must."""
+    return bool(torch.__version__ >= "2.11" or torch._functorch.config.activation_memory_budget < 1)
+
+
 def draw_rng_state(like: Tensor) -> Tensor:
     """From torch's generator, so that seeds, checkpoints and CUDA graphs treat it as they treat torch's dropout."""
     # Not `is_exporting()`, which torch 2.11 and earlier trace as true under any compiler.
-    if not torch.compiler.is_compiling() or torch.compiler._is_exporting_flag or not torch.is_grad_enabled():
+    is_compiled = torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
+    if not (is_compiled and torch.is_grad_enabled() and _may_draw_again()):
         return _draw(like)
     # To meet a memory budget, the compiler may draw again for the backward pass. It restores the generator first only
     # inside a checkpoint, and only for an op that Inductor leaves whole. It never merges calls on two `empty` tensors.
