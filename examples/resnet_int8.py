@@ -200,8 +200,8 @@ def load_photograph(path: Path) -> Image.Image:
             image = ImageOps.exif_transpose(stored)
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    # Pillow would clip 16-bit grey to white.
-    return (image.convert("I").point(lambda v: v / 257) if image.mode.startswith("I;16") else image).convert("RGB")
+    # Pillow would clip 16-bit grey to white. It opens that as I;16 or as I, by format and release.
+    return (image.convert("I").point(lambda v: v / 257) if image.mode.startswith("I") else image).convert("RGB")
 
 
 @torch.no_grad()

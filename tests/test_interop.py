@@ -21,7 +21,13 @@ class OnlyDLPack:
 
 
 def test_import_loads_no_gpu_library_and_no_torch():
-    code = "import sys, oprkit, oprkit.testing; print(*{'cupy', 'cuda', 'cudnn', 'nvmath', 'torch'} & set(sys.modules))"
+    # Some releases of cuda-bindings import `cuda` as Python starts.
+    code = """
+import sys
+before = set(sys.modules)
+import oprkit, oprkit.testing
+print(*{"cupy", "cuda", "cudnn", "nvmath", "torch"} & {name.split(".")[0] for name in set(sys.modules) - before})
+"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
 
 
