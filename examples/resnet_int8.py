@@ -200,8 +200,9 @@ def load_photograph(path: Path) -> Image.Image:
             image = ImageOps.exif_transpose(stored)
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    # Pillow would clip 16-bit grey to white. It opens that as I;16 or as I, by format and release.
-    return (image.convert("I").point(lambda v: v / 257) if image.mode.startswith("I") else image).convert("RGB")
+    # Pillow would clip 16-bit grey to white. From a PGM, and in old releases from a PNG, it opens that as I.
+    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PNG", "PPM"))
+    return (image.convert("I").point(lambda v: v / 257) if is_16_bit else image).convert("RGB")
 
 
 @torch.no_grad()

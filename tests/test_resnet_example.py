@@ -108,6 +108,7 @@ def test_photographs_in_other_modes_and_orientations(cpu_handle, example, run, t
     grey.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
     Image.fromarray(pixels.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     Image.fromarray(pixels.astype(np.int32) * 257).save(tmp_path / "deep.pgm")
+    grey.convert("I").save(tmp_path / "int32.tif")
     paths = sorted(tmp_path.iterdir())
     for path in paths:
         np.testing.assert_array_equal(example.load_photograph(path), grey.convert("RGB"), path.name)
