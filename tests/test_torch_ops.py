@@ -1,5 +1,7 @@
 """The custom ops, and torch's machinery around them."""
 
+import contextlib
+
 import pytest
 import torch
 from helpers import layer_param
@@ -157,6 +159,31 @@ def test_compiled_dropout_keeps_its_mask_for_the_backward_pass_under_any_memory_
             # The outputs are linear in v, so this holds only under the same masks.
             torch.testing.assert_close((dv.float() * v).sum(1), total, rtol=0, atol=40 * make.tolerance)
     assert len(drawn) == 8
+
+
+def test_compiled_dropout_keeps_its_mask_under_the_budget_of_a_region(make):
+    # Older releases of torch have no regions, and the same must hold without one.
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", contextlib.nullcontext)
+
+    def attend(q, v):
+        with region(0.0):
+            return okt.attention(q.sin(), q.cos(), v, dropout_prob=0.5) * 2
+
+    q, v = make(1, 16, 1, 16), make(1, 16, 1, 16)
+    torch.compiler.reset()
+    total = torch.compile(attend, fullgraph=True, backend="aot_eager")(q, v).float().sum(1)
+    _, dv = torch.autograd.grad(total.sum(), (q, v))
+    torch.testing.assert_close((dv.float() * v).sum(1), total, rtol=0, atol=40 * make.tolerance)
+
+
+def test_a_seed_repeats_compiled_dropout(make):
+    q, results = make(1, 16, 1, 16), []
+    torch.compiler.reset()
+    compiled = torch.compile(lambda q: okt.attention(q, q, q, dropout_prob=0.5), fullgraph=True)
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        results.append(compiled(q))
+    assert torch.equal(results[0], results[2]) and not torch.equal(results[0], results[1])
 
 
 def test_compiled_dropout_in_a_frozen_layer_under_a_trained_one(make):

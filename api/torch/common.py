@@ -62,8 +62,11 @@ _draw_op.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))
 
 @torch.compiler.assume_constant_result
 def _may_draw_again() -> bool:
-    """torch 2.10 fails on a checkpointed draw that the backward pass does not use, so it gets one only if it must."""
-    return bool(torch.__version__ >= "2.11" or torch._functorch.config.activation_memory_budget < 1)
+    """Whether the code being compiled has a memory budget. Only then is the draw checkpointed, as on a GPU that gives
+    it a generator of its own, which a later `manual_seed` does not reach."""
+    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
+    budget = annotations.get("_region_activation_memory_budget", torch._functorch.config.activation_memory_budget)
+    return bool(budget < 1)
 
 
 def draw_rng_state(like: Tensor) -> Tensor:
