@@ -42,7 +42,7 @@ def _ints(values: Any) -> torch.Tensor:
 
 
 def _flashinfer_workspace() -> torch.Tensor:
-    return torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
+    return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
 
 
 def _cudnn(case: Case, sample: list[torch.Tensor]) -> Attention:

@@ -119,6 +119,21 @@ def capture(stream, work):
         return stream.end_capture()
 
 
+def test_graphs_replay_on_streams_that_are_destroyed_with_work_pending(cuda_handle):
+    import cupy
+
+    steps, outs, expected = bound_steps(cuda_handle, 60)
+    source = cupy.cuda.Stream(non_blocking=True)
+    graphs = [capture(source, lambda own=steps[first::6]: [step(source) for step in own]) for first in range(6)]
+    opens = gate()
+    for graph in graphs:
+        stream = cupy.cuda.Stream(non_blocking=True)
+        cupy.cuda.runtime.streamWaitEvent(stream.ptr, opens.cuda_event)
+        graph.launch(stream)
+        del stream
+    assert all_equal(outs, expected)
+
+
 def fill_the_pool(stream):
     """Arrays in place of whatever has gone back to CuPy's pool."""
     import cupy

@@ -63,6 +63,23 @@ def test_a_chain_of_calls_gives_what_it_gives_one_by_one(cuda_handle, name):
     assert all(torch.equal(each, expected) for each in others)
 
 
+def test_a_kernel_starts_early_only_where_its_stream_cannot_be_destroyed(cuda_handle):
+    param, arguments, _, _ = chain_of(cuda_handle, "FusedAttn")
+    plan = cuda_handle.create_operator("FusedAttn", **param).plan(**arguments)
+    step = plan.bind(**arguments, out=torch.empty_like(arguments["q"]))
+
+    def starts_early():
+        step()
+        return step._launch._config.attribute_count == 1
+
+    assert starts_early()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert not starts_early()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert starts_early()
+
+
 def test_decoding_reports_no_fault_for_lengths_and_pages_that_were_still_being_written(cuda_handle):
     inputs = on_gpu(decode_inputs([900, 40, 7, 300], page=16, heads=32, kv_heads=32, size=128, appended=False))
     decode, product = cuda_handle.create_operator("DecodeAttn"), cuda_handle.create_operator("MatrixMul")

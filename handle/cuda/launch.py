@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..base import Launch
 from ..launches import parts_of
 from ..layout import round_up
-from .driver import library, raise_error
+from .driver import LEGACY_STREAM, is_capturing, library, raise_error
 from .params import StructLayout
 from .stream_state import BorrowedState, StreamState
 
@@ -46,13 +46,13 @@ class KernelLaunch:
         starts_early: bool,
     ) -> None:
         self.kind = (function, geometry)
-        self._stream_state = stream_state
+        self._stream_state, self._starts_early = stream_state, starts_early
         self._buffer = bytearray(round_up(params.size, 8))
         self.words = memoryview(self._buffer).cast("Q")
         params.pack(self._buffer, 0, fields if stream_state is None else {**fields, "state": None})
         offset, state = params.fields.get("state", (0, None))
         self._state_word = offset // 8 if isinstance(state, StructLayout) and state.name == "StreamState" else None
-        self._config = _Config(geometry, None, ctypes.addressof(_START_EARLY), starts_early)
+        self._config = _Config(geometry, None, ctypes.addressof(_START_EARLY))
         self._launch = library().cuLaunchKernelEx
         # The driver reads the struct through an array of one pointer.
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(ctypes.c_char.from_buffer(self._buffer)))
@@ -61,6 +61,9 @@ class KernelLaunch:
     def __call__(self, stream: int) -> None:
         # All that depends on the stream is written every time, so an interrupt leaves nothing half done.
         self._config.stream, state = stream, None
+        if self._starts_early:
+            # Any other stream may be destroyed while such launches are queued on it, and that hangs the GPU.
+            self._config.attribute_count = stream <= LEGACY_STREAM or is_capturing(stream)
         if self._stream_state is not None and (at := self._state_word) is not None:
             self.words[at], self.words[at + 1] = state = self._stream_state(stream)
         if code := self._launch(*self._arguments):
