@@ -6,7 +6,7 @@ from pathlib import Path
 
 CHART = Path(__file__).with_name("performance.svg")
 COLUMN = "Ratio to the best"
-_PANEL_WIDTH, _LABEL_WIDTH, _ROW_HEIGHT, _PIXELS_A_DOUBLING = 440, 210, 17, 115
+_PANEL_WIDTH, _LABEL_WIDTH, _ROW_HEIGHT, _PIXELS_A_DOUBLING = 500, 140, 17, 70
 _PANELS_ACROSS = 2
 
 
@@ -23,7 +23,8 @@ def ratios() -> dict[str, dict[str, float]]:
 
 
 def _panel(heading: str, cases: dict[str, float], left: int, top: int) -> list[str]:
-    parity, bottom = left + _LABEL_WIDTH, top + _ROW_HEIGHT * len(cases) + 8
+    room_for_losses = max(round(-_PIXELS_A_DOUBLING * math.log2(min(cases.values()))), _PIXELS_A_DOUBLING)
+    parity, bottom = left + _LABEL_WIDTH + room_for_losses, top + _ROW_HEIGHT * len(cases) + 8
     shapes = [f'<text x="{left + 16}" y="{top}" font-weight="bold">{heading}</text>']
     for index, (case, ratio) in enumerate(cases.items(), 1):
         y, length = top + _ROW_HEIGHT * index, round(_PIXELS_A_DOUBLING * math.log2(ratio))
