@@ -141,6 +141,13 @@ def test_dropout_follows_the_seed_also_through_a_checkpoint(make, reentrant):
     assert not torch.equal(direct, gradient(2, lambda function, x: function(x)))
 
 
+def assert_backward_uses_the_same_masks(make, outs, q, v):
+    total = sum(each.float().sum(1) for each in outs)
+    _, dv = torch.autograd.grad(total.sum(), (q, v))
+    # The outputs are linear in v, so this holds only under the same masks.
+    torch.testing.assert_close((dv.float() * v).sum(1), total, rtol=0, atol=40 * make.tolerance)
+
+
 @pytest.mark.parametrize("budget", [1, 0.5, 0])
 def test_compiled_dropout_keeps_its_mask_for_the_backward_pass_under_any_memory_budget(make, budget):
     def attend_twice(q, v):
@@ -154,10 +161,7 @@ def test_compiled_dropout_keeps_its_mask_for_the_backward_pass_under_any_memory_
         for _ in range(4):  # on a GPU, the later ones are replays of a graph
             outs = compiled(q, v)
             drawn |= {each.detach().cpu().numpy().tobytes() for each in outs}
-            total = sum(each.float().sum(1) for each in outs)
-            _, dv = torch.autograd.grad(total.sum(), (q, v))
-            # The outputs are linear in v, so this holds only under the same masks.
-            torch.testing.assert_close((dv.float() * v).sum(1), total, rtol=0, atol=40 * make.tolerance)
+            assert_backward_uses_the_same_masks(make, outs, q, v)
     assert len(drawn) == 8
 
 
@@ -171,9 +175,8 @@ def test_compiled_dropout_keeps_its_mask_under_the_budget_of_a_region(make):
 
     q, v = make(1, 16, 1, 16), make(1, 16, 1, 16)
     torch.compiler.reset()
-    total = torch.compile(attend, fullgraph=True, backend="aot_eager")(q, v).float().sum(1)
-    _, dv = torch.autograd.grad(total.sum(), (q, v))
-    torch.testing.assert_close((dv.float() * v).sum(1), total, rtol=0, atol=40 * make.tolerance)
+    out = torch.compile(attend, fullgraph=True, backend="aot_eager")(q, v)
+    assert_backward_uses_the_same_masks(make, [out], q, v)
 
 
 def test_a_seed_repeats_compiled_dropout(make):
