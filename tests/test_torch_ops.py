@@ -179,14 +179,26 @@ def test_compiled_dropout_keeps_its_mask_under_the_budget_of_a_region(make):
     assert_backward_uses_the_same_masks(make, [out], q, v)
 
 
-def test_a_seed_repeats_compiled_dropout(make):
+@pytest.mark.parametrize("budget", [1, 0])
+def test_a_seed_repeats_compiled_dropout(make, budget):
     q, results = make(1, 16, 1, 16), []
     torch.compiler.reset()
     compiled = torch.compile(lambda q: okt.attention(q, q, q, dropout_prob=0.5), fullgraph=True)
-    for seed in (1, 2, 1):
-        torch.manual_seed(seed)
-        results.append(compiled(q))
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        for seed in (1, 2, 1):
+            torch.manual_seed(seed)
+            results.append(compiled(q))
     assert torch.equal(results[0], results[2]) and not torch.equal(results[0], results[1])
+
+
+def test_capturing_dropout_that_draws_on_the_host_is_refused(cuda_handle):
+    q = torch.randn(1, 16, 1, 16, dtype=torch.float16, device="cuda", requires_grad=True)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda q: okt.attention(q, q, q, dropout_prob=0.5), fullgraph=True, backend="aot_eager")
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        compiled(q)
+        with pytest.raises(ok.UnsupportedError, match="repeat one mask"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            compiled(q)
 
 
 def test_compiled_dropout_in_a_frozen_layer_under_a_trained_one(make):

@@ -54,16 +54,22 @@ def _draw(like: Tensor) -> Tensor:
     return torch.randint(2**62, (2,), device=like.device)
 
 
-_draw_op = torch.library.custom_op(
-    "oprkit::draw_rng_state", _draw, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
-)
-_draw_op.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))
+@torch.library.custom_op("oprkit::draw_rng_state", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _draw_on_the_host(like: Tensor) -> Tensor:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "dropout that was compiled under an activation memory budget draws on the host, so every replay of this "
+            'graph would repeat one mask; compile with mode="reduce-overhead", or pass rng_state'
+        )
+    return _draw(like)
+
+
+_draw_on_the_host.register_fake(lambda like: like.new_empty(2, dtype=torch.int64))
 
 
 @torch.compiler.assume_constant_result
 def _may_draw_again() -> bool:
-    """Whether the code being compiled has a memory budget. Only then is the draw checkpointed, as on a GPU that gives
-    it a generator of its own, which a later `manual_seed` does not reach."""
+    """Whether the code being compiled has a memory budget, to meet which the backward pass may repeat any op."""
     annotations = torch.fx.traceback.get_current_meta().get("custom", {})
     budget = annotations.get("_region_activation_memory_budget", torch._functorch.config.activation_memory_budget)
     return bool(budget < 1)
@@ -75,9 +81,11 @@ def draw_rng_state(like: Tensor) -> Tensor:
     is_compiled = torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
     if not (is_compiled and torch.is_grad_enabled() and _may_draw_again()):
         return _draw(like)
-    # To meet a memory budget, the compiler may draw again for the backward pass. It restores the generator first only
-    # inside a checkpoint, and only for an op that Inductor leaves whole. It never merges calls on two `empty` tensors.
-    return checkpoint(_draw_op, torch.empty(0, device=like.device), use_reentrant=False)
+    # The compiler restores the generator before it draws again only inside a checkpoint, and only for an op that
+    # Inductor leaves whole. It never merges calls on two `empty` tensors. The generator is the host's, because on a
+    # busy GPU the first replay of a graph can find a checkpoint's generator at the wrong offset.
+    drawn = checkpoint(_draw_on_the_host, torch.empty(0, device="cpu"), use_reentrant=False)
+    return drawn.to(like.device, non_blocking=True)
 
 
 def as_reserve(rng_state: Tensor | None) -> Tensor | None:
