@@ -9,107 +9,494 @@ templates:
   - &qkv {q: "bfloat16[2,150,4,64]", k: "bfloat16[2,300,2,64]", v: "bfloat16[2,300,2,64]"}
   - &packed {q: "bfloat16[400,4,64]", k: "bfloat16[400,2,64]", v: "bfloat16[400,2,64]"}
   - &tiny {q: "float16[2,3,4,8]", k: "float16[2,5,2,8]", v: "float16[2,5,2,8]"}
-  - &layer {num_heads: 2, embedding_size: 64, k_size: 48, v_size: 40, qproj_size: 64, kproj_size: 64, vproj_size: 128, oproj_size: 64, sm_scaler: 0.18}
+  - &layer
+    num_heads: 2
+    embedding_size: 64
+    k_size: 48
+    v_size: 40
+    qproj_size: 64
+    kproj_size: 64
+    vproj_size: 128
+    oproj_size: 64
+    sm_scaler: 0.18
   - &biases {qbias: true, kbias: true, vbias: true, obias: true}
   # A 16-bit layer rounds Q, K, V and the context on the way, so it gets 8 units in the last place, not 4.
   - &layer_dtypes {T TOL: [[float32, 0], [float16, 0.0078], [bfloat16, 0.0625]]}
-  - &layer_inputs {sweep: *layer_dtypes, tolerance: TOL, queries: "T[2,140,64]", keys: "T[2,200,48]", values: "T[2,200,40]", qkvo_weight_bias: "T[20480] normal(0,0.14)"}
-  - &layer_tiny {queries: "float32[2,3,64]", keys: "float32[2,5,48]", values: "float32[2,5,40]", qkvo_weight_bias: "float32[20480]"}
+  - &layer_inputs
+    sweep: *layer_dtypes
+    tolerance: TOL
+    queries: "T[2,140,64]"
+    keys: "T[2,200,48]"
+    values: "T[2,200,40]"
+    qkvo_weight_bias: "T[20480] normal(0,0.14)"
+  - &layer_tiny
+    queries: "float32[2,3,64]"
+    keys: "float32[2,5,48]"
+    values: "float32[2,5,40]"
+    qkvo_weight_bias: "float32[20480]"
   - &decoders [split_kv, proxy]
   - &matrix {<<: *floats, D: [32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256]}
-  - &matrix_new {k: "T[2,1,2,D]", v: "T[2,1,2,D]", q_bias: "T[4,D]", k_bias: "T[2,D]", v_bias: "T[2,D]", rotary_cos: "float32[288,12] uniform(-1,1)", rotary_sin: "float32[288,12] uniform(-1,1)"}
-  - &matrix_linear {sweep: *matrix, q: "T[2,1,4,D]", k_cache: "T[2,288,2,D]", v_cache: "T[2,288,2,D]", cache_seqlens: "int32[2] values(283,16)", available: *decoders}
-  - &matrix_paged {<<: *matrix_linear, k_cache: "T[36,16,2,D]", v_cache: "T[36,16,2,D]", page_table: "int32[2,18] permutation"}
-  - &linear {q: "bfloat16[3,1,8,64]", k_cache: "bfloat16[3,640,2,64]", v_cache: "bfloat16[3,640,2,64]", cache_seqlens: "int32[3] values(600,0,47)", k: "bfloat16[3,1,2,64]", v: "bfloat16[3,1,2,64]", available: *decoders}
-  - &paged {<<: *linear, k_cache: "bfloat16[120,16,2,64]", v_cache: "bfloat16[120,16,2,64]", page_table: "int32[3,40] permutation"}
+  - &matrix_new
+    k: "T[2,1,2,D]"
+    v: "T[2,1,2,D]"
+    q_bias: "T[4,D]"
+    k_bias: "T[2,D]"
+    v_bias: "T[2,D]"
+    rotary_cos: "float32[288,12] uniform(-1,1)"
+    rotary_sin: "float32[288,12] uniform(-1,1)"
+  - &matrix_linear
+    sweep: *matrix
+    q: "T[2,1,4,D]"
+    k_cache: "T[2,288,2,D]"
+    v_cache: "T[2,288,2,D]"
+    cache_seqlens: "int32[2] values(283,16)"
+    available: *decoders
+  - &matrix_paged
+    <<: *matrix_linear
+    k_cache: "T[36,16,2,D]"
+    v_cache: "T[36,16,2,D]"
+    page_table: "int32[2,18] permutation"
+  - &linear
+    q: "bfloat16[3,1,8,64]"
+    k_cache: "bfloat16[3,640,2,64]"
+    v_cache: "bfloat16[3,640,2,64]"
+    cache_seqlens: "int32[3] values(600,0,47)"
+    k: "bfloat16[3,1,2,64]"
+    v: "bfloat16[3,1,2,64]"
+    available: *decoders
+  - &paged
+    <<: *linear
+    k_cache: "bfloat16[120,16,2,64]"
+    v_cache: "bfloat16[120,16,2,64]"
+    page_table: "int32[3,40] permutation"
   - &draft {q: "bfloat16[3,4,8,64]", k: "bfloat16[3,4,2,64]", v: "bfloat16[3,4,2,64]"}
   - &rotary {rotary_cos: "float32[640,32] uniform(-1,1)", rotary_sin: "float32[640,32] uniform(-1,1)"}
-  - &step {q: "float16[2,1,4,8]", k_cache: "float16[2,6,2,8]", v_cache: "float16[2,6,2,8]", cache_seqlens: "int32[2] values(5,2)", k: "float16[2,1,2,8]", v: "float16[2,1,2,8]"}
+  - &step
+    q: "float16[2,1,4,8]"
+    k_cache: "float16[2,6,2,8]"
+    v_cache: "float16[2,6,2,8]"
+    cache_seqlens: "int32[2] values(5,2)"
+    k: "float16[2,1,2,8]"
+    v: "float16[2,1,2,8]"
   - &same {pad_h: 1, pad_w: 1}
   - &nhwc {format: NHWC, pad_h: 1, pad_w: 1}
   - &via [fallback_nchw_qs8, fallback_nhwc_qs8, simt]
-  - &int8_nchw {param: *same, src: "qint8(0.02)[2,6,9,7]", filter: "qint8(0.01)[5,6,3,3]", bias: "qint32(0.0002)[1,5,1,1] integers(-20000,20000)", dst: "qint8(0.2)", available: *via}
-  - &int8_nhwc {param: *nhwc, src: "qint8(0.02)[3,9,11,32]", filter: "qint8(0.01)[80,3,3,32]", bias: "qint32(0.0002)[1,1,1,80] integers(-90000,90000)", dst: "qint8(0.4)", available: [wgmma, dp4a, simt]}
+  - &int8_nchw
+    param: *same
+    src: "qint8(0.02)[2,6,9,7]"
+    filter: "qint8(0.01)[5,6,3,3]"
+    bias: "qint32(0.0002)[1,5,1,1] integers(-20000,20000)"
+    dst: "qint8(0.2)"
+    available: *via
+  - &int8_nhwc
+    param: *nhwc
+    src: "qint8(0.02)[3,9,11,32]"
+    filter: "qint8(0.01)[80,3,3,32]"
+    bias: "qint32(0.0002)[1,1,1,80] integers(-90000,90000)"
+    dst: "qint8(0.4)"
+    available: [wgmma, dp4a, simt]
   - &float_conv {src: "float32[1,4,8,8]", filter: "float32[6,4,3,3]"}
   - &activations [IDENTITY, RELU, H_SWISH, SIGMOID]
 
 FusedAttnForward:
   cases:
     # Shapes
-    deduced: {<<: *tiny, v: "float16[2,5,2,16]", out: "float16[2,3,4,16]", lse: "float32[2,4,3]", reservespace: "uint8[0]", available: *all}
-    dense: {sweep: {<<: *half, D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "T[2,397,2,D]", k: "T[2,397,2,D]", v: "T[2,397,2,D]", available: *all}
-    head-sizes: {sweep: {D: [8, 24, 72, 80, 96, 136, 192, 248]}, param: {causal: true}, q: "bfloat16[1,150,2,D]", k: "bfloat16[1,210,1,D]", v: "bfloat16[1,210,1,D]", available: *own}
-    value-sizes: {sweep: {D E: [[192, 128], [64, 256], [128, 40]]}, q: "float16[1,140,2,D]", k: "float16[1,270,2,D]", v: "float16[1,270,2,E]", available: *own}
-    odd-head-sizes: {sweep: {D: [1, 20, 264]}, q: "float16[2,37,2,D]", k: "float16[2,70,1,D]", v: "float16[2,70,1,D]", available: [proxy], unavailable: {mma: head size, wgmma: head size}}
-    float32: {sweep: {C: [false, true]}, param: {causal: C}, q: "float32[2,270,4,64]", k: "float32[2,301,2,64]", v: "float32[2,301,2,48]", available: [proxy], unavailable: {mma: float32, wgmma: float32, cudnn: float32}}
-    tile-edges: {sweep: {S K: [[1, 1], [1, 129], [63, 64], [65, 127], [128, 128], [192, 257], [193, 1]]}, q: "bfloat16[1,S,2,64]", k: "bfloat16[1,K,2,64]", v: "bfloat16[1,K,2,64]", available: *own}
-    short-first-tile: {sweep: {D: [64, 96, 128], S: [200, 270, 330, 400], C: [false, true]}, param: {causal: C}, q: "bfloat16[2,S,2,D]", k: "bfloat16[2,S,1,D]", v: "bfloat16[2,S,1,D]", available: *all}
-    many-tiles: {sweep: {D C: [[32, false], [64, true], [256, true]]}, param: {causal: C}, q: "bfloat16[7,200,21,D]", k: "bfloat16[7,200,3,D]", v: "bfloat16[7,200,3,D]", available: *all}
-    many-tiles-ungrouped: {param: {causal: true}, q: "bfloat16[100,40,4,64]", k: "bfloat16[100,40,4,64]", v: "bfloat16[100,40,4,64]", available: *all}
+    deduced:
+      <<: *tiny
+      v: "float16[2,5,2,16]"
+      out: "float16[2,3,4,16]"
+      lse: "float32[2,4,3]"
+      reservespace: "uint8[0]"
+      available: *all
+    dense:
+      sweep: {<<: *half, D: [32, 64, 128, 256], C: [false, true]}
+      param: {causal: C}
+      q: "T[2,397,2,D]"
+      k: "T[2,397,2,D]"
+      v: "T[2,397,2,D]"
+      available: *all
+    head-sizes:
+      sweep: {D: [8, 24, 72, 80, 96, 136, 192, 248]}
+      param: {causal: true}
+      q: "bfloat16[1,150,2,D]"
+      k: "bfloat16[1,210,1,D]"
+      v: "bfloat16[1,210,1,D]"
+      available: *own
+    value-sizes:
+      sweep: {D E: [[192, 128], [64, 256], [128, 40]]}
+      q: "float16[1,140,2,D]"
+      k: "float16[1,270,2,D]"
+      v: "float16[1,270,2,E]"
+      available: *own
+    odd-head-sizes:
+      sweep: {D: [1, 20, 264]}
+      q: "float16[2,37,2,D]"
+      k: "float16[2,70,1,D]"
+      v: "float16[2,70,1,D]"
+      available: [proxy]
+      unavailable: {mma: head size, wgmma: head size}
+    float32:
+      sweep: {C: [false, true]}
+      param: {causal: C}
+      q: "float32[2,270,4,64]"
+      k: "float32[2,301,2,64]"
+      v: "float32[2,301,2,48]"
+      available: [proxy]
+      unavailable: {mma: float32, wgmma: float32, cudnn: float32}
+    tile-edges:
+      sweep: {S K: [[1, 1], [1, 129], [63, 64], [65, 127], [128, 128], [192, 257], [193, 1]]}
+      q: "bfloat16[1,S,2,64]"
+      k: "bfloat16[1,K,2,64]"
+      v: "bfloat16[1,K,2,64]"
+      available: *own
+    short-first-tile:
+      sweep: {D: [64, 96, 128], S: [200, 270, 330, 400], C: [false, true]}
+      param: {causal: C}
+      q: "bfloat16[2,S,2,D]"
+      k: "bfloat16[2,S,1,D]"
+      v: "bfloat16[2,S,1,D]"
+      available: *all
+    many-tiles:
+      sweep: {D C: [[32, false], [64, true], [256, true]]}
+      param: {causal: C}
+      q: "bfloat16[7,200,21,D]"
+      k: "bfloat16[7,200,3,D]"
+      v: "bfloat16[7,200,3,D]"
+      available: *all
+    many-tiles-ungrouped:
+      param: {causal: true}
+      q: "bfloat16[100,40,4,64]"
+      k: "bfloat16[100,40,4,64]"
+      v: "bfloat16[100,40,4,64]"
+      available: *all
     long-keys: {sweep: *half, q: "T[1,70,2,128]", k: "T[1,4100,1,128]", v: "T[1,4100,1,128]", available: *all}
-    grouped: {sweep: {H G: [[14, 2], [12, 2], [32, 2], [3, 1]]}, param: {causal: true}, q: "bfloat16[1,140,H,64]", k: "bfloat16[1,140,G,64]", v: "bfloat16[1,140,G,64]", available: *all}
+    grouped:
+      sweep: {H G: [[14, 2], [12, 2], [32, 2], [3, 1]]}
+      param: {causal: true}
+      q: "bfloat16[1,140,H,64]"
+      k: "bfloat16[1,140,G,64]"
+      v: "bfloat16[1,140,G,64]"
+      available: *all
     no-lse: {<<: *qkv, lse: null, available: *all}
-    empty: {sweep: {B S K: [[0, 5, 5], [2, 0, 5], [2, 5, 0]]}, q: "bfloat16[B,S,2,64]", k: "bfloat16[B,K,2,64]", v: "bfloat16[B,K,2,64]", available: *own}
+    empty:
+      sweep: {B S K: [[0, 5, 5], [2, 0, 5], [2, 5, 0]]}
+      q: "bfloat16[B,S,2,64]"
+      k: "bfloat16[B,K,2,64]"
+      v: "bfloat16[B,K,2,64]"
+      available: *own
 
     # Strides
-    heads-outside: {q: "bfloat16[2,150,4,64] order(0,2,1,3)", k: "bfloat16[2,300,2,64] order(0,2,1,3)", v: "bfloat16[2,300,2,64] order(0,2,1,3)", out: "bfloat16[2,150,4,64] order(0,2,1,3)", available: *all}
-    sequence-major: {q: "bfloat16[2,150,4,64] order(1,0,2,3)", k: "bfloat16[2,300,2,64] order(1,0,2,3)", v: "bfloat16[2,300,2,64] order(1,0,2,3)", cu_seqlens_q: "int32[3] lengths(150,31)", cu_seqlens_k: "int32[3] lengths(129,300)", out: "bfloat16[2,150,4,64] order(1,0,2,3)", available: *own}
-    gaps: {<<: *qkv, q: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)", out: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)", lse: "float32[2,4,150] strides(3,1000,6) alignment(4)", available: *own}
+    heads-outside:
+      q: "bfloat16[2,150,4,64] order(0,2,1,3)"
+      k: "bfloat16[2,300,2,64] order(0,2,1,3)"
+      v: "bfloat16[2,300,2,64] order(0,2,1,3)"
+      out: "bfloat16[2,150,4,64] order(0,2,1,3)"
+      available: *all
+    sequence-major:
+      q: "bfloat16[2,150,4,64] order(1,0,2,3)"
+      k: "bfloat16[2,300,2,64] order(1,0,2,3)"
+      v: "bfloat16[2,300,2,64] order(1,0,2,3)"
+      cu_seqlens_q: "int32[3] lengths(150,31)"
+      cu_seqlens_k: "int32[3] lengths(129,300)"
+      out: "bfloat16[2,150,4,64] order(1,0,2,3)"
+      available: *own
+    gaps:
+      <<: *qkv
+      q: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)"
+      out: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)"
+      lse: "float32[2,4,150] strides(3,1000,6) alignment(4)"
+      available: *own
     shared-keys: {<<: *qkv, k: "bfloat16[2,300,2,64] strides(0,64,0,1)", available: *own}
-    reversed: {<<: *qkv, k: "bfloat16[2,300,2,64] strides(38400,-128,64,1)", available: [mma, proxy], unavailable: {wgmma: negative stride}}
-    misaligned: {<<: *qkv, v: "bfloat16[2,300,2,64] alignment(2)", available: [proxy], unavailable: {mma: aligned, wgmma: aligned}}
+    reversed:
+      <<: *qkv
+      k: "bfloat16[2,300,2,64] strides(38400,-128,64,1)"
+      available: [mma, proxy]
+      unavailable: {wgmma: negative stride}
+    misaligned:
+      <<: *qkv
+      v: "bfloat16[2,300,2,64] alignment(2)"
+      available: [proxy]
+      unavailable: {mma: aligned, wgmma: aligned}
     channels-outside: {<<: *qkv, k: "bfloat16[2,300,2,64] order(0,2,3,1)", available: [proxy]}
 
     # Masks
-    causal: {sweep: {A: [BOTTOM_RIGHT, TOP_LEFT], S K: [[2, 5], [150, 420], [420, 150]]}, param: {causal: true, alignment: A}, q: "float16[2,S,2,64]", k: "float16[2,K,2,64]", v: "float16[2,K,2,64]", available: *own}
-    window: {sweep: {D: [64, 128], L R: [[0, 0], [100, 0], [37, 200], [150, -1], [-1, 9]]}, param: {window_left: L, window_right: R}, q: "bfloat16[1,500,2,D]", k: "bfloat16[1,560,1,D]", v: "bfloat16[1,560,1,D]", available: *own}
-    window-causal: {sweep: {D: [32, 64, 128, 256]}, param: {causal: true, window_left: 130}, q: "float16[1,600,2,D]", k: "float16[1,600,1,D]", v: "float16[1,600,1,D]", available: *all}
-    window-past-keys: {param: {window_left: 20, alignment: TOP_LEFT}, q: "bfloat16[1,400,2,64]", k: "bfloat16[1,90,2,64]", v: "bfloat16[1,90,2,64]", available: *own}
+    causal:
+      sweep: {A: [BOTTOM_RIGHT, TOP_LEFT], S K: [[2, 5], [150, 420], [420, 150]]}
+      param: {causal: true, alignment: A}
+      q: "float16[2,S,2,64]"
+      k: "float16[2,K,2,64]"
+      v: "float16[2,K,2,64]"
+      available: *own
+    window:
+      sweep: {D: [64, 128], L R: [[0, 0], [100, 0], [37, 200], [150, -1], [-1, 9]]}
+      param: {window_left: L, window_right: R}
+      q: "bfloat16[1,500,2,D]"
+      k: "bfloat16[1,560,1,D]"
+      v: "bfloat16[1,560,1,D]"
+      available: *own
+    window-causal:
+      sweep: {D: [32, 64, 128, 256]}
+      param: {causal: true, window_left: 130}
+      q: "float16[1,600,2,D]"
+      k: "float16[1,600,1,D]"
+      v: "float16[1,600,1,D]"
+      available: *all
+    window-past-keys:
+      param: {window_left: 20, alignment: TOP_LEFT}
+      q: "bfloat16[1,400,2,64]"
+      k: "bfloat16[1,90,2,64]"
+      v: "bfloat16[1,90,2,64]"
+      available: *own
     window-huge: {<<: *qkv, param: {window_left: 2147483647, window_right: 2147483647}, available: *own}
-    key-windows: {<<: *qkv, key_windows: "int32[2,150] integers(-20,330)", seqlens_k: "int32[2] values(300,140)", available: *own}
+    key-windows:
+      <<: *qkv
+      key_windows: "int32[2,150] integers(-20,330)"
+      seqlens_k: "int32[2] values(300,140)"
+      available: *own
 
     # Lengths
-    padded: {sweep: {D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "float16[4,300,2,D]", k: "float16[4,300,1,D]", v: "float16[4,300,1,D]", seqlens_q: "int32[4] values(300,1,0,130)", seqlens_k: "int32[4] values(300,200,7,0)", available: *own}
+    padded:
+      sweep: {D: [32, 64, 128, 256], C: [false, true]}
+      param: {causal: C}
+      q: "float16[4,300,2,D]"
+      k: "float16[4,300,1,D]"
+      v: "float16[4,300,1,D]"
+      seqlens_q: "int32[4] values(300,1,0,130)"
+      seqlens_k: "int32[4] values(300,200,7,0)"
+      available: *own
     padded-keys: {<<: *qkv, seqlens_k: "int32[2] strides(3) values(17,257)", available: *all}
     padded-queries: {<<: *qkv, param: {causal: true}, seqlens_q: "int32[2] values(17,150)", available: *all}
-    packed: {sweep: {D: [32, 64, 128, 256], C: [false, true]}, param: {causal: C}, q: "bfloat16[700,4,D]", k: "bfloat16[700,2,D]", v: "bfloat16[700,2,D]", cu_seqlens_q: "int32[6] lengths(1,129,0,400,170)", cu_seqlens_k: "int32[6] lengths(1,129,0,400,170)", available: *all}
-    packed-empty: {sweep: {D: [64, 256], C: [false, true]}, param: {causal: C}, q: "float16[9,2,D]", k: "float16[10,2,D]", v: "float16[10,2,D]", cu_seqlens_q: "int32[4] lengths(0,9,0)", cu_seqlens_k: "int32[4] lengths(6,0,4)", available: *all}
-    packed-uneven: {<<: *packed, param: {causal: true, window_left: 70, max_seqlen_q: 260, max_seqlen_k: 300}, cu_seqlens_q: "int32[4] lengths(40,260,100)", cu_seqlens_k: "int32[4] lengths(300,90,10)", available: *own}
-    packed-spare-tokens: {<<: *packed, cu_seqlens_q: "int32[3] values(7,150,290)", cu_seqlens_k: "int32[3] values(100,130,399)", available: *all}
-    packed-no-sequence: {<<: *packed, cu_seqlens_q: "int32[1] values(0)", cu_seqlens_k: "int32[1] values(0)", available: *own}
-    packed-many: {<<: *packed, param: {causal: true, max_seqlen_q: 200, max_seqlen_k: 200}, cu_seqlens_q: &many "int32[71] lengths(3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,1,0,0,0,0,0,0,0,0,0,0,3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,200)", cu_seqlens_k: *many, available: *all}
-    packed-over-dense: {<<: *qkv, q: "bfloat16[200,4,64]", cu_seqlens_q: "int32[3] lengths(60,140)", param: {causal: true}, available: *own}
-    packed-float32: {param: {causal: true}, q: "float32[502,2,24]", k: "float32[502,1,24]", v: "float32[502,1,24]", cu_seqlens_q: "int32[4] lengths(1,1,500)", cu_seqlens_k: "int32[4] lengths(1,1,500)", available: [proxy]}
+    packed:
+      sweep: {D: [32, 64, 128, 256], C: [false, true]}
+      param: {causal: C}
+      q: "bfloat16[700,4,D]"
+      k: "bfloat16[700,2,D]"
+      v: "bfloat16[700,2,D]"
+      cu_seqlens_q: "int32[6] lengths(1,129,0,400,170)"
+      cu_seqlens_k: "int32[6] lengths(1,129,0,400,170)"
+      available: *all
+    packed-empty:
+      sweep: {D: [64, 256], C: [false, true]}
+      param: {causal: C}
+      q: "float16[9,2,D]"
+      k: "float16[10,2,D]"
+      v: "float16[10,2,D]"
+      cu_seqlens_q: "int32[4] lengths(0,9,0)"
+      cu_seqlens_k: "int32[4] lengths(6,0,4)"
+      available: *all
+    packed-uneven:
+      <<: *packed
+      param: {causal: true, window_left: 70, max_seqlen_q: 260, max_seqlen_k: 300}
+      cu_seqlens_q: "int32[4] lengths(40,260,100)"
+      cu_seqlens_k: "int32[4] lengths(300,90,10)"
+      available: *own
+    packed-spare-tokens:
+      <<: *packed
+      cu_seqlens_q: "int32[3] values(7,150,290)"
+      cu_seqlens_k: "int32[3] values(100,130,399)"
+      available: *all
+    packed-no-sequence:
+      <<: *packed
+      cu_seqlens_q: "int32[1] values(0)"
+      cu_seqlens_k: "int32[1] values(0)"
+      available: *own
+    packed-many:
+      <<: *packed
+      param: {causal: true, max_seqlen_q: 200, max_seqlen_k: 200}
+      cu_seqlens_q: &many "int32[71] lengths(3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,1,0,0,0,0,0,0,0,\
+        0,0,0,3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,1,3,0,9,1,2,0,0,7,5,200)"
+      cu_seqlens_k: *many
+      available: *all
+    packed-over-dense:
+      <<: *qkv
+      q: "bfloat16[200,4,64]"
+      cu_seqlens_q: "int32[3] lengths(60,140)"
+      param: {causal: true}
+      available: *own
+    packed-float32:
+      param: {causal: true}
+      q: "float32[502,2,24]"
+      k: "float32[502,1,24]"
+      v: "float32[502,1,24]"
+      cu_seqlens_q: "int32[4] lengths(1,1,500)"
+      cu_seqlens_k: "int32[4] lengths(1,1,500)"
+      available: [proxy]
 
     # Pages
-    paged: {sweep: {D: [72, 128], P N M: [[1, 300, 150], [16, 20, 10], [48, 8, 4]]}, param: {causal: true}, q: "bfloat16[2,70,14,D]", k: "bfloat16[N,P,2,D]", v: "bfloat16[N,P,2,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(150,83)", available: *own}
-    paged-tiles: {sweep: {D P N M: [[64, 1, 1200, 600], [64, 24, 50, 25], [96, 2, 600, 300], [256, 7, 200, 100], [128, 16, 80, 40], [128, 320, 4, 2], [192, 64, 20, 10], [256, 256, 6, 3]]}, param: {causal: true}, q: "bfloat16[2,140,2,D]", k: "bfloat16[N,P,1,D]", v: "bfloat16[N,P,1,D]", page_table: "int32[2,M] permutation", seqlens_k: "int32[2] values(597,257)", available: *own}
-    paged-packed: {sweep: *floats, param: {causal: true, window_left: 50}, q: "T[100,4,64]", k: "T[30,16,2,64] order(0,2,1,3)", v: "T[30,16,2,64] order(0,2,1,3)", cu_seqlens_q: "int32[4] lengths(1,99,0)", page_table: "int32[3,10] permutation", seqlens_k: "int32[3] values(33,160,5)", available: [proxy]}
-    paged-unused-entries: {q: "float16[2,5,2,64]", k: "float16[3,8,2,64]", v: "float16[3,8,2,64]", page_table: "int32[2,3] values(2,0,-7,1,99999,-1)", seqlens_k: "int32[2] values(11,8)", available: *own}
-    paged-int8: {param: {causal: true}, q: "bfloat16[2,70,4,64]", k: "qint8(0.012)[20,16,2,64]", v: "qint8(0.02)[20,16,2,64]", page_table: "int32[2,10] permutation", seqlens_k: "int32[2] values(150,83)", lse: null, available: [mma, proxy], unavailable: {wgmma: quantised}}
-    paged-fp8: {q: "float16[2,70,4,64]", k: "qfloat8(0.5)[20,16,2,64] normal(0,2)", v: "qfloat8(4)[20,16,2,64] normal(0,0.05)", page_table: "int32[2,10] permutation", seqlens_k: "int32[2] values(150,83)", available: [mma, proxy]}
+    paged:
+      sweep: {D: [72, 128], P N M: [[1, 300, 150], [16, 20, 10], [48, 8, 4]]}
+      param: {causal: true}
+      q: "bfloat16[2,70,14,D]"
+      k: "bfloat16[N,P,2,D]"
+      v: "bfloat16[N,P,2,D]"
+      page_table: "int32[2,M] permutation"
+      seqlens_k: "int32[2] values(150,83)"
+      available: *own
+    paged-tiles:
+      sweep:
+        D P N M:
+          - [64, 1, 1200, 600]
+          - [64, 24, 50, 25]
+          - [96, 2, 600, 300]
+          - [256, 7, 200, 100]
+          - [128, 16, 80, 40]
+          - [128, 320, 4, 2]
+          - [192, 64, 20, 10]
+          - [256, 256, 6, 3]
+      param: {causal: true}
+      q: "bfloat16[2,140,2,D]"
+      k: "bfloat16[N,P,1,D]"
+      v: "bfloat16[N,P,1,D]"
+      page_table: "int32[2,M] permutation"
+      seqlens_k: "int32[2] values(597,257)"
+      available: *own
+    paged-packed:
+      sweep: *floats
+      param: {causal: true, window_left: 50}
+      q: "T[100,4,64]"
+      k: "T[30,16,2,64] order(0,2,1,3)"
+      v: "T[30,16,2,64] order(0,2,1,3)"
+      cu_seqlens_q: "int32[4] lengths(1,99,0)"
+      page_table: "int32[3,10] permutation"
+      seqlens_k: "int32[3] values(33,160,5)"
+      available: [proxy]
+    paged-unused-entries:
+      q: "float16[2,5,2,64]"
+      k: "float16[3,8,2,64]"
+      v: "float16[3,8,2,64]"
+      page_table: "int32[2,3] values(2,0,-7,1,99999,-1)"
+      seqlens_k: "int32[2] values(11,8)"
+      available: *own
+    paged-int8:
+      param: {causal: true}
+      q: "bfloat16[2,70,4,64]"
+      k: "qint8(0.012)[20,16,2,64]"
+      v: "qint8(0.02)[20,16,2,64]"
+      page_table: "int32[2,10] permutation"
+      seqlens_k: "int32[2] values(150,83)"
+      lse: null
+      available: [mma, proxy]
+      unavailable: {wgmma: quantised}
+    paged-fp8:
+      q: "float16[2,70,4,64]"
+      k: "qfloat8(0.5)[20,16,2,64] normal(0,2)"
+      v: "qfloat8(4)[20,16,2,64] normal(0,0.05)"
+      page_table: "int32[2,10] permutation"
+      seqlens_k: "int32[2] values(150,83)"
+      available: [mma, proxy]
 
     # Scores
-    bias: {sweep: {B: ["2,4,150,300", "1,4,150,300", "2,1,1,300", "150,300", "150,1", ""], K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}, <<: *qkv, param: {bias_type: K}, bias: "bfloat16[B] normal(0,2)", available: *own}
-    bias-blocks: {sweep: {D B: [[128, bfloat16], [128, float32], [192, bfloat16], [256, float32]]}, q: "bfloat16[1,70,2,D]", k: "bfloat16[1,270,2,D]", v: "bfloat16[1,270,2,D]", bias: "B[2,70,270] normal(0,5)", available: *own}
+    bias:
+      sweep:
+        B: ["2,4,150,300", "1,4,150,300", "2,1,1,300", "150,300", "150,1", ""]
+        K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]
+      <<: *qkv
+      param: {bias_type: K}
+      bias: "bfloat16[B] normal(0,2)"
+      available: *own
+    bias-blocks:
+      sweep: {D B: [[128, bfloat16], [128, float32], [192, bfloat16], [256, float32]]}
+      q: "bfloat16[1,70,2,D]"
+      k: "bfloat16[1,270,2,D]"
+      v: "bfloat16[1,270,2,D]"
+      bias: "B[2,70,270] normal(0,5)"
+      available: *own
     bias-float32: {<<: *qkv, bias: "float32[4,150,300] order(2,1,0) hide(0.3)", param: {causal: true}, available: *own}
     bias-hides-rows: {<<: *qkv, bias: "bfloat16[2,4,150,1] hide(0.3)", available: *own}
-    bias-lowest-float: {<<: *tiny, bias: "float32[3,5] values(0,-3.4e38,0,-3.4e38,0,-3.4e38,-3.4e38,-3.4e38,-3.4e38,-3.4e38,0,0,0,0,0)", lse: null, available: *own}
-    bias-packed: {<<: *packed, cu_seqlens_q: "int32[4] lengths(100,130,170)", cu_seqlens_k: "int32[4] lengths(170,130,100)", bias: "bfloat16[3,1,180,171]", param: {max_seqlen_q: 170}, available: *own}
-    boolean-mask: {sweep: {B: ["2,1,150,300", "2,4,1,300", "4,150,1"]}, <<: *qkv, bias: "bool[B] bernoulli(0.7)", available: *own}
-    boolean-mask-capped: {sweep: {K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}, <<: *qkv, param: {bias_type: K, softcap: 2}, bias: "bool[150,300] bernoulli(0.5)", available: *own}
-    alibi: {sweep: {B: ["4", "2,4"], C: [false, true]}, <<: *qkv, param: {causal: C}, alibi_slopes: "float32[B] uniform(0.004,0.5)", available: *own}
-    softcap: {sweep: {D: [64, 128, 256]}, param: {softcap: 5, causal: true}, q: "float16[1,200,2,D] normal(0,4)", k: "float16[1,200,2,D]", v: "float16[1,200,2,D]", available: *own}
-    softcap-huge: {sweep: {<<: *floats, X: [50, 1e4, 3e38]}, param: {softcap: X}, q: "T[1,70,2,64]", k: "T[1,90,2,64]", v: "T[1,90,2,64]", available: [proxy]}
-    sinks: {<<: *qkv, param: {causal: true}, sinks: "float32[4] values(-30,0,4,9)", seqlens_k: "int32[2] values(300,100)", available: *own}
+    bias-lowest-float:
+      <<: *tiny
+      bias: "float32[3,5] values(0,-3.4e38,0,-3.4e38,0,-3.4e38,-3.4e38,-3.4e38,-3.4e38,-3.4e38,0,0,0,0,0)"
+      lse: null
+      available: *own
+    bias-packed:
+      <<: *packed
+      cu_seqlens_q: "int32[4] lengths(100,130,170)"
+      cu_seqlens_k: "int32[4] lengths(170,130,100)"
+      bias: "bfloat16[3,1,180,171]"
+      param: {max_seqlen_q: 170}
+      available: *own
+    boolean-mask:
+      sweep: {B: ["2,1,150,300", "2,4,1,300", "4,150,1"]}
+      <<: *qkv
+      bias: "bool[B] bernoulli(0.7)"
+      available: *own
+    boolean-mask-capped:
+      sweep: {K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}
+      <<: *qkv
+      param: {bias_type: K, softcap: 2}
+      bias: "bool[150,300] bernoulli(0.5)"
+      available: *own
+    alibi:
+      sweep: {B: ["4", "2,4"], C: [false, true]}
+      <<: *qkv
+      param: {causal: C}
+      alibi_slopes: "float32[B] uniform(0.004,0.5)"
+      available: *own
+    softcap:
+      sweep: {D: [64, 128, 256]}
+      param: {softcap: 5, causal: true}
+      q: "float16[1,200,2,D] normal(0,4)"
+      k: "float16[1,200,2,D]"
+      v: "float16[1,200,2,D]"
+      available: *own
+    softcap-huge:
+      sweep: {<<: *floats, X: [50, 1e4, 3e38]}
+      param: {softcap: X}
+      q: "T[1,70,2,64]"
+      k: "T[1,90,2,64]"
+      v: "T[1,90,2,64]"
+      available: [proxy]
+    sinks:
+      <<: *qkv
+      param: {causal: true}
+      sinks: "float32[4] values(-30,0,4,9)"
+      seqlens_k: "int32[2] values(300,100)"
+      available: *own
     scales: {sweep: {X: [0, -0.1, 0.4]}, <<: *qkv, param: {scale: X, causal: true}, available: *own}
-    low-logits: {sweep: {S: [1, 130]}, param: {scale: 1}, q: "bfloat16[1,S,2,64] constant(30)", k: "bfloat16[1,192,2,64] constant(-31.25)", v: "bfloat16[1,192,2,64]", available: *all}
-    everything: {sweep: *floats, param: {causal: true, window_left: 180, softcap: 8, bias_type: PRE_SCALE_BIAS, scale: 0.2}, q: "T[3,200,6,40]", k: "T[3,280,2,40]", v: "T[3,280,2,96]", bias: "T[1,6,200,280]", seqlens_q: "int32[3] values(200,70,9)", seqlens_k: "int32[3] values(280,60,133)", alibi_slopes: "float32[6] uniform(0,0.1)", sinks: "float32[6]", available: [proxy]}
+    low-logits:
+      sweep: {S: [1, 130]}
+      param: {scale: 1}
+      q: "bfloat16[1,S,2,64] constant(30)"
+      k: "bfloat16[1,192,2,64] constant(-31.25)"
+      v: "bfloat16[1,192,2,64]"
+      available: *all
+    everything:
+      sweep: *floats
+      param: {causal: true, window_left: 180, softcap: 8, bias_type: PRE_SCALE_BIAS, scale: 0.2}
+      q: "T[3,200,6,40]"
+      k: "T[3,280,2,40]"
+      v: "T[3,280,2,96]"
+      bias: "T[1,6,200,280]"
+      seqlens_q: "int32[3] values(200,70,9)"
+      seqlens_k: "int32[3] values(280,60,133)"
+      alibi_slopes: "float32[6] uniform(0,0.1)"
+      sinks: "float32[6]"
+      available: [proxy]
 
     # Dropout
-    dropout: {sweep: {T D C: [[float16, 32, true], [bfloat16, 64, false], [float16, 128, true], [bfloat16, 256, false]]}, param: {causal: C, dropout_prob: 0.2, seed: 7}, q: "T[2,150,4,D]", k: "T[2,210,2,D]", v: "T[2,210,2,D]", reservespace: "uint8[16]", available: *own, unavailable: {cudnn: dropout}}
-    dropout-packed: {<<: *packed, param: {dropout_prob: 0.5, window_left: 70, softcap: 9}, cu_seqlens_q: "int32[4] lengths(40,260,100)", cu_seqlens_k: "int32[4] lengths(300,90,10)", rng_state: "int64[2] strides(3) values(-5,4294967296)", available: *own}
-    dropout-float32: {param: {dropout_prob: 0.3, seed: 18446744073709551615}, q: "float32[3,70,2,8]", k: "float32[3,45,1,8]", v: "float32[3,45,1,8]", sinks: "float32[2]", available: [proxy]}
+    dropout:
+      sweep: {T D C: [[float16, 32, true], [bfloat16, 64, false], [float16, 128, true], [bfloat16, 256, false]]}
+      param: {causal: C, dropout_prob: 0.2, seed: 7}
+      q: "T[2,150,4,D]"
+      k: "T[2,210,2,D]"
+      v: "T[2,210,2,D]"
+      reservespace: "uint8[16]"
+      available: *own
+      unavailable: {cudnn: dropout}
+    dropout-packed:
+      <<: *packed
+      param: {dropout_prob: 0.5, window_left: 70, softcap: 9}
+      cu_seqlens_q: "int32[4] lengths(40,260,100)"
+      cu_seqlens_k: "int32[4] lengths(300,90,10)"
+      rng_state: "int64[2] strides(3) values(-5,4294967296)"
+      available: *own
+    dropout-float32:
+      param: {dropout_prob: 0.3, seed: 18446744073709551615}
+      q: "float32[3,70,2,8]"
+      k: "float32[3,45,1,8]"
+      v: "float32[3,45,1,8]"
+      sinks: "float32[2]"
+      available: [proxy]
 
     # Refused
     rank: {<<: *tiny, q: "float16[3,8]", refused: "q is float16[3,8]; it must be"}
@@ -122,7 +509,11 @@ FusedAttnForward:
     batch: {<<: *tiny, q: "float16[3,3,4,8]", refused: its batch is 2}
     bias-shape: {<<: *tiny, bias: "float16[2,3,5]", refused: "broadcast to [2, 4, 3, 5]"}
     lengths-dtype: {<<: *tiny, seqlens_k: "int64[2] constant(5)", refused: dtype must be int32}
-    lengths-twice: {<<: *tiny, seqlens_k: "int32[2] constant(5)", cu_seqlens_k: "int32[3] lengths(5,5)", refused: not both}
+    lengths-twice:
+      <<: *tiny
+      seqlens_k: "int32[2] constant(5)"
+      cu_seqlens_k: "int32[3] lengths(5,5)"
+      refused: not both
     packed-without-lengths: {<<: *packed, refused: cu_seqlens_q is absent}
     pages-without-lengths: {<<: *tiny, page_table: "int32[2,1] permutation", refused: seqlens_k is absent}
     hint-under-dense: {<<: *tiny, param: {max_seqlen_q: 2}, refused: max_seqlen_q is 2}
@@ -132,39 +523,152 @@ FusedAttnForward:
     certain-dropout: {<<: *tiny, param: {dropout_prob: 1}, refused: below 1}
     state-shape: {<<: *tiny, param: {dropout_prob: 0.1}, rng_state: "int64[3]", refused: "shape must be [2]"}
     bad-length: {sweep: {N: [-1, 6, 2147483647]}, <<: *tiny, seqlens_k: "int32[2] values(5,N)", refused: length}
-    bad-page: {sweep: {N: [-1, 2]}, <<: *tiny, seqlens_k: "int32[2] values(5,5)", page_table: "int32[2,1] values(0,N)", refused: page_table}
+    bad-page:
+      sweep: {N: [-1, 2]}
+      <<: *tiny
+      seqlens_k: "int32[2] values(5,5)"
+      page_table: "int32[2,1] values(0,N)"
+      refused: page_table
 
 FusedAttnBackward:
   # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
   forward_cases:
     except: [low-logits, no-lse]
-    gpu_only: [dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32, padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1, bias-blocks, dropout-bfloat16]
+    gpu_only: [
+      dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
+      padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
+      bias-blocks, dropout-bfloat16,
+    ]
     available: *own
   cases:
-    plain: {sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}, param: {causal: C}, q: "T[2,256,4,D]", k: "T[2,256,2,D]", v: "T[2,256,2,D]", dq: "T[2,256,4,D]", dk: "T[2,256,2,D]", dv: "T[2,256,2,D]", available: *own}
-    strided-gradients: {<<: *qkv, diff: "bfloat16[2,150,4,64] order(0,2,1,3)", dq: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)", dk: "bfloat16[2,300,2,64] order(1,0,2,3)", dv: "bfloat16[2,300,2,64] order(2,0,1,3)", available: *own}
-    awkward-diff: {sweep: {X: ["strides(0,0,0,0)", "order(3,2,1,0)", "alignment(2)"]}, <<: *qkv, diff: "bfloat16[2,150,4,64] X", available: *own}
+    plain:
+      sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}
+      param: {causal: C}
+      q: "T[2,256,4,D]"
+      k: "T[2,256,2,D]"
+      v: "T[2,256,2,D]"
+      dq: "T[2,256,4,D]"
+      dk: "T[2,256,2,D]"
+      dv: "T[2,256,2,D]"
+      available: *own
+    strided-gradients:
+      <<: *qkv
+      diff: "bfloat16[2,150,4,64] order(0,2,1,3)"
+      dq: "bfloat16[2,150,4,64] strides(50000,320,72,1) alignment(16)"
+      dk: "bfloat16[2,300,2,64] order(1,0,2,3)"
+      dv: "bfloat16[2,300,2,64] order(2,0,1,3)"
+      available: *own
+    awkward-diff:
+      sweep: {X: ["strides(0,0,0,0)", "order(3,2,1,0)", "alignment(2)"]}
+      <<: *qkv
+      diff: "bfloat16[2,150,4,64] X"
+      available: *own
     only-dq: {<<: *qkv, dk: null, dv: null, available: *own, unavailable: {cudnn: unwanted}}
     only-dk: {<<: *qkv, dq: null, dv: null, available: *own}
     only-dv: {<<: *qkv, dq: null, dk: null, bias: "bfloat16[300]", available: *own}
-    dlse: {<<: *qkv, param: {causal: true}, dlse: "float32[2,4,150] order(2,0,1)", seqlens_q: "int32[2] values(150,31)", sinks: "float32[4]", available: *own, unavailable: {cudnn: does not take}}
-    many-queries: {sweep: {T H C: [[float16, 16, false], [bfloat16, 32, true]]}, param: {causal: C}, q: "T[1,270,H,128]", k: "T[1,300,1,128]", v: "T[1,300,1,128]", available: *own}
+    dlse:
+      <<: *qkv
+      param: {causal: true}
+      dlse: "float32[2,4,150] order(2,0,1)"
+      seqlens_q: "int32[2] values(150,31)"
+      sinks: "float32[4]"
+      available: *own
+      unavailable: {cudnn: does not take}
+    many-queries:
+      sweep: {T H C: [[float16, 16, false], [bfloat16, 32, true]]}
+      param: {causal: C}
+      q: "T[1,270,H,128]"
+      k: "T[1,300,1,128]"
+      v: "T[1,300,1,128]"
+      available: *own
     no-heads: {q: "float16[2,5,0,64]", k: "float16[2,5,1,64]", v: "float16[2,5,1,64]", available: [proxy]}
-    int8-large-logits: {q: "bfloat16[1,70,2,64] normal(2,1)", k: "qint8(0.0317)[10,16,2,64] integers(60,127)", v: "qint8(0.02)[10,16,2,64]", page_table: "int32[1,10] permutation", seqlens_k: "int32[1] values(150)", dq: null, dk: null, available: [mma, proxy]}
-    shared-pages: {q: "float16[3,20,2,64]", k: "float16[4,8,2,64]", v: "float16[4,8,2,64]", page_table: "int32[3,2] values(2,0,2,1,2,2)", seqlens_k: "int32[3] values(11,16,13)", available: *own}
-    dbias: {sweep: {B K: [["2,4,150,300", POST_SCALE_BIAS], ["1,4,150,300", PRE_SCALE_BIAS], ["2,1,1,300", POST_SCALE_BIAS], ["150,300", POST_SCALE_BIAS], ["300", PRE_SCALE_BIAS]]}, <<: *qkv, param: {bias_type: K, need_dbias: true}, bias: "bfloat16[B] normal(0,2)", available: *own}
-    dbias-of-rows: {sweep: {B: ["150,1", ""]}, <<: *qkv, param: {need_dbias: true}, bias: "float32[B]", sinks: "float32[4] constant(6)", available: *own}
-    dbias-alone: {<<: *qkv, param: {need_dbias: true, causal: true}, bias: "float32[4,150,300] hide(0.3)", dq: null, dk: null, dv: null, dbias: "float32[4,150,300] order(2,1,0)", available: *own}
-    dbias-packed: {<<: *packed, param: {need_dbias: true, max_seqlen_q: 170}, cu_seqlens_q: "int32[4] lengths(100,130,170)", cu_seqlens_k: "int32[4] lengths(170,130,100)", bias: "bfloat16[1,180,171]", available: *own}
-    dbias-paged: {param: {need_dbias: true, max_seqlen_k: 13}, q: "float16[2,5,2,64]", k: "float16[4,8,2,64]", v: "float16[4,8,2,64]", page_table: "int32[2,2] permutation", seqlens_k: "int32[2] values(11,8)", bias: "float16[2,5,16]", available: *own}
-    dbias-everything: {sweep: {T K E: [[float32, PRE_SCALE_BIAS, 96], [float16, POST_SCALE_BIAS, 96], [bfloat16, PRE_SCALE_BIAS, 256]]}, param: {need_dbias: true, causal: true, window_left: 80, softcap: 3, bias_type: K, dropout_prob: 0.1}, q: "T[3,100,4,E]", k: "T[3,140,2,E]", v: "T[3,140,2,E]", bias: "T[4,100,140]", seqlens_q: "int32[3] values(100,70,9)", seqlens_k: "int32[3] values(140,60,133)", alibi_slopes: "float32[4] uniform(0,0.1)", sinks: "float32[4]", dlse: "float32[3,4,100]", available: [proxy]}
+    int8-large-logits:
+      q: "bfloat16[1,70,2,64] normal(2,1)"
+      k: "qint8(0.0317)[10,16,2,64] integers(60,127)"
+      v: "qint8(0.02)[10,16,2,64]"
+      page_table: "int32[1,10] permutation"
+      seqlens_k: "int32[1] values(150)"
+      dq: null
+      dk: null
+      available: [mma, proxy]
+    shared-pages:
+      q: "float16[3,20,2,64]"
+      k: "float16[4,8,2,64]"
+      v: "float16[4,8,2,64]"
+      page_table: "int32[3,2] values(2,0,2,1,2,2)"
+      seqlens_k: "int32[3] values(11,16,13)"
+      available: *own
+    dbias:
+      sweep:
+        B K:
+          - ["2,4,150,300", POST_SCALE_BIAS]
+          - ["1,4,150,300", PRE_SCALE_BIAS]
+          - ["2,1,1,300", POST_SCALE_BIAS]
+          - ["150,300", POST_SCALE_BIAS]
+          - ["300", PRE_SCALE_BIAS]
+      <<: *qkv
+      param: {bias_type: K, need_dbias: true}
+      bias: "bfloat16[B] normal(0,2)"
+      available: *own
+    dbias-of-rows:
+      sweep: {B: ["150,1", ""]}
+      <<: *qkv
+      param: {need_dbias: true}
+      bias: "float32[B]"
+      sinks: "float32[4] constant(6)"
+      available: *own
+    dbias-alone:
+      <<: *qkv
+      param: {need_dbias: true, causal: true}
+      bias: "float32[4,150,300] hide(0.3)"
+      dq: null
+      dk: null
+      dv: null
+      dbias: "float32[4,150,300] order(2,1,0)"
+      available: *own
+    dbias-packed:
+      <<: *packed
+      param: {need_dbias: true, max_seqlen_q: 170}
+      cu_seqlens_q: "int32[4] lengths(100,130,170)"
+      cu_seqlens_k: "int32[4] lengths(170,130,100)"
+      bias: "bfloat16[1,180,171]"
+      available: *own
+    dbias-paged:
+      param: {need_dbias: true, max_seqlen_k: 13}
+      q: "float16[2,5,2,64]"
+      k: "float16[4,8,2,64]"
+      v: "float16[4,8,2,64]"
+      page_table: "int32[2,2] permutation"
+      seqlens_k: "int32[2] values(11,8)"
+      bias: "float16[2,5,16]"
+      available: *own
+    dbias-everything:
+      sweep: {T K E: [[float32, PRE_SCALE_BIAS, 96], [float16, POST_SCALE_BIAS, 96], [bfloat16, PRE_SCALE_BIAS, 256]]}
+      param: {need_dbias: true, causal: true, window_left: 80, softcap: 3, bias_type: K, dropout_prob: 0.1}
+      q: "T[3,100,4,E]"
+      k: "T[3,140,2,E]"
+      v: "T[3,140,2,E]"
+      bias: "T[4,100,140]"
+      seqlens_q: "int32[3] values(100,70,9)"
+      seqlens_k: "int32[3] values(140,60,133)"
+      alibi_slopes: "float32[4] uniform(0,0.1)"
+      sinks: "float32[4]"
+      dlse: "float32[3,4,100]"
+      available: [proxy]
 
     # Refused
-    without-lse: {<<: &tiny_backward {<<: *tiny, diff: "float16[2,3,4,8]", out: "float16[2,3,4,8]", lse: "float32[2,4,3]"}, lse: null, refused: must keep it for training}
+    without-lse:
+      <<: &tiny_backward {<<: *tiny, diff: "float16[2,3,4,8]", out: "float16[2,3,4,8]", lse: "float32[2,4,3]"}
+      lse: null
+      refused: must keep it for training
     diff-shape: {<<: *tiny_backward, diff: "float16[2,5,4,8]", refused: "[2, 3, 4, 8]"}
     diff-dtype: {<<: *tiny_backward, diff: "float32[2,3,4,8]", refused: dtype must be float16}
     without-reserve: {<<: *tiny_backward, param: {dropout_prob: 0.1}, refused: reservespace is absent}
-    reserve-size: {<<: *tiny_backward, param: {dropout_prob: 0.1}, reservespace: "uint8[32]", refused: "reservespace is uint8[32]"}
+    reserve-size:
+      <<: *tiny_backward
+      param: {dropout_prob: 0.1}
+      reservespace: "uint8[32]"
+      refused: "reservespace is uint8[32]"
     forgotten-dropout: {<<: *tiny_backward, reservespace: "uint8[16]", refused: dropout_prob}
     dbias-of-a-mask: {<<: *tiny_backward, param: {need_dbias: true}, bias: "bool[3,5]", refused: needs a float one}
     dbias-unrequested: {<<: *tiny_backward, bias: "float16[3,5]", dbias: "float16[3,5]", refused: does not produce it}
@@ -172,13 +676,46 @@ FusedAttnBackward:
 
 AttnWeights:
   cases:
-    plain: {sweep: {T D K: [[float16, 64, 256], [bfloat16, 128, 197], [float16, 256, 72], [bfloat16, 24, 1]]}, q: "T[2,130,4,D]", k: "T[2,K,2,D]", weights: "T[2,4,130,K]", available: [mma, proxy]}
-    band: {param: {causal: true, window_left: 70}, q: "float16[1,300,2,64]", k: "float16[1,264,2,64]", available: [mma, proxy]}
-    strided: {q: "float16[2,70,2,64]", k: "float16[2,80,2,64]", weights: "float16[2,2,70,80] order(3,0,2,1)", available: [mma, proxy]}
-    lowest-float: {q: "float16[2,3,4,8]", k: "float16[2,5,2,8]", bias: "float32[3,1] values(0,-3.4e38,0)", available: [mma, proxy]}
-    everything: {sweep: *floats, param: {softcap: 4, dropout_prob: 0.3}, q: "T[3,100,2,40]", k: "T[3,144,1,40]", bias: "float32[2,100,144] hide(0.2)", seqlens_q: "int32[3] values(100,9,70)", seqlens_k: "int32[3] values(144,0,61)", alibi_slopes: "float32[2] uniform(0,0.1)", sinks: "float32[2]", rng_state: "int64[2] values(4,5)", key_windows: "int32[2,100] integers(0,144)", available: [proxy]}
+    plain:
+      sweep: {T D K: [[float16, 64, 256], [bfloat16, 128, 197], [float16, 256, 72], [bfloat16, 24, 1]]}
+      q: "T[2,130,4,D]"
+      k: "T[2,K,2,D]"
+      weights: "T[2,4,130,K]"
+      available: [mma, proxy]
+    band:
+      param: {causal: true, window_left: 70}
+      q: "float16[1,300,2,64]"
+      k: "float16[1,264,2,64]"
+      available: [mma, proxy]
+    strided:
+      q: "float16[2,70,2,64]"
+      k: "float16[2,80,2,64]"
+      weights: "float16[2,2,70,80] order(3,0,2,1)"
+      available: [mma, proxy]
+    lowest-float:
+      q: "float16[2,3,4,8]"
+      k: "float16[2,5,2,8]"
+      bias: "float32[3,1] values(0,-3.4e38,0)"
+      available: [mma, proxy]
+    everything:
+      sweep: *floats
+      param: {softcap: 4, dropout_prob: 0.3}
+      q: "T[3,100,2,40]"
+      k: "T[3,144,1,40]"
+      bias: "float32[2,100,144] hide(0.2)"
+      seqlens_q: "int32[3] values(100,9,70)"
+      seqlens_k: "int32[3] values(144,0,61)"
+      alibi_slopes: "float32[2] uniform(0,0.1)"
+      sinks: "float32[2]"
+      rng_state: "int64[2] values(4,5)"
+      key_windows: "int32[2,100] integers(0,144)"
+      available: [proxy]
     packed: {q: "float16[3,4,8]", k: "float16[5,4,8]", refused: "[batch, tokens, heads, head_size]"}
-    without-state: {param: {dropout_prob: 0.1}, q: "float16[2,3,4,8]", k: "float16[2,5,2,8]", refused: rng_state is absent}
+    without-state:
+      param: {dropout_prob: 0.1}
+      q: "float16[2,3,4,8]"
+      k: "float16[2,5,2,8]"
+      refused: rng_state is absent
 
 DecodeAttn:
   cases:
@@ -189,50 +726,239 @@ DecodeAttn:
     cross-paged: {<<: *matrix_paged, param: {causal: false}}
 
     # Shapes
-    deduced: {<<: *step, v_cache: "float16[2,6,2,16]", v: "float16[2,1,2,16]", out: "float16[2,1,4,16]", lse: "float32[2,4,1]", available: *decoders}
+    deduced:
+      <<: *step
+      v_cache: "float16[2,6,2,16]"
+      v: "float16[2,1,2,16]"
+      out: "float16[2,1,4,16]"
+      lse: "float32[2,4,1]"
+      available: *decoders
     plain-linear: {<<: [*linear, *rotary], available: [split_kv, cudnn, proxy]}
     plain-paged: {<<: [*paged, *rotary], lse: null, available: [split_kv, cudnn, proxy]}
-    other-sizes: {sweep: {T D E: [[float16, 8, 8], [bfloat16, 72, 72], [float32, 24, 40], [float16, 192, 128], [bfloat16, 40, 248]]}, q: "T[2,1,8,D]", k_cache: "T[2,300,4,D]", v_cache: "T[2,300,4,E]", cache_seqlens: "int32[2] values(299,9)", k: "T[2,1,4,D]", v: "T[2,1,4,E]", available: *decoders}
-    odd-sizes: {sweep: {D: [3, 20, 264]}, q: "float16[2,1,4,D]", k_cache: "float16[2,40,2,D]", v_cache: "float16[2,40,2,D]", cache_seqlens: "int32[2] values(39,9)", k: "float16[2,1,2,D]", v: "float16[2,1,2,D]", rotary_cos: "float16[40,1]", rotary_sin: "float16[40,1]", available: [proxy], unavailable: {split_kv: head size}}
-    adjacent-heads: {sweep: {T K D G: [[bfloat16, bfloat16, 80, 8], [bfloat16, bfloat16, 72, 16], [float16, qint8(0.02), 80, 8], [float32, float32, 8, 4], [float32, qfloat8(0.02), 48, 8]]}, q: "T[2,1,16,D]", k_cache: "K[38,16,G,D]", v_cache: "K[38,16,G,D]", page_table: "int32[2,19] permutation", cache_seqlens: "int32[2] values(290,15)", k: "T[2,1,G,D]", v: "T[2,1,G,D]", available: *decoders}
-    grouped: {sweep: {T H G: [[bfloat16, 14, 2], [bfloat16, 12, 2], [bfloat16, 32, 2], [bfloat16, 71, 1], [bfloat16, 3, 3], [float32, 20, 1], [bfloat16, 150, 150]]}, q: "T[2,1,H,64]", k_cache: "T[2,280,G,64]", v_cache: "T[2,280,G,64]", cache_seqlens: "int32[2] values(279,30)", k: "T[2,1,G,64]", v: "T[2,1,G,64]", available: *decoders}
-    page-sizes: {sweep: {P N M: [[1, 900, 300], [8, 120, 40], [48, 21, 7], [512, 3, 1]]}, q: "bfloat16[3,1,14,72]", k_cache: "bfloat16[N,P,2,72]", v_cache: "bfloat16[N,P,2,72]", page_table: "int32[3,M] permutation", cache_seqlens: "int32[3] values(288,95,0)", k: "bfloat16[3,1,2,72]", v: "bfloat16[3,1,2,72]", available: *decoders}
-    draft: {sweep: {C: [true, false]}, <<: [*draft, *paged, *rotary], param: {causal: C}, cache_seqlens: "int32[3] values(510,0,45)"}
+    other-sizes:
+      sweep: {T D E: [[float16, 8, 8], [bfloat16, 72, 72], [float32, 24, 40], [float16, 192, 128], [bfloat16, 40, 248]]}
+      q: "T[2,1,8,D]"
+      k_cache: "T[2,300,4,D]"
+      v_cache: "T[2,300,4,E]"
+      cache_seqlens: "int32[2] values(299,9)"
+      k: "T[2,1,4,D]"
+      v: "T[2,1,4,E]"
+      available: *decoders
+    odd-sizes:
+      sweep: {D: [3, 20, 264]}
+      q: "float16[2,1,4,D]"
+      k_cache: "float16[2,40,2,D]"
+      v_cache: "float16[2,40,2,D]"
+      cache_seqlens: "int32[2] values(39,9)"
+      k: "float16[2,1,2,D]"
+      v: "float16[2,1,2,D]"
+      rotary_cos: "float16[40,1]"
+      rotary_sin: "float16[40,1]"
+      available: [proxy]
+      unavailable: {split_kv: head size}
+    adjacent-heads:
+      sweep:
+        T K D G:
+          - [bfloat16, bfloat16, 80, 8]
+          - [bfloat16, bfloat16, 72, 16]
+          - [float16, qint8(0.02), 80, 8]
+          - [float32, float32, 8, 4]
+          - [float32, qfloat8(0.02), 48, 8]
+      q: "T[2,1,16,D]"
+      k_cache: "K[38,16,G,D]"
+      v_cache: "K[38,16,G,D]"
+      page_table: "int32[2,19] permutation"
+      cache_seqlens: "int32[2] values(290,15)"
+      k: "T[2,1,G,D]"
+      v: "T[2,1,G,D]"
+      available: *decoders
+    grouped:
+      sweep:
+        T H G:
+          - [bfloat16, 14, 2]
+          - [bfloat16, 12, 2]
+          - [bfloat16, 32, 2]
+          - [bfloat16, 71, 1]
+          - [bfloat16, 3, 3]
+          - [float32, 20, 1]
+          - [bfloat16, 150, 150]
+      q: "T[2,1,H,64]"
+      k_cache: "T[2,280,G,64]"
+      v_cache: "T[2,280,G,64]"
+      cache_seqlens: "int32[2] values(279,30)"
+      k: "T[2,1,G,64]"
+      v: "T[2,1,G,64]"
+      available: *decoders
+    page-sizes:
+      sweep: {P N M: [[1, 900, 300], [8, 120, 40], [48, 21, 7], [512, 3, 1]]}
+      q: "bfloat16[3,1,14,72]"
+      k_cache: "bfloat16[N,P,2,72]"
+      v_cache: "bfloat16[N,P,2,72]"
+      page_table: "int32[3,M] permutation"
+      cache_seqlens: "int32[3] values(288,95,0)"
+      k: "bfloat16[3,1,2,72]"
+      v: "bfloat16[3,1,2,72]"
+      available: *decoders
+    draft:
+      sweep: {C: [true, false]}
+      <<: [*draft, *paged, *rotary]
+      param: {causal: C}
+      cache_seqlens: "int32[3] values(510,0,45)"
     draft-without-append: {<<: [*draft, *linear, *rotary], k: null, v: null, cache_seqlens: "int32[3] values(640,0,2)"}
-    many-queries: {sweep: *floats, q: "T[2,21,4,64]", k_cache: "T[2,300,2,64]", v_cache: "T[2,300,2,64]", cache_seqlens: "int32[2] values(245,0)", k: "T[2,21,2,64]", v: "T[2,21,2,64]", available: *decoders}
-    long: {sweep: *floats, q: "T[2,1,4,32]", k_cache: "T[2,12000,1,32]", v_cache: "T[2,12000,1,32]", cache_seqlens: "int32[2] values(3,11999)", k: "T[2,1,1,32]", v: "T[2,1,1,32]", available: *decoders}
-    many-sequences: {q: "float16[150,1,8,8]", k_cache: "float16[150,400,4,8]", v_cache: "float16[150,400,4,8]", cache_seqlens: "int32[150] integers(-60,399)", k: "float16[150,1,4,8]", v: "float16[150,1,4,8]", available: *decoders}
+    many-queries:
+      sweep: *floats
+      q: "T[2,21,4,64]"
+      k_cache: "T[2,300,2,64]"
+      v_cache: "T[2,300,2,64]"
+      cache_seqlens: "int32[2] values(245,0)"
+      k: "T[2,21,2,64]"
+      v: "T[2,21,2,64]"
+      available: *decoders
+    long:
+      sweep: *floats
+      q: "T[2,1,4,32]"
+      k_cache: "T[2,12000,1,32]"
+      v_cache: "T[2,12000,1,32]"
+      cache_seqlens: "int32[2] values(3,11999)"
+      k: "T[2,1,1,32]"
+      v: "T[2,1,1,32]"
+      available: *decoders
+    many-sequences:
+      q: "float16[150,1,8,8]"
+      k_cache: "float16[150,400,4,8]"
+      v_cache: "float16[150,400,4,8]"
+      cache_seqlens: "int32[150] integers(-60,399)"
+      k: "float16[150,1,4,8]"
+      v: "float16[150,1,4,8]"
+      available: *decoders
     idle: {<<: *paged, cache_seqlens: "int32[3] values(-1,77,-2147483648)"}
-    empty: {sweep: {B S N: [[0, 1, 5], [2, 0, 5], [2, 1, 0]]}, q: "float16[B,S,2,64]", k_cache: "float16[B,N,2,64]", v_cache: "float16[B,N,2,64]", cache_seqlens: "int32[B] constant(0)", available: *decoders}
+    empty:
+      sweep: {B S N: [[0, 1, 5], [2, 0, 5], [2, 1, 0]]}
+      q: "float16[B,S,2,64]"
+      k_cache: "float16[B,N,2,64]"
+      v_cache: "float16[B,N,2,64]"
+      cache_seqlens: "int32[B] constant(0)"
+      available: *decoders
 
     # Strides
-    heads-outside: {<<: *paged, k_cache: "bfloat16[120,16,2,64] order(0,2,1,3)", v_cache: "bfloat16[120,16,2,64] order(0,2,1,3)", available: [split_kv, cudnn, proxy]}
+    heads-outside:
+      <<: *paged
+      k_cache: "bfloat16[120,16,2,64] order(0,2,1,3)"
+      v_cache: "bfloat16[120,16,2,64] order(0,2,1,3)"
+      available: [split_kv, cudnn, proxy]
     two-tables: {<<: *paged, v_page_table: "int32[3,40] order(1,0) permutation", unavailable: {cudnn: v_page_table}}
-    any-strides: {<<: *linear, q: "bfloat16[3,1,8,64] order(3,2,1,0) alignment(2)", k: "bfloat16[3,1,2,64] strides(777,0,130,2)", k_cache: "bfloat16[3,640,2,64] strides(100000,-144,72,1) alignment(16)", cache_seqlens: "int32[3] strides(-2) values(600,0,47)", out: "bfloat16[3,1,8,64] order(3,2,1,0) alignment(2)", lse: "float32[3,8,1] order(1,0,2)"}
-    misaligned: {<<: *linear, v_cache: "bfloat16[3,640,2,64] alignment(2)", available: [proxy], unavailable: {split_kv: aligned}}
+    any-strides:
+      <<: *linear
+      q: "bfloat16[3,1,8,64] order(3,2,1,0) alignment(2)"
+      k: "bfloat16[3,1,2,64] strides(777,0,130,2)"
+      k_cache: "bfloat16[3,640,2,64] strides(100000,-144,72,1) alignment(16)"
+      cache_seqlens: "int32[3] strides(-2) values(600,0,47)"
+      out: "bfloat16[3,1,8,64] order(3,2,1,0) alignment(2)"
+      lse: "float32[3,8,1] order(1,0,2)"
+    misaligned:
+      <<: *linear
+      v_cache: "bfloat16[3,640,2,64] alignment(2)"
+      available: [proxy]
+      unavailable: {split_kv: aligned}
     shared-cache: {<<: *linear, k: null, v: null, k_cache: "bfloat16[3,640,2,64] strides(0,128,64,1)"}
-    unused-entries: {<<: *step, k_cache: "float16[3,4,2,8]", v_cache: "float16[3,4,2,8]", page_table: "int32[2,3] values(2,0,-7,1,99999,-1)", available: *decoders}
+    unused-entries:
+      <<: *step
+      k_cache: "float16[3,4,2,8]"
+      v_cache: "float16[3,4,2,8]"
+      page_table: "int32[2,3] values(2,0,-7,1,99999,-1)"
+      available: *decoders
 
     # New tokens
-    rotary: {sweep: {I: [false, true], T R: [[float32, 32], [bfloat16, 5]]}, <<: [*draft, *linear], param: {rotary_interleaved: I}, rotary_cos: "T[604,R] uniform(-1,1)", rotary_sin: "T[604,R] uniform(-1,1)"}
+    rotary:
+      sweep: {I: [false, true], T R: [[float32, 32], [bfloat16, 5]]}
+      <<: [*draft, *linear]
+      param: {rotary_interleaved: I}
+      rotary_cos: "T[604,R] uniform(-1,1)"
+      rotary_sin: "T[604,R] uniform(-1,1)"
     flat-biases: {<<: *linear, q_bias: "bfloat16[512]", k_bias: "bfloat16[128] strides(2)", v_bias: "bfloat16[128]"}
-    quantised: {sweep: {T D: [[float16, 128], [bfloat16, 128], [float32, 64], [bfloat16, 80], [float16, 72], [bfloat16, 256]], K S: [[qint8(0.015), 37], [qfloat8(0.01), 60]]}, q: "T[2,2,8,D]", k_cache: "K[38,16,4,D] uniform(-128,127)", v_cache: "K[38,16,4,D] uniform(-S,S)", page_table: "int32[2,19] permutation", cache_seqlens: "int32[2] values(290,15)", k: "T[2,2,4,D] normal(0,2)", v: "T[2,2,4,D] normal(0,0.4)", available: *decoders}
+    quantised:
+      sweep:
+        T D: [[float16, 128], [bfloat16, 128], [float32, 64], [bfloat16, 80], [float16, 72], [bfloat16, 256]]
+        K S: [[qint8(0.015), 37], [qfloat8(0.01), 60]]
+      q: "T[2,2,8,D]"
+      k_cache: "K[38,16,4,D] uniform(-128,127)"
+      v_cache: "K[38,16,4,D] uniform(-S,S)"
+      page_table: "int32[2,19] permutation"
+      cache_seqlens: "int32[2] values(290,15)"
+      k: "T[2,2,4,D] normal(0,2)"
+      v: "T[2,2,4,D] normal(0,0.4)"
+      available: *decoders
     mixed-caches: {<<: *linear, v_cache: "qfloat8(2)[3,640,2,64] normal(0,0.05)", v: "bfloat16[3,1,2,64] normal(0,0.1)"}
 
     # Scores
-    alibi: {sweep: {B: ["8", "3,8"], C: [true, false]}, <<: [*draft, *paged], param: {causal: C}, alibi_slopes: "float32[B] uniform(0.004,0.5)"}
-    bias: {sweep: {B: ["float32[3,8,4,640] hide(0.2)", "float32[640]", "float32[8,4,1] hide(0.3)", "bfloat16[3,1,1,640]", "bool[3,1,4,640]"]}, <<: [*draft, *paged], bias: B}
+    alibi:
+      sweep: {B: ["8", "3,8"], C: [true, false]}
+      <<: [*draft, *paged]
+      param: {causal: C}
+      alibi_slopes: "float32[B] uniform(0.004,0.5)"
+    bias:
+      sweep:
+        B: [
+          "float32[3,8,4,640] hide(0.2)", "float32[640]", "float32[8,4,1] hide(0.3)", "bfloat16[3,1,1,640]",
+          "bool[3,1,4,640]",
+        ]
+      <<: [*draft, *paged]
+      bias: B
     bias-lowest-float: {<<: *step, bias: "float32[6] constant(-3.4e38)", lse: null, available: *decoders}
     softcap: {<<: *paged, param: {softcap: 5}, q: "bfloat16[3,1,8,64] normal(0,4)"}
     sinks: {<<: *paged, sinks: "float32[8] values(-30,0,4,9,1,2,3,20)"}
     scales: {sweep: {X: [0, -0.1, 0.4]}, <<: *linear, param: {scale: X}}
-    window: {sweep: {W S: [[0, 0], [37, 0], [300, 4], [100, 30], [2147483647, 3]]}, <<: *paged, param: {window_left: W, sink_tokens: S}}
-    window-draft: {sweep: {W S C: [[0, 0, true], [300, 4, true], [20, 46, false]]}, <<: [*draft, *paged], param: {window_left: W, sink_tokens: S, causal: C}}
-    window-freed-pages: {<<: *step, param: {window_left: 1}, k_cache: "float16[3,4,2,8]", v_cache: "float16[3,4,2,8]", page_table: "int32[2,2] values(-1,0,1,-1)", available: *decoders}
-    cyclic: {sweep: {W S: [[636, 0], [631, 5], [50, 4]]}, <<: [*draft, *paged], param: {cyclic: true, window_left: W, sink_tokens: S}, cache_seqlens: "int32[3] values(638,100000,47)", bias: "float32[640]"}
-    beams: {sweep: {W G N: [[3, 1, 2], [1, 3, 0]]}, <<: *linear, cache_seqlens: "int32[3] constant(500)", cache_indirection: "int32[G,W,640] integers(0,N)"}
-    beams-paged: {<<: [*draft, *paged], cache_seqlens: "int32[3] constant(500)", cache_indirection: "int32[1,3,640] integers(0,2)"}
-    everything: {sweep: *floats, param: {cyclic: true, window_left: 280, sink_tokens: 3, softcap: 8, scale: 0.2, rotary_interleaved: true}, q: "T[4,2,6,40]", k_cache: "qint8(0.02)[100,12,2,40]", v_cache: "T[100,12,2,96]", cache_seqlens: "int32[4] values(700,700,9,9)", k: "T[4,2,2,40]", v: "T[4,2,2,96]", page_table: "int32[4,25] permutation", v_page_table: "int32[4,25] permutation", q_bias: "T[6,40]", k_bias: "T[2,40]", v_bias: "T[2,96]", rotary_cos: "T[702,8] uniform(-1,1)", rotary_sin: "T[702,8] uniform(-1,1)", alibi_slopes: "float32[6] uniform(0,0.01)", bias: "T[1,6,2,300]", sinks: "float32[6]", cache_indirection: "int32[2,2,300] integers(0,1)", available: *decoders}
+    window:
+      sweep: {W S: [[0, 0], [37, 0], [300, 4], [100, 30], [2147483647, 3]]}
+      <<: *paged
+      param: {window_left: W, sink_tokens: S}
+    window-draft:
+      sweep: {W S C: [[0, 0, true], [300, 4, true], [20, 46, false]]}
+      <<: [*draft, *paged]
+      param: {window_left: W, sink_tokens: S, causal: C}
+    window-freed-pages:
+      <<: *step
+      param: {window_left: 1}
+      k_cache: "float16[3,4,2,8]"
+      v_cache: "float16[3,4,2,8]"
+      page_table: "int32[2,2] values(-1,0,1,-1)"
+      available: *decoders
+    cyclic:
+      sweep: {W S: [[636, 0], [631, 5], [50, 4]]}
+      <<: [*draft, *paged]
+      param: {cyclic: true, window_left: W, sink_tokens: S}
+      cache_seqlens: "int32[3] values(638,100000,47)"
+      bias: "float32[640]"
+    beams:
+      sweep: {W G N: [[3, 1, 2], [1, 3, 0]]}
+      <<: *linear
+      cache_seqlens: "int32[3] constant(500)"
+      cache_indirection: "int32[G,W,640] integers(0,N)"
+    beams-paged:
+      <<: [*draft, *paged]
+      cache_seqlens: "int32[3] constant(500)"
+      cache_indirection: "int32[1,3,640] integers(0,2)"
+    everything:
+      sweep: *floats
+      param: {cyclic: true, window_left: 280, sink_tokens: 3, softcap: 8, scale: 0.2, rotary_interleaved: true}
+      q: "T[4,2,6,40]"
+      k_cache: "qint8(0.02)[100,12,2,40]"
+      v_cache: "T[100,12,2,96]"
+      cache_seqlens: "int32[4] values(700,700,9,9)"
+      k: "T[4,2,2,40]"
+      v: "T[4,2,2,96]"
+      page_table: "int32[4,25] permutation"
+      v_page_table: "int32[4,25] permutation"
+      q_bias: "T[6,40]"
+      k_bias: "T[2,40]"
+      v_bias: "T[2,96]"
+      rotary_cos: "T[702,8] uniform(-1,1)"
+      rotary_sin: "T[702,8] uniform(-1,1)"
+      alibi_slopes: "float32[6] uniform(0,0.01)"
+      bias: "T[1,6,2,300]"
+      sinks: "float32[6]"
+      cache_indirection: "int32[2,2,300] integers(0,1)"
+      available: *decoders
 
     # Refused
     rank: {<<: *step, q: "float16[2,4,8]", refused: "[batch, queries, heads, head_size]"}
@@ -251,55 +977,248 @@ DecodeAttn:
     full: {sweep: {N: [6, 2147483647]}, <<: *step, cache_seqlens: "int32[2] values(2,N)", refused: cache_seqlens}
     past-rotary: {<<: *step, rotary_cos: "float32[5,4]", rotary_sin: "float32[5,4]", refused: rotary tables}
     bad-page: {sweep: {N: [-1, 2]}, <<: *step, page_table: "int32[2,1] values(0,N)", refused: page_table}
-    bad-beam: {sweep: {N: [-1, 2]}, <<: *step, cache_indirection: "int32[1,2,6] constant(N)", refused: cache_indirection}
+    bad-beam:
+      sweep: {N: [-1, 2]}
+      <<: *step
+      cache_indirection: "int32[1,2,6] constant(N)"
+      refused: cache_indirection
 
 KVCacheAppend:
   cases:
-    dense: {sweep: *floats, q: "T[2,50,4,64]", k_cache: "T[2,70,2,64]", v_cache: "T[2,70,2,64]", cache_seqlens: "int32[2] values(20,0)", k: "T[2,50,2,64]", v: "T[2,50,2,64]", q_bias: "T[4,64]", k_bias: "T[2,64]", v_bias: "T[2,64]", <<: *rotary, out: "T[2,50,4,64]", seqlens_k: "int32[2]", available: [rows]}
-    padded: {<<: [*draft, *paged, *rotary], seqlens: "int32[3] values(4,0,1)", cache_seqlens: "int32[3] values(-1,640,47)", available: [rows]}
-    packed: {<<: [*paged, *rotary], param: {rotary_interleaved: true}, q: "bfloat16[100,8,64]", k: "bfloat16[100,2,64]", v: "bfloat16[100,2,64]", cu_seqlens: "int32[4] values(3,43,43,95)", v_page_table: "int32[3,40] permutation", available: [rows]}
+    dense:
+      sweep: *floats
+      q: "T[2,50,4,64]"
+      k_cache: "T[2,70,2,64]"
+      v_cache: "T[2,70,2,64]"
+      cache_seqlens: "int32[2] values(20,0)"
+      k: "T[2,50,2,64]"
+      v: "T[2,50,2,64]"
+      q_bias: "T[4,64]"
+      k_bias: "T[2,64]"
+      v_bias: "T[2,64]"
+      <<: *rotary
+      out: "T[2,50,4,64]"
+      seqlens_k: "int32[2]"
+      available: [rows]
+    padded:
+      <<: [*draft, *paged, *rotary]
+      seqlens: "int32[3] values(4,0,1)"
+      cache_seqlens: "int32[3] values(-1,640,47)"
+      available: [rows]
+    packed:
+      <<: [*paged, *rotary]
+      param: {rotary_interleaved: true}
+      q: "bfloat16[100,8,64]"
+      k: "bfloat16[100,2,64]"
+      v: "bfloat16[100,2,64]"
+      cu_seqlens: "int32[4] values(3,43,43,95)"
+      v_page_table: "int32[3,40] permutation"
+      available: [rows]
     no-q: {<<: *step, q: null, seqlens_k: null, available: [rows]}
-    only-q: {<<: [*draft, *linear, *rotary], k: null, v: null, cache_seqlens: "int32[3] values(640,0,2)", available: [rows]}
+    only-q:
+      <<: [*draft, *linear, *rotary]
+      k: null
+      v: null
+      cache_seqlens: "int32[3] values(640,0,2)"
+      available: [rows]
     no-tokens: {<<: *step, q: "float16[2,0,4,8]", k: "float16[2,0,2,8]", v: "float16[2,0,2,8]", available: [rows]}
-    cyclic-long-prompt: {param: {cyclic: true, sink_tokens: 3}, k_cache: "float32[2,20,1,5]", v_cache: "float32[2,20,1,7]", cache_seqlens: "int32[2] values(1,33)", k: "float32[2,60,1,5]", v: "float32[2,60,1,7]", available: [rows]}
-    quantised: {sweep: {K: [qint8(0.013), qint8(0.5), qfloat8(0.004), qfloat8(64)]}, k_cache: "K[1,64,2,64]", v_cache: "K[1,64,2,64]", cache_seqlens: "int32[1] values(0)", k: "bfloat16[1,64,2,64] hide(0.01)", v: "bfloat16[1,64,2,64] normal(0,20)", available: [rows]}
+    cyclic-long-prompt:
+      param: {cyclic: true, sink_tokens: 3}
+      k_cache: "float32[2,20,1,5]"
+      v_cache: "float32[2,20,1,7]"
+      cache_seqlens: "int32[2] values(1,33)"
+      k: "float32[2,60,1,5]"
+      v: "float32[2,60,1,7]"
+      available: [rows]
+    quantised:
+      sweep: {K: [qint8(0.013), qint8(0.5), qfloat8(0.004), qfloat8(64)]}
+      k_cache: "K[1,64,2,64]"
+      v_cache: "K[1,64,2,64]"
+      cache_seqlens: "int32[1] values(0)"
+      k: "bfloat16[1,64,2,64] hide(0.01)"
+      v: "bfloat16[1,64,2,64] normal(0,20)"
+      available: [rows]
     nothing: {<<: *step, q: null, k: null, v: null, refused: "needs k and v, or q"}
     full: {<<: *step, cache_seqlens: "int32[2] values(6,2)", refused: cache_seqlens}
     bad-page: {<<: *step, page_table: "int32[2,1] values(0,2)", refused: page_table}
 
 KVCacheRead:
   cases:
-    cyclic: {param: {cyclic: true, window_left: 9, sink_tokens: 2, appended: true}, q: "float16[2,2,4,5]", k_cache: "qint8(0.1)[8,4,2,5]", v_cache: "float16[8,4,2,3]", cache_seqlens: "int32[2] values(40,4)", page_table: "int32[2,4] permutation", alibi_slopes: "float32[4]", k: "float16[2,16,2,5]", v: "float16[2,16,2,3]", mask: "float32[2,4,2,16]", available: [rows]}
+    cyclic:
+      param: {cyclic: true, window_left: 9, sink_tokens: 2, appended: true}
+      q: "float16[2,2,4,5]"
+      k_cache: "qint8(0.1)[8,4,2,5]"
+      v_cache: "float16[8,4,2,3]"
+      cache_seqlens: "int32[2] values(40,4)"
+      page_table: "int32[2,4] permutation"
+      alibi_slopes: "float32[4]"
+      k: "float16[2,16,2,5]"
+      v: "float16[2,16,2,3]"
+      mask: "float32[2,4,2,16]"
+      available: [rows]
     too-long: {<<: *step, k: float16, v: float16, cache_seqlens: "int32[2] values(7,2)", refused: cache_seqlens}
 
 MultiHeadAttnForward:
   cases:
-    deduced: {<<: *layer_tiny, qkvo_weight_bias: "float32[1,20480] normal(0,0.14)", param: {<<: *layer, need_weights: true, add_zero_attn: true, training: false}, out: "float32[2,3,64]", attn_weight: "float32[4,3,6]", mask_reservespace: "uint8[0]", othr_reservespace: "float32[0]"}
+    deduced:
+      <<: *layer_tiny
+      qkvo_weight_bias: "float32[1,20480] normal(0,0.14)"
+      param: {<<: *layer, need_weights: true, add_zero_attn: true, training: false}
+      out: "float32[2,3,64]"
+      attn_weight: "float32[4,3,6]"
+      mask_reservespace: "uint8[0]"
+      othr_reservespace: "float32[0]"
     plain: {<<: *layer_inputs, param: *layer, available: [fused, proxy]}
-    half: {<<: *layer_inputs, sweep: {R: [false, true], T TOL: [[float16, 0.0078], [bfloat16, 0.0625]], M: [NO_MASK, DEFAULT_MASK]}, param: {<<: [*layer, *biases], attn_mask_type: M, training: R}, qkvo_weight_bias: "T[20800] normal(0,0.14)", available: [fused, cudnn, proxy]}
-    weights: {<<: *layer_inputs, param: {<<: *layer, need_weights: true, attn_mask_type: DEFAULT_MASK}, available: [proxy]}
-    weights-half: {<<: *layer_inputs, sweep: {T TOL: [[float16, 0.0078]]}, param: {<<: *layer, need_weights: true, attn_prob: 0.2, attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "int32[284] integers(0,140)", available: [fused, proxy]}
-    weights-float32: {<<: *layer_tiny, qkvo_weight_bias: "float32[20480] normal(0,0.14)", param: {<<: *layer, need_weights: true}, unavailable: {fused: need_weights, cudnn: need_weights}}
-    empty-appended: {param: {<<: *layer, tensor_combination_type: ONLY_BIASKV}, queries: "float32[0,3,64]", keys: "float32[0,5,48]", values: "float32[0,5,40]", qkvo_weight_bias: "float32[20480]", bias_k: "float32[1,1,64]", bias_v: "float32[1,1,128]", available: [fused, proxy]}
-    time-major-mixed: {<<: *layer_tiny, param: {<<: *layer, input_order: 3}, queries: "float32[2,3,64] order(1,0,2)", out: "float32[2,3,64]", refused: as queries does}
-    mask-2d: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "T[140,200] hide(0.2)", available: [fused, proxy], unavailable: {cudnn: USER_DEFINED_MASK}}
-    mask-3d: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ALL, add_zero_attn: true}, attn_mask: "float32[4,140,202] hide(0.2)", bias_k: "T[1,1,64]", bias_v: "T[1,1,128]", available: [fused, proxy]}
-    mask-windows: {<<: *layer_inputs, param: {<<: [*layer, *biases], attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK, reslink: true}, qkvo_weight_bias: "T[20800] normal(0,0.14)", attn_mask: "int32[284] integers(0,140)", available: [fused, proxy], unavailable: {cudnn: CUDNN_STYLE_MASK}}
-    mask-windows-appended: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ALL, need_weights: true}, attn_mask: "int32[284] integers(0,140)", bias_k: "T[1,1,64]", bias_v: "T[1,1,128]", available: [proxy]}
-    causal-appended: {<<: *layer_inputs, param: {<<: *layer, attn_mask_type: DEFAULT_MASK, add_zero_attn: true}, available: [proxy], unavailable: {fused: add_zero_attn}}
+    half:
+      <<: *layer_inputs
+      sweep: {R: [false, true], T TOL: [[float16, 0.0078], [bfloat16, 0.0625]], M: [NO_MASK, DEFAULT_MASK]}
+      param: {<<: [*layer, *biases], attn_mask_type: M, training: R}
+      qkvo_weight_bias: "T[20800] normal(0,0.14)"
+      available: [fused, cudnn, proxy]
+    weights:
+      <<: *layer_inputs
+      param: {<<: *layer, need_weights: true, attn_mask_type: DEFAULT_MASK}
+      available: [proxy]
+    weights-half:
+      <<: *layer_inputs
+      sweep: {T TOL: [[float16, 0.0078]]}
+      param:
+        <<: *layer
+        need_weights: true
+        attn_prob: 0.2
+        attn_mask_type: CUDNN_STYLE_MASK
+        tensor_combination_type: ONLY_MASK
+      attn_mask: "int32[284] integers(0,140)"
+      available: [fused, proxy]
+    weights-float32:
+      <<: *layer_tiny
+      qkvo_weight_bias: "float32[20480] normal(0,0.14)"
+      param: {<<: *layer, need_weights: true}
+      unavailable: {fused: need_weights, cudnn: need_weights}
+    empty-appended:
+      param: {<<: *layer, tensor_combination_type: ONLY_BIASKV}
+      queries: "float32[0,3,64]"
+      keys: "float32[0,5,48]"
+      values: "float32[0,5,40]"
+      qkvo_weight_bias: "float32[20480]"
+      bias_k: "float32[1,1,64]"
+      bias_v: "float32[1,1,128]"
+      available: [fused, proxy]
+    time-major-mixed:
+      <<: *layer_tiny
+      param: {<<: *layer, input_order: 3}
+      queries: "float32[2,3,64] order(1,0,2)"
+      out: "float32[2,3,64]"
+      refused: as queries does
+    mask-2d:
+      <<: *layer_inputs
+      param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}
+      attn_mask: "T[140,200] hide(0.2)"
+      available: [fused, proxy]
+      unavailable: {cudnn: USER_DEFINED_MASK}
+    mask-3d:
+      <<: *layer_inputs
+      param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ALL, add_zero_attn: true}
+      attn_mask: "float32[4,140,202] hide(0.2)"
+      bias_k: "T[1,1,64]"
+      bias_v: "T[1,1,128]"
+      available: [fused, proxy]
+    mask-windows:
+      <<: *layer_inputs
+      param:
+        <<: [*layer, *biases]
+        attn_mask_type: CUDNN_STYLE_MASK
+        tensor_combination_type: ONLY_MASK
+        reslink: true
+      qkvo_weight_bias: "T[20800] normal(0,0.14)"
+      attn_mask: "int32[284] integers(0,140)"
+      available: [fused, proxy]
+      unavailable: {cudnn: CUDNN_STYLE_MASK}
+    mask-windows-appended:
+      <<: *layer_inputs
+      param: {<<: *layer, attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ALL, need_weights: true}
+      attn_mask: "int32[284] integers(0,140)"
+      bias_k: "T[1,1,64]"
+      bias_v: "T[1,1,128]"
+      available: [proxy]
+    causal-appended:
+      <<: *layer_inputs
+      param: {<<: *layer, attn_mask_type: DEFAULT_MASK, add_zero_attn: true}
+      available: [proxy]
+      unavailable: {fused: add_zero_attn}
     time-major: {<<: *layer_inputs, param: {<<: *layer, input_order: 4, reslink: true}, available: [fused, proxy]}
-    time-major-views: {<<: *layer_inputs, param: {<<: *layer, input_order: 3}, queries: "T[2,140,64] order(1,0,2)", out: "T[2,140,64] order(1,0,2)", available: [fused, proxy]}
-    strided: {<<: *layer_inputs, param: *layer, keys: "T[2,200,48] order(2,1,0)", values: "T[2,200,40] strides(9000,41,1)", out: "T[2,140,64] strides(20000,130,2)", available: [fused, proxy]}
-    no-projections: {sweep: *layer_dtypes, tolerance: TOL, param: {num_heads: 3, embedding_size: 32, k_size: 32, v_size: 16, sm_scaler: 0.2}, queries: "T[2,70,32]", keys: "T[2,150,32]", values: "T[2,150,16]", out: "T[2,70,48]", available: [fused, proxy]}
-    dropout-off-in-inference: {<<: *layer_inputs, param: {<<: *layer, training: false, attn_prob: 0.5, out_prob: 0.5}, available: [fused, proxy]}
-    dropout: {<<: *layer_inputs, param: {<<: *layer, attn_prob: 0.2, out_prob: 0.3, reslink: true, input_order: 3, seed: 5}, mask_reservespace: "uint8[16]", available: [fused, proxy], unavailable: {cudnn: dropout}}
-    dropout-weights: {<<: *layer_inputs, param: {<<: *layer, attn_prob: 0.4, need_weights: true, add_zero_attn: true}, rng_state: "int64[2] values(3,9)", available: [proxy]}
+    time-major-views:
+      <<: *layer_inputs
+      param: {<<: *layer, input_order: 3}
+      queries: "T[2,140,64] order(1,0,2)"
+      out: "T[2,140,64] order(1,0,2)"
+      available: [fused, proxy]
+    strided:
+      <<: *layer_inputs
+      param: *layer
+      keys: "T[2,200,48] order(2,1,0)"
+      values: "T[2,200,40] strides(9000,41,1)"
+      out: "T[2,140,64] strides(20000,130,2)"
+      available: [fused, proxy]
+    no-projections:
+      sweep: *layer_dtypes
+      tolerance: TOL
+      param: {num_heads: 3, embedding_size: 32, k_size: 32, v_size: 16, sm_scaler: 0.2}
+      queries: "T[2,70,32]"
+      keys: "T[2,150,32]"
+      values: "T[2,150,16]"
+      out: "T[2,70,48]"
+      available: [fused, proxy]
+    dropout-off-in-inference:
+      <<: *layer_inputs
+      param: {<<: *layer, training: false, attn_prob: 0.5, out_prob: 0.5}
+      available: [fused, proxy]
+    dropout:
+      <<: *layer_inputs
+      param: {<<: *layer, attn_prob: 0.2, out_prob: 0.3, reslink: true, input_order: 3, seed: 5}
+      mask_reservespace: "uint8[16]"
+      available: [fused, proxy]
+      unavailable: {cudnn: dropout}
+    dropout-weights:
+      <<: *layer_inputs
+      param: {<<: *layer, attn_prob: 0.4, need_weights: true, add_zero_attn: true}
+      rng_state: "int64[2] values(3,9)"
+      available: [proxy]
     dropout-output: {<<: *layer_inputs, param: {<<: *layer, out_prob: 0.1}, available: [fused, proxy]}
-    self: {<<: &self_inputs {sweep: *layer_dtypes, tolerance: TOL, queries: "T[2,128,64]", qkvo_weight_bias: "T[16640] normal(0,0.12)"}, param: {<<: [&self_layer {k_size: 64, v_size: 64, vproj_size: 64}, *layer, *biases], attn_mask_type: DEFAULT_MASK, reslink: true}, available: [fused, proxy]}
-    self-time-major: {<<: *self_inputs, param: {<<: [*self_layer, *layer], input_order: 3, obias: true}, qkvo_weight_bias: "T[16448] normal(0,0.12)", available: [fused, proxy]}
-    self-lengths: {<<: *self_inputs, param: {<<: [*self_layer, *layer, *biases], attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "int32[260] integers(0,128)", available: [fused, proxy]}
-    self-uneven: {<<: *self_inputs, param: {<<: [*self_layer, *layer], vproj_size: 0, kbias: true, add_zero_attn: true}, qkvo_weight_bias: "T[16448] normal(0,0.12)", available: [fused, proxy]}
-    empty: {sweep: {N L S: [[0, 3, 5], [2, 0, 5], [2, 3, 0]]}, param: {<<: [*layer, *biases]}, queries: "float32[N,L,64]", keys: "float32[N,S,48]", values: "float32[N,S,40]", qkvo_weight_bias: "float32[20800]", available: [fused, proxy]}
+    self:
+      <<: &self_inputs
+        sweep: *layer_dtypes
+        tolerance: TOL
+        queries: "T[2,128,64]"
+        qkvo_weight_bias: "T[16640] normal(0,0.12)"
+      param:
+        <<: [&self_layer {k_size: 64, v_size: 64, vproj_size: 64}, *layer, *biases]
+        attn_mask_type: DEFAULT_MASK
+        reslink: true
+      available: [fused, proxy]
+    self-time-major:
+      <<: *self_inputs
+      param: {<<: [*self_layer, *layer], input_order: 3, obias: true}
+      qkvo_weight_bias: "T[16448] normal(0,0.12)"
+      available: [fused, proxy]
+    self-lengths:
+      <<: *self_inputs
+      param: {<<: [*self_layer, *layer, *biases], attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}
+      attn_mask: "int32[260] integers(0,128)"
+      available: [fused, proxy]
+    self-uneven:
+      <<: *self_inputs
+      param: {<<: [*self_layer, *layer], vproj_size: 0, kbias: true, add_zero_attn: true}
+      qkvo_weight_bias: "T[16448] normal(0,0.12)"
+      available: [fused, proxy]
+    empty:
+      sweep: {N L S: [[0, 3, 5], [2, 0, 5], [2, 3, 0]]}
+      param: {<<: [*layer, *biases]}
+      queries: "float32[N,L,64]"
+      keys: "float32[N,S,48]"
+      values: "float32[N,S,40]"
+      qkvo_weight_bias: "float32[20800]"
+      available: [fused, proxy]
 
     keys-without-values: {<<: *layer_tiny, param: *layer, values: null, refused: leave out both}
     sizes-unset: {<<: *layer_tiny, refused: embedding_size is 0}
@@ -307,35 +1226,95 @@ MultiHeadAttnForward:
     weight-count: {<<: *layer_tiny, param: {<<: *layer, obias: true}, refused: must have 20544 elements}
     heads-do-not-divide: {<<: *layer_tiny, param: {<<: *layer, num_heads: 3}, refused: multiple of num_heads}
     head-widths: {<<: *layer_tiny, param: {<<: *layer, kproj_size: 32}, refused: must make them equal}
-    bias-without-projection: {<<: *layer_tiny, param: {<<: *layer, oproj_size: 0, obias: true}, refused: needs its projection}
+    bias-without-projection:
+      <<: *layer_tiny
+      param: {<<: *layer, oproj_size: 0, obias: true}
+      refused: needs its projection
     reslink-width: {<<: *layer_tiny, param: {<<: *layer, oproj_size: 32, reslink: true}, refused: reslink}
-    mask-missing: {<<: *layer_tiny, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}, refused: attn_mask is absent}
-    mask-undeclared: {<<: *layer_tiny, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK}, attn_mask: "float32[3,5]", refused: needs ONLY_MASK or ALL}
-    mask-per-item: {<<: *layer_tiny, param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "float32[2,3,5]", refused: "[3, 5] or [4, 3, 5]"}
-    mask-bad-length: {<<: *layer_tiny, param: {<<: *layer, attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}, attn_mask: "int32[10] values(0,0,0,5,5,5,3,3,5,6)", refused: len}
-    bias-kv-undeclared: {<<: *layer_tiny, param: *layer, bias_k: "float32[1,1,64]", bias_v: "float32[1,1,128]", refused: ONLY_BIASKV}
+    mask-missing:
+      <<: *layer_tiny
+      param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}
+      refused: attn_mask is absent
+    mask-undeclared:
+      <<: *layer_tiny
+      param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK}
+      attn_mask: "float32[3,5]"
+      refused: needs ONLY_MASK or ALL
+    mask-per-item:
+      <<: *layer_tiny
+      param: {<<: *layer, attn_mask_type: USER_DEFINED_MASK, tensor_combination_type: ONLY_MASK}
+      attn_mask: "float32[2,3,5]"
+      refused: "[3, 5] or [4, 3, 5]"
+    mask-bad-length:
+      <<: *layer_tiny
+      param: {<<: *layer, attn_mask_type: CUDNN_STYLE_MASK, tensor_combination_type: ONLY_MASK}
+      attn_mask: "int32[10] values(0,0,0,5,5,5,3,3,5,6)"
+      refused: len
+    bias-kv-undeclared:
+      <<: *layer_tiny
+      param: *layer
+      bias_k: "float32[1,1,64]"
+      bias_v: "float32[1,1,128]"
+      refused: ONLY_BIASKV
     weights-unrequested: {<<: *layer_tiny, param: *layer, attn_weight: "float32[4,3,5]", refused: does not produce it}
-    reserve-size: {<<: *layer_tiny, param: *layer, othr_reservespace: "float32[7]", refused: "othr_reservespace is float32[7]"}
+    reserve-size:
+      <<: *layer_tiny
+      param: *layer
+      othr_reservespace: "float32[7]"
+      refused: "othr_reservespace is float32[7]"
     input-order: {<<: *layer_tiny, param: {<<: *layer, input_order: 6}, refused: from 0 to 5}
     probability: {<<: *layer_tiny, param: {<<: *layer, attn_prob: 1}, refused: below 1}
 
 MultiHeadAttnBackward:
   forward_cases: {except: [deduced, half-False, dropout-off-in-inference], available: [fused, proxy]}
   cases:
-    plain-half: {sweep: {T TOL: [[float16, 0.0078], [bfloat16, 0.0625]]}, tolerance: TOL, param: {<<: [*self_layer, *layer], num_heads: 1, sm_scaler: 0.125}, queries: "T[2,256,64]", qkvo_weight_bias: "T[16384] normal(0,0.12)", available: [fused, proxy]}
-    frozen-weights: {<<: *layer_inputs, param: *layer, dqkvo_weight_bias: null, dvalues: null, available: [fused, proxy]}
-    first-layer: {<<: *self_inputs, param: {<<: [*self_layer, *layer, *biases], reslink: true}, dqueries: null, available: [fused, proxy]}
-    from-a-sum: {<<: *layer_inputs, param: {<<: *layer, reslink: true}, diff: "T[2,140,64] strides(0,0,0)", dkeys: "T[2,200,48] order(2,1,0)", dqkvo_weight_bias: "T[20480] strides(2)", available: [fused, proxy]}
+    plain-half:
+      sweep: {T TOL: [[float16, 0.0078], [bfloat16, 0.0625]]}
+      tolerance: TOL
+      param: {<<: [*self_layer, *layer], num_heads: 1, sm_scaler: 0.125}
+      queries: "T[2,256,64]"
+      qkvo_weight_bias: "T[16384] normal(0,0.12)"
+      available: [fused, proxy]
+    frozen-weights:
+      <<: *layer_inputs
+      param: *layer
+      dqkvo_weight_bias: null
+      dvalues: null
+      available: [fused, proxy]
+    first-layer:
+      <<: *self_inputs
+      param: {<<: [*self_layer, *layer, *biases], reslink: true}
+      dqueries: null
+      available: [fused, proxy]
+    from-a-sum:
+      <<: *layer_inputs
+      param: {<<: *layer, reslink: true}
+      diff: "T[2,140,64] strides(0,0,0)"
+      dkeys: "T[2,200,48] order(2,1,0)"
+      dqkvo_weight_bias: "T[20480] strides(2)"
+      available: [fused, proxy]
 
-    not-training: {<<: &layer_backward {<<: *layer_tiny, param: *layer, diff: "float32[2,3,64]"}, param: {<<: *layer, training: false}, refused: training is False}
+    not-training:
+      <<: &layer_backward {<<: *layer_tiny, param: *layer, diff: "float32[2,3,64]"}
+      param: {<<: *layer, training: false}
+      refused: training is False
     without-reserve: {<<: *layer_backward, refused: othr_reservespace is absent}
     reserve-size: {<<: *layer_backward, othr_reservespace: "float32[64]", refused: "othr_reservespace is float32[64]"}
     diff-shape: {<<: *layer_backward, diff: "float32[2,5,64]", refused: "[2, 3, 64]"}
 
 DropoutForward:
   cases:
-    planes: {sweep: *floats, param: {drop_prob: 0.3, seed: 1, first_plane: 5}, src: "T[2,3,37,50]", reservespace: "uint8[16]", available: [strided]}
-    any-strides: {param: {drop_prob: 0.5}, src: "float32[2,3,9,20] order(1,3,0,2)", dst: "float32[2,3,9,20] order(2,0,1,3)", rng_state: "int64[2] values(-1,-1)"}
+    planes:
+      sweep: *floats
+      param: {drop_prob: 0.3, seed: 1, first_plane: 5}
+      src: "T[2,3,37,50]"
+      reservespace: "uint8[16]"
+      available: [strided]
+    any-strides:
+      param: {drop_prob: 0.5}
+      src: "float32[2,3,9,20] order(1,3,0,2)"
+      dst: "float32[2,3,9,20] order(2,0,1,3)"
+      rng_state: "int64[2] values(-1,-1)"
     few-axes: {sweep: {S: ["", "70", "0,4"]}, param: {drop_prob: 0.5}, src: "float16[S]"}
     infinities: {param: {drop_prob: 0.5}, src: "float32[20,20] hide(0.5)"}
     none: {src: "float32[5,7]", reservespace: "uint8[0]"}
@@ -349,8 +1328,15 @@ DropoutBackward:
 
 ReduceSum:
   cases:
-    columns: {sweep: {<<: *floats, R C: [[3000, 768], [5, 8], [700, 13]]}, src: "T[R,C]", dst: "T[C]", available: [strided]}
-    axes: {sweep: {S: ["4,1,6,1", "5,1,33", "1", "4,5,6,33"]}, src: "float32[4,5,6,33] order(2,0,3,1)", dst: "bfloat16[S]"}
+    columns:
+      sweep: {<<: *floats, R C: [[3000, 768], [5, 8], [700, 13]]}
+      src: "T[R,C]"
+      dst: "T[C]"
+      available: [strided]
+    axes:
+      sweep: {S: ["4,1,6,1", "5,1,33", "1", "4,5,6,33"]}
+      src: "float32[4,5,6,33] order(2,0,3,1)"
+      dst: "bfloat16[S]"
     rows: {src: "float16[3,20000]", dst: "float32[3,1] strides(2,1)"}
     nothing: {src: "float32[0,4]", dst: "float32[4]"}
     no-layout: {src: "float32[2]", refused: dst is missing}
@@ -359,27 +1345,88 @@ ReduceSum:
 MatrixMul:
   cases:
     plain: {sweep: *floats, a: "T[70,130]", b: "T[130,90]", c: "T[70,90]", available: [cublaslt, simt]}
-    transposed: {sweep: *floats, a: "T[3,72,136] order(0,2,1)", b: "T[3,136,88] order(0,2,1)", bias: "T[88]", available: [cublaslt, simt]}
+    transposed:
+      sweep: *floats
+      a: "T[3,72,136] order(0,2,1)"
+      b: "T[3,136,88] order(0,2,1)"
+      bias: "T[88]"
+      available: [cublaslt, simt]
     shared-b: {sweep: *floats, a: "T[3,5,40,64]", b: "T[64,32]", bias: "T[32]", available: [cublaslt, simt]}
     wide-result: {sweep: *half, a: "T[2,3,33,64]", b: "T[2,3,64,51]", c: float32, available: [cublaslt, simt]}
     long-sum: {a: "float32[4,20000]", b: "float32[20000,8]", available: [cublaslt, simt]}
-    vectors: {sweep: {M K N: [[1, 7, 1], [5, 1, 3], [1, 9, 4], [3, 0, 4]]}, a: "float32[2,M,K]", b: "float32[2,K,N]", bias: "float32[N]", available: [simt]}
-    misaligned: {a: "float16[9,7] alignment(2)", b: "float16[7,5] alignment(2)", bias: "float16[5] alignment(2)", c: "float16[9,5] strides(11,1) alignment(2)", available: [simt]}
-    broadcast: {a: "float32[2,1,5,7]", b: "float32[3,7,4]", c: "float32[2,3,5,4]", available: [simt], unavailable: {cublaslt: batch axes}}
-    any-strides: {a: "float32[5,7] strides(-20,2)", b: "float32[7,4] strides(0,3)", bias: "float32[4] strides(2)", c: "float32[5,4] order(1,0)", available: [simt]}
-    bias-rows: {sweep: *floats, a: "T[150,72]", b: "T[3,72,200]", bias: "T[3,1,200]", c: "T[3,150,200] order(1,0,2)", available: [cublaslt, simt]}
+    vectors:
+      sweep: {M K N: [[1, 7, 1], [5, 1, 3], [1, 9, 4], [3, 0, 4]]}
+      a: "float32[2,M,K]"
+      b: "float32[2,K,N]"
+      bias: "float32[N]"
+      available: [simt]
+    misaligned:
+      a: "float16[9,7] alignment(2)"
+      b: "float16[7,5] alignment(2)"
+      bias: "float16[5] alignment(2)"
+      c: "float16[9,5] strides(11,1) alignment(2)"
+      available: [simt]
+    broadcast:
+      a: "float32[2,1,5,7]"
+      b: "float32[3,7,4]"
+      c: "float32[2,3,5,4]"
+      available: [simt]
+      unavailable: {cublaslt: batch axes}
+    any-strides:
+      a: "float32[5,7] strides(-20,2)"
+      b: "float32[7,4] strides(0,3)"
+      bias: "float32[4] strides(2)"
+      c: "float32[5,4] order(1,0)"
+      available: [simt]
+    bias-rows:
+      sweep: *floats
+      a: "T[150,72]"
+      b: "T[3,72,200]"
+      bias: "T[3,1,200]"
+      c: "T[3,150,200] order(1,0,2)"
+      available: [cublaslt, simt]
     bias-rows-shared-b: {a: "float16[2,3,8,16]", b: "float16[16,24]", bias: "float16[2,1,1,24]", available: [simt]}
-    small: {sweep: {T X Y: [[float16, "0,1,2", "0,1,2"], [bfloat16, "0,2,1", "0,1,2"], [bfloat16, "0,1,2", "0,2,1"], [float16, "0,2,1", "0,2,1"]], K: [8, 840]}, a: "T[2,136,K] order(X)", b: "T[2,K,200] order(Y)", bias: "T[200] alignment(2)", available: [wgmma, simt]}
-    small-ragged: {a: "float16[3,13] strides(16,1)", b: "float16[13,5] strides(8,1)", bias: "float16[5]", c: "float16[3,5] strides(24,1)", available: [simt], unavailable: {wgmma: 16 bytes}}
-    long-sum-many-tiles: {a: "float16[330,1032] uniform(-0.2,0.2)", b: "float16[1032,776]", available: [cublaslt, simt], unavailable: {wgmma: K = 1032}}
+    small:
+      sweep:
+        T X Y:
+          - [float16, "0,1,2", "0,1,2"]
+          - [bfloat16, "0,2,1", "0,1,2"]
+          - [bfloat16, "0,1,2", "0,2,1"]
+          - [float16, "0,2,1", "0,2,1"]
+        K: [8, 840]
+      a: "T[2,136,K] order(X)"
+      b: "T[2,K,200] order(Y)"
+      bias: "T[200] alignment(2)"
+      available: [wgmma, simt]
+    small-ragged:
+      a: "float16[3,13] strides(16,1)"
+      b: "float16[13,5] strides(8,1)"
+      bias: "float16[5]"
+      c: "float16[3,5] strides(24,1)"
+      available: [simt]
+      unavailable: {wgmma: 16 bytes}
+    long-sum-many-tiles:
+      a: "float16[330,1032] uniform(-0.2,0.2)"
+      b: "float16[1032,776]"
+      available: [cublaslt, simt]
+      unavailable: {wgmma: K = 1032}
     large: {a: "bfloat16[1100,16]", b: "bfloat16[16,1104]", available: [cublaslt, simt], unavailable: {wgmma: tiles}}
-    bias-shape: {sweep: {B: ["1", "2,5", "3,1,5", ""]}, a: "float32[2,3]", b: "float32[3,5]", bias: "float32[B]", refused: a value a column}
+    bias-shape:
+      sweep: {B: ["1", "2,5", "3,1,5", ""]}
+      a: "float32[2,3]"
+      b: "float32[3,5]"
+      bias: "float32[B]"
+      refused: a value a column
     inner-size: {a: "float32[2,3]", b: "float32[4,5]", refused: "[..., 3, N]"}
     batches: {a: "float32[2,2,3]", b: "float32[3,3,5]", refused: broadcast}
 
 Relayout:
   cases:
-    permute: {sweep: {T: [uint8, bool, float16, float32, int64, qint8(0.5)]}, src: "T[3,5,7,16] order(2,0,1,3)", dst: "T[3,5,7,16]", available: [strided]}
+    permute:
+      sweep: {T: [uint8, bool, float16, float32, int64, qint8(0.5)]}
+      src: "T[3,5,7,16] order(2,0,1,3)"
+      dst: "T[3,5,7,16]"
+      available: [strided]
     transpose: {src: "float32[65,33]", dst: "float32[65,33] order(1,0)"}
     odd-runs: {src: "float16[4,7] alignment(2)", dst: "float16[4,7] strides(12,1)"}
     reversed-and-broadcast: {src: "int32[4,3,8] strides(-8,0,1)"}
@@ -394,12 +1441,20 @@ Add:
 
 Fill:
   cases:
-    strided: {sweep: {<<: *floats, X: [0, 1.5, -.inf]}, param: {value: X}, dst: "T[3,9] strides(40,2)", available: [strided]}
+    strided:
+      sweep: {<<: *floats, X: [0, 1.5, -.inf]}
+      param: {value: X}
+      dst: "T[3,9] strides(40,2)"
+      available: [strided]
     no-layout: {dst: float32, refused: dst is missing}
 
 SoftmaxForward:
   cases:
-    axes: {sweep: {<<: *floats, A: [0, 1, -1]}, param: {axis: A}, src: "T[3,70,45] normal(0,3) hide(0.1)", available: [warp_rows]}
+    axes:
+      sweep: {<<: *floats, A: [0, 1, -1]}
+      param: {axis: A}
+      src: "T[3,70,45] normal(0,3) hide(0.1)"
+      available: [warp_rows]
     large: {src: "float32[2,5000] normal(1e4,2)", dst: "float32[2,5000] order(1,0)"}
     all-hidden: {src: "float32[2,5] constant(-inf)"}
     no-axis: {param: {axis: 2}, src: "float32[2,5]", refused: no axis 2}
@@ -411,55 +1466,186 @@ SoftmaxBackward:
 
 AttnSoftmax:
   cases:
-    chunk: {sweep: *floats, param: {causal: true, scale: 0.5, queries_before: 20, queries_after: 7}, scores: "float32[2,3,10,50]", weights: T, seqlens_q: "int32[2] values(37,25)", cu_seqlens_k: "int32[3] lengths(50,9)", available: [warp_rows]}
-    appended: {param: {causal: true, alignment: TOP_LEFT, appended_keys: 2}, scores: "float32[2,3,10,12]", bias: "float16[10,12]", seqlens_k: "int32[2] values(10,0)", lse: null}
-    dropout: {param: {dropout_prob: 0.3, queries_before: 9, sequences_before: 4}, scores: "float32[2,3,10,50]", rng_state: "int64[2] values(1,2)"}
+    chunk:
+      sweep: *floats
+      param: {causal: true, scale: 0.5, queries_before: 20, queries_after: 7}
+      scores: "float32[2,3,10,50]"
+      weights: T
+      seqlens_q: "int32[2] values(37,25)"
+      cu_seqlens_k: "int32[3] lengths(50,9)"
+      available: [warp_rows]
+    appended:
+      param: {causal: true, alignment: TOP_LEFT, appended_keys: 2}
+      scores: "float32[2,3,10,12]"
+      bias: "float16[10,12]"
+      seqlens_k: "int32[2] values(10,0)"
+      lse: null
+    dropout:
+      param: {dropout_prob: 0.3, queries_before: 9, sequences_before: 4}
+      scores: "float32[2,3,10,50]"
+      rng_state: "int64[2] values(1,2)"
     dropout-without-state: {param: {dropout_prob: 0.3}, scores: "float32[1,1,2,2]", refused: rng_state is absent}
     half-scores: {scores: "float16[1,1,2,2]", refused: dtype must be float32}
 
 AttnSoftmaxBackward:
   forward_cases: {except: [chunk], available: [warp_rows]}
   cases:
-    everything: {sweep: *floats, param: {causal: true, scale: 0.5, softcap: 2, queries_before: 20, queries_after: 7}, scores: "float32[2,3,10,50]", bias: "T[3,10,50]", sinks: "float32[3]", seqlens_q: "int32[2] values(37,25)", dlse: "float32[2,3,10]", dscores: T, available: [warp_rows]}
+    everything:
+      sweep: *floats
+      param: {causal: true, scale: 0.5, softcap: 2, queries_before: 20, queries_after: 7}
+      scores: "float32[2,3,10,50]"
+      bias: "T[3,10,50]"
+      sinks: "float32[3]"
+      seqlens_q: "int32[2] values(37,25)"
+      dlse: "float32[2,3,10]"
+      dscores: T
+      available: [warp_rows]
 
 SequenceGather:
   cases:
-    padded: {param: {repeat_heads: 3}, src: "float16[3,9,2,5]", seqlens: "int32[3] values(9,0,4)", dst: "float16[3,9,6,5] order(0,2,1,3)", available: [rows]}
-    packed: {param: {max_seqlen: 8}, src: "float32[14,2,40]", cu_seqlens: "int32[4] lengths(5,8,1)", dst: "float32[3,8,2,40]"}
-    paged: {src: "qint8(0.1)[6,4,2,8]", seqlens: "int32[2] values(12,5)", page_table: "int32[2,3] permutation", dst: "bfloat16[2,12,2,8]"}
+    padded:
+      param: {repeat_heads: 3}
+      src: "float16[3,9,2,5]"
+      seqlens: "int32[3] values(9,0,4)"
+      dst: "float16[3,9,6,5] order(0,2,1,3)"
+      available: [rows]
+    packed:
+      param: {max_seqlen: 8}
+      src: "float32[14,2,40]"
+      cu_seqlens: "int32[4] lengths(5,8,1)"
+      dst: "float32[3,8,2,40]"
+    paged:
+      src: "qint8(0.1)[6,4,2,8]"
+      seqlens: "int32[2] values(12,5)"
+      page_table: "int32[2,3] permutation"
+      dst: "bfloat16[2,12,2,8]"
     too-long: {param: {max_seqlen: 4}, src: "float32[6,1,2]", cu_seqlens: "int32[3] lengths(1,5)", refused: length}
 
 SequenceScatter:
   cases:
-    packed: {src: "bfloat16[3,8,2,40] order(0,2,1,3)", cu_seqlens: "int32[4] lengths(5,8,0)", dst: "bfloat16[13,2,40]", available: [rows]}
+    packed:
+      src: "bfloat16[3,8,2,40] order(0,2,1,3)"
+      cu_seqlens: "int32[4] lengths(5,8,0)"
+      dst: "bfloat16[13,2,40]"
+      available: [rows]
     no-layout: {src: "float32[1,2,1,1]", cu_seqlens: "int32[2] lengths(2)", refused: dst is missing}
 
 PageScatter:
   cases:
-    many-uses: {src: "float32[40,80,1,3]", seqlens: "int32[40] integers(60,80)", page_table: "int32[40,40] integers(0,1)", dst: "float32[3,2,1,3]"}
-    large-pages: {src: "float16[2,140,2,72]", seqlens: "int32[2] values(140,75)", page_table: "int32[2,2] values(1,0,1,2)", dst: "float16[3,70,2,72]"}
-    shared: {sweep: *floats, src: "float32[3,8,2,5]", seqlens: "int32[3] values(8,0,7)", page_table: "int32[3,2] values(2,0,-1,99,2,2)", dst: "T[4,4,2,5] order(0,2,1,3)", available: [pages]}
-    bad-page: {src: "float32[1,4,1,1]", seqlens: "int32[1] values(4)", page_table: "int32[1,1] values(2)", dst: "float32[2,4,1,1]", refused: page_table}
+    many-uses:
+      src: "float32[40,80,1,3]"
+      seqlens: "int32[40] integers(60,80)"
+      page_table: "int32[40,40] integers(0,1)"
+      dst: "float32[3,2,1,3]"
+    large-pages:
+      src: "float16[2,140,2,72]"
+      seqlens: "int32[2] values(140,75)"
+      page_table: "int32[2,2] values(1,0,1,2)"
+      dst: "float16[3,70,2,72]"
+    shared:
+      sweep: *floats
+      src: "float32[3,8,2,5]"
+      seqlens: "int32[3] values(8,0,7)"
+      page_table: "int32[3,2] values(2,0,-1,99,2,2)"
+      dst: "T[4,4,2,5] order(0,2,1,3)"
+      available: [pages]
+    bad-page:
+      src: "float32[1,4,1,1]"
+      seqlens: "int32[1] values(4)"
+      page_table: "int32[1,1] values(2)"
+      dst: "float32[2,4,1,1]"
+      refused: page_table
 
 RelayoutFormat:
   cases:
-    nchw-nchw4: {sweep: {T: [qint8(0.5), qint32(0.5), float16], C G B: [[7, 1, 2], [6, 2, 2], [15, 3, 6], [8, 1, 2]]}, param: {mode: NCHW_NCHW4, group: G}, src: "T[2,C,5,8]", dst: "T[2,B,5,8,4]", available: [tiled]}
-    nchw4-nchw: {sweep: {T: [qint8(0.5), float32], O G C: [[0, 1, 24], [15, 3, 15], [21, 1, 21], [2, 2, 2]]}, param: {mode: NCHW4_NCHW, oc: O, group: G}, src: "T[2,6,3,7,4]", dst: "T[2,C,3,7]", available: [tiled]}
-    weight: {param: {mode: NCHW_NCHW4_WEIGHT, group: 7, oc: 9}, src: "qint8(1)[5,3,3,2]", dst: "qint8(1)[8,1,3,2,4]", available: [tiled]}
-    weight-groups: {param: {mode: NCHW_NCHW4_WEIGHT}, src: "qint8(1)[3,2,5,1,3]", dst: "qint8(1)[3,4,2,1,3,4]", available: [tiled]}
-    chwn4: {sweep: {M: [NCHW4_CHWN4, CHWN4_NCHW4], T: [qint8(1), float32]}, param: {mode: M}, src: "T[35,3,4,37,4]", available: [tiled]}
-    nhwc: {sweep: {M: [NCHW_NHWC, NHWC_NCHW], T: [qint8(1), bfloat16, float32, int64], S: ["2,3,9,7", "2,80,12,16"]}, param: {mode: M}, src: "T[S]", available: [tiled]}
-    any-strides: {sweep: {M: [NCHW_NCHW4, NCHW_NHWC]}, param: {mode: M}, src: "qint8(1)[2,6,4,8] strides(0,-70,17,2) alignment(1)"}
-    strided-dst: {param: {mode: NCHW_NCHW4}, src: "qint8(1)[2,6,4,8]", dst: "qint8(1)[2,2,4,8,4] order(4,3,2,1,0) alignment(1)"}
+    nchw-nchw4:
+      sweep: {T: [qint8(0.5), qint32(0.5), float16], C G B: [[7, 1, 2], [6, 2, 2], [15, 3, 6], [8, 1, 2]]}
+      param: {mode: NCHW_NCHW4, group: G}
+      src: "T[2,C,5,8]"
+      dst: "T[2,B,5,8,4]"
+      available: [tiled]
+    nchw4-nchw:
+      sweep: {T: [qint8(0.5), float32], O G C: [[0, 1, 24], [15, 3, 15], [21, 1, 21], [2, 2, 2]]}
+      param: {mode: NCHW4_NCHW, oc: O, group: G}
+      src: "T[2,6,3,7,4]"
+      dst: "T[2,C,3,7]"
+      available: [tiled]
+    weight:
+      param: {mode: NCHW_NCHW4_WEIGHT, group: 7, oc: 9}
+      src: "qint8(1)[5,3,3,2]"
+      dst: "qint8(1)[8,1,3,2,4]"
+      available: [tiled]
+    weight-groups:
+      param: {mode: NCHW_NCHW4_WEIGHT}
+      src: "qint8(1)[3,2,5,1,3]"
+      dst: "qint8(1)[3,4,2,1,3,4]"
+      available: [tiled]
+    chwn4:
+      sweep: {M: [NCHW4_CHWN4, CHWN4_NCHW4], T: [qint8(1), float32]}
+      param: {mode: M}
+      src: "T[35,3,4,37,4]"
+      available: [tiled]
+    nhwc:
+      sweep: {M: [NCHW_NHWC, NHWC_NCHW], T: [qint8(1), bfloat16, float32, int64], S: ["2,3,9,7", "2,80,12,16"]}
+      param: {mode: M}
+      src: "T[S]"
+      available: [tiled]
+    any-strides:
+      sweep: {M: [NCHW_NCHW4, NCHW_NHWC]}
+      param: {mode: M}
+      src: "qint8(1)[2,6,4,8] strides(0,-70,17,2) alignment(1)"
+    strided-dst:
+      param: {mode: NCHW_NCHW4}
+      src: "qint8(1)[2,6,4,8]"
+      dst: "qint8(1)[2,2,4,8,4] order(4,3,2,1,0) alignment(1)"
     rescaled: {sweep: {X: [0.25, 1, 0.3]}, param: {mode: NCHW_NCHW4}, src: "qint8(0.5)[2,6,8,8]", dst: "qint8(X)"}
-    large-int32: {sweep: {X: [1, 3, 0.5]}, param: {mode: NCHW_NCHW4, group: 2}, src: "qint32(1)[1,6,4,4] integers(-2147483648,2147483647)", dst: "qint32(X)"}
+    large-int32:
+      sweep: {X: [1, 3, 0.5]}
+      param: {mode: NCHW_NCHW4, group: 2}
+      src: "qint32(1)[1,6,4,4] integers(-2147483648,2147483647)"
+      dst: "qint32(X)"
     empty: {param: {mode: NCHW_NCHW4}, src: "qint8(1)[0,6,4,4]"}
-    tiles-pack: {sweep: {T: [qint8(1), float16, float32], S: ["3,232,7,7", "2,3,96,96", "2,7,91,91", "1,4,7,7"]}, param: {mode: NCHW_NCHW4}, src: "T[S]", available: [tiled]}
-    tiles-unpack: {sweep: {T: [qint8(1), float16, float32], S O: [["3,58,7,7", 0], ["2,1,96,96", 3], ["2,3,91,91", 7], ["1,1,7,7", 0]]}, param: {mode: NCHW4_NCHW, oc: O}, src: "T[S,4]", available: [tiled]}
-    tiles-to-nhwc: {sweep: {T: [qint8(1), float16, float32], S: ["2,784,7,7", "2,144,14,14", "2,256,28,28", "2,40,33,33", "2,3,112,112", "90,3,12,12"]}, param: {mode: NCHW_NHWC}, src: "T[S]", available: [tiled]}
-    tiles-from-nhwc: {sweep: {T: [qint8(1), float16, float32], S: ["2,7,7,784", "2,14,14,144", "2,28,28,256", "2,33,33,40", "2,112,112,3", "90,12,12,3"]}, param: {mode: NHWC_NCHW}, src: "T[S]", available: [tiled]}
-    tiles-unaligned: {sweep: {M S: [[NCHW_NHWC, "2,32,20,20"], [NHWC_NCHW, "2,20,20,32"], [NCHW_NCHW4, "2,6,20,20"], [NCHW4_NCHW, "2,2,20,20,4"]]}, param: {mode: M}, src: "qint8(1)[S] alignment(1)", available: [tiled]}
-    tiles-unaligned-dst: {param: {mode: NHWC_NCHW}, src: "qint8(1)[2,20,20,32]", dst: "qint8(1)[2,32,20,20] alignment(1)", available: [tiled]}
+    tiles-pack:
+      sweep: {T: [qint8(1), float16, float32], S: ["3,232,7,7", "2,3,96,96", "2,7,91,91", "1,4,7,7"]}
+      param: {mode: NCHW_NCHW4}
+      src: "T[S]"
+      available: [tiled]
+    tiles-unpack:
+      sweep:
+        T: [qint8(1), float16, float32]
+        S O: [["3,58,7,7", 0], ["2,1,96,96", 3], ["2,3,91,91", 7], ["1,1,7,7", 0]]
+      param: {mode: NCHW4_NCHW, oc: O}
+      src: "T[S,4]"
+      available: [tiled]
+    tiles-to-nhwc:
+      sweep:
+        T: [qint8(1), float16, float32]
+        S: ["2,784,7,7", "2,144,14,14", "2,256,28,28", "2,40,33,33", "2,3,112,112", "90,3,12,12"]
+      param: {mode: NCHW_NHWC}
+      src: "T[S]"
+      available: [tiled]
+    tiles-from-nhwc:
+      sweep:
+        T: [qint8(1), float16, float32]
+        S: ["2,7,7,784", "2,14,14,144", "2,28,28,256", "2,33,33,40", "2,112,112,3", "90,12,12,3"]
+      param: {mode: NHWC_NCHW}
+      src: "T[S]"
+      available: [tiled]
+    tiles-unaligned:
+      sweep:
+        M S:
+          - [NCHW_NHWC, "2,32,20,20"]
+          - [NHWC_NCHW, "2,20,20,32"]
+          - [NCHW_NCHW4, "2,6,20,20"]
+          - [NCHW4_NCHW, "2,2,20,20,4"]
+      param: {mode: M}
+      src: "qint8(1)[S] alignment(1)"
+      available: [tiled]
+    tiles-unaligned-dst:
+      param: {mode: NHWC_NCHW}
+      src: "qint8(1)[2,20,20,32]"
+      dst: "qint8(1)[2,32,20,20] alignment(1)"
+      available: [tiled]
     no-mode: {src: "float32[1,1,1,1]", refused: mode}
     rank: {param: {mode: NCHW4_NCHW}, src: "qint8(1)[2,6,4,3,2]", refused: "[N, C, H, W, 4]"}
     groups: {param: {mode: NCHW_NCHW4, group: 4}, src: "qint8(1)[2,6,4,4]", refused: "multiple of group, 4"}
@@ -469,66 +1655,274 @@ RelayoutFormat:
 ConvBiasForward:
   cases:
     # int8 in NCHW
-    rgb-stem: {param: *same, src: "qint8(0.02)[2,3,9,9]", filter: "qint8(0.01)[5,3,3,3]", dst: "qint8(0.1)[2,5,9,9]", available: *via}
-    channels: {sweep: {C O: [[1, 1], [4, 4], [17, 70], [64, 32]]}, <<: *int8_nchw, src: "qint8(0.02)[2,C,9,7]", filter: "qint8(0.01)[O,C,3,3]", bias: null}
-    activations: {sweep: {A X: [[RELU, 0.2], [H_SWISH, 0.1], [SIGMOID, 0.008]]}, <<: *int8_nchw, param: {<<: *same, nonline_mode: A}, z: "qint8(0.07)[2,5,9,7]", dst: "qint8(X)"}
-    groups: {param: {sparse: GROUP, mode: CONVOLUTION, stride_w: 2, dilate_h: 2}, src: "qint8(0.02)[2,15,9,8]", filter: "qint8(0.01)[3,2,5,3,2]", bias: "qint32(0.0002)[1,6,1,1]", filter_scale: "float32[6] uniform(0.5,2)", z: "qint8(0.1)[2,6,5,4]", dst: "qint8(0.2)[2,6,5,4]", available: [fallback_nchw_qs8, simt], unavailable: {depthwise: 5 input channels}}
+    rgb-stem:
+      param: *same
+      src: "qint8(0.02)[2,3,9,9]"
+      filter: "qint8(0.01)[5,3,3,3]"
+      dst: "qint8(0.1)[2,5,9,9]"
+      available: *via
+    channels:
+      sweep: {C O: [[1, 1], [4, 4], [17, 70], [64, 32]]}
+      <<: *int8_nchw
+      src: "qint8(0.02)[2,C,9,7]"
+      filter: "qint8(0.01)[O,C,3,3]"
+      bias: null
+    activations:
+      sweep: {A X: [[RELU, 0.2], [H_SWISH, 0.1], [SIGMOID, 0.008]]}
+      <<: *int8_nchw
+      param: {<<: *same, nonline_mode: A}
+      z: "qint8(0.07)[2,5,9,7]"
+      dst: "qint8(X)"
+    groups:
+      param: {sparse: GROUP, mode: CONVOLUTION, stride_w: 2, dilate_h: 2}
+      src: "qint8(0.02)[2,15,9,8]"
+      filter: "qint8(0.01)[3,2,5,3,2]"
+      bias: "qint32(0.0002)[1,6,1,1]"
+      filter_scale: "float32[6] uniform(0.5,2)"
+      z: "qint8(0.1)[2,6,5,4]"
+      dst: "qint8(0.2)[2,6,5,4]"
+      available: [fallback_nchw_qs8, simt]
+      unavailable: {depthwise: 5 input channels}
     full-bias: {<<: *int8_nchw, bias: "qint32(0.0002)[2,5,9,7] integers(-20000,20000)"}
-    to-float: {<<: *int8_nchw, bias: "float32[1,5,1,1]", z: "float32[2,5,9,7]", filter_scale: "float32[5] strides(2) uniform(0.5,2)", dst: float32}
-    to-int32: {<<: *int8_nchw, param: {<<: *same, nonline_mode: RELU}, bias: "qint32(0.0002)[1,5,1,1] integers(-2000000000,2000000000)", z: "qint32(0.0002)[2,5,9,7]", dst: "qint32(0.0002)[2,5,9,7]"}
+    to-float:
+      <<: *int8_nchw
+      bias: "float32[1,5,1,1]"
+      z: "float32[2,5,9,7]"
+      filter_scale: "float32[5] strides(2) uniform(0.5,2)"
+      dst: float32
+    to-int32:
+      <<: *int8_nchw
+      param: {<<: *same, nonline_mode: RELU}
+      bias: "qint32(0.0002)[1,5,1,1] integers(-2000000000,2000000000)"
+      z: "qint32(0.0002)[2,5,9,7]"
+      dst: "qint32(0.0002)[2,5,9,7]"
     to-rescaled-int32: {sweep: {X: [0.003, 1.0e-9]}, <<: *int8_nchw, dst: "qint32(X)"}
-    nchw-any-strides: {<<: *int8_nchw, src: "qint8(0.02)[2,6,9,7] strides(0,-200,17,2) alignment(1)", filter: "qint8(0.01)[5,6,3,3] order(3,2,1,0)", dst: "qint8(0.2)[2,5,9,7] order(3,0,2,1) alignment(1)"}
+    nchw-any-strides:
+      <<: *int8_nchw
+      src: "qint8(0.02)[2,6,9,7] strides(0,-200,17,2) alignment(1)"
+      filter: "qint8(0.01)[5,6,3,3] order(3,2,1,0)"
+      dst: "qint8(0.2)[2,5,9,7] order(3,0,2,1) alignment(1)"
 
     # int8 in NHWC
-    nhwc: {sweep: {A X: [[IDENTITY, 0.4], [RELU, 0.4], [H_SWISH, 0.2], [SIGMOID, 0.008]]}, <<: *int8_nhwc, param: {<<: *nhwc, nonline_mode: A}, z: "qint8(0.1)[3,9,11,80]", filter_scale: "float32[80] uniform(0.5,2)", dst: "qint8(X)"}
-    wide: {sweep: {C R P: [[128, 3, 1], [64, 1, 0], [400, 1, 0]]}, param: {format: NHWC, pad_h: P, pad_w: P, nonline_mode: RELU}, src: "qint8(0.02)[2,14,14,C]", filter: "qint8(0.01)[272,R,R,C]", dst: "qint8(0.5)", available: [wgmma, cudnn, dp4a]}
-    shared-rows: {sweep: {C S P U: [[64, 3, 1, 1], [192, 2, 0, 2], [256, 3, 2, 1], [32, 7, 3, 1], [128, 5, 1, 3]]}, param: {format: NHWC, pad_h: 1, pad_w: P, stride_h: U}, src: "qint8(0.02)[3,13,17,C]", filter: "qint8(0.01)[80,2,S,C]", dst: "qint8(0.5)", available: [wgmma]}
-    many-turns: {sweep: {C R P: [[256, 1, 0], [64, 3, 1], [3, 3, 1]]}, param: {format: NHWC, pad_h: P, pad_w: P}, src: "qint8(0.02)[5,150,151,C]", filter: "qint8(0.01)[16,R,R,C]", dst: "qint8(0.4)", available: [wgmma]}
-    many-tiles: {param: {format: NHWC}, src: "qint8(0.02)[2,47,46,16]", filter: "qint8(0.01)[1040,1,1,16]", z: "qint8(0.1)[2,47,46,1040]", dst: "qint8(0.15)", available: [wgmma]}
-    many-deep-tiles: {param: *nhwc, src: "qint8(0.02)[1,50,47,256]", filter: "qint8(0.01)[1024,3,3,256]", dst: "qint8(1.2)", available: [wgmma]}
-    geometry: {sweep: {R S P Q U V D M: [[3, 2, 0, 1, 2, 1, 1, CONVOLUTION], [1, 1, 0, 0, 2, 2, 1, CROSS_CORRELATION], [2, 4, 5, 0, 3, 8, 2, CROSS_CORRELATION], [9, 1, 0, 3, 1, 1, 1, CONVOLUTION]]}, <<: *int8_nhwc, param: {format: NHWC, pad_h: P, pad_w: Q, stride_h: U, stride_w: V, dilate_h: D, dilate_w: D, mode: M}, filter: "qint8(0.01)[80,R,S,32]"}
-    few-channels: {sweep: {C R U V: [[3, 7, 2, 2], [1, 3, 1, 1], [4, 5, 3, 2], [3, 4, 4, 4], [13, 1, 2, 2], [3, 16, 8, 8]]}, param: {format: NHWC, pad_h: 3, pad_w: 2, stride_h: U, stride_w: V, mode: CONVOLUTION}, src: "qint8(0.02)[2,29,32,C]", filter: "qint8(0.01)[64,R,R,C]", dst: "qint8(0.2)", available: [wgmma]}
-    odd-channels: {sweep: {C O: [[19, 7], [100, 130]]}, <<: *int8_nhwc, src: "qint8(0.02)[3,9,11,C]", filter: "qint8(0.01)[O,3,3,C]", bias: null, available: [wgmma, simt]}
-    nhwc-groups: {sweep: {O: [48, 5]}, <<: *int8_nhwc, param: {<<: *nhwc, sparse: GROUP}, filter: "qint8(0.01)[2,O,3,3,16]", bias: null}
-    nhwc-outputs: {sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}, <<: *int8_nhwc, bias: "B[3,9,11,80]", dst: T}
-    cancelling-bias: {param: {format: NHWC}, src: "qint8(1)[1,1,1,1024] constant(127)", filter: "qint8(1)[16,1,1,1024] constant(127)", bias: "qint32(1)[1,1,1,16] integers(-16516104,-16516088)", dst: "qint8(0.07)", available: [wgmma, dp4a]}
-    extreme-bias: {sweep: {L U: [[2147483000, 2147483647], [-2147483647, -2147483000]]}, <<: *int8_nhwc, bias: "qint32(0.0002)[1,1,1,80] integers(L,U)", z: "qint8(3000)[3,9,11,80]", dst: "qint8(6500)"}
+    nhwc:
+      sweep: {A X: [[IDENTITY, 0.4], [RELU, 0.4], [H_SWISH, 0.2], [SIGMOID, 0.008]]}
+      <<: *int8_nhwc
+      param: {<<: *nhwc, nonline_mode: A}
+      z: "qint8(0.1)[3,9,11,80]"
+      filter_scale: "float32[80] uniform(0.5,2)"
+      dst: "qint8(X)"
+    wide:
+      sweep: {C R P: [[128, 3, 1], [64, 1, 0], [400, 1, 0]]}
+      param: {format: NHWC, pad_h: P, pad_w: P, nonline_mode: RELU}
+      src: "qint8(0.02)[2,14,14,C]"
+      filter: "qint8(0.01)[272,R,R,C]"
+      dst: "qint8(0.5)"
+      available: [wgmma, cudnn, dp4a]
+    shared-rows:
+      sweep: {C S P U: [[64, 3, 1, 1], [192, 2, 0, 2], [256, 3, 2, 1], [32, 7, 3, 1], [128, 5, 1, 3]]}
+      param: {format: NHWC, pad_h: 1, pad_w: P, stride_h: U}
+      src: "qint8(0.02)[3,13,17,C]"
+      filter: "qint8(0.01)[80,2,S,C]"
+      dst: "qint8(0.5)"
+      available: [wgmma]
+    many-turns:
+      sweep: {C R P: [[256, 1, 0], [64, 3, 1], [3, 3, 1]]}
+      param: {format: NHWC, pad_h: P, pad_w: P}
+      src: "qint8(0.02)[5,150,151,C]"
+      filter: "qint8(0.01)[16,R,R,C]"
+      dst: "qint8(0.4)"
+      available: [wgmma]
+    many-tiles:
+      param: {format: NHWC}
+      src: "qint8(0.02)[2,47,46,16]"
+      filter: "qint8(0.01)[1040,1,1,16]"
+      z: "qint8(0.1)[2,47,46,1040]"
+      dst: "qint8(0.15)"
+      available: [wgmma]
+    many-deep-tiles:
+      param: *nhwc
+      src: "qint8(0.02)[1,50,47,256]"
+      filter: "qint8(0.01)[1024,3,3,256]"
+      dst: "qint8(1.2)"
+      available: [wgmma]
+    geometry:
+      sweep:
+        R S P Q U V D M:
+          - [3, 2, 0, 1, 2, 1, 1, CONVOLUTION]
+          - [1, 1, 0, 0, 2, 2, 1, CROSS_CORRELATION]
+          - [2, 4, 5, 0, 3, 8, 2, CROSS_CORRELATION]
+          - [9, 1, 0, 3, 1, 1, 1, CONVOLUTION]
+      <<: *int8_nhwc
+      param: {format: NHWC, pad_h: P, pad_w: Q, stride_h: U, stride_w: V, dilate_h: D, dilate_w: D, mode: M}
+      filter: "qint8(0.01)[80,R,S,32]"
+    few-channels:
+      sweep: {C R U V: [[3, 7, 2, 2], [1, 3, 1, 1], [4, 5, 3, 2], [3, 4, 4, 4], [13, 1, 2, 2], [3, 16, 8, 8]]}
+      param: {format: NHWC, pad_h: 3, pad_w: 2, stride_h: U, stride_w: V, mode: CONVOLUTION}
+      src: "qint8(0.02)[2,29,32,C]"
+      filter: "qint8(0.01)[64,R,R,C]"
+      dst: "qint8(0.2)"
+      available: [wgmma]
+    odd-channels:
+      sweep: {C O: [[19, 7], [100, 130]]}
+      <<: *int8_nhwc
+      src: "qint8(0.02)[3,9,11,C]"
+      filter: "qint8(0.01)[O,3,3,C]"
+      bias: null
+      available: [wgmma, simt]
+    nhwc-groups:
+      sweep: {O: [48, 5]}
+      <<: *int8_nhwc
+      param: {<<: *nhwc, sparse: GROUP}
+      filter: "qint8(0.01)[2,O,3,3,16]"
+      bias: null
+    nhwc-outputs:
+      sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}
+      <<: *int8_nhwc
+      bias: "B[3,9,11,80]"
+      dst: T
+    cancelling-bias:
+      param: {format: NHWC}
+      src: "qint8(1)[1,1,1,1024] constant(127)"
+      filter: "qint8(1)[16,1,1,1024] constant(127)"
+      bias: "qint32(1)[1,1,1,16] integers(-16516104,-16516088)"
+      dst: "qint8(0.07)"
+      available: [wgmma, dp4a]
+    extreme-bias:
+      sweep: {L U: [[2147483000, 2147483647], [-2147483647, -2147483000]]}
+      <<: *int8_nhwc
+      bias: "qint32(0.0002)[1,1,1,80] integers(L,U)"
+      z: "qint8(3000)[3,9,11,80]"
+      dst: "qint8(6500)"
     one-pixel: {<<: *int8_nhwc, src: "qint8(0.02)[1,1,1,32]"}
-    slices: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)", z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)", dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"}
-    nhwc-any-strides: {<<: *int8_nhwc, src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)", dst: "qint8(0.4)[3,9,11,80] alignment(1)", available: [wgmma, simt], unavailable: {dp4a: aligned fours}}
-    long-stride: {<<: *int8_nhwc, param: {format: NHWC, stride_w: 9}, available: [dp4a], unavailable: {wgmma: strides, cudnn: strides}}
-    far-padding: {<<: *int8_nhwc, param: {format: NHWC, pad_h: 128, stride_h: 8}, available: [dp4a], unavailable: {wgmma: padding}}
+    slices:
+      <<: *int8_nhwc
+      src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)"
+      z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)"
+      dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"
+    nhwc-any-strides:
+      <<: *int8_nhwc
+      src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)"
+      dst: "qint8(0.4)[3,9,11,80] alignment(1)"
+      available: [wgmma, simt]
+      unavailable: {dp4a: aligned fours}
+    long-stride:
+      <<: *int8_nhwc
+      param: {format: NHWC, stride_w: 9}
+      available: [dp4a]
+      unavailable: {wgmma: strides, cudnn: strides}
+    far-padding:
+      <<: *int8_nhwc
+      param: {format: NHWC, pad_h: 128, stride_h: 8}
+      available: [dp4a]
+      unavailable: {wgmma: padding}
 
     # Packed formats
-    nchw4: {param: {<<: *same, format: NCHW4, sparse: GROUP, dilate_w: 2}, src: "qint8(0.02)[2,4,9,7,4]", filter: "qint8(0.01)[2,6,2,3,3,4]", bias: "qint32(0.0002)[1,3,1,1,4]", dst: "qint8(0.2)[2,3,9,5,4]", available: [dp4a, simt]}
-    nchw32: {param: {format: NCHW32, dilate_h: 3}, src: "qint8(0.02)[2,4,9,7,32]", filter: "qint8(0.01)[96,4,3,3,32]", dst: "qint8(0.8)[2,3,3,5,32]", available: [dp4a, simt]}
-    chwn4-groups: {param: {format: CHWN4, sparse: GROUP, dilate_h: 2}, src: "qint8(0.02)[6,7,6,5,4]", filter: "qint8(0.01)[3,2,3,3,4,4]", bias: "qint32(0.0002)[3,1,1,1,4]", z: "qint8(0.1)[3,3,4,5,4]", dst: "qint8(0.2)[3,3,4,5,4]", available: [dp4a, simt]}
+    nchw4:
+      param: {<<: *same, format: NCHW4, sparse: GROUP, dilate_w: 2}
+      src: "qint8(0.02)[2,4,9,7,4]"
+      filter: "qint8(0.01)[2,6,2,3,3,4]"
+      bias: "qint32(0.0002)[1,3,1,1,4]"
+      dst: "qint8(0.2)[2,3,9,5,4]"
+      available: [dp4a, simt]
+    nchw32:
+      param: {format: NCHW32, dilate_h: 3}
+      src: "qint8(0.02)[2,4,9,7,32]"
+      filter: "qint8(0.01)[96,4,3,3,32]"
+      dst: "qint8(0.8)[2,3,3,5,32]"
+      available: [dp4a, simt]
+    chwn4-groups:
+      param: {format: CHWN4, sparse: GROUP, dilate_h: 2}
+      src: "qint8(0.02)[6,7,6,5,4]"
+      filter: "qint8(0.01)[3,2,3,3,4,4]"
+      bias: "qint32(0.0002)[3,1,1,1,4]"
+      z: "qint8(0.1)[3,3,4,5,4]"
+      dst: "qint8(0.2)[3,3,4,5,4]"
+      available: [dp4a, simt]
     packed-floats: {param: {format: NCHW4}, src: "float16[2,2,5,5,4]", filter: "float16[8,2,3,3,4]", available: [simt]}
 
     # Depthwise
-    depthwise: {sweep: {M: [1, 2]}, param: {<<: *same, sparse: GROUP, stride_h: 2, dilate_w: 2, mode: CONVOLUTION, nonline_mode: H_SWISH}, src: "qint8(0.02)[2,7,9,13]", filter: "qint8(0.01)[7,M,1,3,3]", dst: "qint8(0.05)", available: [depthwise, fallback_nchw_qs8]}
-    depthwise-nhwc: {sweep: *floats, param: {<<: *nhwc, sparse: GROUP, stride_w: 2}, src: "T[2,9,13,24]", filter: "T[24,1,5,5,1]", bias: "T[1,1,1,24]", available: [depthwise]}
+    depthwise:
+      sweep: {M: [1, 2]}
+      param: {<<: *same, sparse: GROUP, stride_h: 2, dilate_w: 2, mode: CONVOLUTION, nonline_mode: H_SWISH}
+      src: "qint8(0.02)[2,7,9,13]"
+      filter: "qint8(0.01)[7,M,1,3,3]"
+      dst: "qint8(0.05)"
+      available: [depthwise, fallback_nchw_qs8]
+    depthwise-nhwc:
+      sweep: *floats
+      param: {<<: *nhwc, sparse: GROUP, stride_w: 2}
+      src: "T[2,9,13,24]"
+      filter: "T[24,1,5,5,1]"
+      bias: "T[1,1,1,24]"
+      available: [depthwise]
 
     # Floats
-    floats: {sweep: {<<: *floats, A: *activations}, param: {<<: *same, nonline_mode: A, stride_w: 2}, src: "T[2,8,9,11]", filter: "T[16,8,3,3] normal(0,0.12)", bias: "T[1,16,1,1]", z: "T[2,16,9,6]", available: [cudnn, simt], unavailable: {dp4a: qint8, fallback_nchw_qs8: qint8}}
-    floats-nhwc: {sweep: {<<: *floats, M: [CROSS_CORRELATION, CONVOLUTION]}, param: {<<: *nhwc, mode: M, dilate_h: 2, compute_mode: FLOAT32}, src: "T[2,9,11,64]", filter: "T[72,3,3,64]", available: [simt]}
-    float-groups: {sweep: *floats, param: {sparse: GROUP}, src: "T[2,9,8,8]", filter: "T[3,2,3,1,3]", bias: "T[2,6,8,6]", available: [simt]}
-    huge-padding: {<<: *int8_nchw, param: {pad_h: 1048576, pad_w: 1048576, stride_h: 1048576, stride_w: 1048576}, available: [fallback_nchw_qs8, simt]}
+    floats:
+      sweep: {<<: *floats, A: *activations}
+      param: {<<: *same, nonline_mode: A, stride_w: 2}
+      src: "T[2,8,9,11]"
+      filter: "T[16,8,3,3] normal(0,0.12)"
+      bias: "T[1,16,1,1]"
+      z: "T[2,16,9,6]"
+      available: [cudnn, simt]
+      unavailable: {dp4a: qint8, fallback_nchw_qs8: qint8}
+    floats-nhwc:
+      sweep: {<<: *floats, M: [CROSS_CORRELATION, CONVOLUTION]}
+      param: {<<: *nhwc, mode: M, dilate_h: 2, compute_mode: FLOAT32}
+      src: "T[2,9,11,64]"
+      filter: "T[72,3,3,64]"
+      available: [simt]
+    float-groups:
+      sweep: *floats
+      param: {sparse: GROUP}
+      src: "T[2,9,8,8]"
+      filter: "T[3,2,3,1,3]"
+      bias: "T[2,6,8,6]"
+      available: [simt]
+    huge-padding:
+      <<: *int8_nchw
+      param: {pad_h: 1048576, pad_w: 1048576, stride_h: 1048576, stride_w: 1048576}
+      available: [fallback_nchw_qs8, simt]
     no-images: {<<: *float_conv, src: "float32[0,4,8,8]", dst: "float32[0,6,6,6]"}
-    only-padding: {<<: *int8_nchw, param: {pad_h: 2, pad_w: 2}, src: "qint8(0.02)[2,6,0,3]", dst: "qint8(0.2)[2,5,2,5]", available: [fallback_nchw_qs8, simt]}
+    only-padding:
+      <<: *int8_nchw
+      param: {pad_h: 2, pad_w: 2}
+      src: "qint8(0.02)[2,6,0,3]"
+      dst: "qint8(0.2)[2,5,2,5]"
+      available: [fallback_nchw_qs8, simt]
 
     # Refused
     mismatch: {<<: *float_conv, filter: "float32[4,2,3,3]", refused: it has 4 channels; filter takes 2}
-    group-mismatch: {<<: *float_conv, param: {sparse: GROUP}, filter: "float32[3,2,2,3,3]", refused: filter takes 3 groups of 2}
+    group-mismatch:
+      <<: *float_conv
+      param: {sparse: GROUP}
+      filter: "float32[3,2,2,3,3]"
+      refused: filter takes 3 groups of 2
     groups-undeclared: {<<: *float_conv, filter: "float32[2,2,2,3,3]", refused: sparse=DENSE}
-    lanes: {param: {format: NCHW4}, src: "qint8(1)[1,1,8,8,4]", filter: "qint8(1)[6,1,3,3,4]", refused: 6 output channels must be a multiple of 4}
-    large-filter: {<<: *float_conv, param: {dilate_w: 5, pad_w: 1}, refused: "covers 3x11, more than the padded image's 8x10"}
+    lanes:
+      param: {format: NCHW4}
+      src: "qint8(1)[1,1,8,8,4]"
+      filter: "qint8(1)[6,1,3,3,4]"
+      refused: 6 output channels must be a multiple of 4
+    large-filter:
+      <<: *float_conv
+      param: {dilate_w: 5, pad_w: 1}
+      refused: "covers 3x11, more than the padded image's 8x10"
     no-taps: {<<: *float_conv, filter: "float32[6,4,0,3]", refused: from 1 to}
     bias-shape: {<<: *float_conv, bias: "float32[6]", refused: "[1, 6, 1, 1] or [1, 6, 6, 6]"}
     bias-scale: {<<: *int8_nchw, bias: "qint32(0.0002001)[1,5,1,1]", available: [], refused: its scale must be 0.0002}
-    tiny-bias-scale: {src: "qint8(0.0001)[1,1,1,1]", filter: "qint8(0.0001)[1,1,1,1]", bias: "qint32(0.00000002)[1,1,1,1]", refused: its scale must be}
+    tiny-bias-scale:
+      src: "qint8(0.0001)[1,1,1,1]"
+      filter: "qint8(0.0001)[1,1,1,1]"
+      bias: "qint32(0.00000002)[1,1,1,1]"
+      refused: its scale must be
     scale-underflow: {src: "qint8(1e-30)[1,1,1,1]", filter: "qint8(1e-30)[1,1,1,1]", refused: within float32's range}
-    filter-scales: {sweep: {X: [0, -1, inf, nan]}, <<: *int8_nchw, filter_scale: "float32[5] values(1,1,1,X,1)", available: [], refused: filter_scale}
+    filter-scales:
+      sweep: {X: [0, -1, inf, nan]}
+      <<: *int8_nchw
+      filter_scale: "float32[5] values(1,1,1,X,1)"
+      available: []
+      refused: filter_scale
     float-filter-scale: {<<: *float_conv, filter_scale: "float32[6]", refused: for a qint8 filter}
     mixed-dtypes: {<<: *int8_nchw, filter: "float32[5,6,3,3]", available: [], refused: must be qint8}
     z-without-dst: {src: "qint8(1)[1,1,1,1]", filter: "qint8(1)[1,1,1,1]", z: "qint8(1)[1,1,1,1]", refused: pass dst=}

@@ -43,37 +43,37 @@ from .handle.layout import TensorLayout
 from .handle.strategy import Strategy
 from .handle.tensor import Tensor
 from .handle.workspace import WorkspaceBundle
-from .opr.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
-from .opr.attn_softmax import AttnSoftmax, AttnSoftmaxBackward
-from .opr.attn_weights import AttnWeights
-from .opr.composed import ComposedAlgorithm, Recipe
-from .opr.conv_bias import ConvBiasForward
-from .opr.conv_bias_param import ComputeMode, ConvMode, Format, NonlineMode, Sparse
-from .opr.decode_attn import DecodeAttn
-from .opr.dropout import DropoutBackward, DropoutForward
-from .opr.elementwise import Add, Fill, Relayout
-from .opr.explain import AlgorithmInfo, Explanation, Finding
-from .opr.fused_attn import FusedAttnForward
-from .opr.fused_attn_backward import FusedAttnBackward
-from .opr.kv_cache_append import KVCacheAppend
-from .opr.kv_cache_read import KVCacheRead
-from .opr.matrix_mul import MatrixMul
-from .opr.multi_head_attn import MultiHeadAttnForward
-from .opr.multi_head_attn_backward import MultiHeadAttnBackward
-from .opr.multi_head_attn_param import AttnMaskType, TensorCombinationType
-from .opr.operator import Operator, register_operator
-from .opr.param import Param
-from .opr.plan import Plan, Step
-from .opr.policy import ExecutionPolicy
+from .opr.attention.backward import FusedAttnBackward
+from .opr.attention.decode import DecodeAttn
+from .opr.attention.forward import FusedAttnForward
+from .opr.attention.kv_cache_append import KVCacheAppend
+from .opr.attention.kv_cache_read import KVCacheRead
+from .opr.attention.layer import MultiHeadAttnForward
+from .opr.attention.layer_backward import MultiHeadAttnBackward
+from .opr.attention.layer_param import AttnMaskType, TensorCombinationType
+from .opr.attention.qkv_layout import MHALayout, split_qkv
+from .opr.attention.scores import Alignment, BiasType
+from .opr.attention.sequence_copy import PageScatter, SequenceGather, SequenceScatter
+from .opr.attention.softmax import AttnSoftmax, AttnSoftmaxBackward
+from .opr.attention.weights import AttnWeights
+from .opr.basic.dropout import DropoutBackward, DropoutForward
+from .opr.basic.elementwise import Add, Fill, Relayout
+from .opr.basic.matrix_mul import MatrixMul
+from .opr.basic.reduce import ReduceSum
+from .opr.basic.softmax import SoftmaxBackward, SoftmaxForward
+from .opr.conv.conv_bias import ConvBiasForward
+from .opr.conv.conv_bias_param import ComputeMode, ConvMode, Format, NonlineMode, Sparse
+from .opr.conv.relayout_format import RelayoutFormat, RelayoutMode
+from .opr.core.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
+from .opr.core.composed import ComposedAlgorithm, Recipe
+from .opr.core.explain import AlgorithmInfo, Explanation, Finding
+from .opr.core.operator import Operator, register_operator
+from .opr.core.param import Param
+from .opr.core.plan import Plan, Step
+from .opr.core.policy import ExecutionPolicy
+from .opr.core.tuning.results import Trial, Tuning, TuningRecord
+from .opr.core.tuning.store import TuningCache
 from .opr.preprocess import PreprocessedFilter
-from .opr.qkv_layout import MHALayout, split_qkv
-from .opr.reduce import ReduceSum
-from .opr.relayout_format import RelayoutFormat, RelayoutMode
-from .opr.scores import Alignment, BiasType
-from .opr.sequence_copy import PageScatter, SequenceGather, SequenceScatter
-from .opr.softmax import SoftmaxBackward, SoftmaxForward
-from .opr.tuning.results import Trial, Tuning, TuningRecord
-from .opr.tuning.store import TuningCache
 
 __version__ = "0.1.0"
 

@@ -20,7 +20,7 @@ from .strategy import Strategy
 from .tensor import Tensor
 
 if TYPE_CHECKING:
-    from ..opr.operator import Operator
+    from ..opr.core.operator import Operator
 
 T = TypeVar("T")
 OperatorT = TypeVar("OperatorT", bound="Operator[Any]")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from .errors import ArgumentError, UnknownNameError, unknown_name
 
 if TYPE_CHECKING:
-    from ..opr.algorithm import Algorithm, Unavailable
-    from ..opr.operator import Operator
+    from ..opr.core.algorithm import Algorithm, Unavailable
+    from ..opr.core.operator import Operator
 
 
 class Registry:

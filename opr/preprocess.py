@@ -9,13 +9,13 @@ from ..handle.dtype import uint8
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.layout import MAX_ALIGNMENT, TensorLayout, place_in_order, round_up
 from ..handle.tensor import Tensor
-from .param import Param
-from .policy import ExecutionPolicy
-from .rules import Layouts
+from .core.param import Param
+from .core.policy import ExecutionPolicy
+from .core.rules import Layouts
 
 if TYPE_CHECKING:
-    from .algorithm import Tensors
-    from .operator import Operator
+    from .core.algorithm import Tensors
+    from .core.operator import Operator
 
 PREPROCESSED = "preprocessed_filter"
 

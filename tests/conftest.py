@@ -3,7 +3,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from oprkit.handle.cuda import nvrtc
-from oprkit.opr.tuning import store
+from oprkit.opr.core.tuning import store
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

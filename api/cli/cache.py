@@ -11,8 +11,8 @@ import typer
 
 from ..handle.errors import TuningCacheError
 from ..handle.folders import cache_folder
-from ..opr.tuning.results import record_to_json
-from ..opr.tuning.store import TuningCache
+from ..opr.core.tuning.results import record_to_json
+from ..opr.core.tuning.store import TuningCache
 from .common import JsonOption, print_json, reporting
 
 app = typer.Typer(no_args_is_help=True, help="Show, clear, export or import the tuned results.")

@@ -15,7 +15,7 @@ import typer
 from ..handle.base import Handle
 from ..handle.create import create_handle
 from ..handle.errors import ArgumentError, OprkitError
-from ..opr.algorithm import Unavailable
+from ..opr.core.algorithm import Unavailable
 from ..testing.case import Case
 from ..testing.run_case import Declined, checks_of, ever_runs, never_runs, run_check
 from ..testing.specs import BUILTIN_SPECS, load_specs

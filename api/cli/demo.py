@@ -10,8 +10,8 @@ from ..handle.base import Handle
 from ..handle.create import create_handle
 from ..handle.device import CPU
 from ..handle.dtype import bfloat16
-from ..opr.fused_attn import FusedAttnForward
-from ..opr.plan import Step
+from ..opr.attention.forward import FusedAttnForward
+from ..opr.core.plan import Step
 from ..testing.compare import relative_errors
 from .common import DeviceOption
 

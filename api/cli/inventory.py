@@ -16,7 +16,7 @@ from ..handle.errors import DeviceError
 from ..handle.folders import cache_folder
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
-from ..opr.operator import Operator
+from ..opr.core.operator import Operator
 from .common import JsonOption, print_json
 
 # The distributions that may provide each, and the extra that installs it.

@@ -11,10 +11,10 @@ from ..handle.attribute import Attribute
 from ..handle.base import Handle
 from ..handle.create import create_handle
 from ..handle.errors import ArgumentError, UnknownNameError, unknown_name
-from ..opr.explain import AlgorithmInfo, Explanation
-from ..opr.operator import Operator
-from ..opr.tuning.results import Tuning, trial_to_json
-from ..opr.tuning.store import TuningCache
+from ..opr.core.explain import AlgorithmInfo, Explanation
+from ..opr.core.operator import Operator
+from ..opr.core.tuning.results import Tuning, trial_to_json
+from ..opr.core.tuning.store import TuningCache
 from ..testing.case import Case
 from ..testing.offline import OfflineHandle
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress

@@ -2,11 +2,11 @@
 
 from typing import Any, TypeVar
 
-from ..opr.decode_attn import DecodeAttn
-from ..opr.fused_attn import FusedAttnForward
-from ..opr.multi_head_attn import MultiHeadAttnForward
-from ..opr.multi_head_attn_param import MultiHeadAttnParam
-from ..opr.scores import Alignment, BiasType
+from ..opr.attention.decode import DecodeAttn
+from ..opr.attention.forward import FusedAttnForward
+from ..opr.attention.layer import MultiHeadAttnForward
+from ..opr.attention.layer_param import MultiHeadAttnParam
+from ..opr.attention.scores import Alignment, BiasType
 from .generic import call, with_scale
 
 A = TypeVar("A")

@@ -13,9 +13,9 @@ from ..handle.device import Device, parse_device
 from ..handle.dtype import DType, uint8
 from ..handle.interop import as_tensor, device_of
 from ..handle.layout import TensorLayout
-from ..opr.algorithm import Tensors
-from ..opr.operator import Operator
-from ..opr.repeats import signature
+from ..opr.core.algorithm import Tensors
+from ..opr.core.operator import Operator
+from ..opr.core.repeats import signature
 from .arrays import Maker, maker_like
 
 _lock = threading.RLock()  # a handle serves one thread at a time, and autograd has threads of its own

@@ -10,9 +10,9 @@ from ..handle.enums import as_enum
 from ..handle.errors import ArgumentError
 from ..handle.interop import as_tensor, device_of, is_torch_tensor
 from ..handle.tensor import Tensor
-from ..opr.conv_bias import ConvBiasForward, unsigned_error
-from ..opr.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
-from ..opr.relayout_format import RelayoutFormat, RelayoutMode
+from ..opr.conv.conv_bias import ConvBiasForward, unsigned_error
+from ..opr.conv.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
+from ..opr.conv.relayout_format import RelayoutFormat, RelayoutMode
 from .calls import Arrays, shared_handle
 from .channels_last import as_dense_nhwc, as_nchw, as_nhwc, can_permute, has_channels_last
 from .generic import call, with_scale

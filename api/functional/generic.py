@@ -10,7 +10,7 @@ from ..handle.interop import as_tensor, is_torch_tensor
 from ..handle.layout import TensorLayout
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
-from ..opr.operator import Operator
+from ..opr.core.operator import Operator
 from .calls import caller
 
 

@@ -11,8 +11,8 @@ from ..handle.cpu import CpuHandle
 from ..handle.dtype import DType
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Tensor
-from ..opr.operator import Operator
-from ..opr.tuning.host_memory import require_host_memory
+from ..opr.core.operator import Operator
+from ..opr.core.tuning.host_memory import require_host_memory
 from .tensor_spec import TensorSpec
 
 T = TypeVar("T")

@@ -13,11 +13,11 @@ from ..handle.dtype import DType, uint8
 from ..handle.errors import ArgumentTypeError, OprkitError
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Array, Tensor
-from ..opr.operator import Operator
-from ..opr.policy import ExecutionPolicy
+from ..opr.core.operator import Operator
+from ..opr.core.policy import ExecutionPolicy
+from ..opr.core.rules import layouts_of
+from ..opr.core.tuning.host_memory import require_host_memory
 from ..opr.preprocess import PREPROCESSED
-from ..opr.rules import layouts_of
-from ..opr.tuning.host_memory import require_host_memory
 from .compare import TOLERANCES, as_tolerance, mismatches, relative_errors, typical_size
 from .drift import float_drifts, step_drifts
 from .guarded import GuardedTensor

@@ -5,9 +5,9 @@ from functools import cache
 from os import PathLike
 from typing import Any
 
-from ..opr.algorithm import Unavailable
-from ..opr.operator import Operator
-from ..opr.tuning.lookup import algorithm_names
+from ..opr.core.algorithm import Unavailable
+from ..opr.core.operator import Operator
+from ..opr.core.tuning.lookup import algorithm_names
 from .case import Case
 from .run_case import Declined, checks_of, ever_runs, never_runs, run_check
 from .specs import BUILTIN_SPECS, SpecError, load_specs

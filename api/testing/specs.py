@@ -16,8 +16,8 @@ from ..handle.errors import ArgumentError, OprkitError, unknown_name
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr import __file__ as _opr_init
-from ..opr.files import as_path, read_at_most
-from ..opr.operator import Operator
+from ..opr.core.files import as_path, read_at_most
+from ..opr.core.operator import Operator
 from .case import Case, argument_names
 from .compare import as_tolerance
 from .spec_yaml import MAX_CHARACTERS, MAX_FILE_BYTES, read_scalar, read_yaml

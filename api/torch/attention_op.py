@@ -8,9 +8,9 @@ from torch import Tensor
 from ..functional.calls import caller
 from ..handle.enums import as_enum
 from ..handle.errors import UnsupportedError
-from ..opr.fused_attn import FusedAttnForward
-from ..opr.fused_attn_backward import FusedAttnBackward
-from ..opr.scores import Alignment
+from ..opr.attention.backward import FusedAttnBackward
+from ..opr.attention.forward import FusedAttnForward
+from ..opr.attention.scores import Alignment
 from .common import (
     as_reserve,
     attributes,

@@ -14,8 +14,8 @@ from ..handle.dtype import QuantizedS8, float32
 from ..handle.enums import as_enum
 from ..handle.errors import UnsupportedError
 from ..handle.layout import TensorLayout
-from ..opr.conv_bias import ConvBiasForward, conv_shape
-from ..opr.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
+from ..opr.conv.conv_bias import ConvBiasForward, conv_shape
+from ..opr.conv.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
 from .common import attributes, autocast, refuse_forward_mode, require_one_device
 from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..functional.calls import caller
 from ..functional.generic import with_scale
-from ..opr.decode_attn import DecodeAttn
+from ..opr.attention.decode import DecodeAttn
 from .common import attributes, autocast, is_unobserved, refuse_forward_mode, require_one_device
 from .no_gradient import call_without_gradient
 from .plain_values import as_flag, as_number, as_optional_float, require_tensors

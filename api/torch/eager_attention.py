@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..functional.calls import Arrays, Caller
 from ..handle.layout import MAX_ALIGNMENT
-from ..opr.decode_attn import DecodeAttn
-from ..opr.fused_attn import FusedAttnForward
+from ..opr.attention.decode import DecodeAttn
+from ..opr.attention.forward import FusedAttnForward
 from .common import attributes
 
 _AS_CACHE = {"k": "k_cache", "v": "v_cache", "seqlens_k": "cache_seqlens"}

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..functional.calls import caller
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from ..opr.decode_attn import DecodeAttn
-from ..opr.fused_attn import FusedAttnForward
-from ..opr.kv_cache_append import KVCacheAppend
-from ..opr.param import INT32_MAX
+from ..opr.attention.decode import DecodeAttn
+from ..opr.attention.forward import FusedAttnForward
+from ..opr.attention.kv_cache_append import KVCacheAppend
+from ..opr.core.param import INT32_MAX
 from .common import attributes, require_one_device
 
 # With few queries, splitting the keys is what fills the GPU.

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..functional.calls import caller
 from ..handle.errors import ArgumentTypeError, UnsupportedError
-from ..opr.multi_head_attn import MultiHeadAttnForward
-from ..opr.multi_head_attn_backward import MultiHeadAttnBackward
-from ..opr.multi_head_attn_param import MultiHeadAttnParam
-from ..opr.operator import Operator
+from ..opr.attention.layer import MultiHeadAttnForward
+from ..opr.attention.layer_backward import MultiHeadAttnBackward
+from ..opr.attention.layer_param import MultiHeadAttnParam
+from ..opr.core.operator import Operator
 from .common import (
     attributes,
     autocast,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..handle.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..opr.param import INT32_MAX
+from ..opr.core.param import INT32_MAX
 
 _NUMBERS: dict[Any, Any] = {int: (Integral, torch.SymInt), float: (Real, torch.SymInt, torch.SymFloat)}
 

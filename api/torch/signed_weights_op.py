@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..functional.calls import caller
 from ..handle.layout import round_up
-from ..opr.attn_weights import AttnWeights
+from ..opr.attention.weights import AttnWeights
 from .common import attributes
 
 LENGTH_STEP = 128

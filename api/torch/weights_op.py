@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..functional.calls import caller
 from ..handle.errors import ArgumentError
-from ..opr.attn_weights import AttnWeights
-from ..opr.scores import Alignment
+from ..opr.attention.scores import Alignment
+from ..opr.attention.weights import AttnWeights
 from .attention_op import score_fields
 from .common import attributes, autocast, refuse_forward_mode, require_one_device
 from .plain_values import require_tensors

@@ -1,0 +1,16 @@
+"""Attention's algorithms."""
+
+from . import (
+    backward,
+    decode,
+    forward,
+    kv_cache_append,
+    kv_cache_read,
+    layer,
+    layer_backward,
+    page_scatter,
+    sequence_gather,
+    sequence_scatter,
+    softmax,
+    weights,
+)

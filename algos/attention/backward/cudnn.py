@@ -1,0 +1,52 @@
+from typing import Any, cast
+
+from ....handle.attribute import Attribute
+from ....handle.base import Handle
+from ....handle.workspace import WorkspaceBundle
+from ....opr.attention.backward import FusedAttnBackward
+from ....opr.attention.forward import FusedAttnParam, attn_shape
+from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
+from ...toolkit.cudnn_library import BuiltGraph, builds_attention_backward, has_cudnn
+from ..forward.cudnn_graph import attention_graph, fits_graph
+from ..forward.wgmma_tiling import is_banded
+from .staging import StagingAlgorithm
+
+
+@register_algorithm(FusedAttnBackward, device="cuda", priority=30)
+class CudnnFusedAttnBackward(StagingAlgorithm):
+    """cuDNN's graph attention, for the problems that it gets right on any values. It adds to dq atomically."""
+
+    name = "cudnn"
+    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return has_cudnn(handle)
+
+    def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
+        if not (fits := fits_graph(args)):
+            return fits
+        param, shape = args.param, attn_shape(args.param, args.layouts)
+        *_, queries, keys = shape.scores
+        if not args.layouts.keys() >= {"dq", "dk", "dv"}:
+            return Unavailable("it computes dq, dk and dv together, and one is unwanted")
+        if shape.queries.is_ragged or shape.keys.is_ragged:
+            return Unavailable("it takes no lengths: cuDNN lets NaN in padding reach the gradients")
+        # Its planning crashes the process in 9.26 for one head of one sequence. Others get NaN for very low logits.
+        if queries == 1:
+            return Unavailable("with a single query, cuDNN can crash or give NaN")
+        if queries > keys and is_banded(param):
+            return Unavailable("with more queries than keys, the mask may leave a query no key")
+        # It masks no padding after a multiple of 64 keys, though its tiles have 128. A causal mask hides that.
+        if keys % 128 == 64 and param.keys_after != 0:
+            return Unavailable(f"with {keys} keys, an odd multiple of 64, cuDNN gives NaN for very low logits")
+        if not (builds := builds_attention_backward()):
+            return builds
+        graph = attention_graph(args)
+        return graph if isinstance(graph, Unavailable) else True
+
+    def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
+        return WorkspaceBundle(None, [cast(BuiltGraph, attention_graph(args)).workspace_bytes])
+
+    def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
+        graph = cast(BuiltGraph, attention_graph(args))
+        return lambda tensors, bundle: graph.bind({name: x.ptr for name, x in tensors.items()}, bundle.get(0))

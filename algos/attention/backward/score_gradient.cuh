@@ -1,0 +1,300 @@
+// From products to weights, and from the weights' gradients to the products', on MMA accumulators.
+//
+// A pass keeps a tile of rows and streams blocks of columns past it, so each gradient is summed in one thread's
+// registers, in one order. Constants that say which pass this is:
+//   KEY_ROWS     rows are keys and columns queries, not the reverse
+//   FOR_SCORES   it needs the gradient of the scores, for dq, dk or dbias
+//   FOR_VALUES   it needs the weights, for dv
+//   FOR_BIAS     it wants the gradient of the bias, not of the products
+// Others: ADJUST_SCORES and DROPOUT, as in the forward pass, RENORMALIZE and STARTS_FROM_TERMS.
+//
+// With STARTS_FROM_TERMS, the accumulators of plain scores start at minus their queries' terms, not at zero. Along a row
+// of keys each score has other terms, and reading those later would stall behind the products' own reads.
+//
+// A large lse swallows the log of its row's sum, so that exp(logit - lse) no longer sums to 1. The pass for dq measures
+// that sum, and leaves its log2, the `excess`, for the other passes. It does so for the rows whose lse is large, and with
+// RENORMALIZE, which goes with a float bias, for every row. Even looking for such rows slows the main loop, so a kernel
+// has it twice, and takes the CAREFUL one only if the batch has any. Both give the other rows the same bits.
+#pragma once
+#include <oprkit/early_start.cuh>
+#include "../shared/fragments.cuh"
+#include "problem.cuh"
+
+namespace ok {
+
+constexpr bool MEASURES_EXCESS = !KEY_ROWS && !FOR_BIAS;
+// A large query's accumulators must start from nothing. Its excess times this is lost in the first product.
+constexpr float VANISHING = 0x1p-100f;
+
+// The base is lse, in the units in which it is subtracted, and the extra is the excess. A CAREFUL loop over plain scores
+// differs. Along rows of queries it scales lse itself. Along rows of keys the extra is 0, except that a large query has
+// lse there, and its excess times VANISHING as its base.
+struct QueryTerm {
+  float base;  // an infinite one makes all of a row's weights zero
+  float delta;
+  float extra;
+};
+
+// Under a softcap, `weigh` leaves no weights to sum.
+__forceinline__ bool has_excess(const ScoreRules& rules, float lse) {
+  return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && rules.softcap > 0.f));
+}
+
+template <bool CAREFUL>
+__forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, int head, int start, int length,
+                                    int query) {
+  if (query >= length) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
+  const ScoreRules& rules = problem.forward.rules;
+  const float* at_delta = element<float>(problem.delta, batch, head, start + query);
+  const float lse = *element<float>(problem.forward.lse, batch, head, start + query), delta = *at_delta;
+  const float excess = CAREFUL && !MEASURES_EXCESS ? at_delta[problem.to_excess] : 0.f;
+  const bool is_empty = lse == minus_infinity();
+  QueryTerm term{is_empty ? infinity() : lse * (ADJUST_SCORES || (CAREFUL && !KEY_ROWS) ? 1.f : LOG2_E), is_empty ? 0.f : delta, 0.f};
+  if (STARTS_FROM_TERMS) term = {is_empty ? minus_infinity() : __fdividef(-lse, rules.scale), is_empty ? 0.f : -delta, 0.f};
+  if (ADJUST_SCORES) term.extra = is_empty ? 0.f : excess;
+  if (CAREFUL && !ADJUST_SCORES && KEY_ROWS && is_large(lse)) term.base = excess * VANISHING, term.extra = lse;
+  return term;
+}
+
+// In shared memory, beside the queries that they belong to.
+template <int QUERIES> struct alignas(16) QueryTerms {
+  float base[QUERIES];
+  float delta[QUERIES];
+  float extra[MEASURES_EXCESS ? 4 : QUERIES];
+
+  template <bool CAREFUL> __forceinline__ void set(int query, const QueryTerm& term) {
+    base[query] = term.base;
+    delta[query] = term.delta;
+    if (CAREFUL && !MEASURES_EXCESS) extra[query] = term.extra;
+  }
+};
+
+// Without a dq to write, its pass runs only to measure.
+__forceinline__ bool is_pass_needless(const GradientProblem& problem) {
+  if (!MEASURES_EXCESS || RENORMALIZE || problem.dq.data) return false;
+  wait_for_previous_kernel();
+  return !has_large_rows(problem);
+}
+
+// Calls work(Flag<CAREFUL>{}), by whole warps.
+template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
+
+template <class Work> __forceinline__ void with_needed_care(const GradientProblem& problem, Work work) {
+  if constexpr (RENORMALIZE) {
+    work(Flag<true>{});
+  } else {
+    has_large_rows(problem) ? work(Flag<true>{}) : work(Flag<false>{});
+  }
+}
+
+// The columns that the rows from `first` to `last` can see.
+__forceinline__ KeyRange band_of_rows(const ScoreRules& rules, int first, int last, int rows, int columns) {
+  return KEY_ROWS ? band_of_keys(rules, first, last, columns, rows) : band(rules, first, last, rows, columns);
+}
+
+// Gives both of a thread's rows the same value in each column.
+template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const float (&by_column)[N]) {
+#pragma unroll
+  for (int e = 0; e < 2 * N; ++e) sums[e] = by_column[e / 4 * 2 + e % 2];
+}
+
+// For one warp's 16 rows and one query head. QUERIES is the length of the terms.
+template <int QUERIES, bool CAREFUL> class ScoreGradient {
+ public:
+  __forceinline__ ScoreGradient(const AttnProblem& problem, int batch, int head, int first_row, int rows, int columns)
+      : problem_(problem), batch_(batch), head_(head), own_row_(first_row + own_row(0)), rows_(rows), columns_(columns) {
+    slope_ = ADJUST_SCORES ? alibi_slope(problem.rules, batch, head) : 0.f;
+    if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = clamped_row(row);
+      if constexpr (KEY_ROWS) {
+        own_[row].visible = band_of_keys(problem.rules, index, index, columns, rows);
+      } else {
+        own_[row] = describe_query(problem.rules, batch, head, index, index, rows, columns);
+      }
+    }
+  }
+
+  // The thread's share of a block's terms, one for each of its columns.
+  template <int N> __forceinline__ void read_columns(float (&own)[N], const float (&terms)[QUERIES]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) own[i] = terms[term_of(i / 2 * 4 + i % 2)];
+  }
+
+  // Whether the warp meets a large query among the terms. With queries as rows, the answer holds for the whole tile.
+  __forceinline__ bool meets_large(const QueryTerms<QUERIES>& terms) const {
+    if constexpr (!CAREFUL || RENORMALIZE || (ADJUST_SCORES && !MEASURES_EXCESS)) {
+      return false;
+    } else if constexpr (KEY_ROWS) {
+      unsigned bits = 0;
+#pragma unroll
+      for (int first = 0; first < QUERIES; first += 32) {
+        bits |= __float_as_uint(terms.extra[first + threadIdx.x % (QUERIES - first < 32 ? QUERIES - first : 32)]);
+      }
+      return __any_sync(WHOLE_WARP, bits);
+    } else {
+      const ScoreRules& rules = problem_.rules;
+      return __any_sync(WHOLE_WARP, has_excess(rules, terms.base[term_of(0)]) || has_excess(rules, terms.base[term_of(2)]));
+    }
+  }
+
+  // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
+  // probability times its softcap's slope, and negative if it is dropped.
+  template <int N>
+  __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
+                             int first_column, bool meets_large) {
+    constexpr bool SCALES_BASES = CAREFUL && !ADJUST_SCORES && !KEY_ROWS;
+    float row_bases[2] = {};
+    if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
+    if (!ADJUST_SCORES && meets_large) subtract_large_terms(scores, row_bases, terms);
+    if (!ADJUST_SCORES) hide_outside(scores, first_column, own_[0].visible, own_[1].visible);
+    const float to_log2 = problem_.rules.log2_scale;
+#pragma unroll
+    for (int first = 0; first < N; first += 8) {
+      const int own_column = first_column + column_of(first) + own_first_column();
+      float block[8], slopes[8];
+      bool kept[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) block[e] = scores[first + e], slopes[e] = 1.f, kept[e] = true;
+      if constexpr (ADJUST_SCORES) adjust(block, slopes, own_column);
+      if constexpr (DROPOUT) mask_.keeps_in_block<KEY_ROWS>(kept, problem_.dropout, own_row_, own_column);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int at = term_of(first + e);
+        // A large lse from another algorithm may lie far below the logits as they are rounded here.
+        const float below_lse = CAREFUL ? min_or_nan(block[e] - terms.base[at], 1.f) : block[e] - terms.base[at];
+        const float power = STARTS_FROM_TERMS ? block[e] * to_log2
+                            : ADJUST_SCORES   ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
+                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -terms.base[at]);
+        block[e] = fast_exp2(power);
+        if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
+        // fmaxf drops the NaN that a hidden key's bias may bring.
+        const bool is_capped = ADJUST_SCORES && (!FOR_BIAS || problem_.rules.pre_scale_bias);
+        const float sloped = is_capped ? block[e] * fmaxf(slopes[e], 0.f) : block[e];
+        scores[first + e] = kept[e] ? sloped : -sloped;
+      }
+#pragma unroll
+      for (int e = 0; FOR_VALUES && e < 8; e += 2) {
+        weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
+      }
+    }
+    if (MEASURES_EXCESS && meets_large) {
+#pragma unroll
+      for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
+    }
+  }
+
+  // Turns `scores` into their gradient, without the scale.
+  template <int N>
+  __forceinline__ void differentiate(float (&scores)[N], const float (&dweights)[N],
+                                     const QueryTerms<QUERIES>& terms) const {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const float delta = terms.delta[term_of(e)];
+      if constexpr (DROPOUT) {
+        scores[e] *= scores[e] > 0.f ? fmaf(dweights[e], problem_.dropout.keep_scale, -delta) : delta;
+      } else {
+        scores[e] *= STARTS_FROM_TERMS ? dweights[e] : dweights[e] - delta;
+      }
+    }
+  }
+
+  // Of the weights so far, in the thread's own columns.
+  __forceinline__ float total(int row) const { return totals_[row]; }
+
+ private:
+  // Padding follows the last real row: that reads no bias out of bounds, and forces no masking.
+  __forceinline__ int clamped_row(int row) const { return max(min(own_row_ + 8 * row, rows_ - 1), 0); }
+
+  __forceinline__ int term_of(int e) const {
+    return KEY_ROWS ? own_first_column() + column_of(e) : unsigned(own_row_) % QUERIES + 8 * row_of(e);
+  }
+
+  // Rounds a large query's logits as the forward pass rounded its largest, so that lse cancels that one exactly, and
+  // leaves the differences in the units of products. No weight exceeds 1, whichever algorithm gave lse.
+  template <int N>
+  __forceinline__ void subtract_large_terms(float (&scores)[N], float (&row_bases)[2], const QueryTerms<QUERIES>& terms) const {
+    const float scale = problem_.rules.scale, inverse = __fdividef(1.f, scale);
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const float lse = (KEY_ROWS ? terms.extra : terms.base)[term_of(e)];
+      const float excess = KEY_ROWS ? terms.base[term_of(e)] * (LN_2 / VANISHING) : 0.f;
+      if (!is_large(lse)) continue;
+      scores[e] = (fminf(__fmul_rn(scores[e], scale) - lse, 0.f) - excess) * inverse;
+      row_bases[row_of(e)] = 0.f;
+    }
+  }
+
+  // From products to logits, for a block of 16 columns.
+  __forceinline__ void adjust(float (&block)[8], float (&slopes)[8], int own_column) const {
+    const ScoreRules& rules = problem_.rules;
+    Query queries[8];
+    int keys[8];
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const int column = own_column + column_of(e), query = min(column, columns_ - 1);
+      queries[e] = KEY_ROWS ? describe_query(rules, batch_, head_, query, query, columns_, rows_) : own_[row_of(e)];
+      keys[e] = KEY_ROWS ? clamped_row(row_of(e)) : column;
+    }
+    adjust_scores(
+        block, rules, slope_, KEY_ROWS ? rows_ : columns_, [&](int e) -> const Query& { return queries[e]; },
+        [&](int e) { return keys[e]; }, slopes);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (keys[e] < queries[e].visible.begin || keys[e] >= queries[e].visible.end) block[e] = minus_infinity();
+    }
+  }
+
+  const AttnProblem& problem_;
+  int batch_;
+  int head_;
+  int own_row_;
+  int rows_;
+  int columns_;
+  float slope_;
+  Query own_[2];  // of keys, only `visible`, which then spans queries
+  float totals_[2] = {};
+  DropoutMask mask_;
+};
+
+// A warp's rows of dq or dk, and of dv, in accumulators of SCORE_SUMS and VALUE_SUMS floats a thread.
+template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
+  float from_scores[FOR_SCORES ? SCORE_SUMS : 2] = {};
+  float dv[FOR_VALUES ? VALUE_SUMS : 2] = {};
+  float totals[2] = {};
+  bool has_totals = RENORMALIZE;
+
+  // Applies the scales, and zeroes the padding.
+  __forceinline__ void finish(const GradientProblem& problem, int batch, int head, int first_row, int start, int rows) {
+    const AttnProblem& forward = problem.forward;
+    float scales[2] = {forward.rules.scale, forward.rules.scale};
+    bool is_real[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = first_row + own_row(row);
+      is_real[row] = index < rows;
+      if (MEASURES_EXCESS && has_totals) {
+        const float of_keys = lanes_sum<4>(totals[row]);
+        if (!is_real[row]) continue;
+        const float lse = *element<float>(forward.lse, batch, head, start + index);
+        if (!has_excess(forward.rules, lse)) continue;
+        const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules, head) - lse);
+        // What rounding cannot explain belongs to keys outside this call, as in ring attention.
+        if (!RENORMALIZE && fabsf(logf(total)) > 0x1p-20f * fabsf(lse)) continue;
+        scales[row] /= total;
+        if (threadIdx.x % 4 == 0) element<float>(problem.delta, batch, head, start + index)[problem.to_excess] = log2f(total);
+      }
+    }
+#pragma unroll
+    for (int e = 0; FOR_SCORES && e < SCORE_SUMS; ++e) {
+      from_scores[e] = is_real[row_of(e)] ? from_scores[e] * scales[row_of(e)] : 0.f;
+    }
+#pragma unroll
+    for (int e = 0; FOR_VALUES && e < VALUE_SUMS; ++e) {
+      dv[e] = is_real[row_of(e)] ? dv[e] * (DROPOUT ? forward.dropout.keep_scale : 1.f) : 0.f;
+    }
+  }
+};
+
+}  // namespace ok

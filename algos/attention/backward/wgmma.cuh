@@ -1,0 +1,354 @@
+// One pass of attention's gradients for sm_90a: persistent, warp-specialised, on TMA and wgmma.
+//
+// The first warpgroup only moves data, a warp a job: one picks tiles and loads their rows, one loads the columns, one
+// the queries' terms, and one stores the gradients. Each other warpgroup computes 64 of a tile's rows, and leaves its
+// results where those rows were.
+// The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
+// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES,
+// CONSUMER_REGISTERS, and DRAIN: whether a block's last product is awaited before the next block starts, which frees
+// its stage and registers sooner.
+#include <oprkit/early_start.cuh>
+#include "../shared/sequence_map.cuh"
+#include "../shared/tile_scheduler.cuh"
+#include <oprkit/wgmma.cuh>
+#include "score_gradient.cuh"
+
+using namespace ok;
+
+constexpr int CONSUMERS = 2;
+constexpr int BLOCK_ROWS = 64 * CONSUMERS;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int LOADER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;  // a block starts with 168 a thread
+constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
+constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
+constexpr int TERMS = KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS;
+
+// q and diff, or k and v.
+struct SideMaps {
+  SequenceMap for_scores;
+  SequenceMap for_dweights;
+};
+
+struct Params {
+  SideMaps rows;
+  SideMaps columns;
+  SequenceMap from_scores;  // dq or dk
+  SequenceMap dv;
+  GradientProblem problem;
+  Schedule schedule;
+  StreamState state;
+};
+
+struct Tile {
+  int batch;
+  int head;
+  int first_row;
+  int row_start;
+  int rows;
+  int column_start;
+  int columns;
+  int first_block;  // of columns
+  int end_block;
+};
+
+// A pass for dv alone loads only k, and leaves dv in its place.
+constexpr int FIRST_BYTES = FOR_SCORES || KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES;
+
+struct Shared {
+  SwizzledTile<BLOCK_ROWS, FIRST_BYTES + FOR_SCORES * VALUE_BYTES, SLAB_BYTES> rows[ROW_STAGES];
+  SwizzledTile<BLOCK_COLUMNS, KEY_BYTES, SLAB_BYTES> for_scores[STAGES];
+  SwizzledTile<BLOCK_COLUMNS, VALUE_BYTES, SLAB_BYTES> for_dweights[STAGES];
+  QueryTerms<TERMS> terms[KEY_ROWS ? STAGES : ROW_STAGES];
+  TileQueue<Tile> tiles;
+  Ring<ROW_STAGES> row_ring;
+  Ring<STAGES> column_ring;
+  Barrier results_ready[ROW_STAGES];
+
+  // The rows of q or k, and then of their gradient.
+  __forceinline__ auto& first_rows(int stage) { return rows[stage].part<0, KEY_BYTES>(); }
+  // The rows of diff or v, and then of dv.
+  __forceinline__ auto& second_rows(int stage) { return rows[stage].part<FOR_SCORES * KEY_BYTES, VALUE_BYTES>(); }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+__forceinline__ const Sequences& row_side(const AttnProblem& forward) { return KEY_ROWS ? forward.keys : forward.queries; }
+
+// A tile of keys meets each query head of its group in turn.
+template <class Work> __forceinline__ void for_each_query_head(const AttnProblem& forward, const Tile& tile, Work work) {
+  const int count = KEY_ROWS ? forward.group_size : 1;
+#pragma unroll 1
+  for (int index = 0; index < count; ++index) work(tile.head * count + index);
+}
+
+template <class Work> __forceinline__ void for_each_block(const AttnProblem& forward, const Tile& tile, Work work) {
+  for_each_query_head(forward, tile, [&](int head) {
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; ++block) work(head, block * BLOCK_COLUMNS);
+  });
+}
+
+__forceinline__ Tile make_tile(const AttnProblem& forward, const TilePlace& place) {
+  if (place.batch < 0) return Tile{-1};
+  const auto [batch, head, first_row] = place;
+  const Sequence rows = find_sequence(row_side(forward), batch);
+  const Sequence columns = find_sequence(KEY_ROWS ? forward.queries : forward.keys, batch);
+  const KeyRange seen = band_of_rows(forward.rules, first_row, first_row + BLOCK_ROWS - 1, rows.length, columns.length);
+  return {batch,         head,           first_row,                  rows.start,                       rows.length,
+          columns.start, columns.length, seen.begin / BLOCK_COLUMNS, ceil_div(seen.end, BLOCK_COLUMNS)};
+}
+
+__forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
+  const AttnProblem& forward = p.problem.forward;
+  const int heads = KEY_ROWS ? forward.heads / forward.group_size : forward.heads;
+  TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
+  Cursor<ROW_STAGES> at;
+  const auto pick = [&] { return make_tile(forward, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters)); };
+  if (has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_previous_kernel();
+  shared.tiles.fill(pick, [&](const Tile& tile) {
+    const auto load = [&](auto& buffer, const SequenceMap& tensor) {
+      const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
+      buffer.load(tensor.map, from, shared.row_ring.full[at.stage]);
+    };
+    shared.row_ring.wait_empty(at);
+    wait_for_previous_kernel();
+    if (elect_one()) {
+      shared.row_ring.full[at.stage].arrive_expecting(BLOCK_ROWS * (KEY_BYTES + FOR_SCORES * VALUE_BYTES));
+      load(shared.first_rows(at.stage), p.rows.for_scores);
+      if (FOR_SCORES) load(shared.second_rows(at.stage), p.rows.for_dweights);
+    }
+    at.advance();
+  });
+}
+
+__forceinline__ void load_columns(Shared& shared, const Params& p) {
+  const AttnProblem& forward = p.problem.forward;
+  Cursor<STAGES> at;
+  shared.tiles.for_each([&](const Tile& tile) {
+    const int kv_head = tile.head / forward.group_size;
+    wait_for_previous_kernel();
+    for_each_block(forward, tile, [&](int head, int first) {
+      const auto load = [&](auto& buffer, const SequenceMap& tensor) {
+        const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
+        buffer.load(tensor.map, from, shared.column_ring.full[at.stage]);
+      };
+      shared.column_ring.wait_empty(at);
+      if (elect_one()) {
+        shared.column_ring.full[at.stage].arrive_expecting(BLOCK_COLUMNS * (KEY_BYTES + VALUE_BYTES));
+        load(shared.for_scores[at.stage], p.columns.for_scores);
+        load(shared.for_dweights[at.stage], p.columns.for_dweights);
+      }
+      at.advance();
+    });
+  });
+}
+
+// The terms travel in the ring of their queries. They are read before their place in it is free.
+template <bool CAREFUL, int RING_STAGES>
+__forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, Ring<RING_STAGES>& ring) {
+  Cursor<RING_STAGES> at;
+  shared.tiles.for_each([&](const Tile& tile) {
+    const auto load = [&](int head, int first) {
+      const int start = KEY_ROWS ? tile.column_start : tile.row_start, length = KEY_ROWS ? tile.columns : tile.rows;
+      const int lane = threadIdx.x % 32;
+      QueryTerm terms[ceil_div(TERMS, 32)];
+#pragma unroll
+      for (int i = 0; 32 * i < TERMS; ++i) {
+        const int query = (CAREFUL ? uniform(first) : first) + 32 * i + lane;  // or NVRTC 13.5 spills here
+        terms[i] = read_term<CAREFUL>(problem, tile.batch, head, start, length, query);
+      }
+      ring.wait_empty(at);
+#pragma unroll
+      for (int i = 0; 32 * i < TERMS; ++i) {
+        if (32 * i + lane < TERMS) shared.terms[at.stage].template set<CAREFUL>(32 * i + lane, terms[i]);
+      }
+      ring.full[at.stage].arrive();
+      at.advance();
+    };
+    KEY_ROWS ? for_each_block(problem.forward, tile, load) : load(tile.head, tile.first_row);
+  });
+}
+
+__forceinline__ void store_results(Shared& shared, const Params& p) {
+  Cursor<ROW_STAGES> at;
+  shared.tiles.for_each([&](const Tile& tile) {
+    const auto store = [&](const auto& buffer, const SequenceMap& tensor) {
+      const int rows = rows_to_write(row_side(p.problem.forward), tile.rows);
+      buffer.store(tensor.map, find_corner(tensor, tile.batch, tile.head, tile.row_start, rows, tile.first_row));
+    };
+    shared.results_ready[at.stage].wait(at.parity);
+    if (elect_one()) {
+      if (FOR_SCORES && (KEY_ROWS || p.problem.dq.data)) store(shared.first_rows(at.stage), p.from_scores);
+      if (FOR_VALUES) store(shared.second_rows(at.stage), p.dv);
+      drain_stores();
+    }
+    __syncwarp();
+    shared.row_ring.release(at);
+  });
+}
+
+template <bool CAREFUL> class Consumer {
+  using Sums = RowGradients<KEY_BYTES / 4, VALUE_BYTES / 4>;
+
+ public:
+  __forceinline__ Consumer(Shared& shared, const GradientProblem& problem, int index)
+      : shared_(shared), problem_(problem), index_(index) {}
+
+  __forceinline__ void compute(const Tile& tile) {
+    const AttnProblem& forward = problem_.forward;
+    const int first_row = tile.first_row + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
+    // These 64 rows may see fewer blocks than the tile does, or none.
+    const KeyRange seen = band_of_rows(forward.rules, first_row, first_row + 63, tile.rows, tile.columns);
+    const int first_block = uniform(seen.end ? seen.begin / BLOCK_COLUMNS : tile.first_block);
+    const int end_block = uniform(seen.end ? ceil_div(seen.end, BLOCK_COLUMNS) : tile.first_block);
+    const int blocks_before = first_block - uniform(tile.first_block), blocks_after = uniform(tile.end_block) - end_block;
+
+    Sums sums;
+    shared_.row_ring.wait_full(row_at_);
+    for_each_query_head(forward, tile, [&](int head) {
+      ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
+      skip_blocks(blocks_before);
+      if (first_block < end_block) add_blocks(sums, gradient, first_block, end_block);
+      if (KEY_ROWS) skip_blocks(blocks_after);
+      sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);
+    });
+    sums.finish(problem_, tile.batch, tile.head, first_row + warp_row, tile.row_start, tile.rows);
+    hand_over(sums, 64 * index_ + warp_row);
+    if (!KEY_ROWS) skip_blocks(blocks_after);
+  }
+
+ private:
+  // The weights are computed under the product for their gradients, and those are used under the product for dv.
+  template <class Sums>
+  __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS, CAREFUL>& gradient, int first_block, int end_block) {
+    Cursor<STAGES> finished = at_;
+    const bool has_large_row = !KEY_ROWS && gradient.meets_large(shared_.terms[KEY_ROWS ? 0 : row_at_.stage]);
+    sums.has_totals |= has_large_row;
+#pragma unroll 1
+    for (int block = first_block; block < end_block; ++block, at_.advance()) {
+      const auto& for_scores = shared_.for_scores[at_.stage];
+      const auto& for_dweights = shared_.for_dweights[at_.stage];
+      const auto& terms = shared_.terms[KEY_ROWS ? at_.stage : row_at_.stage];
+      float scores[BLOCK_COLUMNS / 2], dweights[BLOCK_COLUMNS / 2];
+      unsigned weights[BLOCK_COLUMNS / 4], dscores[BLOCK_COLUMNS / 4];
+
+      shared_.column_ring.wait_full(at_);
+      const bool meets_large = KEY_ROWS ? gradient.meets_large(terms) : has_large_row;
+      float bases[BLOCK_COLUMNS / 4], deltas[BLOCK_COLUMNS / 4];
+      if constexpr (STARTS_FROM_TERMS) {
+        gradient.read_columns(bases, terms.base), gradient.read_columns(deltas, terms.delta);
+        // Filling the second later would make ptxas wait between the two products.
+        fill_columns(scores, bases), pin(scores);
+        if constexpr (FOR_SCORES) fill_columns(dweights, deltas), pin(dweights);
+      }
+      start_product_nt<Elem, round_up(HEAD_SIZE, 16), STARTS_FROM_TERMS>(scores, shared_.first_rows(row_at_.stage),
+                                                                         64 * index_, for_scores);
+      if constexpr (FOR_SCORES) {
+        start_product_nt<Elem, round_up(VALUE_SIZE, 16), STARTS_FROM_TERMS>(dweights, shared_.second_rows(row_at_.stage),
+                                                                            64 * index_, for_dweights);
+      }
+      wgmma_wait<FOR_SCORES>(scores);
+      if (!DRAIN && block != first_block) release(finished);
+      gradient.weigh(scores, weights, terms, block * BLOCK_COLUMNS, meets_large);
+      if constexpr (FOR_VALUES) start_product_nn<Elem>(sums.dv, weights, for_dweights);
+      if constexpr (FOR_SCORES) {
+        // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.
+        pin(scores);
+        shared_.column_ring.wait_full(at_);
+        wgmma_wait<FOR_VALUES>(dweights);
+        gradient.differentiate(scores, dweights, terms);
+        pack_fragment<Elem>(dscores, scores);
+        start_product_nn<Elem>(sums.from_scores, dscores, for_scores);
+        if constexpr (FOR_VALUES) wgmma_wait<1>(sums.dv);
+      }
+      if (DRAIN) drain(sums, finished);
+    }
+    if (!DRAIN) drain(sums, finished);
+  }
+
+  __forceinline__ void drain(Sums& sums, Cursor<STAGES>& finished) {
+    FOR_SCORES ? wgmma_wait<0>(sums.from_scores) : wgmma_wait<0>(sums.dv);
+    release(finished);
+  }
+
+  // Each lane that reads terms from a stage arrives by itself.
+  __forceinline__ void release(Cursor<STAGES>& at) {
+    if (KEY_ROWS) {
+      shared_.column_ring.release_by_lanes(at);
+    } else {
+      shared_.column_ring.release(at);
+    }
+  }
+
+  __forceinline__ void skip_blocks(int count) {
+#pragma unroll 1
+    for (; count > 0; --count) {
+      shared_.column_ring.wait_full(at_);
+      release(at_);
+    }
+  }
+
+  // A warp overwrites only its own rows.
+  __forceinline__ void hand_over(const Sums& sums, int first_row) {
+    if (FOR_SCORES) write_rows(shared_.first_rows(row_at_.stage), first_row, sums.from_scores);
+    if (FOR_VALUES) write_rows(shared_.second_rows(row_at_.stage), first_row, sums.dv);
+    fence_async_proxy();
+    shared_.results_ready[row_at_.stage].arrive();
+    row_at_.advance();
+  }
+
+  template <class Buffer, int N>
+  static __forceinline__ void write_rows(Buffer& buffer, int first_row, const float (&values)[N]) {
+    unsigned pairs[N / 2];
+    pack_fragment<Elem>(pairs, values);
+    buffer.write_rows(first_row, pairs);
+  }
+
+  Shared& shared_;
+  const GradientProblem& problem_;
+  const int index_;
+  Cursor<ROW_STAGES> row_at_;
+  Cursor<STAGES> at_;
+};
+
+extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
+    attention_backward_wgmma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    prefetch_map(p.rows.for_scores.map), prefetch_map(p.rows.for_dweights.map);
+    prefetch_map(p.columns.for_scores.map), prefetch_map(p.columns.for_dweights.map);
+    shared.tiles.init(3 + CONSUMER_WARPS);
+    shared.row_ring.init(KEY_ROWS ? 1 : 1 + 32, 1);
+    shared.column_ring.init(KEY_ROWS ? 1 + 32 : 1, (KEY_ROWS ? 32 : 1) * CONSUMER_WARPS);
+    for (Barrier& ready : shared.results_ready) ready.init(32 * CONSUMER_WARPS);
+    publish_barrier_init();
+  }
+  __syncthreads();
+  if (is_pass_needless(p.problem)) return;
+
+  if (warp < 4) {
+    shrink_registers<LOADER_REGISTERS>();
+    if (warp == 0) {
+      schedule_and_load_rows(shared, p);
+    } else if (warp == 1) {
+      load_columns(shared, p);
+    } else if (warp == 2) {
+      wait_for_previous_kernel();
+      with_needed_care(p.problem, [&](auto care) {
+        constexpr bool CAREFUL = decltype(care)::IS_SET;
+        KEY_ROWS ? load_terms<CAREFUL>(shared, p.problem, shared.column_ring) : load_terms<CAREFUL>(shared, p.problem, shared.row_ring);
+      });
+    } else {
+      wait_for_previous_kernel();
+      store_results(shared, p);
+    }
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    wait_for_previous_kernel();
+    with_needed_care(p.problem, [&](auto care) {
+      Consumer<decltype(care)::IS_SET> consumer(shared, p.problem, warp / 4 - 1);
+      shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
+    });
+  }
+}

@@ -1,0 +1,31 @@
+import numpy as np
+
+from ....opr.attention.decode import DecodeAttn, DecodeAttnParam, decode_shape
+from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.rules import layouts_of
+from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..reference import softmax
+from ..reference_kv_cache import append, bias_and_rotate, mask_logits, read_seen
+
+
+@register_algorithm(DecodeAttn, device="cpu", priority=NAIVE_PRIORITY)
+class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
+    def compute(self, param: DecodeAttnParam, tensors: Tensors) -> None:
+        window, out = decode_shape(param, layouts_of(tensors)), tensors["out"].numpy()
+        lse = tensors["lse"].numpy() if "lse" in tensors else np.empty(window.scores[:3])
+        sinks = tensors["sinks"].numpy()[:, None, None] if "sinks" in tensors else None
+        out[...], lse[...] = 0, -np.inf
+        sequences = list(window.read(tensors))
+        for seen in sequences if window.appended else ():
+            append(param, window.cache, tensors, seen.sequence, seen.sequence, seen.length)
+        for seen in sequences:
+            # q is rounded to its dtype after the rotation, as KVCacheAppend returns it.
+            q = bias_and_rotate(param, tensors, "q", tensors["q"].numpy()[seen.sequence], seen.length).astype(out.dtype)
+            k, v = (read_seen(tensors, name, seen).swapaxes(0, 1)[:, None] for name in ("k_cache", "v_cache"))
+            grouped = (window.cache.kv_heads, window.group_size, window.queries)
+            products = q.astype(np.float64).swapaxes(0, 1).reshape(*grouped, -1) @ k.swapaxes(2, 3)
+            logits = param.scale_for(window.cache.head_size) * np.concatenate(products)
+            if param.softcap:
+                logits = param.softcap * np.tanh(logits / param.softcap)
+            weights, lse[seen.sequence] = softmax(mask_logits(logits, window, tensors, seen), sinks)
+            out[seen.sequence] = np.concatenate(weights.reshape(products.shape) @ v).swapaxes(0, 1)

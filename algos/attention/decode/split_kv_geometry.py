@@ -1,0 +1,94 @@
+"""The shape of split_kv's blocks and grid. Pure functions of the problem and the GPU, and never of the batch."""
+
+import math
+from dataclasses import dataclass
+
+from ....handle.cuda.handle import Gpu
+from ....handle.cuda.stream_state import COUNTERS
+from ....handle.dtype import float32
+from ....handle.layout import TensorLayout, ceil_div, round_up
+from ....opr.attention.cache_window import CacheWindow
+from ....opr.core.rules import Layouts
+
+TILE_TOKENS = 16
+_LINE_BYTES = 128
+# Shorter runs of a token, read by different blocks at different times, cost DRAM bandwidth.
+_SHORTEST_RUN_BYTES = 256
+# This keeps DRAM busy from one SM. More only delays the first tiles.
+_BYTES_IN_FLIGHT = 96 << 10
+_BUSY_ENOUGH = 0.8
+_MIN_PIECE_HEAD_TILES = 16
+
+
+@dataclass(frozen=True)
+class Geometry:
+    warps: int
+    stages: int
+    row_tiles: int
+    """Tiles of 8 rows, where a row is one query of one head."""
+    block_heads: int
+    """The KV heads that one block reads, which are adjacent in memory."""
+
+    @property
+    def min_piece_tiles(self) -> int:
+        return max(_MIN_PIECE_HEAD_TILES // self.block_heads, 4)
+
+    def shared_bytes(self, layouts: Layouts) -> int:
+        q, keys, values = layouts["q"], layouts["k_cache"], layouts["v_cache"]
+        ring = self.stages * (self._tile_bytes(keys) + self._tile_bytes(values))
+        rows = self.block_heads * 8 * self.row_tiles
+        for_crews = self.warps // self.block_heads * max(ring, rows * record_bytes(values.shape[3]))
+        return for_crews + round_up(rows * (q.shape[3] + 8) * q.dtype.itemsize, 128)
+
+    def _tile_bytes(self, cache: TensorLayout) -> int:
+        columns = self.block_heads * ceil_div(head_bytes(cache), 16)
+        return TILE_TOKENS * 16 * (columns if columns % 8 == 0 else columns | 1)
+
+    def team(self, window: CacheWindow) -> tuple[int, int]:
+        """The blocks that cover every row of a token: runs of KV heads by runs of rows."""
+        rows = window.queries * window.group_size
+        return window.cache.kv_heads // self.block_heads, ceil_div(rows, 8 * self.row_tiles)
+
+    def teams(self, window: CacheWindow, gpu: Gpu) -> int:
+        """As many as give each SM one block; more, in several waves, if those would leave much of the GPU idle."""
+        size, resident = math.prod(self.team(window)), gpu.sm_count
+        for waves in range(1, COUNTERS // resident + 1):
+            teams = waves * resident // size
+            if teams * size >= _BUSY_ENOUGH * waves * resident:
+                return teams
+        return 1
+
+
+def record_bytes(value_size: int) -> int:
+    return 4 * value_size + 16
+
+
+def head_bytes(cache: TensorLayout) -> int:
+    return cache.shape[3] * cache.dtype.itemsize
+
+
+def _heads_read_together(layouts: Layouts) -> int:
+    """The fewest heads that make a long enough run of whole cache lines, or as near to that as the layout allows."""
+    caches = [layouts["k_cache"], layouts["v_cache"]]
+    if any(cache.strides[2] != cache.shape[3] or head_bytes(cache) % 16 for cache in caches):
+        return 1
+    sizes = [head_bytes(cache) for cache in caches]
+    heads = _LINE_BYTES // math.gcd(_LINE_BYTES, *sizes)
+    return math.gcd(heads if heads * min(sizes) >= _SHORTEST_RUN_BYTES else 2 * heads, caches[0].shape[2], 8)
+
+
+def choose_geometry(window: CacheWindow, layouts: Layouts, gpu: Gpu) -> Geometry:
+    cache, rows = window.cache, window.queries * window.group_size
+    registers_a_row_tile = cache.value_size // 4 + cache.head_size // 8 + 12
+    options = (1,) if layouts["q"].dtype == float32 else (1, 2, 4)
+    row_tiles = max(n for n in options if n == 1 or (4 * n < rows and n * registers_a_row_tile <= 160))
+    tile_bytes = TILE_TOKENS * (head_bytes(layouts["k_cache"]) + head_bytes(layouts["v_cache"]))
+    # Small tiles need more warps to hide their arithmetic, and 16 warps leave each thread 128 registers.
+    most_warps = 16 if tile_bytes < 4096 and row_tiles * registers_a_row_tile <= 60 else 8
+    geometries = (
+        Geometry(warps, stages, row_tiles, min(_heads_read_together(layouts), warps))
+        for warps in (16, 8, 4, 2, 1)
+        for stages in (4, 3, 2)
+        if warps <= most_warps and (stages == 2 or (stages - 1) * warps * tile_bytes < _BYTES_IN_FLIGHT)
+    )
+    return next(each for each in geometries if each.shared_bytes(layouts) <= gpu.shared_bytes)

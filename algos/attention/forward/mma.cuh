@@ -1,0 +1,81 @@
+// Attention on mma.sync, for sm_80 and later, with every feature. A block takes 64 queries of one head.
+// Constants: KeyElem, ValueElem, BLOCK_KEYS, PAGED, SHARED_BYTES.
+#include "../shared/mma_tiles.cuh"
+#include "online_softmax.cuh"
+
+using namespace ok;
+
+struct Params {
+  AttnProblem problem;
+  PageTable page_table;
+  StreamState state;
+};
+
+struct Shared {
+  PaddedTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
+  PaddedTile<Elem, BLOCK_KEYS, HEAD_SIZE> k;
+  PaddedTile<Elem, BLOCK_KEYS, VALUE_SIZE> v;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const AttnProblem& problem = p.problem;
+  tend_to_batch(problem, p.state, thread_in_grid(), threads_in_grid());
+
+  // Blocks run from the last queries to the first, because under a causal mask those take longest.
+  const TilePlace place = find_tile(problem.queries, problem.heads, gridDim.x - 1 - blockIdx.x);
+  const int batch = place.batch, head = place.head, first_query = place.first_row;
+  if (batch < 0) return;
+  const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
+  if (first_query >= rows_to_write(problem.queries, queries.length)) return;
+  const KeyRange seen = band(problem.rules, first_query, first_query + BLOCK_ROWS - 1, queries.length, keys.length);
+  if (!queries.valid || !keys.valid || (PAGED && finds_bad_page(p.page_table, batch, seen.begin, seen.end, p.state))) {
+    const int first = first_query + warp_first_row(), end = min(first + 16, rows_to_write(problem.queries, queries.length));
+    return spoil_rows(problem, batch, head, queries.start + first, queries.start + end);
+  }
+  const int first_block_key = DROPOUT ? seen.begin / 16 * 16 : seen.begin;
+
+  // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
+  const auto load_keys = [&, kv_head = head / problem.group_size](auto& tile, const TensorRef& tensor, auto stored,
+                                                                  int first_key) {
+    using Stored = decltype(stored);
+    tile.template load<Stored>([&](int row) -> const Stored* {
+      const int key = first_key + row;
+      if (key >= seen.end || (DROPOUT && key < seen.begin)) return nullptr;
+      const TokenPlace token = PAGED ? find_paged_token(p.page_table, batch, key, StreamState{})
+                                     : TokenPlace{batch, keys.start + key, true};
+      return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head) : nullptr;
+    });
+  };
+  shared.q.load(problem.q, batch, head, queries, first_query);
+  load_keys(shared.k, problem.k, KeyElem{}, first_block_key);
+
+  OnlineSoftmax softmax(problem, batch, head, first_query + warp_first_row(), queries.length, keys.length);
+  float context[round_up(VALUE_SIZE, 16) / 2] = {};
+
+  // V loads while the scores are computed, and the next K while they are used.
+  for (int first_key = first_block_key; first_key < seen.end; first_key += BLOCK_KEYS) {
+    wait_for_copies();
+    __syncthreads();
+    load_keys(shared.v, problem.v, ValueElem{}, first_key);
+    float scores[BLOCK_KEYS / 2] = {};
+    add_product_nt(scores, shared.q, shared.k);
+
+    wait_for_copies();
+    __syncthreads();
+    if (first_key + BLOCK_KEYS < seen.end) load_keys(shared.k, problem.k, KeyElem{}, first_key + BLOCK_KEYS);
+    float rescale[2];
+    unsigned weights[BLOCK_KEYS / 4];
+    softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
+    softmax.absorb(scores, weights, rescale, problem.rules);
+    softmax.drop(weights, problem.dropout, first_key);
+    scale_rows(context, rescale);
+    add_product_nn(context, weights, shared.v);
+  }
+  wait_for_copies();
+
+  softmax.finish(context, problem, batch, head, first_query + warp_first_row(), queries.start, queries.length);
+  store_rows<Elem, VALUE_SIZE>(problem.out, context, place, problem.queries, queries);
+}

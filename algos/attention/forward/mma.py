@@ -1,0 +1,41 @@
+from ....opr.attention.forward import FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.attention.sequences import Storage
+from ....opr.core.algorithm import Args, Availability, Binder, register_algorithm
+from ...toolkit.kernel_algorithm import KernelAlgorithm
+from ..shared.fields import page_table_fields
+from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles, tile_bytes
+from .problem import fits_tensor_cores, problem_constants, problem_fields
+
+
+@register_algorithm(FusedAttnForward, device="cuda", priority=70)
+class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
+    """Every feature, on sm_80 and later."""
+
+    name = "mma"
+
+    def is_available(self, args: Args[FusedAttnParam]) -> Availability:
+        return fits_tensor_cores(args)
+
+    def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
+        shape = attn_shape(args.param, args.layouts)
+        # Wide heads take fewer keys, to fit the registers and the 99 KB of shared memory of sm_86.
+        keys = 64 if max(shape.head_size, shape.value_size) <= 128 else 32
+        shared_bytes = tile_bytes(BLOCK_ROWS + keys, shape.head_size) + tile_bytes(keys, shape.value_size)
+        kernel = self.load(
+            args,
+            "attention_mma",
+            **problem_constants(args, shape),
+            KeyElem=args.layouts["k"].dtype,
+            ValueElem=args.layouts["v"].dtype,
+            BLOCK_KEYS=keys,
+            PAGED=shape.keys.storage is Storage.PAGED,
+            SHARED_BYTES=shared_bytes,
+        )
+        return lambda tensors, _: kernel.bind(
+            count_tiles(shape.queries, shape.heads),
+            BLOCK_THREADS,
+            shared_bytes=shared_bytes,
+            state=args.cuda.fault_state,
+            problem=problem_fields(args.param, shape, tensors),
+            page_table=page_table_fields(tensors, "k"),
+        )

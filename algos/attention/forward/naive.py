@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.basic.random_state import recorded_state
+from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.rules import layouts_of
+from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..reference import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_tokens
+
+
+def each_sequence(
+    param: FusedAttnParam, shape: AttnShape, tensors: Tensors
+) -> Iterator[tuple[SequenceAttention, TokenIndex, TokenIndex]]:
+    """With the places of its queries and of its keys."""
+    spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
+    for index, (queries, keys) in enumerate(spans):
+        rules = SequenceRules(
+            param=param,
+            tensors=tensors,
+            scale=shape.scale,
+            sequence=index,
+            queries=len(queries),
+            keys=len(keys),
+            rng_state=recorded_state(tensors.get("reservespace")),
+        )
+        at_queries = find_tokens(tensors, "q", shape.queries, index, queries)
+        at_keys = find_tokens(tensors, "k", shape.keys, index, keys)
+        q = read_tokens(tensors["q"], at_queries).swapaxes(0, 1)
+        k, v = (read_tokens(tensors[name], at_keys).swapaxes(0, 1).repeat(shape.group_size, 0) for name in "kv")
+        yield SequenceAttention(rules, q, k, v), at_queries, at_keys
+
+
+@register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
+class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
+    def compute(self, param: FusedAttnParam, tensors: Tensors) -> None:
+        shape, out = attn_shape(param, layouts_of(tensors)), tensors["out"].numpy()
+        lse = tensors["lse"].numpy().mT if "lse" in tensors else np.empty(out.shape[:-1])
+        out[...], lse[...] = 0, -np.inf
+        for attention, at_queries, _ in each_sequence(param, shape, tensors):
+            for rows, weighting in attention.chunks():
+                out[at_queries][rows] = (weighting.weights @ attention.v).swapaxes(0, 1)
+                lse[at_queries][rows] = weighting.lse.T

@@ -1,0 +1,211 @@
+// Softmax one block of keys at a time, on MMA accumulators whose rows are a warp's 16 queries.
+// Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
+#pragma once
+#include "../shared/fragments.cuh"
+#include <oprkit/row_softmax.cuh>
+#include "bias_block.cuh"
+#include "problem.cuh"
+
+namespace ok {
+
+class OnlineSoftmax {
+ public:
+  // `first_query` is the warp's first.
+  __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, int head, int first_query, int queries, int keys)
+      : keys_(keys), own_query_(first_query + own_row(0)) {
+    const ScoreRules& rules = problem.rules;
+    slope_ = ADJUST_SCORES ? alibi_slope(rules, batch, head) : 0.f;
+    if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
+      const int query = max(min(first_query + own_row(row), queries - 1), 0);
+      queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
+      largest_[row] = LOWEST_FLOAT;
+      sum_[row] = 0.f;
+    }
+    seen_by_all_ = {__reduce_max_sync(WHOLE_WARP, max(queries_[0].visible.begin, queries_[1].visible.begin)),
+                    __reduce_min_sync(WHOLE_WARP, min(queries_[0].visible.end, queries_[1].visible.end))};
+  }
+
+  template <int N> __forceinline__ BiasBlock<N> load_bias(const ScoreRules& rules, int first_key) const {
+    BiasBlock<N> bias{};
+    if constexpr (HAS_BIAS) bias.load(rules, queries_, first_key, keys_);
+    return bias;
+  }
+
+  // Turns a block's products into logits, which plain scores are but for their scale.
+  template <int N, class Bias>
+  __forceinline__ void apply_rules(float (&scores)[N], const Bias& bias, const ScoreRules& rules, int first_key) const {
+    if constexpr (ADJUST_SCORES) {
+      const int own_key = first_key + own_first_column();
+      adjust_scores(
+          scores, rules, slope_, [&](int e) -> const Query& { return queries_[row_of(e)]; },
+          [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); }, nullptr);
+    }
+    if (first_key < seen_by_all_.begin || first_key + 2 * N > seen_by_all_.end) {
+      hide_outside(scores, first_key, queries_[0].visible, queries_[1].visible);
+    }
+  }
+
+  // Takes in a block's largest logits, and gives the factor for what was summed before. False if that is 1 in all the
+  // warp's rows.
+  template <int N> __forceinline__ bool raise_largest(float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
+    const float to_log2 = log2_factor(rules), before[2] = {largest_[0], largest_[1]};
+    // Two chains a row hide the latency of fmaxf.
+    float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, own_score[2], own_top[2], top[2];
+#pragma unroll
+    for (int e = 4; e < N; ++e) chains[e % 4] = fmaxf(chains[e % 4], logits[e]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      own_score[row] = fmaxf(chains[2 * row], chains[2 * row + 1]);
+      own_top[row] = fmaxf(before[row], ADJUST_SCORES ? own_score[row] : fmaf(own_score[row], to_log2, alarm_));
+      top[row] = lanes_max<4>(own_top[row]);
+    }
+    float fall[2];  // of the weights so far, in powers of two
+#pragma unroll
+    for (int row = 0; row < 2; ++row) fall[row] = (before[row] - top[row]) * (ADJUST_SCORES ? to_log2 : 1.f);
+    // Both votes hide under the shuffles. A branch that skips those costs more than it saves.
+    bool raises = __any_sync(WHOLE_WARP, own_top[0] > before[0] || own_top[1] > before[1]);
+    if (!ADJUST_SCORES && __builtin_expect(__any_sync(WHOLE_WARP, fmaxf(fabsf(own_top[0]), fabsf(own_top[1])) > LARGE), 0)) {
+      raise_and_shift(logits, own_score, fall, to_log2);
+      top[0] = largest_[0], top[1] = largest_[1], raises = true;
+    }
+    largest_[0] = top[0], largest_[1] = top[1];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) rescale[row] = fast_exp2(fall[row]), sum_[row] *= rescale[row];
+    return raises;
+  }
+
+  // Gives and sums the block's weights, as packed pairs or as floats, which may replace the logits. They are taken
+  // against the true largest logit so far, so that the weight that counts most is 1 and loses nothing to rounding.
+  template <int N, class Weight>
+  __forceinline__ void weigh(const float (&logits)[N], Weight* weights, const ScoreRules& rules) {
+    const float to_log2 = log2_factor(rules);
+    const auto weight_of = [&](int e) {
+      // A bias may be as low as float32 goes, so there the difference must come before the product.
+      const float base = largest_[row_of(e)];
+      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
+    };
+    float sums[2];  // apart from the running sums, which would round small weights away
+#pragma unroll
+    for (int e = 0; e < N; e += 2) {
+      const float low = weight_of(e), high = weight_of(e + 1);
+      sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
+      if constexpr (is_same<Weight, float>) {
+        weights[e] = low, weights[e + 1] = high;
+      } else {
+        weights[e / 2] = pack_pair<Elem>(low, high);
+      }
+    }
+    sum_[0] += sums[0], sum_[1] += sums[1];
+  }
+
+  // Both steps, for a caller with nothing to do between them.
+  template <int N, class Weight>
+  __forceinline__ void absorb(float (&logits)[N], Weight* weights, float (&rescale)[2], const ScoreRules& rules) {
+    raise_largest(logits, rescale, rules);
+    weigh(logits, weights, rules);
+  }
+
+  // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
+  template <int N, int KEPT = ADJUST_SCORES ? N : 16>
+  __forceinline__ void absorb_edge(float (&scores)[N], const BiasBlock<N>& bias, unsigned (&weights)[N / 2],
+                                   const ScoreRules& rules, int first_key) {
+    if constexpr (KEPT < N) {
+      if (__any_sync(WHOLE_WARP, max(queries_[0].visible.end, queries_[1].visible.end) > first_key + 2 * KEPT)) {
+        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, rules, first_key);
+      }
+    }
+    float kept[KEPT], rescale[2];
+#pragma unroll
+    for (int e = 0; e < KEPT; ++e) kept[e] = scores[e];
+    apply_rules(kept, bias, rules, first_key);
+    absorb(kept, weights, rescale, rules);
+#pragma unroll
+    for (int pair = KEPT / 2; pair < N / 2; ++pair) weights[pair] = 0;
+  }
+
+  // The kept weights are scaled up by `finish`, as part of `value_scale`.
+  template <class Weight, int COUNT>
+  __forceinline__ void drop(Weight (&weights)[COUNT], const DropoutRule& rule, int first_key) const {
+    constexpr int N = is_same<Weight, float> ? COUNT : 2 * COUNT;
+#pragma unroll
+    for (int first = 0; DROPOUT && first < N; first += 8) {
+      bool kept[8];
+      mask_.keeps_in_block<false>(kept, rule, own_query_, first_key + own_first_column() + column_of(first));
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        if constexpr (is_same<Weight, float>) {
+          weights[first + e] = kept[e] ? weights[first + e] : 0.f;
+        } else {
+          weights[(first + e) / 2] &= kept[e] ? ~0u : 0xffff0000u >> 16 * (e % 2);
+        }
+      }
+    }
+  }
+
+  // Normalises the sums of values, and writes lse.
+  template <int N>
+  __forceinline__ void finish(float (&context)[N], const AttnProblem& problem, int batch, int head, int first_query,
+                              int query_start, int queries) {
+    const float sink = sink_logit(problem.rules, head);
+    float factor[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = first_query + own_row(row);
+      const float sum = lanes_sum<4>(sum_[row]);
+      const float largest = ADJUST_SCORES        ? largest_[row]
+                            : shift_[row] != 0.f ? __fmul_rn(shift_[row], problem.rules.scale)
+                                                 : __fmul_rn(largest_[row], LN_2);
+      const Normalizer result = normalize(largest, query < queries ? sum : 0.f, sink);
+      factor[row] = result.factor * problem.value_scale;
+      if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem.queries, queries)) {
+        *element<float>(problem.lse, batch, head, query_start + query) = result.lse;
+      }
+    }
+    scale_rows(context, factor);
+  }
+
+ private:
+  // The largest logit starts finite, so that a row that has seen no key has weights of 0 and not NaN.
+  static constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
+
+  static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.log2_scale; }
+
+  // The exponential's own FMA scales a plain score and subtracts `largest_`, which was rounded while the product is not.
+  // Above this size the difference shows in a 16-bit weight, and far above it the exponential overflows.
+  static constexpr float LARGE = 0x1p10f;
+
+  // So a large row has its largest score, `shift_`, subtracted here in every block, and its `largest_` is 0. The warp's
+  // other rows get the same bits as without it.
+  template <int N>
+  __forceinline__ void raise_and_shift(float (&scores)[N], const float (&own_score)[2], float (&fall)[2], float to_log2) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const bool was_large = shift_[row] != 0.f;
+      const float score = lanes_max<4>(was_large ? fmaxf(shift_[row], own_score[row]) : own_score[row]);
+      const float top = fmaxf(was_large ? LOWEST_FLOAT : largest_[row], __fmul_rn(score, to_log2));
+      const bool is_large = fabsf(top) > LARGE && top > LOWEST_FLOAT;
+      fall[row] = was_large ? (shift_[row] - score) * to_log2 : largest_[row] - top;
+      largest_[row] = is_large ? 0.f : top;
+      shift_[row] = is_large ? score : 0.f;
+    }
+    alarm_ = shift_[0] != 0.f || shift_[1] != 0.f ? infinity() : 0.f;
+#pragma unroll
+    for (int e = 0; e < N; ++e) scores[e] -= shift_[row_of(e)];
+  }
+
+  Query queries_[2];
+  KeyRange seen_by_all_;  // of the warp's queries
+  float largest_[2];      // of plain scores, in powers of two
+  float shift_[2] = {};
+  float alarm_ = 0.f;  // infinite beside a large row, so that every block looks large
+  float sum_[2];       // over the thread's own columns
+  float slope_;
+  int keys_;
+  int own_query_;
+  DropoutMask mask_;
+};
+
+}  // namespace ok

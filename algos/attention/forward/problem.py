@@ -1,0 +1,63 @@
+"""The host side of problem.cuh, and the limits that the tensor-core algorithms share."""
+
+from collections.abc import Iterable
+
+from ....handle.cuda.nvrtc import Constant
+from ....handle.dtype import HALF_FLOATS
+from ....opr.attention.forward import AttnShape, FusedAttnParam
+from ....opr.basic.random_state import recorded_state
+from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable
+from ...toolkit.dropout import dropout_fields
+from ..shared.fields import score_constants, score_fields, sequences_fields, with_axes
+
+MAX_HEAD_SIZE = 256
+# Under this, the product of scale and log2(e) may be flushed to zero, and -inf times that is NaN.
+_SMALLEST_PLAIN_SCALE = 1e-30
+
+
+def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "k", "v", "out")) -> Availability:
+    """`names` are the arguments that are read or written a head at a time."""
+    layouts = args.layouts
+    if layouts["q"].dtype not in HALF_FLOATS:
+        return Unavailable(f"q is {layouts['q'].dtype}; it takes float16 and bfloat16")
+    for name in ("q", "v"):
+        size = layouts[name].shape[-1]
+        if size % 8 or not 0 < size <= MAX_HEAD_SIZE:
+            return Unavailable(f"{name}'s head size is {size}; it takes multiples of 8 up to {MAX_HEAD_SIZE}")
+    for name in names:
+        alignment = 8 * layouts[name].dtype.itemsize
+        if not layouts[name].has_aligned_rows(alignment):
+            return Unavailable(f"{name} is {layouts[name]}; each head must be dense and aligned to {alignment} bytes")
+    return True
+
+
+def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
+    """Whether anything but a positive scale and a mask acts on the scores."""
+    scale = shape.scale * (args.layouts["k"].dtype.scale or 1.0)
+    has_terms = "bias" in args.layouts or "alibi_slopes" in args.layouts
+    return has_terms or args.param.softcap > 0 or scale < _SMALLEST_PLAIN_SCALE
+
+
+def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str, Constant]:
+    return {
+        "Elem": args.layouts["q"].dtype,
+        "HEAD_SIZE": shape.head_size,
+        "VALUE_SIZE": shape.value_size,
+        "ADJUST_SCORES": adjusts_scores(args, shape),
+        "DROPOUT": args.param.has_dropout,
+        **score_constants(args.layouts),
+    }
+
+
+def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, object]:
+    return {
+        **{name: with_axes(tensors.get(name), 4) for name in ("q", "k", "v", "out")},
+        "lse": with_axes(tensors.get("lse"), 3),
+        "queries": sequences_fields(shape.queries, tensors),
+        "keys": sequences_fields(shape.keys, tensors),
+        "rules": score_fields(param, tensors, shape.scale, tensors["k"].dtype.scale or 1.0),
+        "dropout": dropout_fields(param.dropout_prob, recorded_state(tensors.get("reservespace"))),
+        "heads": shape.heads,
+        "group_size": shape.group_size,
+        "value_scale": (tensors["v"].dtype.scale or 1.0) / (1 - param.dropout_prob),
+    }

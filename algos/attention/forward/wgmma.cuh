@@ -1,0 +1,312 @@
+// Attention for sm_90a: persistent, warp-specialised, on TMA and wgmma.
+//
+// The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
+// the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
+// The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
+// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING.
+#include <oprkit/early_start.cuh>
+#include "../shared/sequence_map.cuh"
+#include "../shared/tile_scheduler.cuh"
+#include <oprkit/wgmma.cuh>
+#include "online_softmax.cuh"
+#include "wgmma_pages.cuh"
+
+using namespace ok;
+
+constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int PAST_ALL_QUERIES = 1 << 29;
+// The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
+constexpr int BLOCKS_OF_NOTICE = 3;
+constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
+constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
+
+static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
+static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
+
+struct Params {
+  SequenceMap q;
+  SequenceMap k;
+  SequenceMap v;
+  SequenceMap out;
+  AttnProblem problem;
+  PageTable page_table;
+  int box_keys;
+  Schedule schedule;
+  StreamState state;
+};
+
+struct Tile {
+  int batch;
+  int head;
+  int first_query;
+  int end_query;
+  int query_start;
+  int queries;
+  int key_start;
+  int keys;
+  int first_block;  // of keys
+  int end_block;
+  bool has_bad_length;
+};
+
+struct Shared {
+  SwizzledTile<BLOCK_QUERIES, (KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES), SLAB_BYTES> q[QUERY_STAGES];
+  SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES> k[STAGES];
+  SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES> v[STAGES];
+  TileQueue<Tile> tiles;
+  Ring<QUERY_STAGES> q_ring;
+  Ring<STAGES> k_ring;
+  Ring<STAGES> v_ring;
+  Barrier out_ready[QUERY_STAGES];
+  Barrier nearly_loaded;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+template <int ROW_BYTES, class Buffer>
+__forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCorner& from, Barrier& done) {
+  done.arrive_expecting(ROW_BYTES / SLAB_BYTES * sizeof(buffer.slabs[0]));
+  buffer.template load<ROW_BYTES>(map, from, done);
+}
+
+__forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& place) {
+  if (place.batch < 0) return Tile{-1};
+  const auto [batch, head, first_row] = place;
+  const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
+  // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
+  const int rows = rows_to_write(problem.queries, queries.length);
+  const int start = first_row - (round_up(rows, BLOCK_QUERIES) - round_up(rows, 64));
+  const int first_query = max(start, 0), end_query = min(start + BLOCK_QUERIES, rows);
+  const KeyRange seen = band(problem.rules, first_query, end_query - 1, queries.length, keys.length);
+  return {batch,          head,       first_query, end_query,               queries.start,
+          queries.length, keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS),
+          !queries.valid || !keys.valid};
+}
+
+__forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
+  TileScheduler<BLOCK_QUERIES, true> scheduler;
+  Cursor<QUERY_STAGES> at;
+  const auto pick = [&] {
+    return make_tile(p.problem, scheduler.next(p.problem.queries, p.problem.heads, p.schedule, p.state.counters));
+  };
+  Cursor<1> notice;
+  if (has_lengths(p.problem.queries) || has_lengths(p.problem.keys)) wait_for_previous_kernel();
+  shared.tiles.fill(pick, [&](const Tile& tile) {
+    shared.q_ring.wait_empty(at);
+    const BoxCorner from = find_corner(p.q, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
+    wait_for_previous_kernel();
+    if (elect_one()) load_tile<KEY_BYTES>(shared.q[at.stage], p.q.map, from, shared.q_ring.full[at.stage]);
+    at.advance();
+    shared.nearly_loaded.wait(notice.parity);
+    notice.advance();
+  });
+}
+
+// Blocks run last to first, so that the masked ones come at the start.
+template <int SIZE, bool GIVES_NOTICE, class Buffer>
+__forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
+                                     Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
+  constexpr int ROW_BYTES = round_up(2 * SIZE, SLAB_BYTES);
+  Cursor<STAGES> at;
+  shared.tiles.for_each([&](const Tile& tile) {
+    const int kv_head = tile.head / p.problem.group_size;
+    const int notice_block = tile.first_block + BLOCKS_OF_NOTICE;
+    wait_for_previous_kernel();
+    if (GIVES_NOTICE && tile.end_block <= notice_block) shared.nearly_loaded.arrive_warp();
+#pragma unroll 1
+    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
+      if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
+      const PagedBlock paged{p.page_table, tile.batch, kv_head, block * BLOCK_KEYS, tile.keys};
+      if constexpr (PAGING == BY_ROWS) {
+        load_by_rows<SIZE>(buffers[at.stage], pool, paged, ring, at);
+      } else if constexpr (PAGING == BY_BOXES) {
+        load_by_boxes(buffers[at.stage], tensor, paged, p.box_keys, ring, at);
+      } else {
+        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
+        ring.wait_empty(at);
+        if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], tensor.map, from, ring.full[at.stage]);
+      }
+    }
+  });
+}
+
+// This warp has time to spare, so it checks a tile's pages while the tile is computed.
+__forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
+  if (PAGING == UNPAGED || tile.has_bad_length) return tile.has_bad_length;
+  const KeyRange seen = band(p.problem.rules, tile.first_query, tile.end_query - 1, tile.queries, tile.keys);
+  return finds_bad_page(p.page_table, tile.batch, seen.begin, seen.end, p.state);
+}
+
+__forceinline__ void store_outputs(Shared& shared, const Params& p) {
+  wait_for_previous_kernel();
+  tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
+  Cursor<QUERY_STAGES> at;
+  shared.tiles.for_each([&](const Tile& tile) {
+    const bool spoils = is_spoiled(tile, p);
+    const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start, tile.end_query, tile.first_query);
+    shared.out_ready[at.stage].wait(at.parity);
+    if (spoils) {
+      spoil_rows(p.problem, tile.batch, tile.head, tile.query_start + tile.first_query, tile.query_start + tile.end_query);
+    } else if (elect_one()) {
+      shared.q[at.stage].store<VALUE_BYTES>(p.out.map, to);
+      drain_stores();
+    }
+    __syncwarp();
+    shared.q_ring.release(at);
+  });
+}
+
+class Consumer {
+ public:
+  __forceinline__ Consumer(Shared& shared, const AttnProblem& problem, int index)
+      : shared_(shared), problem_(problem), index_(index) {
+    if (index == CONSUMERS - 1) pass_turn();
+  }
+
+  __forceinline__ void compute(const Tile& tile) {
+    const int own_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
+    const int first_query = own_query < tile.end_query ? own_query : PAST_ALL_QUERIES;
+    OnlineSoftmax softmax(problem_, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
+    float context[VALUE_BYTES / 4] = {};
+
+    // These 64 queries may see fewer blocks than the tile does, or none.
+    const KeyRange seen = band(problem_.rules, first_query, first_query + 63, tile.queries, tile.keys);
+    const int first_block = uniform(seen.end ? seen.begin / BLOCK_KEYS : tile.first_block);
+    const int end_block = uniform(seen.end ? ceil_div(seen.end, BLOCK_KEYS) : tile.first_block);
+    skip_blocks(uniform(tile.end_block) - end_block);
+    shared_.q_ring.wait_full(q_at_);
+    if (first_block < end_block) attend(context, softmax, first_block, end_block);
+
+    softmax.finish(context, problem_, tile.batch, tile.head, first_query + warp_row, tile.query_start, tile.queries);
+    hand_over(context, 64 * index_ + warp_row);
+    skip_blocks(first_block - uniform(tile.first_block));
+  }
+
+ private:
+  // A turn on the tensor cores is one block's scores and the values of the block before.
+  __forceinline__ void attend(float (&context)[VALUE_BYTES / 4], OnlineSoftmax& softmax, int first_block,
+                              int end_block) {
+    float scores[BLOCK_KEYS / 2];
+    unsigned weights[BLOCK_KEYS / 4];
+    start_scores(scores);
+    pass_turn();
+    const auto edge_bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, (end_block - 1) * BLOCK_KEYS);
+    wgmma_wait<0>(scores);
+    shared_.k_ring.release(k_at_);
+    softmax.absorb_edge(scores, edge_bias, weights, problem_.rules, (end_block - 1) * BLOCK_KEYS);
+    softmax.drop(weights, problem_.dropout, (end_block - 1) * BLOCK_KEYS);
+
+    // The context is rescaled a turn late, under the next block's scores.
+    float rescale[2];
+    bool was_raised = false;
+#pragma unroll 1
+    for (int block = end_block - 2; block >= first_block; --block) {
+      start_scores(scores);
+      if (was_raised) scale_rows(context, rescale);
+      start_values(context, weights);
+      pass_turn();
+      const auto bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, block * BLOCK_KEYS);
+      wgmma_wait<1>(scores);
+      shared_.k_ring.release(k_at_);
+      softmax.apply_rules(scores, bias, problem_.rules, block * BLOCK_KEYS);
+      was_raised = softmax.raise_largest(scores, rescale, problem_.rules);
+      wgmma_wait<0>(context);
+      shared_.v_ring.release(v_at_);
+      softmax.weigh(scores, weights, problem_.rules);
+      softmax.drop(weights, problem_.dropout, block * BLOCK_KEYS);
+    }
+
+    if (was_raised) scale_rows(context, rescale);
+    start_values(context, weights);
+    wgmma_wait<0>(context);
+    shared_.v_ring.release(v_at_);
+  }
+
+  __forceinline__ void start_scores(float (&scores)[BLOCK_KEYS / 2]) {
+    shared_.k_ring.wait_full(k_at_);
+    if (PAGING == BY_ROWS) fence_async_proxy();  // those copies are ordinary writes
+    wait_turn();
+    start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
+  }
+
+  __forceinline__ void start_values(float (&context)[VALUE_BYTES / 4], unsigned (&weights)[BLOCK_KEYS / 4]) {
+    shared_.v_ring.wait_full(v_at_);
+    if (PAGING == BY_ROWS) fence_async_proxy();
+    start_product_nn<Elem>(context, weights, shared_.v[v_at_.stage]);
+  }
+
+  __forceinline__ void skip_blocks(int count) {
+#pragma unroll 1
+    for (; count > 0; --count) {
+      wait_turn();
+      pass_turn();
+      shared_.k_ring.wait_full(k_at_);
+      shared_.k_ring.release(k_at_);
+      shared_.v_ring.wait_full(v_at_);
+      shared_.v_ring.release(v_at_);
+    }
+  }
+
+  // A warp overwrites only its own rows of Q.
+  __forceinline__ void hand_over(const float (&context)[VALUE_BYTES / 4], int first_row) {
+    unsigned pairs[VALUE_BYTES / 8];
+    pack_fragment<Elem>(pairs, context);
+    shared_.q[q_at_.stage].write_rows(first_row, pairs);
+    fence_async_proxy();
+    __syncwarp();
+    shared_.out_ready[q_at_.stage].arrive_warp();
+    q_at_.advance();
+  }
+
+  // Warpgroups start their products in turn, so that one's softmax runs under another's products.
+  __forceinline__ void wait_turn() const {
+    named_barrier_sync<256>(1 + index_);
+  }
+
+  __forceinline__ void pass_turn() const {
+    named_barrier_arrive<256>(index_ == CONSUMERS - 1 ? 1 : 2 + index_);
+  }
+
+  Shared& shared_;
+  const AttnProblem& problem_;
+  const int index_;
+  Cursor<QUERY_STAGES> q_at_;
+  Cursor<STAGES> k_at_;
+  Cursor<STAGES> v_at_;
+};
+
+extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
+    attention_wgmma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    prefetch_map(p.q.map), prefetch_map(p.k.map), prefetch_map(p.v.map), prefetch_map(p.out.map);
+    shared.tiles.init(3 + CONSUMER_WARPS);
+    shared.q_ring.init(1, 1);
+    shared.k_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
+    shared.v_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
+    for (Barrier& ready : shared.out_ready) ready.init(CONSUMER_WARPS);
+    shared.nearly_loaded.init(1);
+    publish_barrier_init();
+  }
+  __syncthreads();
+
+  if (warp < 4) {
+    shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+    if (warp == 0) {
+      schedule_and_load_queries(shared, p);
+    } else if (warp == 1) {
+      load_key_blocks<HEAD_SIZE, true>(shared, p, p.k, p.problem.k, shared.k, shared.k_ring);
+    } else if (warp == 2) {
+      load_key_blocks<VALUE_SIZE, false>(shared, p, p.v, p.problem.v, shared.v, shared.v_ring);
+    } else {
+      store_outputs(shared, p);
+    }
+  } else {
+    grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
+    wait_for_previous_kernel();
+    Consumer consumer(shared, p.problem, warp / 4 - 1);
+    shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
+  }
+}

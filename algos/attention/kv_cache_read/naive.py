@@ -1,0 +1,20 @@
+import numpy as np
+
+from ....opr.attention.kv_cache import CACHE_OF
+from ....opr.attention.kv_cache_read import KVCacheRead, KVCacheReadParam
+from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.rules import layouts_of
+from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..reference_kv_cache import mask_logits, read_seen
+
+
+@register_algorithm(KVCacheRead, device="cpu", priority=NAIVE_PRIORITY)
+class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
+    def compute(self, param: KVCacheReadParam, tensors: Tensors) -> None:
+        window, outputs = KVCacheRead.window(param, layouts_of(tensors)), KVCacheRead.outputs
+        k, v, mask = (tensors[name].numpy() for name in outputs)
+        k[...], v[...], mask[...] = 0, 0, -np.inf
+        for seen in window.read(tensors):
+            for dense, cache in zip((k, v), CACHE_OF.values(), strict=True):
+                dense[seen.sequence, seen.slots] = read_seen(tensors, cache, seen)
+            mask[seen.sequence][..., seen.slots] = mask_logits(0.0, window, tensors, seen)

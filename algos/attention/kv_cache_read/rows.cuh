@@ -1,0 +1,53 @@
+// A cache to dense keys, values and a mask, a warp a slot. Constants: Elem, KeyElem, ValueElem, HEAD_SIZE, VALUE_SIZE.
+#include "../shared/cache_window.cuh"
+
+using namespace ok;
+
+struct Params {
+  CacheWindow window;
+  TensorRef k;
+  TensorRef v;
+  TensorRef mask;
+  StreamState state;
+};
+
+// The newest token that was ever given this slot, or one past the end if none was.
+__forceinline__ int position_in(const KVCache& cache, int slot, int length) {
+  if (slot < cache.sink_tokens || slot >= length) return slot;
+  const int ring = cache.capacity - cache.sink_tokens;
+  return slot + (length - 1 - slot) / ring * ring;
+}
+
+// A slot that is not seen gives zeros, and one behind a bad beam or page NaN.
+template <class Stored, int SIZE>
+__forceinline__ void copy_token(const Params& p, const CacheSide& side, const TensorRef& dense, int sequence, int holder,
+                                int slot, bool is_seen) {
+  const Stored* const source = is_seen && holder >= 0 ? find_cached<Stored>(side, holder, slot, 0, p.state) : nullptr;
+  const float filler = is_seen ? not_a_number() : 0.f;
+  for (int i = threadIdx.x % 32; i < p.window.cache.kv_heads * SIZE; i += 32) {
+    const int head = i / SIZE, channel = i % SIZE;
+    const float value = source ? to_float(source[head * side.tokens.stride[2] + channel * side.tokens.stride[3]]) : filler;
+    *element<Elem>(dense, sequence, slot, head, channel) = from_float<Elem>(value * side.scale);
+  }
+}
+
+extern "C" __global__ void kv_cache_read_rows(const __grid_constant__ Params p) {
+  const CacheWindow& window = p.window;
+  const KVCache& cache = window.cache;
+  const long long slots = static_cast<long long>(cache.batch) * cache.capacity;
+  for (long long index = thread_in_grid() / 32; index < slots; index += threads_in_grid() / 32) {
+    const int sequence = index / cache.capacity, slot = index % cache.capacity;
+    const int length = length_after(cache, sequence, window.appended), position = position_in(cache, slot, length);
+    if (length == MISFIT) report(p.state, BAD_CACHE_LENGTH, sequence);
+    const bool is_seen = find_seen(window, length).has(position);
+    const int holder = is_seen ? find_holder(window, sequence, length, position, slot) : sequence;
+    if (holder < 0) report(p.state, BAD_BEAM, sequence);
+    copy_token<KeyElem, HEAD_SIZE>(p, cache.k, p.k, sequence, holder, slot, is_seen);
+    copy_token<ValueElem, VALUE_SIZE>(p, cache.v, p.v, sequence, holder, slot, is_seen);
+    for (int row = threadIdx.x % 32; row < cache.kv_heads * window.group_size * window.queries; row += 32) {
+      const int head = row / window.queries, query = row % window.queries;
+      const float logit = mask_logit(0.f, window, describe_query(window, sequence, length, head, query), position, is_seen);
+      *element<float>(p.mask, sequence, head, query, slot) = length == MISFIT ? not_a_number() : logit;
+    }
+  }
+}

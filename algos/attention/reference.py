@@ -1,0 +1,196 @@
+"""Attention's rules in NumPy, for the `naive` algorithms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...handle.tensor import Array, Tensor
+from ...opr.attention.forward import FusedAttnParam
+from ...opr.attention.scores import Alignment, BiasType
+from ...opr.attention.sequences import Sequences, Storage
+from ...opr.attention.softmax import AttnSoftmaxParam
+from ...opr.core.algorithm import Tensors
+from ..toolkit.dropout import dropout_factors
+from ..toolkit.naive import sum_to
+
+_SCORES_A_CHUNK = 1 << 22
+
+TokenIndex = tuple[Any, ...]
+
+
+def softmax(logits: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+    """Weights and log-sum-exp over the last axis. A row that is all -inf gives zeros and -inf."""
+    top = logits.max(-1, keepdims=True, initial=-np.inf)
+    empty = top == -np.inf
+    top = np.where(empty, 0, top)
+    weights = np.exp(logits - top)
+    total = weights.sum(-1, keepdims=True)
+    lse = top + np.log(total)
+    if sinks is not None:
+        with_sink = np.logaddexp(lse, sinks)
+        total = total * np.exp(with_sink - lse)
+        lse = np.where(empty, lse, with_sink)
+    return weights / np.where(empty, 1, total), lse[..., 0]
+
+
+def find_tokens(tensors: Tensors, name: str, sequences: Sequences, index: int, rows: range) -> TokenIndex:
+    """Where one sequence lies in the tensor `name`. Unless that is paged, indexing with this gives a view."""
+    if sequences.storage is Storage.PAGED:
+        slots, within = np.divmod(np.arange(len(rows)), tensors[name].shape[1])
+        return tensors["page_table"].numpy()[index, slots], within
+    span = slice(rows.start, rows.stop)
+    return (span,) if sequences.storage is Storage.PACKED else (index, span)
+
+
+def read_tokens(tensor: Tensor, at: TokenIndex) -> Array:
+    """One sequence as float64 [tokens, heads, head_size]. Nothing else of the tensor is read."""
+    return np.asarray(tensor.numpy()[at].astype(np.float64) * (tensor.dtype.scale or 1))
+
+
+def covering(bias: Array, sequence: int, rows: slice, columns: int) -> Array:
+    """The part of a bias, or of its gradient, that broadcasts to [heads, rows, columns] of one sequence."""
+    bias = np.array(bias, ndmin=4, copy=None)
+    return bias[sequence if len(bias) > 1 else 0, :, rows if bias.shape[2] > 1 else slice(1), :columns]
+
+
+class ScoreGradients(NamedTuple):
+    products: Array
+    bias: Array
+    """Each score's share."""
+    sinks: Array
+    """Each row's share."""
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """The softmax of some queries of one sequence, [heads, queries, keys], and what its derivative needs."""
+
+    probabilities: Array
+    lse: Array
+    dropout: Array
+    sinks: Array
+    product_slopes: Array
+    """Of a logit by its product, as the next are by its bias."""
+    bias_slopes: Array
+
+    @property
+    def weights(self) -> Array:
+        return np.asarray(self.probabilities * self.dropout)
+
+    def gradients(self, dweights: Array, dlse: Array | None, diff_dot_out: Array | None = None) -> ScoreGradients:
+        hidden, empty = self.probabilities == 0, self.lse == -np.inf
+        dprobabilities = np.where(hidden, 0, dweights * self.dropout)
+        delta = (self.probabilities * dprobabilities).sum(-1) if diff_dot_out is None else diff_dot_out
+        delta = delta - (0 if dlse is None else dlse)
+        dlogits = self.probabilities * (dprobabilities - delta[..., None])
+        return ScoreGradients(
+            np.where(hidden, 0, dlogits * self.product_slopes),
+            np.where(hidden, 0, dlogits * self.bias_slopes),
+            np.where(empty, 0, -np.exp(self.sinks - self.lse) * delta),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceRules:
+    """How one sequence's products become weights. `tensors` has the inputs that act on scores."""
+
+    param: FusedAttnParam | AttnSoftmaxParam
+    tensors: Tensors
+    scale: float
+    sequence: int
+    queries: int
+    keys: int
+    rng_state: Tensor | None
+    appended_keys: int = 0
+    sequences_before: int = 0
+
+    def weigh(self, products: Array, chunk: range, first_row: int) -> Weighting:
+        """From q·k for the queries `chunk`. `first_row` is their place in `bias` and `key_windows`."""
+        param, tensors, (heads, _, columns) = self.param, self.tensors, products.shape
+        rows = slice(first_row, first_row + len(chunk))
+        i, j = np.array(chunk, int)[:, None], np.arange(columns)
+        distance = j - i - (self.keys - self.queries if param.alignment is Alignment.BOTTOM_RIGHT else 0)
+
+        visible = np.broadcast_to(j < self.keys, distance.shape)
+        if param.window_left >= 0:
+            visible = visible & (distance >= -param.window_left)
+        if param.keys_after >= 0:
+            visible = visible & (distance <= param.keys_after)
+        if "key_windows" in tensors:
+            begin, end = tensors["key_windows"].numpy()[:, rows, None]
+            visible = visible & (begin <= j) & (j < end)
+        visible = (visible | (j >= columns - self.appended_keys)) & (i < self.queries)
+
+        before, after, is_before = np.zeros(()), np.zeros(()), param.bias_type is BiasType.PRE_SCALE_BIAS
+        if "bias" in tensors:
+            bias = covering(tensors["bias"].numpy(), self.sequence, rows, columns)
+            if bias.dtype == np.bool_:
+                visible = visible & bias
+            elif is_before:
+                before = bias.astype(np.float64)
+            else:
+                after = bias.astype(np.float64)
+
+        logits, slopes = self.scale * (products + before), np.array(self.scale)
+        if param.softcap:
+            bent = np.tanh(logits / param.softcap)
+            logits, slopes = param.softcap * bent, slopes * (1 - bent**2)
+        if "alibi_slopes" in tensors:
+            alibi = tensors["alibi_slopes"].numpy()
+            logits = logits - (alibi[self.sequence] if alibi.ndim == 2 else alibi)[:, None, None] * np.abs(distance)
+        sinks = tensors["sinks"].numpy()[:, None] if "sinks" in tensors else np.array([-np.inf])
+        first_plane = (self.sequences_before + self.sequence) * heads
+        planes = range(first_plane, first_plane + heads)
+        return Weighting(
+            *softmax(np.where(visible, logits + after, -np.inf), sinks[..., None]),
+            dropout_factors(param.dropout_prob, self.rng_state, planes, chunk, columns),
+            sinks,
+            slopes,
+            slopes if is_before else np.ones(()),
+        )
+
+
+@dataclass(frozen=True)
+class SequenceAttention:
+    """Attention over one sequence. Arrays are float64 [heads, tokens, channels], with a KV head for each head."""
+
+    rules: SequenceRules
+    q: Array
+    k: Array
+    v: Array
+
+    def chunks(self) -> Iterator[tuple[slice, Weighting]]:
+        """Runs of queries whose scores take a bounded amount of memory."""
+        heads, queries, _ = self.q.shape
+        step = max(_SCORES_A_CHUNK // max(heads * self.k.shape[1], 1), 1)
+        for first in range(0, queries, step):
+            rows = slice(first, min(first + step, queries))
+            yield rows, self.rules.weigh(self.q[:, rows] @ self.k.mT, range(rows.start, rows.stop), first)
+
+    def gradients(
+        self,
+        diff: Array,
+        out: Array | None,
+        dlse: Array | None = None,
+        dbias: Array | None = None,
+        dsinks: Array | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """Those of q, k and v. `out` may be None. The sequence's share is added to `dbias` and `dsinks`."""
+        dq, dk, dv = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
+        for rows, weighting in self.chunks():
+            found = weighting.gradients(
+                diff[:, rows] @ self.v.mT,
+                None if dlse is None else dlse[:, rows],
+                None if out is None else np.vecdot(diff[:, rows], out[:, rows]),
+            )
+            dq[:, rows] = found.products @ self.k
+            dk += found.products.mT @ self.q[:, rows]
+            dv += weighting.weights.mT @ diff[:, rows]
+            if dbias is not None:
+                share = covering(dbias, self.rules.sequence, rows, self.k.shape[1])
+                share += sum_to(found.bias, share.shape)
+            if dsinks is not None:
+                dsinks += found.sinks.sum(-1)
+        return dq, dk, dv

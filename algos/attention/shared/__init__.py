@@ -1,0 +1,1 @@
+"""What attention's kernels share: the host side of the headers here."""

@@ -1,0 +1,77 @@
+"""Values for the structs of sequences.cuh and scores.cuh."""
+
+import math
+
+from ....handle.cuda.nvrtc import Constant
+from ....handle.dtype import bool_, float32
+from ....handle.tensor import Tensor
+from ....opr.attention.scores import Alignment, BiasType, ScoreParam
+from ....opr.attention.sequences import MAX_TOKENS, Sequences, Storage
+from ....opr.core.algorithm import Tensors
+from ....opr.core.rules import Layouts
+
+_UNBOUNDED = 2 * MAX_TOKENS
+LARGEST_SOFTCAP = 1e30
+"""The reciprocal of a much larger one would be flushed to zero."""
+
+
+def reach(window: int) -> int:
+    """A window's side as kernels take it: large, not -1, when unbounded."""
+    return _UNBOUNDED if window < 0 else min(window, _UNBOUNDED)
+
+
+def with_axes(tensor: Tensor | None, ndim: int) -> Tensor | None:
+    """Prepend axes of length 1, which a kernel's TensorRef broadcasts."""
+    if tensor is None or tensor.ndim == ndim:
+        return tensor
+    return tensor.broadcast_to((1,) * (ndim - tensor.ndim) + tensor.shape)
+
+
+def slice_if_present(tensor: Tensor | None, ndim: int, axis: int, span: slice) -> Tensor | None:
+    """A slice of an optional input along an axis on which it may broadcast."""
+    tensor = with_axes(tensor, ndim)
+    return tensor if tensor is None or tensor.shape[axis] == 1 else tensor[(*[slice(None)] * axis, span)]
+
+
+def sequences_fields(sequences: Sequences, tensors: Tensors) -> dict[str, object]:
+    seqlens, cu_seqlens = (tensors[name] if name else None for name in (sequences.seqlens, sequences.cu_seqlens))
+    lengths = seqlens or cu_seqlens
+    return {
+        "seqlens": seqlens,
+        "cu_seqlens": cu_seqlens,
+        "stride": lengths and lengths.strides[0],
+        "batch": sequences.batch,
+        "rows": sequences.rows,
+        "bound": sequences.bound,
+        "packed": sequences.storage is Storage.PACKED,
+    }
+
+
+def page_table_fields(tensors: Tensors, pool: str, table: str = "page_table") -> dict[str, object] | None:
+    if table not in tensors:
+        return None
+    pages, page_size = tensors[pool].shape[:2]
+    return {"entries": tensors[table], "page_size": page_size, "pages": pages}
+
+
+def score_constants(layouts: Layouts) -> dict[str, Constant]:
+    return {"HAS_BIAS": "bias" in layouts, "BiasElem": layouts["bias"].dtype if "bias" in layouts else float32}
+
+
+def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: float = 1.0) -> dict[str, object]:
+    # A softcap would turn a mask's -inf finite, so a mask acts last whatever the bias type.
+    is_mask = "bias" in tensors and tensors["bias"].dtype == bool_
+    return {
+        "bias": with_axes(tensors.get("bias"), 4),
+        "alibi_slopes": with_axes(tensors.get("alibi_slopes"), 2),
+        "sinks": tensors.get("sinks"),
+        "key_windows": tensors.get("key_windows"),
+        "scale": scale * key_scale,
+        "log2_scale": scale * key_scale * math.log2(math.e),
+        "pre_bias_scale": scale,
+        "softcap": min(param.softcap, LARGEST_SOFTCAP),
+        "keys_before": reach(param.window_left),
+        "keys_after": reach(param.keys_after),
+        "bottom_right": param.alignment is Alignment.BOTTOM_RIGHT,
+        "pre_scale_bias": param.bias_type is BiasType.PRE_SCALE_BIAS and not is_mask,
+    }

@@ -1,0 +1,116 @@
+// Attention's masked softmax and its gradients, a warp a query. Constant: Elem, of `weights` and `dscores`.
+#include "../../toolkit/dropout.cuh"
+#include <oprkit/row_softmax.cuh>
+#include "../shared/scores.cuh"
+#include "../shared/sequences.cuh"
+
+using namespace ok;
+
+// Tensors that are absent or unwanted are null.
+struct Params {
+  TensorRef scores;
+  TensorRef weights;
+  TensorRef lse;
+  TensorRef diff;
+  TensorRef dlse;
+  TensorRef dscores;
+  TensorRef dbias;
+  TensorRef dsinks;
+  Sequences queries;
+  Sequences keys;
+  ScoreRules rules;
+  DropoutRule dropout;
+  int heads;
+  int rows;
+  int columns;  // keys.rows, and the appended keys
+  int queries_before;
+  int sequences_before;
+  StreamState state;
+};
+
+struct Row {
+  const Params& p;
+  int batch;
+  int head;
+  int row;
+  bool is_padding;
+  bool is_spoiled;
+  Query query;
+  float slope;
+  DropoutMask mask;
+
+  __forceinline__ Row(const Params& p, long long index)
+      : p(p), batch(index / p.rows / p.heads), head(index / p.rows % p.heads), row(index % p.rows) {
+    const Sequence queries = find_sequence(p.queries, batch), keys = find_sequence(p.keys, batch);
+    is_padding = p.queries_before + row >= queries.length;
+    is_spoiled = !queries.valid || !keys.valid;
+    query = describe_query(p.rules, batch, head, p.queries_before + row, row, queries.length, keys.length);
+    slope = alibi_slope(p.rules, batch, head);
+    const long long sequence = static_cast<long long>(p.sequences_before) + batch;
+    if (p.dropout.state.data) mask = DropoutMask(p.dropout, sequence * p.heads + head);
+  }
+
+  template <class T> __forceinline__ T& at(const TensorRef& tensor, int key = 0) const {
+    return *element<T>(tensor, batch, head, row, key);
+  }
+
+  __forceinline__ float logit(int key, float* cap_slope = nullptr) const {
+    const bool visible = key >= p.keys.rows || (key >= query.visible.begin && key < query.visible.end);
+    if (is_spoiled) return not_a_number();
+    if (!visible || is_padding) return minus_infinity();
+    float score[1] = {at<float>(p.scores, key)};
+    adjust_scores(score, p.rules, slope, p.columns, [&](int) { return query; }, [&](int) { return key; }, cap_slope);
+    return score[0];
+  }
+
+  __forceinline__ float dropout_factor(int key) const {
+    return p.dropout.state.data ? mask.factor(p.dropout, p.queries_before + row, key) : 1.f;
+  }
+};
+
+template <class Work> __forceinline__ void for_each_row(const Params& p, Work work) {
+  report_bad_lengths(p.queries, p.state, thread_in_grid(), threads_in_grid());
+  report_bad_lengths(p.keys, p.state, thread_in_grid(), threads_in_grid());
+  const long long count = static_cast<long long>(p.queries.batch) * p.heads * p.rows;
+  for (long long index = thread_in_grid() / 32; index < count; index += threads_in_grid() / 32) {
+    const Row row(p, index);
+    work(row, RowSoftmax(p.columns, sink_logit(p.rules, row.head), [&](int key) { return row.logit(key); }));
+  }
+}
+
+extern "C" __global__ void attn_softmax_warp(const __grid_constant__ Params p) {
+  for_each_row(p, [&](const Row& row, const RowSoftmax& softmax) {
+    for (int key = threadIdx.x % 32; key < p.columns; key += 32) {
+      row.at<Elem>(p.weights, key) = from_float<Elem>(softmax.probability(row.logit(key)) * row.dropout_factor(key));
+    }
+    if (p.lse.data && threadIdx.x % 32 == 0) row.at<float>(p.lse) = softmax.normalizer.lse;
+  });
+}
+
+extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Params p) {
+  for_each_row(p, [&](const Row& row, const RowSoftmax& softmax) {
+    // What belongs to a hidden key or an empty row may be NaN, so it is skipped, not multiplied by zero.
+    const bool is_empty = softmax.normalizer.lse == minus_infinity();
+    float delta = 0.f;
+    for (int key = threadIdx.x % 32; key < p.columns; key += 32) {
+      const float probability = softmax.probability(row.logit(key));
+      if (probability != 0.f) delta += probability * (row.dropout_factor(key) * row.at<float>(p.diff, key));
+    }
+    delta = lanes_sum<32>(delta) - (p.dlse.data ? row.at<float>(p.dlse) : 0.f);
+
+    for (int key = threadIdx.x % 32; key < p.columns; key += 32) {
+      float cap_slope = 1.f, dlogit = 0.f, dscore = 0.f;
+      const float probability = softmax.probability(row.logit(key, &cap_slope)), factor = row.dropout_factor(key);
+      if (probability != 0.f) {
+        dlogit = probability * (__fmul_rn(factor, row.at<float>(p.diff, key)) - delta);
+        dscore = dlogit * cap_slope * p.rules.scale;
+      }
+      row.at<Elem>(p.dscores, key) = from_float<Elem>(dscore);
+      if (p.weights.data) row.at<Elem>(p.weights, key) = from_float<Elem>(probability * factor);
+      if (p.dbias.data) row.at<float>(p.dbias, key) = p.rules.pre_scale_bias ? dscore : dlogit;
+    }
+    if (p.dsinks.data && threadIdx.x % 32 == 0) {
+      row.at<float>(p.dsinks) = is_empty ? 0.f : -expf(sink_logit(p.rules, row.head) - softmax.normalizer.lse) * delta;
+    }
+  });
+}

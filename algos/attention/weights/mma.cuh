@@ -1,0 +1,100 @@
+// Attention's weights on mma.sync. A block takes 64 queries of one head and sweeps the keys twice: for each row's
+// largest logit and sum, and then to write. Computing the products again is cheaper than storing them.
+// Constants: those of online_softmax.cuh, BLOCK_KEYS, SHARED_BYTES.
+#include "../shared/mma_tiles.cuh"
+#include "../forward/online_softmax.cuh"
+
+using namespace ok;
+
+struct Params {
+  AttnProblem problem;
+  TensorRef weights;
+  bool has_whole_words;  // the rows of `weights` are aligned runs of 16-byte words
+  StreamState state;
+};
+
+struct Shared {
+  PaddedTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
+  PaddedTile<Elem, BLOCK_KEYS, HEAD_SIZE> k[2];
+  PaddedTile<Elem, BLOCK_ROWS, BLOCK_KEYS> weights;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+// The warp's rows pass through shared memory, so that neighbouring lanes write neighbouring words.
+__forceinline__ void store_block(const Params& p, Shared& shared, const TilePlace& place, int first_key,
+                                 const float (&weights)[BLOCK_KEYS / 2]) {
+  auto* const rows = shared.weights.rows + warp_first_row();
+#pragma unroll
+  for (int e = 0; e < BLOCK_KEYS / 2; e += 2) {
+    Elem* const pair = &rows[own_row(row_of(e))][own_first_column() + column_of(e)];
+    *reinterpret_cast<unsigned*>(pair) = pack_pair<Elem>(weights[e], weights[e + 1]);
+  }
+  __syncwarp();
+  const auto copy = [&](auto word) {
+    using Word = decltype(word);
+    constexpr int STEP = sizeof(Word) / sizeof(Elem);
+#pragma unroll 4
+    for (int first = 0; first < 16 * BLOCK_KEYS; first += 32 * STEP) {
+      const int index = first + threadIdx.x % 32 * STEP, row = index / BLOCK_KEYS, column = index % BLOCK_KEYS;
+      const int query = place.first_row + warp_first_row() + row, key = first_key + column;
+      if (query >= p.problem.queries.rows || key >= p.problem.keys.rows) continue;
+      Elem* const target = element<Elem>(p.weights, place.batch, place.head, query, key);
+      *reinterpret_cast<Word*>(target) = *reinterpret_cast<const Word*>(&rows[row][column]);
+    }
+  };
+  p.has_whole_words ? copy(uint4{}) : copy(Elem{});
+  __syncwarp();
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const AttnProblem& problem = p.problem;
+  report_bad_lengths(problem.queries, p.state, thread_in_grid(), threads_in_grid());
+  report_bad_lengths(problem.keys, p.state, thread_in_grid(), threads_in_grid());
+
+  const TilePlace place = find_tile(problem.queries, problem.heads, blockIdx.x);
+  const int batch = place.batch, head = place.head, first_query = place.first_row + warp_first_row();
+  const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
+  const KeyRange seen = band(problem.rules, place.first_row, place.first_row + BLOCK_ROWS - 1, queries.length, keys.length);
+  const int begin = seen.begin / BLOCK_KEYS * BLOCK_KEYS;
+  shared.q.load(problem.q, batch, head, queries, place.first_row);
+  OnlineSoftmax softmax(problem, batch, head, first_query, queries.length, keys.length);
+
+  const auto sweep = [&](auto use) {
+    const auto load = [&](int stage, int first_key) {
+      if (first_key < seen.end) shared.k[stage].load(problem.k, batch, head / problem.group_size, keys, first_key);
+    };
+    __syncthreads();
+    load(0, begin);
+    for (int first_key = begin, stage = 0; first_key < seen.end; first_key += BLOCK_KEYS, stage ^= 1) {
+      wait_for_copies();
+      __syncthreads();
+      load(stage ^ 1, first_key + BLOCK_KEYS);
+      float scores[BLOCK_KEYS / 2] = {}, rescale[2];
+      add_product_nt(scores, shared.q, shared.k[stage]);
+      softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
+      softmax.absorb(scores, scores, rescale, problem.rules);
+      use(scores, first_key);
+    }
+  };
+  sweep([](auto&, int) {});
+  float normalized[4] = {1.f, 1.f, 1.f, 1.f};
+  softmax.finish(normalized, problem, batch, head, first_query, queries.start, queries.length);
+  const float factor[2] = {normalized[0], normalized[2]};
+  // The largest logits no longer change, so now every block comes out on one scale.
+  sweep([&](auto& weights, int first_key) {
+    softmax.drop(weights, problem.dropout, first_key);
+    scale_rows(weights, factor);
+    store_block(p, shared, place, first_key, weights);
+  });
+  wait_for_copies();
+
+  // A bad length leaves no key seen.
+  float unseen[BLOCK_KEYS / 2];
+#pragma unroll
+  for (float& weight : unseen) weight = queries.valid && keys.valid ? 0.f : not_a_number();
+  for (int first_key = 0; first_key < problem.keys.rows; first_key += BLOCK_KEYS) {
+    if (first_key < begin || first_key >= seen.end) store_block(p, shared, place, first_key, unseen);
+  }
+}

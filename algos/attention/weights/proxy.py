@@ -1,0 +1,18 @@
+from ....opr.attention.forward import FusedAttnParam
+from ....opr.attention.weights import AttnWeights, as_attention
+from ....opr.core.algorithm import Args, register_algorithm
+from ....opr.core.composed import ComposedAlgorithm, Recipe
+from ..unfused import CHUNKINGS, Chunking, UnfusedAttention
+
+
+@register_algorithm(AttnWeights, device=("cpu", "cuda"), priority=10)
+class ProxyAttnWeights(ComposedAlgorithm[FusedAttnParam]):
+    """Unfused, for any dtype, head size and strides."""
+
+    name = "proxy"
+
+    def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:
+        return CHUNKINGS
+
+    def compose(self, args: Args[FusedAttnParam], recipe: Recipe) -> None:
+        UnfusedAttention(recipe, args.param, as_attention(recipe.arguments), args.config).record()

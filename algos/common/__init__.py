@@ -1,1 +1,0 @@
-"""Code that the algorithms of several operators share."""

@@ -1,0 +1,3 @@
+"""The algorithms of convolution and its formats."""
+
+from . import conv_bias, relayout_format

@@ -1,0 +1,108 @@
+from typing import Any, cast
+
+from ....handle.attribute import Attribute
+from ....handle.base import Handle, Launch
+from ....handle.dtype import float32
+from ....handle.layout import TensorLayout
+from ....handle.workspace import WorkspaceBundle
+from ....opr.conv.conv_bias import ConvBiasForward, conv_shape
+from ....opr.conv.conv_bias_param import ConvBiasParam, Format, NonlineMode
+from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
+from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend, has_cudnn, kept_graph, library_handle
+from ...toolkit.kernel_algorithm import KernelAlgorithm
+from ...toolkit.strided import THREADS, grid_for
+from .problem import TOO_DEEP, is_deep, problem_constants, problem_fields
+
+_LONGEST_STRIDE = 8
+_UIDS = {"src": 1, "filter": 2, "sums": 3}
+_INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD", "NONDETERMINISTIC")
+
+
+def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
+    dtype = args.layouts["src"].dtype
+    return TensorLayout(args.layouts["dst"].shape, float32 if dtype.scale else dtype)
+
+
+def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
+    is_plain = args.layouts["src"].dtype.scale is None and args.param.nonline_mode is NonlineMode.IDENTITY
+    return not is_plain or "bias" in args.layouts or "z" in args.layouts or args.layouts["dst"] != _sums(args)
+
+
+def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
+    cudnn, param, shape = frontend(), args.param, conv_shape(args.param, args.layouts)
+    graph, dtype = cudnn.pygraph(handle=library_handle(args.handle)), args.layouts["src"].dtype
+    filter = TensorLayout(param.format.shape(shape.channels, shape.inputs, *shape.taps), dtype)
+
+    def describe(tensor: Any, name: str, layout: TensorLayout) -> Any:
+        nchw = param.format.in_blocks(layout)
+        # The strides of length-1 axes must spell the format too, as cuDNN reads it from them.
+        strides = [layout.strides[param.format.name.index(letter)] for letter in "NCHW"]
+        return tensor.set_dim(nchw.shape[:4]).set_stride(strides).set_data_type(data_type(layout)).set_uid(_UIDS[name])
+
+    operands = (("src", args.layouts["src"]), ("filter", filter))
+    sums = graph.conv_fprop(
+        *(describe(graph.tensor(dim=(1,) * 4, stride=(1,) * 4), name, layout) for name, layout in operands),
+        pre_padding=param.pad,
+        post_padding=param.pad,
+        stride=param.stride,
+        dilation=param.dilation,
+        convolution_mode=getattr(cudnn._pybind_module.convolution_mode, param.mode.name),
+        compute_data_type=cudnn.data_type.INT32 if dtype.scale else cudnn.data_type.FLOAT,
+    )
+    describe(sums.set_output(True), "sums", _sums(args))
+    # Tensor cores would round float32 to TF32.
+    build_plan(graph, (*_INACCURATE, *["TENSOR_CORE"] * (dtype == float32)))
+    return BuiltGraph(args.handle, graph, _UIDS)
+
+
+@register_algorithm(ConvBiasForward, device="cuda", priority=45)
+class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
+    """cuDNN's plain convolution, then the own epilogue, so that int8 is rounded and saturated as everywhere else."""
+
+    name = "cudnn"
+    attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
+
+    def is_supported(self, handle: Handle) -> Availability:
+        return has_cudnn(handle)
+
+    def is_available(self, args: Args[ConvBiasParam]) -> Availability:
+        formats = (Format.NHWC,) if args.layouts["src"].dtype.scale else (Format.NCHW, Format.NHWC)
+        if args.param.format not in formats:
+            return Unavailable(f"the format is {args.param.format}; it takes floats in NCHW or NHWC, and int8 in NHWC")
+        if max(args.param.stride) > _LONGEST_STRIDE:
+            return Unavailable(f"the strides are {args.param.stride}; cuDNN can be wrong above {_LONGEST_STRIDE}")
+        if args.layouts["dst"].dtype.name == "qint32":
+            return Unavailable("dst is qint32; cuDNN gives sums only as float32, which may round them")
+        if is_deep(args):
+            return TOO_DEEP
+        for name in ("src", "filter"):
+            layout = args.layouts[name]
+            if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
+                return Unavailable(f"{name} is {layout}; it must be contiguous, aligned to 16 bytes and not empty")
+        graph = kept_graph(args, _build)
+        return graph if isinstance(graph, Unavailable) else True
+
+    def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
+        return WorkspaceBundle(
+            None,
+            [cast(BuiltGraph, kept_graph(args, _build)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)],
+        )
+
+    def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
+        graph = cast(BuiltGraph, kept_graph(args, _build))
+        kernel = self.load(args, "conv_finish_sums", **problem_constants(args), StoredSum=_sums(args).dtype)
+
+        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
+            sums, workspace = bundle.get(1) if _needs_epilogue(args) else tensors["dst"].ptr, bundle.get(0)
+            convolve = graph.bind({"src": tensors["src"].ptr, "filter": tensors["filter"].ptr, "sums": sums}, workspace)
+            finish = kernel.bind(
+                grid_for(args.layouts["dst"].size * _needs_epilogue(args), args.cuda.gpu),
+                THREADS,
+                state=args.cuda.fault_state,
+                problem=problem_fields(args, tensors),
+                sums=sums,
+                channels_last=args.param.format is Format.NHWC,
+            )
+            return in_sequence(convolve, finish)
+
+        return bind

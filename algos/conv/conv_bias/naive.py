@@ -1,0 +1,72 @@
+import numpy as np
+
+from ....handle.tensor import Array
+from ....opr.conv.conv_bias import ConvBiasForward, ConvShape, conv_shape, stays_integer, sum_scale
+from ....opr.conv.conv_bias_param import ConvBiasParam, ConvMode, NonlineMode
+from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.rules import layouts_of
+from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ...toolkit.rounding import round_and_saturate
+
+
+def _join_lanes(blocks: Array) -> Array:
+    """[..., C / lanes, H, W, lanes] to [..., C, H, W]."""
+    *outer, count, height, width, lanes = blocks.shape
+    return np.moveaxis(blocks, -1, -3).reshape(*outer, count * lanes, height, width)
+
+
+def _convolve(param: ConvBiasParam, shape: ConvShape, src: Array, filter: Array) -> Array:
+    """NCHW, in float64, which holds any sum of int8 products exactly."""
+    bordered = np.pad(src.astype(np.float64), [(0, 0), (0, 0), (0, 1), (0, 1)])
+    weights = filter.astype(np.float64)
+    if param.mode is ConvMode.CONVOLUTION:
+        weights = weights[..., ::-1, ::-1]
+    height, width = shape.result
+    sums = np.zeros((shape.batch, shape.groups, shape.outputs, height * width))
+    for tap in np.ndindex(shape.taps):
+        axes = zip(tap, shape.image, shape.result, param.pad, param.stride, param.dilation, strict=True)
+        # All the padding is the border's one row and column of zeros.
+        h, w = ((np.arange(n) * step + i * apart - pad).clip(-1, side) for i, side, n, pad, step, apart in axes)
+        under_tap = bordered.take(h, 2).take(w, 3).reshape(shape.batch, shape.groups, shape.inputs, -1)
+        sums += np.ascontiguousarray(weights[..., *tap]) @ under_tap
+    return sums.reshape(shape.batch, shape.channels, height, width)
+
+
+def _activate(x: Array, mode: NonlineMode) -> Array:
+    """In the dtype of x. The sigmoid is rounded once, so that it does not depend on one library's exp."""
+    if mode is NonlineMode.SIGMOID:
+        return np.asarray(1 / (np.exp(-x.astype(np.float64)) + 1), x.dtype)
+    if mode is NonlineMode.H_SWISH:
+        return np.asarray(x * (x + 3).clip(0, 6) * (1 / 6))
+    return np.maximum(x, 0) if mode is NonlineMode.RELU else x
+
+
+def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: Array | int, z: Array | int) -> Array:
+    layouts, dtype = layouts_of(tensors), tensors["dst"].dtype
+    sums = sums.astype(np.int64) + (bias if dtype.scale else 0)
+    if stays_integer(param, layouts):
+        return round_and_saturate(_activate(sums + z, param.nonline_mode), dtype)
+    # Each operation from here on is rounded to float32.
+    factors = tensors["filter_scale"].numpy()[:, None, None] if "filter_scale" in tensors else 1
+    x = sums.astype(np.float32) * (np.float32(sum_scale(layouts)) * factors) + (0 if dtype.scale else bias)
+    if "z" in tensors:
+        x = x + np.asarray(z, np.float32) * (tensors["z"].dtype.scale or 1)
+    x = _activate(x, param.nonline_mode)
+    return round_and_saturate(x / dtype.scale, dtype) if dtype.scale else x
+
+
+@register_algorithm(ConvBiasForward, device="cpu", priority=NAIVE_PRIORITY)
+class NaiveConvBias(NaiveAlgorithm[ConvBiasParam]):
+    def compute(self, param: ConvBiasParam, tensors: Tensors) -> None:
+        def in_nchw(name: str) -> Array:
+            return _join_lanes(param.format.in_blocks(tensors[name]).numpy())
+
+        filter = _join_lanes(param.filter_in_blocks(tensors["filter"]).numpy())
+        sums = _convolve(param, conv_shape(param, layouts_of(tensors)), in_nchw("src"), filter)
+        bias, z = (in_nchw(name) if name in tensors else 0 for name in ("bias", "z"))
+        if tensors["src"].dtype.scale:
+            result = _finish_integers(param, tensors, sums, bias, z)
+        else:
+            result = _activate(sums + np.asarray(bias, np.float64) + np.asarray(z, np.float64), param.nonline_mode)
+        by_lane = np.moveaxis(param.format.in_blocks(tensors["dst"]).numpy(), -1, 2)
+        by_lane[...] = result.reshape(by_lane.shape)

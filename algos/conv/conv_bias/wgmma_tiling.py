@@ -1,0 +1,128 @@
+"""Tile sizes for the wgmma kernel. Pure functions of the problem and the GPU."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ....handle.cuda.handle import Gpu
+from ....handle.layout import ceil_div, round_up
+from ....opr.conv.conv_bias import ConvShape
+from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, PixelWalk, Window
+
+# The barriers and the channels' factors.
+_SMALL_PARTS_BYTES = 3 << 10
+_MOST_STAGES = 12
+# One thread cannot issue small steps as fast as they are used.
+MOST_LOADERS = 4
+_IMAGE_BYTES_IN_FLIGHT = 72 << 10
+# A model of the time, fitted on an H100. These are in one cycle:
+_PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
+# and these are fixed costs, in cycles.
+_PAIRING, _STAGE, _STAGE_IN_TURNS = 400, 110, 80
+
+
+@dataclass(frozen=True)
+class Buffers:
+    stages: int
+    steps_a_stage: int
+    filter_slots: int
+    filter_stays: bool
+    """The block's whole filter is loaded once, a slot a step. Otherwise each stage has its own slots."""
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    consumers: int
+    """Warpgroups, of 64 pixels for each row tile."""
+    row_tiles: int
+    channels: int
+    cluster: int = 1
+    """The blocks that share the loading of a tile of pixels."""
+    shares_rows: bool = False
+    """A row of taps reads one tile of pixels, which then runs over the padding too."""
+    in_turns: bool = False
+    """Each warpgroup has tiles of its own. That costs no more loads only if the filter stays."""
+    is_exact: bool = False
+    """It has the exact epilogue, which is long, so it is unrolled only over small tiles."""
+
+    @property
+    def pixels(self) -> int:
+        return 64 * self.row_tiles * (1 if self.in_turns else self.consumers)
+
+    def __str__(self) -> str:
+        notes = " in pairs" * (self.cluster == 2) + " sharing rows" * self.shares_rows + " exact" * self.is_exact
+        return f"{self.pixels}x{self.channels}{' in turns' * self.in_turns}{notes}"
+
+    def grid(self, shape: ConvShape, walk: PixelWalk, gpu: Gpu) -> tuple[int, int]:
+        """A block keeps its channels, and takes every so many tiles of pixels."""
+        columns = shape.groups * ceil_div(shape.outputs, self.channels)
+        return columns, min(max(gpu.sm_count // columns, 1), ceil_div(walk.pixels, self.pixels))
+
+    def box_pixels(self, window: Window) -> int:
+        """What one block loads of a tile. A shared tile has one more swizzled kilobyte, for the later taps."""
+        return self.pixels // self.cluster + self.shares_rows * 1024 // window.step_bytes
+
+    def _stage(self, window: Window) -> tuple[int, int]:
+        """Its steps, and its bytes of the image. The small steps of a strip share a stage, which spares barriers."""
+        if window.in_strips:
+            steps = math.gcd(window.steps, 4)
+            return steps, steps * (self.pixels * WORD_BYTES + 128)
+        return window.taps[1] if self.shares_rows else 1, self.box_pixels(window) * self.cluster * window.step_bytes
+
+    def buffers(self, window: Window, gpu: Gpu) -> Buffers:
+        room = gpu.shared_bytes - _SMALL_PARTS_BYTES
+        (steps, image), filter = self._stage(window), self.channels * window.step_bytes
+        stages = min(max(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), 3), _MOST_STAGES)
+        if self.shares_rows:  # a shorter ring will do, if that lets the filter stay
+            stages = min(stages, max((room - window.steps * filter) // image, 3))
+        if self.in_turns and stages > MOST_LOADERS:
+            stages -= stages % MOST_LOADERS
+        slots = (room - stages * image) // filter
+        if not (stays := window.steps <= slots):
+            stages = min(room // (image + steps * filter), _MOST_STAGES)
+            slots = stages * steps
+        shared_bytes = round_up(stages * image, 1024) + slots * filter + _SMALL_PARTS_BYTES
+        return Buffers(stages, steps, slots, stays, shared_bytes)
+
+    def fits(self, window: Window, gpu: Gpu) -> bool:
+        if window.in_strips and self.pixels * WORD_BYTES + window.step_bytes > MOST_STRIP_BYTES:
+            return False
+        buffers = self.buffers(window, gpu)
+        return buffers.stages >= 3 and (buffers.filter_stays or not self.in_turns)
+
+    def cycles(self, shape: ConvShape, operands: Operands, gpu: Gpu) -> float:
+        window, walk = operands.window, operands.walk(self.shares_rows)
+        (columns, rows), buffers = self.grid(shape, walk, gpu), self.buffers(window, gpu)
+        turns, depth = ceil_div(ceil_div(walk.pixels, self.pixels), rows), window.steps * window.step_bytes
+        stages = turns * window.steps // buffers.steps_a_stage
+        image = stages * self._stage(window)[1]
+        filter = (1 if buffers.filter_stays else turns) * self.channels * depth
+        from_l2 = (image / self.cluster + filter) * min(columns * rows, gpu.sm_count)
+        loading = from_l2 / _BYTES_FROM_L2
+        multiplying = turns * self.pixels * self.channels * depth / _PRODUCTS_AN_SM
+        writing = self.pixels * self.channels / _OUTPUTS_AN_SM
+        hidden = min((turns - 1) * writing, multiplying) * self.in_turns
+        computing = multiplying + turns * writing - hidden + stages * (_STAGE_IN_TURNS if hidden else _STAGE)
+        # Neither hides the other fully, least of all behind a short ring.
+        exposed = min(computing, loading) / (2 * buffers.stages - 2)
+        return ceil_div(columns, gpu.sm_count) * (max(computing, loading) + exposed + _PAIRING * (self.cluster - 1))
+
+
+_EXACT = (Tiling(2, 1, 64, is_exact=True), Tiling(1, 1, 64, is_exact=True))
+_FOLDING = (
+    *(Tiling(2, 1, 256), Tiling(2, 2, 128), Tiling(3, 1, 128), Tiling(2, 1, 128)),
+    *(Tiling(3, 2, 64), Tiling(2, 2, 64), Tiling(3, 1, 64), Tiling(2, 1, 64), Tiling(1, 1, 64)),
+)
+_IN_TURNS = tuple(Tiling(*each, in_turns=True) for each in ((3, 1, 128), (3, 2, 64), (3, 1, 64)))
+
+
+def tilings(shape: ConvShape, operands: Operands, may_fold_scales: bool, gpu: Gpu) -> list[Tiling]:
+    """The best guess first."""
+    widest = 2 * round_up(shape.outputs, CHANNEL_RUN) * may_fold_scales
+    folding, window = [each for each in _FOLDING if each.channels < widest], operands.window
+    may_pair = ceil_div(shape.outputs, 128) % 2 == 0 and not window.in_strips
+    paired = [replace(each, cluster=2) for each in folding if may_pair and each.channels == 128]
+    folding += [each for each in _IN_TURNS if each.channels < widest]
+    sharing = [replace(each, shares_rows=True) for each in folding if operands.may_share_rows]
+    fitting = [each for each in (*folding, *paired, *sharing, *_EXACT) if each.fits(window, gpu)]
+    return sorted(fitting, key=lambda each: (each.is_exact, each.cycles(shape, operands, gpu)))

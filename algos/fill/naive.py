@@ -1,9 +1,0 @@
-from ...opr.algorithm import Tensors, register_algorithm
-from ...opr.elementwise import Fill, FillParam
-from ..common.naive import NAIVE_PRIORITY, NaiveAlgorithm
-
-
-@register_algorithm(Fill, device="cpu", priority=NAIVE_PRIORITY)
-class NaiveFill(NaiveAlgorithm[FillParam]):
-    def compute(self, param: FillParam, tensors: Tensors) -> None:
-        tensors["dst"].numpy()[...] = param.value

@@ -1,0 +1,16 @@
+"""What algorithms ask of a CUDA handle."""
+
+from typing import cast
+
+from ...handle.base import Handle
+from ...handle.cuda.handle import CudaHandle
+from ...opr.core.algorithm import Availability, Unavailable
+
+
+def has_real_gpu(handle: Handle) -> Availability:
+    return True if handle.can_launch else Unavailable("its library needs a real GPU")
+
+
+def is_hopper(handle: Handle) -> Availability:
+    gpu = cast(CudaHandle, handle).gpu
+    return True if gpu.sm == 90 else Unavailable(f"the GPU is sm_{gpu.sm}; wgmma exists only on sm_90")

@@ -1,0 +1,112 @@
+"""Which of a cache's tokens the newest queries see, and where those tokens are."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...handle.dtype import FLOATS, int32
+from ...handle.errors import ArgumentError
+from ...handle.layout import Shape
+from ...handle.tensor import Array
+from ..core.algorithm import Tensors
+from ..core.rules import Layouts, require, require_dtype
+from .kv_cache import CACHE_OF, KVCache, KVCacheParam, check_new_tokens, find_cache, locate_slots
+from .scores import check_score_inputs
+from .sequences import MAX_TOKENS
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheWindowParam(KVCacheParam):
+    causal: bool = True
+    window_left: int = -1
+    """A query sees this many tokens before its own, and the sink tokens; -1 is unbounded."""
+
+    def check(self) -> None:
+        super().check()
+        self.require_range("window_left", -1)
+        if self.cyclic and self.window_left < 0:
+            raise ArgumentError("cyclic is set; it needs a window_left, as older tokens are overwritten")
+
+
+@dataclass(frozen=True)
+class SeenTokens:
+    """The tokens of one sequence that at least one of its queries sees."""
+
+    sequence: int
+    length: int
+    positions: Array
+    slots: Array
+    places: dict[str, tuple[Array | int, Array]]
+    """For "k_cache" and "v_cache", the tokens' index."""
+
+
+@dataclass(frozen=True)
+class CacheWindow:
+    """The sizes of a valid problem."""
+
+    param: CacheWindowParam
+    cache: KVCache
+    queries: int
+    heads: int
+    appended: int
+    """The tokens that `cache_seqlens` does not count yet."""
+
+    @property
+    def group_size(self) -> int:
+        return self.heads // self.cache.kv_heads
+
+    @property
+    def scores(self) -> Shape:
+        return self.cache.batch, self.heads, self.queries, self.cache.capacity
+
+    def read(self, tensors: Tensors) -> Iterator[SeenTokens]:
+        """On the CPU, each sequence that is not idle. Raises for a bad length, beam or page."""
+        for sequence, length in enumerate(self.cache.lengths(tensors, self.appended)):
+            if length is not None:
+                begin = max(length - self.queries - self.param.window_left, 0) if self.param.window_left >= 0 else 0
+                positions = np.r_[0 : min(self.param.sink_tokens, begin), begin:length]
+                slots = self.cache.slots(positions)
+                rows = _source_rows(tensors, sequence, slots, positions >= length - self.appended)
+                places = {name: locate_slots(tensors, name, rows, slots) for name in CACHE_OF.values()}
+                yield SeenTokens(sequence, length, positions, slots, places)
+
+    def check_values(self, tensors: Tensors) -> None:
+        for _ in self.read(tensors):
+            pass
+
+
+def _source_rows(tensors: Tensors, sequence: int, slots: Array, is_new: Array) -> Array | int:
+    if "cache_indirection" not in tensors:
+        return sequence
+    width = tensors["cache_indirection"].shape[1]
+    group, beam = divmod(sequence, width)
+    beams = np.where(is_new, beam, tensors["cache_indirection"].numpy()[group, beam, slots])
+    for bad in np.flatnonzero((beams < 0) | (beams >= width)):
+        entry = f"cache_indirection[{group}, {beam}, {slots[bad]}]"
+        raise ArgumentError(f"{entry} is {beams[bad]}; there are {width} beams")
+    return group * width + beams
+
+
+def find_window(param: CacheWindowParam, layouts: Layouts, appends: bool) -> CacheWindow:
+    """Check and measure a problem with DecodeAttn's arguments."""
+    q = layouts["q"]
+    require_dtype(layouts, "q", *FLOATS)
+    require(q.ndim == 4, layouts, "q", "it must be [batch, queries, heads, head_size]")
+    batch, queries, heads, _ = q.shape
+    require(queries <= MAX_TOKENS, layouts, "q", f"its {queries} tokens are over the limit of {MAX_TOKENS}")
+    cache = find_cache(param, layouts, q.dtype)
+    require(batch == cache.batch, layouts, "cache_seqlens", f"q has {batch} sequences")
+    check_new_tokens(layouts, cache, "q")
+    if param.cyclic:
+        needed = param.sink_tokens + param.window_left + queries
+        rule = f"a cyclic cache must hold sink_tokens + window_left + queries, {needed} tokens, not {cache.capacity}"
+        require(cache.capacity >= needed, layouts, "k_cache", rule)
+    if beams := layouts.get("cache_indirection"):
+        require_dtype(layouts, "cache_indirection", int32)
+        fits = beams.ndim == 3 and (beams.shape[0] * beams.shape[1], beams.shape[2]) == (batch, cache.capacity)
+        rule = f"it must be [{batch} / beams, beams, {cache.capacity}]"
+        require(fits and beams.shape[1], layouts, "cache_indirection", rule)
+    window = CacheWindow(param, cache, queries, heads, queries if appends else 0)
+    check_score_inputs(layouts, window.scores)
+    return window

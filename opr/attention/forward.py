@@ -1,0 +1,192 @@
+"""FusedAttnForward: attention over projected queries, keys and values."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...handle.dtype import FLOATS, DType, float32
+from ...handle.layout import Shape, TensorLayout
+from ..basic.random_state import RandomOperator, SeededParam, check_rng_state
+from ..core.algorithm import Args, Tensors
+from ..core.operator import Deduced, register_operator
+from ..core.rules import Layouts, layouts_of, require, require_dtype
+from ..core.selection import BindAll
+from .scores import ScoreParam, check_score_inputs
+from .sequence_copy import QUANTIZED_CACHES
+from .sequences import Sequences, Storage, check_pages, find_sequences
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedAttnParam(ScoreParam, SeededParam):
+    """Of both passes. A `scale` of None is 1/sqrt(head_size)."""
+
+    lengths = ("max_seqlen_q", "max_seqlen_k")
+
+    dropout_prob: float = 0.0
+    seed: int = 0
+    max_seqlen_q: int | None = None
+    """A promise that no query sequence is longer. Some algorithms do less work with it."""
+    max_seqlen_k: int | None = None
+    need_dbias: bool = False
+    """Whether the backward pass gives the gradient of `bias`."""
+
+    def check(self) -> None:
+        super().check()
+        self.require_probability("dropout_prob")
+        self.check_seed()
+        self.require_range("max_seqlen_q max_seqlen_k", 0)
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout_prob > 0
+
+
+@dataclass(frozen=True)
+class AttnShape:
+    """The sizes of a valid problem."""
+
+    queries: Sequences
+    keys: Sequences
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    scale: float
+
+    @property
+    def batch(self) -> int:
+        return self.queries.batch
+
+    @property
+    def group_size(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def scores(self) -> Shape:
+        """The shape of the weights, were they stored densely."""
+        return self.batch, self.heads, self.queries.padded_length, self.keys.padded_length
+
+
+def _covered(layouts: Layouts) -> tuple[int | None, int | None]:
+    """The query and key positions that `bias` and `key_windows` cover; None where they cover any number."""
+    rows, columns = (None if n == 1 else n for n in (1, 1, *(layouts["bias"].shape if "bias" in layouts else ()))[-2:])
+    if "key_windows" in layouts and layouts["key_windows"].ndim == 2:
+        rows = layouts["key_windows"].shape[1]
+    return rows, columns
+
+
+def attn_shape(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
+    """Check q, k, v and their lengths, and measure them."""
+    q, k, v = layouts["q"], layouts["k"], layouts["v"]
+    queries = find_sequences(layouts, "q", "_q", param.max_seqlen_q, may_be_paged=False)
+    keys = find_sequences(layouts, "k", "_k", param.max_seqlen_k, may_be_paged=True)
+    require_dtype(layouts, "q", *FLOATS)
+    for name in ("k", "v"):
+        if not (keys.storage is Storage.PAGED and layouts[name].dtype.name in QUANTIZED_CACHES):
+            require_dtype(layouts, name, q.dtype)
+    (heads, head_size), kv_heads = q.shape[-2:], k.shape[-2]
+    require(head_size > 0, layouts, "q", "its head size must be at least 1")
+    require(k.shape[-1] == head_size, layouts, "k", f"its head size must be q's, {head_size}")
+    require(kv_heads and heads % kv_heads == 0, layouts, "k", f"its {kv_heads} heads must divide q's {heads}")
+    require(v.shape[:-1] == k.shape[:-1], layouts, "v", f"all but its head size must match k, {k}")
+    require(keys.batch == queries.batch, layouts, "k", f"its batch is {keys.batch}, and q's is {queries.batch}")
+
+    # Where no tensor fixes the longest length, a bias or key_windows does, by how much it covers.
+    rows, columns = _covered(layouts)
+    if queries.storage is not Storage.DENSE:
+        queries = queries.bounded_by(rows)
+    if keys.storage is not Storage.DENSE:
+        keys = keys.bounded_by(columns)
+    scale = head_size**-0.5 if param.scale is None else param.scale
+    return AttnShape(queries, keys, heads, kv_heads, head_size, v.shape[-1], scale)
+
+
+def _seems_indexed_by_token(shape: AttnShape, param: FusedAttnParam, extents: Shape) -> bool:
+    """Whether [batch, queries, keys] positions span the whole of a packed tensor, which no hint says are needed."""
+    batch, *positions = extents
+    sides = zip(positions, (shape.queries, shape.keys), (param.max_seqlen_q, param.max_seqlen_k), strict=True)
+    packed = [(count, side.rows, hint) for count, side, hint in sides if side.storage is Storage.PACKED and count > 1]
+    return (
+        batch == 1 < shape.batch
+        and all(count == tokens for count, tokens, _ in packed)
+        and any(hint is None or hint < count for count, _, hint in packed)
+    )
+
+
+def _warn_if_indexed_by_token(param: FusedAttnParam, layouts: Layouts) -> list[str]:
+    """Returns the inputs that it warned of."""
+    shape, suspects = attn_shape(param, layouts), []
+    for name in sorted(layouts.keys() & {"bias", "key_windows"}):
+        batch, _, rows, columns = (1, 1, 1, 1, *layouts[name].shape)[-4:]
+        if _seems_indexed_by_token(shape, param, (batch, rows, columns) if name == "bias" else (1, columns, 1)):
+            suspects.append(name)
+            warnings.warn(
+                f"{name} is {list(layouts[name].shape)}, as long as all {shape.batch} packed sequences together, but "
+                "it is indexed by position within a sequence: each one reads its top-left corner. If that is meant, "
+                "cut it to the longest sequence. A bias that differs by sequence needs a batch axis",
+                stacklevel=1,
+            )
+    return suspects
+
+
+@register_operator
+class FusedAttnForward(RandomOperator[FusedAttnParam]):
+    """softmax(scale * q·kᵀ + bias) · v for each head, without storing the weights."""
+
+    aliases = ("FusedAttn",)
+    Param = FusedAttnParam
+    inputs = (
+        *("q", "k", "v", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k"),
+        *("page_table", "alibi_slopes", "sinks", "rng_state"),
+    )
+    keyword_inputs = ("key_windows",)
+    outputs = ("out", "lse", "reservespace")
+    optional = (*inputs[3:], "lse")
+    reserves = ("reservespace",)
+    state_output = "reservespace"
+    fixed_axes = dict.fromkeys("qkv", (-2, -1))
+
+    @classmethod
+    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        shape, q = attn_shape(param, layouts), layouts["q"]
+        # Packed or paged, a bias or key_windows may cover more positions than any sequence has.
+        batch, heads, queries, keys = shape.scores
+        rows, columns = _covered(layouts)
+        if shape.queries.storage is not Storage.DENSE:
+            queries = rows or queries
+        if shape.keys.storage is not Storage.DENSE:
+            keys = columns or keys
+        check_score_inputs(layouts, (batch, heads, queries, keys))
+        check_rng_state(layouts)
+        return {
+            "out": TensorLayout((*q.shape[:-1], shape.value_size), q.dtype),
+            "lse": TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32),
+            "reservespace": param.state_reserve,
+        }
+
+    @classmethod
+    def with_prologue(cls, args: Args[FusedAttnParam], bind: BindAll) -> BindAll:
+        # Once for each problem that runs, wherever its arrays lie.
+        problem = (_warn_if_indexed_by_token, args.param, *((name, x.shape) for name, x in args.layouts.items()))
+        args.handle._memos.problems.get(problem, lambda: _warn_if_indexed_by_token(args.param, args.layouts))
+        return super().with_prologue(args, bind)
+
+    @classmethod
+    def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
+        shape = attn_shape(param, layouts)
+        values = shape.queries.full_lengths() | shape.keys.full_lengths()
+        if table := layouts.get("page_table"):
+            values["page_table"] = np.arange(table.size).reshape(table.shape) % max(layouts["k"].shape[0], 1)
+        return values | {"key_windows": np.array([[0], [shape.keys.bound]]), "alibi_slopes": np.array(2**-8)}
+
+    @classmethod
+    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
+        shape = attn_shape(param, layouts_of(tensors))
+        shape.queries.read(tensors)
+        key_rows = shape.keys.read(tensors)
+        if shape.keys.storage is Storage.PAGED:
+            check_pages(tensors, "k", key_rows)

@@ -1,0 +1,52 @@
+"""KVCacheRead: what DecodeAttn attends to, as dense tensors and a mask, for algorithms that do not fuse the step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...handle.dtype import DType, float32
+from ...handle.layout import TensorLayout
+from ..core.algorithm import Tensors
+from ..core.operator import Deduced, Operator, register_operator
+from ..core.rules import Layouts, layouts_of
+from .cache_window import CacheWindow, CacheWindowParam, find_window
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVCacheReadParam(CacheWindowParam):
+    appended: bool = False
+    """The queries' own tokens are in the caches, and `cache_seqlens` does not count them yet."""
+
+
+@register_operator
+class KVCacheRead(Operator[KVCacheReadParam]):
+    """`k` and `v` are [batch, capacity, kv_heads, head_size] by slot, in the dtype of `q`, with zeros in the slots
+    that no query sees. `mask` is [batch, heads, queries, capacity]: ALiBi plus the bias, and -inf where hidden.
+    Only the layout of `q` is used."""
+
+    Param = KVCacheReadParam
+    inputs = (
+        *("q", "k_cache", "v_cache", "cache_seqlens", "page_table", "v_page_table"),
+        *("alibi_slopes", "bias", "cache_indirection"),
+    )
+    outputs = ("k", "v", "mask")
+    optional = inputs[4:]
+
+    @classmethod
+    def deduce(cls, param: KVCacheReadParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        window = cls.window(param, layouts)
+        cache, dtype = window.cache, layouts["q"].dtype
+        slots = (cache.batch, cache.capacity, cache.kv_heads)
+        return {
+            "k": TensorLayout((*slots, cache.head_size), dtype),
+            "v": TensorLayout((*slots, cache.value_size), dtype),
+            "mask": TensorLayout(window.scores, float32),
+        }
+
+    @classmethod
+    def window(cls, param: KVCacheReadParam, layouts: Layouts) -> CacheWindow:
+        inputs = {name: layout for name, layout in layouts.items() if name in cls.inputs}
+        return find_window(param, inputs, param.appended)
+
+    @classmethod
+    def check_values(cls, param: KVCacheReadParam, tensors: Tensors) -> None:
+        cls.window(param, layouts_of(tensors)).check_values(tensors)

@@ -1,0 +1,71 @@
+"""How attention turns q·k into weights: the settings and inputs that the attention operators share."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ...handle.dtype import FLOATS, bool_, float32, int32
+from ...handle.errors import ArgumentError
+from ...handle.layout import Shape
+from ..core.param import Param
+from ..core.rules import Layouts, require, require_dtype, require_shape
+
+
+class Alignment(Enum):
+    """Which key is level with a query, for `causal`, windows and ALiBi."""
+
+    BOTTOM_RIGHT = 0
+    """The last query is level with the last key, as when a cache is continued."""
+    TOP_LEFT = 1
+    """The first query is level with the first key, as in PyTorch."""
+
+
+class BiasType(Enum):
+    PRE_SCALE_BIAS = 1
+    """scale * (q·k + bias)"""
+    POST_SCALE_BIAS = 2
+    """scale * q·k + bias"""
+
+
+def check_softcap(softcap: float) -> None:
+    if softcap < 0:
+        raise ArgumentError(f"softcap is {softcap}; it must be positive, or 0 for none")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreParam(Param):
+    scale: float | None = None
+    causal: bool = False
+    alignment: Alignment = Alignment.BOTTOM_RIGHT
+    window_left: int = -1
+    """A query sees this many keys before the level one; -1 is unbounded."""
+    window_right: int = -1
+    """A query sees this many keys after the level one; -1 is unbounded. `causal` makes it 0."""
+    softcap: float = 0.0
+    """If not 0, a scaled score x becomes softcap * tanh(x / softcap), before ALiBi and a post-scale bias."""
+    bias_type: BiasType = BiasType.POST_SCALE_BIAS
+
+    def check(self) -> None:
+        self.require_range("window_left window_right", -1)
+        check_softcap(self.softcap)
+
+    @property
+    def keys_after(self) -> int:
+        return 0 if self.causal else self.window_right
+
+
+def has_float_bias(layouts: Layouts) -> bool:
+    return "bias" in layouts and layouts["bias"].dtype != bool_
+
+
+def check_score_inputs(layouts: Layouts, scores: Shape) -> None:
+    """`scores` is [batch, heads, queries, keys]."""
+    batch, heads, queries, _ = scores
+    require_dtype(layouts, "bias", *FLOATS, bool_)
+    if "bias" in layouts:
+        rule = f"it must broadcast to {list(scores)} (batch, heads, queries, keys)"
+        require(layouts["bias"].broadcasts_to(scores), layouts, "bias", rule)
+    require_dtype(layouts, "alibi_slopes sinks", float32)
+    require_shape(layouts, "alibi_slopes", "a slope a head", (heads,), (batch, heads))
+    require_shape(layouts, "sinks", "a logit a head", (heads,))
+    require_dtype(layouts, "key_windows", int32)
+    require_shape(layouts, "key_windows", "each query's first key, and the one past its last", (2, queries))

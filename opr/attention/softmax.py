@@ -1,0 +1,102 @@
+"""AttnSoftmax and its backward pass: the step between attention's matrix products, when they are not fused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...handle.dtype import FLOATS, DType, float32
+from ...handle.layout import TensorLayout
+from ..basic.random_state import check_rng_state
+from ..core.algorithm import Tensors
+from ..core.operator import Deduced, Operator, register_operator
+from ..core.rules import Layouts, layouts_of, require, require_dtype, require_like
+from .scores import ScoreParam, check_score_inputs, has_float_bias
+from .sequences import MAX_TOKENS, Sequences, Storage, find_lengths
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttnSoftmaxParam(ScoreParam):
+    queries_before: int = 0
+    """The scores are a chunk of rows, with this many queries before it."""
+    queries_after: int = 0
+    appended_keys: int = 0
+    """The last keys stand outside the sequences: lengths, `causal` and windows never hide them."""
+    dropout_prob: float = 0.0
+    sequences_before: int = 0
+    """The batch is a chunk too. Only dropout depends on this."""
+
+    def check(self) -> None:
+        super().check()
+        self.require_range("queries_before queries_after appended_keys", 0, MAX_TOKENS)
+        self.require_range("sequences_before", 0)
+        self.require_probability("dropout_prob")
+
+
+@register_operator
+class AttnSoftmax(Operator[AttnSoftmaxParam]):
+    """Scales, caps, biases, masks, normalises and drops float32 `scores`, [batch, heads, queries, keys], by the rules
+    of FusedAttnForward. A `scale` of None is 1. `weights` may be given any float dtype."""
+
+    Param = AttnSoftmaxParam
+    inputs = ("scores", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
+    keyword_inputs = ("key_windows", "rng_state")
+    outputs = ("weights", "lse")
+    optional = (*inputs[1:], "lse")
+
+    @staticmethod
+    def sequences(param: AttnSoftmaxParam, layouts: Layouts) -> tuple[Sequences, Sequences]:
+        """The queries and the keys."""
+        batch, _, rows, columns = layouts["scores"].shape
+        queries, keys = param.queries_before + rows + param.queries_after, columns - param.appended_keys
+        return (
+            Sequences(Storage.DENSE, batch, queries, queries, *find_lengths(layouts, "_q", batch)),
+            Sequences(Storage.DENSE, batch, keys, keys, *find_lengths(layouts, "_k", batch)),
+        )
+
+    @classmethod
+    def deduce(cls, param: AttnSoftmaxParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        scores = layouts["scores"]
+        require_dtype(layouts, "scores", float32)
+        require(scores.ndim == 4, layouts, "scores", "it must be [batch, heads, queries, keys]")
+        require(scores.shape[3] >= param.appended_keys, layouts, "scores", f"appended_keys is {param.appended_keys}")
+        longest = max(side.rows for side in cls.sequences(param, layouts))
+        require(longest <= MAX_TOKENS, layouts, "scores", f"{longest} tokens are over the limit of {MAX_TOKENS}")
+        check_score_inputs(layouts, scores.shape)
+        check_rng_state(layouts)
+        require("rng_state" in layouts or not param.dropout_prob, layouts, "rng_state", "dropout_prob needs it")
+        dtype = output_dtypes["weights"] if output_dtypes.get("weights") in FLOATS else float32
+        return {"weights": TensorLayout(scores.shape, dtype), "lse": TensorLayout(scores.shape[:3], float32)}
+
+    @classmethod
+    def check_values(cls, param: AttnSoftmaxParam, tensors: Tensors) -> None:
+        for side in cls.sequences(param, layouts_of(tensors)):
+            side.read(tensors)
+
+
+@register_operator
+class AttnSoftmaxBackward(Operator[AttnSoftmaxParam]):
+    """From the float32 gradients of AttnSoftmax's outputs to `dscores`, and to each score's share of `dbias` and each
+    row's share of `dsinks`. It also gives `weights` again. Those and `dscores` may be given any one float dtype."""
+
+    Param = AttnSoftmaxParam
+    forward = AttnSoftmax
+    inputs = ("diff", *AttnSoftmax.inputs)
+    keyword_inputs = (*AttnSoftmax.keyword_inputs, "dlse")
+    outputs = ("dscores", "weights", "dbias", "dsinks")
+    optional = (*inputs[2:], *outputs[1:])
+
+    @classmethod
+    def deduce(cls, param: AttnSoftmaxParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        weights = AttnSoftmax.deduce(param, layouts, {"weights": output_dtypes.get("dscores", float32)})["weights"]
+        each_score, each_row = (TensorLayout(layouts["scores"].shape[:ndim], float32) for ndim in (4, 3))
+        require_like(layouts, "diff", each_score, "that of scores")
+        require_like(layouts, "dlse", each_row, "batch, heads, queries")
+        return {
+            "dscores": weights,
+            "weights": weights,
+            "dbias": each_score if has_float_bias(layouts) else None,
+            "dsinks": each_row if "sinks" in layouts else None,
+        }
+
+    @classmethod
+    def check_values(cls, param: AttnSoftmaxParam, tensors: Tensors) -> None:
+        AttnSoftmax.check_values(param, tensors)

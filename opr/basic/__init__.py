@@ -1,0 +1,1 @@
+"""The small operators that composed algorithms are built from."""

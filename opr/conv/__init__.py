@@ -1,0 +1,1 @@
+"""What convolution and its formats mean."""

@@ -1,0 +1,187 @@
+"""ConvBiasForward: `dst = nonlinearity(conv(src, filter) + bias + z)`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from ...handle.dtype import FLOATS, DType, QuantizedS32, float32, uint8
+from ...handle.errors import ArgumentError, ArgumentTypeError
+from ...handle.layout import MAX_NDIM, Shape, TensorLayout
+from ..core.algorithm import Tensors
+from ..core.operator import Deduced, Operator, register_operator
+from ..core.param import INT32_MAX
+from ..core.rules import Layouts, require, require_dtype, require_shape
+from .conv_bias_param import MAX_EXTENT, ConvBiasParam, NonlineMode, Sparse
+
+# A few roundings of float32, so that a product taken in float64 also passes.
+_SCALE_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class ConvShape:
+    """The sizes of a valid problem. Pairs are (height, width)."""
+
+    batch: int
+    groups: int
+    inputs: int
+    """The input channels of one group."""
+    outputs: int
+    """The output channels of one group."""
+    image: Shape
+    taps: Shape
+    result: Shape
+
+    @property
+    def channels(self) -> int:
+        """Of `dst`."""
+        return self.groups * self.outputs
+
+    @property
+    def terms(self) -> int:
+        """The products in one sum."""
+        return self.inputs * math.prod(self.taps)
+
+    @property
+    def pixels(self) -> int:
+        """Of `dst`, over the batch."""
+        return self.batch * math.prod(self.result)
+
+
+def conv_shape(param: ConvBiasParam, layouts: Layouts) -> ConvShape:
+    """Check and measure `src` and `filter`."""
+    form, is_grouped = param.format, param.sparse is Sparse.GROUP
+    filter_axes = f"G, {form.axes('OC/G', 'IC/G', 'FH', 'FW')}" if is_grouped else form.axes("OC", "IC", "FH", "FW")
+    for name, ndim, rule in (
+        ("src", form.ndim, f"in {form} it must be [{form.axes(*'NCHW')}]"),
+        ("filter", form.ndim + is_grouped, f"in {form}, with sparse={param.sparse.name}, it must be [{filter_axes}]"),
+    ):
+        shape = layouts[name].shape
+        require(len(shape) == ndim and form.lanes in (1, shape[-1]), layouts, name, rule)
+    require(0 < layouts["filter"].size <= INT32_MAX, layouts, "filter", f"it must have from 1 to {INT32_MAX} elements")
+    batch, blocks, *image, lanes = form.in_blocks(layouts["src"]).shape
+    groups, outputs, filter_blocks, *taps, _ = param.filter_in_blocks(layouts["filter"]).shape
+    inputs = filter_blocks * lanes
+    taken = f"{groups} groups of {inputs}" if is_grouped else inputs
+    require(blocks == groups * filter_blocks, layouts, "src", f"it has {blocks * lanes} channels; filter takes {taken}")
+    rule = f"its {groups * outputs} output channels must be a multiple of {lanes} in {form}"
+    require(groups * outputs % lanes == 0, layouts, "filter", rule)
+
+    padded = [side + 2 * pad for side, pad in zip(image, param.pad, strict=True)]
+    reach = [(count - 1) * step + 1 for count, step in zip(taps, param.dilation, strict=True)]
+    rule = f"dilated it covers {reach[0]}x{reach[1]}, more than the padded image's {padded[0]}x{padded[1]}"
+    require(reach[0] <= padded[0] and reach[1] <= padded[1], layouts, "filter", rule)
+    require(max(padded) <= MAX_EXTENT, layouts, "src", f"padded, its sides must be at most {MAX_EXTENT}")
+    result = ((padded[0] - reach[0]) // param.stride_h + 1, (padded[1] - reach[1]) // param.stride_w + 1)
+    return ConvShape(batch, groups, inputs, outputs, tuple(image), tuple(taps), result)
+
+
+def sum_scale(layouts: Layouts) -> float:
+    """The unit of an integer sum, before `filter_scale`. It is 1 for floats."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(layouts["src"].dtype.scale or 1) * np.float32(layouts["filter"].dtype.scale or 1))
+
+
+def _is_same_scale(dtype: DType, scale: float) -> bool:
+    return math.isclose(dtype.scale or 0, scale, rel_tol=_SCALE_TOLERANCE)
+
+
+def stays_integer(param: ConvBiasParam, layouts: Layouts) -> bool:
+    """Whether `dst` is the int32 sum itself, which float32 could not carry."""
+    alike = (layouts[name].dtype for name in ("dst", "z") if name in layouts)
+    return (
+        all(dtype.name == "qint32" and _is_same_scale(dtype, sum_scale(layouts)) for dtype in alike)
+        and param.nonline_mode in (NonlineMode.IDENTITY, NonlineMode.RELU)
+        and "filter_scale" not in layouts
+    )
+
+
+def has_full_bias(param: ConvBiasParam, layouts: Layouts) -> bool:
+    """Whether the bias has a value for each element of `dst`, and not for each channel."""
+    if "bias" not in layouts:
+        return False
+    batch, _, height, width, _ = param.format.in_blocks(layouts["bias"]).shape
+    return (batch, height, width) != (1, 1, 1)
+
+
+def _require_kind(layouts: Layouts, name: str, kind: str, why: str) -> None:
+    if name in layouts and layouts[name].dtype.name != kind:
+        raise ArgumentTypeError(f"{name} is {layouts[name]}; its dtype must be {kind}, {why}")
+
+
+def unsigned_error(name: str) -> ArgumentTypeError:
+    return ArgumentTypeError(
+        f"{name} is uint8; uint8 and zero points are not taken yet. Quantise the model to symmetric int8, or, if the "
+        "zero point is 128, subtract it and convert to int8"
+    )
+
+
+def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
+    for name in ("src", "filter", "z", "dst"):
+        if (layouts[name].dtype if name in layouts else wanted if name == "dst" else None) == uint8:
+            raise unsigned_error(name)
+    source = layouts["src"].dtype
+    if source in FLOATS:
+        require_dtype(layouts, "filter bias z", source)
+        require("filter_scale" not in layouts, layouts, "filter_scale", f"it is for a qint8 filter, not {source}")
+        return source
+    _require_kind(layouts, "src", "qint8", "float32, float16 or bfloat16")
+    _require_kind(layouts, "filter", "qint8", "as that of src is")
+    require_dtype(layouts, "filter_scale", float32)
+    unit, factors = sum_scale(layouts), f"src's {source} times filter's {layouts['filter'].dtype}"
+    if not np.finfo(np.float32).tiny <= unit < math.inf:
+        raise ArgumentError(f"the scale of {factors} is {unit}; it must be within float32's range")
+    dtype = wanted or QuantizedS32(unit)
+    if dtype.name not in ("qint8", "qint32", "float32"):
+        raise ArgumentTypeError(f"dst is {dtype}; from qint8 its dtype must be qint8, qint32 or float32")
+    why = f"as dst is {dtype}" + ("" if wanted else " (pass dst= for another dtype)")
+    _require_kind(layouts, "z", dtype.name, why)
+    _require_kind(layouts, "bias", "float32" if dtype == float32 else "qint32", why)
+    if "bias" in layouts and dtype != float32:
+        rule = f"its scale must be {np.float32(unit)!s}, {factors}"
+        require(_is_same_scale(layouts["bias"].dtype, unit), layouts, "bias", rule)
+    return dtype
+
+
+@register_operator
+class ConvBiasForward(Operator[ConvBiasParam]):
+    """A 2-D convolution with a bias, a residual `z` and a nonlinearity, in floats or int8. `dst` may be `z` itself."""
+
+    aliases = ("ConvBias",)
+    Param = ConvBiasParam
+    inputs = ("src", "filter", "bias", "z")
+    keyword_inputs = ("filter_scale",)
+    outputs = ("dst",)
+    optional = ("bias", "z")
+    in_place = (("dst", "z"),)
+    preprocesses = True
+    fixed_axes = MappingProxyType({"filter": tuple(range(MAX_NDIM))})
+
+    @classmethod
+    def deduce(cls, param: ConvBiasParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        dtype, shape = _deduce_dtype(layouts, output_dtypes.get("dst")), conv_shape(param, layouts)
+        whole = param.format.shape(shape.batch, shape.channels, *shape.result)
+        require_shape(layouts, "bias", "by channel, or that of dst", param.format.shape(1, shape.channels, 1, 1), whole)
+        require_shape(layouts, "z", "that of dst", whole)
+        require_shape(layouts, "filter_scale", "a value an output channel", (shape.channels,))
+        return {"dst": TensorLayout(whole, dtype)}
+
+    @classmethod
+    def constant_inputs(cls, param: ConvBiasParam, layouts: Layouts) -> tuple[str, ...]:
+        names = ("filter", "filter_scale", *(() if has_full_bias(param, layouts) else ("bias",)))
+        return tuple(name for name in names if name in layouts)
+
+    @classmethod
+    def sample_values(cls, param: ConvBiasParam, layouts: Layouts) -> Mapping[str, Any]:
+        return {"filter_scale": np.ones(())}
+
+    @classmethod
+    def check_values(cls, param: ConvBiasParam, tensors: Tensors) -> None:
+        # What a preprocessed filter holds has no address here, and was checked when that was made.
+        if "filter_scale" in tensors and tensors["filter_scale"].ptr:
+            scales = tensors["filter_scale"].numpy()
+            for channel in np.flatnonzero(~((scales > 0) & np.isfinite(scales))):
+                raise ArgumentError(f"filter_scale[{channel}] is {scales[channel]}; it must be positive and finite")

@@ -1,0 +1,367 @@
+"""Operator: the calls that every operator offers, written once."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections import namedtuple
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from ...handle.attribute import Attribute
+from ...handle.base import Handle
+from ...handle.dtype import DType, uint8
+from ...handle.errors import ArgumentError, ArgumentTypeError, UnknownNameError, unknown_name
+from ...handle.layout import TensorLayout
+from ...handle.registry import registry
+from ...handle.tensor import Tensor
+from ..preprocess import PREPROCESSED, Pin, PreprocessedFilter, unfold_preprocessed
+from . import param as param_module
+from .algorithm import Args, P, Tensors
+from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
+from .plan import Plan, Step, bind_step, make_plan
+from .policy import ExecutionPolicy, as_policy, constraints_for
+from .repeats import Repeats, Signature, signature
+from .rules import Layouts, require
+from .selection import UNPINNED, BindAll, Choice, choose
+from .tuning.lookup import Selection, select, tune
+from .tuning.results import Tuning
+
+OperatorClass = TypeVar("OperatorClass", bound="type[Operator[Any]]")
+Deduced = dict[str, TensorLayout | None]
+
+
+class Operator(ABC, Generic[P]):
+    """A subclass names its arguments and its Param, and writes `deduce`.
+
+    Arguments go by keyword, or by position: the inputs, the outputs, and for `exec` the workspace. Queries take
+    layouts or tensors. An output may also be left out, to be deduced; be a dtype; or be None, if it is unwanted.
+    """
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    Param: ClassVar[type[Any]] = param_module.Param
+    inputs: ClassVar[tuple[str, ...]]
+    keyword_inputs: ClassVar[tuple[str, ...]] = ()
+    """Optional inputs that have no position."""
+    outputs: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()
+    """The inputs that may be absent and the outputs that may be unwanted."""
+    reserves: ClassVar[tuple[str, ...]] = ()
+    """The arguments that are reserve spaces."""
+    state_output: ClassVar[str] = ""
+    """The reserve space that records the random state, if the operator has dropout."""
+    forward: ClassVar["type[Operator[Any]] | None"] = None
+    """The operator whose gradients this one computes."""
+    in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Pairs of an output and an input that may be the very same view."""
+    preprocesses: ClassVar[bool] = False
+    """Whether calls take `preprocessed_filter`, after the outputs, in place of the `constant_inputs`."""
+    fixed_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
+    """By input, the axes that a model fixes, such as heads. Along the others, near lengths share a tuned result."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name = cls.__dict__.get("name", cls.__name__)
+
+    def __init__(self, handle: Handle, param: object = None, /, **fields: object) -> None:
+        self.handle = handle
+        self._own_tensors: Tensors = {}  # state that every launch gets beside its arguments
+        self.param = cast(P, self.Param(**fields) if param is None else param)
+        if param is not None and fields:
+            self.param = dataclasses.replace(self.param, **fields)
+        self._policy = UNPINNED
+
+    def __repr__(self) -> str:
+        fields = "".join(f", {name}={value!r}" for name, value in self.param.changed_fields().items())
+        return f"{self.name}({self.handle.device}{fields})"
+
+    @classmethod
+    @abstractmethod
+    def deduce(cls, param: P, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+        """Check the inputs, and give each output's layout, or None for one that this Param does not produce.
+
+        `layouts` also holds those outputs that the caller gave in full.
+        """
+
+    @classmethod
+    def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
+        """The inputs that this problem writes in place."""
+        return ()
+
+    @classmethod
+    def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
+        """Written arguments that may overlap one another."""
+        return ()
+
+    @classmethod
+    def constant_inputs(cls, param: P, layouts: Layouts) -> tuple[str, ...]:
+        """The inputs that `plan.preprocess` takes."""
+        return ()
+
+    @classmethod
+    def check_values(cls, param: P, tensors: Tensors) -> None:
+        """On the CPU, raise for bad values, such as lengths, before anything is written."""
+
+    @classmethod
+    def sample_values(cls, param: P, layouts: Layouts) -> Mapping[str, Any]:
+        """For tuning on layouts alone, the inputs that random floats or zero integers do not suit, such as lengths.
+        Each is an array that broadcasts, or a function of standard normal values."""
+        return {}
+
+    @classmethod
+    def with_prologue(cls, args: Args[P], bind: BindAll) -> BindAll:
+        """Add what must run before any algorithm."""
+        return bind
+
+    def _adopt(self, param: P) -> None:
+        """Make the state that a newly assigned Param needs, since `exec` may not allocate."""
+
+    @property
+    def param(self) -> P:
+        return self._param
+
+    @param.setter
+    def param(self, param: P) -> None:
+        if type(param) is not self.Param:
+            raise ArgumentTypeError(f"param is {param!r}; it must be a {self.name}.Param")
+        self._adopt(param)
+        self._param, self._repeats = param, Repeats(self.handle)
+
+    @property
+    def execution_policy(self) -> ExecutionPolicy:
+        return self._policy
+
+    @execution_policy.setter
+    def execution_policy(self, policy: ExecutionPolicy | str | None) -> None:
+        policy, kind = as_policy(policy), self.handle.device.kind
+        names = [algorithm.name for algorithm in registry.algorithms(type(self), kind)]
+        if policy.algo is not None and policy.algo not in names:
+            raise UnknownNameError(unknown_name(f"{kind} algorithm of {self.name}", policy.algo, names))
+        self._policy, self._repeats = policy, Repeats(self.handle)
+
+    def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
+        """The layouts of the inputs given and of every output. A preprocessed filter is handed back as it is."""
+        given = self.name_arguments(positional, keywords)
+        ready = given.get(PREPROCESSED)
+        unfold_preprocessed(self.param, given)
+        layouts = self._complete(self.param, self._layouts(given))
+        if isinstance(ready, PreprocessedFilter):
+            kept = {name: layout for name, layout in layouts.items() if name not in ready.layouts}
+            return cast(Deduced, kept | {PREPROCESSED: ready})
+        return layouts
+
+    def get_workspace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
+        return self._select_for_query(positional, keywords).choice.workspace_in_bytes
+
+    def get_reservespace(self, /, *positional: object, **keywords: object) -> dict[str, int]:
+        """The bytes of each output that carries state to the backward pass."""
+        given = self.name_arguments(positional, keywords)
+        written = [name for name in self.reserves if name in self.outputs]
+        layouts = self.deduce_layout(**{name: value for name, value in given.items() if name not in written})
+        return {name: cast(TensorLayout, layouts[name]).nbytes for name in written}
+
+    def get_all_algorithms_info(self, /, *positional: object, **keywords: object) -> list[AlgorithmInfo]:
+        """The available algorithms, the most preferred first."""
+        findings = explain(self._query(positional, keywords), UNPINNED, constraints_for(self.handle))
+        return [finding.info for finding in findings if finding.info]
+
+    def get_algorithm_info_heuristic(
+        self,
+        /,
+        *positional: object,
+        workspace_limit_in_bytes: int | None = None,
+        positive_attr: Attribute | None = None,
+        negative_attr: Attribute | None = None,
+        **keywords: object,
+    ) -> AlgorithmInfo:
+        """The most preferred algorithm within the limit that has every positive attribute and no negative one."""
+        constraints = constraints_for(self.handle, workspace_limit_in_bytes, positive_attr, negative_attr)
+        return describe(choose(self._query(positional, keywords), UNPINNED, constraints))
+
+    def explain(self, /, *positional: object, **keywords: object) -> Explanation:
+        """Every algorithm: chosen, available, or why not."""
+        explanation = explain(self._query(positional, keywords), self._policy, constraints_for(self.handle))
+        if explanation.chosen and (selection := self._select_for_query(positional, keywords)).trials:
+            return with_tuning(explanation, selection)
+        return explanation
+
+    def tune(
+        self,
+        /,
+        *positional: object,
+        workspace_limit_in_bytes: int | None = None,
+        positive_attr: Attribute | None = None,
+        negative_attr: Attribute | None = None,
+        algorithms: Collection[str] | None = None,
+        remember: bool = True,
+        **keywords: object,
+    ) -> Tuning:
+        """Time the algorithms, their configurations and their sub-operators, on scratch copies of what is written.
+        With `remember` the result is stored, and serves later calls under the same limit and attributes."""
+        constraints = constraints_for(self.handle, workspace_limit_in_bytes, positive_attr, negative_attr)
+        names = [algorithms] if isinstance(algorithms, str) else algorithms
+        return tune(self._query(positional, keywords), constraints, self._arrays(positional, keywords), names, remember)
+
+    def plan(self, /, *positional: object, **keywords: object) -> Plan:
+        """Make every choice and compile every kernel."""
+        return make_plan(self._select_for_query(positional, keywords).choice, self._own_tensors)
+
+    def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
+        """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
+        unless it is a problem's first call and the handle's strategy is PROFILE."""
+        call = signature(positional, keywords)
+        step = self._repeats.find(call) or self._bind_and_keep(call, positional, keywords, stream)
+        step(stream)
+        if step._borrows_loans:
+            step._keep((positional, keywords), stream)
+
+    def _bind_and_keep(
+        self, call: Signature | None, positional: tuple[object, ...], keywords: Mapping[str, object], stream: object
+    ) -> Step:
+        given = self.name_arguments(positional, keywords, with_workspace=True)
+        names = list(given)
+        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
+        tensors = self.view_arguments(self.handle, given, stream)
+        layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
+        choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned), tensors, stream)
+        step = bind_step(choice, {**tensors, **self._own_tensors}, workspace, None, borrows=call is not None)
+        self._repeats.keep(call, names, step, choice)
+        return step
+
+    def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
+        """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""
+        given = self.name_arguments(positional, keywords, with_workspace=True)
+        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
+        described = {name: given.pop(name) for name in self.outputs if _is_description(given.get(name, ...))}
+        tensors = self.view_arguments(self.handle, given, stream)
+        args = self.make_args(self.handle, self.param, self._layouts(described | tensors), pinned)
+        choice = self._choose(args, tensors, stream)
+        arrays = list(tensors.values())
+        for name, layout in choice.args.layouts.items():
+            if name not in tensors:
+                tensors[name] = self.handle.allocate(layout, stream, arrays)
+        if workspace is None and choice.workspace_in_bytes:
+            workspace = self.handle.allocate(TensorLayout((choice.workspace_in_bytes,), uint8), stream, arrays)
+        bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)()
+        return _result_type(type(self))(*map(tensors.get, self.outputs))
+
+    @classmethod
+    def name_arguments(
+        cls, positional: tuple[object, ...], keywords: Mapping[str, object], with_workspace: bool = False
+    ) -> dict[str, object]:
+        """Give the positional arguments of a call their names."""
+        order = (*cls.inputs, *cls.outputs, *[PREPROCESSED] * cls.preprocesses, *["workspace"] * with_workspace)
+        if len(positional) > len(order):
+            raise ArgumentTypeError(
+                f"{cls.name} takes {len(order)} arguments ({', '.join(order)}), not {len(positional)}"
+            )
+        named = dict(zip(order, positional, strict=False))
+        for name in keywords:
+            if name in named:
+                raise ArgumentTypeError(f"{name} is given twice, by position and by keyword")
+            if name not in order and name not in cls.keyword_inputs:
+                raise ArgumentTypeError(unknown_name(f"argument of {cls.name}", name, (*order, *cls.keyword_inputs)))
+        return named | dict(keywords)
+
+    @classmethod
+    def view_arguments(cls, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Tensor]:
+        """The arrays of a call as Tensors. An empty reserve space is the same as none."""
+        target = handle.launch_stream(stream, given.values())
+        tensors = {name: handle.view(name, array, target) for name, array in given.items() if array is not None}
+        return {name: tensor for name, tensor in tensors.items() if tensor.layout.size or name not in cls.reserves}
+
+    @classmethod
+    def make_args(
+        cls, handle: Handle, param: P, given: Mapping[str, TensorLayout | DType | None], pinned: Pin | None = None
+    ) -> Args[P]:
+        """Check a problem and deduce its outputs, as for a query. Composed algorithms describe their parts with it."""
+
+        def check() -> Args[P]:
+            layouts = cls._complete(param, given).items()
+            present = {name: layout for name, layout in layouts if layout and (layout.size or name not in cls.reserves)}
+            return Args(handle, cls, param, present, pin=pinned)
+
+        return handle._memos.problems.get((cls, param, tuple(given.items()), pinned), check)
+
+    @classmethod
+    def _complete(cls, param: P, given: Mapping[str, TensorLayout | DType | None]) -> Deduced:
+        layouts = {name: value for name, value in given.items() if isinstance(value, TensorLayout)}
+        for name in cls.inputs:
+            if name not in layouts and name not in cls.optional:
+                raise ArgumentTypeError(f"{name} is missing; {cls.name} needs it")
+        dtypes = {name: getattr(value, "dtype", value) for name in cls.outputs if (value := given.get(name))}
+        deduced = cls.deduce(param, layouts, cast(Mapping[str, DType], dtypes))
+        for name in cls.updated_inputs(layouts):
+            require(
+                not layouts[name].may_overlap_itself(), layouts, name, "it is written, so it must not overlap itself"
+            )
+        complete: Deduced = {
+            name: layouts[name] for name in (*cls.inputs, *cls.keyword_inputs, PREPROCESSED) if name in layouts
+        }
+        for name in cls.outputs:
+            complete[name] = cls._settle_output(name, given[name], deduced[name]) if name in given else deduced[name]
+        return complete
+
+    @classmethod
+    def _settle_output(
+        cls, name: str, given: TensorLayout | DType | None, deduced: TensorLayout | None
+    ) -> TensorLayout | None:
+        if given is None:
+            if deduced is not None and name not in cls.optional and (deduced.size or name not in cls.reserves):
+                raise ArgumentTypeError(f"{name} is missing; {cls.name} writes {deduced} there")
+            return None
+        if deduced is None:
+            raise ArgumentError(f"{name} is {given}, but with this Param {cls.name} does not produce it; pass None")
+        if getattr(given, "dtype", given) != deduced.dtype:
+            raise ArgumentTypeError(f"{name} is {given}; its dtype must be {deduced.dtype}")
+        if isinstance(given, DType):
+            return deduced
+        if given.shape != deduced.shape:
+            raise ArgumentError(f"{name} is {given}; its shape must be {list(deduced.shape)}")
+        if given.may_overlap_itself():
+            raise ArgumentError(f"{name} is {given}; an output's elements must not overlap one another")
+        if name in cls.reserves and not given.has_aligned_rows(16):
+            raise ArgumentError(f"{name} is {given}; a reserve space must be contiguous and aligned to 16 bytes")
+        return given
+
+    def _layouts(self, given: Mapping[str, object]) -> dict[str, TensorLayout | DType | None]:
+        layouts: dict[str, TensorLayout | DType | None] = {}
+        for name, value in given.items():
+            if isinstance(value, TensorLayout | None) or (isinstance(value, DType) and name in self.outputs):
+                layouts[name] = value
+            else:
+                layouts[name] = self.handle.view(name, value).layout
+        return layouts
+
+    def _query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Args[P]:
+        given = self.name_arguments(positional, keywords)
+        pinned = unfold_preprocessed(self.param, given)
+        return self.make_args(self.handle, self.param, self._layouts(given), pinned)
+
+    def _arrays(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Tensors:
+        """The arguments of a query that have contents."""
+        given = self.name_arguments(positional, keywords)
+        unfold_preprocessed(self.param, given)
+        return self.view_arguments(self.handle, {n: x for n, x in given.items() if not _is_description(x)}, None)
+
+    def _select_for_query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Selection:
+        args, constraints = self._query(positional, keywords), constraints_for(self.handle)
+        return select(args, self._policy, constraints, lambda: self._arrays(positional, keywords), None)
+
+    def _choose(self, args: Args[P], tensors: Tensors, stream: object) -> Choice:
+        return select(args, self._policy, constraints_for(self.handle), lambda: tensors, stream).choice
+
+
+def _is_description(output: object) -> bool:
+    return isinstance(output, TensorLayout | DType | None)
+
+
+@cache
+def _result_type(operator: type[Operator[Any]]) -> Any:
+    return namedtuple(f"{operator.__name__}Result", operator.outputs)
+
+
+def register_operator(operator: OperatorClass) -> OperatorClass:
+    """Let handles create an operator by its name."""
+    registry.add_operator(operator)
+    return operator

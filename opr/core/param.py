@@ -1,0 +1,100 @@
+"""Param: an operator's settings, as a frozen dataclass whose fields are checked against their types."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from enum import Enum
+from functools import cache
+from numbers import Integral, Real
+from types import NoneType
+from typing import Any, ClassVar, get_args, get_type_hints
+
+import numpy as np
+
+from ...handle.enums import as_enum
+from ...handle.errors import ArgumentError, ArgumentTypeError, unknown_name
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+INT32_MAX = 2**31 - 1
+
+
+def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -> object:
+    kind, *others = get_args(annotation) or (annotation,)
+    is_flag = isinstance(value, bool | np.bool_)
+    if value is None and NoneType in others:
+        return None
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return as_enum(name, value, kind)
+    if kind is bool and (is_flag or (isinstance(value, Integral) and int(value) in (0, 1))):
+        return bool(value)
+    if kind is int and isinstance(value, Integral) and not is_flag:
+        return int(value)
+    if kind is float and isinstance(value, Real) and not is_flag:
+        if not (abs(float(value)) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(value))):
+            raise ArgumentError(f"{name} is {value}; it must be finite in float32")
+        return float(value) + 0.0  # -0.0 equals 0.0 as a key, so it must also act as 0.0
+    if kind in (bool, int, float):
+        raise ArgumentTypeError(f"{name} is {value!r}; it must be of type {kind.__name__}")
+    return value
+
+
+@cache
+def _field_types(param_class: type) -> dict[str, Any]:
+    hints = get_type_hints(param_class)
+    return {field.name: hints[field.name] for field in dataclasses.fields(param_class)}
+
+
+class _ParamType(type):
+    def __call__(cls, *values: object, **fields: object) -> Any:
+        aliases, known = getattr(cls, "aliases", {}), _field_types(cls)
+        # An alias wins, because dataclasses.replace passes the old value under the field's own name.
+        fields |= {aliases[alias]: fields.pop(alias) for alias in fields.keys() & aliases.keys()}
+        for name in fields.keys() - known.keys():
+            raise ArgumentTypeError(unknown_name("param", name, known))
+        try:
+            return super().__call__(*values, **fields)
+        except TypeError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Param(metaclass=_ParamType):
+    """Subclass it as a frozen dataclass, and put rules on values in `check`."""
+
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names that fields answer to."""
+    may_be_infinite: ClassVar[tuple[str, ...]] = ()
+    lengths: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a length. Problems whose lengths are near share a tuned result."""
+
+    def __post_init__(self) -> None:
+        for name, annotation in _field_types(type(self)).items():
+            object.__setattr__(
+                self, name, _convert(name, getattr(self, name), annotation, name in self.may_be_infinite)
+            )
+        for alias, name in self.aliases.items():
+            object.__setattr__(self, alias, getattr(self, name))
+        self.check()
+
+    def check(self) -> None:
+        """Raise if the values do not fit together."""
+
+    def require_range(self, names: str, low: int, high: int = INT32_MAX) -> None:
+        for name in names.split():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                raise ArgumentError(f"{name} is {value}; it must be from {low} to {high}")
+
+    def require_probability(self, names: str) -> None:
+        for name in names.split():
+            if not 0 <= getattr(self, name) < 1:
+                raise ArgumentError(f"{name} is {getattr(self, name)}; it must be at least 0 and below 1")
+
+    def fields_of(self, base: type["Param"]) -> dict[str, Any]:
+        """The values of the fields that a base class has, to build another Param from."""
+        return {name: getattr(self, name) for name in _field_types(base)}
+
+    def changed_fields(self) -> dict[str, object]:
+        """The fields that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {f.name: v.name if isinstance(v, Enum) else v for f, v in values if v != f.default}

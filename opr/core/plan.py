@@ -1,0 +1,164 @@
+"""Plan, with every choice made, and Step, with every pointer known."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...handle.attribute import Attribute
+from ...handle.base import Launch
+from ...handle.device import CPU
+from ...handle.errors import ArgumentError, ArgumentTypeError, WorkspaceError
+from ...handle.interop import any_loan, any_torch
+from ...handle.layout import TensorLayout
+from ...handle.tensor import Tensor
+from ...handle.workspace import as_workspace
+from ..preprocess import PREPROCESSED, PreprocessedFilter, dense, unfold_preprocessed, without_configs
+from .algorithm import Args, Tensors
+from .explain import describe
+from .policy import Constraints, ExecutionPolicy
+from .rules import Layouts
+from .selection import Choice, choose
+
+
+class Step:
+    """A plan bound to its tensors, which it keeps alive. Calling it only launches."""
+
+    def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object, follows_torch: bool) -> None:
+        self._args, self._tensors, self._launch, self._stream = args, tensors, launch, stream
+        self._run, self._is_on_cpu = args.handle._launcher(launch, follows_torch), args.handle.device == CPU
+        self._follows_torch, self._holds_loans = follows_torch, any_loan(tensors.values())
+        self._borrows_loans = False
+        """Whether each caller must hand its arrays to `_keep`, as this step holds none of them."""
+
+    def __call__(self, stream: object = None) -> None:
+        if self._is_on_cpu:
+            self._args.operator.check_values(self._args.param, self._tensors)
+        self._run(self._stream if stream is None else stream)
+        if self._holds_loans:
+            self._keep(self._tensors, stream)
+
+    def _keep(self, arrays: object, stream: object) -> None:
+        self._args.handle._keep_for_launch(arrays, self._stream if stream is None else stream, self._follows_torch)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An algorithm, compiled for one Param and one set of layouts."""
+
+    algorithm: str
+    workspace_in_bytes: int
+    attribute: Attribute
+    config: Hashable
+    _choice: Choice = field(repr=False)
+    _own_tensors: Tensors = field(repr=False, compare=False)
+
+    @property
+    def layouts(self) -> dict[str, TensorLayout]:
+        """The arguments that `bind` needs, apart from a preprocessed filter."""
+        args = self._choice.args
+        held = {PREPROCESSED, *args.pin.constants} if args.pin else ()
+        return {name: layout for name, layout in args.layouts.items() if name not in held}
+
+    @property
+    def policy(self) -> ExecutionPolicy:
+        """The policy that pins exactly this."""
+        return describe(self._choice).policy
+
+    @property
+    def all_configs(self) -> list[Hashable]:
+        """The algorithm's configurations for this problem, any of which a policy can pin."""
+        return [None] if self.config is None else list(self._choice.algorithm.configs(self._choice.args))
+
+    def bind(self, /, *positional: object, stream: object = None, **keywords: object) -> Step:
+        """Take the arguments of `exec`. Their layouts must be the plan's, with at least its alignment."""
+        choice, args = self._choice, self._choice.args
+        given = args.operator.name_arguments(positional, keywords, with_workspace=True)
+        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(args.param, given)
+        tensors = args.operator.view_arguments(args.handle, given, stream)
+        if pinned is None:
+            _check_layouts(tensors, args.layouts)
+            return bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
+        held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
+        layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
+        _check_layouts(tensors, layouts)
+        choice = choose(args.operator.make_args(args.handle, args.param, layouts, pinned), self.policy, Constraints())
+        return bind_step(choice, tensors, workspace, stream)
+
+    def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> PreprocessedFilter:
+        """Copy the constant inputs into the form that the algorithm reads. It waits for the device."""
+        args, handle, operator = self._choice.args, self._choice.args.handle, self._choice.args.operator
+        if not operator.preprocesses or PREPROCESSED in args.layouts:
+            raise ArgumentError(f"this plan of {operator.name} has nothing to preprocess")
+        if len(positional) > len(args.constants):
+            raise ArgumentTypeError(f"preprocess takes {', '.join(args.constants)}, not {len(positional)} arguments")
+        given = dict(zip(args.constants, positional, strict=False))
+        for name in given.keys() & keywords.keys():
+            raise ArgumentTypeError(f"{name} is given twice, by position and by keyword")
+        tensors = operator.view_arguments(handle, operator.name_arguments((), given | keywords), stream)
+        for name in tensors.keys() - args.constants.keys():
+            raise ArgumentTypeError(f"{name} is not a constant of this plan; those are {', '.join(args.constants)}")
+        _check_layouts(tensors, args.constants)
+        operator.check_values(args.param, tensors)
+        if args.writes_nothing:
+            raise ArgumentError("this plan has no output elements; preprocess with one that has")
+        with handle.activate():
+            data = self._choice.algorithm.preprocess(args, tensors, handle.launch_stream(stream, tensors.values()))
+        handle.synchronize()
+        held = {name: dense(layout) for name, layout in args.constants.items()}
+        return PreprocessedFilter(without_configs(self.policy), args.param, held, data)
+
+
+def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:
+    for name in tensors.keys() ^ layouts.keys():
+        state = "absent from the plan" if name in tensors else f"missing; the plan has {layouts[name]}"
+        raise ArgumentTypeError(f"{name} is {state}")
+    for name, planned in layouts.items():
+        have = tensors[name].layout
+        same_view = (have.shape, have.dtype, have.strides) == (planned.shape, planned.dtype, planned.strides)
+        if not same_view or have.alignment < planned.alignment:
+            raise ArgumentError(f"{name} is {have}; the plan was made for {planned}")
+
+
+def make_plan(choice: Choice, own_tensors: Tensors) -> Plan:
+    _ = choice.bind  # compiles now, so that binding never does
+    name, config = choice.algorithm.name, choice.args.config
+    return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors)
+
+
+def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object, borrows: bool = False) -> Step:
+    """Check what layouts cannot show, the workspace and the addresses, and bind. A step that `borrows` keeps
+    nothing alive."""
+    args, needed = choice.args, choice.workspace_in_bytes
+    scratch = None
+    if workspace is not None:
+        scratch = as_workspace(workspace, needed)
+        args.handle.require_local("workspace", scratch)
+    elif needed:
+        raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
+    everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
+    same = [other for name, other in args.operator.in_place if _is_same_view(tensors.get(name), tensors.get(other))]
+    apart = {name: tensor for name, tensor in everything.items() if name not in same}
+    _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
+    bind, follows_torch = choice.bind, any_torch(everything.values())
+    borrows_loans = borrows and any_loan(everything.values())
+    if borrows:
+        everything = {name: Tensor(x.ptr, x.layout, x.device, None, x.readonly) for name, x in everything.items()}
+        tensors, scratch = {name: everything[name] for name in tensors}, everything.get("workspace")
+    with args.handle.activate():
+        step = Step(args, everything, bind(tensors, scratch), stream, follows_torch)
+    step._borrows_loans = borrows_loans
+    return step
+
+
+def _is_same_view(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and (a.ptr, a.shape, a.strides) == (b.ptr, b.shape, b.strides)
+
+
+def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...], sharing: tuple[str, ...]) -> None:
+    for name in written:
+        if tensor := tensors.get(name):
+            if tensor.readonly:
+                raise ArgumentError(f"{name} is read-only, or of a library whose arrays never change; it is written")
+            for other_name, other in tensors.items():
+                if other_name != name and not (name in sharing and other_name in sharing) and tensor.overlaps(other):
+                    raise ArgumentError(f"{name} overlaps {other_name}; what is written must overlap nothing")

@@ -1,0 +1,212 @@
+"""Choosing an algorithm: one mechanism for every operator and sub-operator."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ...handle.attribute import Attribute
+from ...handle.base import Launch
+from ...handle.cache import LruCache
+from ...handle.dtype import uint8
+from ...handle.errors import ArgumentError, NoAlgorithmError, UnknownNameError, unknown_name
+from ...handle.layout import TensorLayout
+from ...handle.registry import registry
+from ...handle.tensor import Tensor
+from ...handle.workspace import WorkspaceBundle
+from ..preprocess import PREPROCESSED, narrow, view_stored
+from .algorithm import Algorithm, Args, SubOperator, Tensors, Unavailable, in_sequence
+from .policy import Constraints, ExecutionPolicy
+
+BindAll = Callable[[Tensors, Tensor | None], Launch]
+"""Takes tensors and a workspace that are known to fit."""
+
+UNPINNED = ExecutionPolicy()
+# A composed algorithm has these only if all its parts do, and any other attribute if one part does.
+_NEEDS_ALL_PARTS = Attribute.REPRODUCIBLE | Attribute.EXACT
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """An available algorithm in one configuration, with its sub-operators chosen too."""
+
+    algorithm: Algorithm[Any]
+    args: Args[Any]
+    attribute: Attribute
+    bundle: WorkspaceBundle
+    roles: tuple[str | None, ...] = ()
+    """The role of each of `args.parts`."""
+
+    @property
+    def workspace_in_bytes(self) -> int:
+        return self.bundle.total_size_in_bytes()
+
+    @property
+    def parts_by_role(self) -> dict[str, "Choice"]:
+        first: dict[str, Choice] = {}
+        for role, part in zip(self.roles, self.args.parts, strict=True):
+            if role is not None:
+                first.setdefault(role, part)
+        return first
+
+    @cached_property
+    def bind(self) -> BindAll:
+        """Compiles on first use."""
+        return self.args.operator.with_prologue(self.args, self._prepare())
+
+    def _prepare(self) -> BindAll:
+        if self.args.writes_nothing:
+            return lambda tensors, workspace: in_sequence()
+        with self.args.handle.activate():
+            binder = self.algorithm.prepare(self.args, self.args.config)
+        empty = Tensor(0, TensorLayout((0,), uint8), self.args.handle.device)
+        return lambda tensors, workspace: binder(self._with_constants(tensors), self.bundle.carve(workspace or empty))
+
+    def _with_constants(self, tensors: Tensors) -> Tensors:
+        if PREPROCESSED not in tensors or self.algorithm.repacks:
+            return tensors
+        return {**tensors, **view_stored(tensors[PREPROCESSED], self.args.constants)}
+
+    def complaint(self, constraints: Constraints) -> str | None:
+        return constraints.complaint(self.attribute, self.workspace_in_bytes)
+
+
+Verdict = Choice | Unavailable
+
+
+def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
+    return registry.algorithms(args.operator, args.handle.device.kind)
+
+
+def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:
+    """The pinned algorithm, else the most preferred one within the constraints."""
+    verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
+    if isinstance(verdict, Choice) and (policy.algo or not verdict.complaint(constraints)):
+        return verdict
+    if isinstance(verdict, Unavailable):
+        problem = f"the pinned algorithm {policy.algo} is unavailable" if policy.algo else "no algorithm is available"
+    elif constraints.attribute_complaint(verdict.attribute):
+        problem = f"no algorithm has the attributes {constraints.positive} and lacks {constraints.negative}"
+    else:
+        least = verdict.workspace_in_bytes
+        problem = f"the workspace limit of {constraints.limit} bytes is too low; the least that would do is {least}"
+    lines = [f"{problem}\n  {args}"]
+    for algorithm in algorithms_for(args):
+        if policy.algo in (None, algorithm.name):
+            each = assess(algorithm, args, policy, constraints)
+            lines.append(
+                f"{algorithm.name}: {each.complaint(constraints) if isinstance(each, Choice) else each.reason}"
+            )
+    raise NoAlgorithmError("\n  ".join(lines))
+
+
+def usable(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice | None:
+    """What the policy pins, if that exists for this problem and is within the constraints."""
+    try:
+        verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
+    except (ArgumentError, UnknownNameError):
+        return None
+    return verdict if isinstance(verdict, Choice) and not verdict.complaint(constraints) else None
+
+
+def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:
+    """The algorithm in its first configuration within the constraints, else in the one that comes nearest."""
+    if args.pin and (pinned := args.pin.policy).algo:
+        narrowed = narrow(pinned, policy)
+        if narrowed is None or algorithm.name != pinned.algo:
+            parts = "".join(f" over {part.algo}" for part in pinned.sub_policy)
+            return Unavailable(f"the filter was preprocessed for {pinned.algo}{parts}")
+        policy = narrowed
+    available = algorithm.is_supported(args.handle)
+    if available and args.writes_nothing:
+        return Choice(algorithm, args, algorithm.attribute | _NEEDS_ALL_PARTS, WorkspaceBundle(None, ()))
+    available = available and algorithm.is_available(args)
+    if not available:
+        return available if isinstance(available, Unavailable) else Unavailable("it gives no reason")
+    configs = _pinned_configs(algorithm, args, policy)
+    return _best((_configure(algorithm, replace(args, config=c), policy, constraints) for c in configs), constraints)
+
+
+def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:
+    def search() -> Verdict:
+        algorithms = {algorithm.name: algorithm for algorithm in algorithms_for(args)}
+        if policy.algo is None:
+            return _best((assess(each, args, policy, constraints) for each in algorithms.values()), constraints)
+        if policy.algo not in algorithms:
+            kind = f"{args.handle.device.kind} algorithm of {args.operator.name}"
+            raise UnknownNameError(unknown_name(kind, policy.algo, algorithms))
+        return assess(algorithms[policy.algo], args, policy, constraints)
+
+    return memo.get((args.key, policy, constraints, registry.generation), search)
+
+
+def _best(verdicts: Iterator[Verdict], constraints: Constraints) -> Verdict:
+    """The first within the constraints; later ones are not even assessed. Failing that, the nearest."""
+    choices, reasons = [], []
+    for verdict in verdicts:
+        if isinstance(verdict, Unavailable):
+            reasons.append(verdict.reason)
+        elif verdict.complaint(constraints):
+            choices.append(verdict)
+        else:
+            return verdict
+    if not choices:
+        return Unavailable("; ".join(dict.fromkeys(reasons)) or "none is registered")
+    return min(choices, key=lambda c: (bool(constraints.attribute_complaint(c.attribute)), c.workspace_in_bytes))
+
+
+def _pinned_configs(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy) -> Sequence[Hashable]:
+    configs = algorithm.configs(args)
+    if policy.config is None:
+        return configs
+    pinned = [config for config in configs if str(config) == str(policy.config)]
+    if not pinned:
+        raise UnknownNameError(unknown_name(f"config of {algorithm.name}", str(policy.config), map(str, configs)))
+    return pinned
+
+
+def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, limits: Constraints) -> Verdict:
+    subs = algorithm.get_subopr_list(args)
+    if isinstance(subs, Unavailable):
+        return subs
+    policies = _sub_policies(algorithm, subs, policy)
+
+    def with_parts(limit: int | None) -> Verdict:
+        for_parts = Constraints(limit, limits.positive & _NEEDS_ALL_PARTS, limits.negative & ~_NEEDS_ALL_PARTS)
+        attribute, parts = algorithm.get_attribute(args), []
+        for sub in subs:
+            part = _nearest(sub.args, policies.get(sub.role, UNPINNED), for_parts, args.handle._memos.part_choices)
+            if isinstance(part, Unavailable):
+                return Unavailable(f"its {sub.role or 'part'} ({sub.args.operator.name}) cannot run: {part.reason}")
+            shared = attribute & part.attribute & _NEEDS_ALL_PARTS
+            attribute = shared | ((attribute | part.attribute) & ~_NEEDS_ALL_PARTS)
+            parts.append(part)
+        complete = replace(args, parts=tuple(parts))
+        bundle = algorithm.get_workspace_bundle(complete)
+        return Choice(algorithm, complete, attribute, bundle, tuple(sub.role for sub in subs))
+
+    verdict = with_parts(limits.limit)
+    if subs and isinstance(verdict, Choice) and limits.limit is not None and verdict.workspace_in_bytes > limits.limit:
+        # The parts were offered the whole limit. Offer them what the algorithm's own chunks leave.
+        own = verdict.workspace_in_bytes - max(part.workspace_in_bytes for part in verdict.args.parts)
+        return with_parts(max(limits.limit - own, 0))
+    return verdict
+
+
+def _sub_policies(
+    algorithm: Algorithm[Any], subs: Sequence[SubOperator], policy: ExecutionPolicy
+) -> dict[str | None, ExecutionPolicy]:
+    required = {sub.role: sub.algorithm for sub in subs if sub.role is not None}
+    if policy.sub_policy and len(policy.sub_policy) != len(required):
+        raise ArgumentError(
+            f"sub_policy has {len(policy.sub_policy)} entries; {algorithm.name} has {len(required)} sub-operators "
+            f"here: {', '.join(required) or 'none'}"
+        )
+    policies: dict[str | None, ExecutionPolicy]
+    policies = dict(zip(required, policy.sub_policy or [UNPINNED] * len(required), strict=True))
+    for role, name in required.items():
+        if name and policies[role].algo is None:
+            policies[role] = ExecutionPolicy(name)
+        elif name and policies[role].algo != name:
+            raise ArgumentError(f"sub_policy pins {policies[role].algo}; the {role} of {algorithm.name} must be {name}")
+    return policies

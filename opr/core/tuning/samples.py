@@ -1,0 +1,69 @@
+"""Inputs for trials, where the caller gave only layouts."""
+
+from typing import Any
+
+import numpy as np
+
+from ....handle.cpu import CpuHandle
+from ....handle.dtype import FLOATS, bool_, int64, uint8
+from ....handle.layout import TensorLayout
+from ....handle.tensor import Tensor
+from ..algorithm import Args, Tensors
+from ..policy import Constraints
+from ..selection import UNPINNED, choose
+
+_PERIOD = 1_000_003  # a prime, so that rows differ
+
+
+def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.Generator) -> Tensor:
+    """`values` is an array, a function that scales standard normal ones, or None."""
+    host, dtype = CpuHandle()._rig.empty(layout), layout.dtype
+    if values is None or callable(values):
+        normal = rng.standard_normal(min(layout.size, _PERIOD), np.float32)
+        if dtype in FLOATS or dtype.name == "qfloat8":
+            drawn = values(normal) if values else normal
+        else:
+            drawn = np.clip(40 * normal, -127, 127) if dtype.name == "qint8" else np.full_like(normal, dtype == bool_)
+        values = np.resize(drawn.astype(dtype.storage), layout.shape)
+    host.numpy()[...] = values
+    return args.handle._rig.copy_of(host)
+
+
+def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
+    """The caller's inputs, and made-up ones for the rest: random data at full lengths, and a counter for dropout."""
+    operator, rng = args.operator, np.random.default_rng(0)
+    tensors = {name: tensor for name, tensor in given.items() if name not in operator.outputs}
+    missing = [name for name in args.layouts if name not in tensors and name not in operator.outputs]
+    values = operator.sample_values(args.param, args.layouts) if missing else {}
+    tensors |= {name: _sample(args, args.layouts[name], values.get(name), rng) for name in missing}
+    counter = (
+        {"rng_counter": _sample(args, TensorLayout((), int64), None, rng)}
+        if getattr(args.param, "has_dropout", 0)
+        else {}
+    )
+    tensors |= counter if operator.state_output else {}
+    if operator.forward and (stale := set(missing) & set(operator.forward.outputs)):
+        only_forward = {
+            name: _sample(args, TensorLayout(values[name].shape, args.layouts["diff"].dtype), values[name], rng)
+            for name in (values.keys() & operator.forward.inputs).difference(operator.inputs)
+        }
+        _run_forward(args, tensors | only_forward, counter, stale)
+    return tensors
+
+
+def _run_forward(args: Args[Any], tensors: Tensors, counter: Tensors, wanted: set[str]) -> None:
+    """A backward pass needs outputs that belong to its inputs."""
+    forward, rig = args.operator.forward, args.handle._rig
+    if forward is None or any(name not in tensors and name not in forward.optional for name in forward.inputs):
+        return
+    own = {name: tensors[name] for name in (*forward.inputs, *forward.keyword_inputs) if name in tensors}
+    layouts = {name: tensor.layout for name, tensor in own.items()}
+    choice = choose(forward.make_args(args.handle, args.param, layouts), UNPINNED, Constraints())
+    own |= {name: rig.empty(choice.args.layouts[name]) for name in choice.args.written}
+    workspace = rig.empty(TensorLayout((choice.workspace_in_bytes,), uint8))
+    with args.handle.activate():
+        rig.run(choice.bind({**own, **counter}, workspace))
+    for name in wanted & own.keys():
+        host = CpuHandle()._rig.empty(tensors[name].layout)
+        host.numpy()[...] = own[name].numpy()
+        rig.copy(tensors[name], host)

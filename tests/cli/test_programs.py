@@ -1,0 +1,124 @@
+"""The command line, the examples and the documentation's code."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from oprkit.cli import app
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_demo_runs_every_algorithm(handle):
+    result = CliRunner().invoke(app, ["demo", "--device", str(handle.device)])
+    assert result.exit_code == 0, result.output
+    errors = dict(re.findall(r"^ (\w+) +[\d,]+ +(\S+e\S+) +[\d,]+", result.output, re.MULTILINE))
+    assert set(errors) == set(re.findall(r"^  (\w+) +(?:chosen|available)", result.output, re.MULTILINE)) > {"proxy"}
+    assert all(float(error) < 0.03 for error in errors.values())
+
+
+def test_demo_reports_a_bad_device_in_one_line():
+    result = CliRunner().invoke(app, ["demo", "--device", "tpu"])
+    assert (result.exit_code, result.output) == (1, "oprkit: device is 'tpu'; it must be 'cpu', 'cuda' or 'cuda:N'\n")
+
+
+def run_example(name, handle, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments, "--device", str(handle.device)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_bert(handle, *arguments):
+    assert "Largest difference from Transformers" in run_example("bert.py", handle, *arguments)
+
+
+def test_bert_example_on_a_random_model_in_a_folder(handle, tmp_path):
+    import transformers
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 64}
+    transformers.set_seed(0)
+    transformers.BertModel(transformers.BertConfig(**sizes, vocab_size=64, initializer_range=0.2)).save_pretrained(
+        tmp_path
+    )
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=300).save_pretrained(tmp_path)
+    run_bert(handle, tmp_path)
+
+
+@pytest.mark.download
+def test_bert_example_on_minilm(handle):
+    run_bert(handle)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_generation_example_on_a_random_llama(handle, dtype):
+    assert "The results match" in run_example("generate.py", handle, "random", "--dtype", dtype)
+
+
+def test_generation_example_stops_at_an_end_token_of_zero(cpu_handle, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
+    transformers.set_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=6, eos_token_id=0))
+    # Token 0 always wins.
+    model.model.embed_tokens.weight.data[:] = 1
+    model.lm_head.weight.data[0] = 1
+    model.save_pretrained(tmp_path)
+    words = ["end", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[PAD]"]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    assert run_example("generate.py", cpu_handle, tmp_path).count(": 'end'\n") == 3
+
+
+@pytest.mark.download
+def test_generation_example_on_smollm(handle):
+    assert "Paris" in run_example("generate.py", handle)
+
+
+def test_training_example_learns_as_pytorch_does(handle):
+    output = run_example("train.py", handle, "--steps", "30" if handle.device.kind == "cpu" else "300")
+    first, *_, last = map(float, re.findall(r"^ +\d+ +(\S+)", output, re.MULTILINE))
+    assert last < 0.7 * first
+    assert "The curves agree" in output
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_documentations_links_and_code_work(page, tmp_path):
+    text = page.read_text()
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./-]+)[#)]", text))
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        (tmp_path / "example.py").write_text(code)
+        environment = os.environ | {"OPRKIT_CACHE_DIR": str(tmp_path)} if ".tune(" in code else None
+        result = subprocess.run(
+            [sys.executable, tmp_path / "example.py"], capture_output=True, text=True, env=environment
+        )
+        assert result.returncode == 0, result.stderr
+
+
+def test_the_chart_shows_the_tables_of_the_performance_page():
+    script = runpy.run_path(str(ROOT / "docs" / "chart.py"))
+    assert {"Prefill", "Backward", "Decode", "Convolution"} <= script["ratios"]().keys()
+    assert script["CHART"].read_text() == script["chart"](), "run python docs/chart.py"
+
+
+def test_the_support_table_is_what_the_algorithms_say():
+    script = runpy.run_path(str(ROOT / "docs" / "support_table.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/support_table.py"
+
+
+def test_the_documented_algorithm_passes_the_checker(cuda_handle, tmp_path):
+    python, cuda = re.findall(r"```(?:python|cuda)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
+    check = "Checker(ok.create_handle(), 'Relayout').check('word_copy', src=numpy.arange(999, dtype='int32'))"
+    (tmp_path / "word_copy.cuh").write_text(cuda)
+    (tmp_path / "example.py").write_text(f"{python}\nimport numpy\nfrom oprkit.testing import Checker\n{check}")
+    result = subprocess.run([sys.executable, tmp_path / "example.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

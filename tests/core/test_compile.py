@@ -1,0 +1,235 @@
+"""Kernels and the NVRTC loader. These need NVRTC, and no GPU."""
+
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oprkit as ok
+from oprkit.algos.toolkit.divisor import divisor_fields
+from oprkit.handle.cuda import kernel, nvrtc
+from oprkit.testing import OfflineHandle, load_specs
+from oprkit.testing.run_case import check_availability
+
+pytestmark = pytest.mark.usefixtures("needs_nvrtc")
+
+ALGOS = Path(ok.algos.__file__).parent
+TARGETS = ["sm_80", "sm_86", "sm_90"]
+CASES = [case for case in load_specs() if not case.refused]
+KERNEL_NAMES = {
+    entry for path in ALGOS.rglob("*.cuh") for entry in re.findall(r"(\w+)\(const __grid_constant__", path.read_text())
+}
+SOURCE = """
+#include "factor.cuh"
+#include <oprkit/numeric.cuh>
+struct Params {
+  Elem* data;
+  bool negate;
+  double unused;
+  float addend;
+  int count;
+};
+extern "C" __global__ void scale(const __grid_constant__ Params p) {
+  if (threadIdx.x < p.count) p.data[threadIdx.x] = (p.negate ? -1 : 1) * FACTOR * TIMES * int(threadIdx.x) + p.addend;
+}
+"""
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPRKIT_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "factor.cuh").write_text("#pragma once\nconstexpr int FACTOR = 2;\n")
+    (tmp_path / "scale.cuh").write_text(SOURCE)
+    return tmp_path / "scale.cuh"
+
+
+@pytest.fixture
+def compiles(source, caplog):
+    """Loads the kernel as a new process would, and says whether NVRTC ran."""
+
+    def load(target="sm_90", **constants):
+        kernel.load_kernel.cache_clear()
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "oprkit"):
+            OfflineHandle(target).load_kernel(source, "scale", **{"Elem": ok.float32, "TIMES": 3} | constants)
+        return bool(caplog.records)
+
+    return load
+
+
+def test_the_cache_key_covers_all_that_the_compiler_sees(source, compiles, monkeypatch):
+    assert [compiles(), compiles()] == [True, False]
+    assert compiles(TIMES=4)
+    assert compiles(Elem=ok.int32)
+    assert compiles("sm_80")
+    source.with_name("factor.cuh").write_text("constexpr int FACTOR = 5;\n")
+    assert [compiles(), compiles()] == [True, False]
+    monkeypatch.setattr(nvrtc, "version", lambda: "another")
+    assert compiles()
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:-1] + b"?"])
+def test_a_damaged_entry_is_a_miss_and_is_replaced(source, compiles, damage):
+    compiles()
+    (entry,) = (source.parent / "cache" / "kernels").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(source, compiles):
+    (source.parent / "cache").write_text("a file is in the way")
+    with pytest.warns(RuntimeWarning, match="not being cached"):
+        assert compiles()
+
+
+def test_source_saved_with_crlf_and_a_byte_order_mark_is_the_same_source(source, compiles):
+    compiles()
+    source.write_bytes(SOURCE.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert not compiles()
+
+
+def test_a_compile_error_names_the_file_and_line(source, compiles):
+    source.write_text(SOURCE.replace("p.addend;", "p.nothing;"))
+    with pytest.raises(ok.CompileError, match=r"scale\.cuh\(12\): error.*nothing"):
+        compiles()
+
+
+def test_text_is_not_taken_as_a_constant(compiles):
+    with pytest.raises(TypeError, match="must be an int, a bool or a dtype"):
+        compiles(TIMES="1; int injected")
+
+
+def test_fields_are_converted_to_their_declared_types(cuda_handle, source):
+    scale, data = cuda_handle.load_kernel(source, "scale", Elem=ok.float32, TIMES=3), np.zeros(4, np.float32)
+    fields = {"data": cuda_handle.tensor(data), "negate": True, "unused": None, "addend": 1, "count": np.int64(3)}
+    with cuda_handle.activate():
+        scale.bind(1, 32, **fields)(0)
+    assert fields["data"].numpy().tolist() == [1, -5, -11, 0]
+    with pytest.raises(ok.ArgumentError, match=r"Params\.count cannot hold 2147483648"):
+        scale.bind(1, 32, **fields | {"count": 2**31})
+
+
+def test_no_kernel_needs_a_cuda_header():
+    """So pip's NVRTC works alone, and cannot meet the headers of another CUDA."""
+    for path in ALGOS.rglob("*.cuh"):
+        assert "#include" not in nvrtc.read_source(path)
+
+
+def test_own_algorithms_are_available_as_the_specs_say():
+    handle = OfflineHandle("sm_90")
+    pairs = [(case, name) for case in CASES for name in (*case.available, *case.unavailable)]
+    for case, name in pairs:
+        if name not in ("cudnn", "cublaslt"):
+            assert (check_availability(handle, case, name) is True) == (name in case.available)
+
+
+def test_before_hopper_the_heuristic_falls_to_mma_and_says_why():
+    layout = ok.TensorLayout((1, 64, 2, 64), ok.float16)
+    explanation = OfflineHandle("sm_80").create_operator("FusedAttn").explain(layout, layout, layout)
+    assert (explanation.chosen, explanation["wgmma"].reason) == ("mma", "the GPU is sm_80; wgmma exists only on sm_90")
+
+
+def compile_all_configs(operator, **layouts):
+    for info in operator.get_all_algorithms_info(**layouts):
+        operator.execution_policy = info.name
+        for config in operator.plan(**layouts).all_configs:
+            operator.execution_policy = ok.ExecutionPolicy(info.name, config=config)
+            operator.plan(**layouts)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_family_compiles(target):
+    handle = OfflineHandle(target)
+    wanted = r"Forward-(everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32)|Add-broadcast"
+    wanted += r"|Backward-(dbias-everything-float16|shared-pages)"
+    wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
+    wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
+    wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
+    for case in CASES:
+        if re.search(wanted, str(case)):
+            compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
+    constants = {"Elem": ok.float16, "HEAD_SIZE": 64, "VALUE_SIZE": 64, "HAS_BIAS": False, "BiasElem": ok.float32}
+    for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows", "cudnn_redo_rows"):
+        handle.load_kernel(ALGOS / "attention" / "forward" / "cudnn.cuh", entry, **constants)
+    constants = dict.fromkeys(("Elem", "BiasElem", "DstElem", "StoredSum"), ok.float16) | {"LANES": 1}
+    handle.load_kernel(ALGOS / "conv" / "conv_bias" / "cudnn.cuh", "conv_finish_sums", **constants)
+    for_hopper = {
+        "attention_wgmma",
+        "attention_backward_wgmma",
+        "conv_wgmma",
+        "conv_pack_filter",
+        "conv_stage_image",
+        "matrix_mul_wgmma",
+    }
+    expected = KERNEL_NAMES - (for_hopper if target != "sm_90" else set())
+    assert {compiled.entry for compiled in handle.kernels} == expected
+
+
+@pytest.mark.parametrize("size", [32, 64, 96, 128, 256])
+@pytest.mark.parametrize("target", TARGETS)
+def test_tuned_variants_neither_spill_nor_serialise(target, size):
+    handle, layout = OfflineHandle(target), ok.TensorLayout((1, 1024, 2, size), ok.bfloat16)
+    compile_all_configs(handle.create_operator("FusedAttn"), q=layout, k=layout, v=layout)
+    if target == "sm_90":
+        lse = ok.TensorLayout((1, 2, 1024), ok.float32)
+        handle.create_operator("FusedAttnBackward").plan(layout, layout, layout, layout, out=layout, lse=lse)
+    for compiled, constants in handle.kernels.items():
+        # The backward pass's long tiles leave the loaders 24 registers, and some compilers spill a word there.
+        allowed = 8 if constants.get("KEY_ROWS") and constants["CONSUMER_REGISTERS"] == 240 else 0
+        spilled = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups()
+        assert max(map(int, spilled)) <= allowed, (constants, compiled.log)
+        assert "Performance Loss" not in compiled.log, (constants, compiled.log)
+        assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
+
+
+@pytest.mark.parametrize(("size", "stored"), [(64, ok.bfloat16), (128, ok.bfloat16), (128, ok.QuantizedF8(1))], ids=str)
+def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, stored):
+    handle = OfflineHandle()
+    for batch, capacity in [(1, 7), (3, 4096), (200, 50_000)]:
+        q, cache = (
+            ok.TensorLayout((batch, 1, 32, size), ok.bfloat16),
+            ok.TensorLayout((batch, capacity, 8, size), stored),
+        )
+        handle.create_operator("DecodeAttn").plan(q, cache, cache, ok.TensorLayout((batch,), ok.int32))
+    (compiled,) = handle.kernels
+    assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log
+
+
+def test_convolution_tilings_neither_spill_nor_serialise():
+    handle, dtype = OfflineHandle(), ok.QuantizedS8(1)
+    src, filter = ok.TensorLayout((64, 14, 14, 256), dtype), ok.TensorLayout((256, 3, 3, 256), dtype)
+    operator = handle.create_operator("ConvBias", format="NHWC", nonline_mode="RELU", pad_h=1, pad_w=1)
+    compile_all_configs(operator, src=src, filter=filter, z=src, dst=src)
+    for compiled, constants in handle.kernels.items():
+        assert " 0 bytes spill stores" in compiled.log, (constants, compiled.log)
+        assert "Performance Loss" not in compiled.log, (constants, compiled.log)
+
+
+def test_a_divisor_is_exact_for_every_index():
+    for value in (1, 2, 3, 7, 57, 115, 65535, 2**30 - 1, 2**30):
+        fields, last = divisor_fields(value), (2**31 - 1) // value * value
+        assert fields["multiplier"] < 2**32
+        for index in (0, value - 1, value, last - 1, last, 2**31 - 1):
+            assert index * fields["multiplier"] >> fields["shift"] == index // value
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("name", ["FusedAttn", "FusedAttnBackward"])
+def test_new_lengths_and_batch_sizes_compile_nothing(name, size):
+    handle = OfflineHandle()
+    operator = handle.create_operator(name, causal=True)
+
+    def compile_for(batch, length):
+        q, k = (ok.TensorLayout((batch, length, heads, size), ok.float16) for heads in (8, 2))
+        saved = {"diff": q, "out": q, "lse": ok.TensorLayout((batch, 8, length), ok.float32)}
+        for algorithm in ("wgmma", "mma", "proxy"):
+            operator.execution_policy = algorithm
+            operator.plan(q=q, k=k, v=k, **(saved if name == "FusedAttnBackward" else {}))
+
+    compile_for(2, 100)
+    before = len(handle.kernels)
+    for batch, length in [(1, 1), (3, 17), (64, 197), (64, 384), (1, 3001), (1, 8192)]:
+        compile_for(batch, length)
+    assert len(handle.kernels) == before
