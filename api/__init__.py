@@ -1,11 +1,11 @@
 """oprkit: GPU operators in the style of MegDNN. Start with `create_handle`.
 
-The names exported here and from `functional`, `torch` and `testing` are the public API. The
+The names exported here and from `functional`, `torch`, `testing` and `extend` are the public API. The
 other subpackages are private.
 """
 
 from . import algos as _algos  # noqa: F401 (registers the algorithms)
-from . import functional
+from . import extend, functional
 from .handle.attribute import Attribute
 from .handle.base import Handle, Launch
 from .handle.create import create_handle
@@ -71,6 +71,7 @@ from .opr.core.operator import Operator, register_operator
 from .opr.core.param import Param
 from .opr.core.plan import Plan, Step
 from .opr.core.policy import ExecutionPolicy
+from .opr.core.takes import Takes
 from .opr.core.tuning.results import Trial, Tuning, TuningRecord
 from .opr.core.tuning.store import TuningCache
 from .opr.preprocess import PreprocessedFilter
@@ -148,6 +149,7 @@ __all__ = [
     "Step",
     "Strategy",
     "SubOperator",
+    "Takes",
     "Tensor",
     "TensorCombinationType",
     "TensorLayout",
@@ -164,6 +166,7 @@ __all__ = [
     "bfloat16",
     "bool_",
     "create_handle",
+    "extend",
     "float16",
     "float32",
     "functional",

@@ -1,4 +1,4 @@
-"""Handle: one device, the operators made on it, and the choices made for them."""
+"""Handle: one device, and the operators made on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from .attribute import Attribute
-from .cache import Memos
 from .device import DEFAULT_STREAM, Device, Stream, as_stream
 from .dtype import DType, int64, uint8
 from .enums import as_enum
@@ -15,7 +14,6 @@ from .interop import as_tensor
 from .layout import MAX_ALIGNMENT, TensorLayout, round_up
 from .plugins import load_plugins
 from .registry import registry
-from .rig import Rig
 from .strategy import Strategy
 from .tensor import Tensor
 
@@ -46,8 +44,6 @@ class Handle(ABC):
         self.workspace_limit_in_bytes: int | None = None
         self.positive_attr = Attribute.DEFAULT
         self.negative_attr = Attribute.DEFAULT
-        self._memos = Memos()
-        self._rig = Rig(self)
         self._resources: dict[Hashable, object] = {}
 
     def __repr__(self) -> str:

@@ -40,6 +40,10 @@ class PreprocessedFilter:
         return self._data.layout.nbytes
 
 
+Preprocessed = PreprocessedFilter
+"""Its name in the core, which knows no convolution."""
+
+
 class Pin(NamedTuple):
     """What a preprocessed filter fixes about a problem."""
 

@@ -11,13 +11,22 @@ from ...opr.attention.forward import FusedAttnParam
 from ...opr.attention.scores import Alignment, BiasType
 from ...opr.attention.sequences import Sequences, Storage
 from ...opr.attention.softmax import AttnSoftmaxParam
-from ...opr.core.algorithm import Tensors
+from ...opr.core.algorithm import Args, P, Tensors
 from ..toolkit.dropout import dropout_factors
-from ..toolkit.naive import sum_to
+from ..toolkit.naive import NaiveAlgorithm, sum_to
 
 _SCORES_A_CHUNK = 1 << 22
+RECOMPUTED, AS_GIVEN = "recomputed", "as given"
 
 TokenIndex = tuple[Any, ...]
+
+
+class NaiveAttentionBackward(NaiveAlgorithm[P]):
+    """Attention's gradients have two right answers. They need attention's output: RECOMPUTED finds it again in
+    float64, and AS_GIVEN takes the rounded one from the forward pass, as fused kernels do."""
+
+    def configs(self, args: Args[P]) -> tuple[str, ...]:
+        return RECOMPUTED, AS_GIVEN
 
 
 def softmax(logits: Array, sinks: Array | None = None) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from typing import Any
 from ...handle.dtype import DType, float32
 from ...handle.layout import Shape
 from ...handle.tensor import Tensor
-from ...opr.attention.forward import AttnShape, FusedAttnParam, attn_shape
+from ...opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ...opr.attention.scores import ScoreParam
 from ...opr.attention.sequence_copy import SequenceGather, SequenceGatherParam, SequenceScatter
 from ...opr.attention.sequences import Sequences, Storage
@@ -53,7 +53,7 @@ class ChunkedAttention:
         self, recipe: Recipe, param: FusedAttnParam, tensors: Tensors, chunking: Chunking, appended_keys: int = 0
     ) -> None:
         self._recipe, self._param, self._tensors, self._appended = recipe, param, tensors, appended_keys
-        self._shape: AttnShape = attn_shape(param, layouts_of(tensors))
+        self._shape: AttnShape = FusedAttnForward.deduce(param, layouts_of(tensors), {}).problem
         shape, dtype = self._shape, tensors["q"].dtype
         batch, heads, queries, keys = shape.scores
         self._rows = max(min(chunking.queries, queries), 1)

@@ -8,10 +8,10 @@ from typing import Any
 from ...handle.base import Handle, Launch
 from ...handle.cuda.driver import context_of
 from ...handle.layout import TensorLayout
-from ...handle.registry import registry
 from ...opr.core.algorithm import Args, Availability, P, Unavailable
+from ...opr.core.memos import memos_of
 from .devices import has_real_gpu
-from .vendor import or_unavailable, raising_device_errors
+from .vendor import or_unavailable, raising_device_errors, register_library
 
 # 9.10.0 and 9.10.1 have broken attention, and earlier ones refuse features that the algorithms pass on.
 OLDEST_BACKEND = 91002
@@ -67,7 +67,7 @@ def _version() -> str | Unavailable:
     )
 
 
-registry.libraries["cuDNN"] = _version
+register_library("cuDNN", _version)
 
 
 def has_cudnn(handle: Handle) -> Availability:
@@ -123,4 +123,4 @@ def kept_graph(args: Args[P], build: Callable[[Args[P]], BuiltGraph]) -> BuiltGr
             frontend().set_stream(handle=library_handle(args.handle), stream=0)
             return build(args)
 
-    return args.handle._memos.vendor_plans.get((build, args.key), lambda: or_unavailable(plan, "cuDNN refuses it"))
+    return memos_of(args.handle).vendor_plans.get((build, args.key), lambda: or_unavailable(plan, "cuDNN refuses it"))

@@ -11,6 +11,7 @@ from ...opr.core.algorithm import Algorithm, Args, P
 
 class KernelAlgorithm(Algorithm[P]):
     attribute = Attribute.REPRODUCIBLE
+    traceable = True
 
     def load(self, args: Args[P], entry: str, **constants: Constant) -> Kernel:
         """A kernel from the `.cuh` file beside this algorithm's own."""

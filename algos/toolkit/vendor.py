@@ -2,11 +2,13 @@
 
 import textwrap
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...handle.base import Launch
 from ...handle.errors import DeviceError
-from ...opr.core.algorithm import Unavailable
+from ...handle.registry import registry
+from ...opr.core.algorithm import Args, Unavailable
+from ...opr.core.memos import memos_of
 
 T = TypeVar("T")
 
@@ -23,6 +25,17 @@ def or_unavailable(ask: Callable[[], T], complaint: str, advice: str = "") -> T 
         return ask()
     except Exception as error:
         return Unavailable(f"{complaint} ({_in_one_line(error)}){advice and '; '}{advice}")
+
+
+def kept_plan(args: Args[Any], build: Callable[[Args[Any]], T], complaint: str) -> T | Unavailable:
+    """What `build` makes of the problem and its config, or why it failed. The handle keeps either."""
+    key = (build, args.key, args.config)
+    return memos_of(args.handle).vendor_plans.get(key, lambda: or_unavailable(lambda: build(args), complaint))
+
+
+def register_library(name: str, version: Callable[[], str | Unavailable]) -> None:
+    """Its version is then shown by `oprkit info`, and a tuned result holds only for that version."""
+    registry.libraries[name] = version
 
 
 def raising_device_errors(library: str, launch: Launch) -> Launch:

@@ -17,6 +17,7 @@ from ..handle.folders import cache_folder
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr.core.operator import Operator
+from ..opr.core.tuning.rig import rig_of
 from .common import JsonOption, print_json
 
 # The distributions that may provide each, and the extra that installs it.
@@ -57,7 +58,7 @@ def _gather() -> dict[str, Any]:
         if not versions[name] and (driver or "{}" not in extra)
     }
     if gpus:
-        versions |= gpus[0]._rig.versions()
+        versions |= rig_of(gpus[0]).versions()
         for name, version in registry.libraries.items():
             if not isinstance(found := version(), str):
                 versions[name], missing[name] = None, found.reason

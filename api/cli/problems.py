@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from ..handle.base import Handle
 from ..handle.errors import ArgumentError, OprkitError, UnknownNameError, unknown_name
 from ..handle.registry import registry
+from ..opr.core.tuning.rig import rig_of
 from ..testing.case import Case
 from ..testing.specs import SpecError, inline_case, load_specs
 
@@ -63,4 +64,4 @@ def require_sane_size(case: Case) -> None:
 
 def trial_arguments(handle: Handle, case: Case) -> dict[str, object]:
     """Tensors where the case gives contents. The tuner makes up the rest, at full lengths."""
-    return {**case.layouts(), **{name: handle._rig.copy_of(source) for name, source in case.stated_inputs().items()}}
+    return {**case.layouts(), **{name: rig_of(handle).copy_of(source) for name, source in case.stated_inputs().items()}}

@@ -12,6 +12,7 @@ from ..handle.dtype import PLAIN_DTYPES, QUANTIZED_DTYPES, DType, bool_
 from ..handle.errors import ArgumentError, UnknownNameError, unknown_name
 from ..handle.layout import MAX_ALIGNMENT, MAX_NDIM, Shape, TensorLayout
 from ..handle.tensor import Array, Tensor
+from ..opr.core.tuning.rig import rig_of
 
 Rng = np.random.Generator
 
@@ -141,6 +142,6 @@ class TensorSpec:
         if "hide" in self.modifiers:
             (share,) = self.modifiers["hide"]
             values = np.where(rng.random(layout.shape) < share, -np.inf, values)
-        tensor = CpuHandle()._rig.empty(layout)
+        tensor = rig_of(CpuHandle()).empty(layout)
         tensor.numpy()[...] = values
         return tensor

@@ -24,7 +24,6 @@ from .lasting import Slots, lasting_memory
 from .launch import has_only_kernels
 from .nvrtc import Constant
 from .retention import retention_of
-from .rig import CudaRig
 from .stream_state import StreamState, StreamStates
 
 OLDEST_SM = 80
@@ -75,7 +74,7 @@ class CudaHandle(Handle):
         importlib.import_module("cupy")  # likewise; from here on it is in sys.modules
         self._faults, self._retention = FaultRecord(device.ordinal), retention_of(device.ordinal)
         self._states = StreamStates(device.ordinal, self._faults.address)
-        self._rig, self._polls = CudaRig(self), itertools.count(1)
+        self._polls = itertools.count(1)
 
     def activate(self) -> AbstractContextManager[object]:
         return self._context

@@ -5,15 +5,15 @@ from typing import Any, cast
 
 from ...handle.dtype import DType
 from ...handle.layout import TensorLayout
-from ..core.algorithm import Tensors
-from ..core.operator import Deduced, Operator, register_operator
+from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, require, require_like, require_reserve
 from .forward import FusedAttnForward, FusedAttnParam
+from .operator import AttentionOperator
 from .scores import has_float_bias
 
 
 @register_operator
-class FusedAttnBackward(Operator[FusedAttnParam]):
+class FusedAttnBackward(AttentionOperator[FusedAttnParam]):
     """Takes the gradient of `out` as `diff`, and optionally that of `lse` as `dlse`, with the Param and the arguments
     of the forward pass. Quantised pages get the gradient of their real values, in q's dtype."""
 
@@ -27,8 +27,9 @@ class FusedAttnBackward(Operator[FusedAttnParam]):
     fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
-    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
-        produced = cast(Layouts, FusedAttnForward.deduce(param, layouts, {}))
+    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
+        forward = FusedAttnForward.deduce(param, layouts, {})
+        produced = cast(Layouts, forward)
         require("lse" in layouts, layouts, "lse", "the forward pass must keep it for training")
         for name, like in (("out", "out"), ("diff", "out"), ("lse", "lse"), ("dlse", "lse")):
             require_like(layouts, name, produced[like], f"that of the forward pass's {like}")
@@ -38,16 +39,13 @@ class FusedAttnBackward(Operator[FusedAttnParam]):
         def gradient(name: str, is_produced: bool) -> TensorLayout | None:
             return TensorLayout(layouts[name].shape, layouts[name].dtype) if is_produced else None
 
-        return {
+        return Deduction(
+            forward.problem,
             **{f"d{name}": TensorLayout(layouts[name].shape, layouts["q"].dtype) for name in "qkv"},
-            "dbias": gradient("bias", param.need_dbias),
-            "dsinks": gradient("sinks", "sinks" in layouts),
-        }
+            dbias=gradient("bias", param.need_dbias),
+            dsinks=gradient("sinks", "sinks" in layouts),
+        )
 
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
         return FusedAttnForward.sample_values(param, layouts)
-
-    @classmethod
-    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
-        FusedAttnForward.check_values(param, tensors)

@@ -8,10 +8,9 @@ import numpy as np
 
 from ...handle.dtype import DType, float32
 from ...handle.layout import TensorLayout
-from ..core.algorithm import Tensors
-from ..core.operator import Deduced, register_operator
-from ..core.rules import Layouts, layouts_of
-from .cache_window import CacheWindow, CacheWindowParam, find_window
+from ..core.operator import Deduction, register_operator
+from ..core.rules import Layouts
+from .cache_window import CacheWindowParam, find_window
 from .kv_cache import AppendingOperator, table_of
 from .scores import check_softcap
 
@@ -30,10 +29,6 @@ class DecodeAttnParam(CacheWindowParam):
         return head_size**-0.5 if self.scale is None else self.scale
 
 
-def decode_shape(param: DecodeAttnParam, layouts: Layouts) -> CacheWindow:
-    return find_window(param, layouts, appends="k" in layouts)
-
-
 @register_operator
 class DecodeAttn(AppendingOperator[DecodeAttnParam]):
     """Biases and rotates the new tokens, appends k and v to the caches in place, and attends to the caches."""
@@ -48,16 +43,14 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
     optional = (*inputs[4:], "lse")
 
     @classmethod
-    def deduce(cls, param: DecodeAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
-        window, q = decode_shape(param, layouts), layouts["q"]
-        return {
-            "out": TensorLayout((*q.shape[:3], window.cache.value_size), q.dtype),
-            "lse": TensorLayout(window.scores[:3], float32),
-        }
+    def deduce(cls, param: DecodeAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
+        window, q = find_window(param, layouts, appends="k" in layouts), layouts["q"]
+        out = TensorLayout((*q.shape[:3], window.cache.value_size), q.dtype)
+        return Deduction(window, out=out, lse=TensorLayout(window.scores[:3], float32))
 
     @classmethod
     def sample_values(cls, param: DecodeAttnParam, layouts: Layouts) -> Mapping[str, Any]:
-        cache, queries = decode_shape(param, layouts).cache, layouts["q"].shape[1]
+        cache, queries = cls.deduce(param, layouts, {}).problem.cache, layouts["q"].shape[1]
         rows, held = np.arange(cache.batch), np.full(cache.batch, min(cache.capacity, cache.longest))
         values: dict[str, Any] = {"alibi_slopes": np.array(2**-8)}
         for name in (name for name in ("k_cache", "v_cache") if "page_table" in layouts):
@@ -70,7 +63,3 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
             values["cache_indirection"] = np.arange(beams.shape[1])[:, None]
         # A negative length leaves a row idle.
         return values | {"cache_seqlens": held - queries * ("k" in layouts)}
-
-    @classmethod
-    def check_values(cls, param: DecodeAttnParam, tensors: Tensors) -> None:
-        decode_shape(param, layouts_of(tensors)).check_values(tensors)

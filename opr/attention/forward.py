@@ -1,6 +1,5 @@
 """FusedAttnForward: attention over projected queries, keys and values."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,11 @@ from ...handle.dtype import FLOATS, DType, float32
 from ...handle.layout import Shape, TensorLayout
 from ..basic.random_state import RandomOperator, SeededParam, check_rng_state
 from ..core.algorithm import Args, Tensors
-from ..core.operator import Deduced, register_operator
-from ..core.rules import Layouts, layouts_of, require, require_dtype
+from ..core.memos import memos_of
+from ..core.operator import Deduction, register_operator
+from ..core.rules import Layouts, require, require_dtype
 from ..core.selection import BindAll
+from .operator import AttentionOperator
 from .scores import ScoreParam, check_score_inputs
 from .sequence_copy import QUANTIZED_CACHES
 from .sequences import Sequences, Storage, check_pages, find_sequences
@@ -70,6 +71,12 @@ class AttnShape:
         """The shape of the weights, were they stored densely."""
         return self.batch, self.heads, self.queries.padded_length, self.keys.padded_length
 
+    def check_values(self, tensors: Tensors) -> None:
+        self.queries.read(tensors)
+        key_rows = self.keys.read(tensors)
+        if self.keys.storage is Storage.PAGED:
+            check_pages(tensors, "k", key_rows)
+
 
 def _covered(layouts: Layouts) -> tuple[int | None, int | None]:
     """The query and key positions that `bias` and `key_windows` cover; None where they cover any number."""
@@ -79,7 +86,7 @@ def _covered(layouts: Layouts) -> tuple[int | None, int | None]:
     return rows, columns
 
 
-def attn_shape(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
+def _measure(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
     """Check q, k, v and their lengths, and measure them."""
     q, k, v = layouts["q"], layouts["k"], layouts["v"]
     queries = find_sequences(layouts, "q", "_q", param.max_seqlen_q, may_be_paged=False)
@@ -117,24 +124,23 @@ def _seems_indexed_by_token(shape: AttnShape, param: FusedAttnParam, extents: Sh
     )
 
 
-def _warn_if_indexed_by_token(param: FusedAttnParam, layouts: Layouts) -> list[str]:
-    """Returns the inputs that it warned of."""
-    shape, suspects = attn_shape(param, layouts), []
-    for name in sorted(layouts.keys() & {"bias", "key_windows"}):
-        batch, _, rows, columns = (1, 1, 1, 1, *layouts[name].shape)[-4:]
-        if _seems_indexed_by_token(shape, param, (batch, rows, columns) if name == "bias" else (1, columns, 1)):
-            suspects.append(name)
-            warnings.warn(
-                f"{name} is {list(layouts[name].shape)}, as long as all {shape.batch} packed sequences together, but "
+def _warn_if_indexed_by_token(args: Args[FusedAttnParam]) -> None:
+    for name in sorted(args.layouts.keys() & {"bias", "key_windows"}):
+        sizes = args.layouts[name].shape
+        batch, _, rows, columns = (1, 1, 1, 1, *sizes)[-4:]
+        if _seems_indexed_by_token(
+            args.problem, args.param, (batch, rows, columns) if name == "bias" else (1, columns, 1)
+        ):
+            message = (
+                f"{name} is {list(sizes)}, as long as all {args.problem.batch} packed sequences together, but "
                 "it is indexed by position within a sequence: each one reads its top-left corner. If that is meant, "
-                "cut it to the longest sequence. A bias that differs by sequence needs a batch axis",
-                stacklevel=1,
+                "cut it to the longest sequence. A bias that differs by sequence needs a batch axis"
             )
-    return suspects
+            memos_of(args.handle).warn_once((name, sizes, args.param, args.problem.batch), message)
 
 
 @register_operator
-class FusedAttnForward(RandomOperator[FusedAttnParam]):
+class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAttnParam]):
     """softmax(scale * q·kᵀ + bias) · v for each head, without storing the weights."""
 
     aliases = ("FusedAttn",)
@@ -151,8 +157,8 @@ class FusedAttnForward(RandomOperator[FusedAttnParam]):
     fixed_axes = dict.fromkeys("qkv", (-2, -1))
 
     @classmethod
-    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
-        shape, q = attn_shape(param, layouts), layouts["q"]
+    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
+        shape, q = _measure(param, layouts), layouts["q"]
         # Packed or paged, a bias or key_windows may cover more positions than any sequence has.
         batch, heads, queries, keys = shape.scores
         rows, columns = _covered(layouts)
@@ -162,31 +168,19 @@ class FusedAttnForward(RandomOperator[FusedAttnParam]):
             keys = columns or keys
         check_score_inputs(layouts, (batch, heads, queries, keys))
         check_rng_state(layouts)
-        return {
-            "out": TensorLayout((*q.shape[:-1], shape.value_size), q.dtype),
-            "lse": TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32),
-            "reservespace": param.state_reserve,
-        }
+        out = TensorLayout((*q.shape[:-1], shape.value_size), q.dtype)
+        lse = TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32)
+        return Deduction(shape, out=out, lse=lse, reservespace=param.state_reserve)
 
     @classmethod
     def with_prologue(cls, args: Args[FusedAttnParam], bind: BindAll) -> BindAll:
-        # Once for each problem that runs, wherever its arrays lie.
-        problem = (_warn_if_indexed_by_token, args.param, *((name, x.shape) for name, x in args.layouts.items()))
-        args.handle._memos.problems.get(problem, lambda: _warn_if_indexed_by_token(args.param, args.layouts))
+        _warn_if_indexed_by_token(args)
         return super().with_prologue(args, bind)
 
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
-        shape = attn_shape(param, layouts)
+        shape = _measure(param, layouts)
         values = shape.queries.full_lengths() | shape.keys.full_lengths()
         if table := layouts.get("page_table"):
             values["page_table"] = np.arange(table.size).reshape(table.shape) % max(layouts["k"].shape[0], 1)
         return values | {"key_windows": np.array([[0], [shape.keys.bound]]), "alibi_slopes": np.array(2**-8)}
-
-    @classmethod
-    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
-        shape = attn_shape(param, layouts_of(tensors))
-        shape.queries.read(tensors)
-        key_rows = shape.keys.read(tensors)
-        if shape.keys.storage is Storage.PAGED:
-            check_pages(tensors, "k", key_rows)

@@ -8,9 +8,9 @@ from ...handle.dtype import FLOATS, DType, int32
 from ...handle.errors import ArgumentError
 from ...handle.tensor import Array
 from ..core.algorithm import P, Tensors
-from ..core.operator import Operator
 from ..core.param import Param
 from ..core.rules import Layouts, require, require_dtype, require_shape
+from .operator import AttentionOperator
 from .sequence_copy import QUANTIZED_CACHES
 from .sequences import MAX_TOKENS, Storage
 
@@ -164,7 +164,7 @@ def check_new_tokens(layouts: Layouts, cache: KVCache, lead: str) -> None:
             require_shape(layouts, f"{name}_bias", f"one token of {name}", (heads, size), (heads * size,))
 
 
-class AppendingOperator(Operator[P]):
+class AppendingOperator(AttentionOperator[P]):
     """An operator that writes its new `k` and `v` into the caches."""
 
     fixed_axes = dict.fromkeys(("q", "k_cache", "v_cache"), (-2, -1))

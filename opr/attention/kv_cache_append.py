@@ -1,14 +1,15 @@
 """KVCacheAppend: bias, rotation and append, without attention."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from ...handle.dtype import FLOATS, DType, int32
 from ...handle.layout import TensorLayout
 from ..core.algorithm import Tensors
-from ..core.operator import Deduced, register_operator
-from ..core.rules import Layouts, layouts_of, require, require_dtype
+from ..core.operator import Deduction, register_operator
+from ..core.rules import Layouts, require, require_dtype
 from .kv_cache import (
     CACHE_OF,
     AppendingOperator,
@@ -21,16 +22,19 @@ from .kv_cache import (
 from .sequences import Sequences, find_sequences
 
 
-def append_shape(param: KVCacheParam, layouts: Layouts) -> tuple[KVCache, Sequences]:
-    """Check and measure the cache and the new tokens."""
-    lead = "q" if "q" in layouts else "k"
-    require(lead in layouts, layouts, "k", "KVCacheAppend needs k and v, or q, or all three")
-    require_dtype(layouts, lead, *FLOATS)
-    tokens = find_sequences(layouts, lead, "", None, may_be_paged=False)
-    cache = find_cache(param, layouts, layouts[lead].dtype)
-    require(tokens.batch == cache.batch, layouts, "cache_seqlens", f"{lead} has {tokens.batch} sequences")
-    check_new_tokens(layouts, cache, lead)
-    return cache, tokens
+class Append(NamedTuple):
+    """The sizes of a valid problem."""
+
+    cache: KVCache
+    tokens: Sequences
+
+    def check_values(self, tensors: Tensors) -> None:
+        cache = self.cache
+        appended = np.array([len(rows) * ("k" in tensors) for rows in self.tokens.read(tensors)], np.int64)
+        for sequence, length in enumerate(cache.lengths(tensors, appended)):
+            if length is not None:
+                for name in CACHE_OF.values():
+                    locate_slots(tensors, name, sequence, cache.slots(cache.kept(length, appended[sequence])))
 
 
 @register_operator
@@ -47,16 +51,14 @@ class KVCacheAppend(AppendingOperator[KVCacheParam]):
     optional = ("q", *inputs[4:], *outputs)
 
     @classmethod
-    def deduce(cls, param: KVCacheParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
-        cache, _ = append_shape(param, layouts)
+    def deduce(cls, param: KVCacheParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
+        lead = "q" if "q" in layouts else "k"
+        require(lead in layouts, layouts, "k", "KVCacheAppend needs k and v, or q, or all three")
+        require_dtype(layouts, lead, *FLOATS)
+        tokens = find_sequences(layouts, lead, "", None, may_be_paged=False)
+        cache = find_cache(param, layouts, layouts[lead].dtype)
+        require(tokens.batch == cache.batch, layouts, "cache_seqlens", f"{lead} has {tokens.batch} sequences")
+        check_new_tokens(layouts, cache, lead)
         q = layouts.get("q")
-        return {"out": q and TensorLayout(q.shape, q.dtype), "seqlens_k": TensorLayout((cache.batch,), int32)}
-
-    @classmethod
-    def check_values(cls, param: KVCacheParam, tensors: Tensors) -> None:
-        cache, tokens = append_shape(param, layouts_of(tensors))
-        appended = np.array([len(rows) * ("k" in tensors) for rows in tokens.read(tensors)], np.int64)
-        for sequence, length in enumerate(cache.lengths(tensors, appended)):
-            if length is not None:
-                for name in CACHE_OF.values():
-                    locate_slots(tensors, name, sequence, cache.slots(cache.kept(length, appended[sequence])))
+        lengths = TensorLayout((cache.batch,), int32)
+        return Deduction(Append(cache, tokens), out=q and TensorLayout(q.shape, q.dtype), seqlens_k=lengths)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ...handle.dtype import DType, float32
 from ...handle.layout import TensorLayout
-from ..core.algorithm import Tensors
-from ..core.operator import Deduced, Operator, register_operator
-from ..core.rules import Layouts, layouts_of
+from ..core.operator import Deduction, register_operator
+from ..core.rules import Layouts
 from .cache_window import CacheWindow, CacheWindowParam, find_window
+from .operator import AttentionOperator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class KVCacheReadParam(CacheWindowParam):
 
 
 @register_operator
-class KVCacheRead(Operator[KVCacheReadParam]):
+class KVCacheRead(AttentionOperator[KVCacheReadParam]):
     """`k` and `v` are [batch, capacity, kv_heads, head_size] by slot, in the dtype of `q`, with zeros in the slots
     that no query sees. `mask` is [batch, heads, queries, capacity]: ALiBi plus the bias, and -inf where hidden.
     Only the layout of `q` is used."""
@@ -32,21 +32,14 @@ class KVCacheRead(Operator[KVCacheReadParam]):
     optional = inputs[4:]
 
     @classmethod
-    def deduce(cls, param: KVCacheReadParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+    def deduce(cls, param: KVCacheReadParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
         window = cls.window(param, layouts)
         cache, dtype = window.cache, layouts["q"].dtype
         slots = (cache.batch, cache.capacity, cache.kv_heads)
-        return {
-            "k": TensorLayout((*slots, cache.head_size), dtype),
-            "v": TensorLayout((*slots, cache.value_size), dtype),
-            "mask": TensorLayout(window.scores, float32),
-        }
+        k, v = (TensorLayout((*slots, size), dtype) for size in (cache.head_size, cache.value_size))
+        return Deduction(window, k=k, v=v, mask=TensorLayout(window.scores, float32))
 
     @classmethod
     def window(cls, param: KVCacheReadParam, layouts: Layouts) -> CacheWindow:
         inputs = {name: layout for name, layout in layouts.items() if name in cls.inputs}
         return find_window(param, inputs, param.appended)
-
-    @classmethod
-    def check_values(cls, param: KVCacheReadParam, tensors: Tensors) -> None:
-        cls.window(param, layouts_of(tensors)).check_values(tensors)

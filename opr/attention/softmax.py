@@ -41,6 +41,7 @@ class AttnSoftmax(Operator[AttnSoftmaxParam]):
     keyword_inputs = ("key_windows", "rng_state")
     outputs = ("weights", "lse")
     optional = (*inputs[1:], "lse")
+    incidental_outputs = ("lse",)
 
     @staticmethod
     def sequences(param: AttnSoftmaxParam, layouts: Layouts) -> tuple[Sequences, Sequences]:

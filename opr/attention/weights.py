@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from ...handle.dtype import DType
 from ...handle.layout import TensorLayout
-from ..core.algorithm import Tensors
-from ..core.operator import Deduced, Operator, register_operator
+from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, require
-from .forward import FusedAttnForward, FusedAttnParam, attn_shape
+from .forward import FusedAttnForward, FusedAttnParam
+from .operator import AttentionOperator
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def as_attention(arguments: Mapping[str, T]) -> dict[str, T]:
 
 
 @register_operator
-class AttnWeights(Operator[FusedAttnParam]):
+class AttnWeights(AttentionOperator[FusedAttnParam]):
     """[batch, heads, queries, keys], after dropout, for dense or padded q and k."""
 
     Param = FusedAttnParam
@@ -31,20 +31,16 @@ class AttnWeights(Operator[FusedAttnParam]):
     fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
-    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
+    def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
         for name in "qk":
             require(layouts[name].ndim == 4, layouts, name, "it must be [batch, tokens, heads, head_size]")
-        FusedAttnForward.deduce(param, as_attention(layouts), {})
+        shape = FusedAttnForward.deduce(param, as_attention(layouts), {}).problem
         state = layouts.get("rng_state")
         require(
             state.is_contiguous() if state else not param.has_dropout, layouts, "rng_state", "dropout needs a dense one"
         )
-        return {"weights": TensorLayout(attn_shape(param, as_attention(layouts)).scores, layouts["q"].dtype)}
+        return Deduction(shape, weights=TensorLayout(shape.scores, layouts["q"].dtype))
 
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
         return FusedAttnForward.sample_values(param, as_attention(layouts))
-
-    @classmethod
-    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
-        FusedAttnForward.check_values(param, as_attention(tensors))

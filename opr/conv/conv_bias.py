@@ -12,7 +12,7 @@ from ...handle.dtype import FLOATS, DType, QuantizedS32, float32, uint8
 from ...handle.errors import ArgumentError, ArgumentTypeError
 from ...handle.layout import MAX_NDIM, Shape, TensorLayout
 from ..core.algorithm import Tensors
-from ..core.operator import Deduced, Operator, register_operator
+from ..core.operator import Deduced, Deduction, Operator, register_operator
 from ..core.param import INT32_MAX
 from ..core.rules import Layouts, require, require_dtype, require_shape
 from .conv_bias_param import MAX_EXTENT, ConvBiasParam, NonlineMode, Sparse
@@ -167,7 +167,7 @@ class ConvBiasForward(Operator[ConvBiasParam]):
         require_shape(layouts, "bias", "by channel, or that of dst", param.format.shape(1, shape.channels, 1, 1), whole)
         require_shape(layouts, "z", "that of dst", whole)
         require_shape(layouts, "filter_scale", "a value an output channel", (shape.channels,))
-        return {"dst": TensorLayout(whole, dtype)}
+        return Deduction(shape, dst=TensorLayout(whole, dtype))
 
     @classmethod
     def constant_inputs(cls, param: ConvBiasParam, layouts: Layouts) -> tuple[str, ...]:

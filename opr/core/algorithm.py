@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from ...handle.attribute import Attribute
@@ -17,6 +18,7 @@ from ...handle.workspace import WorkspaceBundle
 from ..preprocess import Pin, store_together
 from .param import Param
 from .rules import Layouts
+from .takes import Takes
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -55,7 +57,20 @@ class Args(Generic[P]):
     parts: "tuple[Choice, ...]" = ()
     """What was chosen for each entry of `get_subopr_list`."""
     pin: Pin | None = None
-    """What a preprocessed filter fixes, if there is one."""
+    """What preprocessed constants fix, if there are any."""
+
+    @cached_property
+    def problem(self) -> Any:
+        """What `deduce` measured, such as the numbers of heads and tokens. None if it passes nothing on."""
+        dtypes = {name: self.layouts[name].dtype for name in self.operator.outputs if name in self.layouts}
+        return getattr(self.operator.deduce(self.param, self.layouts, dtypes), "problem", None)
+
+    def knowing(self, problem: object) -> "Args[P]":
+        vars(self)["problem"] = problem
+        return self
+
+    def configured(self, config: Any, parts: "tuple[Choice, ...]" = ()) -> "Args[P]":
+        return replace(self, config=config, parts=parts).knowing(self.problem)
 
     @property
     def cuda(self) -> CudaHandle:
@@ -68,7 +83,7 @@ class Args(Generic[P]):
 
     @property
     def constants(self) -> Layouts:
-        """The inputs that a preprocessed filter stands for, or would."""
+        """The inputs that preprocessed constants stand for, or would."""
         names = self.pin.constants if self.pin else self.operator.constant_inputs(self.param, self.layouts)
         return {name: layout for name, layout in self.layouts.items() if name in names}
 
@@ -105,8 +120,13 @@ class Algorithm(ABC, Generic[P]):
 
     name: ClassVar[str]
     attribute: ClassVar[Attribute] = Attribute.DEFAULT
+    takes: ClassVar[Takes] = Takes()
+    """The framework declines any other problem, before it asks `is_available`."""
+    traceable: ClassVar[bool] = False
+    """Whether its methods and its binder may be called with stand-ins for sizes and addresses, so that later calls
+    only set numbers. They must then have no side effects, and the launch must be of kernels alone."""
     repacks: ClassVar[bool] = False
-    """Whether it has its own `preprocess`. Its binder then reads the tensor "preprocessed_filter", if that is present,
+    """Whether it has its own `preprocess`. Its binder then reads the tensor PREPROCESSED, if that is present,
     in place of `args.constants`."""
 
     def is_supported(self, handle: Handle) -> Availability:

@@ -15,6 +15,7 @@ from ...handle.tensor import Tensor
 from ...handle.workspace import WorkspaceBundle
 from ..preprocess import PREPROCESSED, Pin, run_unconstrained
 from .algorithm import Algorithm, Args, Binder, P, SubOperator, Tensors, Unavailable, in_sequence
+from .memos import memos_of
 from .operator import Operator
 from .param import Param
 from .policy import ExecutionPolicy
@@ -48,7 +49,7 @@ class Recipe:
 
     def __init__(self, args: Args[Any]) -> None:
         self._handle = args.handle
-        # A part that gets the preprocessed filter is pinned through `sub_policy`.
+        # A part that gets the preprocessed constants is pinned through `sub_policy`.
         self._pin = args.pin and Pin(ExecutionPolicy(), args.pin.constants)
         self.arguments = {name: Tensor(0, layout, args.handle.device, name) for name, layout in args.layouts.items()}
         self.chunks: list[TensorLayout] = []
@@ -158,4 +159,4 @@ class ComposedAlgorithm(Algorithm[P]):
             self.compose(args, recipe)
             return recipe
 
-        return args.handle._memos.problems.get((self, args.key, args.config), record)
+        return memos_of(args.handle).problems.get((self, args.key, args.config), record)

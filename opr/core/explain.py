@@ -88,7 +88,7 @@ class Explanation:
                 notes.append(f"workspace {info.workspace_in_bytes} bytes")
                 notes += [str(info.attribute), None if info.config is None else str(info.config)]
                 notes.append(", ".join(f"{role}: {part.name}" for role, part in info.parts.items()))
-            lines.append(f"  {finding.name:{width}}  {finding.status:11}  {'; '.join(filter(None, notes))}")
+            lines.append(f"  {finding.name:{width}}  {finding.status:11}  {'; '.join(note for note in notes if note)}")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -14,10 +14,11 @@ from ...handle.errors import ArgumentError, ArgumentTypeError, UnknownNameError,
 from ...handle.layout import TensorLayout
 from ...handle.registry import registry
 from ...handle.tensor import Tensor
-from ..preprocess import PREPROCESSED, Pin, PreprocessedFilter, unfold_preprocessed
+from ..preprocess import PREPROCESSED, Pin, Preprocessed, unfold_preprocessed
 from . import param as param_module
 from .algorithm import Args, P, Tensors
 from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
+from .memos import memos_of
 from .plan import Plan, Step, bind_step, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
 from .repeats import Repeats, Signature, signature
@@ -28,6 +29,14 @@ from .tuning.results import Tuning
 
 OperatorClass = TypeVar("OperatorClass", bound="type[Operator[Any]]")
 Deduced = dict[str, TensorLayout | None]
+
+
+class Deduction(Deduced):
+    """The outputs' layouts, and what `deduce` learnt on the way. Algorithms find that in `args.problem`."""
+
+    def __init__(self, problem: Any, /, **outputs: TensorLayout | None) -> None:
+        super().__init__(outputs)
+        self.problem = problem
 
 
 class Operator(ABC, Generic[P]):
@@ -46,6 +55,8 @@ class Operator(ABC, Generic[P]):
     outputs: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
     """The inputs that may be absent and the outputs that may be unwanted."""
+    incidental_outputs: ClassVar[tuple[str, ...]] = ()
+    """Optional outputs that cost so little that a tuned result serves with or without them."""
     reserves: ClassVar[tuple[str, ...]] = ()
     """The arguments that are reserve spaces."""
     state_output: ClassVar[str] = ""
@@ -55,7 +66,7 @@ class Operator(ABC, Generic[P]):
     in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of an output and an input that may be the very same view."""
     preprocesses: ClassVar[bool] = False
-    """Whether calls take `preprocessed_filter`, after the outputs, in place of the `constant_inputs`."""
+    """Whether calls take what `plan.preprocess` made, after the outputs, in place of the `constant_inputs`."""
     fixed_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
     """By input, the axes that a model fixes, such as heads. Along the others, near lengths share a tuned result."""
 
@@ -80,7 +91,7 @@ class Operator(ABC, Generic[P]):
     def deduce(cls, param: P, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
         """Check the inputs, and give each output's layout, or None for one that this Param does not produce.
 
-        `layouts` also holds those outputs that the caller gave in full.
+        `layouts` also holds those outputs that the caller gave in full. Return a Deduction to pass the problem on.
         """
 
     @classmethod
@@ -140,15 +151,15 @@ class Operator(ABC, Generic[P]):
         self._policy, self._repeats = policy, Repeats(self.handle)
 
     def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
-        """The layouts of the inputs given and of every output. A preprocessed filter is handed back as it is."""
+        """The layouts of the inputs given and of every output. Preprocessed constants are handed back as they are."""
         given = self.name_arguments(positional, keywords)
         ready = given.get(PREPROCESSED)
         unfold_preprocessed(self.param, given)
         layouts = self._complete(self.param, self._layouts(given))
-        if isinstance(ready, PreprocessedFilter):
+        if isinstance(ready, Preprocessed):
             kept = {name: layout for name, layout in layouts.items() if name not in ready.layouts}
             return cast(Deduced, kept | {PREPROCESSED: ready})
-        return layouts
+        return dict(layouts)
 
     def get_workspace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
         return self._select_for_query(positional, keywords).choice.workspace_in_bytes
@@ -277,14 +288,14 @@ class Operator(ABC, Generic[P]):
         """Check a problem and deduce its outputs, as for a query. Composed algorithms describe their parts with it."""
 
         def check() -> Args[P]:
-            layouts = cls._complete(param, given).items()
-            present = {name: layout for name, layout in layouts if layout and (layout.size or name not in cls.reserves)}
-            return Args(handle, cls, param, present, pin=pinned)
+            found = cls._complete(param, given)
+            present = {name: x for name, x in found.items() if x and (x.size or name not in cls.reserves)}
+            return Args(handle, cls, param, present, pin=pinned).knowing(found.problem)
 
-        return handle._memos.problems.get((cls, param, tuple(given.items()), pinned), check)
+        return memos_of(handle).problems.get((cls, param, tuple(given.items()), pinned), check)
 
     @classmethod
-    def _complete(cls, param: P, given: Mapping[str, TensorLayout | DType | None]) -> Deduced:
+    def _complete(cls, param: P, given: Mapping[str, TensorLayout | DType | None]) -> Deduction:
         layouts = {name: value for name, value in given.items() if isinstance(value, TensorLayout)}
         for name in cls.inputs:
             if name not in layouts and name not in cls.optional:
@@ -300,7 +311,7 @@ class Operator(ABC, Generic[P]):
         }
         for name in cls.outputs:
             complete[name] = cls._settle_output(name, given[name], deduced[name]) if name in given else deduced[name]
-        return complete
+        return Deduction(getattr(deduced, "problem", None), **complete)
 
     @classmethod
     def _settle_output(

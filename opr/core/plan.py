@@ -12,7 +12,7 @@ from ...handle.interop import any_loan, any_torch
 from ...handle.layout import TensorLayout
 from ...handle.tensor import Tensor
 from ...handle.workspace import as_workspace
-from ..preprocess import PREPROCESSED, PreprocessedFilter, dense, unfold_preprocessed, without_configs
+from ..preprocess import PREPROCESSED, Preprocessed, dense, unfold_preprocessed, without_configs
 from .algorithm import Args, Tensors
 from .explain import describe
 from .policy import Constraints, ExecutionPolicy
@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def layouts(self) -> dict[str, TensorLayout]:
-        """The arguments that `bind` needs, apart from a preprocessed filter."""
+        """The arguments that `bind` needs, apart from preprocessed constants."""
         args = self._choice.args
         held = {PREPROCESSED, *args.pin.constants} if args.pin else ()
         return {name: layout for name, layout in args.layouts.items() if name not in held}
@@ -84,7 +84,7 @@ class Plan:
         choice = choose(args.operator.make_args(args.handle, args.param, layouts, pinned), self.policy, Constraints())
         return bind_step(choice, tensors, workspace, stream)
 
-    def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> PreprocessedFilter:
+    def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> Preprocessed:
         """Copy the constant inputs into the form that the algorithm reads. It waits for the device."""
         args, handle, operator = self._choice.args, self._choice.args.handle, self._choice.args.operator
         if not operator.preprocesses or PREPROCESSED in args.layouts:
@@ -105,7 +105,7 @@ class Plan:
             data = self._choice.algorithm.preprocess(args, tensors, handle.launch_stream(stream, tensors.values()))
         handle.synchronize()
         held = {name: dense(layout) for name, layout in args.constants.items()}
-        return PreprocessedFilter(without_configs(self.policy), args.param, held, data)
+        return Preprocessed(without_configs(self.policy), args.param, held, data)
 
 
 def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:

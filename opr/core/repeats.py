@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...handle.base import Handle
-from ...handle.cache import LruCache
 from ...handle.cuda.launch import AddressSlot, find_address_slots, has_only_kernels, probe_shift
 from ...handle.interop import is_cupy_array, is_torch_tensor
 from ...handle.registry import registry
 from ...handle.tensor import Tensor
-from ..preprocess import PreprocessedFilter
+from ..preprocess import Preprocessed
+from .memos import LruCache, memos_of
 from .plan import Step
 from .selection import Choice
 
@@ -39,7 +39,7 @@ def _reader_for(value: object) -> Reader:
         return lambda x: (x.ctypes.data, (x.flags.writeable, x.shape, x.strides, x.dtype))
     if isinstance(value, Tensor):
         return lambda x: (x.ptr, (x.ptr & _LOW_BITS, x.layout, x.device, x.readonly, type(x.owner)))
-    if isinstance(value, PreprocessedFilter):
+    if isinstance(value, Preprocessed):
         return lambda x: (x._data.ptr, x._identity)
     raise TypeError("another library's array must be asked on every call")
 
@@ -144,7 +144,7 @@ class Repeats:
             handle.positive_attr,
             handle.negative_attr,
             handle._strategy,
-            handle._memos.retunings,
+            memos_of(handle).retunings,
             registry.generation,
         )
         if settings != self._settings:
@@ -159,7 +159,12 @@ class Repeats:
         """`names` are those of the call's arguments, in order."""
         if call is None:
             return
-        if not step._is_on_cpu and has_only_kernels(step._launch) and choice.bundle._align <= _LOW_BITS + 1:
+        if (
+            choice.is_traceable
+            and not step._is_on_cpu
+            and has_only_kernels(step._launch)
+            and choice.bundle._align <= _LOW_BITS + 1
+        ):
             self._kept[call[0]] = _MovableStep(step, choice, names, call[1])
         else:
             self._kept[call] = step

@@ -1,13 +1,12 @@
 """Choosing an algorithm: one mechanism for every operator and sub-operator."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ...handle.attribute import Attribute
 from ...handle.base import Launch
-from ...handle.cache import LruCache
 from ...handle.dtype import uint8
 from ...handle.errors import ArgumentError, NoAlgorithmError, UnknownNameError, unknown_name
 from ...handle.layout import TensorLayout
@@ -15,7 +14,8 @@ from ...handle.registry import registry
 from ...handle.tensor import Tensor
 from ...handle.workspace import WorkspaceBundle
 from ..preprocess import PREPROCESSED, narrow, view_stored
-from .algorithm import Algorithm, Args, SubOperator, Tensors, Unavailable, in_sequence
+from .algorithm import Algorithm, Args, Availability, SubOperator, Tensors, Unavailable, in_sequence
+from .memos import LruCache, memos_of
 from .policy import Constraints, ExecutionPolicy
 
 BindAll = Callable[[Tensors, Tensor | None], Launch]
@@ -40,6 +40,10 @@ class Choice:
     @property
     def workspace_in_bytes(self) -> int:
         return self.bundle.total_size_in_bytes()
+
+    @property
+    def is_traceable(self) -> bool:
+        return self.algorithm.traceable and all(part.is_traceable for part in self.args.parts)
 
     @property
     def parts_by_role(self) -> dict[str, "Choice"]:
@@ -80,7 +84,7 @@ def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
 
 def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:
     """The pinned algorithm, else the most preferred one within the constraints."""
-    verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
+    verdict = _nearest(args, policy, constraints, memos_of(args.handle).choices)
     if isinstance(verdict, Choice) and (policy.algo or not verdict.complaint(constraints)):
         return verdict
     if isinstance(verdict, Unavailable):
@@ -103,10 +107,17 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
 def usable(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice | None:
     """What the policy pins, if that exists for this problem and is within the constraints."""
     try:
-        verdict = _nearest(args, policy, constraints, args.handle._memos.choices)
+        verdict = _nearest(args, policy, constraints, memos_of(args.handle).choices)
     except (ArgumentError, UnknownNameError):
         return None
     return verdict if isinstance(verdict, Choice) and not verdict.complaint(constraints) else None
+
+
+def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
+    if not (supported := algorithm.is_supported(args.handle)):
+        return supported
+    complaint = algorithm.takes.complaint(args)
+    return Unavailable(complaint) if complaint else algorithm.is_available(args)
 
 
 def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:
@@ -115,16 +126,14 @@ def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, 
         narrowed = narrow(pinned, policy)
         if narrowed is None or algorithm.name != pinned.algo:
             parts = "".join(f" over {part.algo}" for part in pinned.sub_policy)
-            return Unavailable(f"the filter was preprocessed for {pinned.algo}{parts}")
+            return Unavailable(f"the weights were preprocessed for {pinned.algo}{parts}")
         policy = narrowed
-    available = algorithm.is_supported(args.handle)
-    if available and args.writes_nothing:
+    if args.writes_nothing and algorithm.is_supported(args.handle):
         return Choice(algorithm, args, algorithm.attribute | _NEEDS_ALL_PARTS, WorkspaceBundle(None, ()))
-    available = available and algorithm.is_available(args)
-    if not available:
+    if not (available := availability(algorithm, args)):
         return available if isinstance(available, Unavailable) else Unavailable("it gives no reason")
     configs = _pinned_configs(algorithm, args, policy)
-    return _best((_configure(algorithm, replace(args, config=c), policy, constraints) for c in configs), constraints)
+    return _best((_configure(algorithm, args.configured(c), policy, constraints) for c in configs), constraints)
 
 
 def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:
@@ -175,13 +184,13 @@ def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPoli
         for_parts = Constraints(limit, limits.positive & _NEEDS_ALL_PARTS, limits.negative & ~_NEEDS_ALL_PARTS)
         attribute, parts = algorithm.get_attribute(args), []
         for sub in subs:
-            part = _nearest(sub.args, policies.get(sub.role, UNPINNED), for_parts, args.handle._memos.part_choices)
+            part = _nearest(sub.args, policies.get(sub.role, UNPINNED), for_parts, memos_of(args.handle).part_choices)
             if isinstance(part, Unavailable):
                 return Unavailable(f"its {sub.role or 'part'} ({sub.args.operator.name}) cannot run: {part.reason}")
             shared = attribute & part.attribute & _NEEDS_ALL_PARTS
             attribute = shared | ((attribute | part.attribute) & ~_NEEDS_ALL_PARTS)
             parts.append(part)
-        complete = replace(args, parts=tuple(parts))
+        complete = args.configured(args.config, tuple(parts))
         bundle = algorithm.get_workspace_bundle(complete)
         return Choice(algorithm, complete, attribute, bundle, tuple(sub.role for sub in subs))
 

@@ -6,7 +6,7 @@ from helpers import assert_close, backward_arguments, ints, layer_inputs, layer_
 
 import oprkit as ok
 from oprkit.algos.attention.backward import wgmma_tiling
-from oprkit.opr.attention.forward import FusedAttnParam, attn_shape
+from oprkit.opr.attention.forward import FusedAttnParam
 from oprkit.testing import Checker
 
 
@@ -134,7 +134,8 @@ def test_a_reproducible_backward_repeats_its_bits_over_many_tiles(cuda_handle):
 def test_a_tile_of_keys_is_long_by_the_queries_it_meets(length, kv_heads, param, is_long):
     q, k = (ok.TensorLayout((1, length, heads, 128), ok.bfloat16) for heads in (8, kv_heads))
     param = FusedAttnParam(**param)
-    assert wgmma_tiling.has_long_tiles(param, attn_shape(param, {"q": q, "k": k, "v": k})) == is_long
+    shape = ok.FusedAttnForward.deduce(param, {"q": q, "k": k, "v": k}, {}).problem
+    assert wgmma_tiling.has_long_tiles(param, shape) == is_long
 
 
 @pytest.mark.parametrize("param", [{}, {"causal": True}, {"window_left": 70, "window_right": 9}], ids=str)

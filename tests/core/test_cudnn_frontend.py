@@ -14,6 +14,7 @@ import pytest
 
 import oprkit as ok
 from oprkit.algos.toolkit import cudnn_library
+from oprkit.opr.core.memos import memos_of
 from oprkit.testing import OfflineHandle
 
 pytestmark = pytest.mark.stand_in
@@ -102,7 +103,9 @@ def plan(stand_in):
         handle = OfflineHandle()
         handle.can_launch = True
         finding = handle.create_operator(name, **param).explain(**layouts)["cudnn"]
-        (graph,) = (kept for key, kept in handle._memos.vendor_plans._entries.items() if "cudnn" in key[0].__module__)
+        (graph,) = (
+            kept for key, kept in memos_of(handle).vendor_plans._entries.items() if "cudnn" in key[0].__module__
+        )
         return finding, graph
 
     return explain
@@ -142,7 +145,7 @@ def test_the_backward_pass_of_one_query_is_declined_before_planning(stand_in):
     assert (
         "single query" in handle.create_operator("FusedAttnBackward").explain(q=q, k=kv, v=kv, **saved)["cudnn"].reason
     )
-    assert not any("cudnn" in key[0].__module__ for key in handle._memos.vendor_plans._entries)
+    assert not any("cudnn" in key[0].__module__ for key in memos_of(handle).vendor_plans._entries)
 
 
 def test_a_handle_that_cannot_be_made_leaves_cudnn_unavailable(stand_in, plan, monkeypatch):

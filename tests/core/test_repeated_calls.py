@@ -15,7 +15,7 @@ from helpers import assert_close, ints, normal, on, qkv, reference
 
 import oprkit as ok
 from oprkit.algos.attention.forward.naive import NaiveFusedAttn
-from oprkit.handle import cache as memos
+from oprkit.opr.core import memos
 from oprkit.testing import load_specs
 from oprkit.testing.guarded import GuardedTensor
 

@@ -180,7 +180,7 @@ def test_an_algorithm_registered_later_takes_part(cpu_handle):
 
 
 def test_the_parts_of_one_problem_evict_no_other_choice(monkeypatch):
-    monkeypatch.setattr("oprkit.handle.cache._KEPT", 8)
+    monkeypatch.setattr("oprkit.opr.core.memos._KEPT", 8)
     handle = ok.create_handle("cpu")
     pick, attention = handle.create_operator(Pick), handle.create_operator("FusedAttn")
     before = pick.plan(SRC)

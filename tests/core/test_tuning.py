@@ -15,8 +15,8 @@ from timed_operator import Race, runs, timed, use_toy_clock
 from toy_operator import define
 
 import oprkit as ok
-from oprkit.handle.rig import Rig
 from oprkit.opr.core.tuning.key import problem_key
+from oprkit.opr.core.tuning.rig import Rig, rig_of
 from oprkit.testing import load_specs
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -331,7 +331,7 @@ def test_a_lack_of_memory_warns_once_and_stores_nothing(toy, cache, monkeypatch,
             raise MemoryError
         return toy.alloc_workspace(size)
 
-    monkeypatch.setattr(toy._rig, "_allocate", allocate)
+    monkeypatch.setattr(rig_of(toy), "_allocate", allocate)
     toy.strategy = "PROFILE"
     with pytest.warns(RuntimeWarning, match=words) as caught:
         assert {toy.create_operator(Race).plan(SRC[:length]).algorithm for length in range(80, 90)} == {chosen}
@@ -347,7 +347,7 @@ def test_scratch_memory_is_freed_at_once(toy, monkeypatch, kind):
         return tensor
 
     blocks, data = [], ok.TensorLayout((1, 9, 2, 8), ok.float32)
-    monkeypatch.setattr(toy._rig, "_allocate", allocate)
+    monkeypatch.setattr(rig_of(toy), "_allocate", allocate)
     gc.disable()
     try:
         if kind == "backward":

@@ -16,7 +16,7 @@ import oprkit.testing
 import oprkit.torch
 from oprkit.cli import app
 
-MODULES = (oprkit, oprkit.functional, oprkit.torch, oprkit.torch.flash_attn, oprkit.testing)
+MODULES = (oprkit.extend, oprkit, oprkit.functional, oprkit.torch, oprkit.torch.flash_attn, oprkit.testing)
 HEADER = """\
 # What programs may rely on, as printed by tests/support/api_surface.py. In later releases:
 #   signatures  keep these parameters, and may gain some that have defaults

@@ -5,7 +5,7 @@ from collections import Counter
 from toy_operator import add_algorithm, define
 
 import oprkit as ok
-from oprkit.handle.rig import Rig
+from oprkit.opr.core.tuning.rig import Rig
 
 runs = Counter()
 _clock = [0.0]

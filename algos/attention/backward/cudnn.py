@@ -1,13 +1,14 @@
+from dataclasses import replace
 from typing import Any, cast
 
 from ....handle.attribute import Attribute
 from ....handle.base import Handle
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.backward import FusedAttnBackward
-from ....opr.attention.forward import FusedAttnParam, attn_shape
+from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.cudnn_library import BuiltGraph, builds_attention_backward, has_cudnn
-from ..forward.cudnn_graph import attention_graph, fits_graph
+from ..forward.cudnn_graph import GRAPH_TAKES, attention_graph, fits_graph
 from ..forward.wgmma_tiling import is_banded
 from .staging import StagingAlgorithm
 
@@ -17,6 +18,7 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
     """cuDNN's graph attention, for the problems that it gets right on any values. It adds to dq atomically."""
 
     name = "cudnn"
+    takes = replace(GRAPH_TAKES, dtypes=(...,))  # quantised pages are copied for it
     attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
@@ -25,7 +27,7 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
     def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
         if not (fits := fits_graph(args)):
             return fits
-        param, shape = args.param, attn_shape(args.param, args.layouts)
+        param, shape = args.param, args.problem
         *_, queries, keys = shape.scores
         if not args.layouts.keys() >= {"dq", "dk", "dv"}:
             return Unavailable("it computes dq, dk and dv together, and one is unwanted")

@@ -1,22 +1,21 @@
 import numpy as np
 
 from ....opr.attention.backward import FusedAttnBackward
-from ....opr.attention.forward import FusedAttnParam, attn_shape
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ....opr.core.rules import layouts_of
-from ...toolkit.naive import NAIVE_PRIORITY, NaiveAttentionBackward
+from ....opr.attention.forward import FusedAttnParam
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
+from ...toolkit.naive import NAIVE_PRIORITY
 from ..forward.naive import each_sequence
-from ..reference import read_tokens
+from ..reference import AS_GIVEN, NaiveAttentionBackward, read_tokens
 
 
 @register_algorithm(FusedAttnBackward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttnBackward(NaiveAttentionBackward[FusedAttnParam]):
-    def compute(self, param: FusedAttnParam, tensors: Tensors, reads_out: bool) -> None:
-        shape = attn_shape(param, layouts_of(tensors))
+    def compute(self, args: Args[FusedAttnParam], tensors: Tensors) -> None:
+        shape = args.problem
         sums = {name: np.zeros(tensors[name].shape) for name in FusedAttnBackward.outputs if name in tensors}
-        for attention, at_queries, at_keys in each_sequence(param, shape, tensors):
+        for attention, at_queries, at_keys in each_sequence(args.param, shape, tensors):
             diff = read_tokens(tensors["diff"], at_queries).swapaxes(0, 1)
-            out = read_tokens(tensors["out"], at_queries).swapaxes(0, 1) if reads_out else None
+            out = read_tokens(tensors["out"], at_queries).swapaxes(0, 1) if args.config == AS_GIVEN else None
             dlse = tensors["dlse"].numpy().mT[at_queries].T if "dlse" in tensors else None
             dq, dk, dv = attention.gradients(diff, out, dlse, sums.get("dbias"), sums.get("dsinks"))
             dk, dv = (x.reshape(shape.kv_heads, shape.group_size, *x.shape[1:]).sum(1) for x in (dk, dv))

@@ -13,7 +13,7 @@ from ....handle.base import Launch
 from ....handle.dtype import float32, int32
 from ....handle.layout import TensorLayout
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.forward import AttnShape, FusedAttnParam, attn_shape
+from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Binder, Tensors, in_sequence
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
@@ -35,7 +35,7 @@ def _chunks(args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
     chunks = dict.fromkeys(("delta", "excess"), TensorLayout(layouts["lse"].shape, float32))
     chunks["large_marks"] = TensorLayout((_LARGE_MARKS,), int32)
     if "dbias" in layouts:
-        chunks["partial_sums"] = BiasGradient(args, attn_shape(args.param, layouts)).partial_sums
+        chunks["partial_sums"] = BiasGradient(args, args.problem).partial_sums
     return chunks
 
 
@@ -78,7 +78,7 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
         return WorkspaceBundle(None, [layout.nbytes for layout in _chunks(args).values()])
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
-        shape, chunks = attn_shape(args.param, args.layouts), _chunks(args)
+        shape, chunks = args.problem, _chunks(args)
         steps = [_prepare_small_kernels(args, shape, _grids_before(args, shape))]
         steps += [self.prepare_pass(args, shape, sweep) for sweep in main_passes(args, shape)]
         if "dbias" in args.layouts:

@@ -12,6 +12,7 @@ class ProxyFusedAttnBackward(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    traceable = True
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:
         return CHUNKINGS

@@ -5,7 +5,7 @@ from typing import Any
 
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.backward import FusedAttnBackward
-from ....opr.attention.forward import FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.attention.sequence_copy import PageScatter, SequenceGather, SequenceGatherParam
 from ....opr.basic.elementwise import Fill, Relayout
 from ....opr.basic.random_state import recorded_state
@@ -64,7 +64,7 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
         if "page_table" not in given:
             return recipe.call("attention", FusedAttnBackward, args.param, self.name, **staged)
 
-        keys = attn_shape(args.param, args.layouts).keys
+        keys = args.problem.keys
         paging = {"seqlens": given["seqlens_k"], "page_table": staged.pop("page_table")}
         gradients = [name for name in ("dk", "dv") if name in given]
         for name in ("k", "v", *gradients):

@@ -1,13 +1,15 @@
+from dataclasses import replace
+
 from ....handle.base import Handle
 from ....handle.dtype import int32
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Unavailable, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
+from ....opr.core.takes import UNQUANTIZED
 from ...toolkit.cudnn_library import has_cudnn
+from ..shared.kv_cache_fields import CACHE_TAKES
 from .appending import record_append
-
-_INPUTS_NOT_TAKEN = ("v_page_table", "alibi_slopes", "bias", "sinks", "cache_indirection")
 
 
 @register_algorithm(DecodeAttn, device="cuda", priority=30)
@@ -15,18 +17,18 @@ class CudnnDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
     """Appends, then runs cuDNN's graph attention on the cache in place."""
 
     name = "cudnn"
+    takes = replace(
+        CACHE_TAKES,
+        inputs=("k", "v", "page_table", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin"),
+        dtypes=UNQUANTIZED,
+    )
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_cudnn(handle)
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
-        for name in _INPUTS_NOT_TAKEN:
-            if name in args.layouts:
-                return Unavailable(f"it does not take {name}")
         if args.param.cyclic or (args.param.sink_tokens and args.param.window_left >= 0):
             return Unavailable("it takes neither a cyclic cache nor sink tokens")
-        if args.layouts["k_cache"].dtype.scale or args.layouts["v_cache"].dtype.scale:
-            return Unavailable("it does not read quantised caches")
         return True
 
     def compose(self, args: Args[DecodeAttnParam], recipe: Recipe) -> None:

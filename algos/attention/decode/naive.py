@@ -1,17 +1,20 @@
 import numpy as np
 
-from ....opr.attention.decode import DecodeAttn, DecodeAttnParam, decode_shape
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ....opr.core.rules import layouts_of
+from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference import softmax
 from ..reference_kv_cache import append, bias_and_rotate, mask_logits, read_seen
+from ..shared.kv_cache_fields import CACHE_TAKES
 
 
 @register_algorithm(DecodeAttn, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
-    def compute(self, param: DecodeAttnParam, tensors: Tensors) -> None:
-        window, out = decode_shape(param, layouts_of(tensors)), tensors["out"].numpy()
+    takes = CACHE_TAKES
+
+    def compute(self, args: Args[DecodeAttnParam], tensors: Tensors) -> None:
+        param = args.param
+        window, out = args.problem, tensors["out"].numpy()
         lse = tensors["lse"].numpy() if "lse" in tensors else np.empty(window.scores[:3])
         sinks = tensors["sinks"].numpy()[:, None, None] if "sinks" in tensors else None
         out[...], lse[...] = 0, -np.inf

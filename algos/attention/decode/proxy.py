@@ -4,12 +4,13 @@ from ....handle.dtype import float32
 from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ....opr.attention.cache_window import CacheWindowParam
-from ....opr.attention.decode import DecodeAttn, DecodeAttnParam, decode_shape
+from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.attention.kv_cache_read import KVCacheRead, KVCacheReadParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
 from ..shared.fields import slice_if_present
+from ..shared.kv_cache_fields import CACHE_TAKES
 from .appending import record_append
 
 _BUDGETS = {"256 MiB a chunk": 256 << 20, "one sequence a chunk": 0}
@@ -20,12 +21,14 @@ class ProxyDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
     """Appends, copies a chunk of sequences out of the cache, and runs FusedAttnForward on them. It takes everything."""
 
     name = "proxy"
+    takes = CACHE_TAKES
+    traceable = True
 
     def configs(self, args: Args[DecodeAttnParam]) -> list[str]:
         return list(_BUDGETS)
 
     def compose(self, args: Args[DecodeAttnParam], recipe: Recipe) -> None:
-        param, tensors, window = args.param, dict(recipe.arguments), decode_shape(args.param, args.layouts)
+        param, tensors, window = args.param, dict(recipe.arguments), args.problem
         cache, q = window.cache, record_append(recipe, param)
         # Stored keys are exact in q's dtype, and scaled ones are not. So their scale moves to the scores.
         key_scale, tensors["k_cache"] = tensors["k_cache"].dtype.scale or 1.0, _unscaled(tensors["k_cache"])

@@ -2,11 +2,11 @@ from ....handle.attribute import Attribute
 from ....handle.layout import ceil_div
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.cache_window import CacheWindow
-from ....opr.attention.decode import DecodeAttn, DecodeAttnParam, decode_shape
+from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import LARGEST_SOFTCAP, score_constants
-from ..shared.kv_cache_fields import cache_constants, new_token_fields, window_fields
+from ..shared.kv_cache_fields import CACHE_TAKES, cache_constants, new_token_fields, window_fields
 from .split_kv_geometry import TILE_TOKENS, Geometry, choose_geometry, head_bytes, record_bytes
 
 BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
@@ -33,6 +33,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
     """Every feature in one launch, on sm_80 and later."""
 
     name = "split_kv"
+    takes = CACHE_TAKES
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
         for name in ("k_cache", "v_cache"):
@@ -43,7 +44,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             alignment = 8 if head_bytes(layout) % 16 else 16
             if not layout.has_aligned_rows(alignment):
                 return Unavailable(f"{name} is {layout}; each head must be dense and aligned to {alignment} bytes")
-        window = decode_shape(args.param, args.layouts)
+        window = args.problem
         if window.queries * window.group_size > _MAX_ROWS:
             return Unavailable(f"q is {args.layouts['q']}; at most {_MAX_ROWS} queries and heads may share a KV head")
         if window.cache.batch * _most_tiles(window, choose_geometry(window, args.layouts, args.cuda.gpu)) > _MAX_TILES:
@@ -58,14 +59,14 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
 
     def get_workspace_bundle(self, args: Args[DecodeAttnParam]) -> WorkspaceBundle:
         """A record for each row of each piece; pieces.cuh numbers them."""
-        window, gpu = decode_shape(args.param, args.layouts), args.cuda.gpu
+        window, gpu = args.problem, args.cuda.gpu
         geometry, batch = choose_geometry(window, args.layouts, gpu), window.cache.batch
         teams = geometry.teams(window, gpu)
         pieces = min(batch, 2 * teams) * _fixed_pieces(window, geometry, args.config) or batch + teams
         return WorkspaceBundle(None, [pieces * window.heads * window.queries * record_bytes(window.cache.value_size)])
 
     def prepare(self, args: Args[DecodeAttnParam], config: str) -> Binder:
-        param, layouts, window = args.param, args.layouts, decode_shape(args.param, args.layouts)
+        param, layouts, window = args.param, args.layouts, args.problem
         geometry = choose_geometry(window, layouts, args.cuda.gpu)
         teams, shared_bytes = geometry.teams(window, args.cuda.gpu), geometry.shared_bytes(layouts)
         kernel = self.load(

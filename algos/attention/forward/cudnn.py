@@ -3,14 +3,14 @@ from typing import cast
 from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...toolkit.cudnn_library import BuiltGraph, has_cudnn
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import page_table_fields
-from .cudnn_graph import LENGTHS, OFFSETS, attention_graph, fits_graph
+from .cudnn_graph import GRAPH_TAKES, LENGTHS, OFFSETS, attention_graph, fits_graph
 from .problem import fits_tensor_cores, problem_constants, problem_fields
 
 
@@ -23,6 +23,8 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
     """cuDNN's graph attention. It ranks below the own kernels because each new shape costs it a second."""
 
     name = "cudnn"
+    takes = GRAPH_TAKES
+    traceable = False
     attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:
@@ -31,7 +33,7 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         if not (fits := fits_tensor_cores(args) and fits_graph(args)):
             return fits
-        shape = attn_shape(args.param, args.layouts)
+        shape = args.problem
         if (shape.queries.storage is Storage.PACKED) != (shape.keys.storage is Storage.PACKED):
             return Unavailable("queries and keys must be both packed, or neither")
         graph = attention_graph(args)
@@ -39,19 +41,19 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         # For a single query, the last bits of cuDNN's lse change from run to run.
-        has_one_query = attn_shape(args.param, args.layouts).scores[2] == 1
+        has_one_query = args.problem.scores[2] == 1
         return self.attribute if has_one_query else self.attribute | Attribute.REPRODUCIBLE
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         """cuDNN's own workspace, then a chunk for each vector that cudnn.cuh prepares."""
-        shape = attn_shape(args.param, args.layouts)
+        shape = args.problem
         vectors = [4 * shape.batch] * len(LENGTHS) + [8 * (shape.batch + 1)] * len(OFFSETS)
         vectors.append(4 * args.layouts["page_table"].size if "page_table" in args.layouts else 0)
         is_ragged = shape.queries.is_ragged or shape.keys.is_ragged
         return WorkspaceBundle(None, [cast(BuiltGraph, attention_graph(args)).workspace_bytes, *vectors * is_ragged])
 
     def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
-        shape, built = attn_shape(args.param, args.layouts), cast(BuiltGraph, attention_graph(args))
+        shape, built = args.problem, cast(BuiltGraph, attention_graph(args))
         vector_names = [f"lengths:{name}" for name in LENGTHS] + [f"offsets:{name}" for name in OFFSETS]
         vector_names += ["pages:k"]
         constants = problem_constants(args, shape)

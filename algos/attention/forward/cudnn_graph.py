@@ -3,32 +3,31 @@
 from typing import Any
 
 from ....handle.layout import Shape
-from ....opr.attention.forward import AttnShape, FusedAttnParam, attn_shape
+from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Availability, Unavailable
+from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend, kept_graph, library_handle
 from .problem import adjusts_scores
 
 LENGTHS = ("queries", "keys")
 OFFSETS = ("q", "k", "v", "out", "lse")
 OWN_DROPOUT = Unavailable("cuDNN draws its own dropout masks, which no other algorithm can reproduce")
-_INPUTS_NOT_TAKEN = ("bias", "alibi_slopes", "sinks", "key_windows", "dlse")
+GRAPH_TAKES = Takes(
+    inputs=("seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k", "page_table", "rng_state", "lse", "reservespace"),
+    dtypes=UNQUANTIZED,
+)
 
 
 def fits_graph(args: Args[FusedAttnParam]) -> Availability:
     """The limits that both passes have."""
-    layouts, shape = args.layouts, attn_shape(args.param, args.layouts)
+    layouts, shape = args.layouts, args.problem
     if args.param.has_dropout:
         return OWN_DROPOUT
-    for name in _INPUTS_NOT_TAKEN:
-        if name in layouts:
-            return Unavailable(f"it does not take {name}")
     if adjusts_scores(args, shape):
         return Unavailable("it takes neither a softcap nor a scale that is not positive")
     if 0 in shape.scores or not layouts["k"].size:
         return Unavailable("there are no queries or no keys")
-    if layouts["k"].dtype.scale or layouts["v"].dtype.scale:
-        return Unavailable("it does not read quantised pages")
     for name in (*OFFSETS, "dq", "dk", "dv"):
         if name in layouts and min(layouts[name].strides) <= 0:
             return Unavailable(f"{name} is {layouts[name]}; its strides must be positive")
@@ -124,7 +123,7 @@ class _Builder:
 
 
 def _build(args: Args[FusedAttnParam]) -> BuiltGraph:
-    builder = _Builder(args, attn_shape(args.param, args.layouts))
+    builder = _Builder(args, args.problem)
     if args.operator.forward:
         builder.add_backward()
     else:

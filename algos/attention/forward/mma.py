@@ -1,4 +1,4 @@
-from ....opr.attention.forward import FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Availability, Binder, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -17,7 +17,7 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return fits_tensor_cores(args)
 
     def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
-        shape = attn_shape(args.param, args.layouts)
+        shape = args.problem
         # Wide heads take fewer keys, to fit the registers and the 99 KB of shared memory of sm_86.
         keys = 64 if max(shape.head_size, shape.value_size) <= 128 else 32
         shared_bytes = tile_bytes(BLOCK_ROWS + keys, shape.head_size) + tile_bytes(keys, shape.value_size)

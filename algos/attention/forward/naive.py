@@ -2,10 +2,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.basic.random_state import recorded_state
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ....opr.core.rules import layouts_of
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_tokens
 
@@ -34,11 +33,11 @@ def each_sequence(
 
 @register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
-    def compute(self, param: FusedAttnParam, tensors: Tensors) -> None:
-        shape, out = attn_shape(param, layouts_of(tensors)), tensors["out"].numpy()
+    def compute(self, args: Args[FusedAttnParam], tensors: Tensors) -> None:
+        shape, out = args.problem, tensors["out"].numpy()
         lse = tensors["lse"].numpy().mT if "lse" in tensors else np.empty(out.shape[:-1])
         out[...], lse[...] = 0, -np.inf
-        for attention, at_queries, _ in each_sequence(param, shape, tensors):
+        for attention, at_queries, _ in each_sequence(args.param, shape, tensors):
             for rows, weighting in attention.chunks():
                 out[at_queries][rows] = (weighting.weights @ attention.v).swapaxes(0, 1)
                 lse[at_queries][rows] = weighting.lse.T

@@ -9,6 +9,7 @@ class ProxyFusedAttn(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    traceable = True
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:
         return CHUNKINGS

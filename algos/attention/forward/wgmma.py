@@ -6,9 +6,10 @@ from ....handle.base import Handle, Launch
 from ....handle.cuda.kernel import Kernel
 from ....handle.dtype import float32
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, attn_shape
+from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ....opr.core.rules import Layouts
+from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import page_table_fields
@@ -36,6 +37,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     """The Hopper kernel."""
 
     name = "wgmma"
+    takes = Takes(dtypes=UNQUANTIZED)
 
     def is_supported(self, handle: Handle) -> Availability:
         return is_hopper(handle)
@@ -43,15 +45,12 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         if not (fits := fits_tensor_cores(args)):
             return fits
-        if "page_table" in args.layouts:
-            if args.layouts["k"].dtype.scale or args.layouts["v"].dtype.scale:
-                return Unavailable("it does not read quantised pages")
-            if not args.layouts["k"].size:
-                return Unavailable("there are no pages")
+        if "page_table" in args.layouts and not args.layouts["k"].size:
+            return Unavailable("there are no pages")
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
-        shape = attn_shape(args.param, args.layouts)
+        shape = args.problem
         extras = Extras.FEW if adjusts_scores(args, shape) else Extras.NONE
         if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
             extras = Extras.MANY
@@ -63,7 +62,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return self.attribute if is_usual else self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
-        shape, gpu = attn_shape(args.param, args.layouts), args.cuda.gpu
+        shape, gpu = args.problem, args.cuda.gpu
         # Every tiling is compiled now, so that a later length that prefers another one compiles nothing.
         kernels = {tiling: self._compile(args, shape, tiling) for tiling in self.configs(args)}
         kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)

@@ -1,18 +1,21 @@
 import numpy as np
 
 from ....opr.attention.kv_cache import KVCacheParam
-from ....opr.attention.kv_cache_append import KVCacheAppend, append_shape
+from ....opr.attention.kv_cache_append import KVCacheAppend
 from ....opr.attention.sequences import Storage
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ....opr.core.rules import layouts_of
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference_kv_cache import append, bias_and_rotate
+from ..shared.kv_cache_fields import CACHE_TAKES
 
 
 @register_algorithm(KVCacheAppend, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveKVCacheAppend(NaiveAlgorithm[KVCacheParam]):
-    def compute(self, param: KVCacheParam, tensors: Tensors) -> None:
-        cache, tokens = append_shape(param, layouts_of(tensors))
+    takes = CACHE_TAKES
+
+    def compute(self, args: Args[KVCacheParam], tensors: Tensors) -> None:
+        param = args.param
+        cache, tokens = args.problem
         spans = tokens.read(tensors)
         lengths = cache.lengths(tensors, np.array([len(span) * ("k" in tensors) for span in spans], np.int64))
         if "seqlens_k" in tensors:

@@ -2,21 +2,22 @@ import math
 
 from ....handle.attribute import Attribute
 from ....opr.attention.kv_cache import KVCacheParam
-from ....opr.attention.kv_cache_append import KVCacheAppend, append_shape
+from ....opr.attention.kv_cache_append import KVCacheAppend
 from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import sequences_fields, with_axes
-from ..shared.kv_cache_fields import cache_constants, cache_fields, new_token_fields
+from ..shared.kv_cache_fields import CACHE_TAKES, cache_constants, cache_fields, new_token_fields
 
 
 @register_algorithm(KVCacheAppend, device="cuda", priority=50)
 class RowsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
     name = "rows"
+    takes = CACHE_TAKES
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
 
     def prepare(self, args: Args[KVCacheParam], config: None) -> Binder:
-        layouts, (cache, sequences) = args.layouts, append_shape(args.param, args.layouts)
+        layouts, (cache, sequences) = args.layouts, args.problem
         kernel = self.load(args, "kv_cache_append_rows", **cache_constants(layouts, cache))
         tokens = math.prod(layouts["q" if "q" in layouts else "k"].shape[:-2])
         return lambda tensors, _: kernel.bind(

@@ -2,16 +2,18 @@ import numpy as np
 
 from ....opr.attention.kv_cache import CACHE_OF
 from ....opr.attention.kv_cache_read import KVCacheRead, KVCacheReadParam
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ....opr.core.rules import layouts_of
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference_kv_cache import mask_logits, read_seen
+from ..shared.kv_cache_fields import CACHE_TAKES
 
 
 @register_algorithm(KVCacheRead, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
-    def compute(self, param: KVCacheReadParam, tensors: Tensors) -> None:
-        window, outputs = KVCacheRead.window(param, layouts_of(tensors)), KVCacheRead.outputs
+    takes = CACHE_TAKES
+
+    def compute(self, args: Args[KVCacheReadParam], tensors: Tensors) -> None:
+        window, outputs = args.problem, KVCacheRead.outputs
         k, v, mask = (tensors[name].numpy() for name in outputs)
         k[...], v[...], mask[...] = 0, 0, -np.inf
         for seen in window.read(tensors):

@@ -3,15 +3,16 @@ from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import score_constants
-from ..shared.kv_cache_fields import cache_constants, window_fields
+from ..shared.kv_cache_fields import CACHE_TAKES, cache_constants, window_fields
 
 
 @register_algorithm(KVCacheRead, device="cuda", priority=50)
 class RowsKVCacheRead(KernelAlgorithm[KVCacheReadParam]):
     name = "rows"
+    takes = CACHE_TAKES
 
     def prepare(self, args: Args[KVCacheReadParam], config: None) -> Binder:
-        window = KVCacheRead.window(args.param, args.layouts)
+        window = args.problem
         constants = cache_constants(args.layouts, window.cache) | score_constants(args.layouts)
         kernel = self.load(args, "kv_cache_read_rows", **constants)
         return lambda tensors, _: kernel.bind(

@@ -17,6 +17,8 @@ from . import parts
 class LayerAlgorithm(ComposedAlgorithm[MultiHeadAttnParam]):
     """A subclass supplies the attention itself."""
 
+    traceable = True
+
     @abstractmethod
     def attend(self, args: Args[MultiHeadAttnParam], recipe: Recipe, tensors: Tensors) -> None:
         """Record attention on tensors named as FusedAttnForward's, and "weights" if those are wanted."""

@@ -6,7 +6,7 @@ from ....handle.tensor import Array
 from ....opr.attention.layer import MultiHeadAttnForward, in_input_order, split_reserve
 from ....opr.attention.layer_param import MultiHeadAttnParam
 from ....opr.basic.random_state import recorded_state
-from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.dropout import apply_dropout
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values
 from ..reference import SequenceAttention, SequenceRules
@@ -72,7 +72,8 @@ class LayerInFloat64:
 
 @register_algorithm(MultiHeadAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveLayer(NaiveAlgorithm[MultiHeadAttnParam]):
-    def compute(self, param: MultiHeadAttnParam, tensors: Tensors) -> None:
+    def compute(self, args: Args[MultiHeadAttnParam], tensors: Tensors) -> None:
+        param = args.param
         layer, heads, (batch, length, _) = LayerInFloat64(param, tensors), param.num_heads, tensors["queries"].shape
         saved = layer.project_inputs({part: real_values(tensors[f"bias_{part}"]) for part in "kv" if param.has_bias_kv})
         context, lse = np.empty((batch, length, heads, param.head_size("v"))), np.empty((batch, heads, length))

@@ -17,6 +17,8 @@ from ..layer import parts
 class LayerBackwardAlgorithm(ComposedAlgorithm[MultiHeadAttnParam]):
     """A subclass supplies the gradients of the attention itself."""
 
+    traceable = True
+
     @abstractmethod
     def attend(self, args: Args[MultiHeadAttnParam], recipe: Recipe, tensors: Tensors) -> None:
         """Record them on tensors named as FusedAttnBackward's."""

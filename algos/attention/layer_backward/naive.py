@@ -4,17 +4,19 @@ from ....handle.tensor import Array
 from ....opr.attention.layer import INPUT_OF, in_input_order, is_relabelled, split_reserve
 from ....opr.attention.layer_backward import MultiHeadAttnBackward
 from ....opr.attention.layer_param import MultiHeadAttnParam
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ...toolkit.naive import NAIVE_PRIORITY, NaiveAttentionBackward, real_values
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
+from ...toolkit.naive import NAIVE_PRIORITY, real_values
 from ..layer.naive import LayerInFloat64
 from ..layer.parts import layer_weights
+from ..reference import AS_GIVEN, NaiveAttentionBackward
 
 
 @register_algorithm(MultiHeadAttnBackward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveLayerBackward(NaiveAttentionBackward[MultiHeadAttnParam]):
     """It projects the inputs again, so the rounding of Q, K and V does not reach the reference."""
 
-    def compute(self, param: MultiHeadAttnParam, tensors: Tensors, reads_out: bool) -> None:
+    def compute(self, args: Args[MultiHeadAttnParam], tensors: Tensors) -> None:
+        param = args.param
         if "othr_reservespace" not in tensors:  # there is no query, so nothing was kept
             for name in tensors.keys() & MultiHeadAttnBackward.outputs:
                 tensors[name].numpy()[...] = 0
@@ -38,7 +40,7 @@ class NaiveLayerBackward(NaiveAttentionBackward[MultiHeadAttnParam]):
         for item, attention in enumerate(layer.each_sequence(projected)):
             for rows, weighting in attention.chunks():
                 context[item, rows] = np.concatenate(weighting.weights @ attention.v, axis=1)
-            out = layer.split_heads("v", real_values(reserve["context"][item])) if reads_out else None
+            out = layer.split_heads("v", real_values(reserve["context"][item])) if args.config == AS_GIVEN else None
             found_by_head = attention.gradients(layer.split_heads("v", dcontext[item]), out)
             for part, by_head in zip("qkv", found_by_head, strict=True):
                 gradients[part][item] = (

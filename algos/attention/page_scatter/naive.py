@@ -1,17 +1,16 @@
 import numpy as np
 
 from ....opr.attention.sequence_copy import PageScatter
-from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.param import Param
-from ....opr.core.rules import layouts_of
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference import find_tokens, read_tokens
 
 
 @register_algorithm(PageScatter, device="cpu", priority=NAIVE_PRIORITY)
 class NaivePageScatter(NaiveAlgorithm[Param]):
-    def compute(self, param: Param, tensors: Tensors) -> None:
-        sequences, sums = PageScatter.sequences(layouts_of(tensors)), np.zeros(tensors["dst"].shape)
+    def compute(self, args: Args[Param], tensors: Tensors) -> None:
+        sequences, sums = PageScatter.sequences(args.layouts), np.zeros(tensors["dst"].shape)
         for index, rows in enumerate(sequences.read(tensors)):
             tokens = read_tokens(tensors["src"], (index, slice(len(rows))))
             np.add.at(sums, find_tokens(tensors, "dst", sequences, index, rows), tokens)

@@ -6,7 +6,10 @@ from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.kv_cache import CACHE_OF, KVCache, KVCacheParam, table_of
 from ....opr.core.algorithm import Tensors
 from ....opr.core.rules import Layouts
+from ....opr.core.takes import Takes
 from .fields import page_table_fields, reach, with_axes
+
+CACHE_TAKES = Takes(params=(..., "allow_idle"))
 
 
 def cache_constants(layouts: Layouts, cache: KVCache) -> dict[str, Constant]:

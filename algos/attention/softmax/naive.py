@@ -1,6 +1,5 @@
 from ....opr.attention.softmax import AttnSoftmax, AttnSoftmaxBackward, AttnSoftmaxParam
-from ....opr.core.algorithm import Tensors, register_algorithm
-from ....opr.core.rules import layouts_of
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values
 from ..reference import SequenceRules
 
@@ -8,8 +7,9 @@ from ..reference import SequenceRules
 @register_algorithm(AttnSoftmax, device="cpu", priority=NAIVE_PRIORITY)
 @register_algorithm(AttnSoftmaxBackward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveAttnSoftmax(NaiveAlgorithm[AttnSoftmaxParam]):
-    def compute(self, param: AttnSoftmaxParam, tensors: Tensors) -> None:
-        queries, keys = (side.read(tensors) for side in AttnSoftmax.sequences(param, layouts_of(tensors)))
+    def compute(self, args: Args[AttnSoftmaxParam], tensors: Tensors) -> None:
+        param = args.param
+        queries, keys = (side.read(tensors) for side in AttnSoftmax.sequences(param, args.layouts))
         for index, products in enumerate(real_values(tensors["scores"])):
             rules = SequenceRules(
                 param=param,

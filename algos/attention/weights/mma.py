@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from ....opr.attention.forward import FusedAttnParam, attn_shape
+from ....opr.attention.forward import FusedAttnParam
 from ....opr.attention.weights import AttnWeights, as_attention
 from ....opr.core.algorithm import Args, Availability, Binder, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -16,7 +16,7 @@ class MmaAttnWeights(KernelAlgorithm[FusedAttnParam]):
         return fits_tensor_cores(replace(args, layouts=as_attention(args.layouts)), "qk")
 
     def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
-        shape, weights = attn_shape(args.param, as_attention(args.layouts)), args.layouts["weights"]
+        shape, weights = args.problem, args.layouts["weights"]
         keys = 64 if shape.head_size <= 128 else 32
         shared_bytes = tile_bytes(BLOCK_ROWS + 2 * keys, shape.head_size) + tile_bytes(BLOCK_ROWS, keys)
         kernel = self.load(

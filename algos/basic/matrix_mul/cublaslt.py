@@ -11,14 +11,13 @@ from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.dtype import bfloat16, float16, float32
 from ....handle.layout import alignment_of
-from ....handle.registry import registry
 from ....handle.tensor import Array
 from ....handle.workspace import WorkspaceBundle
 from ....opr.basic.matrix_mul import MatrixMul
 from ....opr.core.algorithm import Algorithm, Args, Availability, Binder, Tensors, Unavailable, register_algorithm
 from ....opr.core.param import Param
 from ...toolkit.devices import has_real_gpu
-from ...toolkit.vendor import or_unavailable, raising_device_errors
+from ...toolkit.vendor import kept_plan, or_unavailable, raising_device_errors, register_library
 from .batches import Matrices, as_matrices
 
 _DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}
@@ -40,7 +39,7 @@ def _version() -> str | Unavailable:
     )
 
 
-registry.libraries["cuBLASLt"] = _version
+register_library("cuBLASLt", _version)
 
 
 def _set(setter: Any, target: int, attribute: int, value: int, kind: type) -> None:
@@ -110,17 +109,17 @@ class _Product:
         return descriptor
 
 
-def _product(args: Args[Param]) -> _Product | Unavailable:
-    def build() -> _Product | Unavailable:
-        described = as_matrices(args.layouts)
-        if isinstance(described, Unavailable):
-            return described
-        with args.handle.activate():
-            product = _Product(args, described)
-        return product if product.found else Unavailable("cuBLASLt has no kernel for it")
+def _build(args: Args[Param]) -> _Product | Unavailable:
+    described = as_matrices(args.layouts)
+    if isinstance(described, Unavailable):
+        return described
+    with args.handle.activate():
+        product = _Product(args, described)
+    return product if product.found else Unavailable("cuBLASLt has no kernel for it")
 
-    key = (_Product, args.key, args.config)
-    return args.handle._memos.vendor_plans.get(key, lambda: or_unavailable(build, "cuBLASLt refuses it"))
+
+def _product(args: Args[Param]) -> _Product | Unavailable:
+    return kept_plan(args, _build, "cuBLASLt refuses it")
 
 
 @register_algorithm(MatrixMul, device="cuda", priority=50)

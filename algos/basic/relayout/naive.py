@@ -1,10 +1,10 @@
 from ....opr.basic.elementwise import Relayout
-from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.param import Param
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 
 
 @register_algorithm(Relayout, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveRelayout(NaiveAlgorithm[Param]):
-    def compute(self, param: Param, tensors: Tensors) -> None:
+    def compute(self, args: Args[Param], tensors: Tensors) -> None:
         tensors["dst"].numpy()[...] = tensors["src"].numpy()

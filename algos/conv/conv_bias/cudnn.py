@@ -5,7 +5,7 @@ from ....handle.base import Handle, Launch
 from ....handle.dtype import float32
 from ....handle.layout import TensorLayout
 from ....handle.workspace import WorkspaceBundle
-from ....opr.conv.conv_bias import ConvBiasForward, conv_shape
+from ....opr.conv.conv_bias import ConvBiasForward
 from ....opr.conv.conv_bias_param import ConvBiasParam, Format, NonlineMode
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend, has_cudnn, kept_graph, library_handle
@@ -29,7 +29,7 @@ def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
 
 
 def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
-    cudnn, param, shape = frontend(), args.param, conv_shape(args.param, args.layouts)
+    cudnn, param, shape = frontend(), args.param, args.problem
     graph, dtype = cudnn.pygraph(handle=library_handle(args.handle)), args.layouts["src"].dtype
     filter = TensorLayout(param.format.shape(shape.channels, shape.inputs, *shape.taps), dtype)
 
@@ -60,6 +60,7 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
     """cuDNN's plain convolution, then the own epilogue, so that int8 is rounded and saturated as everywhere else."""
 
     name = "cudnn"
+    traceable = False
     attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def is_supported(self, handle: Handle) -> Availability:

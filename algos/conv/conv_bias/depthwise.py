@@ -1,5 +1,5 @@
 from ....handle.layout import ceil_div
-from ....opr.conv.conv_bias import ConvBiasForward, conv_shape
+from ....opr.conv.conv_bias import ConvBiasForward
 from ....opr.conv.conv_bias_param import ConvBiasParam, Format
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -15,12 +15,12 @@ class DepthwiseConvBias(KernelAlgorithm[ConvBiasParam]):
     attribute = EXACTLY
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
-        inputs = conv_shape(args.param, args.layouts).inputs
+        inputs = args.problem.inputs
         return True if inputs == 1 else Unavailable(f"a group has {inputs} input channels; it takes one")
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
         kernel = self.load(args, "conv_depthwise", **problem_constants(args), RUN=_RUN, IS_DEEP=is_deep(args))
-        shape = conv_shape(args.param, args.layouts)
+        shape = args.problem
         runs = (shape.result[0], ceil_div(shape.result[1], _RUN))
         count = shape.batch * shape.channels * runs[0] * runs[1]
         return lambda tensors, _: kernel.bind(

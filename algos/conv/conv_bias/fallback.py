@@ -9,7 +9,7 @@ from ....handle.dtype import uint8
 from ....handle.layout import TensorLayout, place_in_order, round_up
 from ....handle.tensor import Tensor
 from ....opr.basic.elementwise import Fill, FillParam, Relayout
-from ....opr.conv.conv_bias import ConvBiasForward, ConvShape, conv_shape
+from ....opr.conv.conv_bias import ConvBiasForward, ConvShape
 from ....opr.conv.conv_bias_param import ConvBiasParam, Format, Sparse
 from ....opr.conv.relayout_format import RelayoutFormat, RelayoutFormatParam, RelayoutMode
 from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable, register_algorithm
@@ -31,7 +31,7 @@ def _carve(recipe: Recipe, layouts: dict[str, TensorLayout]) -> dict[str, Tensor
 
 class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
-    repacks = True
+    traceable = repacks = True
     format: ClassVar[Format]
     there: ClassVar[RelayoutMode]
     back: ClassVar[RelayoutMode]
@@ -50,7 +50,7 @@ class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
         return True
 
     def compose(self, args: Args[ConvBiasParam], recipe: Recipe) -> None:
-        shape, outer = conv_shape(args.param, args.layouts), recipe.arguments
+        shape, outer = args.problem, recipe.arguments
         layouts = self._inner_layouts(args, shape)
         ready = args.constants if PREPROCESSED in outer else {}
         inner = _carve(recipe, {name: layout for name, layout in layouts.items() if name not in ready})
@@ -67,7 +67,7 @@ class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
         recipe.call(None, RelayoutFormat, back, src=inner["dst"], dst=outer["dst"])
 
     def preprocess(self, args: Args[ConvBiasParam], constants: Tensors, stream: object) -> Tensor:
-        shape, recipe = conv_shape(args.param, args.layouts), Recipe(args)
+        shape, recipe = args.problem, Recipe(args)
         layouts = self._inner_layouts(args, shape)
         views = {name: recipe.scratch(layouts[name].shape, layouts[name].dtype) for name in constants}
         for name, view in views.items():

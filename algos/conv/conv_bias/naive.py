@@ -1,9 +1,9 @@
 import numpy as np
 
 from ....handle.tensor import Array
-from ....opr.conv.conv_bias import ConvBiasForward, ConvShape, conv_shape, stays_integer, sum_scale
+from ....opr.conv.conv_bias import ConvBiasForward, ConvShape, stays_integer, sum_scale
 from ....opr.conv.conv_bias_param import ConvBiasParam, ConvMode, NonlineMode
-from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.rules import layouts_of
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ...toolkit.rounding import round_and_saturate
@@ -57,12 +57,14 @@ def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: 
 
 @register_algorithm(ConvBiasForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveConvBias(NaiveAlgorithm[ConvBiasParam]):
-    def compute(self, param: ConvBiasParam, tensors: Tensors) -> None:
+    def compute(self, args: Args[ConvBiasParam], tensors: Tensors) -> None:
+        param = args.param
+
         def in_nchw(name: str) -> Array:
             return _join_lanes(param.format.in_blocks(tensors[name]).numpy())
 
         filter = _join_lanes(param.filter_in_blocks(tensors["filter"]).numpy())
-        sums = _convolve(param, conv_shape(param, layouts_of(tensors)), in_nchw("src"), filter)
+        sums = _convolve(param, args.problem, in_nchw("src"), filter)
         bias, z = (in_nchw(name) if name in tensors else 0 for name in ("bias", "z"))
         if tensors["src"].dtype.scale:
             result = _finish_integers(param, tensors, sums, bias, z)

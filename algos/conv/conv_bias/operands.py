@@ -10,7 +10,6 @@ from ....handle.cuda.tensor_map import encode_im2col
 from ....handle.dtype import uint8
 from ....handle.layout import Shape, TensorLayout, ceil_div, round_up
 from ....handle.tensor import Tensor
-from ....opr.conv.conv_bias import conv_shape
 from ....opr.conv.conv_bias_param import MAX_EXTENT, ConvBiasParam
 from ....opr.core.algorithm import Args
 from ...toolkit.divisor import divisor_fields
@@ -83,7 +82,7 @@ class Operands:
     """
 
     def __init__(self, args: Args[ConvBiasParam]) -> None:
-        param, shape = args.param, conv_shape(args.param, args.layouts)
+        param, shape = args.param, args.problem
         self._args, self._shape, folded_bytes = args, shape, shape.inputs * math.prod(param.stride)
         is_narrow = shape.groups == 1 and shape.inputs < WORD_BYTES and folded_bytes <= _WIDEST_FOLDED_PIXEL
         self._is_folded = is_narrow and param.dilation == (1, 1)

@@ -7,7 +7,7 @@ from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import int32
 from ....handle.layout import Shape
 from ....handle.tensor import Tensor
-from ....opr.conv.conv_bias import conv_shape, stays_integer, sum_scale
+from ....opr.conv.conv_bias import ConvShape, stays_integer, sum_scale
 from ....opr.conv.conv_bias_param import ConvBiasParam, ConvMode
 from ....opr.core.algorithm import Args, Tensors, Unavailable
 from ....opr.core.param import INT32_MAX
@@ -19,7 +19,8 @@ TOO_DEEP = Unavailable(f"a sum has over {INT32_MAX // _LARGEST_PRODUCT} terms, w
 
 def largest_sum(args: Args[ConvBiasParam]) -> int:
     """What a sum of int8 products can reach."""
-    return conv_shape(args.param, args.layouts).terms * _LARGEST_PRODUCT
+    shape: ConvShape = args.problem
+    return shape.terms * _LARGEST_PRODUCT
 
 
 def is_deep(args: Args[ConvBiasParam]) -> bool:
@@ -48,7 +49,7 @@ def as_correlation(param: ConvBiasParam, filter: Tensor) -> Tensor:
 
 
 def problem_fields(args: Args[ConvBiasParam], tensors: Tensors) -> dict[str, Any]:
-    param, layouts, shape = args.param, args.layouts, conv_shape(args.param, args.layouts)
+    param, layouts, shape = args.param, args.layouts, args.problem
     images = {name: param.format.in_blocks(tensors[name]) for name in tensors.keys() & {"src", "bias", "z", "dst"}}
     return {
         "bias": None,

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ....handle.layout import TensorLayout, ceil_div
-from ....opr.conv.conv_bias import ConvBiasForward, conv_shape
+from ....opr.conv.conv_bias import ConvBiasForward
 from ....opr.conv.conv_bias_param import ConvBiasParam, Format
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -23,7 +23,7 @@ class SimtConvBias(KernelAlgorithm[ConvBiasParam]):
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
         kernel = self.load(args, "conv_simt", **problem_constants(args), WIDTH=self.width, IS_DEEP=is_deep(args))
-        shape = conv_shape(args.param, args.layouts)
+        shape = args.problem
         tiles = ceil_div(shape.pixels, _TILE) * shape.groups * ceil_div(shape.outputs, _TILE)
         return lambda tensors, _: kernel.bind(
             grid_for(tiles * THREADS, args.cuda.gpu),

@@ -4,7 +4,7 @@ from ....handle.cuda.tensor_map import encode_tiled
 from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
-from ....opr.conv.conv_bias import ConvBiasForward, conv_shape, has_full_bias
+from ....opr.conv.conv_bias import ConvBiasForward, has_full_bias
 from ....opr.conv.conv_bias_param import MAX_EXTENT, ConvBiasParam, Format
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ....opr.core.param import INT32_MAX
@@ -30,7 +30,7 @@ def _may_fold_scales(args: Args[ConvBiasParam]) -> bool:
     """Whether the fast epilogue applies."""
     return (
         args.layouts["dst"].dtype.name == "qint8"
-        and conv_shape(args.param, args.layouts).outputs % WORD_BYTES == 0
+        and args.problem.outputs % WORD_BYTES == 0
         and not has_full_bias(args.param, args.layouts)
         and all(_by_pixel(args.layouts[name]) for name in args.layouts.keys() & {"dst", "z"})
     )
@@ -47,7 +47,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return is_hopper(handle)
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
-        src, shape = args.layouts["src"], conv_shape(args.param, args.layouts)
+        src, shape = args.layouts["src"], args.problem
         if not src.dtype.scale or args.param.format is not Format.NHWC:
             return Unavailable(f"src is {src.dtype} in {args.param.format}; it takes qint8 in NHWC")
         if shape.groups > 1 and shape.inputs % WORD_BYTES:
@@ -67,7 +67,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return True
 
     def configs(self, args: Args[ConvBiasParam]) -> list[Tiling]:
-        return tilings(conv_shape(args.param, args.layouts), Operands(args), _may_fold_scales(args), args.cuda.gpu)
+        return tilings(args.problem, Operands(args), _may_fold_scales(args), args.cuda.gpu)
 
     def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
         return EXACTLY if args.config.is_exact else self.attribute
@@ -86,7 +86,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return store_together(args.handle, {**constants, "filter": packed}, stream)
 
     def prepare(self, args: Args[ConvBiasParam], config: Tiling) -> Binder:
-        operands, shape, gpu = Operands(args), conv_shape(args.param, args.layouts), args.cuda.gpu
+        operands, shape, gpu = Operands(args), args.problem, args.cuda.gpu
         window, buffers, folds = operands.window, config.buffers(operands.window, gpu), not config.is_exact
         (pack_kernel, stage_kernel), walk = operands.load_kernels(), operands.walk(config.shares_rows)
         kernel = self.load(

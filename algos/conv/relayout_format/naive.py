@@ -2,7 +2,7 @@ import numpy as np
 
 from ....handle.tensor import Array
 from ....opr.conv.relayout_format import PERMUTATIONS, RelayoutFormat, RelayoutFormatParam, RelayoutMode
-from ....opr.core.algorithm import Tensors, register_algorithm
+from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values
 from ...toolkit.rounding import round_and_saturate
 
@@ -20,7 +20,8 @@ def _pack_channels(x: Array) -> Array:
 
 @register_algorithm(RelayoutFormat, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveRelayoutFormat(NaiveAlgorithm[RelayoutFormatParam]):
-    def compute(self, param: RelayoutFormatParam, tensors: Tensors) -> None:
+    def compute(self, args: Args[RelayoutFormatParam], tensors: Tensors) -> None:
+        param = args.param
         src, dst = tensors["src"], tensors["dst"]
         x = src.numpy() if src.dtype == dst.dtype else round_and_saturate(real_values(src) / dst.dtype.scale, dst.dtype)
         batch, _, height, width = x.shape[:4]

@@ -13,6 +13,7 @@ from ...preprocess import PREPROCESSED
 from ..algorithm import Args
 from ..policy import Constraints
 from ..selection import algorithms_for
+from .rig import rig_of
 
 _ROOT = __name__.partition(".")[0]
 
@@ -42,7 +43,7 @@ def problem_key(args: Args[Any]) -> str:
     fields |= {name: f"~{bucket(getattr(args.param, name))}" for name in args.param.lengths if name in fields}
     tensors = []
     for name, layout in args.layouts.items():
-        if name == "lse" and name in operator.outputs:
+        if name in operator.incidental_outputs and name in operator.outputs:
             continue  # a query deduces it where `exec` leaves it out, and the two must agree
         fixed = {axis % layout.ndim for axis in operator.fixed_axes.get(name, ()) if layout.ndim}
         lengths = ",".join(str(n) if axis in fixed else f"~{bucket(n)}" for axis, n in enumerate(layout.shape))
@@ -52,7 +53,7 @@ def problem_key(args: Args[Any]) -> str:
             shape = "" if name in operator.outputs else f"[{lengths}]"  # an output's follows from the inputs
             tensors.append(f"{name}={layout.dtype.name}{shape}{_form(layout, layout.ndim - 1 in fixed)}")
     parts = [", ".join(f"{name}={value}" for name, value in fields.items()), ", ".join(tensors)]
-    return "; ".join(filter(None, [*parts, args.pin and f"preprocessed for {args.pin.policy}"]))
+    return "; ".join(part for part in (*parts, args.pin and f"preprocessed for {args.pin.policy}") if part)
 
 
 def scope_key(constraints: Constraints) -> str:
@@ -87,6 +88,6 @@ def is_built_in(algorithm: object) -> bool:
 
 def versions_key(args: Args[Any]) -> str:
     """All the code that a result measured: oprkit's algorithms, the operator's plugins, and the libraries."""
-    versions = {"kernels": _digest(_own_sources()), **args.handle._rig.versions()}
+    versions = {"kernels": _digest(_own_sources()), **rig_of(args.handle).versions()}
     versions |= {each.name: _digest(_plugin_sources(each)) for each in algorithms_for(args) if not is_built_in(each)}
     return ", ".join(f"{name} {version}" for name, version in versions.items())

@@ -23,11 +23,13 @@ from ....handle.registry import registry
 from ....handle.strategy import Strategy
 from ...preprocess import PREPROCESSED
 from ..algorithm import Args, Tensors
+from ..memos import memos_of
 from ..policy import Constraints, ExecutionPolicy
 from ..selection import Choice, algorithms_for, choose, usable
 from .host_memory import OutOfMemoryError
 from .key import problem_key, scope_key, versions_key
 from .results import OUT_OF_MEMORY, Trial, Tuning, TuningRecord
+from .rig import rig_of
 from .search import has_rivals, search
 from .store import LockedError, TuningCache
 
@@ -58,7 +60,7 @@ def select(
         return selection
 
     key = (args.key, policy, constraints, args.handle.strategy, registry.generation)
-    return args.handle._memos.selections.get(key, decide)
+    return memos_of(args.handle).selections.get(key, decide)
 
 
 def algorithm_names(names: object) -> tuple[str, ...] | None:
@@ -83,7 +85,7 @@ def tune(
         raise ArgumentError("algorithms is empty; name at least one, or pass None for all")
     if not isinstance(remember, Integral | np.bool_ | None):
         raise ArgumentTypeError(f"remember is {remember!r}; it must be True or False")
-    if not handle.can_launch or handle._rig.is_capturing(None):
+    if not handle.can_launch or rig_of(handle).is_capturing(None):
         raise DeviceError("tuning needs a real device, and no graph capture under way")
     if args.writes_nothing:
         raise ArgumentError(f"there is nothing to time: {args} has no output elements")
@@ -93,7 +95,7 @@ def tune(
         raise OutOfMemoryError(f"{args} cannot be tuned: {error}") from error
     if remember:
         _remember(args, constraints, tuning)
-        handle._memos.forget_selections()
+        memos_of(handle).forget_selections()
     return tuning
 
 
@@ -102,10 +104,10 @@ def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensor
     if (found := _first_usable(args, constraints)) or handle.strategy is not Strategy.PROFILE:
         return found
     measured = _measured(args)
-    if scope_key(constraints) in measured or handle._rig.is_capturing(stream):
+    if scope_key(constraints) in measured or rig_of(handle).is_capturing(stream):
         return None
     # Another process may have tuned it since the handle last looked.
-    handle._memos.rankings.forget(_ranking_key(args))
+    memos_of(handle).rankings.forget(_ranking_key(args))
     if (found := _first_usable(args, constraints)) or not has_rivals(choose(args, ExecutionPolicy(), constraints)):
         return found
     try:
@@ -129,7 +131,7 @@ def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None
 
 
 def _ranking_key(args: Args[Any]) -> tuple[object, str, int]:
-    problem = args.handle._memos.problems.get((problem_key, args.key), lambda: problem_key(args))
+    problem = memos_of(args.handle).problems.get((problem_key, args.key), lambda: problem_key(args))
     return args.operator, problem, len(algorithms_for(args))
 
 
@@ -141,17 +143,17 @@ def _rankings(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
     def read() -> dict[str, tuple[Trial, ...]]:
         records = []
         with _best_effort() as cache:
-            records = cache._find(args.handle._rig.device_name(), args.operator.name, key[1])
+            records = cache._find(rig_of(args.handle).device_name(), args.operator.name, key[1])
         # Only now, because asking for versions loads every vendor library.
         versions = records and versions_key(args)
         return {each.scope: each.trials for each in records if each.versions == versions}
 
-    return args.handle._memos.rankings.get(key, read) | _measured(args)
+    return memos_of(args.handle).rankings.get(key, read) | _measured(args)
 
 
 def _measured(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
     """The handle's own searches, by scope. One that could not run has no trials."""
-    return args.handle._memos.measured.get(_ranking_key(args), dict)
+    return memos_of(args.handle).measured.get(_ranking_key(args), dict)
 
 
 def _remember(args: Args[Any], constraints: Constraints, tuning: Tuning) -> None:
@@ -159,7 +161,7 @@ def _remember(args: Args[Any], constraints: Constraints, tuning: Tuning) -> None
     _measured(args)[scope] = trials
     if any(trial.rejection == OUT_OF_MEMORY for trial in tuning.trials):
         return  # a busy moment must not decide for later processes
-    device = args.handle._rig.device_name()
+    device = rig_of(args.handle).device_name()
     with _best_effort() as cache:
         cache._put([TuningRecord(device, args.operator.name, problem_key(args), scope, versions_key(args), trials)])
         _locked_caches.discard(cache.path)

@@ -41,7 +41,7 @@ class Tuning:
         for trial in self.trials:
             time = "rejected" if trial.microseconds is None else f"{trial.microseconds:,.1f} µs"
             notes = (trial.label, trial.rejection, "the heuristic's choice" if trial is self.heuristic else None)
-            lines.append(f"  {time:>14}  {'; '.join(filter(None, notes))}")
+            lines.append(f"  {time:>14}  {'; '.join(note for note in notes if note)}")
         return "\n".join(lines)
 
     __repr__ = __str__

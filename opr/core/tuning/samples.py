@@ -11,13 +11,14 @@ from ....handle.tensor import Tensor
 from ..algorithm import Args, Tensors
 from ..policy import Constraints
 from ..selection import UNPINNED, choose
+from .rig import rig_of
 
 _PERIOD = 1_000_003  # a prime, so that rows differ
 
 
 def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.Generator) -> Tensor:
     """`values` is an array, a function that scales standard normal ones, or None."""
-    host, dtype = CpuHandle()._rig.empty(layout), layout.dtype
+    host, dtype = rig_of(CpuHandle()).empty(layout), layout.dtype
     if values is None or callable(values):
         normal = rng.standard_normal(min(layout.size, _PERIOD), np.float32)
         if dtype in FLOATS or dtype.name == "qfloat8":
@@ -26,7 +27,7 @@ def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.G
             drawn = np.clip(40 * normal, -127, 127) if dtype.name == "qint8" else np.full_like(normal, dtype == bool_)
         values = np.resize(drawn.astype(dtype.storage), layout.shape)
     host.numpy()[...] = values
-    return args.handle._rig.copy_of(host)
+    return rig_of(args.handle).copy_of(host)
 
 
 def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
@@ -53,7 +54,7 @@ def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
 
 def _run_forward(args: Args[Any], tensors: Tensors, counter: Tensors, wanted: set[str]) -> None:
     """A backward pass needs outputs that belong to its inputs."""
-    forward, rig = args.operator.forward, args.handle._rig
+    forward, rig = args.operator.forward, rig_of(args.handle)
     if forward is None or any(name not in tensors and name not in forward.optional for name in forward.inputs):
         return
     own = {name: tensors[name] for name in (*forward.inputs, *forward.keyword_inputs) if name in tensors}
@@ -64,6 +65,6 @@ def _run_forward(args: Args[Any], tensors: Tensors, counter: Tensors, wanted: se
     with args.handle.activate():
         rig.run(choice.bind({**own, **counter}, workspace))
     for name in wanted & own.keys():
-        host = CpuHandle()._rig.empty(tensors[name].layout)
+        host = rig_of(CpuHandle()).empty(tensors[name].layout)
         host.numpy()[...] = own[name].numpy()
         rig.copy(tensors[name], host)

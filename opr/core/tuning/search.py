@@ -4,7 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from ....handle.dtype import FLOATS
 from ....handle.errors import NoAlgorithmError
 from ..algorithm import Args, Tensors
 from ..policy import Constraints, ExecutionPolicy
-from ..selection import UNPINNED, Choice, algorithms_for, choose, usable
+from ..selection import UNPINNED, Choice, algorithms_for, availability, choose, usable
 from .results import OUT_OF_MEMORY, Trial, Tuning
+from .rig import rig_of
 from .trials import Trials
 
 logger = logging.getLogger("oprkit.tuning")
@@ -52,9 +53,9 @@ def _own_policy(choice: Choice) -> ExecutionPolicy:
 
 def _forms(args: Args[Any]) -> Iterator[list[ExecutionPolicy]]:
     """For each available algorithm, a policy for each configuration."""
-    args = replace(args, config=None, parts=())
+    args = args.configured(None)
     for algorithm in algorithms_for(args):
-        if algorithm.is_supported(args.handle) and algorithm.is_available(args):
+        if availability(algorithm, args):
             yield [ExecutionPolicy(algorithm.name, config=config) for config in algorithm.configs(args)]
 
 
@@ -172,6 +173,6 @@ def search(args: Args[Any], constraints: Constraints, given: Tensors, names: Col
     try:
         tuning = _Search(args, constraints, given).run(heuristic, names)
     finally:
-        args.handle._rig.release()
+        rig_of(args.handle).release()
     logger.info("tuned %s: %s, of %d candidates", args, tuning.best.label, len(tuning.trials))
     return tuning

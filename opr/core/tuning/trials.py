@@ -22,6 +22,7 @@ from ..selection import UNPINNED, Choice, algorithms_for, assess, choose
 from .agreement import disagreement, tolerance_for
 from .host_memory import require_host_memory
 from .key import is_built_in
+from .rig import rig_of
 from .samples import complete_inputs
 
 _POISON = 0xFF  # NaN in every float dtype
@@ -35,7 +36,7 @@ class Trials:
     """One problem's tensors. Nothing of the caller's is written."""
 
     def __init__(self, args: Args[Any], given: Tensors) -> None:
-        self._args, self._rig = args, args.handle._rig
+        self._args, self._rig = args, rig_of(args.handle)
         require_host_memory(args.layouts.values(), computes=args.handle.device == CPU)
         inputs = complete_inputs(args, given)
         if args.handle.device == CPU:

@@ -3,19 +3,17 @@
 import sys
 import time
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..base import Launch
-from ..dtype import uint8
-from ..layout import TensorLayout
-from ..registry import registry
-from ..rig import Rig
-from ..tensor import Tensor
-from . import memory, nvrtc
-from .driver import api, checked, context_of
-
-if TYPE_CHECKING:
-    from .handle import CudaHandle
+from ....handle.base import Launch
+from ....handle.cuda import memory, nvrtc
+from ....handle.cuda.driver import api, checked, context_of
+from ....handle.cuda.handle import CudaHandle
+from ....handle.dtype import uint8
+from ....handle.layout import TensorLayout
+from ....handle.registry import registry
+from ....handle.tensor import Tensor
+from .rig import Rig
 
 _BYTES_A_MICROSECOND = 3e6  # about the most that any GPU writes
 _MOST_FLUSHES = 50
@@ -35,7 +33,7 @@ class _Allocation:
 
 class CudaRig(Rig):
     settling_microseconds = 150_000
-    _handle: "CudaHandle"
+    _handle: CudaHandle
     _flushed: Tensor | None = None
     _host_microseconds = 0.0
 

@@ -3,13 +3,10 @@
 import ctypes
 import platform
 import time
-from typing import TYPE_CHECKING
 
-from .layout import MAX_ALIGNMENT, TensorLayout, round_up
-from .tensor import Tensor
-
-if TYPE_CHECKING:
-    from .base import Handle, Launch
+from ....handle.base import Handle, Launch
+from ....handle.layout import MAX_ALIGNMENT, TensorLayout, round_up
+from ....handle.tensor import Tensor
 
 
 class Rig:
@@ -18,7 +15,7 @@ class Rig:
     settling_microseconds = 0
     """How long the device must be busy before its clocks are steady."""
 
-    def __init__(self, handle: "Handle") -> None:
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
     def device_name(self) -> str:
@@ -53,10 +50,10 @@ class Rig:
         low = source.layout.span.low
         ctypes.memmove(target.ptr + low, source.ptr + low, source.layout.nbytes)
 
-    def run(self, launch: "Launch") -> None:
+    def run(self, launch: Launch) -> None:
         launch(0)
 
-    def microseconds(self, launch: "Launch") -> float:
+    def microseconds(self, launch: Launch) -> float:
         start = time.perf_counter()
         launch(0)
         return 1e6 * (time.perf_counter() - start)
@@ -66,3 +63,11 @@ class Rig:
 
     def _allocate(self, size: int) -> Tensor:
         return self._handle.alloc_workspace(size)
+
+
+def rig_of(handle: Handle) -> Rig:
+    from .cuda_rig import CudaRig
+
+    return handle.resource(
+        Rig, lambda: CudaRig(handle) if handle.device.kind == "cuda" and handle.can_launch else Rig(handle)
+    )

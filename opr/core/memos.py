@@ -1,8 +1,11 @@
-"""A bounded memo, so that a stream of new shapes leaves memory flat."""
+"""What a handle remembers. It is bounded, so that a stream of new shapes leaves memory flat."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
+
+from ...handle.base import Handle
 
 T = TypeVar("T")
 
@@ -30,7 +33,7 @@ class LruCache:
 
 
 class Memos:
-    """What a handle remembers. The kinds are kept apart, so that the thousands of parts of one composed algorithm
+    """The kinds are kept apart, so that the thousands of parts of one composed algorithm
     evict no other problem's choice, and nothing cheap evicts a vendor's plan."""
 
     def __init__(self) -> None:
@@ -41,8 +44,20 @@ class Memos:
         self.selections = LruCache(_KEPT)
         self.rankings = LruCache(_KEPT)
         self.measured = LruCache(_KEPT)
+        self._warned = LruCache(_KEPT)
         self.retunings = 0
+
+    def warn_once(self, key: Hashable, message: str) -> None:
+        def warn() -> bool:
+            warnings.warn(message, stacklevel=1)
+            return True
+
+        self._warned.get(key, warn)
 
     def forget_selections(self) -> None:
         self.selections = LruCache(_KEPT)
         self.retunings += 1
+
+
+def memos_of(handle: Handle) -> Memos:
+    return handle.resource(Memos, Memos)

@@ -1,0 +1,77 @@
+"""What the built-in algorithms are made of, beside the names that `oprkit` exports. docs/extending.md is the guide."""
+
+from .algos.toolkit.cudnn_library import (
+    BuiltGraph,
+    build_plan,
+    builds_attention_backward,
+    data_type,
+    frontend,
+    has_cudnn,
+    kept_graph,
+    library_handle,
+)
+from .algos.toolkit.devices import has_real_gpu, is_hopper
+from .algos.toolkit.divisor import divisor_fields
+from .algos.toolkit.dropout import apply_dropout, dropout_factors, dropout_fields
+from .algos.toolkit.kernel_algorithm import KernelAlgorithm
+from .algos.toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values, sum_to
+from .algos.toolkit.rounding import round_and_saturate
+from .algos.toolkit.strided import THREADS, Walk, grid_for
+from .algos.toolkit.vendor import kept_plan, or_unavailable, raising_device_errors, register_library
+from .handle.cuda.nvrtc import Constant, add_include_folder
+from .handle.cuda.stream_state import COUNTERS
+from .handle.cuda.tensor_map import encode_im2col, encode_tiled
+from .handle.dtype import HALF_FLOATS
+from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
+from .handle.tensor import Array
+from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
+from .opr.attention.forward import AttnShape
+from .opr.attention.kv_cache import CACHE_OF, KVCache, locate_slots, table_of
+from .opr.attention.layer import (
+    INPUT_OF,
+    in_input_order,
+    is_relabelled,
+    saved_layouts,
+    split_cudnn_mask,
+    split_reserve,
+    with_keys_and_values,
+    with_parts_of_qkv,
+)
+from .opr.attention.scores import ScoreParam, has_float_bias
+from .opr.attention.sequences import MAX_TOKENS, Sequences, Storage
+from .opr.attention.weights import as_attention
+from .opr.basic.matrix_mul import transposed
+from .opr.basic.random_state import RNG_STATE, NextRngState, recorded_state
+from .opr.conv.conv_bias import ConvShape, has_full_bias, stays_integer, sum_scale
+from .opr.conv.conv_bias_param import MAX_EXTENT
+from .opr.conv.relayout_format import PERMUTATIONS
+from .opr.core.algorithm import P, Tensors, in_sequence
+from .opr.core.operator import Deduction
+from .opr.core.param import INT32_MAX
+from .opr.core.rules import Layouts, layouts_of
+from .opr.core.takes import UNQUANTIZED
+from .opr.preprocess import PREPROCESSED, store_together, view_stored
+
+__all__ = [  # noqa: RUF022 (by subject)
+    # Algorithms and operators
+    "KernelAlgorithm", "NaiveAlgorithm", "NAIVE_PRIORITY", "Deduction", "UNQUANTIZED", "in_sequence", "is_hopper",
+    "PREPROCESSED", "store_together", "view_stored", "P", "Tensors", "Layouts", "Shape", "Array", "Constant",
+    # Kernels
+    "add_include_folder", "encode_tiled", "encode_im2col", "Walk", "THREADS", "grid_for", "divisor_fields", "COUNTERS",
+    # Numbers and layouts
+    "ceil_div", "round_up", "alignment_of", "place_in_order", "layouts_of", "transposed", "HALF_FLOATS", "INT32_MAX",
+    "real_values", "sum_to", "round_and_saturate",
+    # Dropout
+    "NextRngState", "RNG_STATE", "recorded_state", "dropout_fields", "dropout_factors", "apply_dropout",
+    # Vendor libraries
+    "has_real_gpu", "or_unavailable", "raising_device_errors", "kept_plan", "register_library", "has_cudnn", "frontend",
+    "library_handle", "data_type", "build_plan", "BuiltGraph", "kept_graph", "builds_attention_backward",
+    # Attention
+    "AttnShape", "Sequences", "Storage", "MAX_TOKENS", "ScoreParam", "has_float_bias", "as_attention", "KVCache",
+    "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots",
+    # The attention layer
+    "INPUT_OF", "with_keys_and_values", "in_input_order", "is_relabelled", "split_cudnn_mask", "saved_layouts",
+    "split_reserve", "with_parts_of_qkv",
+    # Convolution
+    "ConvShape", "MAX_EXTENT", "has_full_bias", "stays_integer", "sum_scale", "PERMUTATIONS",
+]  # fmt: skip

@@ -1,0 +1,70 @@
+"""What an algorithm declares that it takes. The framework declines all else, so no input is ever ignored."""
+
+import dataclasses
+import tomllib
+from collections.abc import Iterable
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
+
+from ...handle.errors import ArgumentTypeError
+
+if TYPE_CHECKING:
+    from .algorithm import Args
+    from .operator import Operator
+
+Names = tuple[str | EllipsisType, ...]
+UNQUANTIZED = ("float32", "float16", "bfloat16", "int32", "int64", "uint8", "bool")
+
+
+@cache
+def _first_release() -> dict[str, Any]:
+    return tomllib.loads((Path(__file__).parents[1] / "first_release.toml").read_text())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Takes:
+    """In each tuple, `...` stands for what the operator offered in oprkit 0.1.0, or for all that a plugin's offers."""
+
+    inputs: Names = (...,)
+    """The optional ones."""
+    params: Names = (...,)
+    """The fields that may differ from their defaults. An enum's members go one by one, as "alignment=TOP_LEFT"."""
+    dtypes: Names = (...,)
+    """Of any argument, by name, as "qint8"."""
+
+    def __post_init__(self) -> None:
+        for kind, names in vars(self).items():
+            if not (isinstance(names, tuple) and all(isinstance(name, str | EllipsisType) for name in names)):
+                raise ArgumentTypeError(f"{kind} is {names!r}; it must be a tuple of names, with or without `...`")
+
+    def complaint(self, args: "Args[Any]") -> str | None:
+        operator, param = args.operator, args.param
+        optional = (name for name in (*operator.inputs, *operator.keyword_inputs) if name in args.layouts)
+        optional = (name for name in optional if name in operator.optional or name in operator.keyword_inputs)
+        settings = (
+            f"{name}={value}" if isinstance(getattr(param, name), Enum) else name
+            for name, value in param.changed_fields().items()
+        )
+        refused = _beyond(optional, self.inputs, operator, "inputs") + _beyond(
+            settings, self.params, operator, "params"
+        )
+        if refused:
+            return f"it does not take {', '.join(refused)}"
+        for name, layout in args.layouts.items():
+            if _beyond([layout.dtype.name], self.dtypes, operator, "dtypes"):
+                return f"{name} is {layout.dtype}, which it does not take"
+        return None
+
+
+def _beyond(used: Iterable[str], declared: Names, operator: "type[Operator[Any]]", kind: str) -> list[str]:
+    refused = [name for name in used if name not in declared]
+    if not refused or ... not in declared:
+        return refused
+    if kind == "dtypes":
+        return [name for name in refused if name not in _first_release()[kind]]
+    is_built_in = operator.__module__.partition(".")[0] == __name__.partition(".")[0]
+    offered = _first_release().get(operator.name, {kind: ()})[kind] if is_built_in else refused
+    return [name for name in refused if name not in offered]
