@@ -149,6 +149,38 @@ FusedAttnForward:
       k: "bfloat16[1,K,2,64]"
       v: "bfloat16[1,K,2,64]"
       available: *own
+    one-query:
+      sweep: {T D K: [[float16, 64, 1], [bfloat16, 128, 2500], [float32, 32, 300]]}
+      param: {causal: true}
+      q: "T[3,1,8,D]"
+      k: "T[3,K,2,D] order(0,2,1,3)"
+      v: "T[3,K,2,D] order(0,2,1,3)"
+      available: [split_kv, proxy]
+    one-query-rules:
+      param: {window_left: 200, softcap: 8, scale: 0.2}
+      q: "float16[3,1,6,64]"
+      k: "float16[3,400,2,64]"
+      v: "float16[3,400,2,96]"
+      bias: "float16[1,6,1,400]"
+      seqlens_k: "int32[3] values(400,0,133)"
+      alibi_slopes: "float32[6] uniform(0,0.1)"
+      sinks: "float32[6]"
+      available: [split_kv, wgmma, mma, proxy]
+    one-query-pages:
+      param: {max_seqlen_k: 150}
+      q: "bfloat16[2,1,4,64]"
+      k: "qint8(0.012)[20,16,2,64]"
+      v: "qint8(0.02)[20,16,2,64]"
+      page_table: "int32[2,10] permutation"
+      seqlens_k: "int32[2] values(150,83)"
+      available: [split_kv, mma, proxy]
+    one-query-top-left:
+      param: {window_right: 20, alignment: TOP_LEFT}
+      q: "float16[2,1,2,64]"
+      k: "float16[2,90,2,64]"
+      v: "float16[2,90,2,64]"
+      available: *own
+      unavailable: {split_kv: level with the last key}
     short-first-tile:
       sweep: {D: [64, 96, 128], S: [200, 270, 330, 400], C: [false, true]}
       param: {causal: C}
@@ -376,7 +408,7 @@ FusedAttnForward:
       seqlens_k: "int32[2] values(150,83)"
       lse: null
       available: [mma, proxy]
-      unavailable: {wgmma: quantised}
+      unavailable: {wgmma: does not take}
     paged-fp8:
       q: "float16[2,70,4,64]"
       k: "qfloat8(0.5)[20,16,2,64] normal(0,2)"

@@ -20,9 +20,10 @@ from .algos.toolkit.strided import THREADS, Walk, grid_for
 from .algos.toolkit.vendor import kept_plan, or_unavailable, raising_device_errors, register_library
 from .handle.cuda.nvrtc import Constant, add_include_folder
 from .handle.cuda.stream_state import COUNTERS
-from .handle.cuda.tensor_map import encode_im2col, encode_tiled
+from .handle.cuda.tensor_map import TensorMap, encode_im2col, encode_tiled
 from .handle.dtype import HALF_FLOATS
 from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
+from .handle.symbols import gcd, lifted, maximum, minimum
 from .handle.tensor import Array
 from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
 from .opr.attention.forward import AttnShape
@@ -57,9 +58,11 @@ __all__ = [  # noqa: RUF022 (by subject)
     "KernelAlgorithm", "NaiveAlgorithm", "NAIVE_PRIORITY", "Deduction", "UNQUANTIZED", "in_sequence", "is_hopper",
     "PREPROCESSED", "store_together", "view_stored", "P", "Tensors", "Layouts", "Shape", "Array", "Constant",
     # Kernels
-    "add_include_folder", "encode_tiled", "encode_im2col", "Walk", "THREADS", "grid_for", "divisor_fields", "COUNTERS",
+    "add_include_folder", "encode_tiled", "encode_im2col", "TensorMap", "Walk", "THREADS", "grid_for",
+    "divisor_fields", "COUNTERS",
     # Numbers and layouts
     "ceil_div", "round_up", "alignment_of", "place_in_order", "layouts_of", "transposed", "HALF_FLOATS", "INT32_MAX",
+    "minimum", "maximum", "gcd", "lifted",
     "real_values", "sum_to", "round_and_saturate",
     # Dropout
     "NextRngState", "RNG_STATE", "recorded_state", "dropout_fields", "dropout_factors", "apply_dropout",

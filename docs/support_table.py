@@ -40,6 +40,7 @@ ATTENTION = {
     "Softcap, ALiBi, sinks": QKV | tensors("alibi_slopes sinks", 8, dtype=ok.float32) | {"softcap": 30},
     "Dropout": QKV | {"dropout_prob": 0.1},
     "Unaligned heads": QKV | tensors("k", 2, 256, 8, 64, alignment=2),
+    "One query a sequence": QKV | tensors("q", 2, 1, 8, 64),
 }
 STEP = tensors("q k v", 2, 1, 8, 64) | tensors("k_cache v_cache", 2, 256, 8, 64) | lengths("cache_seqlens", 2)
 DECODE = {

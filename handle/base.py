@@ -99,7 +99,11 @@ class Handle(ABC):
             raise ArgumentTypeError(f"layout is {layout!r}; it must be a TensorLayout")
         # Negative strides put the first element above the start; it still gets the full alignment.
         before = round_up(-layout.span.low, MAX_ALIGNMENT)
-        return self._allocate_bytes(before + layout.span.high, stream, arrays).view(layout, before)
+        ptr, owner, home = self._allocate_bytes(before + layout.span.high, stream, arrays)
+        aligned = (
+            layout if layout.alignment == MAX_ALIGNMENT else TensorLayout(layout.shape, layout.dtype, layout.strides)
+        )
+        return Tensor(ptr + before, aligned, self.device, owner, False, home)
 
     def view(self, name: str, array: object, stream: Stream | None = None) -> Tensor:
         """The argument `name` as a Tensor, which must be on this device."""
@@ -158,4 +162,5 @@ class Handle(ABC):
         return DEFAULT_STREAM
 
     @abstractmethod
-    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor: ...
+    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> tuple[int, object, Stream | None]:
+        """The address, at MAX_ALIGNMENT; what owns the memory; and the stream that it was allocated for."""

@@ -6,8 +6,7 @@ import numpy as np
 
 from .base import Handle
 from .device import CPU
-from .interop import as_tensor
-from .layout import MAX_ALIGNMENT
+from .layout import MAX_ALIGNMENT, round_up
 from .tensor import Tensor
 
 
@@ -21,9 +20,8 @@ class CpuHandle(Handle):
     def synchronize(self) -> None:
         """Nothing is ever pending on the CPU."""
 
-    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor:
+    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> tuple[int, object, None]:
         if size >= 2**62:  # NumPy would call it a ValueError
             raise MemoryError(f"{size} bytes cannot be allocated")
         memory = np.empty(size + MAX_ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % MAX_ALIGNMENT
-        return as_tensor(memory[start : start + size])
+        return round_up(memory.ctypes.data, MAX_ALIGNMENT), memory, None

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from .errors import ArgumentError, ArgumentTypeError
+from .symbols import example, lifted
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class DType:
         return self.storage.itemsize
 
     def __repr__(self) -> str:
-        return self.name if self.scale is None else f"{self.name}({np.float32(self.scale)!s})"
+        return self.name if self.scale is None else f"{self.name}({np.float32(example(self.scale))!s})"
 
 
 float32 = DType("float32", np.dtype(np.float32))
@@ -40,11 +41,16 @@ FLOATS = (float32, *HALF_FLOATS)
 PLAIN_DTYPES = {dtype.name: dtype for dtype in (*FLOATS, int32, int64, uint8, bool_)}
 
 
+@lifted
+def to_float32(number: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(number))
+
+
 def _quantized(name: str, storage: type, scale: float) -> DType:
     if not isinstance(scale, Real):
         raise ArgumentTypeError(f"the scale of {name} is {scale!r}; it must be a number")
-    with np.errstate(over="ignore"):
-        rounded = float(np.float32(scale))
+    rounded = to_float32(scale)
     if not 0 < rounded < math.inf:
         raise ArgumentError(f"the scale of {name} is {scale!r}; it must be positive and finite in float32")
     return DType(name, np.dtype(storage), rounded)

@@ -21,7 +21,11 @@ def is_torch_tensor(array: object) -> bool:
 
 
 def any_torch(arrays: Iterable[object]) -> bool:
-    return any(is_torch_tensor(array.owner if isinstance(array, Tensor) else array) for array in arrays)
+    if torch := sys.modules.get("torch"):
+        for array in arrays:
+            if isinstance(array.owner if type(array) is Tensor else array, torch.Tensor):
+                return True
+    return False
 
 
 def any_loan(tensors: Iterable[Tensor]) -> bool:
@@ -33,7 +37,7 @@ def is_cupy_array(array: object) -> bool:
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _layout(shape: Shape, strides: Shape | None, storage: object, label: DType | None, alignment: int) -> TensorLayout:
     dtype = dtype_of_storage(str(storage).removeprefix("torch."), label)
     if strides is not None and isinstance(storage, np.dtype):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .dtype import DType
 from .errors import ArgumentError, ArgumentTypeError
+from .symbols import Symbol, current_trace, gcd, minimum
 
 MAX_ALIGNMENT = 256
 MAX_NDIM = 7
@@ -25,7 +26,7 @@ def round_up(value: int, multiple: int) -> int:
 
 def alignment_of(*byte_offsets: int) -> int:
     """The largest power of two, up to MAX_ALIGNMENT, that divides every offset."""
-    return math.gcd(MAX_ALIGNMENT, *byte_offsets)
+    return gcd(MAX_ALIGNMENT, *byte_offsets)
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -34,7 +35,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 def as_integers(what: str, values: Iterable[int]) -> Shape:
     try:
-        return tuple(map(operator.index, values))
+        return tuple([each if type(each) in (int, Symbol) else operator.index(each) for each in values])
     except TypeError:
         raise ArgumentTypeError(f"{what} is {values!r}; it must be a sequence of integers") from None
 
@@ -60,6 +61,7 @@ class TensorLayout:
     alignment: int
     span: Span = field(compare=False)
     _hash: int = field(compare=False)
+    """Not taken under a trace, where it would fix every size."""
 
     def __init__(
         self, shape: Iterable[int], dtype: DType, strides: Iterable[int] | None = None, alignment: int = MAX_ALIGNMENT
@@ -67,9 +69,9 @@ class TensorLayout:
         shape = as_integers("shape", shape)
         if not isinstance(dtype, DType):
             raise ArgumentTypeError(f"dtype is {dtype!r}; it must be an oprkit dtype, such as oprkit.float32")
-        if len(shape) > MAX_NDIM or min(shape, default=0) < 0:
+        if len(shape) > MAX_NDIM or any(n < 0 for n in shape):
             raise ArgumentError(f"shape is {shape}; it must have at most {MAX_NDIM} lengths, none negative")
-        if max(shape, default=0) >= 2**63:
+        if any(n >= 2**63 for n in shape):
             raise ArgumentError(f"shape is {shape}; each length must fit an int64")
         dense = dense_strides(shape)
         given = dense if strides is None else as_integers("strides", strides)
@@ -85,12 +87,12 @@ class TensorLayout:
             strides = tuple(step if n > 1 else usual for n, step, usual in zip(shape, given, dense, strict=True))
             reaches = [(n - 1) * step * dtype.itemsize for n, step in zip(shape, strides, strict=True)]
             span = Span(sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + dtype.itemsize)
-        key = (shape, dtype, strides, min(alignment, MAX_ALIGNMENT))
-        for name, value in zip(self.__slots__, (*key, span, hash(key)), strict=True):
+        key = (shape, dtype, strides, minimum(alignment, MAX_ALIGNMENT))
+        for name, value in zip(self.__slots__, (*key, span, not current_trace.get() and hash(key)), strict=True):
             object.__setattr__(self, name, value)
 
     def __hash__(self) -> int:
-        return self._hash
+        return self._hash or hash((self.shape, self.dtype, self.strides, self.alignment))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # The stored hash holds for this process only.
@@ -152,7 +154,7 @@ class TensorLayout:
 
     def try_reshape(self, *shape: int) -> "TensorLayout | None":
         """The same elements in row-major order under another shape, or None if no strides describe that."""
-        if math.prod(as_integers("shape", shape)) != self.size or min(shape, default=0) < 0:
+        if math.prod(as_integers("shape", shape)) != self.size or any(n < 0 for n in shape):
             return None
         if self.size == 0:
             return TensorLayout(shape, self.dtype)

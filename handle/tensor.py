@@ -107,12 +107,14 @@ class Tensor:
         """Whether some byte belongs to both. Interleaved views that only share a span do not overlap."""
         if not isinstance(other, Tensor):
             raise ArgumentTypeError(f"other is a {type(other).__name__}; wrap it with handle.tensor")
-        (low, high), (other_low, other_high) = self.layout.span, other.layout.span
-        if max(self.ptr + low, other.ptr + other_low) >= min(self.ptr + high, other.ptr + other_high):
+        (low, high), (other_low, other_high), distance = self.layout.span, other.layout.span, other.ptr - self.ptr
+        # With `|`, a trace holds whichever of the two lies first.
+        if low == high or other_low == other_high or (distance <= low - other_high) | (distance >= high - other_low):
             return False
         try:
             # NumPy solves this from addresses and strides, and reads no memory.
-            return bool(np.shares_memory(self._addressed(), other._addressed(), _OVERLAP_SEARCH_STEPS))
+            pair = replace(self, ptr=1 << 60), replace(other, ptr=(1 << 60) + int(distance))
+            return bool(np.shares_memory(pair[0]._addressed(), pair[1]._addressed(), _OVERLAP_SEARCH_STEPS))
         except np.exceptions.TooHardError:
             return True
 

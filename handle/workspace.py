@@ -6,7 +6,7 @@ from itertools import accumulate
 from .dtype import uint8
 from .errors import ArgumentError, ArgumentTypeError, OutOfRangeError, WorkspaceError
 from .interop import as_tensor
-from .layout import TensorLayout, as_integers, round_up
+from .layout import MAX_ALIGNMENT, TensorLayout, alignment_of, as_integers, round_up
 from .tensor import Tensor
 
 
@@ -21,7 +21,7 @@ def as_workspace(buffer: object, needed: int) -> Tensor:
         raise WorkspaceError(f"workspace is {tensor.layout}; it must be contiguous")
     if tensor.layout.nbytes < needed:
         raise WorkspaceError(f"workspace has {tensor.layout.nbytes} bytes; {needed} are needed")
-    if tensor.ndim == 1 and tensor.dtype is uint8:
+    if tensor.ndim == 1 and tensor.dtype == uint8:
         return tensor
     return tensor.view(TensorLayout((tensor.layout.nbytes,), uint8))
 
@@ -31,7 +31,7 @@ class WorkspaceBundle:
 
     def __init__(self, buffer: object, sizes: Iterable[int], align: int = 512) -> None:
         self._sizes = as_integers("sizes", sizes)
-        if min(self._sizes, default=0) < 0:
+        if any(size < 0 for size in self._sizes):
             raise ArgumentError(f"sizes are {list(self._sizes)}; none may be negative")
         if not isinstance(align, int) or align < 1 or align & (align - 1):
             raise ArgumentError(f"align is {align!r}; it must be a power of two")
@@ -69,8 +69,9 @@ class WorkspaceBundle:
         """A chunk as a byte tensor of the size requested."""
         if self._buffer is None:
             raise WorkspaceError("the bundle has no buffer; give it one with set()")
-        layout = TensorLayout((self.get_size(index),), uint8)
-        return Tensor.from_pointer(self.get(index), layout, self._buffer.device, self._buffer.owner)
+        alignment = self._align if self._align >= MAX_ALIGNMENT else alignment_of(self.get(index))
+        layout = TensorLayout((self.get_size(index),), uint8, alignment=alignment)
+        return Tensor(self.get(index), layout, self._buffer.device, self._buffer.owner)
 
     def get_tensor(self, index: int, layout: TensorLayout) -> Tensor:
         """A chunk viewed under `layout`."""

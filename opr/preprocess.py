@@ -51,13 +51,17 @@ class Pin(NamedTuple):
     constants: frozenset[str]
 
 
+def as_preprocessed(value: object) -> PreprocessedFilter:
+    if not isinstance(value, PreprocessedFilter):
+        raise ArgumentTypeError(f"{PREPROCESSED} is {type(value).__name__}; it must come from plan.preprocess")
+    return value
+
+
 def unfold_preprocessed(param: Param, given: dict[str, object]) -> Pin | None:
     """Replace a PreprocessedFilter in `given` by its bytes, and by tensors without memory for what it stands for."""
-    ready = given.get(PREPROCESSED)
-    if ready is None:
+    if given.get(PREPROCESSED) is None:
         return None
-    if not isinstance(ready, PreprocessedFilter):
-        raise ArgumentTypeError(f"{PREPROCESSED} is {type(ready).__name__}; it must come from plan.preprocess")
+    ready = as_preprocessed(given[PREPROCESSED])
     if ready.param != param:
         made, now = (each.changed_fields() or "the default Param" for each in (ready.param, param))
         raise ArgumentError(f"{PREPROCESSED} was made for {made}, not for {now}")

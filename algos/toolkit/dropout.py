@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...handle.symbols import minimum
 from ...handle.tensor import Array, Tensor
 from ...opr.basic.dropout import DropoutParam
 
@@ -14,7 +15,7 @@ _ALL_BITS = 2**64 - 1
 
 def _threshold(probability: float) -> int:
     """An element is kept if its 16 random bits are at least this."""
-    return min(round(probability * 2**16), 2**16 - 1)
+    return minimum(round(probability * 2**16), 2**16 - 1)
 
 
 def dropout_fields(probability: float, state: Tensor | None) -> dict[str, object]:

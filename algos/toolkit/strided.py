@@ -7,6 +7,7 @@ from typing import Any
 
 from ...handle.cuda.handle import Gpu
 from ...handle.layout import Shape, TensorLayout, ceil_div
+from ...handle.symbols import minimum
 from ...handle.tensor import Tensor
 
 THREADS = 256
@@ -14,7 +15,7 @@ THREADS = 256
 
 def grid_for(threads: int, gpu: Gpu) -> int:
     """Blocks of THREADS for a grid-stride loop."""
-    return min(ceil_div(threads, THREADS), 64 * gpu.sm_count)
+    return minimum(ceil_div(threads, THREADS), 64 * gpu.sm_count)
 
 
 @dataclass(frozen=True)

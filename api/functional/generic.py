@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-from ..handle.attribute import Attribute
 from ..handle.dtype import DType, QuantizedF8, QuantizedS8
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.interop import as_tensor, is_torch_tensor
@@ -11,7 +10,8 @@ from ..handle.layout import TensorLayout
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr.core.operator import Operator
-from .calls import caller
+from ..opr.core.param import field_values
+from .calls import call_operator
 
 
 def with_scale(array: Any, scale: float | None) -> Any:
@@ -31,14 +31,21 @@ def call(
     param: object = None,
 ) -> dict[str, Any]:
     for name, array in arrays.items():
-        if is_torch_tensor(array) and array.requires_grad and sys.modules["torch"].is_grad_enabled():
+        if (
+            array is not None
+            and is_torch_tensor(array)
+            and array.requires_grad
+            and sys.modules["torch"].is_grad_enabled()
+        ):
             raise ArgumentError(f"{name} requires grad, which would be lost; use oprkit.torch, or torch.no_grad()")
     if param is not None and type(param) is not operator.Param:
         raise ArgumentTypeError(f"param is {param!r}; it must be a {operator.name}.Param")
     for name, value in fields.items():
         if type(value).__hash__ is None:
             raise ArgumentTypeError(f"{name} is {value!r}; it must be a single value")
-    results = caller(operator, tuple(outputs.items()), Attribute.DEFAULT, param, **fields)(like, **arrays)
+    if param is not None:
+        fields = field_values(param) | fields
+    results = call_operator(operator, like, arrays, fields, outputs)
     return {name: results.get(name) for name in operator.outputs}
 
 

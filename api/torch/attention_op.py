@@ -1,45 +1,79 @@
-"""`oprkit::attention` and its backward op."""
+"""`oprkit::attention` and its backward op, and the way round both where only autograd is watching."""
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..functional.calls import caller
-from ..handle.enums import as_enum
+from ..functional.arrays import allocate_torch
+from ..functional.calls import Arrays, call_at, shared_state
+from ..handle.attribute import Attribute
 from ..handle.errors import UnsupportedError
 from ..opr.attention.backward import FusedAttnBackward
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.scores import Alignment
+from ..opr.core.call import Site
 from .common import (
     as_reserve,
-    attributes,
     autocast,
     draw_rng_state,
     is_unobserved,
+    needs_gradient,
     refuse_forward_mode,
     require_one_device,
 )
-from .eager_attention import Options, attend_eagerly
-from .plain_values import as_flag, as_number, as_optional_float, as_optional_int, require_tensors
+from .declaration import Declaration
 
-_TENSORS = FusedAttnForward.inputs
-_ARGUMENTS = (
-    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS[3:])}, "
-    "float? scale, bool causal, str alignment, int window_left, int window_right, float softcap, float dropout_prob, "
-    "SymInt? max_seqlen_q, SymInt? max_seqlen_k, bool deterministic"
-)
+
+class Options(NamedTuple):
+    """The op's settings. All but the last are fields of the Param."""
+
+    scale: float | None = None
+    causal: bool = False
+    alignment: str = "BOTTOM_RIGHT"
+    window_left: int = -1
+    window_right: int = -1
+    softcap: float = 0.0
+    dropout_prob: float = 0.0
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    deterministic: bool = False
+
+
+_OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
+"""Arguments that a caller has as [batch, heads, tokens, head_size]."""
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options]:
-    tensors = {name: each for name, each in zip(_TENSORS, arguments, strict=False) if each is not None}
-    return tensors, Options(*arguments[len(_TENSORS) :])
+@cache
+def _site(is_backward: bool, is_deterministic: bool, turned: tuple[str, ...]) -> Site:
+    operator: Any = FusedAttnBackward if is_backward else FusedAttnForward
+    fields = (*Options._fields[:-1], *["need_dbias"] * is_backward)
+    needs = Attribute.REPRODUCIBLE if is_deterministic else Attribute.DEFAULT
+    return Site(operator, fields, allocate_torch, needs, tuple((name, (0, 2, 1, 3)) for name in turned), shared_state)
 
 
-@torch.library.custom_op("oprkit::attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+def _forward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
+    site, q = _site(False, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
+    return call_at(site, q, q.device, options[:-1], tensors)
+
+
+def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...], wanted: list[bool]) -> list[Tensor]:
+    """`tensors` has the forward pass's arguments and results, and their gradients. It is used up."""
+    site, q = _site(True, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
+    if options.dropout_prob:
+        tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
+    tensors.update([(name, None) for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if not is_wanted])
+    results = call_at(site, q, q.device, (*options[:-1], wanted[3]), tensors)
+    return [results[name] for name in _GRADIENT_OF if name in results]
+
+
+@torch.library.custom_op("oprkit::attention", mutates_args=(), schema=f"({_OP.arguments}) -> (Tensor, Tensor)")
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    results = attend_eagerly(*_split(arguments), heads_first=False, wants_lse=True)
+    tensors, settings = _OP.split(arguments)
+    results = _forward(tensors, Options(**settings), ())
     return results["out"], results["lse"]
 
 
@@ -53,81 +87,104 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "oprkit::attention_backward",
     mutates_args=(),
-    schema=f"(Tensor diff, Tensor? dlse, Tensor out, Tensor lse, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
+    schema=f"(Tensor diff, Tensor? dlse, Tensor out, Tensor lse, bool[] wanted, {_OP.arguments}) -> Tensor[]",
 )
 def _attention_backward(
     diff: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *arguments: Any
 ) -> list[Tensor]:
     """The gradients that are wanted, of q, k, v, bias and sinks."""
-    tensors, options = _split(arguments)
-    names = [name for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if is_wanted]
-    unwanted = tuple((name, None) for name in _GRADIENT_OF if name not in names)
-    backward = caller(
-        FusedAttnBackward, unwanted, attributes(options.deterministic), **options.fields(), need_dbias="dbias" in names
-    )
-    reserve = as_reserve(tensors.pop("rng_state") if options.dropout_prob else None)
-    results = backward(diff, diff=diff, **tensors, out=out, lse=lse, reservespace=reserve, dlse=dlse)
-    return [results[name] for name in names]
+    tensors, settings = _OP.split(arguments)
+    return _backward(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings), (), wanted)
 
 
 @_attention_backward.register_fake
 def _(diff: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    tensors, _ = _split(arguments)
+    tensors, _ = _OP.split(arguments)
     sources = (tensors[name] for name, is_wanted in zip(_GRADIENT_OF.values(), wanted, strict=True) if is_wanted)
     return [source.new_empty(source.shape) for source in sources]
 
 
+def _gradients(
+    tensors: Arrays, options: Options, turned: tuple[str, ...], needed: dict[str, bool], diff: Any, dlse: Any
+) -> Arrays:
+    """By the names of the inputs. `tensors` has those, `out` and `lse`."""
+    if needed.get("alibi_slopes"):
+        raise UnsupportedError("alibi_slopes has no gradient; detach it, or pass a bias")
+    wanted = [needed.get(name, False) for name in _GRADIENT_OF.values()]
+    tensors["diff"], tensors["dlse"] = torch.zeros_like(tensors["out"]) if diff is None else diff, dlse
+    if not torch.is_grad_enabled() and is_unobserved(diff, dlse, tensors["q"]) and not _is_batched(diff, dlse):
+        found = _backward(tensors, options, turned, wanted)
+    else:
+        given = _turn(tensors, turned)
+        results = (given[name] for name in ("diff", "dlse", "out", "lse"))
+        found = _attention_backward(*results, wanted, *map(given.get, _OP.tensors), *options)
+        names = (name for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if is_wanted)
+        found = list(_turn(dict(zip(names, found, strict=True)), turned).values())
+    return dict(zip([name for name in _GRADIENT_OF.values() if needed.get(name)], found, strict=True))
+
+
+def _is_batched(*gradients: Tensor | None) -> bool:
+    """As under `is_grads_batched`."""
+    return any(each is not None and torch._C._functorch.is_legacy_batchedtensor(each) for each in gradients)
+
+
+def _turn(tensors: Arrays, turned: tuple[str, ...]) -> Arrays:
+    return {name: each.transpose(1, 2) if name in turned else each for name, each in tensors.items()}
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    tensors, settings = _OP.split(inputs)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[: len(_TENSORS)])
-    ctx.fields = inputs[len(_TENSORS) :]
+    ctx.save_for_backward(*tensors.values(), *output)
+    ctx.names, ctx.options = (*tensors, "out", "lse"), Options(**settings)
 
 
 def _differentiate(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    if ctx.needs_input_grad[_TENSORS.index("alibi_slopes")]:
-        raise UnsupportedError("alibi_slopes has no gradient; detach it, or pass a bias")
-    places = [_TENSORS.index(name) for name in _GRADIENT_OF.values()]
-    wanted = [ctx.needs_input_grad[place] for place in places]
-    found = _attention_backward(
-        torch.zeros_like(out) if diff is None else diff, dlse, out, lse, wanted, *tensors, *ctx.fields
-    )
-    gradients = dict(zip((place for place in places if ctx.needs_input_grad[place]), found, strict=True))
-    return tuple(gradients.get(place) for place in range(len(ctx.needs_input_grad)))
+    tensors, needed = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.needs_input_grad
+    found = _gradients(tensors, ctx.options, (), dict(zip(_OP.tensors, needed, strict=False)), diff, dlse)
+    return tuple(found.get(name) for name in (*_OP.tensors, *_OP.settings))
 
 
 _attention.register_autograd(_differentiate, setup_context=_keep)
 
 
-def score_fields(
-    scale: Any, causal: Any, alignment: Any, window_left: Any, window_right: Any, softcap: Any, dropout_prob: Any
-) -> tuple[float | None, bool, str, int, int, float, float]:
-    """The first fields of Options, as the ops' schemas take them."""
-    is_named = type(alignment) is str and alignment in ("BOTTOM_RIGHT", "TOP_LEFT")
-    return (
-        as_optional_float("scale", scale),
-        as_flag("causal", causal),
-        alignment if is_named else str(as_enum("alignment", alignment, Alignment).name),
-        as_number("window_left", window_left, int),
-        as_number("window_right", window_right, int),
-        as_number("softcap", softcap, float),
-        as_number("dropout_prob", dropout_prob, float),
-    )
+class _EagerAttention(torch.autograd.Function):
+    """The op and its gradient, at a fraction of the dispatcher's cost."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], *values: Tensor) -> tuple[Tensor, Tensor]:
+        results = _forward(*call)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*values, results["out"], results["lse"])
+        ctx.call = (*call[0],), *call[1:]
+        return results["out"], results["lse"]
+
+    @staticmethod
+    def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        names, options, turned = ctx.call
+        tensors = dict(zip((*names, "out", "lse"), ctx.saved_tensors, strict=True))
+        found = _gradients(
+            tensors, options, turned, dict(zip(names, ctx.needs_input_grad[1:], strict=True)), diff, dlse
+        )
+        return None, *map(found.get, names)
 
 
-def attend(tensors: dict[str, Tensor], options: Options, heads_first: bool = False, wants_lse: bool = False) -> Any:
-    """`out`, and `lse` if it is wanted. With `heads_first`, q, k and v are [batch, heads, tokens, head_size]."""
+def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), wants_lse: bool = False) -> Any:
+    """`out`, and `lse` if it is wanted. The arguments that are `turned` have their heads before their tokens."""
     refuse_forward_mode()
-    q = tensors["q"]
-    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-        tensors = tensors | dict(zip("qkv", autocast(q, tensors["k"], tensors["v"]), strict=True))
+    if torch._C._is_any_autocast_enabled():
+        tensors = tensors | dict(zip("qkv", autocast(tensors["q"], tensors["k"], tensors["v"]), strict=True))
     if options.dropout_prob and "rng_state" not in tensors:
-        tensors = tensors | {"rng_state": draw_rng_state(q)}
-    if is_unobserved(*tensors.values()):
-        results = attend_eagerly(tensors, options, heads_first, wants_lse)
-        return results["out"], results.get("lse")
-    qkv = [tensors[name].transpose(1, 2) if heads_first else tensors[name] for name in "qkv"]
-    return _attention(*qkv, *[tensors.get(name) for name in _TENSORS[3:]], *options)
+        tensors = tensors | {"rng_state": draw_rng_state(tensors["q"])}
+    values = (*tensors.values(),)
+    if not is_unobserved(*values):
+        given = _turn(tensors, turned)
+        out, lse = _attention(*[given.get(name) for name in _OP.tensors], *options)
+        return out.transpose(1, 2) if "out" in turned else out, lse
+    if needs_gradient(*values):
+        return _EagerAttention.apply((tensors, options, turned), *values)
+    results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
+    return results["out"], results.get("lse")
 
 
 def attention(
@@ -157,15 +214,9 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`."""
-    given = {"q": q, "k": k, "v": v, "bias": bias, "seqlens_q": seqlens_q, "seqlens_k": seqlens_k}
-    given |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "page_table": page_table}
-    given |= {"alibi_slopes": alibi_slopes, "sinks": sinks, "rng_state": rng_state}
-    require_tensors(3, **given)
-    options = Options(
-        *score_fields(scale, causal, alignment, window_left, window_right, softcap, dropout_prob),
-        as_optional_int("max_seqlen_q", max_seqlen_q),
-        as_optional_int("max_seqlen_k", max_seqlen_k),
-        bool(deterministic),
-    )
+    lengths = seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k
+    given = _OP.check_tensors(q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state)
+    scores = scale, causal, alignment, window_left, window_right, softcap, dropout_prob
+    options = Options(*_OP.check_settings(*scores, max_seqlen_q, max_seqlen_k, bool(deterministic)))
     out, lse = attend({name: x for name, x in given.items() if x is not None}, options, wants_lse=bool(return_lse))
     return (out, lse) if return_lse else out

@@ -7,30 +7,39 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..functional.calls import Arrays, call_operator
 from ..handle.attribute import Attribute
 from ..handle.dtype import dtype_of_storage
 from ..handle.errors import DeviceMismatchError, UnsupportedError
 from ..handle.layout import TensorLayout
+from ..opr.core.operator import Operator
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether nothing would notice a call that skips the dispatcher, which costs more than the call itself."""
+    """Whether nothing but autograd would notice a call that skips the dispatcher, which costs more than the call."""
     if torch.compiler.is_compiling():
         return False
-    records = torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or (records and tensor.requires_grad) or tensor.is_meta):
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
             return False
     return not (
         torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     )
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def refuse_forward_mode() -> None:
     """torch would give a custom op a tangent of zero."""
-    if not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0:
+    if torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
         raise UnsupportedError("forward-mode differentiation is not supported")
 
 
@@ -93,10 +102,16 @@ def as_reserve(rng_state: Tensor | None) -> Tensor | None:
     return None if rng_state is None else rng_state.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def attributes(deterministic: bool = False) -> Attribute:
-    return (
-        Attribute.REPRODUCIBLE if deterministic or torch.are_deterministic_algorithms_enabled() else Attribute.DEFAULT
-    )
+def run_operator(
+    operator: type[Operator[Any]],
+    inputs: Arrays,
+    fields: Mapping[str, Any],
+    outputs: Mapping[str, object] | None = None,
+) -> Arrays:
+    """On the device of the first input, under torch's setting for determinism."""
+    like = next(each for each in inputs.values() if each is not None)
+    needs = Attribute.REPRODUCIBLE if torch.are_deterministic_algorithms_enabled() else Attribute.DEFAULT
+    return call_operator(operator, getattr(like, "owner", like), inputs, fields, outputs, needs)
 
 
 def layouts_of_fakes(tensors: Mapping[str, Tensor | None]) -> dict[str, TensorLayout]:

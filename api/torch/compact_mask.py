@@ -90,15 +90,13 @@ class CompactMask:
     pattern: Pattern
     knows_documents: bool
     """Whether the model's arguments have been searched for packed documents."""
-    latest_call: Any
-    """The scale and softcap of the latest layer that used it, and that layer's LayerRepeat."""
     written_out: Tensor | None
     """The dense mask, once a model has asked for it."""
 
     @classmethod
     def of(cls, pattern: Pattern, knows_documents: bool) -> Any:
         mask = cls._blank(pattern)
-        mask.pattern, mask.knows_documents, mask.latest_call, mask.written_out = pattern, knows_documents, None, None
+        mask.pattern, mask.knows_documents, mask.written_out = pattern, knows_documents, None
         return mask
 
     @classmethod

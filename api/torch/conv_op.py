@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import Arrays, caller
+from ..functional.calls import Arrays
 from ..functional.channels_last import as_nchw, has_channels_last
 from ..functional.convolution import Outputs, conv_fields, convolve, refuse_unsigned
 from ..handle.dtype import QuantizedS8, float32
@@ -16,7 +16,7 @@ from ..handle.errors import UnsupportedError
 from ..handle.layout import TensorLayout
 from ..opr.conv.conv_bias import ConvBiasForward, conv_shape
 from ..opr.conv.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
-from .common import attributes, autocast, refuse_forward_mode, require_one_device
+from .common import autocast, refuse_forward_mode, require_one_device, run_operator
 from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
 
 _ENUMS = {"format": Format, "sparse": Sparse, "mode": ConvMode, "nonline_mode": NonlineMode}
@@ -28,7 +28,7 @@ def _fields(geometry: Sequence[Sequence[int]], names: Sequence[str]) -> dict[str
 
 
 def _run(like: Tensor, arrays: Arrays, outputs: Outputs, fields: dict[str, Any]) -> Arrays:
-    return caller(ConvBiasForward, tuple(outputs.items()), attributes(), **fields)(like, **arrays)
+    return run_operator(ConvBiasForward, arrays, fields, outputs)
 
 
 @torch.library.custom_op("oprkit::conv_bias", mutates_args=())

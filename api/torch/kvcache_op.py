@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import caller
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..opr.attention.decode import DecodeAttn
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.kv_cache_append import KVCacheAppend
 from ..opr.core.param import INT32_MAX
-from .common import attributes, require_one_device
+from .common import require_one_device, run_operator
 
 # With few queries, splitting the keys is what fills the GPU.
 _MOST_DECODED_QUERIES = 16
@@ -27,8 +26,9 @@ def _rotate(q: Tensor, start: Tensor, advances: bool, interleaved: bool, cache: 
     """By the positions from `start` on, or else all by `start`, as the heads of one token are."""
     tokens = q if advances else q.flatten(1, 2)[:, None]
     # Queries may lie past the cache's end. Only the rotary tables bound the length of a cyclic one.
-    rotate = caller(KVCacheAppend, (("seqlens_k", None),), attributes(), cyclic=True, rotary_interleaved=interleaved)
-    return rotate(q, q=tokens, cache_seqlens=start + tokens.shape[1], **cache)["out"].view(q.shape)
+    inputs = {"q": tokens, "cache_seqlens": start + tokens.shape[1], **cache}
+    fields = {"cyclic": True, "rotary_interleaved": interleaved}
+    return run_operator(KVCacheAppend, inputs, fields, {"seqlens_k": None})["out"].view(q.shape)
 
 
 def _page_and_slot_strides(cache: Tensor) -> tuple[int, int, int]:
@@ -104,8 +104,8 @@ def attention_with_kvcache(
     if rotary_cos is not None:
         q = _rotate(q, cache_seqlens, max(window_left, window_right) >= 0, rotary_interleaved, cache)
     # Without new tokens this only checks the cache, before torch's operators meet it.
-    append = caller(KVCacheAppend, (("out", None),), attributes(), rotary_interleaved=rotary_interleaved)
-    append(q, q=q[:, :0] if k is None else None, k=k, v=v, cache_seqlens=cache_seqlens, **cache)
+    fresh = {"q": q[:, :0] if k is None else None, "k": k, "v": v, "cache_seqlens": cache_seqlens}
+    run_operator(KVCacheAppend, fresh | cache, {"rotary_interleaved": rotary_interleaved}, {"out": None})
 
     lengths = cache_seqlens + (0 if k is None else k.shape[1])
     if leftpad is not None and k_cache.numel() and (page_table is None or page_table.numel()):
@@ -116,11 +116,11 @@ def attention_with_kvcache(
     inputs = {"q": q, "page_table": page_table, "alibi_slopes": alibi_slopes}
     fields = {"scale": scale, "window_left": window_left, "softcap": softcap}
     if q.shape[1] <= _MOST_DECODED_QUERIES and has_decode_mask(q.shape[1], window_right):
-        decode = caller(DecodeAttn, (), attributes(), **fields, causal=window_right == 0)
-        results = decode(q, **inputs, k_cache=k_cache, v_cache=v_cache, cache_seqlens=lengths)
+        inputs |= {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": lengths}
+        results = run_operator(DecodeAttn, inputs, fields | {"causal": window_right == 0})
     else:
-        attend = caller(FusedAttnForward, (), attributes(), **fields, window_right=window_right)
-        results = attend(q, **inputs, k=k_cache, v=v_cache, seqlens_k=lengths)
+        inputs |= {"k": k_cache, "v": v_cache, "seqlens_k": lengths}
+        results = run_operator(FusedAttnForward, inputs, fields | {"window_right": window_right})
     return results["out"], results["lse"]
 
 

@@ -7,20 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import caller
 from ..handle.errors import ArgumentTypeError, UnsupportedError
 from ..opr.attention.layer import MultiHeadAttnForward
 from ..opr.attention.layer_backward import MultiHeadAttnBackward
 from ..opr.attention.layer_param import MultiHeadAttnParam
 from ..opr.core.operator import Operator
 from .common import (
-    attributes,
     autocast,
     draw_rng_state,
     empty_of,
     layouts_of_fakes,
     refuse_forward_mode,
     require_one_device,
+    run_operator,
 )
 from .plain_values import require_tensors
 
@@ -35,7 +34,7 @@ def _define(name: str, operator: type[Operator[Any]], inputs: tuple[str, ...]) -
 
     def run(*arguments: Any) -> tuple[Tensor, ...]:
         tensors, like = dict(zip(inputs, arguments[:-1], strict=True)), arguments[0]
-        results = caller(operator, (), attributes(), **json.loads(arguments[-1]))(like, **tensors)
+        results = run_operator(operator, tensors, json.loads(arguments[-1]))
         return tuple(results[each] if each in results else like.new_empty(0) for each in operator.outputs)
 
     def fake(*arguments: Any) -> tuple[Tensor, ...]:

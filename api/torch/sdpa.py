@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from .attention_op import attend
-from .eager_attention import Options
+from .attention_op import HEADS_FIRST, Options, attend
 from .plain_values import as_flag, as_number, as_optional_float, require_tensors
+
+_TURNED = (*HEADS_FIRST, "out", "diff")
 
 
 def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -49,13 +51,49 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """On [..., heads, tokens, channels]. The causal mask is anchored top-left, and may be combined with `attn_mask`."""
+    if not (_is_usual(query, key, value, enable_gqa) and (attn_mask is None or type(attn_mask) is Tensor)):
+        return _attend_broadcasting(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, "TOP_LEFT")
+
+
+def _is_usual(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether they are as the operator takes them. Small calls are bound by the host, so this is all that they pay."""
+    if not (type(query) is type(key) is type(value) is Tensor) or query.is_nested or key.is_nested or value.is_nested:
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return bool(q[1] == k[1] or (enable_gqa and 0 < k[1] < q[1] and q[1] % k[1] == 0))
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: Any, causal: Any, scale: Any, alignment: str
+) -> Tensor:
+    tensors = {"q": q, "k": k, "v": v} if mask is None else {"q": q, "k": k, "v": v, "bias": mask}
+    if not (type(dropout) is float and type(causal) is bool and (scale is None or type(scale) is float)):
+        scale, causal = as_optional_float("scale", scale), as_flag("is_causal", causal)
+        dropout = as_number("dropout_p", dropout, float)
+    if dropout == 1:
+        return attend(tensors, Options(scale, causal, alignment), _TURNED)[0] * 0
+    return attend(tensors, Options(scale, causal, alignment, -1, -1, 0.0, dropout), _TURNED)[0]
+
+
+def _attend_broadcasting(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any,
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+) -> Tensor:
     require_tensors(3, query=query, key=key, value=value, attn_mask=attn_mask)
-    scale, dropout_p = as_optional_float("scale", scale), as_number("dropout_p", dropout_p, float)
     if query.is_nested or key.is_nested or value.is_nested:
         raise ArgumentTypeError("nested tensors are not taken; pass packed ones to oprkit.torch.attention")
     alignment = "TOP_LEFT"
     if type(attn_mask).__name__ == "CausalBias":
-        alignment = "BOTTOM_RIGHT" if attn_mask.variant.name == "LOWER_RIGHT" else alignment  # type: ignore[union-attr]
+        alignment = "BOTTOM_RIGHT" if attn_mask.variant.name == "LOWER_RIGHT" else alignment
         attn_mask, is_causal = None, True
     shapes = query.shape, key.shape, value.shape
     rank, batch = max(map(len, shapes)), shapes[0][:-3]
@@ -64,10 +102,9 @@ def scaled_dot_product_attention(
             raise ArgumentError(f"query, key and value are {[list(each) for each in shapes]}; each needs 2 axes")
         batch = _common_batch(*shapes, *([] if attn_mask is None else [attn_mask.shape]))
         query, key, value = (_as_4d(each, batch) for each in (query, key, value))
-        shapes = query.shape, key.shape, value.shape
         if attn_mask is not None and attn_mask.ndim > 3:
             attn_mask = _as_4d(attn_mask, batch)
-    counts = (shapes[0][1], shapes[1][1], shapes[2][1])
+    counts = (query.shape[1], key.shape[1], value.shape[1])
     if not counts[0] == counts[1] == counts[2]:
         heads = max(counts)
         if not all(n in (1, heads) or (enable_gqa and n and counts[0] % n == 0) for n in counts):
@@ -77,13 +114,5 @@ def scaled_dot_product_attention(
         query = query if counts[0] == heads else query.expand(-1, heads, -1, -1)
         if counts[1] != counts[2]:
             key, value = _with_heads(key, heads), _with_heads(value, heads)
-    tensors = {"q": query, "k": key, "v": value}
-    if attn_mask is not None:
-        tensors["bias"] = attn_mask
-    options = Options(
-        scale, as_flag("is_causal", is_causal), alignment, dropout_prob=0.0 if dropout_p == 1 else dropout_p
-    )
-    out = attend(tensors, options, heads_first=True)[0].transpose(1, 2)
-    if dropout_p == 1:
-        out = out * 0
+    out = _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, alignment)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])

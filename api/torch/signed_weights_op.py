@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import caller
 from ..handle.layout import round_up
 from ..opr.attention.weights import AttnWeights
-from .common import attributes
+from .common import run_operator
 
 LENGTH_STEP = 128
 """FlashAttention rounds both lengths up to a multiple of it."""
@@ -50,9 +49,9 @@ def signed_weights(
     """[batch, heads, queries, keys] before dropout, negated where it drops them."""
     inputs = {"q": q, "k": k, "seqlens_q": seqlens_q, "seqlens_k": seqlens_k, "alibi_slopes": alibi_slopes}
     fields = {"scale": scale, "window_left": window_left, "window_right": window_right, "softcap": softcap}
-    weights = caller(AttnWeights, (), attributes(), **fields)(q, **inputs)["weights"]
-    drop = caller(AttnWeights, (), attributes(), **fields, dropout_prob=dropout_prob)
-    return torch.where(drop(q, **inputs, rng_state=rng_state)["weights"] == 0, -weights, weights)
+    weights = run_operator(AttnWeights, inputs, fields)["weights"]
+    dropped = run_operator(AttnWeights, inputs | {"rng_state": rng_state}, fields | {"dropout_prob": dropout_prob})
+    return torch.where(dropped["weights"] == 0, -weights, weights)
 
 
 @signed_weights.register_fake

@@ -5,40 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import caller
 from ..handle.errors import ArgumentError
 from ..opr.attention.scores import Alignment
 from ..opr.attention.weights import AttnWeights
-from .attention_op import score_fields
-from .common import attributes, autocast, refuse_forward_mode, require_one_device
-from .plain_values import require_tensors
+from .common import autocast, refuse_forward_mode, require_one_device, run_operator
+from .declaration import Declaration
+
+_OP = Declaration(
+    AttnWeights,
+    ("q", "k", "bias", "sinks", "seqlens_k", "rng_state"),
+    2,
+    ("scale", "causal", "alignment", "window_left", "window_right", "softcap", "dropout_prob"),
+    scale="float",
+    window_left="SymInt",
+    window_right="SymInt",
+)
 
 
-@torch.library.custom_op("oprkit::attention_weights", mutates_args=())
-def _weights(
-    q: Tensor,
-    k: Tensor,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-    seqlens_k: Tensor | None,
-    rng_state: Tensor | None,
-    scale: float,
-    causal: bool,
-    alignment: str,
-    window_left: int,
-    window_right: int,
-    softcap: float,
-    dropout_prob: float,
-) -> Tensor:
-    fields = {
-        "scale": scale,
-        "causal": causal,
-        "alignment": alignment,
-        "softcap": softcap,
-        "dropout_prob": dropout_prob,
-    }
-    weigh = caller(AttnWeights, (), attributes(), **fields, window_left=window_left, window_right=window_right)
-    return weigh(q, q=q, k=k, bias=bias, sinks=sinks, seqlens_k=seqlens_k, rng_state=rng_state)["weights"]
+@torch.library.custom_op("oprkit::attention_weights", mutates_args=(), schema=f"({_OP.arguments}) -> Tensor")
+def _weights(*arguments: Any) -> Tensor:
+    return run_operator(AttnWeights, *_OP.split(arguments))["weights"]
 
 
 @_weights.register_fake
@@ -96,9 +82,9 @@ def attention_weights(
 ) -> Tensor:
     """The [B, H, Sq, Sk] weights that `attention` applies with the same arguments, `rng_state` among them."""
     refuse_forward_mode()
-    require_tensors(2, q=q, k=k, bias=bias, sinks=sinks, seqlens_k=seqlens_k, rng_state=rng_state)
+    _OP.check_tensors(q, k, bias, sinks, seqlens_k, rng_state)
     if q.ndim != 4 or k.ndim != 4:
         raise ArgumentError(f"q is {list(q.shape)} and k {list(k.shape)}; each must be [batch, tokens, heads, size]")
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    fields = score_fields(scale, causal, alignment, window_left, window_right, softcap, dropout_prob)
+    fields = _OP.check_settings(scale, causal, alignment, window_left, window_right, softcap, dropout_prob)
     return _weights(*autocast(q, k), bias, sinks, seqlens_k, rng_state, *fields)

@@ -6,14 +6,14 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from ..base import COUNTER, Handle, Launch
 from ..device import Device, Stream, as_stream
 from ..errors import DeviceError
-from ..interop import any_torch, as_tensor
+from ..interop import any_torch
 from ..launches import Launches, parts_of
 from ..tensor import Tensor
 from . import memory, nvrtc
@@ -154,9 +154,14 @@ class CudaHandle(Handle):
         current = sys.modules["cupy"].cuda.get_current_stream(self.device.ordinal)
         return Stream(current.ptr, current)
 
-    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> Tensor:
-        target = self.launch_stream(stream, arrays)
-        if stream is None and self.stream is None and any_torch(arrays):
+    def _allocate_bytes(self, size: int, stream: object, arrays: Iterable[object]) -> tuple[int, object, Stream]:
+        if stream is None and self._stream is None and any_torch(arrays):
             torch = sys.modules["torch"]
-            return replace(as_tensor(torch.empty(size, dtype=torch.uint8, device=str(self.device))), home_stream=target)
-        return memory.allocate(size, self.device, target)
+            owner = torch.empty(size, dtype=torch.uint8, device=self._torch_device)
+            return owner.data_ptr(), owner, Stream(self._stream_address(follows_torch=True))
+        pointer = memory.allocate(size, self.device, target := self.launch_stream(stream, arrays))
+        return pointer.ptr, pointer, target
+
+    @cached_property
+    def _torch_device(self) -> object:
+        return sys.modules["torch"].device(str(self.device))

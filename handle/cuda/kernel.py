@@ -61,7 +61,7 @@ class Kernel:
         if 0 in blocks:
             return Launches()
         geometry = (*blocks, block, 1, 1, shared_bytes)
-        if not 0 <= min(geometry) <= max(geometry) < 2**31:
+        if not all(0 <= each < 2**31 for each in geometry):
             raise ArgumentError(
                 f"grid, block and shared_bytes are {grid}, {block} and {shared_bytes}; each must fit an int"
             )

@@ -1,14 +1,13 @@
-"""A kernel's launch with its parameters packed, and moving that to other addresses."""
+"""A kernel's launch with its parameters packed."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 from ..base import Launch
 from ..launches import parts_of
 from ..layout import round_up
 from .driver import LEGACY_STREAM, is_capturing, library, raise_error
-from .params import StructLayout
+from .params import Scalar, StructLayout, Symbols
 from .stream_state import BorrowedState, StreamState
 
 
@@ -31,6 +30,7 @@ class _Attribute(ctypes.Structure):
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _START_EARLY = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+_GEOMETRY, _PARAMS_AT = Scalar("I", 7), round_up(ctypes.sizeof(_Config), 64)
 
 
 class KernelLaunch:
@@ -45,18 +45,27 @@ class KernelLaunch:
         stream_state: Callable[[int], StreamState] | None,
         starts_early: bool,
     ) -> None:
-        self.kind = (function, geometry)
         self._stream_state, self._starts_early = stream_state, starts_early
-        self._buffer = bytearray(round_up(params.size, 8))
-        self.words = memoryview(self._buffer).cast("Q")
-        params.pack(self._buffer, 0, fields if stream_state is None else {**fields, "state": None})
+        self._buffer = bytearray(_PARAMS_AT + round_up(params.size, 8))
+        self.memory, self.words = memoryview(self._buffer), memoryview(self._buffer).cast("Q")
+        """The launch's configuration, then its parameters."""
+        self.symbols: Symbols = []
+        _GEOMETRY.pack(self._buffer, 0, geometry, self.symbols)
+        params.pack(
+            self._buffer, _PARAMS_AT, fields if stream_state is None else {**fields, "state": None}, self.symbols
+        )
         offset, state = params.fields.get("state", (0, None))
-        self._state_word = offset // 8 if isinstance(state, StructLayout) and state.name == "StreamState" else None
-        self._config = _Config(geometry, None, ctypes.addressof(_START_EARLY))
-        self._launch = library().cuLaunchKernelEx
+        has_state = isinstance(state, StructLayout) and state.name == "StreamState"
+        self._state_word = (_PARAMS_AT + offset) // 8 if has_state else None
+        self._config, self._launch = _Config.from_buffer(self._buffer), library().cuLaunchKernelEx
+        self._config.attributes = ctypes.addressof(_START_EARLY)
         # The driver reads the struct through an array of one pointer.
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(ctypes.c_char.from_buffer(self._buffer)))
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._config) + _PARAMS_AT)
         self._arguments = (ctypes.byref(self._config), ctypes.c_void_p(function), pointers, None)
+
+    def describe(self) -> tuple[object, ...]:
+        """All that it does, before its first call."""
+        return self._arguments[1].value, bytes(self._buffer), self._stream_state, self._starts_early
 
     def __call__(self, stream: int) -> None:
         # All that depends on the stream is written every time, so an interrupt leaves nothing half done.
@@ -76,42 +85,9 @@ def count_sequences_from(launch: Launch, first: int) -> Launch:
     """For a launch on part of a batch, so that its faults name the sequences of the whole."""
     for part in parts_of(launch):
         if isinstance(part, KernelLaunch) and part._state_word is not None:
-            part.words[part._state_word + 2] += first
+            part.words[part._state_word + 2] += int(first)
     return launch
-
-
-class AddressSlot(NamedTuple):
-    """A word of a launch's parameters that is an argument's address plus an offset."""
-
-    words: "memoryview[int]"
-    position: int
-    argument: int
-    offset: int
 
 
 def has_only_kernels(launch: Launch) -> bool:
     return all(type(part) is KernelLaunch for part in parts_of(launch))
-
-
-def probe_shift(argument: int) -> int:
-    """It keeps every alignment, and differs for each argument."""
-    return (argument + 1) << 36
-
-
-def find_address_slots(launch: Launch, shifted: Launch, addresses: Sequence[int]) -> list[AddressSlot] | None:
-    """`shifted` was bound with `probe_shift` added to each address. None if they differ in more than those shifts."""
-    arguments = {probe_shift(argument): argument for argument in range(len(addresses))}
-    slots, pairs = [], (parts_of(launch), parts_of(shifted))
-    if len(pairs[0]) != len(pairs[1]):
-        return None
-    for own, other in zip(*pairs, strict=True):
-        if not (isinstance(own, KernelLaunch) and isinstance(other, KernelLaunch) and own.kind == other.kind):
-            return None
-        if own._stream_state is not None and (at := own._state_word) is not None:
-            other.words[at : at + 2] = own.words[at : at + 2]
-        for position, (word, moved) in enumerate(zip(own.words, other.words, strict=True)):
-            if moved != word:
-                if (argument := arguments.get(moved - word)) is None:
-                    return None
-                slots.append(AddressSlot(own.words, position, argument, word - addresses[argument]))
-    return slots

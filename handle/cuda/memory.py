@@ -7,8 +7,6 @@ from typing import Any
 
 from ..cpu import CpuHandle
 from ..device import Device, Stream
-from ..dtype import uint8
-from ..layout import TensorLayout
 from ..tensor import Tensor
 from .driver import LEGACY_STREAM, api, checked, context_of, is_capturing
 from .retention import retention_of
@@ -34,10 +32,9 @@ def allocate_on_current_stream(size: int, ordinal: int) -> Any:
     return memory
 
 
-def allocate(size: int, device: Device, stream: Stream) -> Tensor:
+def allocate(size: int, device: Device, stream: Stream) -> Any:
     with _cupy_on(device, stream):
-        memory = allocate_on_current_stream(size, device.ordinal)
-    return Tensor(memory.ptr, TensorLayout((size,), uint8), device, memory, home_stream=stream)
+        return allocate_on_current_stream(size, device.ordinal)
 
 
 def copy_span(target: Tensor, source: Tensor) -> None:

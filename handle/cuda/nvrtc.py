@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ..dtype import DType
 from ..errors import ArgumentTypeError, CompileError
 from ..folders import cache_folder
+from ..symbols import pinned
 
 logger = logging.getLogger("oprkit.compile")
 
@@ -46,7 +47,7 @@ def declare(constants: Mapping[str, Constant]) -> str:
         if isinstance(value, DType):
             lines.append(f"#define {name} ok::{value.name}_t")  # a macro, because numeric.cuh comes later
         else:
-            lines.append(f"[[maybe_unused]] constexpr auto {name} = {json.dumps(value)};")
+            lines.append(f"[[maybe_unused]] constexpr auto {name} = {json.dumps(pinned(value))};")
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, CompileError
 from ..layout import round_up
+from ..symbols import Symbol, example
 from ..tensor import Tensor
 
 _CODES = {
@@ -19,37 +20,56 @@ _CODES = {
     "float": "f",
     "double": "d",
 }
-_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _FIELD = re.compile(r"(?:const )?(?:ok::)?(?P<type>[\w ]+?)(?P<pointer>\*)? (?P<name>\w+)(?:\[(?P<count>\d+)\])?")
 
 
-@dataclass(frozen=True)
-class _Scalar:
-    """A number, a pointer, an array of numbers or a tensor map."""
+Symbols = list[tuple[int, str, Symbol]]
+"""Under a trace, the values that were packed as examples, each with its offset and its struct code."""
 
-    packer: struct.Struct
-    alignment: int
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number or a pointer, or an array of them."""
+
+    code: str
     count: int | None = None
 
     @property
-    def size(self) -> int:
-        return self.packer.size
+    def alignment(self) -> int:
+        return struct.calcsize(self.code)
 
-    def pack(self, buffer: bytearray, offset: int, value: Any) -> None:
-        if self.count is not None:
-            self.packer.pack_into(buffer, offset, *value, *[0] * (self.count - len(value)))
-        else:
-            self.packer.pack_into(buffer, offset, value.ptr if isinstance(value, Tensor) else value)
+    @property
+    def size(self) -> int:
+        return self.alignment * (self.count or 1)
+
+    def pack(self, buffer: bytearray, offset: int, value: Any, symbols: Symbols) -> None:
+        values = [value.ptr if isinstance(value, Tensor) else value] if self.count is None else [*value]
+        if len(values) > (self.count or 1):
+            raise struct.error(f"it has {self.count} elements")
+        struct.pack_into(f"<{len(values)}{self.code}", buffer, offset, *map(example, values))
+        symbols += [(offset + i * self.alignment, self.code, x) for i, x in enumerate(values) if type(x) is Symbol]
+
+
+class _MapField(Scalar):
+    """A tensor map, as its address and its other bytes, or as all its bytes."""
+
+    alignment, size = 64, 128
+
+    def pack(self, buffer: bytearray, offset: int, value: Any, symbols: Symbols) -> None:
+        parts = zip((0, 8), ("Q", "120s"), value, strict=True) if isinstance(value, tuple) else [(0, self.code, value)]
+        for at, code, part in parts:
+            struct.pack_into(code, buffer, offset + at, example(part))
+            symbols += [(offset + at, code, part)] if type(part) is Symbol else []
 
 
 @dataclass(frozen=True)
 class StructLayout:
     name: str
-    fields: Mapping[str, "tuple[int, _Scalar | StructLayout]"]
+    fields: Mapping[str, "tuple[int, Scalar | StructLayout]"]
     size: int
     alignment: int
 
-    def pack(self, buffer: bytearray, offset: int, values: Any) -> None:
+    def pack(self, buffer: bytearray, offset: int, values: Any, symbols: Symbols) -> None:
         """Write a value for every field, converted to its declared type. None leaves a field zero."""
         if isinstance(values, Tensor):
             # Length-1 axes get stride 0, so that they broadcast.
@@ -63,7 +83,7 @@ class StructLayout:
             if value is not None:
                 at, field = self.fields[name]
                 try:
-                    field.pack(buffer, offset + at, value)
+                    field.pack(buffer, offset + at, value, symbols)
                 except (struct.error, OverflowError) as error:
                     raise ArgumentError(f"{self.name}.{name} cannot hold {value!r}: {error}") from None
 
@@ -93,12 +113,12 @@ def _read_struct(source: str, name: str) -> StructLayout:
     return StructLayout(name, fields, round_up(size, alignment), alignment)
 
 
-def _read_field(source: str, match: re.Match[str]) -> "_Scalar | StructLayout":
+def _read_field(source: str, match: re.Match[str]) -> "Scalar | StructLayout":
     count = int(match["count"]) if match["count"] else None
     if code := "Q" if match["pointer"] else _CODES.get(match["type"]):
-        return _Scalar(struct.Struct(f"<{count or 1}{code}"), struct.calcsize(code), count)
+        return Scalar(code, count)
     if count is not None:
         raise CompileError(f"{match[0]!r}: only numbers and pointers can be array fields of a kernel's parameter")
     if match["type"] == "TensorMap":
-        return _Scalar(struct.Struct(f"{_TENSOR_MAP_BYTES}s"), _TENSOR_MAP_ALIGNMENT)
+        return _MapField("128s")
     return _read_struct(source, match["type"])

@@ -2,27 +2,60 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+from ..errors import ArgumentError, DeviceError
+from ..layout import Shape
+from ..symbols import lifted
 from .driver import api, checked
 
 _MAP_BYTES = 128
+_STAND_IN = 1 << 36
+"""Maps are encoded for this address, so that one serves every tensor of a layout."""
 # These drivers set bit 85 of a map even for small tensors, for which CUTLASS clears it.
 _SMALL_TENSOR_BYTES, _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 128 << 10, 13010
 
 
+class TensorMap(NamedTuple):
+    """The value of a kernel's `ok::TensorMap` field."""
+
+    address: int
+    rest: bytes
+
+
+def _at(ptr: int, rest: bytes) -> TensorMap:
+    if ptr % 16:
+        raise ArgumentError(f"a tensor map's address is {ptr:#x}; it must be a multiple of 16")
+    return TensorMap(ptr, rest)
+
+
+def _after_address(result: tuple[Any, ...]) -> bytes:
+    encoded = ctypes.string_at(checked(result).getPtr(), _MAP_BYTES)
+    if int.from_bytes(encoded[:8], "little") != _STAND_IN:
+        raise DeviceError("this driver's tensor maps do not start with their address")
+    return encoded[8:]
+
+
 def encode_tiled(
     ptr: int, itemsize: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
-) -> bytes:
+) -> TensorMap:
     """Describe a tensor, innermost axis first, for boxes swizzled at their own width. Loads past an edge give zeros.
 
     The innermost axis is dense and has no stride.
     """
+    return _at(ptr, _tiled(itemsize, tuple(sizes), tuple(byte_strides), tuple(box)))
+
+
+@lifted
+@lru_cache(maxsize=1024)
+def _tiled(itemsize: int, sizes: Shape, byte_strides: Shape, box: Shape) -> bytes:
     driver = api()
-    tensor_map = checked(
+    return _after_address(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
             len(sizes),
-            ptr,
+            _STAND_IN,
             [driver.cuuint64_t(size) for size in sizes],
             [driver.cuuint64_t(stride) for stride in byte_strides],
             [driver.cuuint32_t(side) for side in box],
@@ -33,7 +66,6 @@ def encode_tiled(
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)
 
 
 def encode_im2col(
@@ -45,17 +77,25 @@ def encode_im2col(
     steps: Sequence[int],
     channels: int,
     pixels: int,
-) -> bytes:
+) -> TensorMap:
     """Describe images of bytes as [C, W, H, N], for swizzled boxes of `pixels` by `channels`.
 
     Windows start every `steps` pixels, from `lower` to `upper` past the last one. Those three are (W, H).
     """
+    return _at(ptr, _im2col(tuple(sizes), tuple(strides), tuple(lower), tuple(upper), tuple(steps), channels, pixels))
+
+
+@lifted
+@lru_cache(maxsize=1024)
+def _im2col(
+    sizes: Shape, strides: Shape, lower: Shape, upper: Shape, steps: Shape, channels: int, pixels: int
+) -> bytes:
     driver = api()
-    tensor_map = checked(
+    rest = _after_address(
         driver.cuTensorMapEncodeIm2col(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             len(sizes),
-            ptr,
+            _STAND_IN,
             [driver.cuuint64_t(size) for size in sizes],
             [driver.cuuint64_t(stride) for stride in strides],
             list(lower),
@@ -69,8 +109,7 @@ def encode_im2col(
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    encoded = bytearray(ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES))
     span = sizes[0] + sum((size - 1) * stride for size, stride in zip(sizes[1:], strides, strict=True))
     if span < _SMALL_TENSOR_BYTES and checked(driver.cuDriverGetVersion()) <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT:
-        encoded[10] &= ~0x20
-    return bytes(encoded)
+        return bytes((*rest[:2], rest[2] & ~0x20, *rest[3:]))
+    return rest

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...handle.dtype import FLOATS, DType, int32
 from ...handle.errors import ArgumentError
+from ...handle.symbols import minimum
 from ...handle.tensor import Array
 from ..core.algorithm import P, Tensors
 from ..core.param import Param
@@ -122,7 +123,7 @@ def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
         raise ArgumentError(f"sink_tokens is {param.sink_tokens}; a cyclic cache of {capacity} tokens needs fewer")
 
     kv_heads, head_size = keys.shape[2:]
-    longest = min(MAX_TOKENS if param.cyclic else capacity, _rotary_positions(layouts, head_size))
+    longest = minimum(MAX_TOKENS if param.cyclic else capacity, _rotary_positions(layouts, head_size))
     rules = (param.sink_tokens, param.cyclic, param.allow_idle)
     return KVCache(batch, capacity, longest, kv_heads, head_size, values.shape[3], *rules)
 

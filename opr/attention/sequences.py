@@ -8,6 +8,7 @@ import numpy as np
 from ...handle.dtype import int32
 from ...handle.errors import ArgumentError
 from ...handle.layout import ceil_div
+from ...handle.symbols import maximum, minimum
 from ...handle.tensor import Array
 from ..core.algorithm import Tensors
 from ..core.rules import Layouts, require, require_dtype, require_shape
@@ -47,10 +48,12 @@ class Sequences:
     @property
     def even_length(self) -> int:
         """Each sequence's length if all are equal, and as long as they can be."""
-        return min(self.bound, self.rows // max(self.batch, 1)) if self.storage is Storage.PACKED else self.bound
+        return (
+            minimum(self.bound, self.rows // maximum(self.batch, 1)) if self.storage is Storage.PACKED else self.bound
+        )
 
     def bounded_by(self, bound: int | None) -> "Sequences":
-        return self if bound is None else replace(self, bound=min(self.bound, bound))
+        return self if bound is None else replace(self, bound=minimum(self.bound, bound))
 
     def full_lengths(self) -> dict[str, Array]:
         """Values for the argument that holds the lengths, with every sequence at `even_length`."""

@@ -85,7 +85,7 @@ class RandomOperator(Operator[Seeded]):
     def _adopt(self, param: Seeded) -> None:
         # It never restarts, so that an operator whose seed goes back and forth repeats no mask.
         if param.has_dropout and not self._own_tensors and self.handle.can_launch:
-            self._own_tensors = {"rng_counter": self.handle._new_counter()}
+            self._own_tensors["rng_counter"] = self.handle._new_counter()
 
     @classmethod
     def with_prologue(cls, args: Args[Seeded], bind: BindAll) -> BindAll:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...handle.dtype import FLOATS, DType, QuantizedS32, float32, uint8
+from ...handle.dtype import FLOATS, DType, QuantizedS32, float32, to_float32, uint8
 from ...handle.errors import ArgumentError, ArgumentTypeError
 from ...handle.layout import MAX_NDIM, Shape, TensorLayout
+from ...handle.symbols import example, maximum
 from ..core.algorithm import Tensors
 from ..core.operator import Deduced, Deduction, Operator, register_operator
 from ..core.param import INT32_MAX
@@ -74,19 +75,21 @@ def conv_shape(param: ConvBiasParam, layouts: Layouts) -> ConvShape:
     reach = [(count - 1) * step + 1 for count, step in zip(taps, param.dilation, strict=True)]
     rule = f"dilated it covers {reach[0]}x{reach[1]}, more than the padded image's {padded[0]}x{padded[1]}"
     require(reach[0] <= padded[0] and reach[1] <= padded[1], layouts, "filter", rule)
-    require(max(padded) <= MAX_EXTENT, layouts, "src", f"padded, its sides must be at most {MAX_EXTENT}")
+    require(
+        all(side <= MAX_EXTENT for side in padded), layouts, "src", f"padded, its sides must be at most {MAX_EXTENT}"
+    )
     result = ((padded[0] - reach[0]) // param.stride_h + 1, (padded[1] - reach[1]) // param.stride_w + 1)
     return ConvShape(batch, groups, inputs, outputs, tuple(image), tuple(taps), result)
 
 
 def sum_scale(layouts: Layouts) -> float:
     """The unit of an integer sum, before `filter_scale`. It is 1 for floats."""
-    with np.errstate(over="ignore"):
-        return float(np.float32(layouts["src"].dtype.scale or 1) * np.float32(layouts["filter"].dtype.scale or 1))
+    return to_float32((layouts["src"].dtype.scale or 1) * (layouts["filter"].dtype.scale or 1))
 
 
 def _is_same_scale(dtype: DType, scale: float) -> bool:
-    return math.isclose(dtype.scale or 0, scale, rel_tol=_SCALE_TOLERANCE)
+    own = dtype.scale or 0
+    return abs(own - scale) <= _SCALE_TOLERANCE * maximum(own, scale)
 
 
 def stays_integer(param: ConvBiasParam, layouts: Layouts) -> bool:
@@ -132,7 +135,7 @@ def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
     _require_kind(layouts, "filter", "qint8", "as that of src is")
     require_dtype(layouts, "filter_scale", float32)
     unit, factors = sum_scale(layouts), f"src's {source} times filter's {layouts['filter'].dtype}"
-    if not np.finfo(np.float32).tiny <= unit < math.inf:
+    if not float(np.finfo(np.float32).tiny) <= unit < math.inf:
         raise ArgumentError(f"the scale of {factors} is {unit}; it must be within float32's range")
     dtype = wanted or QuantizedS32(unit)
     if dtype.name not in ("qint8", "qint32", "float32"):
@@ -141,7 +144,7 @@ def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
     _require_kind(layouts, "z", dtype.name, why)
     _require_kind(layouts, "bias", "float32" if dtype == float32 else "qint32", why)
     if "bias" in layouts and dtype != float32:
-        rule = f"its scale must be {np.float32(unit)!s}, {factors}"
+        rule = f"its scale must be {np.float32(example(unit))!s}, {factors}"
         require(_is_same_scale(layouts["bias"].dtype, unit), layouts, "bias", rule)
     return dtype
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from ...handle.base import Handle
+from ...handle.symbols import is_tracing_sizes
 
 T = TypeVar("T")
 
@@ -32,19 +33,27 @@ class LruCache:
         self._entries.pop(key, None)
 
 
+class _BySizes(LruCache):
+    """Its keys hold layouts. Under a trace it keeps nothing, as looking one up would fix all its sizes."""
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        return make() if is_tracing_sizes() else super().get(key, make)
+
+
 class Memos:
     """The kinds are kept apart, so that the thousands of parts of one composed algorithm
     evict no other problem's choice, and nothing cheap evicts a vendor's plan."""
 
     def __init__(self) -> None:
-        self.problems = LruCache(_KEPT)
-        self.choices = LruCache(_KEPT)
-        self.part_choices = LruCache(_KEPT)
+        self.problems = _BySizes(_KEPT)
+        self.choices = _BySizes(_KEPT)
+        self.part_choices = _BySizes(_KEPT)
         self.vendor_plans = LruCache(_KEPT)
-        self.selections = LruCache(_KEPT)
+        self.selections = _BySizes(_KEPT)
         self.rankings = LruCache(_KEPT)
         self.measured = LruCache(_KEPT)
         self._warned = LruCache(_KEPT)
+        self.tuned_operators: set[type] = set()
         self.retunings = 0
 
     def warn_once(self, key: Hashable, message: str) -> None:
@@ -55,7 +64,7 @@ class Memos:
         self._warned.get(key, warn)
 
     def forget_selections(self) -> None:
-        self.selections = LruCache(_KEPT)
+        self.selections = _BySizes(_KEPT)
         self.retunings += 1
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from ...handle.attribute import Attribute
 from ...handle.base import Handle
-from ...handle.dtype import DType, uint8
+from ...handle.dtype import DType
 from ...handle.errors import ArgumentError, ArgumentTypeError, UnknownNameError, unknown_name
 from ...handle.layout import TensorLayout
 from ...handle.registry import registry
@@ -17,13 +17,15 @@ from ...handle.tensor import Tensor
 from ..preprocess import PREPROCESSED, Pin, Preprocessed, unfold_preprocessed
 from . import param as param_module
 from .algorithm import Args, P, Tensors
+from .call import allocate_tensors, site_of
+from .dispatch import dispatcher_of
 from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
 from .memos import memos_of
-from .plan import Plan, Step, bind_step, make_plan
+from .param import field_values
+from .plan import Plan, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
-from .repeats import Repeats, Signature, signature
 from .rules import Layouts, require
-from .selection import UNPINNED, BindAll, Choice, choose
+from .selection import UNPINNED, BindAll, choose
 from .tuning.lookup import Selection, select, tune
 from .tuning.results import Tuning
 
@@ -75,12 +77,12 @@ class Operator(ABC, Generic[P]):
         cls.name = cls.__dict__.get("name", cls.__name__)
 
     def __init__(self, handle: Handle, param: object = None, /, **fields: object) -> None:
-        self.handle = handle
-        self._own_tensors: Tensors = {}  # state that every launch gets beside its arguments
+        self.handle, self._dispatcher, self._policy = handle, dispatcher_of(handle), UNPINNED
+        own: dict[str, Tensor] = {}  # state that every launch gets beside its arguments
+        self._own_tensors, self._state = own, lambda *_: own
         self.param = cast(P, self.Param(**fields) if param is None else param)
         if param is not None and fields:
             self.param = dataclasses.replace(self.param, **fields)
-        self._policy = UNPINNED
 
     def __repr__(self) -> str:
         fields = "".join(f", {name}={value!r}" for name, value in self.param.changed_fields().items())
@@ -136,7 +138,7 @@ class Operator(ABC, Generic[P]):
         if type(param) is not self.Param:
             raise ArgumentTypeError(f"param is {param!r}; it must be a {self.name}.Param")
         self._adopt(param)
-        self._param, self._repeats = param, Repeats(self.handle)
+        self._settle(param, self._policy)
 
     @property
     def execution_policy(self) -> ExecutionPolicy:
@@ -148,7 +150,7 @@ class Operator(ABC, Generic[P]):
         names = [algorithm.name for algorithm in registry.algorithms(type(self), kind)]
         if policy.algo is not None and policy.algo not in names:
             raise UnknownNameError(unknown_name(f"{kind} algorithm of {self.name}", policy.algo, names))
-        self._policy, self._repeats = policy, Repeats(self.handle)
+        self._settle(self._param, policy)
 
     def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
         """The layouts of the inputs given and of every output. Preprocessed constants are handed back as they are."""
@@ -220,41 +222,26 @@ class Operator(ABC, Generic[P]):
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
         unless it is a problem's first call and the handle's strategy is PROFILE."""
-        call = signature(positional, keywords)
-        step = self._repeats.find(call) or self._bind_and_keep(call, positional, keywords, stream)
-        step(stream)
-        if step._borrows_loans:
-            step._keep((positional, keywords), stream)
-
-    def _bind_and_keep(
-        self, call: Signature | None, positional: tuple[object, ...], keywords: Mapping[str, object], stream: object
-    ) -> Step:
-        given = self.name_arguments(positional, keywords, with_workspace=True)
-        names = list(given)
-        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
-        tensors = self.view_arguments(self.handle, given, stream)
-        layouts = dict.fromkeys(self.outputs) | {name: tensor.layout for name, tensor in tensors.items()}
-        choice = self._choose(self.make_args(self.handle, self.param, layouts, pinned), tensors, stream)
-        step = bind_step(choice, {**tensors, **self._own_tensors}, workspace, None, borrows=call is not None)
-        self._repeats.keep(call, names, step, choice)
-        return step
+        self._dispatcher.call(self._sites[0], self._settings, (*keywords,), (*positional, *keywords.values()), stream)
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
         """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""
-        given = self.name_arguments(positional, keywords, with_workspace=True)
-        workspace, pinned = given.pop("workspace", None), unfold_preprocessed(self.param, given)
-        described = {name: given.pop(name) for name in self.outputs if _is_description(given.get(name, ...))}
-        tensors = self.view_arguments(self.handle, given, stream)
-        args = self.make_args(self.handle, self.param, self._layouts(described | tensors), pinned)
-        choice = self._choose(args, tensors, stream)
-        arrays = list(tensors.values())
-        for name, layout in choice.args.layouts.items():
-            if name not in tensors:
-                tensors[name] = self.handle.allocate(layout, stream, arrays)
-        if workspace is None and choice.workspace_in_bytes:
-            workspace = self.handle.allocate(TensorLayout((choice.workspace_in_bytes,), uint8), stream, arrays)
-        bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)()
-        return _result_type(type(self))(*map(tensors.get, self.outputs))
+        values = (*positional, *keywords.values())
+        outputs = self._dispatcher.call(self._sites[1], self._settings, (*keywords,), values, stream)
+        for name, given in (*zip(self.outputs, positional[len(self.inputs) :], strict=False), *keywords.items()):
+            if given is not None and name in self.outputs and not _is_description(given):
+                outputs |= self.view_arguments(self.handle, {name: given}, stream)
+        return _result_type(type(self))._make(map(outputs.get, self.outputs))
+
+    def _settle(self, param: P, policy: ExecutionPolicy) -> None:
+        """Ready what the calls of this Param and policy have in common. There is a site for `exec`, and one for the
+        short call."""
+        fields, state = field_values(param), self._state if self._own_tensors else None
+        sites = [
+            site_of(type(self), (*fields,), each, Attribute.DEFAULT, (), state, policy)
+            for each in (None, allocate_tensors)
+        ]
+        self._param, self._policy, self._sites, self._settings = param, policy, sites, (*fields.values(),)
 
     @classmethod
     def name_arguments(
@@ -358,9 +345,6 @@ class Operator(ABC, Generic[P]):
     def _select_for_query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Selection:
         args, constraints = self._query(positional, keywords), constraints_for(self.handle)
         return select(args, self._policy, constraints, lambda: self._arrays(positional, keywords), None)
-
-    def _choose(self, args: Args[P], tensors: Tensors, stream: object) -> Choice:
-        return select(args, self._policy, constraints_for(self.handle), lambda: tensors, stream).choice
 
 
 def _is_description(output: object) -> bool:

@@ -13,14 +13,15 @@ import numpy as np
 
 from ...handle.enums import as_enum
 from ...handle.errors import ArgumentError, ArgumentTypeError, unknown_name
+from ...handle.symbols import Symbol
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
 
 
-def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -> object:
+def _convert(name: str, value: Any, annotation: Any, may_be_infinite: bool) -> object:
     kind, *others = get_args(annotation) or (annotation,)
-    is_flag = isinstance(value, bool | np.bool_)
+    is_flag, is_symbol = isinstance(value, bool | np.bool_), type(value) is Symbol
     if value is None and NoneType in others:
         return None
     if isinstance(kind, type) and issubclass(kind, Enum):
@@ -28,11 +29,12 @@ def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -
     if kind is bool and (is_flag or (isinstance(value, Integral) and int(value) in (0, 1))):
         return bool(value)
     if kind is int and isinstance(value, Integral) and not is_flag:
-        return int(value)
+        return value if is_symbol else int(value)
     if kind is float and isinstance(value, Real) and not is_flag:
-        if not (abs(float(value)) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(value))):
+        number: Any = value if is_symbol else float(value)
+        if not (abs(number) <= _LARGEST_FLOAT32 or (may_be_infinite and math.isinf(number))):
             raise ArgumentError(f"{name} is {value}; it must be finite in float32")
-        return float(value) + 0.0  # -0.0 equals 0.0 as a key, so it must also act as 0.0
+        return number + 0.0  # -0.0 equals 0.0 as a key, so it must also act as 0.0
     if kind in (bool, int, float):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be of type {kind.__name__}")
     return value
@@ -42,6 +44,17 @@ def _convert(name: str, value: object, annotation: Any, may_be_infinite: bool) -
 def _field_types(param_class: type) -> dict[str, Any]:
     hints = get_type_hints(param_class)
     return {field.name: hints[field.name] for field in dataclasses.fields(param_class)}
+
+
+def field_values(param: Any) -> dict[str, Any]:
+    """Those that its constructor takes."""
+    return {field.name: getattr(param, field.name) for field in dataclasses.fields(param) if field.init}
+
+
+def number_fields(param_class: "type[Param]") -> set[str]:
+    """The floats and the lengths, which kernels take at run time."""
+    floats = (name for name, kind in _field_types(param_class).items() if float in (kind, *get_args(kind)))
+    return {*floats, *param_class.lengths}
 
 
 class _ParamType(type):

@@ -1,6 +1,6 @@
 """Plan, with every choice made, and Step, with every pointer known."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,21 +24,25 @@ class Step:
     """A plan bound to its tensors, which it keeps alive. Calling it only launches."""
 
     def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object, follows_torch: bool) -> None:
-        self._args, self._tensors, self._launch, self._stream = args, tensors, launch, stream
-        self._run, self._is_on_cpu = args.handle._launcher(launch, follows_torch), args.handle.device == CPU
+        self._handle, self._tensors, self._launch, self._stream = args.handle, tensors, launch, stream
+        self._run = runner(args, tensors, launch, follows_torch)
         self._follows_torch, self._holds_loans = follows_torch, any_loan(tensors.values())
-        self._borrows_loans = False
-        """Whether each caller must hand its arrays to `_keep`, as this step holds none of them."""
 
     def __call__(self, stream: object = None) -> None:
-        if self._is_on_cpu:
-            self._args.operator.check_values(self._args.param, self._tensors)
-        self._run(self._stream if stream is None else stream)
+        self._run(stream := self._stream if stream is None else stream)
         if self._holds_loans:
-            self._keep(self._tensors, stream)
+            self._handle._keep_for_launch(self._tensors, stream, self._follows_torch)
 
-    def _keep(self, arrays: object, stream: object) -> None:
-        self._args.handle._keep_for_launch(arrays, self._stream if stream is None else stream, self._follows_torch)
+
+def runner(args: Args[Any], tensors: Tensors, launch: Launch, follows_torch: bool) -> Callable[[object], None]:
+    """It takes a call's `stream`. On the CPU it first checks the values."""
+    run = args.handle._launcher(launch, follows_torch)
+
+    def check_and_run(stream: object) -> None:
+        args.operator.check_values(args.param, tensors)
+        run(stream)
+
+    return check_and_run if args.handle.device == CPU else run
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,12 @@ class Plan:
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)
-            return bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
+            return _bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
         held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
         layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
         _check_layouts(tensors, layouts)
         choice = choose(args.operator.make_args(args.handle, args.param, layouts, pinned), self.policy, Constraints())
-        return bind_step(choice, tensors, workspace, stream)
+        return _bind_step(choice, tensors, workspace, stream)
 
     def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> Preprocessed:
         """Copy the constant inputs into the form that the algorithm reads. It waits for the device."""
@@ -125,29 +129,27 @@ def make_plan(choice: Choice, own_tensors: Tensors) -> Plan:
     return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors)
 
 
-def bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object, borrows: bool = False) -> Step:
-    """Check what layouts cannot show, the workspace and the addresses, and bind. A step that `borrows` keeps
-    nothing alive."""
+def _bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object) -> Step:
+    scratch = None if workspace is None else as_workspace(workspace, choice.workspace_in_bytes)
+    launch, kept = bind_checked(choice, tensors, scratch), {**tensors, "workspace": scratch} if scratch else tensors
+    return Step(choice.args, kept, launch, stream, any_torch(kept.values()))
+
+
+def bind_checked(choice: Choice, tensors: Tensors, workspace: Tensor | None, fresh: Container[str] = ()) -> Launch:
+    """Check what layouts cannot show, the workspace and the addresses, and bind. What is `fresh` overlaps nothing."""
     args, needed = choice.args, choice.workspace_in_bytes
-    scratch = None
     if workspace is not None:
-        scratch = as_workspace(workspace, needed)
-        args.handle.require_local("workspace", scratch)
+        args.handle.require_local("workspace", as_workspace(workspace, needed))
     elif needed:
         raise WorkspaceError(f"workspace is missing; {choice.algorithm.name} needs {needed} bytes")
-    everything = {**tensors, "workspace": scratch} if scratch and needed else tensors
-    same = [other for name, other in args.operator.in_place if _is_same_view(tensors.get(name), tensors.get(other))]
-    apart = {name: tensor for name, tensor in everything.items() if name not in same}
+    given = {**tensors, "workspace": workspace} if workspace and needed else tensors
+    given = {name: tensor for name, tensor in given.items() if name not in fresh}
+    same = [other for name, other in args.operator.in_place if _is_same_view(given.get(name), given.get(other))]
+    apart = {name: tensor for name, tensor in given.items() if name not in same}
     _check_written(apart, (*args.written, "workspace"), args.operator.may_share_memory(args.layouts))
-    bind, follows_torch = choice.bind, any_torch(everything.values())
-    borrows_loans = borrows and any_loan(everything.values())
-    if borrows:
-        everything = {name: Tensor(x.ptr, x.layout, x.device, None, x.readonly) for name, x in everything.items()}
-        tensors, scratch = {name: everything[name] for name in tensors}, everything.get("workspace")
+    bind = choice.bind
     with args.handle.activate():
-        step = Step(args, everything, bind(tensors, scratch), stream, follows_torch)
-    step._borrows_loans = borrows_loans
-    return step
+        return bind(tensors, workspace if needed else None)
 
 
 def _is_same_view(a: Tensor | None, b: Tensor | None) -> bool:

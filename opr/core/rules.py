@@ -26,9 +26,9 @@ def require_dtype(layouts: Layouts, names: str, *allowed: DType) -> None:
 
 def require_shape(layouts: Layouts, name: str, meaning: str, *allowed: Shape) -> None:
     """The argument, if present, has one of the shapes."""
-    if name in layouts:
+    if name in layouts and layouts[name].shape not in allowed:
         choices = " or ".join(str(list(shape)) for shape in dict.fromkeys(allowed))
-        require(layouts[name].shape in allowed, layouts, name, f"its shape must be {choices} ({meaning})")
+        require(False, layouts, name, f"its shape must be {choices} ({meaning})")
 
 
 def layouts_of(tensors: Mapping[str, Tensor]) -> Layouts:

@@ -11,6 +11,7 @@ from ...handle.dtype import uint8
 from ...handle.errors import ArgumentError, NoAlgorithmError, UnknownNameError, unknown_name
 from ...handle.layout import TensorLayout
 from ...handle.registry import registry
+from ...handle.symbols import UntraceableError, current_trace, is_tracing_sizes
 from ...handle.tensor import Tensor
 from ...handle.workspace import WorkspaceBundle
 from ..preprocess import PREPROCESSED, narrow, view_stored
@@ -64,7 +65,13 @@ class Choice:
         with self.args.handle.activate():
             binder = self.algorithm.prepare(self.args, self.args.config)
         empty = Tensor(0, TensorLayout((0,), uint8), self.args.handle.device)
-        return lambda tensors, workspace: binder(self._with_constants(tensors), self.bundle.carve(workspace or empty))
+
+        def bind(tensors: Tensors, workspace: Tensor | None) -> Launch:
+            if current_trace.get() and not self.algorithm.traceable:
+                raise UntraceableError(f"{self.algorithm.name} must be given real addresses")
+            return binder(self._with_constants(tensors), self.bundle.carve(workspace or empty))
+
+        return bind
 
     def _with_constants(self, tensors: Tensors) -> Tensors:
         if PREPROCESSED not in tensors or self.algorithm.repacks:
@@ -117,6 +124,8 @@ def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
     if not (supported := algorithm.is_supported(args.handle)):
         return supported
     complaint = algorithm.takes.complaint(args)
+    if not (complaint or algorithm.traceable) and is_tracing_sizes():
+        raise UntraceableError(f"{algorithm.name} must be asked about each size")
     return Unavailable(complaint) if complaint else algorithm.is_available(args)
 
 
@@ -168,6 +177,7 @@ def _pinned_configs(algorithm: Algorithm[Any], args: Args[Any], policy: Executio
     configs = algorithm.configs(args)
     if policy.config is None:
         return configs
+    hash(tuple(configs))  # under a trace, this fixes the numbers that their text shows
     pinned = [config for config in configs if str(config) == str(policy.config)]
     if not pinned:
         raise UnknownNameError(unknown_name(f"config of {algorithm.name}", str(policy.config), map(str, configs)))

@@ -52,7 +52,11 @@ def test_list_has_operators_params_and_algorithms():
 
 def test_explain_works_for_a_gpu_that_is_not_here():
     (found,) = oprkit("explain", *ATTENTION, "--device", "sm_80", "--workspace-limit", 0, "--json")
-    assert [each["status"] for each in found["algorithms"]] == ["unavailable", "chosen", "unavailable", "excluded"]
+    statuses = {each["name"]: each["status"] for each in found["algorithms"]}
+    assert statuses == dict.fromkeys(("split_kv", "wgmma", "cudnn"), "unavailable") | {
+        "mma": "chosen",
+        "proxy": "excluded",
+    }
     assert "it is NAIVE" in oprkit("explain", *ATTENTION, "--device", "cpu", "--exclude", "naive")
 
 

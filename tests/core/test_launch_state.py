@@ -14,6 +14,7 @@ import oprkit as ok
 import oprkit.torch as okt
 from oprkit.handle.cuda import stream_state
 from oprkit.handle.cuda.retention import retention_of
+from oprkit.opr.core.call import site_of
 
 # Long enough for the host to queue all that is to run at once.
 SLEEP_CYCLES = 200_000_000
@@ -294,7 +295,7 @@ def test_a_plain_function_never_draws_a_mask_again(handle):
         return ok.functional.attention(x, x, x, dropout_prob=0.5, seed=seed, **options).cpu().numpy().tobytes()
 
     drawn = [drop(), drop(), drop(max_seqlen_q=16), drop(return_lse=False, window_left=99)]
-    ok.functional.calls.caller.cache_clear()
+    site_of.cache_clear()
     drawn.append(drop())
     assert len(set(drawn)) == len(drawn)
     operator = handle.create_operator("FusedAttn", dropout_prob=0.5, seed=seed)

@@ -8,7 +8,7 @@ import torch
 from torch_helpers import Maker
 
 import oprkit as ok
-from oprkit.functional.calls import Caller
+from oprkit.functional import calls
 from oprkit.torch.flash_attn import flash_attn_with_kvcache
 
 BATCH, CAPACITY, PAGE, HEADS, KV_HEADS, SIZE = 3, 48, 16, 4, 2, 32
@@ -164,8 +164,8 @@ def test_it_compiles(make, storage):
 
 
 def test_the_usual_step_is_one_operator_and_no_step_copies_the_cache(make, monkeypatch):
-    seen, run = [], Caller.run
-    monkeypatch.setattr(Caller, "run", lambda self, *call: seen.append(call[-1]) or run(self, *call))
+    seen, run = [], calls.call_at
+    monkeypatch.setattr(calls, "call_at", lambda *call: seen.append(call[-1]) or run(*call))
     for storage, leftpad in product(STORAGES[:-1], (False, True)):
         given = arguments_for(make, 1, 1, storage, leftpad, rotary=True)
         seen.clear()

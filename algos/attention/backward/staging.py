@@ -20,7 +20,7 @@ BY_HEAD = ("q", "k", "v", "out", "diff", "dq", "dk", "dv")
 def _has_awkward_diff(args: Args[FusedAttnParam]) -> bool:
     """Such as the gradient of a sum, whose strides are all 0."""
     diff = args.layouts["diff"]
-    return bool(diff.size) and not (diff.has_aligned_rows(16) and min(diff.strides) > 0)
+    return bool(diff.size) and not (diff.has_aligned_rows(16) and all(step > 0 for step in diff.strides))
 
 
 def _needs_staging(args: Args[FusedAttnParam]) -> bool:

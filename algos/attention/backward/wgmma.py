@@ -1,4 +1,5 @@
 from ....handle.base import Handle, Launch
+from ....handle.symbols import minimum
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Tensors, register_algorithm
@@ -51,7 +52,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         tiling = for_long if has_long_tiles(args.param, shape) else for_short
         kernel, shared_bytes = kernels[tiling], tiling.shared_bytes(shape, sweep)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
-        grid = min(most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
+        grid = minimum(most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
         schedule = schedule_fields(args.param, shape, sweep, gpu)
 
         def bind(tensors: Tensors) -> Launch:

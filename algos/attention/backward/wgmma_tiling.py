@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
+from ....handle.symbols import maximum, minimum
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ..forward.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
 from .problem import Pass, terms_bytes
@@ -37,7 +38,7 @@ def has_long_tiles(param: FusedAttnParam, shape: AttnShape) -> bool:
     """By the queries that a typical tile of keys meets, over the heads that share it."""
     length = shape.queries.even_length
     if param.window_left >= 0 and param.keys_after >= 0:
-        length = min(length, 2 * (param.window_left + param.keys_after + ROWS))
+        length = minimum(length, 2 * (param.window_left + param.keys_after + ROWS))
     return shape.group_size * (length // 2 if is_banded(param) else length) >= _LONG_TILE_QUERIES
 
 
@@ -66,7 +67,7 @@ def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, gpu: G
     if not sweep.has_key_rows:
         return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": True}
     # A last section of too few tiles would end on a long one, and a tile is as long as its group is large.
-    enough = ceil_div(3 * gpu.sm_count * shape.group_size, ceil_div(max(shape.keys.bound, 1), ROWS))
-    heads = max(shape.batch * shape.kv_heads, 1)
-    sections = max(heads // max(heads_in_l2(shape, shape.queries, gpu) // shape.group_size, enough), 1)
+    enough = ceil_div(3 * gpu.sm_count * shape.group_size, ceil_div(maximum(shape.keys.bound, 1), ROWS))
+    heads = maximum(shape.batch * shape.kv_heads, 1)
+    sections = maximum(heads // maximum(heads_in_l2(shape, shape.queries, gpu) // shape.group_size, enough), 1)
     return {"heads_a_section": ceil_div(heads, sections), "dynamic": True}

@@ -1,5 +1,6 @@
 from ....handle.attribute import Attribute
 from ....handle.layout import ceil_div
+from ....handle.symbols import maximum, minimum
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
@@ -20,11 +21,11 @@ _MAX_FIXED_PIECES = 32
 
 
 def _most_tiles(window: CacheWindow, geometry: Geometry) -> int:
-    return max(ceil_div(window.cache.capacity, TILE_TOKENS), geometry.min_piece_tiles)
+    return maximum(ceil_div(window.cache.capacity, TILE_TOKENS), geometry.min_piece_tiles)
 
 
 def _fixed_pieces(window: CacheWindow, geometry: Geometry, config: str) -> int:
-    most = min(ceil_div(_most_tiles(window, geometry), _MIN_FIXED_TILES), _MAX_FIXED_PIECES)
+    most = minimum(ceil_div(_most_tiles(window, geometry), _MIN_FIXED_TILES), _MAX_FIXED_PIECES)
     return most if config == BATCH_INVARIANT else 0
 
 
@@ -62,7 +63,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
         window, gpu = args.problem, args.cuda.gpu
         geometry, batch = choose_geometry(window, args.layouts, gpu), window.cache.batch
         teams = geometry.teams(window, gpu)
-        pieces = min(batch, 2 * teams) * _fixed_pieces(window, geometry, args.config) or batch + teams
+        pieces = minimum(batch, 2 * teams) * _fixed_pieces(window, geometry, args.config) or batch + teams
         return WorkspaceBundle(None, [pieces * window.heads * window.queries * record_bytes(window.cache.value_size)])
 
     def prepare(self, args: Args[DecodeAttnParam], config: str) -> Binder:

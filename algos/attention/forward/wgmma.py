@@ -5,6 +5,7 @@ from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.cuda.kernel import Kernel
 from ....handle.dtype import float32
+from ....handle.symbols import maximum, minimum
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
@@ -68,7 +69,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)
         box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
         box_rows = {"q": config.queries, "k": box_keys, "v": box_keys, "out": config.queries}
-        grid = max(min(most_tiles(shape.queries, shape.heads, config.queries), gpu.sm_count), 1)
+        grid = maximum(minimum(most_tiles(shape.queries, shape.heads, config.queries), gpu.sm_count), 1)
         schedule = schedule_fields(args.param, shape, config, gpu)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:

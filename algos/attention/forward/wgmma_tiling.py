@@ -5,6 +5,7 @@ from enum import Enum
 
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
+from ....handle.symbols import maximum, minimum
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
 
@@ -84,15 +85,15 @@ def _waves(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) ->
         return ceil_div(tiles, gpu.sm_count)
     # Each tile sees fewer keys than the next, and the short ones fill the gaps.
     before_last = (ceil_div(shape.queries.padded_length, tiling.queries) - 1) * tiling.queries
-    every_key = max(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE
+    every_key = maximum(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE
     longest = every_key + tiling.keys  # the diagonal wastes about a block
-    return max(tiles * (longest - before_last / 2) / gpu.sm_count, longest) / every_key
+    return maximum(tiles * (longest - before_last / 2) / gpu.sm_count, longest) / every_key
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
     per_head = sequences.batch * ceil_div(sequences.padded_length, rows)
     if sequences.storage is Storage.PACKED:
-        per_head = min(per_head, sequences.rows // rows + sequences.batch)
+        per_head = minimum(per_head, sequences.rows // rows + sequences.batch)
     return per_head * heads
 
 
@@ -100,9 +101,9 @@ def heads_in_l2(shape: AttnShape, streamed: Sequences, gpu: Gpu) -> int:
     """How many heads of K and V, or of Q and the output's gradient, stay in L2. It is a power of two."""
     typical_length = streamed.bound
     if streamed.storage is Storage.PACKED:
-        typical_length = min(typical_length, 2 * streamed.rows // max(shape.batch, 1))
-    head_bytes = 2 * max(typical_length, 1) * (shape.head_size + shape.value_size)
-    return 1 << max(gpu.l2_bytes // 2 // head_bytes, 1).bit_length() - 1
+        typical_length = minimum(typical_length, 2 * streamed.rows // maximum(shape.batch, 1))
+    head_bytes = 2 * maximum(typical_length, 1) * (shape.head_size + shape.value_size)
+    return 1 << maximum(gpu.l2_bytes // 2 // head_bytes, 1).bit_length() - 1
 
 
 def schedule_fields(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> dict[str, object]:

@@ -14,7 +14,7 @@ struct CacheSide {
 struct KVCache {
   CacheSide k;
   CacheSide v;
-  TensorRef lengths;  // before the call
+  TensorRef lengths;  // before the call; null if every sequence is full
   int batch;
   int kv_heads;
   int capacity;
@@ -27,7 +27,7 @@ constexpr int IDLE = -1, MISFIT = -2;
 
 // The length after the call. If it is negative, the sequence is skipped.
 __forceinline__ int length_after(const KVCache& cache, int sequence, int appended) {
-  const int before = *element<int>(cache.lengths, sequence);
+  const int before = cache.lengths.data ? *element<int>(cache.lengths, sequence) : cache.capacity;
   if (before < 0 && cache.allow_idle) return IDLE;
   return before < 0 || before > cache.longest - appended ? MISFIT : before + appended;
 }

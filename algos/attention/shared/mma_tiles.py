@@ -1,6 +1,7 @@
 """The host side of mma_tiles.cuh."""
 
 from ....handle.layout import ceil_div, round_up
+from ....handle.symbols import maximum
 from ....opr.attention.sequences import Sequences, Storage
 
 BLOCK_ROWS, BLOCK_THREADS = 64, 128
@@ -13,5 +14,5 @@ def tile_bytes(rows: int, *widths: int) -> int:
 
 def count_tiles(sequences: Sequences, heads: int) -> int:
     if sequences.storage is Storage.PACKED:
-        return heads * (sequences.rows // BLOCK_ROWS + max(sequences.batch, 1))
+        return heads * (sequences.rows // BLOCK_ROWS + maximum(sequences.batch, 1))
     return heads * sequences.batch * ceil_div(sequences.rows, BLOCK_ROWS)

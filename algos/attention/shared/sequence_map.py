@@ -6,11 +6,11 @@ far end: row r is at `2^30 - length + r`. A second axis adds the offset of the s
 is the tensor's own pointer.
 """
 
-import math
 from collections.abc import Iterable
 
 from ....handle.cuda.tensor_map import encode_tiled
 from ....handle.layout import TensorLayout
+from ....handle.symbols import gcd
 from ....handle.tensor import Tensor
 from ....opr.core.algorithm import Availability, Unavailable
 from ....opr.core.rules import Layouts
@@ -28,14 +28,14 @@ def _byte_steps(layout: TensorLayout) -> tuple[int, int, int]:
 
 
 def _offset_unit(layout: TensorLayout) -> int:
-    return math.gcd(*_byte_steps(layout), 1 << 20)
+    return gcd(*_byte_steps(layout), 1 << 20)
 
 
 def fit_sequence_maps(layouts: Layouts, names: Iterable[str]) -> Availability:
     """For [batch, tokens, heads, channels] or [tokens, heads, channels], with rows aligned to 16 bytes."""
     for name in names:
         layout = layouts[name]
-        if min(layout.strides) < 0:
+        if any(step < 0 for step in layout.strides):
             return Unavailable(f"{name} is {layout}; TMA takes no negative stride")
         row_step = _byte_steps(layout)[1]
         if row_step >= _WRAP_BYTES or layout.nbytes + row_step > _MAX_OFFSET * _offset_unit(layout):

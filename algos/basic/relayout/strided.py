@@ -1,7 +1,6 @@
-import math
-
 from ....handle.attribute import Attribute
 from ....handle.layout import TensorLayout
+from ....handle.symbols import gcd
 from ....opr.basic.elementwise import Relayout
 from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ....opr.core.param import Param
@@ -15,7 +14,7 @@ def _in_words(dst: TensorLayout, src: TensorLayout) -> tuple[Walk, int]:
     if any(strides[-1] != 1 for strides in walk.strides):
         return walk, size
     outer_steps = [step for strides in walk.strides for step in strides[:-1]]
-    elements = math.gcd(*(limit // size for limit in (16, dst.alignment, src.alignment)), walk.shape[-1], *outer_steps)
+    elements = gcd(*(limit // size for limit in (16, dst.alignment, src.alignment)), walk.shape[-1], *outer_steps)
     strides = tuple((*(step // elements for step in strides[:-1]), 1) for strides in walk.strides)
     return Walk((*walk.shape[:-1], walk.shape[-1] // elements), strides), elements * size
 

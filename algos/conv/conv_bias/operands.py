@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ....handle.base import Launch
 from ....handle.cuda.kernel import Kernel
-from ....handle.cuda.tensor_map import encode_im2col
+from ....handle.cuda.tensor_map import TensorMap, encode_im2col
 from ....handle.dtype import uint8
 from ....handle.layout import Shape, TensorLayout, ceil_div, round_up
 from ....handle.tensor import Tensor
@@ -160,7 +160,7 @@ class Operands:
         is_dense = window.stride[1] == window.dilation[1] == 1 and window.pad[1] < taps
         return is_dense and 1 < taps <= _MOST_SHARING_TAPS and self.walk(shares_rows=True).pixels <= MAX_EXTENT
 
-    def image_map(self, src: Tensor, staged: Tensor, pixels: int, shares_rows: bool) -> bytes | None:
+    def image_map(self, src: Tensor, staged: Tensor, pixels: int, shares_rows: bool) -> TensorMap | None:
         if self.window.in_strips:
             return None
         image, window = staged if self.staged.size else src, self.window

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ...handle.errors import ArgumentError
-from ..attention_op import attend
-from ..common import draw_rng_state, is_unobserved, refuse_forward_mode
+from ..attention_op import HEADS_FIRST, Options, attend
+from ..common import draw_rng_state
 from ..compact_mask import CompactMask, Documents, Pattern
-from ..eager_attention import LayerRepeat, Options
 from ..module import combine_biases
 from ..plain_values import as_number, as_optional_float
 from ..weights_op import attention_weights
@@ -21,11 +20,6 @@ from .documents import can_read, find_documents, marker_of, offsets_in, refusal,
 from .keywords import refuse_unknown_tensors
 from .masks import SKIP_THEIR_MASK
 from .traits import has_stateful_layers
-
-
-def _is_plain_inference(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    refuse_forward_mode()
-    return is_unobserved(query, key, value) and not torch._C._is_any_autocast_enabled()
 
 
 def _real_queries(pattern: Pattern) -> Tensor | None:
@@ -138,25 +132,16 @@ def attend_in_model(
     scaling, softcap = as_optional_float("scaling", scaling), as_optional_float("softcap", softcap)
     dropout = as_number("dropout", dropout or 0.0, float)
     mask, is_compact = attention_mask, isinstance(attention_mask, CompactMask) and not attention_mask.is_edited()
-    is_plain = not (dropout or output_attentions) and s_aux is None and position_bias is None and indices is None
-    repeats = is_plain and is_compact and _is_plain_inference(query, key, value)
-    if (
-        repeats
-        and (latest := mask.latest_call)
-        and latest[0] == (scaling, softcap)
-        and (out := latest[1](query, key, value)) is not None
-    ):
-        return out, None
 
     if query.shape[0] != key.shape[0] and 1 in (query.shape[0], key.shape[0]):
         # Eager's products broadcast, which Granite Speech's learned queries count on.
-        rows, repeats = query.shape[0] * key.shape[0], False
+        rows = query.shape[0] * key.shape[0]
         query, key, value = (x.expand(rows, -1, -1, -1) for x in (query, key, value))
     (batch, _, queries, _), keys, bias = query.shape, key.shape[2], position_bias
     if is_compact and mask.pattern.shape == (batch, 1, queries, keys):
         pattern = mask.pattern if mask.knows_documents else _learn_documents(module, mask, others)
     else:
-        pattern, repeats = _pattern_of_keywords(query, keys, mask is not None, others), False
+        pattern = _pattern_of_keywords(query, keys, mask is not None, others)
         if mask is not None:
             bias = combine_biases(_fitted(mask, keys), bias)
         elif queries > 1 and _is_causal_unmasked(module, is_causal):
@@ -177,13 +162,9 @@ def attend_in_model(
         tensors["seqlens_k"] = pattern.lengths
     if (bias := combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
-    if repeats:
-        out, repeat = LayerRepeat.start(tensors, options)
-        mask.latest_call = ((scaling, softcap), repeat)
-        return out, None
-    out, _ = attend(tensors, options, heads_first=True)
+    out, _ = attend(tensors, options, HEADS_FIRST)
     if not output_attentions:
         return out, None
     scoring = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v")}
-    fields = {name: value for name, value in options.fields().items() if not name.startswith("max_")}
+    fields: dict[str, Any] = dict(zip(Options._fields[: Options._fields.index("max_seqlen_q")], options, strict=False))
     return out, attention_weights(query.transpose(1, 2), key.transpose(1, 2), **scoring, **fields)

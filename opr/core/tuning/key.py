@@ -9,6 +9,7 @@ from typing import Any
 
 from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
+from ....handle.symbols import pinned
 from ...preprocess import PREPROCESSED
 from ..algorithm import Args
 from ..policy import Constraints
@@ -20,7 +21,7 @@ _ROOT = __name__.partition(".")[0]
 
 def bucket(length: int) -> int:
     """The power of two that stands for it."""
-    return length and 1 << (length - 1).bit_length()
+    return int(length and 1 << (length - 1).bit_length())
 
 
 def _form(layout: TensorLayout, has_fixed_rows: bool) -> str:
@@ -38,15 +39,16 @@ def _form(layout: TensorLayout, has_fixed_rows: bool) -> str:
 
 def problem_key(args: Args[Any]) -> str:
     """Such as `causal=True; q=float16[~8,~512,12,64]`. Seeds and quantisation scales do not affect speed."""
-    operator, fields = args.operator, args.param.changed_fields()
+    operator = args.operator
+    fields: dict[str, Any] = args.param.changed_fields()
     fields.pop("seed", None)
-    fields |= {name: f"~{bucket(getattr(args.param, name))}" for name in args.param.lengths if name in fields}
+    fields = {name: f"~{bucket(x)}" if name in args.param.lengths else pinned(x) for name, x in fields.items()}
     tensors = []
     for name, layout in args.layouts.items():
         if name in operator.incidental_outputs and name in operator.outputs:
             continue  # a query deduces it where `exec` leaves it out, and the two must agree
         fixed = {axis % layout.ndim for axis in operator.fixed_axes.get(name, ()) if layout.ndim}
-        lengths = ",".join(str(n) if axis in fixed else f"~{bucket(n)}" for axis, n in enumerate(layout.shape))
+        lengths = ",".join(str(int(n)) if axis in fixed else f"~{bucket(n)}" for axis, n in enumerate(layout.shape))
         if name in operator.reserves or name == PREPROCESSED:
             tensors.append(name)
         else:

@@ -21,6 +21,7 @@ from ....handle.errors import (
 )
 from ....handle.registry import registry
 from ....handle.strategy import Strategy
+from ....handle.symbols import UntraceableError, is_tracing_sizes
 from ...preprocess import PREPROCESSED
 from ..algorithm import Args, Tensors
 from ..memos import memos_of
@@ -56,7 +57,8 @@ def select(
         tuned = _tuned(args, constraints, given, stream) if is_free else None
         selection = tuned or Selection(choose(args, policy, constraints))
         how = "pinned" if policy.algo else "tuned" if tuned else "heuristic"
-        logger.info("chose %s (%s) for %s", selection.choice.algorithm.name, how, args)
+        if not is_tracing_sizes():
+            logger.info("chose %s (%s) for %s", selection.choice.algorithm.name, how, args)
         return selection
 
     key = (args.key, policy, constraints, args.handle.strategy, registry.generation)
@@ -101,6 +103,8 @@ def tune(
 
 def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensors], stream: object) -> Selection | None:
     handle = args.handle
+    if is_tracing_sizes() and handle.strategy is not Strategy.PROFILE and not _has_results(args):
+        return None  # so the class is not cut at every power of two
     if (found := _first_usable(args, constraints)) or handle.strategy is not Strategy.PROFILE:
         return found
     measured = _measured(args)
@@ -110,12 +114,22 @@ def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensor
     memos_of(handle).rankings.forget(_ranking_key(args))
     if (found := _first_usable(args, constraints)) or not has_rivals(choose(args, ExecutionPolicy(), constraints)):
         return found
+    if is_tracing_sizes():
+        raise UntraceableError("it has yet to be tuned")
     try:
         _remember(args, constraints, search(args, constraints, given()))
     except (DeviceError, MemoryError) as error:
         measured[scope_key(constraints)] = ()
         warnings.warn(f"{args} is left to the heuristic, as its trials cannot run: {error}", RuntimeWarning, 1)
     return _first_usable(args, constraints)
+
+
+def _has_results(args: Args[Any]) -> bool:
+    """For any problem of its operator."""
+    with _best_effort() as cache:
+        if cache._has_any(rig_of(args.handle).device_name(), args.operator.name):
+            return True
+    return args.operator in memos_of(args.handle).tuned_operators
 
 
 def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None:
@@ -146,7 +160,10 @@ def _rankings(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
             records = cache._find(rig_of(args.handle).device_name(), args.operator.name, key[1])
         # Only now, because asking for versions loads every vendor library.
         versions = records and versions_key(args)
-        return {each.scope: each.trials for each in records if each.versions == versions}
+        found = {each.scope: each.trials for each in records if each.versions == versions}
+        if found:
+            _note_tuned(args)
+        return found
 
     return memos_of(args.handle).rankings.get(key, read) | _measured(args)
 
@@ -156,9 +173,18 @@ def _measured(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
     return memos_of(args.handle).measured.get(_ranking_key(args), dict)
 
 
+def _note_tuned(args: Args[Any]) -> None:
+    """The first result of an operator outdates the traces that looked for none."""
+    memos = memos_of(args.handle)
+    if args.operator not in memos.tuned_operators:
+        memos.retunings += 1
+        memos.tuned_operators.add(args.operator)
+
+
 def _remember(args: Args[Any], constraints: Constraints, tuning: Tuning) -> None:
     trials, scope = tuple(trial for trial in tuning.trials if not trial.rejection), scope_key(constraints)
     _measured(args)[scope] = trials
+    _note_tuned(args)
     if any(trial.rejection == OUT_OF_MEMORY for trial in tuning.trials):
         return  # a busy moment must not decide for later processes
     device = rig_of(args.handle).device_name()

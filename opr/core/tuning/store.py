@@ -73,6 +73,10 @@ class TuningCache:
     def _find(self, device: str, operator: str, problem: str) -> list[TuningRecord]:
         return self._select("device = ? AND operator = ? AND problem = ?", device, operator, problem)
 
+    def _has_any(self, device: str, operator: str) -> bool:
+        first = "SELECT rowid FROM results WHERE device = ? AND operator = ? LIMIT 1"
+        return bool(self._select(f"rowid IN ({first})", device, operator))
+
     def _put(self, records: Iterable[TuningRecord]) -> None:
         rows = [(*each[:-1], json.dumps(list(map(trial_to_json, each.trials)))) for each in records]
         with self._reporting(self.path):

@@ -1,0 +1,193 @@
+"""Numbers that record what is computed from them, so that ordinary code, run once, can be replayed on other numbers.
+
+A Symbol has an example value and acts like it. Arithmetic gives new symbols. Whatever needs a real value, such as an
+`if`, a hash or `int()`, gets the example's and leaves a guard: a condition under which the replay holds. Only text
+leaves none, so text made of symbols is for messages alone.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NUMBERS = (bool, int, float)
+
+
+class Node(NamedTuple):
+    """One assignment of the replay. An input has no expression."""
+
+    name: str
+    expression: str | None = None
+    operands: tuple["Node", ...] = ()
+    moves: bool = False
+    """Whether it depends on an address."""
+
+
+class Expressions:
+    """Shared by the traces of one replay, so that equal computations have equal names."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.objects: dict[str, Any] = {}
+        """The replay's globals. Numbers alone are written into its source."""
+
+    def name_of(self, thing: object) -> str:
+        self.objects[name := f"o{id(thing)}"] = thing
+        return name
+
+    def spell(self, operand: Any, used: list[Node]) -> str:
+        if type(operand) is Symbol and not operand.is_pinned:
+            used.append(operand.node)
+            return operand.node.name
+        if type(operand := example(operand)) is tuple:
+            return f"({''.join(f'{self.spell(each, used)}, ' for each in operand)})"
+        return f"({operand!r})" if type(operand) in _NUMBERS and math.isfinite(operand) else self.name_of(operand)
+
+
+class Trace:
+    def __init__(self, expressions: Expressions, has_sizes: bool) -> None:
+        self.expressions, self.has_sizes = expressions, has_sizes
+        self.guards: dict[str, tuple[Node, bool]] = {}
+        self._symbols: dict[str, Symbol] = {}
+
+    def input(self, name: str, value: object, moves: bool = False) -> Any:
+        return Symbol(self, Node(name, moves=moves), value)
+
+    def apply(self, template: str, operands: tuple[Any, ...], value: object) -> Any:
+        used: list[Node] = []
+        text, nodes = (
+            template.format(*(self.expressions.spell(each, used) for each in operands)),
+            self.expressions.nodes,
+        )
+        if not used:
+            return value
+        if text not in nodes:
+            nodes[text] = Node(f"t{len(nodes)}", text, tuple(used), any(each.moves for each in used))
+        return self._symbols.setdefault(text, Symbol(self, nodes[text], value))
+
+
+current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
+
+
+class UntraceableError(Exception):
+    """Ends a trace at code that has not agreed to be given symbols."""
+
+
+def is_tracing_sizes() -> bool:
+    """If not, at most addresses are symbols."""
+    trace = current_trace.get()
+    return trace is not None and trace.has_sizes
+
+
+class Symbol:
+    __slots__ = ("is_pinned", "node", "trace", "value")
+    __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to the methods here
+
+    def __init__(self, trace: Trace, node: Node, value: Any) -> None:
+        self.trace, self.node, self.value, self.is_pinned = trace, node, value, False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # so that `isinstance` takes the branch that the value would
+        return type(self.value)
+
+    def __bool__(self) -> bool:
+        if not self.is_pinned:
+            self.trace.guards[self.node.name] = self.node, bool(self.value)
+            self.is_pinned = type(self.value) is bool
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(pinned(self))
+
+    def __int__(self) -> int:
+        return int(pinned(self))
+
+    def __float__(self) -> float:
+        return float(pinned(self))
+
+    def __hash__(self) -> int:
+        return hash(pinned(self))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, style: str) -> str:
+        return format(self.value, style)
+
+    def __neg__(self) -> Any:
+        return self.trace.apply("-{}", (self,), -self.value)
+
+    def __abs__(self) -> Any:
+        return self.trace.apply("abs({})", (self,), abs(self.value))
+
+    def __round__(self) -> Any:
+        return self.trace.apply("round({})", (self,), round(self.value))
+
+    def bit_length(self) -> Any:
+        return self.trace.apply("{}.bit_length()", (self,), self.value.bit_length())
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+
+def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any], Any]:
+    compute, neutral = getattr(operator, f"__{name}__"), {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}.get(name)
+
+    def method(self: Symbol, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        own = self if type(other) is Symbol or type(other) in _NUMBERS else pinned(self)
+        operands = (other, own) if is_reflected else (own, other)
+        value = compute(*map(example, operands))
+        is_zero = name == "mul" and type(other) is int is type(self.value) and other == 0
+        if own is not self or is_zero or (other is self and type(self.value) is int and name in ("eq", "ne", "sub")):
+            return value
+        is_neutral = type(other) is int and other == neutral and (not is_reflected or name in ("add", "mul"))
+        if is_neutral and type(self.value) is int:
+            return self
+        return self.trace.apply(f"{{}} {sign} {{}}", operands, value)
+
+    return method
+
+
+_ARITHMETIC = "add+ sub- mul* truediv/ floordiv// mod% pow** lshift<< rshift>> and& or| xor^"
+for _operation in f"{_ARITHMETIC} eq== ne!= lt< le<= gt> ge>=".split():
+    _name = "".join(letter for letter in _operation if letter.isalpha())
+    setattr(Symbol, f"__{_name}__", _binary(_name, _operation[len(_name) :], is_reflected=False))
+    if _operation in _ARITHMETIC.split():
+        setattr(Symbol, f"__r{_name}__", _binary(_name, _operation[len(_name) :], is_reflected=True))
+
+
+def example(number: Any) -> Any:
+    """Its value, with no guard. It is for messages."""
+    return number.value if type(number) is Symbol else number
+
+
+def pinned(number: Any) -> Any:
+    """Its value. The replay then holds only for that one."""
+    if type(number) is Symbol and not number.is_pinned:
+        bool(number == number.value)
+        number.is_pinned = True
+    return example(number)
+
+
+def _examples(operand: Any) -> Any:
+    return tuple(map(_examples, operand)) if type(operand) is tuple else example(operand)
+
+
+def lifted(function: F) -> F:
+    """A pure function of numbers and tuples, which the replay calls as it is, so its own branches leave no guards."""
+
+    def call(*operands: Any) -> Any:
+        if (trace := current_trace.get()) is None:
+            return function(*operands)
+        template = f"{trace.expressions.name_of(function)}({'{}, ' * len(operands)})"
+        return trace.apply(template, operands, function(*_examples(operands)))
+
+    return cast(F, call)
+
+
+minimum, maximum, gcd = lifted(min), lifted(max), lifted(math.gcd)

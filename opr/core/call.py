@@ -1,0 +1,131 @@
+"""One call, from its arguments to its launch, in full: the checks, the choice and the binding."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, cast
+
+from ...handle.attribute import Attribute
+from ...handle.base import Handle, Launch
+from ...handle.dtype import DType, uint8
+from ...handle.layout import MAX_ALIGNMENT, Shape, TensorLayout
+from ...handle.symbols import lifted
+from ...handle.tensor import Tensor
+from ...handle.workspace import as_workspace
+from ..preprocess import PREPROCESSED, as_preprocessed, unfold_preprocessed
+from .algorithm import Tensors
+from .param import number_fields
+from .plan import bind_checked
+from .policy import ExecutionPolicy, constraints_for
+from .selection import UNPINNED, Choice
+from .tuning.lookup import select
+
+if TYPE_CHECKING:
+    from .operator import Operator
+
+Maker = Callable[[object, tuple[object, ...]], tuple[Any, int]]
+"""From a call's stream and arguments, a new array and its address."""
+Allocator = Callable[[Handle, Shape, Shape, DType], Maker]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """What the calls from one place have in common."""
+
+    operator: "type[Operator[Any]]"
+    fields: tuple[str, ...]
+    """Those of the Param that a call's settings give, in order."""
+    allocator: Allocator | None = None
+    """For the outputs and the workspace that a call leaves out. An output may then also be a dtype or a layout."""
+    needs: Attribute = Attribute.DEFAULT
+    axes: tuple[tuple[str, Shape], ...] = ()
+    """For arguments whose axes the caller has in another order, the permutation. It is its own inverse."""
+    state: Callable[[Handle, "type[Operator[Any]]", Any], Tensors] | None = None
+    """From the Param, the tensors that a launch gets beside its arguments."""
+    policy: ExecutionPolicy = UNPINNED
+
+    @cached_property
+    def numbers(self) -> tuple[bool, ...]:
+        """For each field, whether it is a size or a scale."""
+        return tuple(name in number_fields(self.operator.Param) for name in self.fields)
+
+
+@lru_cache(maxsize=1024)
+def site_of(*properties: Any, types: tuple[type, ...] = ()) -> Site:
+    """Equal sites are one object. Unchecked settings need their `types`, as True equals 1 and is no valid size."""
+    return Site(*properties)
+
+
+def allocate_tensors(handle: Handle, shape: Shape, strides: Shape, dtype: DType) -> Maker:
+    layout = TensorLayout(shape, dtype, strides)
+    return lambda stream, arguments: (tensor := handle.allocate(layout, stream, arguments), tensor.ptr)
+
+
+def view_arguments(site: Site, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Any]:
+    """The arrays as Tensors. What stands for an array is left as it is."""
+    target, outputs = handle.launch_stream(stream, given.values()), site.operator.outputs if site.allocator else ()
+
+    def view(name: str, value: object) -> object:
+        if value is None or (name in outputs and isinstance(value, DType | TensorLayout)):
+            return value
+        if name == PREPROCESSED:
+            return as_preprocessed(value)
+        return as_workspace(value, 0) if name == "workspace" else handle.view(name, value, target)
+
+    return {name: view(name, value) for name, value in given.items()}
+
+
+@lifted
+def _maker(allocator: Any, handle: Handle, shape: Shape, strides: Shape, dtype: DType, scale: Any) -> Maker:
+    return cast(Maker, allocator(handle, shape, strides, dtype if scale is None else replace(dtype, scale=scale)))
+
+
+class Call:
+    """`viewed` is from `view_arguments`. Its numbers, and those of the settings, may be symbols."""
+
+    def __init__(
+        self, site: Site, handle: Handle, settings: tuple[Any, ...], viewed: Mapping[str, Any], stream: object
+    ) -> None:
+        self._site, self._handle, self._stream, self._axes = site, handle, stream, dict(site.axes)
+        operator, given = site.operator, dict(viewed)
+        self._param = operator.Param(**dict(zip(site.fields, settings, strict=True)))
+        self.workspace, self._pin = given.pop("workspace", None), unfold_preprocessed(self._param, given)
+        arrays = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+        self.tensors = {name: x.permute(*self._axes[name]) if name in self._axes else x for name, x in arrays.items()}
+        self.tensors = {name: x for name, x in self.tensors.items() if name not in operator.reserves or x.layout.size}
+        described = {name: given[name] for name in operator.outputs if name in given and name not in arrays}
+        self.choice = self._choose(described if site.allocator else dict.fromkeys(operator.outputs))
+        self.missing = {name: x for name, x in self.choice.args.layouts.items() if name not in self.tensors}
+        """What the call allocates."""
+        if site.allocator and self.workspace is None and self.choice.workspace_in_bytes:
+            self.missing["workspace"] = TensorLayout((self.choice.workspace_in_bytes,), uint8)
+
+    def _choose(self, outputs: Mapping[str, TensorLayout | DType | None]) -> Choice:
+        site, handle = self._site, self._handle
+        layouts = {**outputs, **{name: tensor.layout for name, tensor in self.tensors.items()}}
+        args, limits = site.operator.make_args(handle, self._param, layouts, self._pin), constraints_for(handle)
+        limits = limits._replace(positive=limits.positive | site.needs)
+        return select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
+
+    def makers(self) -> tuple[tuple[str, Maker], ...]:
+        def maker(name: str, layout: TensorLayout) -> Maker:
+            layout, dtype = layout.permute(*self._axes[name]) if name in self._axes else layout, layout.dtype
+            unscaled = dtype if dtype.scale is None else replace(dtype, scale=1.0)
+            return _maker(self._site.allocator, self._handle, layout.shape, layout.strides, unscaled, dtype.scale)
+
+        return tuple((name, maker(name, layout)) for name, layout in self.missing.items())
+
+    def bind(self, addresses: tuple[int, ...]) -> Launch:
+        """Given those of what the makers made. Afterwards `tensors` has all that the launch uses, and owns nothing."""
+        site, device, low_bits = self._site, self._handle.device, 0
+        made = {name: Tensor(at, self.missing[name], device) for name, at in zip(self.missing, addresses, strict=True)}
+        for address in addresses:
+            low_bits |= address
+        self.tensors = {name: replace(x, owner=None, home_stream=None) for name, x in self.tensors.items()} | made
+        if low_bits % MAX_ALIGNMENT:  # as from torch's allocator on the CPU
+            self.tensors |= {name: Tensor.from_pointer(x.ptr, x.layout, device) for name, x in made.items()}
+        workspace = self.tensors.pop("workspace", self.workspace and replace(self.workspace, owner=None))
+        if low_bits % MAX_ALIGNMENT:
+            self.choice = self._choose(dict.fromkeys(site.operator.outputs))
+        self.tensors |= site.state(self._handle, site.operator, self._param) if site.state else {}
+        return bind_checked(self.choice, self.tensors, workspace, fresh=made)

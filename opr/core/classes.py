@@ -1,0 +1,156 @@
+"""Classes of signatures that differ only in sizes and scales, and tracing a call so that it serves its class."""
+
+import contextvars
+import logging
+import struct
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from ...handle.base import Handle, Launch
+from ...handle.cuda.launch import KernelLaunch
+from ...handle.dtype import DType
+from ...handle.interop import any_torch, is_cupy_array
+from ...handle.launches import parts_of
+from ...handle.layout import TensorLayout
+from ...handle.symbols import Trace, UntraceableError, current_trace, example, pinned
+from ...handle.tensor import Tensor
+from .call import Call, Site
+from .replay import Move, Replay
+from .signature import Form
+
+logger = logging.getLogger("oprkit.dispatch")
+
+_MOST_PATHS, _MOST_MODELS = 64, 256
+_CREDIT = 16
+"""A class stops tracing after this many traces with no hit between them."""
+
+Signature = tuple[Site, tuple[Any, ...], tuple[str, ...], tuple[Form, ...]]
+"""A call's site, its settings, its keywords and its arguments' forms."""
+Numbers = tuple[Any, ...]
+
+
+def classify(signature: Signature) -> tuple[Hashable, Numbers]:
+    """The key of its class, and its settings, shapes, strides and scales in a row."""
+    site, numbers, keywords, forms = signature
+    kinds: list[Any] = [
+        type(value) if is_number and type(value) in (int, float) else value
+        for value, is_number in zip(numbers, site.numbers)  # noqa: B905 (a keyword makes it slower)
+    ]
+    for form in forms:
+        numbers += (*form[0], *form[1], form[2])
+        kinds += len(form[0]), form[3:]
+    return (site, keywords, *kinds), numbers
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call that has been checked and bound in full."""
+
+    handle: Handle
+    signature: Signature
+    values: tuple[Any, ...]
+    viewed: Mapping[str, Any]
+    addresses: tuple[int, ...]
+    launch: Launch
+
+    def trace_addresses(self) -> Move | None:
+        return self.trace(Replay(0), (), ())
+
+    def trace(self, replay: Replay, numbers: Numbers, sources: Sequence[int | None]) -> Move | None:
+        """Make the call again on symbols, and add it to the replay. The call itself is right whatever happens here."""
+        name = self.signature[0].operator.name
+        try:
+            contextvars.copy_context().run(self._record, replay, numbers, sources)
+        except UntraceableError as error:
+            logger.debug("%s is not traced: %s", name, error)
+        except Exception as error:  # a plugin may raise anything
+            warnings.warn(f"{name} is slow on new shapes or addresses, as tracing raised {error!r}", RuntimeWarning, 1)
+        else:
+            return (resized := replay.resize(*numbers)) and resized[0]
+        return None
+
+    def _record(self, replay: Replay, numbers: Numbers, sources: Sequence[int | None]) -> None:
+        (site, settings, _, forms), trace = self.signature, Trace(replay.expressions, has_sizes=bool(numbers))
+        current_trace.set(trace)
+        addresses = tuple(trace.input(f"a{index}", at, moves=True) for index, at in enumerate(self.addresses))
+        symbols, given = iter(_symbols(trace, numbers, sources)), {}
+        settings = tuple(next(symbols, each) for each in settings)
+        for (name, viewed), value, form, address in zip(
+            self.viewed.items(), self.values, forms, addresses, strict=False
+        ):
+            own = [next(symbols) for _ in range(2 * len(form[0]) + 1)] if numbers else []
+            given[name] = _with_symbols(viewed, value, address, own)
+        for size in fixed_sizes(site, given):
+            pinned(size)
+        call = Call(site, self.handle, settings, given, None)
+        makers, launch = call.makers(), call.bind(addresses[len(self.values) :])
+        kernels = cast(tuple[KernelLaunch, ...], parts_of(launch))
+        if [each.describe() for each in kernels] != [cast(KernelLaunch, x).describe() for x in parts_of(self.launch)]:
+            raise RuntimeError("the launch differs on symbols")
+        replay.add(trace, len(addresses), kernels, self.handle._launcher(launch, any_torch(given.values())), makers)
+
+
+class SizeClass:
+    def __init__(self) -> None:
+        self._replay, self._credit = Replay(0), _CREDIT
+        self._sources: list[int | None] = []
+        """For each number, the first that has always equalled it, or None if it has never changed."""
+        self._first: dict[Hashable, Numbers] = {}
+
+    def resize(self, numbers: Numbers) -> tuple[Move, Any] | None:
+        try:
+            resized = self._replay.resize(*numbers)
+        except (struct.error, ArithmeticError):  # a number that no kernel can hold, which a Call then names
+            return None
+        if resized:
+            self._credit = _CREDIT
+        return resized
+
+    def learn(self, call: Example, numbers: Numbers) -> Move | None:
+        """It traces only once the numbers have varied under the same fixed axes, as a model's layers each come once."""
+        if len(self._first) > _MOST_MODELS:
+            self._first.clear()
+        first = self._first.setdefault(fixed_sizes(call.signature[0], call.viewed), numbers)
+        if first == numbers or not self._credit:
+            return None
+        self._credit -= 1
+        columns = list(zip(self._sources or [None] * len(numbers), first, numbers, map(type, numbers), strict=True))
+        sources = [None if each[0] is None and each[1] == each[2] else columns.index(each) for each in columns]
+        if sources != self._sources or len(self._replay.paths) == _MOST_PATHS:
+            self._replay, self._sources = Replay(len(numbers)), sources
+        return call.trace(self._replay, numbers, sources)
+
+
+def fixed_sizes(site: Site, viewed: Mapping[str, Any]) -> tuple[int, ...]:
+    axes, fixed = dict(site.axes), site.operator.fixed_axes
+    tensors = {name: x for name, x in viewed.items() if name in fixed and isinstance(x, Tensor) and x.ndim}
+    return tuple(x.shape[axes.get(name, range(x.ndim))[i % x.ndim]] for name, x in tensors.items() for i in fixed[name])
+
+
+def _symbols(trace: Trace, numbers: Numbers, sources: Sequence[int | None]) -> list[Any]:
+    """A number that has never changed is a constant, and equal ones are one symbol. Guards hold them to that."""
+    found: list[Any] = []
+    for index, (number, source) in enumerate(zip(numbers, sources, strict=True)):
+        symbol = trace.input(f"n{index}", number) if type(number) in (int, float) else number
+        if source is not None and source != index:
+            bool(symbol == found[source])
+        found.append(pinned(symbol) if source is None else symbol if source == index else found[source])
+    return found
+
+
+def _with_symbols(viewed: Any, original: Any, address: int, numbers: list[Any]) -> Any:
+    """`numbers` are the shape, strides and scale of the original's Form, or nothing."""
+    if isinstance(viewed, DType) and numbers:
+        return replace(viewed, scale=numbers[-1])
+    if not isinstance(viewed, Tensor):
+        return viewed
+    layout, ndim, unit = viewed.layout, len(numbers) // 2, original.itemsize if is_cupy_array(original) else 1
+    shape, strides = numbers[:ndim], numbers[ndim:-1]
+    if numbers and tuple(map(example, shape)) == layout.shape and not any(unit > 1 and step % unit for step in strides):
+        dtype = layout.dtype if numbers[-1] is None else replace(layout.dtype, scale=numbers[-1])
+        layout = TensorLayout(shape, dtype, [step // unit for step in strides], layout.alignment)
+    else:  # such as a workspace, which is viewed as bytes
+        list(map(pinned, numbers))
+    return replace(viewed, ptr=address, layout=layout)

@@ -1,0 +1,146 @@
+"""The one way from a call to its launch: a table by signature, for `exec`, the short call and every function.
+
+A signature is a call's site, settings and argument forms. Signatures that differ only in sizes and scales make up a
+class, whose replay serves one that was never seen. Where that has no answer, a Call does the work in full, and is then
+traced so that the next like it need not.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from ...handle.base import Handle
+from ...handle.cuda.launch import has_only_kernels
+from ...handle.foreign import Loan
+from ...handle.interop import any_torch
+from ...handle.launches import parts_of
+from ...handle.registry import registry
+from ...handle.strategy import Strategy
+from .call import Call, Maker, Site, view_arguments
+from .classes import Example, Signature, SizeClass, classify
+from .memos import memos_of
+from .plan import runner
+from .replay import Move, Run
+from .signature import is_readable, readers
+from .tuning.rig import rig_of
+
+_KEPT = 2048
+_MOST_TRACED_KERNELS = 256
+_ADDRESS_TRACES = 3
+"""For one signature. One serves, unless its outputs are sometimes in place or interleaved."""
+
+
+def _unbound(*addresses: int) -> None:
+    return None
+
+
+class _Entry:
+    __slots__ = ("binds", "has_loans", "makers", "move")
+
+    def __init__(self, move: Move, makers: tuple[tuple[str, Maker], ...], signature: Signature) -> None:
+        self.move, self.makers, self.binds = move, makers, 0
+        self.has_loans = Loan in [form[-1] for form in signature[3]]
+
+
+class Dispatcher:
+    """Of one handle. Its table holds addresses and no memory, so the caller's arrays are freed as usual."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle, self._memos = handle, memos_of(handle)
+        self._lock = threading.RLock()  # launches are shared, and autograd calls from threads of its own
+        self._table: OrderedDict[Hashable, Any] = OrderedDict()
+        """An _Entry by signature, a SizeClass by class, and by entry and addresses the Run of a call bound in full."""
+        self._conditions: object = None
+
+    def call(
+        self, site: Site, settings: tuple[Any, ...], keywords: tuple[str, ...], values: tuple[Any, ...], stream: object
+    ) -> dict[str, Any]:
+        """`keywords` name the last of the values. Returns what the call allocated."""
+        addresses, forms = [], []
+        try:
+            for value in values:
+                address, form = readers[type(value)](value)
+                addresses.append(address)
+                forms.append(form)
+        except (KeyError, RuntimeError):
+            return self.call(site, settings, keywords, self._readable(site, keywords, values, stream), stream)
+        signature, handle, made = (site, settings, keywords, (*forms,)), self.handle, {}
+        with self._lock:
+            conditions = (
+                handle.workspace_limit_in_bytes,
+                handle.positive_attr,
+                handle.negative_attr,
+                handle._strategy,
+                self._memos.retunings,
+                registry.generation,
+            )
+            if conditions != self._conditions:
+                self._table.clear()
+                self._conditions = conditions
+            entry = self._table.get(signature) or self._admit(signature, values, stream)
+            for name, make in entry.makers:
+                made[name], address = make(stream, values)
+                addresses.append(address)
+            run = entry.move(*addresses) or self._table.get((entry, *addresses))
+            (run or self._bind(entry, signature, values, (*addresses,), stream))(stream)
+        if entry.has_loans:
+            handle._keep_for_launch(values, stream, any_torch(values))
+        return made
+
+    def _readable(self, site: Site, keywords: tuple[str, ...], values: tuple[Any, ...], stream: object) -> Any:
+        unread = [not is_readable(value) for value in values]
+        viewed = self._view(site, keywords, values, stream).values() if any(unread) else values
+        return tuple(new if is_unread else old for old, new, is_unread in zip(values, viewed, unread, strict=True))
+
+    def _view(self, site: Site, keywords: tuple[str, ...], values: tuple[Any, ...], stream: object) -> dict[str, Any]:
+        count = len(values) - len(keywords)
+        given = site.operator.name_arguments(values[:count], dict(zip(keywords, values[count:], strict=True)), True)
+        return view_arguments(site, self.handle, given, stream)
+
+    def _keep(self, key: Hashable, value: Any) -> Any:
+        self._table[key] = value
+        if len(self._table) > _KEPT:
+            self._table.popitem(last=False)
+        return value
+
+    def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
+        key, numbers = classify(signature)
+        size_class = self._table.get(key) or self._keep(key, SizeClass())
+        self._table.move_to_end(key)
+        if resized := size_class.resize(numbers):
+            return self._keep(signature, _Entry(resized[0], resized[1], signature))
+        site, settings, keywords, _ = signature
+        viewed = self._view(site, keywords, values, stream)
+        makers = Call(site, self.handle, settings, viewed, stream).makers() if site.allocator else ()
+        return self._keep(signature, _Entry(_unbound, makers, signature))
+
+    def _bind(
+        self, entry: _Entry, signature: Signature, values: tuple[Any, ...], addresses: tuple[int, ...], stream: object
+    ) -> Run:
+        site, settings, keywords, _ = signature
+        viewed = self._view(site, keywords, values, stream)
+        call = Call(site, self.handle, settings, viewed, stream)
+        launch = call.bind(addresses[len(values) :])
+        if call.choice.is_traceable and has_only_kernels(launch) and len(parts_of(launch)) <= _MOST_TRACED_KERNELS:
+            self._trace(entry, Example(self.handle, signature, values, viewed, addresses, launch), stream)
+        run = runner(call.choice.args, call.tensors, launch, any_torch(values))
+        self._keep((entry, *addresses), run)
+        return run
+
+    def _trace(self, entry: _Entry, call: Example, stream: object) -> None:
+        """A new signature is offered to its class. Its addresses alone are traced once they have moved."""
+        earlier, entry.binds, move = entry.move, entry.binds + 1, None
+        if entry.binds == 1 and earlier is _unbound:
+            key, numbers = classify(call.signature)
+            # A problem that is met under capture is left untuned, which must not decide for its class.
+            if not (self.handle.strategy is Strategy.PROFILE and rig_of(self.handle).is_capturing(stream)):
+                move = self._table[key].learn(call, numbers) if key in self._table else None
+        elif entry.binds <= 1 + _ADDRESS_TRACES:
+            move = call.trace_addresses()
+        if move:
+            entry.move = move if earlier is _unbound else lambda *addresses: move(*addresses) or earlier(*addresses)
+
+
+def dispatcher_of(handle: Handle) -> Dispatcher:
+    return handle.resource(Dispatcher, lambda: Dispatcher(handle))

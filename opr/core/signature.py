@@ -1,0 +1,66 @@
+"""All that a call's choice and launch depend on, read from its arguments as quickly as can be."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...handle.dtype import DType
+from ...handle.interop import is_cupy_array, is_torch_tensor
+from ...handle.layout import MAX_ALIGNMENT, TensorLayout
+from ...handle.tensor import Tensor
+from ..preprocess import Preprocessed
+
+Form = tuple[Any, ...]
+"""An argument's shape, its strides in its library's unit and its scale; then all else but its address and contents."""
+
+_LOW_BITS = MAX_ALIGNMENT - 1
+
+
+def _reader_for(value: object) -> Callable[[Any], tuple[int, Form]] | None:
+    if is_torch_tensor(value):
+        return lambda x: (
+            at := x.data_ptr(),
+            (x.shape, x.stride(), None, at & _LOW_BITS, x.dtype, x.get_device(), x.is_neg()),
+        )
+    if is_cupy_array(value):
+        return lambda x: (at := x.data.ptr, (x.shape, x.strides, None, at & _LOW_BITS, x.dtype, x.data.device_id))
+    if isinstance(value, np.ndarray):
+        return lambda x: (x.ctypes.data, (x.shape, x.strides, None, x.dtype, x.flags.writeable))
+    if isinstance(value, Tensor):
+        return _read_tensor
+    if isinstance(value, Preprocessed):
+        return lambda x: (0, ((), (), None, x._identity))
+    if isinstance(value, DType):
+        return lambda x: (0, ((), (), x.scale, x.name))
+    return (lambda x: (0, ((), (), None, x))) if isinstance(value, TensorLayout | None) else None
+
+
+def _read_tensor(x: Tensor) -> tuple[int, Form]:
+    layout, dtype = x.layout, x.layout.dtype
+    return x.ptr, (
+        layout.shape,
+        layout.strides,
+        dtype.scale,
+        dtype.name,
+        layout.alignment,
+        x.device,
+        x.readonly,
+        type(x.owner),
+    )
+
+
+readers: dict[type, Callable[[Any], tuple[int, Form]]] = {}
+"""By an argument's type, what gives its address and its Form."""
+
+
+def is_readable(value: object) -> bool:
+    """Another library's array is not, as it must be asked for its memory on every call."""
+    if (reader := readers.get(type(value)) or _reader_for(value)) is None:
+        return False
+    readers[type(value)] = reader
+    try:
+        reader(value)
+    except RuntimeError:  # torch's error for a tensor without plain memory
+        return False
+    return True

@@ -1,0 +1,251 @@
+"""A replayed call launches the very bytes that a call bound in full does, and refuses what that refuses."""
+
+import gc
+import random
+import sys
+from dataclasses import replace
+
+import pytest
+from helpers import layer_param
+from recording_gpu import RecordingGpu
+
+import oprkit as ok
+from oprkit.opr.core import dispatch, memos
+from oprkit.opr.core.tuning.key import problem_key, scope_key, versions_key
+from oprkit.opr.core.tuning.rig import rig_of
+from oprkit.testing import load_specs
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+L = ok.TensorLayout
+
+
+@pytest.fixture
+def gpu(monkeypatch, cache):
+    return RecordingGpu(monkeypatch)
+
+
+@pytest.fixture
+def full_calls(monkeypatch):
+    """Grows with each call that is bound in full."""
+    seen, bind = [], dispatch.Dispatcher._bind
+    monkeypatch.setattr(dispatch.Dispatcher, "_bind", lambda *arguments: seen.append(1) or bind(*arguments))
+    return seen
+
+
+def placed(gpu, operator, layouts):
+    plan = operator.plan(**layouts)
+    tensors = {name: gpu.place(layout) for name, layout in plan.layouts.items()}
+    return plan, tensors | {"workspace": gpu.place(L((plan.workspace_in_bytes,), ok.uint8), offset=-256)}
+
+
+def assert_exec_equals_a_fresh_bind(gpu, operator, layouts):
+    plan, tensors = placed(gpu, operator, layouts)
+    assert gpu.recorded(lambda: operator.exec(**tensors)) == gpu.recorded(plan.bind(**tensors)), layouts
+
+
+def length(draw):
+    return draw.choice([draw.randint(1, 4), draw.randint(1, 300), draw.randint(1, 9000), 2 ** draw.randint(0, 13)])
+
+
+def prefill(draw, heads_first=False):
+    batch, queries, keys = draw.randint(1, 40), length(draw), length(draw)
+
+    def tokens(count, heads):
+        shape = (batch, heads, count, 64) if heads_first else (batch, count, heads, 64)
+        return L(shape, ok.float16).permute(0, 2, 1, 3) if heads_first else L(shape, ok.float16)
+
+    layouts = {"q": tokens(queries, 8), "k": tokens(keys, 2), "v": tokens(keys, 2)}
+    return "FusedAttn", {"causal": True, "scale": draw.uniform(0.01, 1)}, layouts
+
+
+def masked(draw):
+    name, _, layouts = prefill(draw, heads_first=True)
+    bias = L((layouts["q"].shape[0], 1, layouts["q"].shape[1], layouts["k"].shape[1]), ok.bool_)
+    return name, {"softcap": draw.choice([0, draw.uniform(1, 50)])}, layouts | {"bias": bias}
+
+
+def packed(draw):
+    q, offsets = L((length(draw), 4, 128), ok.bfloat16), L((draw.randint(2, 60),), ok.int32)
+    param = dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), length(draw)) | {"dropout_prob": draw.uniform(0.1, 0.5)}
+    lengths = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "rng_state": L((2,), ok.int64)}
+    return "FusedAttn", param, {"q": q, "k": q, "v": q, **lengths}
+
+
+def backward(draw):
+    _, param, layouts = prefill(draw)
+    q = layouts["q"]
+    return (
+        "FusedAttnBackward",
+        param,
+        layouts | {"diff": q, "out": q, "lse": L((q.shape[0], 8, q.shape[1]), ok.float32)},
+    )
+
+
+def decode(draw):
+    batch, pool = draw.randint(1, 300), L((500, 16, 8, 128), ok.QuantizedF8(draw.uniform(0.01, 2)))
+    fresh, table = L((batch, 1, 8, 128), ok.bfloat16), L((batch, length(draw)), ok.int32)
+    layouts = {"q": L((batch, 1, 32, 128), ok.bfloat16), "k_cache": pool, "v_cache": pool, "k": fresh, "v": fresh}
+    return "DecodeAttn", {}, layouts | {"cache_seqlens": L((batch,), ok.int32), "page_table": table}
+
+
+def one_query(draw):
+    batch, keys = draw.randint(1, 9), length(draw)
+    k = L((batch, 8, keys, 128), ok.bfloat16).permute(0, 2, 1, 3)
+    return "FusedAttn", {}, {"q": L((batch, 1, 32, 128), ok.bfloat16), "k": k, "v": k}
+
+
+def convolution(draw):
+    batch, (src, filter, dst) = draw.randint(1, 64), (ok.QuantizedS8(draw.uniform(0.01, 1)) for _ in range(3))
+    layouts = {"src": L((batch, 14, 14, 64), src), "filter": L((128, 3, 3, 64), filter)}
+    layouts["bias"] = L((1, 1, 1, 128), ok.QuantizedS32(src.scale * filter.scale))
+    return "ConvBias", {"format": "NHWC", "pad_h": 1, "pad_w": 1}, layouts | {"dst": L((batch, 14, 14, 128), dst)}
+
+
+def copy(draw):
+    return "Relayout", {}, {"src": L((length(draw), length(draw), 3), ok.float32).permute(1, 0, 2)}
+
+
+PROBLEMS = [prefill, masked, packed, backward, decode, one_query, convolution, copy]
+
+
+@pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.__name__)
+def test_new_sizes_and_scales_are_replayed_exactly(gpu, full_calls, problem):
+    draw = random.Random(0)
+    operator = gpu.create_operator(problem(draw)[0])
+    for index in range(300):
+        if index == 200:
+            full_calls.clear()
+        _, param, layouts = problem(draw)
+        operator.param = operator.Param(**param)
+        assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
+    assert len(full_calls) <= 20
+
+
+@pytest.mark.parametrize("operator", sorted({case.operator.name for case in load_specs()}))
+def test_spec_cases_are_replayed_exactly_at_new_addresses(gpu, full_calls, operator):
+    cases = [case for case in load_specs() if case.operator.name == operator and not case.refused]
+    for case in cases[:: len(cases) // 25 + 1]:
+        instance = gpu.create_operator(case.operator, **case.param)
+        for _ in range(3):
+            full_calls.clear()
+            assert_exec_equals_a_fresh_bind(gpu, instance, case.layouts())
+        assert not full_calls or len(gpu.launches) > 256, case
+
+
+def test_the_short_call_allocates_for_each_size_and_launches_on_that(gpu, full_calls):
+    draw = random.Random(1)
+    for _ in range(100):
+        name, param, layouts = prefill(draw)
+        operator, inputs = gpu.create_operator(name, **param), {n: gpu.place(x) for n, x in layouts.items()}
+        gpu.launches.clear()
+        out, lse, _ = operator(**inputs)
+        launched, plan = list(gpu.launches), operator.plan(**layouts)
+        assert (out.layout, lse.layout) == (plan.layouts["out"], plan.layouts["lse"])
+        if not plan.workspace_in_bytes:
+            assert launched == gpu.recorded(plan.bind(**inputs, out=out, lse=lse))
+    assert len(full_calls) < 50
+
+
+def warmed(gpu, operator):
+    """Gives the arguments for a length. Calls at many have been made."""
+
+    def arguments(tokens, **changes):
+        return {name: gpu.place(L((2, tokens, 4, 64), ok.float16)) for name in ("q", "k", "v", "out")} | changes
+
+    for tokens in range(70, 90):
+        operator.exec(**arguments(tokens))
+    return arguments
+
+
+def test_a_replay_refuses_what_a_full_call_does(gpu, full_calls):
+    operator = gpu.create_operator("FusedAttn", scale=0.5)
+    arguments = warmed(gpu, operator)
+    assert len(full_calls) == 2
+    given = arguments(95)
+    with pytest.raises(ok.ArgumentError, match="out overlaps k"):
+        operator.exec(**given | {"out": replace(given["out"], ptr=given["k"].ptr + 2 * 95 * 512 - 256)})
+    operator.exec(**given | {"out": replace(given["out"], ptr=given["k"].ptr + 2 * 95 * 512)})
+    with pytest.raises(ok.ArgumentError, match="all but its head size must match k"):
+        operator.exec(**arguments(96, v=arguments(97)["v"]))
+    with pytest.raises(ok.ArgumentError, match="read-only"):
+        operator.exec(**given | {"out": replace(given["out"], readonly=True)})
+    with pytest.raises(ok.ArgumentError, match="over the limit"):
+        operator.exec(**arguments(2**29 + 1))
+
+
+def test_a_replay_checks_the_workspace_of_each_size(gpu):
+    operator, draw = gpu.create_operator("DecodeAttn"), random.Random(0)
+    for _ in range(20):
+        plan, tensors = placed(gpu, operator, decode(draw)[2])
+        with pytest.raises(ok.WorkspaceError, match=f"{plan.workspace_in_bytes} are needed"):
+            operator.exec(**tensors | {"workspace": tensors["workspace"][:-1]})
+        operator.exec(**tensors)
+
+
+def test_in_place_and_apart_both_stay_replayed(gpu, full_calls):
+    operator, layout = gpu.create_operator("Add"), L((64,), ok.float32)
+    for index in range(20):
+        a, b, dst = (gpu.place(layout) for _ in range(3))
+        dst = a if index % 2 else dst
+        assert gpu.recorded(lambda: operator.exec(a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))  # noqa: B023
+    assert len(full_calls) == 3
+
+
+def test_a_stored_result_serves_its_lengths_within_a_warm_class(gpu, cache):
+    operator, x = gpu.create_operator("FusedAttn"), L((2, 120, 4, 64), ok.float16)
+    args = operator._query((x, x, x), {})
+    trial = ok.Trial("mma", ok.ExecutionPolicy("mma"), 0, 1.0, None)
+    where = rig_of(gpu).device_name(), operator.name
+    longer = operator._query((L((2, 200, 4, 64), ok.float16),) * 3, {})
+    cache._put(
+        [
+            ok.TuningRecord(
+                *where, problem_key(longer), scope_key(ok.opr.core.policy.Constraints()), versions_key(args), (trial,)
+            )
+        ]
+    )
+    warmed(gpu, operator)
+    for tokens, algorithm in ((120, "wgmma"), (200, "mma"), (210, "mma"), (230, "mma"), (300, "wgmma")):
+        layouts = dict.fromkeys("qkv", L((2, tokens, 4, 64), ok.float16)) | {"lse": None}
+        assert operator.plan(**layouts).algorithm == algorithm
+        assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
+
+
+def test_an_algorithm_that_has_not_opted_in_sees_only_real_numbers(gpu, monkeypatch):
+    (wgmma,) = (
+        each for each in ok.handle.registry.registry.algorithms(ok.FusedAttnForward, "cuda") if each.name == "wgmma"
+    )
+    seen, prepare = set(), wgmma.prepare
+
+    def watched(args, config):
+        bind = prepare(args, config)
+        seen.add(type(args.layouts["q"].shape[1]))
+        return lambda tensors, bundle: seen.add(type(tensors["q"].ptr)) or bind(tensors, bundle)
+
+    monkeypatch.setattr(type(wgmma), "traceable", False)
+    monkeypatch.setattr(wgmma, "prepare", watched)
+    arguments = warmed(gpu, operator := gpu.create_operator("FusedAttn"))
+    for _ in range(3):
+        operator.exec(**arguments(70))
+    assert seen == {int}
+
+
+def test_a_layer_of_own_kernels_is_replayed_at_new_addresses(gpu, full_calls):
+    operator = gpu.create_operator("MultiHeadAttn", param := layer_param(128))
+    layouts = {"queries": L((2, 50, 128), ok.float16), "qkvo_weight_bias": L((param.weight_count(),), ok.float16)}
+    for _ in range(5):
+        assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
+    assert len(full_calls) == 2
+
+
+def test_memory_stays_flat_over_new_shapes(gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "_KEPT", 200)
+    monkeypatch.setattr(memos, "_KEPT", 200)
+    operator, blocks = gpu.create_operator("FusedAttn", causal=True), []
+    for half in (range(1000, 3000), range(3000, 5000)):
+        for tokens in half:
+            operator.exec(**{name: gpu.place(L((40, tokens, 4, 64), ok.float16)) for name in ("q", "k", "v", "out")})
+            gpu.launches.clear()
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 2000
