@@ -169,7 +169,7 @@ FusedAttnForward:
     one-query-pages:
       param: {max_seqlen_k: 150}
       q: "bfloat16[2,1,4,64]"
-      k: "qint8(0.012)[20,16,2,64]"
+      k: "qint8(0.015625)[20,16,2,64]"
       v: "qint8(0.02)[20,16,2,64]"
       page_table: "int32[2,10] permutation"
       seqlens_k: "int32[2] values(150,83)"

@@ -24,6 +24,15 @@ class DType:
     def itemsize(self) -> int:
         return self.storage.itemsize
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.name in QUANTIZED_DTYPES
+
+    @property
+    def unit(self) -> float:
+        """The real value of a stored 1."""
+        return 1.0 if self.scale is None else self.scale
+
     def __repr__(self) -> str:
         return self.name if self.scale is None else f"{self.name}({np.float32(example(self.scale))!s})"
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...handle.tensor import Array, Tensor
+from ...opr.attention.cache_window import SeenTokens
 from ...opr.attention.forward import FusedAttnParam
 from ...opr.attention.scores import Alignment, BiasType
 from ...opr.attention.sequences import Sequences, Storage
@@ -55,13 +56,14 @@ def find_tokens(tensors: Tensors, name: str, sequences: Sequences, index: int, r
 
 def read_tokens(tensor: Tensor, at: TokenIndex) -> Array:
     """One sequence as float64 [tokens, heads, head_size]. Nothing else of the tensor is read."""
-    return np.asarray(tensor.numpy()[at].astype(np.float64) * (tensor.dtype.scale or 1))
+    return np.asarray(tensor.numpy()[at].astype(np.float64) * tensor.dtype.unit)
 
 
-def covering(bias: Array, sequence: int, rows: slice, columns: int) -> Array:
+def covering(bias: Array, sequence: int, rows: slice, columns: slice | Array) -> Array:
     """The part of a bias, or of its gradient, that broadcasts to [heads, rows, columns] of one sequence."""
     bias = np.array(bias, ndmin=4, copy=None)
-    return bias[sequence if len(bias) > 1 else 0, :, rows if bias.shape[2] > 1 else slice(1), :columns]
+    of_rows = bias[sequence if len(bias) > 1 else 0, :, rows if bias.shape[2] > 1 else slice(1)]
+    return np.asarray(of_rows[..., columns] if bias.shape[3] > 1 or isinstance(columns, slice) else of_rows)
 
 
 class ScoreGradients(NamedTuple):
@@ -111,30 +113,36 @@ class SequenceRules:
     sequence: int
     queries: int
     keys: int
-    rng_state: Tensor | None
+    rng_state: Tensor | None = None
     appended_keys: int = 0
     sequences_before: int = 0
+    seen: SeenTokens | None = None
+    """Of a cache, the keys that are there. Their positions decide the mask and ALiBi, and their slots the bias."""
+    sink_tokens: int = 0
 
-    def weigh(self, products: Array, chunk: range, first_row: int) -> Weighting:
-        """From q·k for the queries `chunk`. `first_row` is their place in `bias` and `key_windows`."""
-        param, tensors, (heads, _, columns) = self.param, self.tensors, products.shape
+    def logits(self, products: Array, chunk: range, first_row: int) -> tuple[Array, Array, Array]:
+        """From q·k for the queries `chunk`: the logits, -inf where hidden, and their derivatives by the products and
+        by the bias. `first_row` is those queries' place in `bias` and `key_windows`."""
+        param, tensors, columns = self.param, self.tensors, products.shape[2]
         rows = slice(first_row, first_row + len(chunk))
-        i, j = np.array(chunk, int)[:, None], np.arange(columns)
+        i, j = np.array(chunk, int)[:, None], self.seen.positions if self.seen else np.arange(columns)
         distance = j - i - (self.keys - self.queries if param.alignment is Alignment.BOTTOM_RIGHT else 0)
 
         visible = np.broadcast_to(j < self.keys, distance.shape)
         if param.window_left >= 0:
-            visible = visible & (distance >= -param.window_left)
+            visible = visible & ((distance >= -param.window_left) | (j < self.sink_tokens))
         if param.keys_after >= 0:
             visible = visible & (distance <= param.keys_after)
         if "key_windows" in tensors:
             begin, end = tensors["key_windows"].numpy()[:, rows, None]
             visible = visible & (begin <= j) & (j < end)
-        visible = (visible | (j >= columns - self.appended_keys)) & (i < self.queries)
+        visible = (visible | (np.arange(columns) >= columns - self.appended_keys)) & (i < self.queries)
 
         before, after, is_before = np.zeros(()), np.zeros(()), param.bias_type is BiasType.PRE_SCALE_BIAS
         if "bias" in tensors:
-            bias = covering(tensors["bias"].numpy(), self.sequence, rows, columns)
+            bias = covering(
+                tensors["bias"].numpy(), self.sequence, rows, self.seen.slots if self.seen else slice(columns)
+            )
             if bias.dtype == np.bool_:
                 visible = visible & bias
             elif is_before:
@@ -149,16 +157,15 @@ class SequenceRules:
         if "alibi_slopes" in tensors:
             alibi = tensors["alibi_slopes"].numpy()
             logits = logits - (alibi[self.sequence] if alibi.ndim == 2 else alibi)[:, None, None] * np.abs(distance)
-        sinks = tensors["sinks"].numpy()[:, None] if "sinks" in tensors else np.array([-np.inf])
+        return np.where(visible, logits + after, -np.inf), slopes, slopes if is_before else np.ones(())
+
+    def weigh(self, products: Array, chunk: range, first_row: int) -> Weighting:
+        (logits, *slopes), (heads, _, columns) = self.logits(products, chunk, first_row), products.shape
+        sinks = self.tensors["sinks"].numpy()[:, None] if "sinks" in self.tensors else np.array([-np.inf])
         first_plane = (self.sequences_before + self.sequence) * heads
         planes = range(first_plane, first_plane + heads)
-        return Weighting(
-            *softmax(np.where(visible, logits + after, -np.inf), sinks[..., None]),
-            dropout_factors(param.dropout_prob, self.rng_state, planes, chunk, columns),
-            sinks,
-            slopes,
-            slopes if is_before else np.ones(()),
-        )
+        dropout = dropout_factors(self.param.dropout_prob, self.rng_state, planes, chunk, columns)
+        return Weighting(*softmax(logits, sinks[..., None]), dropout, sinks, *slopes)
 
 
 @dataclass(frozen=True)
@@ -198,7 +205,7 @@ class SequenceAttention:
             dk += found.products.mT @ self.q[:, rows]
             dv += weighting.weights.mT @ diff[:, rows]
             if dbias is not None:
-                share = covering(dbias, self.rules.sequence, rows, self.k.shape[1])
+                share = covering(dbias, self.rules.sequence, rows, slice(self.k.shape[1]))
                 share += sum_to(found.bias, share.shape)
             if dsinks is not None:
                 dsinks += found.sinks.sum(-1)

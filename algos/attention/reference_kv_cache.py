@@ -10,9 +10,11 @@ import numpy as np
 from ...handle.dtype import DType
 from ...handle.tensor import Array
 from ...opr.attention.cache_window import CacheWindow, SeenTokens
+from ...opr.attention.forward import FusedAttnParam
 from ...opr.attention.kv_cache import CACHE_OF, KVCache, KVCacheParam, locate_slots
 from ...opr.core.algorithm import Tensors
 from ..toolkit.rounding import round_and_saturate
+from .reference import SequenceRules
 
 _LARGEST_E4M3 = 448
 
@@ -33,8 +35,8 @@ def bias_and_rotate(param: KVCacheParam, tensors: Tensors, name: str, tokens: Ar
 
 
 def _to_stored(values: Array, dtype: DType) -> Array:
-    if dtype.scale is not None:
-        values = values / np.float32(dtype.scale)
+    if dtype.is_quantized:
+        values = values / np.float32(dtype.unit)
         if dtype.name == "qint8":
             return round_and_saturate(values, dtype)
         values = values.clip(-_LARGEST_E4M3, _LARGEST_E4M3)
@@ -52,25 +54,15 @@ def append(param: KVCacheParam, cache: KVCache, tensors: Tensors, sequence: int,
         )
 
 
-def read_seen(tensors: Tensors, cache: str, seen: SeenTokens) -> Array:
-    """float64 [tokens, kv_heads, size]. Nothing else of the cache is read."""
-    return np.asarray(tensors[cache].numpy()[seen.places[cache]].astype(np.float64) * (tensors[cache].dtype.scale or 1))
-
-
-def mask_logits(logits: Array | float, window: CacheWindow, tensors: Tensors, seen: SeenTokens) -> Array:
-    """Add ALiBi and the bias to [heads, queries, tokens], and set what a query does not see to -inf."""
+def rules_of(window: CacheWindow, tensors: Tensors, seen: SeenTokens, scale: float, softcap: float) -> SequenceRules:
     param = window.param
-    age = np.arange(seen.length - window.queries, seen.length)[:, None] - seen.positions
-    visible = (age <= param.window_left) | (seen.positions < param.sink_tokens) | (param.window_left < 0)
-    if param.causal:
-        visible = visible & (age >= 0)
-    if "alibi_slopes" in tensors:
-        slopes = np.broadcast_to(tensors["alibi_slopes"].numpy(), window.scores[:2])[seen.sequence]
-        logits = logits - slopes[:, None, None] * np.abs(age)
-    if "bias" in tensors:
-        bias = np.broadcast_to(tensors["bias"].numpy(), window.scores)[seen.sequence][..., seen.slots]
-        if bias.dtype == np.bool_:
-            visible = visible & bias
-        else:
-            logits = logits + bias.astype(np.float64)
-    return np.broadcast_to(np.where(visible, logits, -np.inf), (window.heads, *age.shape))
+    return SequenceRules(
+        param=FusedAttnParam(causal=param.causal, window_left=param.window_left, softcap=softcap),
+        tensors=tensors,
+        scale=scale,
+        sequence=seen.sequence,
+        queries=window.queries,
+        keys=seen.length,
+        seen=seen,
+        sink_tokens=param.sink_tokens,
+    )

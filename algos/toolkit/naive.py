@@ -15,7 +15,7 @@ NAIVE_PRIORITY = 100
 
 def real_values(tensor: Tensor) -> Array:
     """As float64, with a quantised dtype's scale applied."""
-    return tensor.numpy().astype(np.float64) * (tensor.dtype.scale or 1)
+    return tensor.numpy().astype(np.float64) * tensor.dtype.unit
 
 
 def sum_to(values: Array, shape: tuple[int, ...]) -> Array:

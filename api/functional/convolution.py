@@ -62,12 +62,12 @@ def _conv_arguments(
         arrays["filter"] = _as_int8(filter, cast(float | None, filter_scale))
     else:
         arrays |= {"filter": _as_int8(filter, 1 if _is_plain(filter, "int8") else None), "filter_scale": filter_scale}
-    scales = [arrays[name].dtype.scale if isinstance(arrays[name], Tensor) else None for name in ("src", "filter")]
-    if scales[0] and scales[1] and _is_plain(bias, "int32"):
-        arrays["bias"] = as_tensor(bias, QuantizedS32(scales[0] * scales[1]))
+    kinds = [x.dtype if isinstance(x := arrays[name], Tensor) else float32 for name in ("src", "filter")]
+    if kinds[0].is_quantized and kinds[1].is_quantized and _is_plain(bias, "int32"):
+        arrays["bias"] = as_tensor(bias, QuantizedS32(kinds[0].unit * kinds[1].unit))
     if dst_scale is not None:
         return arrays, {"dst": QuantizedS8(dst_scale)}
-    return arrays, {"dst": float32} if scales[0] else {}
+    return arrays, {"dst": float32} if kinds[0].is_quantized else {}
 
 
 def conv_fields(

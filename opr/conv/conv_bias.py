@@ -84,12 +84,11 @@ def conv_shape(param: ConvBiasParam, layouts: Layouts) -> ConvShape:
 
 def sum_scale(layouts: Layouts) -> float:
     """The unit of an integer sum, before `filter_scale`. It is 1 for floats."""
-    return to_float32((layouts["src"].dtype.scale or 1) * (layouts["filter"].dtype.scale or 1))
+    return to_float32(layouts["src"].dtype.unit * layouts["filter"].dtype.unit)
 
 
 def _is_same_scale(dtype: DType, scale: float) -> bool:
-    own = dtype.scale or 0
-    return abs(own - scale) <= _SCALE_TOLERANCE * maximum(own, scale)
+    return abs(dtype.unit - scale) <= _SCALE_TOLERANCE * maximum(dtype.unit, scale)
 
 
 def stays_integer(param: ConvBiasParam, layouts: Layouts) -> bool:

@@ -75,7 +75,7 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
             )
         # Over pages, a bias may cover more keys than any sequence has.
         staged |= {name: slice_if_present(given.get(name), 4, 3, slice(keys.bound)) for name in ("bias", "dbias")}
-        if given["k"].dtype.scale:
+        if given["k"].dtype.is_quantized:
             # The copy rounded the keys, and the weights sum to 1 only under the lse of the very same ones.
             staged |= {name: recipe.scratch(given[name].shape, given[name].dtype) for name in ("out", "lse")}
             names = (*FusedAttnForward.inputs, *FusedAttnForward.keyword_inputs, *FusedAttnForward.outputs)

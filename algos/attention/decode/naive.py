@@ -3,8 +3,8 @@ import numpy as np
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference import softmax
-from ..reference_kv_cache import append, bias_and_rotate, mask_logits, read_seen
+from ..reference import read_tokens
+from ..reference_kv_cache import append, bias_and_rotate, rules_of
 from ..shared.kv_cache_fields import CACHE_TAKES
 
 
@@ -16,7 +16,6 @@ class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
         param = args.param
         window, out = args.problem, tensors["out"].numpy()
         lse = tensors["lse"].numpy() if "lse" in tensors else np.empty(window.scores[:3])
-        sinks = tensors["sinks"].numpy()[:, None, None] if "sinks" in tensors else None
         out[...], lse[...] = 0, -np.inf
         sequences = list(window.read(tensors))
         for seen in sequences if window.appended else ():
@@ -24,11 +23,12 @@ class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
         for seen in sequences:
             # q is rounded to its dtype after the rotation, as KVCacheAppend returns it.
             q = bias_and_rotate(param, tensors, "q", tensors["q"].numpy()[seen.sequence], seen.length).astype(out.dtype)
-            k, v = (read_seen(tensors, name, seen).swapaxes(0, 1)[:, None] for name in ("k_cache", "v_cache"))
+            k, v = (
+                read_tokens(tensors[name], seen.places[name]).swapaxes(0, 1)[:, None] for name in ("k_cache", "v_cache")
+            )
             grouped = (window.cache.kv_heads, window.group_size, window.queries)
             products = q.astype(np.float64).swapaxes(0, 1).reshape(*grouped, -1) @ k.swapaxes(2, 3)
-            logits = param.scale_for(window.cache.head_size) * np.concatenate(products)
-            if param.softcap:
-                logits = param.softcap * np.tanh(logits / param.softcap)
-            weights, lse[seen.sequence] = softmax(mask_logits(logits, window, tensors, seen), sinks)
+            rules = rules_of(window, tensors, seen, param.scale_for(window.cache.head_size), param.softcap)
+            weighting = rules.weigh(np.concatenate(products), range(window.queries), 0)
+            weights, lse[seen.sequence] = weighting.weights, weighting.lse
             out[seen.sequence] = np.concatenate(weights.reshape(products.shape) @ v).swapaxes(0, 1)

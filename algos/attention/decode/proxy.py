@@ -31,7 +31,7 @@ class ProxyDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
         param, tensors, window = args.param, dict(recipe.arguments), args.problem
         cache, q = window.cache, record_append(recipe, param)
         # Stored keys are exact in q's dtype, and scaled ones are not. So their scale moves to the scores.
-        key_scale, tensors["k_cache"] = tensors["k_cache"].dtype.scale or 1.0, _unscaled(tensors["k_cache"])
+        key_scale, tensors["k_cache"] = tensors["k_cache"].dtype.unit, _unscaled(tensors["k_cache"])
         attention = FusedAttnParam(scale=param.scale_for(cache.head_size) * key_scale, softcap=param.softcap)
         reading = KVCacheReadParam(**param.fields_of(CacheWindowParam), appended="k" in tensors)
 
@@ -61,7 +61,7 @@ class ProxyDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
 
 
 def _unscaled(cache: Tensor) -> Tensor:
-    dtype = cache.dtype if cache.dtype.scale is None else replace(cache.dtype, scale=1.0)
+    dtype = replace(cache.dtype, scale=1.0) if cache.dtype.is_quantized else cache.dtype
     return cache.view(TensorLayout(cache.shape, dtype, cache.strides))
 
 

@@ -84,7 +84,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             MIN_FIXED_TILES=_MIN_FIXED_TILES,
             MAX_FIXED_PIECES=_MAX_FIXED_PIECES,
         )
-        scale = param.scale_for(window.cache.head_size) * (layouts["k_cache"].dtype.scale or 1.0)
+        scale = param.scale_for(window.cache.head_size) * layouts["k_cache"].dtype.unit
         return lambda tensors, bundle: kernel.bind(
             (*geometry.team(window), teams),
             32 * geometry.warps,

@@ -4,7 +4,8 @@ from ....opr.attention.kv_cache import CACHE_OF
 from ....opr.attention.kv_cache_read import KVCacheRead, KVCacheReadParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference_kv_cache import mask_logits, read_seen
+from ..reference import read_tokens
+from ..reference_kv_cache import rules_of
 from ..shared.kv_cache_fields import CACHE_TAKES
 
 
@@ -18,5 +19,9 @@ class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
         k[...], v[...], mask[...] = 0, 0, -np.inf
         for seen in window.read(tensors):
             for dense, cache in zip((k, v), CACHE_OF.values(), strict=True):
-                dense[seen.sequence, seen.slots] = read_seen(tensors, cache, seen)
-            mask[seen.sequence][..., seen.slots] = mask_logits(0.0, window, tensors, seen)
+                dense[seen.sequence, seen.slots] = read_tokens(tensors[cache], seen.places[cache])
+            zeros, rules = (
+                np.zeros((window.heads, window.queries, len(seen.slots))),
+                rules_of(window, tensors, seen, 1, 0),
+            )
+            mask[seen.sequence][..., seen.slots] = rules.logits(zeros, range(window.queries), 0)[0]

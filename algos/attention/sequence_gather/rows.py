@@ -26,5 +26,5 @@ class RowsSequenceGather(KernelAlgorithm[SequenceGatherParam]):
             heads=heads,
             head_size=head_size,
             repeat_heads=args.param.repeat_heads,
-            scale=src.dtype.scale or 1.0,
+            scale=src.dtype.unit,
         )

@@ -26,7 +26,7 @@ def cache_constants(layouts: Layouts, cache: KVCache) -> dict[str, Constant]:
 def cache_fields(cache: KVCache, tensors: Tensors) -> dict[str, object]:
     def side(name: str) -> dict[str, object]:
         pages = page_table_fields(tensors, name, table_of(tensors, name))
-        return {"tokens": tensors[name], "pages": pages, "scale": tensors[name].dtype.scale or 1.0}
+        return {"tokens": tensors[name], "pages": pages, "scale": tensors[name].dtype.unit}
 
     return {
         **{name: side(cache_name) for name, cache_name in CACHE_OF.items()},

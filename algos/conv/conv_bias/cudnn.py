@@ -20,11 +20,11 @@ _INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WIN
 
 def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
     dtype = args.layouts["src"].dtype
-    return TensorLayout(args.layouts["dst"].shape, float32 if dtype.scale else dtype)
+    return TensorLayout(args.layouts["dst"].shape, float32 if dtype.is_quantized else dtype)
 
 
 def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
-    is_plain = args.layouts["src"].dtype.scale is None and args.param.nonline_mode is NonlineMode.IDENTITY
+    is_plain = not args.layouts["src"].dtype.is_quantized and args.param.nonline_mode is NonlineMode.IDENTITY
     return not is_plain or "bias" in args.layouts or "z" in args.layouts or args.layouts["dst"] != _sums(args)
 
 
@@ -47,7 +47,7 @@ def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
         stride=param.stride,
         dilation=param.dilation,
         convolution_mode=getattr(cudnn._pybind_module.convolution_mode, param.mode.name),
-        compute_data_type=cudnn.data_type.INT32 if dtype.scale else cudnn.data_type.FLOAT,
+        compute_data_type=cudnn.data_type.INT32 if dtype.is_quantized else cudnn.data_type.FLOAT,
     )
     describe(sums.set_output(True), "sums", _sums(args))
     # Tensor cores would round float32 to TF32.
@@ -67,7 +67,7 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
         return has_cudnn(handle)
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
-        formats = (Format.NHWC,) if args.layouts["src"].dtype.scale else (Format.NCHW, Format.NHWC)
+        formats = (Format.NHWC,) if args.layouts["src"].dtype.is_quantized else (Format.NCHW, Format.NHWC)
         if args.param.format not in formats:
             return Unavailable(f"the format is {args.param.format}; it takes floats in NCHW or NHWC, and int8 in NHWC")
         if max(args.param.stride) > _LONGEST_STRIDE:

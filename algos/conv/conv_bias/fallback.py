@@ -45,7 +45,7 @@ class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
         if args.param.format is not Format.NCHW:
             return Unavailable(f"the format is {args.param.format}; it converts from NCHW")
-        if not args.layouts["src"].dtype.scale:
+        if not args.layouts["src"].dtype.is_quantized:
             return Unavailable(f"src is {args.layouts['src'].dtype}; it takes qint8")
         return True
 

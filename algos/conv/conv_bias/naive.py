@@ -43,16 +43,16 @@ def _activate(x: Array, mode: NonlineMode) -> Array:
 
 def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: Array | int, z: Array | int) -> Array:
     layouts, dtype = layouts_of(tensors), tensors["dst"].dtype
-    sums = sums.astype(np.int64) + (bias if dtype.scale else 0)
+    sums = sums.astype(np.int64) + (bias if dtype.is_quantized else 0)
     if stays_integer(param, layouts):
         return round_and_saturate(_activate(sums + z, param.nonline_mode), dtype)
     # Each operation from here on is rounded to float32.
     factors = tensors["filter_scale"].numpy()[:, None, None] if "filter_scale" in tensors else 1
-    x = sums.astype(np.float32) * (np.float32(sum_scale(layouts)) * factors) + (0 if dtype.scale else bias)
+    x = sums.astype(np.float32) * (np.float32(sum_scale(layouts)) * factors) + (0 if dtype.is_quantized else bias)
     if "z" in tensors:
-        x = x + np.asarray(z, np.float32) * (tensors["z"].dtype.scale or 1)
+        x = x + np.asarray(z, np.float32) * tensors["z"].dtype.unit
     x = _activate(x, param.nonline_mode)
-    return round_and_saturate(x / dtype.scale, dtype) if dtype.scale else x
+    return round_and_saturate(x / dtype.unit, dtype) if dtype.is_quantized else x
 
 
 @register_algorithm(ConvBiasForward, device="cpu", priority=NAIVE_PRIORITY)
@@ -66,7 +66,7 @@ class NaiveConvBias(NaiveAlgorithm[ConvBiasParam]):
         filter = _join_lanes(param.filter_in_blocks(tensors["filter"]).numpy())
         sums = _convolve(param, args.problem, in_nchw("src"), filter)
         bias, z = (in_nchw(name) if name in tensors else 0 for name in ("bias", "z"))
-        if tensors["src"].dtype.scale:
+        if tensors["src"].dtype.is_quantized:
             result = _finish_integers(param, tensors, sums, bias, z)
         else:
             result = _activate(sums + np.asarray(bias, np.float64) + np.asarray(z, np.float64), param.nonline_mode)

@@ -25,7 +25,7 @@ def largest_sum(args: Args[ConvBiasParam]) -> int:
 
 def is_deep(args: Args[ConvBiasParam]) -> bool:
     """Whether the sums are integers that int32 may not hold."""
-    return args.layouts["src"].dtype.scale is not None and largest_sum(args) > INT32_MAX
+    return args.layouts["src"].dtype.is_quantized and largest_sum(args) > INT32_MAX
 
 
 def pair(sizes: Shape) -> dict[str, int]:
@@ -36,7 +36,7 @@ def problem_constants(args: Args[ConvBiasParam]) -> dict[str, Constant]:
     dtype = args.layouts["dst"].dtype
     return {
         "Elem": args.layouts["src"].dtype,
-        "BiasElem": int32 if dtype.scale else dtype,
+        "BiasElem": int32 if dtype.is_quantized else dtype,
         "DstElem": dtype,
         "LANES": args.param.format.lanes,
     }

@@ -45,7 +45,7 @@ class Dp4aConvBias(SimtConvBias):
     width = 4
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
-        if not args.layouts["src"].dtype.scale:
+        if not args.layouts["src"].dtype.is_quantized:
             return Unavailable(f"src is {args.layouts['src'].dtype}; it takes qint8")
         if args.param.format is Format.NCHW:
             return Unavailable("the format is NCHW; it needs channels on the last axis")

@@ -48,7 +48,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
         src, shape = args.layouts["src"], args.problem
-        if not src.dtype.scale or args.param.format is not Format.NHWC:
+        if not src.dtype.is_quantized or args.param.format is not Format.NHWC:
             return Unavailable(f"src is {src.dtype} in {args.param.format}; it takes qint8 in NHWC")
         if shape.groups > 1 and shape.inputs % WORD_BYTES:
             return Unavailable(f"a group has {shape.inputs} input channels; it takes multiples of {WORD_BYTES}")

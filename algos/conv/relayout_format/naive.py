@@ -23,7 +23,7 @@ class NaiveRelayoutFormat(NaiveAlgorithm[RelayoutFormatParam]):
     def compute(self, args: Args[RelayoutFormatParam], tensors: Tensors) -> None:
         param = args.param
         src, dst = tensors["src"], tensors["dst"]
-        x = src.numpy() if src.dtype == dst.dtype else round_and_saturate(real_values(src) / dst.dtype.scale, dst.dtype)
+        x = src.numpy() if src.dtype == dst.dtype else round_and_saturate(real_values(src) / dst.dtype.unit, dst.dtype)
         batch, _, height, width = x.shape[:4]
         if param.mode in PERMUTATIONS:
             x = x.transpose(PERMUTATIONS[param.mode])
