@@ -1,4 +1,4 @@
-// Division by a number that the host knows, as one multiplication. common/divisor.py makes the fields.
+// Division by a number that the host knows, as one multiplication. toolkit/divisor.py makes the fields.
 #pragma once
 
 namespace ok {

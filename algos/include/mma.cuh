@@ -6,6 +6,9 @@ namespace ok {
 
 __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Tells the compiler that all lanes hold the same value, so that it can use uniform registers and branches.
+__forceinline__ int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
 // Copies 16 bytes, or writes zeros without reading.
 __forceinline__ void copy_async(void* target, const void* source, bool read) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(16 * read)
@@ -59,8 +62,12 @@ __forceinline__ unsigned transpose_matrix(unsigned pair) {
   return pair;
 }
 
+// The terms that one mma or wgmma instruction sums: 32 bytes of each row.
+template <class T> constexpr int mma_depth = 32 / bytes_of<T>;
+
 // sum[16 x 8] += a[16 x 16] * b[16 x 8]
 template <class T> __forceinline__ void mma(float* sum, const unsigned* a, unsigned b0, unsigned b1) {
+  static_assert(is_half_float<T>, "mma takes float16 or bfloat16 elements");
 #define OK_MMA(TYPE)                                                                                      \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
       "{%8, %9}, {%0, %1, %2, %3};"                                                                       \

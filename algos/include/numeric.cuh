@@ -18,6 +18,12 @@ struct qfloat8_t { unsigned char bits; };
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <class T> constexpr bool is_half_float = is_same<T, float16_t> || is_same<T, bfloat16_t>;
+
+// Signed, unlike sizeof. A word is 16 bytes, the most that a thread moves at once.
+template <class T> constexpr int bytes_of = sizeof(T);
+template <class T> constexpr int elements_a_word = 16 / bytes_of<T>;
+
 template <bool FIRST, class A, class B> struct Chosen { using Type = A; };
 template <class A, class B> struct Chosen<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Choose = typename Chosen<FIRST, A, B>::Type;
@@ -62,11 +68,11 @@ __forceinline__ float to_float(qfloat8_t x) {
 
 // Two 16-bit floats in one register, `low` at the lower address.
 template <class T> __forceinline__ unsigned pack_pair(float low, float high) {
+  static_assert(is_half_float<T>, "pack_pair takes float16 or bfloat16 elements");
   unsigned pair;
   if constexpr (is_same<T, float16_t>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    static_assert(is_same<T, bfloat16_t>);
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;

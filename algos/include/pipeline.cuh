@@ -121,7 +121,4 @@ template <int REGISTERS> __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Tells the compiler that all lanes hold the same value, so that it can use uniform registers and branches.
-__forceinline__ int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
-
 }  // namespace ok

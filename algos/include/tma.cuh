@@ -75,21 +75,21 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
     return *reinterpret_cast<SwizzledTile<ROWS, BYTES, SLAB_BYTES>*>(slabs[FIRST / SLAB_BYTES]);
   }
 
-  // The rest are for 16-bit values. These two copy the first BYTES of each row.
-  template <int BYTES = ROW_BYTES>
+  // These two copy the first BYTES of each row, through a map of elements T.
+  template <class T, int BYTES = ROW_BYTES>
   __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done, int first_row = 0) {
 #pragma unroll
     for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) {
-      load_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / 2, from, done);
+      load_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, from, done);
     }
   }
 
-  template <int BYTES = ROW_BYTES> __forceinline__ void store(const TensorMap& map, const BoxCorner& to) const {
+  template <class T, int BYTES = ROW_BYTES> __forceinline__ void store(const TensorMap& map, const BoxCorner& to) const {
 #pragma unroll
-    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) store_box(slabs[slab], map, slab * SLAB_BYTES / 2, to);
+    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) store_box(slabs[slab], map, slab * SLAB_BYTES / bytes_of<T>, to);
   }
 
-  // A warp writes its 16 rows of packed accumulators.
+  // A warp writes its 16 rows of accumulators, packed in pairs of 16-bit values.
   template <int N> __forceinline__ void write_rows(int first_row, const unsigned (&pairs)[N]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll

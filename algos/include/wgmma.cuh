@@ -49,7 +49,7 @@ __forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M,
                                       int first_row, const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
   wgmma_fence();
 #pragma unroll
-  for (int byte = 0; byte < 2 * DEPTH; byte += 32) {
+  for (int byte = 0; byte < DEPTH * bytes_of<T>; byte += mma_depth<T> * bytes_of<T>) {
     const int slab = byte / SLAB_BYTES, within = byte % SLAB_BYTES;
     const auto from_a = describe_operand<M, SLAB_BYTES>(a.slabs[0] + first_row * SLAB_BYTES, slab * M * SLAB_BYTES + within);
     const auto from_b = describe_operand<N, SLAB_BYTES>(&b, slab * N * SLAB_BYTES + within);
@@ -64,14 +64,15 @@ __forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M,
 
 // Starts sum[64 x N] += a[64 x DEPTH] * b, where `a` is an earlier sum packed in pairs.
 template <class T, int DEPTH, int B_BYTES, int SLAB_BYTES>
-__forceinline__ void start_product_nn(float (&sum)[B_BYTES / 4], unsigned (&a)[DEPTH / 4],
+__forceinline__ void start_product_nn(float (&sum)[B_BYTES / bytes_of<T> / 2], unsigned (&a)[DEPTH / 4],
                                       const SwizzledTile<DEPTH, B_BYTES, SLAB_BYTES>& b) {
   pin(sum);
   pin(a);
   wgmma_fence();
 #pragma unroll
-  for (int row = 0; row < DEPTH; row += 16) {
-    Wgmma<B_BYTES / 2>::template register_a<T>(sum, a + row / 4, describe_operand<DEPTH, SLAB_BYTES>(&b, row * SLAB_BYTES));
+  for (int row = 0; row < DEPTH; row += mma_depth<T>) {
+    const auto from_b = describe_operand<DEPTH, SLAB_BYTES>(&b, row * SLAB_BYTES);
+    Wgmma<B_BYTES / bytes_of<T>>::template register_a<T>(sum, a + row / 4, from_b);
   }
   wgmma_commit();
 }

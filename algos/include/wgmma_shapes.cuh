@@ -44,6 +44,7 @@ template <int N> struct Wgmma;
 
 #define OK_OPCODE(N, TYPE) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" OK_NAMES_##N "}, "
 #define OK_FOR_TYPE(N, OPERANDS, ...)                                                     \
+  static_assert(is_half_float<T>, "wgmma takes float16 or bfloat16 elements");            \
   if constexpr (is_same<T, float16_t>) {                                                  \
     asm volatile(OK_OPCODE(N, "f16") OPERANDS : OK_SUMS_##N : __VA_ARGS__ : "memory");    \
   } else {                                                                                \

@@ -11,6 +11,7 @@ struct WidePairs {
 
 // An int8 is its low seven bits minus its top bit. Each goes into the mantissa of a power of two, which then cancels.
 template <class T> __forceinline__ unsigned widen_even_int8(unsigned word) {
+  static_assert(is_half_float<T>, "widen gives float16 or bfloat16 elements");
   constexpr unsigned POWER = is_same<T, float16_t> ? 0x64006400u : 0x43004300u;
   const auto masked_or = [word](unsigned mask, unsigned bits) {
     asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(bits) : "r"(word), "r"(mask));
@@ -30,6 +31,7 @@ template <class T> __forceinline__ WidePairs widen(unsigned word, qint8_t) {
 }
 
 template <class T> __forceinline__ WidePairs widen(unsigned word, qfloat8_t) {
+  static_assert(is_half_float<T>, "widen gives float16 or bfloat16 elements");
 #if __CUDA_ARCH__ >= 890
   unsigned low, high;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"

@@ -1,4 +1,4 @@
-// The dropout rule: a function of seed, offset, plane, row and column. common/dropout.py is the same in NumPy.
+// The dropout rule: a function of seed, offset, plane, row and column. dropout.py is the same in NumPy.
 #pragma once
 #include <oprkit/params.cuh>
 
@@ -9,6 +9,9 @@ struct DropoutRule {
   unsigned threshold;  // on the 16 high bits of a word
   float keep_scale;
 };
+
+// `keeps_in_block` takes squares of this side, whose corners must be at multiples of it.
+constexpr int DROPOUT_BLOCK = 16;
 
 __forceinline__ unsigned long long splitmix64(unsigned long long x) {
   x += 0x9e3779b97f4a7c15;
@@ -48,8 +51,8 @@ class DropoutMask {
     return keeps(rule, draw(row, column), row & 8, column & 8) ? rule.keep_scale : 0.f;
   }
 
-  // For the eight accumulators that a thread has of a 16x16 block, the first of which is at (row, column). The block's
-  // corner must be at multiples of 16. With TRANSPOSED, the accumulators' rows are the plane's columns.
+  // For the eight accumulators that a thread has of a block, the first of which is at (row, column).
+  // With TRANSPOSED, the accumulators' rows are the plane's columns.
   template <bool TRANSPOSED>
   __forceinline__ void keeps_in_block(bool (&kept)[8], const DropoutRule& rule, int row, int column) const {
 #pragma unroll

@@ -43,7 +43,8 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   const Sequence queries = find_sequence(forward.queries, batch), keys = find_sequence(forward.keys, batch);
 #pragma unroll
   for (float& sum : sums) sum = queries.valid && keys.valid ? sum : not_a_number();
-  const KeyRange seen = band(forward.rules, first_query, first_query + BLOCK_ROWS - 1, queries.length, keys.length);
+  const ScorePolicy policy(forward.rules, batch, head, queries.length, keys.length);
+  const KeyRange seen = policy.keys_seen_by(first_query, first_query + BLOCK_ROWS - 1);
   if (first_key >= seen.end || first_key + BLOCK_COLUMNS <= seen.begin) return;
   auto& [rows, columns] = shared.loaded;
   rows.load<true>(problem, batch, head, queries, first_query);
@@ -56,7 +57,7 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   unsigned unused[BLOCK_COLUMNS / 4];
   add_product_nt(scores, rows.for_scores, columns.for_scores);
   add_product_nt(dweights, rows.for_dweights, columns.for_dweights);
-  gradient.weigh(scores, unused, rows.terms, first_key, false);
+  gradient.weigh(scores, unused, rows.terms, {first_key}, false);
   gradient.differentiate(scores, dweights, rows.terms);
 #pragma unroll
   for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) sums[e] += scores[e];
@@ -77,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_dbias(const _
 #pragma unroll
   for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) {
     shared.sums[warp_first_row() + own_row(row_of(e))][own_first_column() + column_of(e)] =
-        sums[e] * (rules.pre_scale_bias ? rules.pre_bias_scale : 1.f);
+        sums[e] * ScorePolicy::shared_slope<BY_BIAS>(rules);
   }
   __syncthreads();
 

@@ -23,13 +23,14 @@ template <class Rows, class Columns> __forceinline__ const auto& terms_among(con
 }
 
 template <class Sums, class Gradient, class Rows, class Columns>
-__forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows, const Columns& columns, int first_column) {
+__forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows, const Columns& columns,
+                               KeyBlock<BLOCK_COLUMNS> block) {
   float scores[BLOCK_COLUMNS / 2] = {};
   unsigned pairs[BLOCK_COLUMNS / 4];
   add_product_nt(scores, rows.for_scores, columns.for_scores);
   const bool meets_large = gradient.meets_large(terms_among(rows, columns));
   sums.has_totals |= meets_large;
-  gradient.weigh(scores, pairs, terms_among(rows, columns), first_column, meets_large);
+  gradient.weigh(scores, pairs, terms_among(rows, columns), block, meets_large);
   if constexpr (FOR_VALUES) add_product_nn(sums.dv, pairs, columns.for_dweights);
   if constexpr (FOR_SCORES) {
     float dweights[BLOCK_COLUMNS / 2] = {};
@@ -51,26 +52,29 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
   if (batch < 0) return;
   const Sequence rows = find_sequence(all_rows, batch), columns = find_sequence(all_columns, batch);
   if (place.first_row >= rows_to_write(all_rows, rows.length)) return;
-  const KeyRange seen = band_of_rows(forward.rules, place.first_row, place.first_row + BLOCK_ROWS - 1, rows.length, columns.length);
-  const int begin = seen.begin / 16 * 16;  // as dropout's draws need
+  const ScorePolicy policy = pass_policy(forward.rules, batch, place.head * column_heads, rows.length, columns.length);
+  const KeyRange seen = columns_seen_by(policy, place.first_row, place.first_row + BLOCK_ROWS - 1);
+  const auto blocks = KeyBlocks<BLOCK_COLUMNS, DROPOUT_BLOCK>::covering(seen);
 
   shared.rows.load<CAREFUL>(p.problem, batch, place.head, rows, place.first_row);
   RowGradients<round_up(HEAD_SIZE, 16) / 2, round_up(VALUE_SIZE, 16) / 2> sums;
   for (int head = place.head * column_heads; head < (place.head + 1) * column_heads; ++head) {
     ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS, CAREFUL> gradient(forward, batch, head, first_row, rows.length, columns.length);
-    const auto load = [&](int stage, int first) {
-      if (first < seen.end) shared.columns[stage].load<CAREFUL>(p.problem, batch, KEY_ROWS ? head : head / forward.group_size, columns, first);
+    const auto load = [&](int stage, int at) {
+      if (at >= blocks.end) return;
+      const int column_head = KEY_ROWS ? head : head / forward.group_size;
+      shared.columns[stage].load<CAREFUL>(p.problem, batch, column_head, columns, blocks[at].first_key);
     };
     __syncthreads();
-    load(0, begin);
-    for (int first = begin, stage = 0; first < seen.end; first += BLOCK_COLUMNS, stage = (stage + 1) % STAGES) {
+    load(0, blocks.first);
+    for (int at = blocks.first, stage = 0; at < blocks.end; at = blocks.next(at), stage = (stage + 1) % STAGES) {
       wait_for_copies();
       __syncthreads();
-      if (STAGES == 2) load(1 - stage, first + BLOCK_COLUMNS);
-      add_block(sums, gradient, shared.rows, shared.columns[stage], first);
+      if (STAGES == 2) load(1 - stage, blocks.next(at));
+      add_block(sums, gradient, shared.rows, shared.columns[stage], blocks[at]);
       if (STAGES == 1) {
         __syncthreads();
-        load(0, first + BLOCK_COLUMNS);
+        load(0, blocks.next(at));
       }
     }
     sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);

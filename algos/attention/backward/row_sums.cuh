@@ -13,8 +13,8 @@ struct Params {
   StreamState state;
 };
 
-struct alignas(16) Eight {
-  Elem at[8];
+struct alignas(16) Word {
+  Elem at[elements_a_word<Elem>];
 };
 
 // Of every head: in dq, or in dk and dv.
@@ -68,21 +68,21 @@ extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
   const long long rows = static_cast<long long>(p.outer) * tokens * heads;
   if (blockIdx.x < LARGE_MARKS) return mark_large_rows(problem, rows);
   const int marking = LARGE_MARKS * blockDim.x;
-  constexpr int ROWS_A_WARP = 32 / LANES_A_ROW;
+  constexpr int ROWS_A_WARP = 32 / LANES_A_ROW, WORDS = VALUE_SIZE / elements_a_word<Elem>;
   for (long long first = (thread_in_grid() - marking) / 32 * ROWS_A_WARP; first < rows;
        first += (threads_in_grid() - marking) / LANES_A_ROW) {
     const long long row = min(first + threadIdx.x % 32 / LANES_A_ROW, rows - 1);
     const int head = row % heads, token = row / heads % tokens, batch = row / heads / tokens;
-    const Eight* const out = reinterpret_cast<const Eight*>(element<Elem>(problem.forward.out, batch, token, head));
-    const Eight* const diff = reinterpret_cast<const Eight*>(element<Elem>(problem.diff, batch, token, head));
+    const Word* const out = reinterpret_cast<const Word*>(element<Elem>(problem.forward.out, batch, token, head));
+    const Word* const diff = reinterpret_cast<const Word*>(element<Elem>(problem.diff, batch, token, head));
     float sum = 0.f;
 #pragma unroll
-    for (int step = 0; step < VALUE_SIZE / 8; step += LANES_A_ROW) {
+    for (int step = 0; step < WORDS; step += LANES_A_ROW) {
       const int word = step + threadIdx.x % LANES_A_ROW;
-      if (word >= VALUE_SIZE / 8) continue;
-      const Eight a = out[word], b = diff[word];
+      if (word >= WORDS) continue;
+      const Word a = out[word], b = diff[word];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sum = fmaf(to_float(a.at[i]), to_float(b.at[i]), sum);
+      for (int i = 0; i < elements_a_word<Elem>; ++i) sum = fmaf(to_float(a.at[i]), to_float(b.at[i]), sum);
     }
     sum = lanes_sum<LANES_A_ROW>(sum) - (problem.dlse.data ? *element<float>(problem.dlse, batch, head, token) : 0.f);
     float* const delta = element<float>(problem.delta, batch, head, token);
@@ -95,7 +95,7 @@ extern "C" __global__ void attention_dsinks(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const AttnProblem& forward = p.problem.forward;
   const int head = blockIdx.x, tokens = forward.queries.rows;
-  const float sink = sink_logit(forward.rules, head);
+  const float sink = sink_logit(forward.rules.sinks, head);
   float sum = 0.f;
   for (long long row = threadIdx.x; row < static_cast<long long>(p.outer) * tokens; row += blockDim.x) {
     const int batch = row / tokens, token = row % tokens;

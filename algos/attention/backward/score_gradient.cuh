@@ -23,6 +23,7 @@
 namespace ok {
 
 constexpr bool MEASURES_EXCESS = !KEY_ROWS && !FOR_BIAS;
+constexpr ScoreInput SCORE_INPUT = FOR_BIAS ? BY_BIAS : BY_PRODUCT;
 // A large query's accumulators must start from nothing. Its excess times this is lost in the first product.
 constexpr float VANISHING = 0x1p-100f;
 
@@ -35,9 +36,9 @@ struct QueryTerm {
   float extra;
 };
 
-// Under a softcap, `weigh` leaves no weights to sum.
+// Where scores have slopes of their own, `weigh` leaves no weights to sum.
 __forceinline__ bool has_excess(const ScoreRules& rules, float lse) {
-  return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && rules.softcap > 0.f));
+  return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && ScorePolicy::has_own_slopes(rules)));
 }
 
 template <bool CAREFUL>
@@ -87,9 +88,13 @@ template <class Work> __forceinline__ void with_needed_care(const GradientProble
   }
 }
 
+__forceinline__ ScorePolicy pass_policy(const ScoreRules& rules, int batch, int head, int rows, int columns) {
+  return ScorePolicy(rules, batch, head, KEY_ROWS ? columns : rows, KEY_ROWS ? rows : columns);
+}
+
 // The columns that the rows from `first` to `last` can see.
-__forceinline__ KeyRange band_of_rows(const ScoreRules& rules, int first, int last, int rows, int columns) {
-  return KEY_ROWS ? band_of_keys(rules, first, last, columns, rows) : band(rules, first, last, rows, columns);
+__forceinline__ KeyRange columns_seen_by(const ScorePolicy& policy, int first, int last) {
+  return KEY_ROWS ? policy.queries_seeing(first, last) : policy.keys_seen_by(first, last);
 }
 
 // Gives both of a thread's rows the same value in each column.
@@ -102,16 +107,18 @@ template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const f
 template <int QUERIES, bool CAREFUL> class ScoreGradient {
  public:
   __forceinline__ ScoreGradient(const AttnProblem& problem, int batch, int head, int first_row, int rows, int columns)
-      : problem_(problem), batch_(batch), head_(head), own_row_(first_row + own_row(0)), rows_(rows), columns_(columns) {
-    slope_ = ADJUST_SCORES ? alibi_slope(problem.rules, batch, head) : 0.f;
+      : problem_(problem), own_row_(first_row + own_row(0)), rows_(rows), columns_(columns),
+        policy_(pass_policy(problem.rules, batch, head, rows, columns)) {
+    // Through a local, NVRTC reads the rules once. Through the member it reads them for each query.
+    const ScorePolicy policy = pass_policy(problem.rules, batch, head, rows, columns);
     if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = clamped_row(row);
       if constexpr (KEY_ROWS) {
-        own_[row].visible = band_of_keys(problem.rules, index, index, columns, rows);
+        own_[row].visible = policy.queries_seeing(index, index);
       } else {
-        own_[row] = describe_query(problem.rules, batch, head, index, index, rows, columns);
+        own_[row] = policy.query(index);
       }
     }
   }
@@ -140,19 +147,19 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   }
 
   // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
-  // probability times its softcap's slope, and negative if it is dropped.
+  // probability times its score's own slope, and negative if it is dropped.
   template <int N>
   __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
-                             int first_column, bool meets_large) {
+                             KeyBlock<2 * N> columns, bool meets_large) {
     constexpr bool SCALES_BASES = CAREFUL && !ADJUST_SCORES && !KEY_ROWS;
     float row_bases[2] = {};
     if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
     if (!ADJUST_SCORES && meets_large) subtract_large_terms(scores, row_bases, terms);
-    if (!ADJUST_SCORES) hide_outside(scores, first_column, own_[0].visible, own_[1].visible);
+    if (!ADJUST_SCORES) hide_outside(scores, columns, own_[0].visible, own_[1].visible);
     const float to_log2 = problem_.rules.log2_scale;
 #pragma unroll
     for (int first = 0; first < N; first += 8) {
-      const int own_column = first_column + column_of(first) + own_first_column();
+      const int own_column = columns.first_key + column_of(first) + own_first_column();
       float block[8], slopes[8];
       bool kept[8];
 #pragma unroll
@@ -169,9 +176,8 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
                                               : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -terms.base[at]);
         block[e] = fast_exp2(power);
         if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
-        // fmaxf drops the NaN that a hidden key's bias may bring.
-        const bool is_capped = ADJUST_SCORES && (!FOR_BIAS || problem_.rules.pre_scale_bias);
-        const float sloped = is_capped ? block[e] * fmaxf(slopes[e], 0.f) : block[e];
+        const float sloped =
+            ADJUST_SCORES ? ScorePolicy::times_own_slope<SCORE_INPUT>(block[e], problem_.rules, slopes[e]) : block[e];
         scores[first + e] = kept[e] ? sloped : -sloped;
       }
 #pragma unroll
@@ -185,7 +191,7 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     }
   }
 
-  // Turns `scores` into their gradient, without the scale.
+  // Turns `scores` into their gradient, without the slope that they share.
   template <int N>
   __forceinline__ void differentiate(float (&scores)[N], const float (&dweights)[N],
                                      const QueryTerms<QUERIES>& terms) const {
@@ -215,13 +221,14 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   // leaves the differences in the units of products. No weight exceeds 1, whichever algorithm gave lse.
   template <int N>
   __forceinline__ void subtract_large_terms(float (&scores)[N], float (&row_bases)[2], const QueryTerms<QUERIES>& terms) const {
-    const float scale = problem_.rules.scale, inverse = __fdividef(1.f, scale);
+    const ScoreRules& rules = problem_.rules;
+    const float inverse = __fdividef(1.f, rules.scale);
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       const float lse = (KEY_ROWS ? terms.extra : terms.base)[term_of(e)];
       const float excess = KEY_ROWS ? terms.base[term_of(e)] * (LN_2 / VANISHING) : 0.f;
       if (!is_large(lse)) continue;
-      scores[e] = (fminf(__fmul_rn(scores[e], scale) - lse, 0.f) - excess) * inverse;
+      scores[e] = (fminf(ScorePolicy::scaled(scores[e], rules) - lse, 0.f) - excess) * inverse;
       row_bases[row_of(e)] = 0.f;
     }
   }
@@ -229,30 +236,28 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   // From products to logits, for a block of 16 columns.
   __forceinline__ void adjust(float (&block)[8], float (&slopes)[8], int own_column) const {
     const ScoreRules& rules = problem_.rules;
+    const ScorePolicy policy = policy_;  // as in the constructor
     Query queries[8];
     int keys[8];
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const int column = own_column + column_of(e), query = min(column, columns_ - 1);
-      queries[e] = KEY_ROWS ? describe_query(rules, batch_, head_, query, query, columns_, rows_) : own_[row_of(e)];
+      queries[e] = KEY_ROWS ? policy.query(query) : own_[row_of(e)];
       keys[e] = KEY_ROWS ? clamped_row(row_of(e)) : column;
     }
-    adjust_scores(
-        block, rules, slope_, KEY_ROWS ? rows_ : columns_, [&](int e) -> const Query& { return queries[e]; },
-        [&](int e) { return keys[e]; }, slopes);
+    const int key_count = KEY_ROWS ? rows_ : columns_;
+    const auto bias_of = [&](int e) { return ScorePolicy::read_bias(rules, queries[e], keys[e], key_count); };
+    ScorePolicy::to_logits(
+        block, rules, [&](int e) -> const Query& { return queries[e]; }, [&](int e) { return keys[e]; }, bias_of, slopes);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      if (keys[e] < queries[e].visible.begin || keys[e] >= queries[e].visible.end) block[e] = minus_infinity();
-    }
+    for (int e = 0; e < 8; ++e) block[e] = queries[e].sees(keys[e]) ? block[e] : minus_infinity();
   }
 
   const AttnProblem& problem_;
-  int batch_;
-  int head_;
   int own_row_;
   int rows_;
   int columns_;
-  float slope_;
+  ScorePolicy policy_;
   Query own_[2];  // of keys, only `visible`, which then spans queries
   float totals_[2] = {};
   DropoutMask mask_;
@@ -268,7 +273,8 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
   // Applies the scales, and zeroes the padding.
   __forceinline__ void finish(const GradientProblem& problem, int batch, int head, int first_row, int start, int rows) {
     const AttnProblem& forward = problem.forward;
-    float scales[2] = {forward.rules.scale, forward.rules.scale};
+    const float slope = ScorePolicy::shared_slope<BY_PRODUCT>(forward.rules);
+    float scales[2] = {slope, slope};
     bool is_real[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -279,7 +285,7 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
         if (!is_real[row]) continue;
         const float lse = *element<float>(forward.lse, batch, head, start + index);
         if (!has_excess(forward.rules, lse)) continue;
-        const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules, head) - lse);
+        const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules.sinks, head) - lse);
         // What rounding cannot explain belongs to keys outside this call, as in ring attention.
         if (!RENORMALIZE && fabsf(logf(total)) > 0x1p-20f * fabsf(lse)) continue;
         scales[row] /= total;

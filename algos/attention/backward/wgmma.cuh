@@ -19,8 +19,8 @@ constexpr int CONSUMERS = 2;
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int LOADER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;  // a block starts with 168 a thread
-constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
-constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
+constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
+constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int TERMS = KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS;
 
 // q and diff, or k and v.
@@ -39,6 +39,8 @@ struct Params {
   StreamState state;
 };
 
+using Blocks = KeyBlocks<BLOCK_COLUMNS>;
+
 struct Tile {
   int batch;
   int head;
@@ -47,8 +49,7 @@ struct Tile {
   int rows;
   int column_start;
   int columns;
-  int first_block;  // of columns
-  int end_block;
+  Blocks blocks;  // of columns
 };
 
 // A pass for dv alone loads only k, and leaves dv in its place.
@@ -81,10 +82,18 @@ template <class Work> __forceinline__ void for_each_query_head(const AttnProblem
 }
 
 template <class Work> __forceinline__ void for_each_block(const AttnProblem& forward, const Tile& tile, Work work) {
+  const Blocks& blocks = tile.blocks;
   for_each_query_head(forward, tile, [&](int head) {
 #pragma unroll 1
-    for (int block = tile.first_block; block < tile.end_block; ++block) work(head, block * BLOCK_COLUMNS);
+    for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) work(head, blocks[at].first_key);
   });
+}
+
+// For `count` of a tile's rows. All the query heads that a tile of keys meets see the same.
+__forceinline__ KeyRange columns_seen_by(const AttnProblem& forward, const Tile& tile, int first_row, int count) {
+  const int head = KEY_ROWS ? tile.head * forward.group_size : tile.head;
+  const ScorePolicy policy = pass_policy(forward.rules, tile.batch, head, tile.rows, tile.columns);
+  return columns_seen_by(policy, first_row, first_row + count - 1);
 }
 
 __forceinline__ Tile make_tile(const AttnProblem& forward, const TilePlace& place) {
@@ -92,9 +101,9 @@ __forceinline__ Tile make_tile(const AttnProblem& forward, const TilePlace& plac
   const auto [batch, head, first_row] = place;
   const Sequence rows = find_sequence(row_side(forward), batch);
   const Sequence columns = find_sequence(KEY_ROWS ? forward.queries : forward.keys, batch);
-  const KeyRange seen = band_of_rows(forward.rules, first_row, first_row + BLOCK_ROWS - 1, rows.length, columns.length);
-  return {batch,         head,           first_row,                  rows.start,                       rows.length,
-          columns.start, columns.length, seen.begin / BLOCK_COLUMNS, ceil_div(seen.end, BLOCK_COLUMNS)};
+  Tile tile{batch, head, first_row, rows.start, rows.length, columns.start, columns.length};
+  tile.blocks = Blocks::covering(columns_seen_by(forward, tile, first_row, BLOCK_ROWS));
+  return tile;
 }
 
 __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
@@ -107,7 +116,7 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
       const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
-      buffer.load(tensor.map, from, shared.row_ring.full[at.stage]);
+      buffer.template load<Elem>(tensor.map, from, shared.row_ring.full[at.stage]);
     };
     shared.row_ring.wait_empty(at);
     wait_for_previous_kernel();
@@ -129,7 +138,7 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
     for_each_block(forward, tile, [&](int head, int first) {
       const auto load = [&](auto& buffer, const SequenceMap& tensor) {
         const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
-        buffer.load(tensor.map, from, shared.column_ring.full[at.stage]);
+        buffer.template load<Elem>(tensor.map, from, shared.column_ring.full[at.stage]);
       };
       shared.column_ring.wait_empty(at);
       if (elect_one()) {
@@ -173,7 +182,8 @@ __forceinline__ void store_results(Shared& shared, const Params& p) {
   shared.tiles.for_each([&](const Tile& tile) {
     const auto store = [&](const auto& buffer, const SequenceMap& tensor) {
       const int rows = rows_to_write(row_side(p.problem.forward), tile.rows);
-      buffer.store(tensor.map, find_corner(tensor, tile.batch, tile.head, tile.row_start, rows, tile.first_row));
+      const BoxCorner to = find_corner(tensor, tile.batch, tile.head, tile.row_start, rows, tile.first_row);
+      buffer.template store<Elem>(tensor.map, to);
     };
     shared.results_ready[at.stage].wait(at.parity);
     if (elect_one()) {
@@ -187,7 +197,7 @@ __forceinline__ void store_results(Shared& shared, const Params& p) {
 }
 
 template <bool CAREFUL> class Consumer {
-  using Sums = RowGradients<KEY_BYTES / 4, VALUE_BYTES / 4>;
+  using Sums = RowGradients<sums_a_thread(KEY_BYTES / bytes_of<Elem>), sums_a_thread(VALUE_BYTES / bytes_of<Elem>)>;
 
  public:
   __forceinline__ Consumer(Shared& shared, const GradientProblem& problem, int index)
@@ -197,17 +207,15 @@ template <bool CAREFUL> class Consumer {
     const AttnProblem& forward = problem_.forward;
     const int first_row = tile.first_row + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
     // These 64 rows may see fewer blocks than the tile does, or none.
-    const KeyRange seen = band_of_rows(forward.rules, first_row, first_row + 63, tile.rows, tile.columns);
-    const int first_block = uniform(seen.end ? seen.begin / BLOCK_COLUMNS : tile.first_block);
-    const int end_block = uniform(seen.end ? ceil_div(seen.end, BLOCK_COLUMNS) : tile.first_block);
-    const int blocks_before = first_block - uniform(tile.first_block), blocks_after = uniform(tile.end_block) - end_block;
+    const Blocks blocks = tile.blocks.part(columns_seen_by(forward, tile, first_row, 64));
+    const int blocks_before = tile.blocks.count_before(blocks), blocks_after = tile.blocks.count_after(blocks);
 
     Sums sums;
     shared_.row_ring.wait_full(row_at_);
     for_each_query_head(forward, tile, [&](int head) {
       ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
       skip_blocks(blocks_before);
-      if (first_block < end_block) add_blocks(sums, gradient, first_block, end_block);
+      if (!blocks.is_empty()) add_blocks(sums, gradient, blocks);
       if (KEY_ROWS) skip_blocks(blocks_after);
       sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);
     });
@@ -219,12 +227,12 @@ template <bool CAREFUL> class Consumer {
  private:
   // The weights are computed under the product for their gradients, and those are used under the product for dv.
   template <class Sums>
-  __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS, CAREFUL>& gradient, int first_block, int end_block) {
+  __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS, CAREFUL>& gradient, const Blocks& blocks) {
     Cursor<STAGES> finished = at_;
     const bool has_large_row = !KEY_ROWS && gradient.meets_large(shared_.terms[KEY_ROWS ? 0 : row_at_.stage]);
     sums.has_totals |= has_large_row;
 #pragma unroll 1
-    for (int block = first_block; block < end_block; ++block, at_.advance()) {
+    for (int block = blocks.first; block < blocks.end; block = blocks.next(block), at_.advance()) {
       const auto& for_scores = shared_.for_scores[at_.stage];
       const auto& for_dweights = shared_.for_dweights[at_.stage];
       const auto& terms = shared_.terms[KEY_ROWS ? at_.stage : row_at_.stage];
@@ -240,15 +248,15 @@ template <bool CAREFUL> class Consumer {
         fill_columns(scores, bases), pin(scores);
         if constexpr (FOR_SCORES) fill_columns(dweights, deltas), pin(dweights);
       }
-      start_product_nt<Elem, round_up(HEAD_SIZE, 16), STARTS_FROM_TERMS>(scores, shared_.first_rows(row_at_.stage),
-                                                                         64 * index_, for_scores);
+      start_product_nt<Elem, round_up(HEAD_SIZE, mma_depth<Elem>), STARTS_FROM_TERMS>(
+          scores, shared_.first_rows(row_at_.stage), 64 * index_, for_scores);
       if constexpr (FOR_SCORES) {
-        start_product_nt<Elem, round_up(VALUE_SIZE, 16), STARTS_FROM_TERMS>(dweights, shared_.second_rows(row_at_.stage),
-                                                                            64 * index_, for_dweights);
+        start_product_nt<Elem, round_up(VALUE_SIZE, mma_depth<Elem>), STARTS_FROM_TERMS>(
+            dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
       }
       wgmma_wait<FOR_SCORES>(scores);
-      if (!DRAIN && block != first_block) release(finished);
-      gradient.weigh(scores, weights, terms, block * BLOCK_COLUMNS, meets_large);
+      if (!DRAIN && block != blocks.first) release(finished);
+      gradient.weigh(scores, weights, terms, blocks[block], meets_large);
       if constexpr (FOR_VALUES) start_product_nn<Elem>(sums.dv, weights, for_dweights);
       if constexpr (FOR_SCORES) {
         // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.

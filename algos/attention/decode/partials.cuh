@@ -1,6 +1,6 @@
 // Partial results of one row over some of its tokens, and their merging: first among warps, then among pieces.
 #pragma once
-#include <oprkit/row_softmax.cuh>
+#include "../../toolkit/row_softmax.cuh"
 
 namespace ok {
 

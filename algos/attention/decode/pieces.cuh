@@ -26,8 +26,8 @@ struct Piece {
   int first_team;    // of the sequence, or -1 if this team has all its pieces
 };
 
-__forceinline__ int tiles_of(const CacheWindow& window, int length) {
-  return ceil_div(find_seen(window, length).count(), TILE_TOKENS);
+__forceinline__ int count_tiles(const CacheWindow& window, int length) {
+  return tiles_of(find_seen(window, length)).count();
 }
 
 // A sequence's room on the line: its tiles, then padding. Starting a piece costs about MIN_PIECE_TILES, even if idle.
@@ -47,7 +47,7 @@ __forceinline__ Line measure_line(const CacheWindow& window, const Division& div
   int total = 0, longest = 0;
 #pragma unroll 4
   for (int sequence = threadIdx.x % 32; sequence < window.cache.batch; sequence += 32) {
-    const int cost = cost_of(division, tiles_of(window, length_after(window.cache, sequence, window.appended)));
+    const int cost = cost_of(division, count_tiles(window, length_after(window.cache, sequence, window.appended)));
     total += cost;
     longest = max(longest, cost);
   }
@@ -100,12 +100,12 @@ __forceinline__ void for_each_piece(const CacheWindow& window, const Division& d
     const int sequence = first + threadIdx.x % 32;
     const bool exists = sequence < window.cache.batch;
     const int length = exists ? length_after(window.cache, sequence, window.appended) : IDLE;
-    const int cost = exists ? cost_of(division, tiles_of(window, length)) : 0, start = before + running_sum(cost) - cost;
+    const int cost = exists ? cost_of(division, count_tiles(window, length)) : 0, start = before + running_sum(cost) - cost;
     before = __shfl_sync(WHOLE_WARP, start + cost, 31);
 #pragma unroll 1
     for (unsigned ours = __ballot_sync(WHOLE_WARP, exists && start < high && start + cost > low); ours; ours &= ours - 1) {
       const int lane = __ffs(ours) - 1, its_length = __shfl_sync(WHOLE_WARP, length, lane);
-      const int its_tiles = tiles_of(window, its_length), its_start = __shfl_sync(WHOLE_WARP, start, lane);
+      const int its_tiles = count_tiles(window, its_length), its_start = __shfl_sync(WHOLE_WARP, start, lane);
       if (!cut_sequence(division, team, share, first + lane, its_length, its_tiles, its_start, work)) return;
     }
   }

@@ -19,7 +19,7 @@ struct QueryTile {
 using Scores = float[ROW_TILES][4];
 
 template <class T> class TensorCoreProducts {
-  static constexpr int KEY_STEPS = ceil_div(HEAD_SIZE, 16);
+  static constexpr int KEY_STEPS = ceil_div(HEAD_SIZE, mma_depth<T>);
 
  public:
   static constexpr int SUMS = 4 * ceil_div(VALUE_SIZE, 16);
@@ -86,7 +86,7 @@ template <class T> class TensorCoreProducts {
       unsigned loaded[4];
       const void* const row = tile.at(lane % 16, 16 * (column + has_two * (lane / 16)));
       TRANSPOSE ? load_matrices_transposed(loaded, row) : load_matrices(loaded, row);
-      if constexpr (sizeof(typename Tile::Stored) == 2) {
+      if constexpr (is_same<typename Tile::Stored, T>) {
         use_quarters(column / 2, loaded[0], loaded[1], has_two ? loaded[2] : 0, has_two ? loaded[3] : 0);
       } else {
 #pragma unroll

@@ -101,7 +101,7 @@ class Block {
       const TileLoader::Place later = find(later_tile);
       wait_for_copy_groups<STAGES - 1>();
       sync_crew();
-      if (tile < piece.end_tile) attention.absorb(ring[stage], window_, p_.scaling, seen, tile);
+      if (tile < piece.end_tile) attention.absorb(ring[stage], window_, p_.scaling, seen, tiles_of(seen)[tile]);
       sync_crew();
       start_load(stage, later_tile, later);
       stage = stage + 1 == STAGES ? 0 : stage + 1;
@@ -186,8 +186,7 @@ class Block {
 
   __forceinline__ void write_result(int sequence, int own_head, int index, int quad, const Partial& whole) const {
     const Row row = find_row(window_, kv_head(own_head), rows_.first + index);
-    const float sink = p_.sinks.data ? *element<float>(p_.sinks, row.head) : minus_infinity();
-    const Normalizer result = normalize(whole.softmax.x, whole.softmax.y, sink);
+    const Normalizer result = normalize(whole.softmax.x, whole.softmax.y, sink_logit(p_.sinks, row.head));
     const float factor = result.factor * window_.cache.v.scale;
     const float context[4] = {whole.context.x, whole.context.y, whole.context.z, whole.context.w};
 #pragma unroll

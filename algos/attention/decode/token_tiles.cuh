@@ -9,6 +9,11 @@ namespace ok {
 
 constexpr int TILE_TOKENS = 16;
 
+// Their keys are numbered as in SeenTokens.
+__forceinline__ KeyBlocks<TILE_TOKENS> tiles_of(const SeenTokens& seen) {
+  return KeyBlocks<TILE_TOKENS>::covering({0, seen.count()});
+}
+
 // Which of the block's heads this warp computes.
 __forceinline__ int place_in_crew() { return threadIdx.x / 32 % BLOCK_HEADS; }
 
@@ -93,7 +98,7 @@ class TileLoader {
   }
 
   __forceinline__ Place find(int sequence, const SeenTokens& seen, int tile, int end_tile) {
-    const int index = tile * TILE_TOKENS + threadIdx.x % TILE_TOKENS;
+    const int index = tiles_of(seen)[tile].first_key + threadIdx.x % TILE_TOKENS;
     if (tile >= end_tile || index >= seen.count()) return {0, -1};
     const int position = seen.position(index), slot = slot_of(window_.cache, position);
     const int holder = find_holder(window_, sequence, seen.length, position, slot);

@@ -5,11 +5,6 @@
 
 namespace ok {
 
-struct ScoreScaling {
-  float scale;  // includes that of quantised keys
-  float softcap;
-};
-
 // A run of the rows that share a KV head. Those are ordered by query, then by head.
 struct RowRange {
   int first;
@@ -39,22 +34,16 @@ class WarpAttention {
   }
 
   __forceinline__ void absorb(Stage& stage, const CacheWindow& window, const ScoreScaling& scaling,
-                              const SeenTokens& seen, int tile) {
+                              const SeenTokens& seen, KeyBlock<TILE_TOKENS> tile) {
     Scores scores = {};
     products_.add_scores(scores, stage.k);
-    for_each_score([&](int t, int e) { scores[t][e] = __fmul_rn(scores[t][e], scaling.scale); });
-    if (scaling.softcap > 0.f) {
-      const float inverse = __fdividef(1.f, scaling.softcap);
-      for_each_score([&](int t, int e) { scores[t][e] = scaling.softcap * fast_tanh(scores[t][e] * inverse); });
-    }
-    // A single query sees all of SeenTokens.
-    const bool is_plain = !HAS_BIAS && !window.alibi_slopes.data && window.queries == 1;
-    if (!is_plain || (tile + 1) * TILE_TOKENS > seen.count()) {
-      for_each_score([&](int t, int e) {
-        const int index = tile * TILE_TOKENS + threadIdx.x % 32 / 4 + e / 2 * 8;
-        scores[t][e] = mask_logit(scores[t][e], window, queries_[t][e % 2], seen.position(index), index < seen.count());
-      });
-    }
+    const auto query_of = [&](int i) -> const Query& { return queries_[i / 4][i % 2]; };
+    const auto token_of = [&](int i) {
+      const int index = tile.first_key + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
+      return CachedToken{seen.position(index), index < seen.count()};
+    };
+    auto& in_one_run = reinterpret_cast<float(&)[4 * ROW_TILES]>(scores);
+    to_masked_logits(in_one_run, window, scaling, query_of, token_of, !tile.ends_after({0, seen.count()}));
 
     // A new maximum soon becomes rare, so most tiles need no shuffle and no rescaling.
     bool has_grown = false;
@@ -105,7 +94,7 @@ class WarpAttention {
   }
 
   const Products products_;
-  CacheQuery queries_[ROW_TILES][2];
+  Query queries_[ROW_TILES][2];
   float largest_[ROW_TILES][2];
   float sum_[ROW_TILES][2] = {};  // over this lane's tokens only
   float context_[ROW_TILES][Products::SUMS] = {};

@@ -17,7 +17,7 @@ template <int N> class BiasBlock {
       for (int e = 0; e < N; e += 2) pairs_[e / 2] = *reinterpret_cast<const PairBits*>(rows[row_of(e)] + column_of(e));
     } else {
       const auto read = [&](int e) -> Pair {
-        return bit_cast<Bits>(read_bias(rules, queries[row_of(e)], own_key + column_of(e), keys));
+        return bit_cast<Bits>(ScorePolicy::read_bias(rules, queries[row_of(e)], own_key + column_of(e), keys));
       };
 #pragma unroll
       for (int e = 0; e < N; e += 2) pairs_[e / 2] = read(e) | read(e + 1) << 8 * sizeof(Bits);

@@ -1,5 +1,5 @@
 // What surrounds a cuDNN attention graph on ragged input: lengths in its format, and the rows it gets wrong.
-#include <oprkit/row_softmax.cuh>
+#include "../../toolkit/row_softmax.cuh"
 #include "problem.cuh"
 
 using namespace ok;
@@ -17,7 +17,7 @@ struct Params {
 __forceinline__ void check_pages(const Params& p, int batch) {
   const AttnProblem& problem = p.problem;
   const int queries = find_sequence(problem.queries, batch).length, keys = find_sequence(problem.keys, batch).length;
-  const KeyRange seen = band(problem.rules, 0, queries - 1, queries, keys);
+  const KeyRange seen = ScorePolicy(problem.rules, batch, 0, queries, keys).keys_seen_by(0, queries - 1);
   const int size = p.page_table.page_size, entries = problem.keys.rows / size;
   for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
     TokenPlace place{0, 0, false};
@@ -56,23 +56,24 @@ extern "C" __global__ void cudnn_clear_rows(const __grid_constant__ Params p) {
   tend_to_batch(problem, p.state, thread_in_grid(), threads_in_grid());
   const int batch = blockIdx.x;
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
-  const KeyRange seen = band(problem.rules, 0, queries.length - 1, queries.length, keys.length);
+  const ScorePolicy policy(problem.rules, batch, 0, queries.length, keys.length);
+  const KeyRange seen = policy.keys_seen_by(0, queries.length - 1);
   const bool spoils = !queries.valid || !keys.valid ||
                       (p.page_table.page_size && finds_bad_page(p.page_table, batch, seen.begin, seen.end, p.state));
   for (int query = threadIdx.x; query < rows_to_write(problem.queries, queries.length); query += blockDim.x) {
-    if (spoils || band(problem.rules, query, query, queries.length, keys.length).end == 0) {
+    if (spoils || policy.keys_seen_by(query, query).end == 0) {
       fill_row(problem, batch, queries.start + query, 0, problem.heads, spoils);
     }
   }
 }
 
-// Called by a whole warp. Slow, and plain: one key at a time.
+// Called by a whole warp. Slow, and plain: one key at a time. cuDNN is given no rule but the scale and the band.
 __forceinline__ void redo_row(const Params& p, int batch, int query, int head) {
   constexpr int SUMS = ceil_div(VALUE_SIZE, 32);
   const AttnProblem& problem = p.problem;
   const int lane = threadIdx.x % 32, kv_head = head / problem.group_size;
   const int queries = find_sequence(problem.queries, batch).length, keys = find_sequence(problem.keys, batch).length;
-  const KeyRange seen = band(problem.rules, query, query, queries, keys);
+  const KeyRange seen = ScorePolicy(problem.rules, batch, head, queries, keys).keys_seen_by(query, query);
   const Elem* const q = element<Elem>(problem.q, batch, query, head);
   float largest = minus_infinity(), sum = 0.f, context[SUMS] = {};
   for (int key = seen.begin; key < seen.end; ++key) {
@@ -83,7 +84,7 @@ __forceinline__ void redo_row(const Params& p, int batch, int query, int head) {
     const Elem* const v = element<Elem>(problem.v, place.outer, place.row, kv_head);
     float product = 0.f;
     for (int channel = lane; channel < HEAD_SIZE; channel += 32) product += to_float(q[channel]) * to_float(k[channel]);
-    const float logit = __fmul_rn(lanes_sum<32>(product), problem.rules.scale), top = fmaxf(largest, logit);
+    const float logit = ScorePolicy::scaled(lanes_sum<32>(product), problem.rules), top = fmaxf(largest, logit);
     const float shrink = expf(largest - top), weight = expf(logit - top);
     largest = top;
     sum = sum * shrink + weight;

@@ -30,19 +30,19 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   if (batch < 0) return;
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
   if (first_query >= rows_to_write(problem.queries, queries.length)) return;
-  const KeyRange seen = band(problem.rules, first_query, first_query + BLOCK_ROWS - 1, queries.length, keys.length);
+  const ScorePolicy policy(problem.rules, batch, head, queries.length, keys.length);
+  const KeyRange seen = policy.keys_seen_by(first_query, first_query + BLOCK_ROWS - 1);
   if (!queries.valid || !keys.valid || (PAGED && finds_bad_page(p.page_table, batch, seen.begin, seen.end, p.state))) {
     const int first = first_query + warp_first_row(), end = min(first + 16, rows_to_write(problem.queries, queries.length));
     return spoil_rows(problem, batch, head, queries.start + first, queries.start + end);
   }
-  const int first_block_key = DROPOUT ? seen.begin / 16 * 16 : seen.begin;
+  const auto blocks = KeyBlocks<BLOCK_KEYS, DROPOUT ? DROPOUT_BLOCK : 1>::covering(seen);
 
   // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
-  const auto load_keys = [&, kv_head = head / problem.group_size](auto& tile, const TensorRef& tensor, auto stored,
-                                                                  int first_key) {
+  const auto load_keys = [&, kv_head = head / problem.group_size](auto& tile, const TensorRef& tensor, auto stored, int at) {
     using Stored = decltype(stored);
     tile.template load<Stored>([&](int row) -> const Stored* {
-      const int key = first_key + row;
+      const int key = blocks[at].first_key + row;
       if (key >= seen.end || (DROPOUT && key < seen.begin)) return nullptr;
       const TokenPlace token = PAGED ? find_paged_token(p.page_table, batch, key, StreamState{})
                                      : TokenPlace{batch, keys.start + key, true};
@@ -50,27 +50,27 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     });
   };
   shared.q.load(problem.q, batch, head, queries, first_query);
-  load_keys(shared.k, problem.k, KeyElem{}, first_block_key);
+  load_keys(shared.k, problem.k, KeyElem{}, blocks.first);
 
   OnlineSoftmax softmax(problem, batch, head, first_query + warp_first_row(), queries.length, keys.length);
   float context[round_up(VALUE_SIZE, 16) / 2] = {};
 
   // V loads while the scores are computed, and the next K while they are used.
-  for (int first_key = first_block_key; first_key < seen.end; first_key += BLOCK_KEYS) {
+  for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
     wait_for_copies();
     __syncthreads();
-    load_keys(shared.v, problem.v, ValueElem{}, first_key);
+    load_keys(shared.v, problem.v, ValueElem{}, at);
     float scores[BLOCK_KEYS / 2] = {};
     add_product_nt(scores, shared.q, shared.k);
 
     wait_for_copies();
     __syncthreads();
-    if (first_key + BLOCK_KEYS < seen.end) load_keys(shared.k, problem.k, KeyElem{}, first_key + BLOCK_KEYS);
+    if (blocks.next(at) < blocks.end) load_keys(shared.k, problem.k, KeyElem{}, blocks.next(at));
     float rescale[2];
     unsigned weights[BLOCK_KEYS / 4];
-    softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
+    softmax.apply_rules(scores, softmax.load_bias(problem.rules, blocks[at]), problem.rules, blocks[at]);
     softmax.absorb(scores, weights, rescale, problem.rules);
-    softmax.drop(weights, problem.dropout, first_key);
+    softmax.drop(weights, problem.dropout, blocks[at].first_key);
     scale_rows(context, rescale);
     add_product_nn(context, weights, shared.v);
   }

@@ -2,7 +2,7 @@
 // Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
 #pragma once
 #include "../shared/fragments.cuh"
-#include <oprkit/row_softmax.cuh>
+#include "../../toolkit/row_softmax.cuh"
 #include "bias_block.cuh"
 #include "problem.cuh"
 
@@ -13,14 +13,12 @@ class OnlineSoftmax {
   // `first_query` is the warp's first.
   __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, int head, int first_query, int queries, int keys)
       : keys_(keys), own_query_(first_query + own_row(0)) {
-    const ScoreRules& rules = problem.rules;
-    slope_ = ADJUST_SCORES ? alibi_slope(rules, batch, head) : 0.f;
+    const ScorePolicy policy(problem.rules, batch, head, queries, keys);
     if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
-      const int query = max(min(first_query + own_row(row), queries - 1), 0);
-      queries_[row] = describe_query(rules, batch, head, query, query, queries, keys);
+      queries_[row] = policy.query(max(min(first_query + own_row(row), queries - 1), 0));
       largest_[row] = LOWEST_FLOAT;
       sum_[row] = 0.f;
     }
@@ -28,24 +26,23 @@ class OnlineSoftmax {
                     __reduce_min_sync(WHOLE_WARP, min(queries_[0].visible.end, queries_[1].visible.end))};
   }
 
-  template <int N> __forceinline__ BiasBlock<N> load_bias(const ScoreRules& rules, int first_key) const {
-    BiasBlock<N> bias{};
-    if constexpr (HAS_BIAS) bias.load(rules, queries_, first_key, keys_);
+  template <int KEYS> __forceinline__ BiasBlock<KEYS / 2> load_bias(const ScoreRules& rules, KeyBlock<KEYS> block) const {
+    BiasBlock<KEYS / 2> bias{};
+    if constexpr (HAS_BIAS) bias.load(rules, queries_, block.first_key, keys_);
     return bias;
   }
 
   // Turns a block's products into logits, which plain scores are but for their scale.
   template <int N, class Bias>
-  __forceinline__ void apply_rules(float (&scores)[N], const Bias& bias, const ScoreRules& rules, int first_key) const {
+  __forceinline__ void apply_rules(float (&scores)[N], const Bias& bias, const ScoreRules& rules,
+                                   KeyBlock<2 * N> block) const {
     if constexpr (ADJUST_SCORES) {
-      const int own_key = first_key + own_first_column();
-      adjust_scores(
-          scores, rules, slope_, [&](int e) -> const Query& { return queries_[row_of(e)]; },
-          [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); }, nullptr);
+      const int own_key = block.first_key + own_first_column();
+      ScorePolicy::to_logits(
+          scores, rules, [&](int e) -> const Query& { return queries_[row_of(e)]; },
+          [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); });
     }
-    if (first_key < seen_by_all_.begin || first_key + 2 * N > seen_by_all_.end) {
-      hide_outside(scores, first_key, queries_[0].visible, queries_[1].visible);
-    }
+    if (!block.is_full(seen_by_all_)) hide_outside(scores, block, queries_[0].visible, queries_[1].visible);
   }
 
   // Takes in a block's largest logits, and gives the factor for what was summed before. False if that is 1 in all the
@@ -111,16 +108,16 @@ class OnlineSoftmax {
   // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
   template <int N, int KEPT = ADJUST_SCORES ? N : 16>
   __forceinline__ void absorb_edge(float (&scores)[N], const BiasBlock<N>& bias, unsigned (&weights)[N / 2],
-                                   const ScoreRules& rules, int first_key) {
+                                   const ScoreRules& rules, KeyBlock<2 * N> block) {
     if constexpr (KEPT < N) {
-      if (__any_sync(WHOLE_WARP, max(queries_[0].visible.end, queries_[1].visible.end) > first_key + 2 * KEPT)) {
-        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, rules, first_key);
+      if (__any_sync(WHOLE_WARP, max(queries_[0].visible.end, queries_[1].visible.end) > block.first_key + 2 * KEPT)) {
+        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, rules, block);
       }
     }
     float kept[KEPT], rescale[2];
 #pragma unroll
     for (int e = 0; e < KEPT; ++e) kept[e] = scores[e];
-    apply_rules(kept, bias, rules, first_key);
+    apply_rules(kept, bias, rules, block.template front<2 * KEPT>());
     absorb(kept, weights, rescale, rules);
 #pragma unroll
     for (int pair = KEPT / 2; pair < N / 2; ++pair) weights[pair] = 0;
@@ -149,14 +146,14 @@ class OnlineSoftmax {
   template <int N>
   __forceinline__ void finish(float (&context)[N], const AttnProblem& problem, int batch, int head, int first_query,
                               int query_start, int queries) {
-    const float sink = sink_logit(problem.rules, head);
+    const float sink = sink_logit(problem.rules.sinks, head);
     float factor[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + own_row(row);
       const float sum = lanes_sum<4>(sum_[row]);
       const float largest = ADJUST_SCORES        ? largest_[row]
-                            : shift_[row] != 0.f ? __fmul_rn(shift_[row], problem.rules.scale)
+                            : shift_[row] != 0.f ? ScorePolicy::scaled(shift_[row], problem.rules)
                                                  : __fmul_rn(largest_[row], LN_2);
       const Normalizer result = normalize(largest, query < queries ? sum : 0.f, sink);
       factor[row] = result.factor * problem.value_scale;
@@ -202,7 +199,6 @@ class OnlineSoftmax {
   float shift_[2] = {};
   float alarm_ = 0.f;  // infinite beside a large row, so that every block looks large
   float sum_[2];       // over the thread's own columns
-  float slope_;
   int keys_;
   int own_query_;
   DropoutMask mask_;

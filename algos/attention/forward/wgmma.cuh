@@ -18,8 +18,9 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int PAST_ALL_QUERIES = 1 << 29;
 // The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
-constexpr int KEY_BYTES = round_up(2 * HEAD_SIZE, SLAB_BYTES);
-constexpr int VALUE_BYTES = round_up(2 * VALUE_SIZE, SLAB_BYTES);
+constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
+constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
+constexpr int CONTEXT_SUMS = sums_a_thread(VALUE_BYTES / bytes_of<Elem>);
 
 static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
@@ -36,6 +37,8 @@ struct Params {
   StreamState state;
 };
 
+using Blocks = KeyBlocks<BLOCK_KEYS>;
+
 struct Tile {
   int batch;
   int head;
@@ -45,9 +48,12 @@ struct Tile {
   int queries;
   int key_start;
   int keys;
-  int first_block;  // of keys
-  int end_block;
+  Blocks blocks;
   bool has_bad_length;
+
+  __forceinline__ KeyRange keys_seen_by(const ScoreRules& rules, int first, int last) const {
+    return ScorePolicy(rules, batch, head, queries, keys).keys_seen_by(first, last);
+  }
 };
 
 struct Shared {
@@ -66,7 +72,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 template <int ROW_BYTES, class Buffer>
 __forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCorner& from, Barrier& done) {
   done.arrive_expecting(ROW_BYTES / SLAB_BYTES * sizeof(buffer.slabs[0]));
-  buffer.template load<ROW_BYTES>(map, from, done);
+  buffer.template load<Elem, ROW_BYTES>(map, from, done);
 }
 
 __forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& place) {
@@ -77,10 +83,10 @@ __forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& plac
   const int rows = rows_to_write(problem.queries, queries.length);
   const int start = first_row - (round_up(rows, BLOCK_QUERIES) - round_up(rows, 64));
   const int first_query = max(start, 0), end_query = min(start + BLOCK_QUERIES, rows);
-  const KeyRange seen = band(problem.rules, first_query, end_query - 1, queries.length, keys.length);
-  return {batch,          head,       first_query, end_query,               queries.start,
-          queries.length, keys.start, keys.length, seen.begin / BLOCK_KEYS, ceil_div(seen.end, BLOCK_KEYS),
-          !queries.valid || !keys.valid};
+  const ScorePolicy policy(problem.rules, batch, head, queries.length, keys.length);
+  const Blocks blocks = Blocks::covering(policy.keys_seen_by(first_query, end_query - 1));
+  return {batch,          head,       first_query, end_query, queries.start,
+          queries.length, keys.start, keys.length, blocks,    !queries.valid || !keys.valid};
 }
 
 __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
@@ -106,23 +112,24 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
 template <int SIZE, bool GIVES_NOTICE, class Buffer>
 __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
-  constexpr int ROW_BYTES = round_up(2 * SIZE, SLAB_BYTES);
+  constexpr int ROW_BYTES = round_up(SIZE * bytes_of<Elem>, SLAB_BYTES);
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / p.problem.group_size;
-    const int notice_block = tile.first_block + BLOCKS_OF_NOTICE;
+    const Blocks& blocks = tile.blocks;
+    const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
     wait_for_previous_kernel();
-    if (GIVES_NOTICE && tile.end_block <= notice_block) shared.nearly_loaded.arrive_warp();
+    if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1
-    for (int block = tile.end_block - 1; block >= tile.first_block; --block, at.advance()) {
+    for (int block = blocks.last(); block >= blocks.first; block = blocks.previous(block), at.advance()) {
       if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
-      const PagedBlock paged{p.page_table, tile.batch, kv_head, block * BLOCK_KEYS, tile.keys};
+      const PagedBlock paged{p.page_table, tile.batch, kv_head, blocks[block].first_key, tile.keys};
       if constexpr (PAGING == BY_ROWS) {
         load_by_rows<SIZE>(buffers[at.stage], pool, paged, ring, at);
       } else if constexpr (PAGING == BY_BOXES) {
         load_by_boxes(buffers[at.stage], tensor, paged, p.box_keys, ring, at);
       } else {
-        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, block * BLOCK_KEYS);
+        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, blocks[block].first_key);
         ring.wait_empty(at);
         if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], tensor.map, from, ring.full[at.stage]);
       }
@@ -133,7 +140,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
 // This warp has time to spare, so it checks a tile's pages while the tile is computed.
 __forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
   if (PAGING == UNPAGED || tile.has_bad_length) return tile.has_bad_length;
-  const KeyRange seen = band(p.problem.rules, tile.first_query, tile.end_query - 1, tile.queries, tile.keys);
+  const KeyRange seen = tile.keys_seen_by(p.problem.rules, tile.first_query, tile.end_query - 1);
   return finds_bad_page(p.page_table, tile.batch, seen.begin, seen.end, p.state);
 }
 
@@ -148,7 +155,7 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
     if (spoils) {
       spoil_rows(p.problem, tile.batch, tile.head, tile.query_start + tile.first_query, tile.query_start + tile.end_query);
     } else if (elect_one()) {
-      shared.q[at.stage].store<VALUE_BYTES>(p.out.map, to);
+      shared.q[at.stage].store<Elem, VALUE_BYTES>(p.out.map, to);
       drain_stores();
     }
     __syncwarp();
@@ -167,53 +174,51 @@ class Consumer {
     const int own_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
     const int first_query = own_query < tile.end_query ? own_query : PAST_ALL_QUERIES;
     OnlineSoftmax softmax(problem_, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
-    float context[VALUE_BYTES / 4] = {};
+    float context[CONTEXT_SUMS] = {};
 
     // These 64 queries may see fewer blocks than the tile does, or none.
-    const KeyRange seen = band(problem_.rules, first_query, first_query + 63, tile.queries, tile.keys);
-    const int first_block = uniform(seen.end ? seen.begin / BLOCK_KEYS : tile.first_block);
-    const int end_block = uniform(seen.end ? ceil_div(seen.end, BLOCK_KEYS) : tile.first_block);
-    skip_blocks(uniform(tile.end_block) - end_block);
+    const Blocks blocks = tile.blocks.part(tile.keys_seen_by(problem_.rules, first_query, first_query + 63));
+    skip_blocks(tile.blocks.count_after(blocks));
     shared_.q_ring.wait_full(q_at_);
-    if (first_block < end_block) attend(context, softmax, first_block, end_block);
+    if (!blocks.is_empty()) attend(context, softmax, blocks);
 
     softmax.finish(context, problem_, tile.batch, tile.head, first_query + warp_row, tile.query_start, tile.queries);
     hand_over(context, 64 * index_ + warp_row);
-    skip_blocks(first_block - uniform(tile.first_block));
+    skip_blocks(tile.blocks.count_before(blocks));
   }
 
  private:
   // A turn on the tensor cores is one block's scores and the values of the block before.
-  __forceinline__ void attend(float (&context)[VALUE_BYTES / 4], OnlineSoftmax& softmax, int first_block,
-                              int end_block) {
+  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], OnlineSoftmax& softmax, const Blocks& blocks) {
     float scores[BLOCK_KEYS / 2];
     unsigned weights[BLOCK_KEYS / 4];
     start_scores(scores);
     pass_turn();
-    const auto edge_bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, (end_block - 1) * BLOCK_KEYS);
+    const int edge = blocks.last();
+    const auto edge_bias = softmax.load_bias(problem_.rules, blocks[edge]);
     wgmma_wait<0>(scores);
     shared_.k_ring.release(k_at_);
-    softmax.absorb_edge(scores, edge_bias, weights, problem_.rules, (end_block - 1) * BLOCK_KEYS);
-    softmax.drop(weights, problem_.dropout, (end_block - 1) * BLOCK_KEYS);
+    softmax.absorb_edge(scores, edge_bias, weights, problem_.rules, blocks[edge]);
+    softmax.drop(weights, problem_.dropout, blocks[edge].first_key);
 
     // The context is rescaled a turn late, under the next block's scores.
     float rescale[2];
     bool was_raised = false;
 #pragma unroll 1
-    for (int block = end_block - 2; block >= first_block; --block) {
+    for (int block = blocks.previous(edge); block >= blocks.first; block = blocks.previous(block)) {
       start_scores(scores);
       if (was_raised) scale_rows(context, rescale);
       start_values(context, weights);
       pass_turn();
-      const auto bias = softmax.load_bias<BLOCK_KEYS / 2>(problem_.rules, block * BLOCK_KEYS);
+      const auto bias = softmax.load_bias(problem_.rules, blocks[block]);
       wgmma_wait<1>(scores);
       shared_.k_ring.release(k_at_);
-      softmax.apply_rules(scores, bias, problem_.rules, block * BLOCK_KEYS);
+      softmax.apply_rules(scores, bias, problem_.rules, blocks[block]);
       was_raised = softmax.raise_largest(scores, rescale, problem_.rules);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
       softmax.weigh(scores, weights, problem_.rules);
-      softmax.drop(weights, problem_.dropout, block * BLOCK_KEYS);
+      softmax.drop(weights, problem_.dropout, blocks[block].first_key);
     }
 
     if (was_raised) scale_rows(context, rescale);
@@ -226,10 +231,11 @@ class Consumer {
     shared_.k_ring.wait_full(k_at_);
     if (PAGING == BY_ROWS) fence_async_proxy();  // those copies are ordinary writes
     wait_turn();
-    start_product_nt<Elem, round_up(HEAD_SIZE, 16)>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
+    constexpr int DEPTH = round_up(HEAD_SIZE, mma_depth<Elem>);
+    start_product_nt<Elem, DEPTH>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
   }
 
-  __forceinline__ void start_values(float (&context)[VALUE_BYTES / 4], unsigned (&weights)[BLOCK_KEYS / 4]) {
+  __forceinline__ void start_values(float (&context)[CONTEXT_SUMS], unsigned (&weights)[BLOCK_KEYS / 4]) {
     shared_.v_ring.wait_full(v_at_);
     if (PAGING == BY_ROWS) fence_async_proxy();
     start_product_nn<Elem>(context, weights, shared_.v[v_at_.stage]);
@@ -248,8 +254,8 @@ class Consumer {
   }
 
   // A warp overwrites only its own rows of Q.
-  __forceinline__ void hand_over(const float (&context)[VALUE_BYTES / 4], int first_row) {
-    unsigned pairs[VALUE_BYTES / 8];
+  __forceinline__ void hand_over(const float (&context)[CONTEXT_SUMS], int first_row) {
+    unsigned pairs[CONTEXT_SUMS / 2];
     pack_fragment<Elem>(pairs, context);
     shared_.q[q_at_.stage].write_rows(first_row, pairs);
     fence_async_proxy();

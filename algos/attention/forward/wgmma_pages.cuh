@@ -36,7 +36,7 @@ __forceinline__ void load_by_boxes(Buffer& buffer, const SequenceMap& pool, cons
   ring.wait_empty(at);
   if (elect_one()) ring.full[at.stage].arrive_expecting(sizeof(buffer.slabs));
   __syncwarp();
-  if (row < BLOCK_KEYS) buffer.load(pool.map, from, ring.full[at.stage], row);
+  if (row < BLOCK_KEYS) buffer.template load<Elem>(pool.map, from, ring.full[at.stage], row);
   __syncwarp();
 }
 
@@ -44,7 +44,7 @@ __forceinline__ void load_by_boxes(Buffer& buffer, const SequenceMap& pool, cons
 template <int SIZE, class Buffer, int STAGES>
 __forceinline__ void load_by_rows(Buffer& buffer, const TensorRef& pool, const PagedBlock& block, Ring<STAGES>& ring,
                                   const Cursor<STAGES>& at) {
-  constexpr int LANES_A_ROW = SLAB_BYTES / 16;
+  constexpr int ROW_BYTES = SIZE * bytes_of<Elem>, LANES_A_ROW = SLAB_BYTES / 16;
   const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
   unsigned long long found[ceil_div(BLOCK_KEYS, 32)];
 #pragma unroll
@@ -60,8 +60,8 @@ __forceinline__ void load_by_rows(Buffer& buffer, const TensorRef& pool, const P
     // The swizzle repeats every 8 rows.
     char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + first / 8 * 8 * SLAB_BYTES;
 #pragma unroll
-    for (int slab = 0; slab < 2 * SIZE; slab += SLAB_BYTES) {
-      copy_async(target + slab * BLOCK_KEYS, source + slab + own_byte, source && slab + own_byte < 2 * SIZE);
+    for (int slab = 0; slab < ROW_BYTES; slab += SLAB_BYTES) {
+      copy_async(target + slab * BLOCK_KEYS, source + slab + own_byte, source && slab + own_byte < ROW_BYTES);
     }
   }
   ring.full[at.stage].arrive_after_copies();

@@ -46,8 +46,11 @@ extern "C" __global__ void kv_cache_read_rows(const __grid_constant__ Params p) 
     copy_token<ValueElem, VALUE_SIZE>(p, cache.v, p.v, sequence, holder, slot, is_seen);
     for (int row = threadIdx.x % 32; row < cache.kv_heads * window.group_size * window.queries; row += 32) {
       const int head = row / window.queries, query = row % window.queries;
-      const float logit = mask_logit(0.f, window, describe_query(window, sequence, length, head, query), position, is_seen);
-      *element<float>(p.mask, sequence, head, query, slot) = length == MISFIT ? not_a_number() : logit;
+      const Query own = describe_query(window, sequence, length, head, query);
+      const CachedToken token{position, is_seen};
+      float logit[1] = {0.f};
+      to_masked_logits(logit, window, {1.f, 0.f}, [&](int) { return own; }, [&](int) { return token; }, false);
+      *element<float>(p.mask, sequence, head, query, slot) = length == MISFIT ? not_a_number() : logit[0];
     }
   }
 }

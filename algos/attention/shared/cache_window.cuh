@@ -1,7 +1,7 @@
-// Which of a cache's tokens the newest queries see, and what is added to their scores. Constants: HAS_BIAS, BiasElem.
+// Which of a cache's tokens the newest queries see, and the score policy on them. Constants: HAS_BIAS, BiasElem.
 #pragma once
+#include "key_blocks.cuh"
 #include "kv_cache.cuh"
-#include "scores.cuh"
 
 namespace ok {
 
@@ -43,27 +43,51 @@ __forceinline__ int find_holder(const CacheWindow& window, int sequence, int len
   return beam >= 0 && beam < window.beam_width ? sequence - own_beam + beam : -1;
 }
 
-struct CacheQuery {
-  int position;
-  float slope;
-  const BiasElem* bias;
+struct ScoreScaling {
+  float scale;  // includes that of quantised keys
+  float softcap;
 };
 
-__forceinline__ CacheQuery describe_query(const CacheWindow& window, int sequence, int length, int head, int query) {
-  return {length - window.queries + query,
-          window.alibi_slopes.data ? *element<float>(window.alibi_slopes, sequence, head) : 0.f,
-          element<BiasElem>(window.bias, sequence, head, query)};
+// The queries are a sequence's last tokens, and a key's index is its position.
+__forceinline__ ScoreRules rules_of(const CacheWindow& window, const ScoreScaling& scaling = {1.f, 0.f}) {
+  ScoreRules rules = {};
+  rules.bias = window.bias, rules.alibi_slopes = window.alibi_slopes;
+  rules.scale = scaling.scale, rules.softcap = scaling.softcap;
+  rules.keys_before = window.keys_before, rules.keys_after = window.keys_after, rules.bottom_right = true;
+  return rules;
 }
 
-// Adds ALiBi and the bias to a score, or hides it. `is_seen` is false for a position outside SeenTokens.
-__forceinline__ float mask_logit(float score, const CacheWindow& window, const CacheQuery& query, int position,
-                                 bool is_seen) {
-  const int age = query.position - position;
-  const bool visible =
-      is_seen && -age <= window.keys_after && (age <= window.keys_before || position < window.cache.sink_tokens);
-  if (window.alibi_slopes.data) score -= query.slope * abs(age);
-  if (HAS_BIAS && visible) score = with_bias(score, query.bias[slot_of(window.cache, position) * window.bias.stride[3]], 1.f);
-  return visible ? score : minus_infinity();
+__forceinline__ Query describe_query(const CacheWindow& window, int sequence, int length, int head, int query) {
+  return ScorePolicy(rules_of(window), sequence, head, window.queries, length).query(query);
+}
+
+struct CachedToken {
+  int position;
+  bool is_seen;  // among SeenTokens
+};
+
+// Turns products into logits in place, and hides those that their queries do not see. The bias goes by slot, and every
+// other rule by position. `are_all_seen` promises that every token is seen.
+template <int N, class QueryOf, class TokenOf>
+__forceinline__ void to_masked_logits(float (&scores)[N], const CacheWindow& window, const ScoreScaling& scaling,
+                                      QueryOf query_of, TokenOf token_of, bool are_all_seen) {
+  const ScoreRules rules = rules_of(window, scaling);
+  const auto position_of = [&](int e) { return token_of(e).position; };
+  const auto is_visible = [&](int e) {
+    // Apart from the &&, which would cost a branch a score.
+    const bool is_in_band = ScorePolicy::is_in_band(rules, query_of(e), position_of(e), window.cache.sink_tokens);
+    return token_of(e).is_seen && is_in_band;
+  };
+  const auto bias_of = [&](int e) {
+    return is_visible(e) ? ScorePolicy::read_bias(rules, query_of(e), slot_of(window.cache, position_of(e))) : BiasElem{};
+  };
+  ScorePolicy::scale_and_cap<false>(scores, rules, bias_of, nullptr);
+  // A single query sees all of SeenTokens.
+  const bool is_plain = !ScorePolicy::has_terms(rules) && window.queries == 1;
+  if (is_plain && are_all_seen) return;
+  ScorePolicy::add_terms<false>(scores, rules, query_of, position_of, bias_of);
+#pragma unroll
+  for (int e = 0; e < N; ++e) scores[e] = is_visible(e) ? scores[e] : minus_infinity();
 }
 
 }  // namespace ok

@@ -1,9 +1,11 @@
 // MMA accumulators, which mma and wgmma lay out alike. A warp has 16 rows; lane l has rows l / 4 and l / 4 + 8, and of
 // each eight columns the two from 2 * (l % 4).
 #pragma once
-#include "scores.cuh"
+#include "key_blocks.cuh"
 
 namespace ok {
+
+constexpr int sums_a_thread(int columns) { return columns / 2; }
 
 // Accumulator e is in the thread's row 0 or 1, this many columns after its first.
 constexpr int row_of(int e) { return e / 2 % 2; }
@@ -26,14 +28,15 @@ template <int N> __forceinline__ void scale_rows(float (&values)[N], const float
 
 // Sets to -inf the columns outside each row's span. Blocks away from the edges pay only the two votes.
 template <int N>
-__forceinline__ void hide_outside(float (&scores)[N], int first_column, const KeyRange& upper, const KeyRange& lower) {
-  const int own_column = first_column + own_first_column();
-  if (__any_sync(WHOLE_WARP, min(upper.end, lower.end) < first_column + 2 * N)) {
+__forceinline__ void hide_outside(float (&scores)[N], KeyBlock<2 * N> block, const KeyRange& upper, const KeyRange& lower) {
+  const int own_column = block.first_key + own_first_column();
+  const KeyRange both{max(upper.begin, lower.begin), min(upper.end, lower.end)};
+  if (__any_sync(WHOLE_WARP, block.ends_after(both))) {
     const int end[2] = {upper.end - own_column, lower.end - own_column};
 #pragma unroll
     for (int e = 0; e < N; ++e) scores[e] = column_of(e) < end[row_of(e)] ? scores[e] : minus_infinity();
   }
-  if (__any_sync(WHOLE_WARP, max(upper.begin, lower.begin) > first_column)) {
+  if (__any_sync(WHOLE_WARP, block.starts_before(both))) {
     const int begin[2] = {upper.begin - own_column, lower.begin - own_column};
 #pragma unroll
     for (int e = 0; e < N; ++e) scores[e] = column_of(e) >= begin[row_of(e)] ? scores[e] : minus_infinity();

@@ -9,7 +9,7 @@ namespace ok {
 constexpr int WARPS = 4;
 constexpr int BLOCK_ROWS = 16 * WARPS;
 
-// The tile with this index. common/mma_tiles.py counts them; with packed sequences, some are past their ends.
+// The tile with this index. mma_tiles.py counts them; with packed sequences, some are past their ends.
 __forceinline__ TilePlace find_tile(const Sequences& all, int heads, int index) {
   const int head = index % heads, slot = index / heads;
   if (!all.packed) {
@@ -28,9 +28,9 @@ __forceinline__ TilePlace find_tile(const Sequences& all, int heads, int index) 
 }
 
 template <class T, int ROWS, int WIDTH> struct PaddedTile {
-  static constexpr int DEPTH = round_up(WIDTH, 16);
-  // The 8 spare columns put the rows of each matrix load in different banks.
-  alignas(16) T rows[ROWS][DEPTH + 8];
+  static constexpr int DEPTH = round_up(WIDTH, mma_depth<T>), WORD = elements_a_word<T>;
+  // The spare word puts the rows of each matrix load in different banks.
+  alignas(16) T rows[ROWS][DEPTH + WORD];
 
   // Starts filling the tile. Where row_address(row) is null, and past WIDTH, it gets zeros.
   template <class Stored, class RowAddress> __forceinline__ void load(RowAddress row_address) {
@@ -38,9 +38,9 @@ template <class T, int ROWS, int WIDTH> struct PaddedTile {
     for (int row = threadIdx.x / 8; row < ROWS; row += 4 * WARPS) {
       const Stored* const source = row_address(row);
 #pragma unroll
-      for (int first = 0; first < DEPTH; first += 64) {
-        const int column = first + threadIdx.x % 8 * 8;
-        if (column < DEPTH) load_eight(&rows[row][column], source + column, source && column < WIDTH);
+      for (int first = 0; first < DEPTH; first += 8 * WORD) {
+        const int column = first + threadIdx.x % 8 * WORD;
+        if (column < DEPTH) load_word(&rows[row][column], source + column, source && column < WIDTH);
       }
     }
   }
@@ -51,10 +51,11 @@ template <class T, int ROWS, int WIDTH> struct PaddedTile {
     load<T>([&](int row) { return first_row + row < sequence.length ? first + row * tensor.stride[1] : nullptr; });
   }
 
-  static __forceinline__ void load_eight(T* target, const T* source, bool read) { copy_async(target, source, read); }
+  static __forceinline__ void load_word(T* target, const T* source, bool read) { copy_async(target, source, read); }
 
   // int8 and e4m3 convert exactly; their scales are applied to the scores and the output.
-  template <class Byte> static __forceinline__ void load_eight(T* target, const Byte* source, bool read) {
+  template <class Byte> static __forceinline__ void load_word(T* target, const Byte* source, bool read) {
+    static_assert(bytes_of<Byte> == 1 && WORD == 8, "only quantised bytes are converted, and only to 16 bits");
     struct alignas(8) Eight { Byte at[8]; };
     Eight bytes = {};
     if (read) bytes = *reinterpret_cast<const Eight*>(source);
@@ -71,12 +72,12 @@ __forceinline__ void add_product_nt(float (&sum)[N / 2], const PaddedTile<T, BLO
                                     const PaddedTile<T, N, WIDTH>& b) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int channel = 0; channel < WIDTH; channel += 16) {
+  for (int channel = 0; channel < WIDTH; channel += mma_depth<T>) {
     unsigned from_a[4], from_b[4];
-    load_matrices(from_a, &a.rows[warp_first_row() + lane % 16][channel + lane / 16 * 8]);
+    load_matrices(from_a, &a.rows[warp_first_row() + lane % 16][channel + lane / 16 * elements_a_word<T>]);
 #pragma unroll
     for (int row = 0; row < N; row += 16) {
-      load_matrices(from_b, &b.rows[row + lane / 16 * 8 + lane % 8][channel + lane / 8 % 2 * 8]);
+      load_matrices(from_b, &b.rows[row + lane / 16 * 8 + lane % 8][channel + lane / 8 % 2 * elements_a_word<T>]);
       mma<T>(sum + row / 2, from_a, from_b[0], from_b[1]);
       mma<T>(sum + row / 2 + 4, from_a, from_b[2], from_b[3]);
     }
@@ -89,11 +90,11 @@ __forceinline__ void add_product_nn(float (&sum)[round_up(WIDTH, 16) / 2], const
                                     const PaddedTile<T, N, WIDTH>& b) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int row = 0; row < N; row += 16) {
+  for (int row = 0; row < N; row += mma_depth<T>) {
 #pragma unroll
     for (int channel = 0; channel < WIDTH; channel += 16) {
       unsigned from_b[4];
-      load_matrices_transposed(from_b, &b.rows[row + lane % 16][channel + lane / 16 * 8]);
+      load_matrices_transposed(from_b, &b.rows[row + lane % 16][channel + lane / 16 * elements_a_word<T>]);
       mma<T>(sum + channel / 2, a + row / 4, from_b[0], from_b[1]);
       mma<T>(sum + channel / 2 + 4, a + row / 4, from_b[2], from_b[3]);
     }

@@ -1,5 +1,5 @@
 // TMA copies whose bounds follow each sequence: loads get zeros in place of padding or of the next sequence, and
-// stores leave the next sequence alone. common/sequence_map.py explains the map.
+// stores leave the next sequence alone. sequence_map.py explains the map.
 #pragma once
 #include <oprkit/tma.cuh>
 

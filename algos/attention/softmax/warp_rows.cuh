@@ -1,6 +1,6 @@
 // Attention's masked softmax and its gradients, a warp a query. Constant: Elem, of `weights` and `dscores`.
 #include "../../toolkit/dropout.cuh"
-#include <oprkit/row_softmax.cuh>
+#include "../../toolkit/row_softmax.cuh"
 #include "../shared/scores.cuh"
 #include "../shared/sequences.cuh"
 
@@ -36,7 +36,6 @@ struct Row {
   bool is_padding;
   bool is_spoiled;
   Query query;
-  float slope;
   DropoutMask mask;
 
   __forceinline__ Row(const Params& p, long long index)
@@ -44,8 +43,7 @@ struct Row {
     const Sequence queries = find_sequence(p.queries, batch), keys = find_sequence(p.keys, batch);
     is_padding = p.queries_before + row >= queries.length;
     is_spoiled = !queries.valid || !keys.valid;
-    query = describe_query(p.rules, batch, head, p.queries_before + row, row, queries.length, keys.length);
-    slope = alibi_slope(p.rules, batch, head);
+    query = ScorePolicy(p.rules, batch, head, queries.length, keys.length).query(p.queries_before + row, row);
     const long long sequence = static_cast<long long>(p.sequences_before) + batch;
     if (p.dropout.state.data) mask = DropoutMask(p.dropout, sequence * p.heads + head);
   }
@@ -54,12 +52,13 @@ struct Row {
     return *element<T>(tensor, batch, head, row, key);
   }
 
-  __forceinline__ float logit(int key, float* cap_slope = nullptr) const {
-    const bool visible = key >= p.keys.rows || (key >= query.visible.begin && key < query.visible.end);
+  __forceinline__ float logit(int key, float* slope = nullptr) const {
+    const bool visible = key >= p.keys.rows || query.sees(key);
     if (is_spoiled) return not_a_number();
     if (!visible || is_padding) return minus_infinity();
     float score[1] = {at<float>(p.scores, key)};
-    adjust_scores(score, p.rules, slope, p.columns, [&](int) { return query; }, [&](int) { return key; }, cap_slope);
+    const auto bias_of = [&](int) { return ScorePolicy::read_bias(p.rules, query, key, p.columns); };
+    ScorePolicy::to_logits(score, p.rules, [&](int) { return query; }, [&](int) { return key; }, bias_of, slope);
     return score[0];
   }
 
@@ -74,7 +73,7 @@ template <class Work> __forceinline__ void for_each_row(const Params& p, Work wo
   const long long count = static_cast<long long>(p.queries.batch) * p.heads * p.rows;
   for (long long index = thread_in_grid() / 32; index < count; index += threads_in_grid() / 32) {
     const Row row(p, index);
-    work(row, RowSoftmax(p.columns, sink_logit(p.rules, row.head), [&](int key) { return row.logit(key); }));
+    work(row, RowSoftmax(p.columns, sink_logit(p.rules.sinks, row.head), [&](int key) { return row.logit(key); }));
   }
 }
 
@@ -85,6 +84,10 @@ extern "C" __global__ void attn_softmax_warp(const __grid_constant__ Params p) {
     }
     if (p.lse.data && threadIdx.x % 32 == 0) row.at<float>(p.lse) = softmax.normalizer.lse;
   });
+}
+
+template <ScoreInput INPUT> __forceinline__ float gradient(float dlogit, const ScoreRules& rules, float slope) {
+  return ScorePolicy::times_own_slope<INPUT>(dlogit, rules, slope) * ScorePolicy::shared_slope<INPUT>(rules);
 }
 
 extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Params p) {
@@ -99,18 +102,18 @@ extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Pa
     delta = lanes_sum<32>(delta) - (p.dlse.data ? row.at<float>(p.dlse) : 0.f);
 
     for (int key = threadIdx.x % 32; key < p.columns; key += 32) {
-      float cap_slope = 1.f, dlogit = 0.f, dscore = 0.f;
-      const float probability = softmax.probability(row.logit(key, &cap_slope)), factor = row.dropout_factor(key);
+      float slope = 1.f, dlogit = 0.f, dscore = 0.f;
+      const float probability = softmax.probability(row.logit(key, &slope)), factor = row.dropout_factor(key);
       if (probability != 0.f) {
         dlogit = probability * (__fmul_rn(factor, row.at<float>(p.diff, key)) - delta);
-        dscore = dlogit * cap_slope * p.rules.scale;
+        dscore = gradient<BY_PRODUCT>(dlogit, p.rules, slope);
       }
       row.at<Elem>(p.dscores, key) = from_float<Elem>(dscore);
       if (p.weights.data) row.at<Elem>(p.weights, key) = from_float<Elem>(probability * factor);
-      if (p.dbias.data) row.at<float>(p.dbias, key) = p.rules.pre_scale_bias ? dscore : dlogit;
+      if (p.dbias.data) row.at<float>(p.dbias, key) = gradient<BY_BIAS>(dlogit, p.rules, slope);
     }
     if (p.dsinks.data && threadIdx.x % 32 == 0) {
-      row.at<float>(p.dsinks) = is_empty ? 0.f : -expf(sink_logit(p.rules, row.head) - softmax.normalizer.lse) * delta;
+      row.at<float>(p.dsinks) = is_empty ? 0.f : -expf(sink_logit(p.rules.sinks, row.head) - softmax.normalizer.lse) * delta;
     }
   });
 }

@@ -56,26 +56,27 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
   const TilePlace place = find_tile(problem.queries, problem.heads, blockIdx.x);
   const int batch = place.batch, head = place.head, first_query = place.first_row + warp_first_row();
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
-  const KeyRange seen = band(problem.rules, place.first_row, place.first_row + BLOCK_ROWS - 1, queries.length, keys.length);
-  const int begin = seen.begin / BLOCK_KEYS * BLOCK_KEYS;
+  const ScorePolicy policy(problem.rules, batch, head, queries.length, keys.length);
+  const KeyRange seen = policy.keys_seen_by(place.first_row, place.first_row + BLOCK_ROWS - 1);
+  const auto blocks = KeyBlocks<BLOCK_KEYS>::covering(seen);
   shared.q.load(problem.q, batch, head, queries, place.first_row);
   OnlineSoftmax softmax(problem, batch, head, first_query, queries.length, keys.length);
 
   const auto sweep = [&](auto use) {
-    const auto load = [&](int stage, int first_key) {
-      if (first_key < seen.end) shared.k[stage].load(problem.k, batch, head / problem.group_size, keys, first_key);
+    const auto load = [&](int stage, int at) {
+      if (at < blocks.end) shared.k[stage].load(problem.k, batch, head / problem.group_size, keys, blocks[at].first_key);
     };
     __syncthreads();
-    load(0, begin);
-    for (int first_key = begin, stage = 0; first_key < seen.end; first_key += BLOCK_KEYS, stage ^= 1) {
+    load(0, blocks.first);
+    for (int at = blocks.first, stage = 0; at < blocks.end; at = blocks.next(at), stage ^= 1) {
       wait_for_copies();
       __syncthreads();
-      load(stage ^ 1, first_key + BLOCK_KEYS);
+      load(stage ^ 1, blocks.next(at));
       float scores[BLOCK_KEYS / 2] = {}, rescale[2];
       add_product_nt(scores, shared.q, shared.k[stage]);
-      softmax.apply_rules(scores, softmax.load_bias<BLOCK_KEYS / 2>(problem.rules, first_key), problem.rules, first_key);
+      softmax.apply_rules(scores, softmax.load_bias(problem.rules, blocks[at]), problem.rules, blocks[at]);
       softmax.absorb(scores, scores, rescale, problem.rules);
-      use(scores, first_key);
+      use(scores, blocks[at].first_key);
     }
   };
   sweep([](auto&, int) {});
@@ -95,6 +96,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
 #pragma unroll
   for (float& weight : unseen) weight = queries.valid && keys.valid ? 0.f : not_a_number();
   for (int first_key = 0; first_key < problem.keys.rows; first_key += BLOCK_KEYS) {
-    if (first_key < begin || first_key >= seen.end) store_block(p, shared, place, first_key, unseen);
+    if (!blocks.covers(first_key)) store_block(p, shared, place, first_key, unseen);
   }
 }

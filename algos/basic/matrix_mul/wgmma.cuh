@@ -25,7 +25,7 @@ struct Params {
 
 // WIDTH rows of a, or columns of b, by DEPTH terms of their sums.
 template <int WIDTH, bool TERMS_ARE_DENSE> struct OperandTile {
-  static constexpr int ROWS = TERMS_ARE_DENSE ? WIDTH : DEPTH, BYTES = 2 * WIDTH * DEPTH / ROWS;
+  static constexpr int ROWS = TERMS_ARE_DENSE ? WIDTH : DEPTH, BYTES = bytes_of<Elem> * WIDTH * DEPTH / ROWS;
   SwizzledTile<ROWS, BYTES, 128> tile;
 
   __forceinline__ void load(const Operand& from, int first, int first_term, Barrier& done) {
@@ -37,7 +37,7 @@ template <int WIDTH, bool TERMS_ARE_DENSE> struct OperandTile {
   }
 
   __forceinline__ unsigned long long describe(int term) const {
-    return describe_operand<ROWS, 128>(&tile, term * (TERMS_ARE_DENSE ? 2 : 128));
+    return describe_operand<ROWS, 128>(&tile, term * (TERMS_ARE_DENSE ? bytes_of<Elem> : 128));
   }
 };
 
@@ -48,7 +48,7 @@ struct Stage {
 
 struct Shared {
   Stage stages[STAGES];
-  SwizzledTile<64, 2 * COLUMNS, 128> c;
+  SwizzledTile<64, COLUMNS * bytes_of<Elem>, 128> c;
   Ring<STAGES> ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

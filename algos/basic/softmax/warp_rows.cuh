@@ -1,6 +1,6 @@
 // Softmax and its gradient along one axis of any layout, a warp a row. Constant: Elem.
 #include <oprkit/params.cuh>
-#include <oprkit/row_softmax.cuh>
+#include "../../toolkit/row_softmax.cuh"
 
 using namespace ok;
 

@@ -1,6 +1,6 @@
 // Softmax over a row in memory, and the last step that every softmax shares.
 #pragma once
-#include "numeric.cuh"
+#include <oprkit/numeric.cuh>
 
 namespace ok {
 
