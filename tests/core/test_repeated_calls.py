@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import random
 import re
 import sys
 import weakref
@@ -15,7 +16,7 @@ from helpers import assert_close, ints, normal, on, qkv, reference
 
 import oprkit as ok
 from oprkit.algos.attention.forward.naive import NaiveFusedAttn
-from oprkit.opr.core import memos
+from oprkit.opr.core import dispatch, memos
 from oprkit.testing import load_specs
 from oprkit.testing.guarded import GuardedTensor
 
@@ -99,7 +100,8 @@ def test_handles_on_separate_threads_and_streams_work_at_once(handle, strategy):
 
 
 def test_10_000_calls_with_changing_lengths_leave_memory_flat(handle, monkeypatch):
-    monkeypatch.setattr(memos, "_KEPT", 500)  # so that they are full well before the half
+    for module in (memos, dispatch):
+        monkeypatch.setattr(module, "_KEPT", 500)  # so that they are full well before the half
     handle = ok.create_handle(handle.device)
     operator, data = handle.create_operator("FusedAttn"), on(handle, qkv(1, 100, 100, 1, 8))
     if handle.device.kind == "cpu":  # its arithmetic keeps nothing, and is most of the time
@@ -152,11 +154,25 @@ def test_exec_at_new_addresses_equals_a_fresh_bind(cuda_handle, case):
             assert moved[name].inspect().values.tobytes() == bound[name].inspect().values.tobytes(), name
 
 
+@pytest.mark.parametrize("queries", [None, 1], ids=["prefill", "one query"])
+def test_replayed_sizes_and_scales_give_the_bits_of_a_fresh_plan(cuda_handle, queries):
+    draw = random.Random(0)
+    for _ in range(60):
+        batch, keys, scale = draw.randint(1, 5), draw.randint(2, 900), draw.uniform(0.05, 0.3)
+        q, k, v = (torch.randn(batch, n, 2, 64, device="cuda").half() for n in (queries or keys, keys, keys))
+        plan = cuda_handle.create_operator("FusedAttn", causal=True, scale=scale).plan(q, k, v, lse=None)
+        out, workspace = torch.empty_like(q), torch.empty(plan.workspace_in_bytes, dtype=torch.uint8, device="cuda")
+        plan.bind(q, k, v, out=out, workspace=workspace)()
+        assert torch.equal(ok.functional.attention(q, k, v, causal=True, scale=scale), out)
+    assert plan.algorithm == "split_kv" or not queries
+
+
 def test_a_moved_step_is_not_bound_again_and_still_refuses_an_overlap(cuda_handle, monkeypatch):
     operator, memory = cuda_handle.create_operator("FusedAttn"), torch.randn(5, 2, 64, 2, 64, device="cuda").half()
-    operator.exec(*memory[:3], out=memory[3])
+    for out in (memory[3], torch.empty_like(memory[3])):
+        operator.exec(*memory[:3], out=out)
     with monkeypatch.context() as patch:
-        patch.setattr(operator, "view_arguments", None)
+        patch.setattr(dispatch.Dispatcher, "_bind", None)
         operator.exec(*memory[:3], out=memory[4])
     assert torch.equal(memory[3], memory[4])
     with pytest.raises(ok.ArgumentError, match="out overlaps"):
