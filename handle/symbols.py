@@ -31,7 +31,7 @@ class Expressions:
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self.objects: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {"__name__": __name__}
         """The replay's globals. Numbers alone are written into its source."""
 
     def name_of(self, thing: object) -> str:

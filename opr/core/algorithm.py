@@ -125,6 +125,9 @@ class Algorithm(ABC, Generic[P]):
     traceable: ClassVar[bool] = False
     """Whether its methods and its binder may be called with stand-ins for sizes and addresses, so that later calls
     only set numbers. They must then have no side effects, and the launch must be of kernels alone."""
+    steps_aside: ClassVar[bool] = False
+    """Whether an `exec` with too little workspace for it warns and runs the next that fits, and does not raise. It is
+    for one that is put before an algorithm for which programs bring none."""
     repacks: ClassVar[bool] = False
     """Whether it has its own `preprocess`. Its binder then reads the tensor PREPROCESSED, if that is present,
     in place of `args.constants`."""

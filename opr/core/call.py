@@ -14,10 +14,11 @@ from ...handle.tensor import Tensor
 from ...handle.workspace import as_workspace
 from ..preprocess import PREPROCESSED, as_preprocessed, unfold_preprocessed
 from .algorithm import Tensors
+from .memos import memos_of
 from .param import number_fields
 from .plan import bind_checked
 from .policy import ExecutionPolicy, constraints_for
-from .selection import UNPINNED, Choice
+from .selection import UNPINNED, Choice, usable
 from .tuning.lookup import select
 
 if TYPE_CHECKING:
@@ -105,7 +106,14 @@ class Call:
         layouts = {**outputs, **{name: tensor.layout for name, tensor in self.tensors.items()}}
         args, limits = site.operator.make_args(handle, self._param, layouts, self._pin), constraints_for(handle)
         limits = limits._replace(positive=limits.positive | site.needs)
-        return select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
+        choice = select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
+        if choice.algorithm.steps_aside and (self.workspace or not site.allocator):
+            room, name = self.workspace.layout.nbytes if self.workspace else 0, choice.algorithm.name
+            if room < choice.workspace_in_bytes and (other := usable(args, site.policy, limits._replace(limit=room))):
+                message = f"{args.operator.name} runs {other.algorithm.name} for want of workspace; {name} is faster"
+                memos_of(handle).warn_once((name, site.operator), f"{message}, given what get_workspace_in_bytes asks")
+                return other
+        return choice
 
     def makers(self) -> tuple[tuple[str, Maker], ...]:
         def maker(name: str, layout: TensorLayout) -> Maker:

@@ -1,12 +1,15 @@
 """A replayed call launches the very bytes that a call bound in full does, and refuses what that refuses."""
 
 import gc
+import itertools
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
-from helpers import layer_param
+from helpers import is_interrupted, layer_param
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
@@ -182,12 +185,44 @@ def test_a_replay_checks_the_workspace_of_each_size(gpu):
         operator.exec(**tensors)
 
 
+def test_one_query_without_a_workspace_runs_as_it_always_could_and_warns_once(gpu):
+    operator, draw = gpu.create_operator("FusedAttn"), random.Random(0)
+    pinned = gpu.create_operator("FusedAttn")
+    pinned.execution_policy = "wgmma"
+    with pytest.warns(UserWarning, match="runs wgmma for want of workspace; split_kv is faster") as caught:
+        for _ in range(20):
+            plan, tensors = placed(gpu, pinned, one_query(draw)[2])
+            assert gpu.recorded(partial(operator.exec, **tensors | {"workspace": None})) == gpu.recorded(
+                plan.bind(**tensors)
+            )
+    assert len(caught) == 1
+    pinned.execution_policy = "split_kv"
+    with pytest.raises(ok.WorkspaceError, match="split_kv needs"):
+        pinned.exec(**tensors | {"workspace": None})
+
+
+def test_a_launch_is_right_after_a_call_that_was_interrupted_anywhere(gpu):
+    operator, draw = gpu.create_operator("FusedAttn"), random.Random(0)
+    arguments = warmed(gpu, operator)
+    for lines in itertools.count():
+        given = [arguments(draw.randint(65, 127)) for _ in range(2)]
+        if not is_interrupted(partial(operator.exec, **given[0]), lines):
+            break
+        for each in given:
+            assert gpu.recorded(partial(operator.exec, **each)) == gpu.recorded(
+                operator.plan(**each, lse=None).bind(**each)
+            )
+    assert lines > 40
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(operator._dispatcher._lock.acquire, timeout=1).result()
+
+
 def test_in_place_and_apart_both_stay_replayed(gpu, full_calls):
     operator, layout = gpu.create_operator("Add"), L((64,), ok.float32)
     for index in range(20):
         a, b, dst = (gpu.place(layout) for _ in range(3))
         dst = a if index % 2 else dst
-        assert gpu.recorded(lambda: operator.exec(a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))  # noqa: B023
+        assert gpu.recorded(partial(operator.exec, a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))
     assert len(full_calls) == 3
 
 

@@ -1,14 +1,14 @@
 """Work counters and the dropout counter, under any graphs, streams and threads, and whatever has been freed."""
 
 import gc
-import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from helpers import each_algorithm, normal, on_gpu, qkv
+from helpers import each_algorithm, is_interrupted, normal, on_gpu, qkv
 
 import oprkit as ok
 import oprkit.torch as okt
@@ -243,21 +243,6 @@ def test_a_dead_graphs_counters_are_used_again_and_a_live_ones_are_not(cuda_hand
     del kept
 
 
-class InterruptAtLine:
-    """Raises KeyboardInterrupt before the given number of oprkit's lines have run."""
-
-    def __init__(self, lines):
-        self.left = lines
-
-    def __call__(self, frame, event, argument):
-        if not frame.f_globals["__name__"].startswith("oprkit"):
-            return None
-        self.left -= event == "line"
-        if self.left < 0:
-            raise KeyboardInterrupt
-        return self
-
-
 @pytest.mark.parametrize("front", ["exec", "function"])
 def test_a_call_is_right_after_one_that_was_interrupted_anywhere(handle, front):
     torch.manual_seed(0)
@@ -273,17 +258,10 @@ def test_a_call_is_right_after_one_that_was_interrupted_anywhere(handle, front):
     expected = [attend(*each).clone() for each in problems * 2]
     for lines in range(0, 10_000, 1 if handle.device.kind == "cuda" else 7):
         attend(*problems[0])
-        tracer, usual = InterruptAtLine(lines), sys.gettrace()
-        try:
-            sys.settrace(tracer)
-            attend(*problems[1])
+        if not is_interrupted(partial(attend, *problems[1]), lines):
             break
-        except KeyboardInterrupt:
-            sys.settrace(usual)
-            assert torch.equal(attend(*problems[lines % 2]), expected[lines % 2]), lines
-            assert torch.equal(attend(*problems[0]), expected[0]), lines
-        finally:
-            sys.settrace(usual)
+        assert torch.equal(attend(*problems[lines % 2]), expected[lines % 2]), lines
+        assert torch.equal(attend(*problems[0]), expected[0]), lines
     assert 20 < lines < 9_000
 
 

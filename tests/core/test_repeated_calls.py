@@ -99,6 +99,7 @@ def test_handles_on_separate_threads_and_streams_work_at_once(handle, strategy):
         assert list(pool.map(work, range(4))) == [0, 1, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:.*for want of workspace")
 def test_10_000_calls_with_changing_lengths_leave_memory_flat(handle, monkeypatch):
     for module in (memos, dispatch):
         monkeypatch.setattr(module, "_KEPT", 500)  # so that they are full well before the half

@@ -1,3 +1,6 @@
+import linecache
+import sys
+
 import numpy as np
 import torch
 
@@ -89,3 +92,27 @@ def backward_arguments(backward, inputs, results, diff):
 
 def tensors_of(case):
     return {name: value for name, value in case.arguments().items() if isinstance(value, ok.Tensor)}
+
+
+def is_interrupted(call, lines):
+    """Raises KeyboardInterrupt in the call once so many of oprkit's lines have run. False if it has fewer."""
+    left, usual = [lines], sys.gettrace()
+
+    def count(frame, event, argument):
+        if not frame.f_globals["__name__"].startswith("oprkit"):
+            return None
+        # CPython delivers no signal between a `with` block's end and its `__exit__`, though it reports a line there.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        left[0] -= event == "line" and not is_with
+        if left[0] < 0:
+            raise KeyboardInterrupt
+        return count
+
+    sys.settrace(count)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(usual)
+    return False

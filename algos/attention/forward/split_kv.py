@@ -37,7 +37,7 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
             *("seed", "max_seqlen_q", "max_seqlen_k", "need_dbias"),
         ),
     )
-    traceable = True
+    traceable = steps_aside = True
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         shape: AttnShape = args.problem
