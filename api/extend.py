@@ -23,7 +23,7 @@ from .handle.cuda.stream_state import COUNTERS
 from .handle.cuda.tensor_map import TensorMap, encode_im2col, encode_tiled
 from .handle.dtype import HALF_FLOATS
 from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
-from .handle.symbols import gcd, lifted, maximum, minimum
+from .handle.symbols import cheapest_first, gcd, lifted, maximum, minimum
 from .handle.tensor import Array
 from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
 from .opr.attention.forward import AttnShape
@@ -62,7 +62,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     "divisor_fields", "COUNTERS",
     # Numbers and layouts
     "ceil_div", "round_up", "alignment_of", "place_in_order", "layouts_of", "transposed", "HALF_FLOATS", "INT32_MAX",
-    "minimum", "maximum", "gcd", "lifted",
+    "minimum", "maximum", "gcd", "cheapest_first", "lifted",
     "real_values", "sum_to", "round_and_saturate",
     # Dropout
     "NextRngState", "RNG_STATE", "recorded_state", "dropout_fields", "dropout_factors", "apply_dropout",

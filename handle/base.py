@@ -46,6 +46,10 @@ class Handle(ABC):
         self.negative_attr = Attribute.DEFAULT
         self._resources: dict[Hashable, object] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own resources and choices."""
+        return vars(self) | {"_resources": {}}
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.device})"
 

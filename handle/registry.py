@@ -11,6 +11,11 @@ if TYPE_CHECKING:
     from ..opr.core.operator import Operator
 
 
+def is_built_in(thing: object) -> bool:
+    """Of a class or an instance: whether it is oprkit's own, and no plugin's."""
+    return thing.__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 class Registry:
     def __init__(self) -> None:
         self._operators: dict[str, type[Operator[Any]]] = {}

@@ -7,11 +7,13 @@ leaves none, so text made of symbols is for messages alone.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+T = TypeVar("T")
 
 _NUMBERS = (bool, int, float)
 
@@ -169,7 +171,7 @@ def example(number: Any) -> Any:
 def pinned(number: Any) -> Any:
     """Its value. The replay then holds only for that one."""
     if type(number) is Symbol and not number.is_pinned:
-        bool(number == number.value)
+        bool(number.trace.apply("{} == {}", (number, number.value), True))
         number.is_pinned = True
     return example(number)
 
@@ -188,6 +190,18 @@ def lifted(function: F) -> F:
         return trace.apply(template, operands, function(*_examples(operands)))
 
     return cast(F, call)
+
+
+@lifted
+def _cheapest(costs: tuple[float, ...]) -> int:
+    return costs.index(min(costs))
+
+
+def cheapest_first(options: Sequence[T], cost: Callable[[T], float]) -> list[T]:
+    """Sorted. A trace holds while the first stays first, so the order of the rest must decide nothing."""
+    costs = tuple(map(cost, options))
+    pinned(_cheapest(costs) if costs else None)
+    return [options[index] for index in sorted(range(len(costs)), key=lambda index: example(costs[index]))]
 
 
 minimum, maximum, gcd = lifted(min), lifted(max), lifted(math.gcd)

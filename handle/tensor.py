@@ -1,6 +1,7 @@
 """Tensor: a pointer, a layout and a device."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import EllipsisType, SimpleNamespace
 from typing import Any, NoReturn, TypeAlias
 
@@ -11,6 +12,7 @@ from .device import Device, Stream, parse_device
 from .dtype import DType
 from .errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from .layout import Shape, TensorLayout, alignment_of
+from .symbols import lifted
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Index: TypeAlias = int | slice | EllipsisType
@@ -111,12 +113,7 @@ class Tensor:
         # With `|`, a trace holds whichever of the two lies first.
         if low == high or other_low == other_high or (distance <= low - other_high) | (distance >= high - other_low):
             return False
-        try:
-            # NumPy solves this from addresses and strides, and reads no memory.
-            pair = replace(self, ptr=1 << 60), replace(other, ptr=(1 << 60) + int(distance))
-            return bool(np.shares_memory(pair[0]._addressed(), pair[1]._addressed(), _OVERLAP_SEARCH_STEPS))
-        except np.exceptions.TooHardError:
-            return True
+        return bool(_share_a_byte(distance, *((x.shape, x.strides, x.dtype.itemsize) for x in (self, other))))
 
     def numpy(self) -> Array:
         """The stored values. A view on the CPU; from a GPU a copy, made once the device is idle."""
@@ -174,14 +171,24 @@ class Tensor:
 
     def _addressed(self) -> Array:
         """A NumPy array of unsigned words at this address. It may be read only if the device is the CPU."""
-        size = self.dtype.itemsize
         if self.layout.size == 0:
-            return np.empty(self.shape, f"u{size}")
-        interface = {
-            "version": 3,
-            "data": (self.ptr, self.readonly),
-            "typestr": f"=u{size}",
-            "shape": self.shape,
-            "strides": tuple(step * size for step in self.strides),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
+            return np.empty(self.shape, f"u{self.dtype.itemsize}")
+        return _words(self.ptr, self.shape, self.strides, self.dtype.itemsize, self.readonly, self.owner)
+
+
+def _words(ptr: int, shape: Shape, strides: Shape, size: int, readonly: bool = True, owner: object = None) -> Array:
+    steps = tuple(step * size for step in strides)
+    interface = {"version": 3, "data": (ptr, readonly), "typestr": f"=u{size}", "shape": shape, "strides": steps}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+@lifted
+@lru_cache(maxsize=1024)
+def _share_a_byte(distance: int, first: tuple[Shape, Shape, int], second: tuple[Shape, Shape, int]) -> bool:
+    """Of two shapes, strides and element sizes. NumPy solves this from addresses, and reads no memory."""
+    try:
+        return bool(
+            np.shares_memory(_words(1 << 60, *first), _words((1 << 60) + distance, *second), _OVERLAP_SEARCH_STEPS)
+        )
+    except np.exceptions.TooHardError:
+        return True

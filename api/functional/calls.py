@@ -4,6 +4,8 @@ import threading
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..handle.attribute import Attribute
 from ..handle.base import Handle
 from ..handle.create import create_handle
@@ -60,7 +62,7 @@ def call_operator(
 ) -> Arrays:
     """The outputs, of the kind of `like` and on its device. `outputs` names those that are unwanted or have a dtype of
     their own, and `needs` is required of the algorithm."""
-    settings = (*fields.values(),)
+    settings = tuple([value.item() if isinstance(value, np.generic) else value for value in fields.values()])
     site = site_of(operator, (*fields,), allocator_for(like), needs, (), shared_state, types=(*map(type, settings),))
     arguments = {name: array for name, array in inputs.items() if array is not None}
     arguments.update(outputs or ())

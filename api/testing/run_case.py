@@ -5,11 +5,10 @@ from typing import Any, Literal
 
 from ..handle.base import Handle
 from ..handle.errors import NoAlgorithmError, OprkitError
-from ..handle.registry import registry
+from ..handle.registry import is_built_in, registry
 from ..handle.tensor import Tensor
 from ..opr.core.algorithm import Algorithm, Unavailable
 from ..opr.core.operator import Operator
-from ..opr.core.tuning.key import is_built_in
 from .case import Case
 from .checker import Checker, CheckError
 from .specs import load_specs

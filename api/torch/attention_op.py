@@ -43,8 +43,6 @@ class Options(NamedTuple):
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
-HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
-"""Arguments that a caller has as [batch, heads, tokens, head_size]."""
 
 
 @cache
@@ -60,14 +58,12 @@ def _forward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arra
     return call_at(site, q, q.device, options[:-1], tensors)
 
 
-def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...], wanted: list[bool]) -> list[Tensor]:
-    """`tensors` has the forward pass's arguments and results, and their gradients. It is used up."""
-    site, q = _site(True, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
+def _backward(tensors: Arrays, options: Options) -> Arrays:
+    """`tensors` has the forward pass's arguments and results, their gradients, and None for each unwanted one."""
+    site, q = _site(True, options[-1] or torch._C._get_deterministic_algorithms(), ()), tensors["q"]
     if options.dropout_prob:
         tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
-    tensors.update([(name, None) for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if not is_wanted])
-    results = call_at(site, q, q.device, (*options[:-1], wanted[3]), tensors)
-    return [results[name] for name in _GRADIENT_OF if name in results]
+    return call_at(site, q, q.device, (*options[:-1], "dbias" not in tensors), tensors)
 
 
 @torch.library.custom_op("oprkit::attention", mutates_args=(), schema=f"({_OP.arguments}) -> (Tensor, Tensor)")
@@ -94,7 +90,9 @@ def _attention_backward(
 ) -> list[Tensor]:
     """The gradients that are wanted, of q, k, v, bias and sinks."""
     tensors, settings = _OP.split(arguments)
-    return _backward(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings), (), wanted)
+    tensors |= {name: None for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if not is_wanted}
+    found = _backward(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings))
+    return [found[name] for name in _GRADIENT_OF if name in found]
 
 
 @_attention_backward.register_fake
@@ -104,45 +102,50 @@ def _(diff: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[
     return [source.new_empty(source.shape) for source in sources]
 
 
-def _gradients(
-    tensors: Arrays, options: Options, turned: tuple[str, ...], needed: dict[str, bool], diff: Any, dlse: Any
-) -> Arrays:
-    """By the names of the inputs. `tensors` has those, `out` and `lse`."""
+def _has_plain_memory(*tensors: Tensor | None) -> bool:
+    """Autograd also makes lazy zeros and negations, and batched gradients, which only the dispatcher resolves."""
+    for each in tensors:
+        if each is not None and (
+            each.is_neg() or each._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(each)
+        ):
+            return False
+    return True
+
+
+def _gradients(ctx: Any, needed: dict[str, bool], diff: Tensor | None, dlse: Tensor | None) -> Arrays:
+    """By their own names, as "dq". `needed` goes by those of the inputs."""
     if needed.get("alibi_slopes"):
         raise UnsupportedError("alibi_slopes has no gradient; detach it, or pass a bias")
-    wanted = [needed.get(name, False) for name in _GRADIENT_OF.values()]
-    tensors["diff"], tensors["dlse"] = torch.zeros_like(tensors["out"]) if diff is None else diff, dlse
-    if not torch.is_grad_enabled() and is_unobserved(diff, dlse, tensors["q"]) and not _is_batched(diff, dlse):
-        found = _backward(tensors, options, turned, wanted)
-    else:
-        given = _turn(tensors, turned)
-        results = (given[name] for name in ("diff", "dlse", "out", "lse"))
-        found = _attention_backward(*results, wanted, *map(given.get, _OP.tensors), *options)
-        names = (name for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if is_wanted)
-        found = list(_turn(dict(zip(names, found, strict=True)), turned).values())
-    return dict(zip([name for name in _GRADIENT_OF.values() if needed.get(name)], found, strict=True))
+    tensors, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
+    tensors["diff"] = diff = torch.zeros_like(tensors["out"]) if diff is None else diff
+    tensors["dlse"] = dlse
+    if ctx.is_eager and not torch.is_grad_enabled() and is_unobserved(diff, dlse) and _has_plain_memory(diff, dlse):
+        for gradient, name in _GRADIENT_OF.items():
+            if not needed.get(name):
+                tensors[gradient] = None
+        return _backward(tensors, options)
+    wanted = [gradient for gradient, name in _GRADIENT_OF.items() if needed.get(name)]
+    results, flags = (tensors[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
+    return dict(
+        zip(wanted, _attention_backward(*results, flags, *map(tensors.get, _OP.tensors), *options), strict=True)
+    )
 
 
-def _is_batched(*gradients: Tensor | None) -> bool:
-    """As under `is_grads_batched`."""
-    return any(each is not None and torch._C._functorch.is_legacy_batchedtensor(each) for each in gradients)
-
-
-def _turn(tensors: Arrays, turned: tuple[str, ...]) -> Arrays:
-    return {name: each.transpose(1, 2) if name in turned else each for name, each in tensors.items()}
+def _save(ctx: Any, tensors: Arrays, options: Options, results: tuple[Tensor, Tensor], is_eager: bool) -> None:
+    """Both routes save the same views in the same order, as a checkpoint may take one and then the other."""
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors.values(), *results)
+    ctx.names, ctx.options, ctx.is_eager = (*tensors, "out", "lse"), options, is_eager
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors, settings = _OP.split(inputs)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors.values(), *output)
-    ctx.names, ctx.options = (*tensors, "out", "lse"), Options(**settings)
+    _save(ctx, tensors, Options(**settings), output, is_eager=False)
 
 
 def _differentiate(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    tensors, needed = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.needs_input_grad
-    found = _gradients(tensors, ctx.options, (), dict(zip(_OP.tensors, needed, strict=False)), diff, dlse)
-    return tuple(found.get(name) for name in (*_OP.tensors, *_OP.settings))
+    found = _gradients(ctx, dict(zip(_OP.tensors, ctx.needs_input_grad, strict=False)), diff, dlse)
+    return tuple(found.get(f"d{name}") for name in (*_OP.tensors, *_OP.settings))
 
 
 _attention.register_autograd(_differentiate, setup_context=_keep)
@@ -152,21 +155,20 @@ class _EagerAttention(torch.autograd.Function):
     """The op and its gradient, at a fraction of the dispatcher's cost."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], *values: Tensor) -> tuple[Tensor, Tensor]:
-        results = _forward(*call)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*values, results["out"], results["lse"])
-        ctx.call = (*call[0],), *call[1:]
-        return results["out"], results["lse"]
+    def forward(ctx: Any, call: tuple[Arrays, Options], *values: Tensor) -> tuple[Tensor, Tensor]:
+        found = _forward(*call, ())
+        _save(ctx, *call, results := (found["out"], found["lse"]), is_eager=True)
+        return results
 
     @staticmethod
     def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        names, options, turned = ctx.call
-        tensors = dict(zip((*names, "out", "lse"), ctx.saved_tensors, strict=True))
-        found = _gradients(
-            tensors, options, turned, dict(zip(names, ctx.needs_input_grad[1:], strict=True)), diff, dlse
-        )
-        return None, *map(found.get, names)
+        names = ctx.names[:-2]
+        found = _gradients(ctx, dict(zip(names, ctx.needs_input_grad[1:], strict=True)), diff, dlse)
+        return None, *[found.get(f"d{name}") for name in names]
+
+
+# What `apply` adds to this is for functorch's transforms, under which a call is observed.
+_apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 
 def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), wants_lse: bool = False) -> Any:
@@ -177,14 +179,16 @@ def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), want
     if options.dropout_prob and "rng_state" not in tensors:
         tensors = tensors | {"rng_state": draw_rng_state(tensors["q"])}
     values = (*tensors.values(),)
-    if not is_unobserved(*values):
-        given = _turn(tensors, turned)
+    if (is_eager := is_unobserved(*values)) and not needs_gradient(*values):
+        results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
+        return results["out"], results.get("lse")
+    present = [name for name in _OP.tensors if name in tensors]
+    given = {name: tensors[name].transpose(1, 2) if name in turned else tensors[name] for name in present}
+    if is_eager and _has_plain_memory(*values):
+        out, lse = _apply_eagerly((given, options), *given.values())
+    else:
         out, lse = _attention(*[given.get(name) for name in _OP.tensors], *options)
-        return out.transpose(1, 2) if "out" in turned else out, lse
-    if needs_gradient(*values):
-        return _EagerAttention.apply((tensors, options, turned), *values)
-    results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
-    return results["out"], results.get("lse")
+    return out.transpose(1, 2) if "out" in turned else out, lse
 
 
 def attention(

@@ -15,6 +15,7 @@ from ..handle.layout import TensorLayout
 from ..opr.core.operator import Operator
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def is_unobserved(*tensors: Tensor | None) -> bool:
@@ -25,7 +26,10 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
             return False
     return not (
-        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
     )
 
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Maker = Callable[[object, tuple[object, ...]], tuple[Any, int]]
 """From a call's stream and arguments, a new array and its address."""
 Allocator = Callable[[Handle, Shape, Shape, DType], Maker]
+WHOLE_PARAM = ""
+"""The name of a setting that is the Param itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,8 @@ class Call:
     ) -> None:
         self._site, self._handle, self._stream, self._axes = site, handle, stream, dict(site.axes)
         operator, given = site.operator, dict(viewed)
-        self._param = operator.Param(**dict(zip(site.fields, settings, strict=True)))
+        fields = dict(zip(site.fields, settings, strict=True))
+        self._param = fields[WHOLE_PARAM] if WHOLE_PARAM in fields else operator.Param(**fields)
         self.workspace, self._pin = given.pop("workspace", None), unfold_preprocessed(self._param, given)
         arrays = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         self.tensors = {name: x.permute(*self._axes[name]) if name in self._axes else x for name, x in arrays.items()}

@@ -18,13 +18,15 @@ from ...handle.symbols import Trace, UntraceableError, current_trace, example, p
 from ...handle.tensor import Tensor
 from .call import Call, Site
 from .replay import Move, Replay
+from .selection import Choice
 from .signature import Form
 
 logger = logging.getLogger("oprkit.dispatch")
 
-_MOST_PATHS, _MOST_MODELS = 64, 256
-_CREDIT = 16
-"""A class stops tracing after this many traces with no hit between them."""
+_MOST_PATHS, _MOST_MODELS = 128, 256
+_CREDIT, _HITS_A_TRACE = 16.0, 4
+"""A class may make so many traces on trust. It earns each further one with hits, which save what that costs."""
+_MISSES_TO_WARN = 200
 
 Signature = tuple[Site, tuple[Any, ...], tuple[str, ...], tuple[Form, ...]]
 """A call's site, its settings, its keywords and its arguments' forms."""
@@ -56,7 +58,7 @@ class Example:
     launch: Launch
 
     def trace_addresses(self) -> Move | None:
-        return self.trace(Replay(0), (), ())
+        return self.trace(Replay(), (), ())
 
     def trace(self, replay: Replay, numbers: Numbers, sources: Sequence[int | None]) -> Move | None:
         """Make the call again on symbols, and add it to the replay. The call itself is right whatever happens here."""
@@ -68,7 +70,7 @@ class Example:
         except Exception as error:  # a plugin may raise anything
             warnings.warn(f"{name} is slow on new shapes or addresses, as tracing raised {error!r}", RuntimeWarning, 1)
         else:
-            return (resized := replay.resize(*numbers)) and resized[0]
+            return (resized := replay.resize(numbers)) and resized[0]
         return None
 
     def _record(self, replay: Replay, numbers: Numbers, sources: Sequence[int | None]) -> None:
@@ -89,37 +91,47 @@ class Example:
         kernels = cast(tuple[KernelLaunch, ...], parts_of(launch))
         if [each.describe() for each in kernels] != [cast(KernelLaunch, x).describe() for x in parts_of(self.launch)]:
             raise RuntimeError("the launch differs on symbols")
-        replay.add(trace, len(addresses), kernels, self.handle._launcher(launch, any_torch(given.values())), makers)
+        run = self.handle._launcher(launch, any_torch(given.values()))
+        replay.add(trace, numbers, len(addresses), kernels, run, makers)
 
 
 class SizeClass:
     def __init__(self) -> None:
-        self._replay, self._credit = Replay(0), _CREDIT
+        self._replay, self._credit, self._misses = Replay(), _CREDIT, 0
         self._sources: list[int | None] = []
         """For each number, the first that has always equalled it, or None if it has never changed."""
         self._first: dict[Hashable, Numbers] = {}
 
     def resize(self, numbers: Numbers) -> tuple[Move, Any] | None:
         try:
-            resized = self._replay.resize(*numbers)
+            resized = self._replay.resize(numbers)
         except (struct.error, ArithmeticError):  # a number that no kernel can hold, which a Call then names
             return None
-        if resized:
-            self._credit = _CREDIT
+        if resized and self._credit < _CREDIT:
+            self._credit += 1 / _HITS_A_TRACE
         return resized
+
+    def count_miss(self, choice: Choice) -> None:
+        self._misses += 1
+        if self._misses == _MISSES_TO_WARN and (self._credit < _CREDIT / 2 or not self._replay.paths):
+            logger.warning(
+                f"{choice.args.operator.name} on {choice.algorithm.name} has met {self._misses} new shapes that it "
+                "could not replay, each at a millisecond or more of the host's time; pad to fewer shapes, or keep plans"
+            )
 
     def learn(self, call: Example, numbers: Numbers) -> Move | None:
         """It traces only once the numbers have varied under the same fixed axes, as a model's layers each come once."""
         if len(self._first) > _MOST_MODELS:
             self._first.clear()
         first = self._first.setdefault(fixed_sizes(call.signature[0], call.viewed), numbers)
-        if first == numbers or not self._credit:
+        # A path that serves it was added after its entry was made.
+        if first == numbers or self._credit < 1 or self._replay.paths == _MOST_PATHS or self.resize(numbers):
             return None
         self._credit -= 1
         columns = list(zip(self._sources or [None] * len(numbers), first, numbers, map(type, numbers), strict=True))
         sources = [None if each[0] is None and each[1] == each[2] else columns.index(each) for each in columns]
-        if sources != self._sources or len(self._replay.paths) == _MOST_PATHS:
-            self._replay, self._sources = Replay(len(numbers)), sources
+        if sources != self._sources:
+            self._replay, self._sources = Replay(), sources
         return call.trace(self._replay, numbers, sources)
 
 

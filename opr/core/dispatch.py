@@ -12,6 +12,7 @@ from typing import Any
 
 from ...handle.base import Handle
 from ...handle.cuda.launch import has_only_kernels
+from ...handle.device import CPU
 from ...handle.foreign import Loan
 from ...handle.interop import any_torch
 from ...handle.launches import parts_of
@@ -19,13 +20,14 @@ from ...handle.registry import registry
 from ...handle.strategy import Strategy
 from .call import Call, Maker, Site, view_arguments
 from .classes import Example, Signature, SizeClass, classify
-from .memos import memos_of
+from .memos import LruCache, memos_of
 from .plan import runner
 from .replay import Move, Run
 from .signature import is_readable, readers
 from .tuning.rig import rig_of
+from .tuning.store import TuningCache
 
-_KEPT = 2048
+_KEPT = 1024
 _MOST_TRACED_KERNELS = 256
 _ADDRESS_TRACES = 3
 """For one signature. One serves, unless its outputs are sometimes in place or interleaved."""
@@ -42,6 +44,11 @@ class _Entry:
         self.move, self.makers, self.binds = move, makers, 0
         self.has_loans = Loan in [form[-1] for form in signature[3]]
 
+    def extend(self, move: Move | None) -> None:
+        earlier = self.move
+        if move:
+            self.move = move if earlier is _unbound else lambda *addresses: move(*addresses) or earlier(*addresses)
+
 
 class Dispatcher:
     """Of one handle. Its table holds addresses and no memory, so the caller's arrays are freed as usual."""
@@ -50,7 +57,8 @@ class Dispatcher:
         self.handle, self._memos = handle, memos_of(handle)
         self._lock = threading.RLock()  # launches are shared, and autograd calls from threads of its own
         self._table: OrderedDict[Hashable, Any] = OrderedDict()
-        """An _Entry by signature, a SizeClass by class, and by entry and addresses the Run of a call bound in full."""
+        """An _Entry by signature, and by entry and addresses the Run of a call that was bound in full."""
+        self._classes = LruCache(_KEPT)
         self._conditions: object = None
 
     def call(
@@ -74,10 +82,11 @@ class Dispatcher:
                 handle._strategy,
                 self._memos.retunings,
                 registry.generation,
+                TuningCache._imports,
             )
             if conditions != self._conditions:
                 self._table.clear()
-                self._conditions = conditions
+                self._classes, self._conditions = LruCache(_KEPT), conditions
             entry = self._table.get(signature) or self._admit(signature, values, stream)
             for name, make in entry.makers:
                 made[name], address = make(stream, values)
@@ -106,9 +115,7 @@ class Dispatcher:
 
     def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
         key, numbers = classify(signature)
-        size_class = self._table.get(key) or self._keep(key, SizeClass())
-        self._table.move_to_end(key)
-        if resized := size_class.resize(numbers):
+        if resized := self._classes.get(key, SizeClass).resize(numbers):
             return self._keep(signature, _Entry(resized[0], resized[1], signature))
         site, settings, keywords, _ = signature
         viewed = self._view(site, keywords, values, stream)
@@ -118,28 +125,30 @@ class Dispatcher:
     def _bind(
         self, entry: _Entry, signature: Signature, values: tuple[Any, ...], addresses: tuple[int, ...], stream: object
     ) -> Run:
-        site, settings, keywords, _ = signature
+        (site, settings, keywords, _), (key, numbers) = signature, classify(signature)
+        # Where the class's traces do not fit the addresses, as for an output in place, a second class may.
+        size_class = self._classes.get(key if entry.move is _unbound else (key,), SizeClass)
+        if (resized := size_class.resize(numbers)) and (run := resized[0](*addresses)):
+            entry.extend(resized[0])
+            return run
         viewed = self._view(site, keywords, values, stream)
         call = Call(site, self.handle, settings, viewed, stream)
         launch = call.bind(addresses[len(values) :])
+        entry.binds += 1
+        if entry.binds == 1 and self.handle.device != CPU:
+            size_class.count_miss(call.choice)
         if call.choice.is_traceable and has_only_kernels(launch) and len(parts_of(launch)) <= _MOST_TRACED_KERNELS:
-            self._trace(entry, Example(self.handle, signature, values, viewed, addresses, launch), stream)
+            example = Example(self.handle, signature, values, viewed, addresses, launch)
+            if 1 < entry.binds <= 1 + _ADDRESS_TRACES:
+                entry.extend(example.trace_addresses())
+            # A problem that is met under capture is left untuned, which must not decide for its class.
+            elif entry.binds == 1 and not (
+                self.handle.strategy is Strategy.PROFILE and rig_of(self.handle).is_capturing(stream)
+            ):
+                entry.extend(size_class.learn(example, numbers))
         run = runner(call.choice.args, call.tensors, launch, any_torch(values))
         self._keep((entry, *addresses), run)
         return run
-
-    def _trace(self, entry: _Entry, call: Example, stream: object) -> None:
-        """A new signature is offered to its class. Its addresses alone are traced once they have moved."""
-        earlier, entry.binds, move = entry.move, entry.binds + 1, None
-        if entry.binds == 1 and earlier is _unbound:
-            key, numbers = classify(call.signature)
-            # A problem that is met under capture is left untuned, which must not decide for its class.
-            if not (self.handle.strategy is Strategy.PROFILE and rig_of(self.handle).is_capturing(stream)):
-                move = self._table[key].learn(call, numbers) if key in self._table else None
-        elif entry.binds <= 1 + _ADDRESS_TRACES:
-            move = call.trace_addresses()
-        if move:
-            entry.move = move if earlier is _unbound else lambda *addresses: move(*addresses) or earlier(*addresses)
 
 
 def dispatcher_of(handle: Handle) -> Dispatcher:

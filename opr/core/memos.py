@@ -1,7 +1,7 @@
 """What a handle remembers. It is bounded, so that a stream of new shapes leaves memory flat."""
 
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
@@ -53,7 +53,7 @@ class Memos:
         self.rankings = LruCache(_KEPT)
         self.measured = LruCache(_KEPT)
         self._warned = LruCache(_KEPT)
-        self.tuned_operators: set[type] = set()
+        self.tuned_problems: dict[type, set[str]] = defaultdict(set)
         self.retunings = 0
 
     def warn_once(self, key: Hashable, message: str) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections import namedtuple
 from collections.abc import Collection, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from ...handle.attribute import Attribute
@@ -12,12 +12,12 @@ from ...handle.base import Handle
 from ...handle.dtype import DType
 from ...handle.errors import ArgumentError, ArgumentTypeError, UnknownNameError, unknown_name
 from ...handle.layout import TensorLayout
-from ...handle.registry import registry
+from ...handle.registry import is_built_in, registry
 from ...handle.tensor import Tensor
 from ..preprocess import PREPROCESSED, Pin, Preprocessed, unfold_preprocessed
 from . import param as param_module
 from .algorithm import Args, P, Tensors
-from .call import allocate_tensors, site_of
+from .call import WHOLE_PARAM, allocate_tensors, site_of
 from .dispatch import dispatcher_of
 from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
 from .memos import memos_of
@@ -78,11 +78,20 @@ class Operator(ABC, Generic[P]):
 
     def __init__(self, handle: Handle, param: object = None, /, **fields: object) -> None:
         self.handle, self._dispatcher, self._policy = handle, dispatcher_of(handle), UNPINNED
-        own: dict[str, Tensor] = {}  # state that every launch gets beside its arguments
-        self._own_tensors, self._state = own, lambda *_: own
+        self._own_tensors: dict[str, Tensor] = {}  # state that every launch gets beside its arguments
+        self._state = partial(_constant, self._own_tensors)
         self.param = cast(P, self.Param(**fields) if param is None else param)
         if param is not None and fields:
             self.param = dataclasses.replace(self.param, **fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_dispatcher", "_sites", "_state")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, _dispatcher=dispatcher_of(state["handle"]), _state=partial(_constant, state["_own_tensors"])
+        )
+        self._settle(self._param, self._policy)
 
     def __repr__(self) -> str:
         fields = "".join(f", {name}={value!r}" for name, value in self.param.changed_fields().items())
@@ -236,7 +245,9 @@ class Operator(ABC, Generic[P]):
     def _settle(self, param: P, policy: ExecutionPolicy) -> None:
         """Ready what the calls of this Param and policy have in common. There is a site for `exec`, and one for the
         short call."""
-        fields, state = field_values(param), self._state if self._own_tensors else None
+        # A plugin's Param may change its own fields when it is made, so it is not taken apart.
+        fields = field_values(param) if is_built_in(param) else {WHOLE_PARAM: param}
+        state = self._state if self._own_tensors else None
         sites = [
             site_of(type(self), (*fields,), each, Attribute.DEFAULT, (), state, policy)
             for each in (None, allocate_tensors)
@@ -345,6 +356,10 @@ class Operator(ABC, Generic[P]):
     def _select_for_query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Selection:
         args, constraints = self._query(positional, keywords), constraints_for(self.handle)
         return select(args, self._policy, constraints, lambda: self._arrays(positional, keywords), None)
+
+
+def _constant(tensors: Tensors, *_: object) -> Tensors:
+    return tensors
 
 
 def _is_description(output: object) -> bool:

@@ -1,8 +1,8 @@
-"""Traces of calls, as one generated function that only checks and sets numbers.
+"""Traces of calls, as generated functions that only check and set numbers.
 
-`resize(*numbers)` takes a signature's sizes and scales. If a trace's guards hold, it packs the kernels' parameters, and
-gives `move` and the makers of the outputs. `move(*addresses)` then writes the launch, and gives the function that
-runs it. Either gives None if a guard fails.
+A path takes a signature's sizes and scales. If its trace's guards hold, it packs the kernels' parameters, and gives
+`move` and the makers of the outputs. `move(*addresses)` then writes the launch and gives the function that runs it, or
+None if a guard on the addresses fails.
 """
 
 import struct
@@ -19,10 +19,11 @@ Guard = tuple[Node, bool]
 
 
 class _Path(NamedTuple):
+    resize: Callable[..., Any]
+    """For a guard that fails, it gives that one's place in `guards`."""
     guards: list[Guard]
-    """Those on sizes and scales."""
-    needs: list[Node]
-    lines: list[str]
+    exits: dict[int, "_Path"]
+    """By such a place, the path that goes on from there."""
 
 
 def _define(nodes: Iterable[Node], known: set[str], moves: bool) -> list[str]:
@@ -36,48 +37,60 @@ def _define(nodes: Iterable[Node], known: set[str], moves: bool) -> list[str]:
     return lines
 
 
-def _test(guard: Guard, known: set[str], holds: bool) -> list[str]:
+def _check(guard: Guard, known: set[str], failure: int | None) -> list[str]:
     node, truth = guard
     condition = node.expression if node.expression and node.name not in known else node.name
-    return [*_define(node.operands, known, node.moves), f"if {'' if truth == holds else 'not '}({condition}):"]
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f" {line}" for line in lines]
-
-
-def _branch(paths: Sequence[_Path], depth: int, known: set[str]) -> list[str]:
-    """Traces agree up to the first guard that came out differently, so they form a tree."""
-    lines = []
-    while paths := [path for path in paths if depth <= len(path.guards)]:
-        groups: dict[tuple[str, bool], list[_Path]] = {}
-        for path in (path for path in paths if depth < len(path.guards)):
-            groups.setdefault((path.guards[depth][0].name, path.guards[depth][1]), []).append(path)
-        ended = [path for path in paths if depth == len(path.guards)]
-        paths = [] if ended else groups.popitem()[1]
-        for group in groups.values():
-            lines += _test(group[0].guards[depth], known, holds=True)
-            lines += _indented(_branch(group, depth + 1, set(known)))
-        if ended:
-            return lines + _define(ended[-1].needs, known, moves=False) + ended[-1].lines
-        lines += [*_test(paths[0].guards[depth], known, holds=False), " return None"]
-        depth += 1
-    return lines
+    return [*_define(node.operands, known, node.moves), f"if {'not ' * truth}({condition}): return {failure}"]
 
 
 class Replay:
-    def __init__(self, numbers: int) -> None:
-        self.expressions = Expressions()
-        self.paths: list[_Path] = []
-        self.resize: Callable[..., tuple[Move, tuple[Any, ...]] | None] = lambda *numbers: None
-        self._header = f"def resize({', '.join(f'n{index}' for index in range(numbers))}):"
+    """Its traces agree up to a guard that came out differently, so their paths form a tree."""
 
-    def add(self, trace: Trace, addresses: int, kernels: Sequence[KernelLaunch], run: Run, makers: object) -> None:
-        """The trace's inputs are named n0, n1, … and a0, a1, …. Its kernels become the replay's own."""
-        name_of, needs, known = self.expressions.name_of, list[Node](), set[str]()
-        packing, writing, moving = [], [], [guard for guard in trace.guards.values() if guard[0].moves]
-        for guard in moving:
-            writing += [*_test(guard, known, holds=False), " return None"]
+    def __init__(self) -> None:
+        self.expressions, self.paths = Expressions(), 0
+        self._root = _Path(lambda *numbers: 0, [], {})
+
+    def resize(self, numbers: Sequence[Any]) -> tuple[Move, Any] | None:
+        path: _Path | None = self._root.exits.get(0)
+        while path and type(found := path.resize(*numbers)) is int:
+            path = path.exits.get(found)
+        return path and found
+
+    def add(
+        self,
+        trace: Trace,
+        numbers: Sequence[Any],
+        addresses: int,
+        kernels: Sequence[KernelLaunch],
+        run: Run,
+        makers: Any,
+    ) -> None:
+        """For numbers that no path serves. The trace's inputs are named n0, n1, … and a0, a1, …."""
+        parent, passed = self._root, set[tuple[str, bool]]()
+        while True:
+            place = parent.resize(*numbers)
+            passed.update((node.name, truth) for node, truth in parent.guards[:place])
+            if place not in parent.exits:
+                break
+            parent = parent.exits[place]
+        guards = [each for each in trace.guards.values() if not each[0].moves and (each[0].name, each[1]) not in passed]
+        known, needs = set[str](), list[Node]()
+        lines = [line for index, guard in enumerate(guards) for line in _check(guard, known, index)]
+        ending = self._ending(trace, addresses, kernels, run, needs)
+        ending.append(f"return move, {self.expressions.spell(makers, needs)}")
+        header = f"def resize({', '.join(f'n{index}' for index in range(len(numbers)))}):"
+        source = "\n ".join([header, *lines, *_define(needs, known, moves=False), *ending])
+        exec(compile(source, "<oprkit replay>", "exec"), self.expressions.objects)
+        parent.exits[place] = _Path(self.expressions.objects["resize"], guards, {})
+        self.paths += 1
+
+    def _ending(
+        self, trace: Trace, addresses: int, kernels: Sequence[KernelLaunch], run: Run, needs: list[Node]
+    ) -> list[str]:
+        """The lines that pack the kernels and define `move`. What they read is added to `needs`."""
+        name_of, known = self.expressions.name_of, set[str]()
+        packing, moving = [], [guard for guard in trace.guards.values() if guard[0].moves]
+        writing = [line for guard in moving for line in _check(guard, known, None)]
         needs += [node for node, _ in moving]
         for index, kernel in enumerate(kernels):
             fixed, code, values, end = bytes(kernel.memory), "<", list[Any](), 0
@@ -94,12 +107,12 @@ class Replay:
         # What `move` reads are its defaults, which are quicker to bind than a closure's cells.
         kept = dict.fromkeys([*_fixed_operands(needs), *(f"block{index}" for index in range(len(kernels)))])
         parameters = [*(f"a{index}" for index in range(addresses)), *(f"{name}={name}" for name in kept)]
-        lines = [*packing, f"def move({', '.join(parameters)}):", *_indented([*writing, f"return {name_of(run)}"])]
-        lines.append(f"return move, {self.expressions.spell(makers, needs)}")
-        paths = [*self.paths, _Path([guard for guard in trace.guards.values() if not guard[0].moves], needs, lines)]
-        source = "\n".join([self._header, *_indented(_branch(paths, 0, set()))])
-        exec(compile(source, "<oprkit replay>", "exec"), self.expressions.objects)
-        self.paths, self.resize = paths, self.expressions.objects["resize"]
+        return [
+            *packing,
+            f"def move({', '.join(parameters)}):",
+            *(f" {line}" for line in writing),
+            f" return {name_of(run)}",
+        ]
 
     def _write(self, kernel: KernelLaunch, offset: int, kind: str, value: str) -> str:
         name_of = self.expressions.name_of

@@ -10,6 +10,7 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from ...handle.errors import ArgumentTypeError
+from ...handle.registry import is_built_in
 
 if TYPE_CHECKING:
     from .algorithm import Args
@@ -63,8 +64,7 @@ def _beyond(used: Iterable[str], declared: Names, operator: "type[Operator[Any]]
     refused = [name for name in used if name not in declared]
     if not refused or ... not in declared:
         return refused
-    if kind == "dtypes":
-        return [name for name in refused if name not in _first_release()[kind]]
-    is_built_in = operator.__module__.partition(".")[0] == __name__.partition(".")[0]
-    offered = _first_release().get(operator.name, {kind: ()})[kind] if is_built_in else refused
+    if not is_built_in(operator):
+        return []
+    offered = _first_release()[kind] if kind == "dtypes" else _first_release().get(operator.name, {}).get(kind, ())
     return [name for name in refused if name not in offered]

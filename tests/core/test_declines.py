@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from oprkit.algos.basic.softmax.naive import NaiveSoftmax
-from oprkit.handle.registry import registry
-from oprkit.opr.core.tuning.key import is_built_in
+from oprkit.handle.registry import is_built_in, registry
 from oprkit.testing import load_specs
 
 pytest_plugins = ["pytester"]

@@ -13,8 +13,8 @@ from helpers import is_interrupted, layer_param
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
-from oprkit.opr.core import dispatch, memos
-from oprkit.opr.core.tuning.key import problem_key, scope_key, versions_key
+from oprkit.opr.core import classes, dispatch, memos
+from oprkit.opr.core.tuning.key import problem_key, versions_key
 from oprkit.opr.core.tuning.rig import rig_of
 from oprkit.testing import load_specs
 
@@ -30,8 +30,8 @@ def gpu(monkeypatch, cache):
 @pytest.fixture
 def full_calls(monkeypatch):
     """Grows with each call that is bound in full."""
-    seen, bind = [], dispatch.Dispatcher._bind
-    monkeypatch.setattr(dispatch.Dispatcher, "_bind", lambda *arguments: seen.append(1) or bind(*arguments))
+    seen, runner = [], dispatch.runner
+    monkeypatch.setattr(dispatch, "runner", lambda *arguments: seen.append(1) or runner(*arguments))
     return seen
 
 
@@ -226,24 +226,24 @@ def test_in_place_and_apart_both_stay_replayed(gpu, full_calls):
     assert len(full_calls) == 3
 
 
-def test_a_stored_result_serves_its_lengths_within_a_warm_class(gpu, cache):
-    operator, x = gpu.create_operator("FusedAttn"), L((2, 120, 4, 64), ok.float16)
-    args = operator._query((x, x, x), {})
-    trial = ok.Trial("mma", ok.ExecutionPolicy("mma"), 0, 1.0, None)
-    where = rig_of(gpu).device_name(), operator.name
-    longer = operator._query((L((2, 200, 4, 64), ok.float16),) * 3, {})
-    cache._put(
-        [
-            ok.TuningRecord(
-                *where, problem_key(longer), scope_key(ok.opr.core.policy.Constraints()), versions_key(args), (trial,)
-            )
-        ]
+def store_result(gpu, cache, layout):
+    args = ok.FusedAttnForward.make_args(gpu, ok.FusedAttnForward.Param(), dict.fromkeys("qkv", layout))
+    where, trial = (
+        (rig_of(gpu).device_name(), args.operator.name),
+        ok.Trial("mma", ok.ExecutionPolicy("mma"), 0, 1.0, None),
     )
+    cache._put([ok.TuningRecord(*where, problem_key(args), "", versions_key(args), (trial,))])
+
+
+def test_a_stored_result_serves_its_lengths_within_a_warm_class(gpu, cache):
+    store_result(gpu, cache, L((2, 200, 4, 64), ok.float16))
+    operator = gpu.create_operator("FusedAttn")
     warmed(gpu, operator)
     for tokens, algorithm in ((120, "wgmma"), (200, "mma"), (210, "mma"), (230, "mma"), (300, "wgmma")):
         layouts = dict.fromkeys("qkv", L((2, tokens, 4, 64), ok.float16)) | {"lse": None}
-        assert operator.plan(**layouts).algorithm == algorithm
-        assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
+        given = {name: gpu.place(layouts["q"]) for name in ("q", "k", "v", "out")}
+        launches, plan = gpu.recorded(partial(operator.exec, **given)), operator.plan(**layouts)
+        assert (plan.algorithm, launches) == (algorithm, gpu.recorded(plan.bind(**given)))
 
 
 def test_an_algorithm_that_has_not_opted_in_sees_only_real_numbers(gpu, monkeypatch):
@@ -271,6 +271,76 @@ def test_a_layer_of_own_kernels_is_replayed_at_new_addresses(gpu, full_calls):
     for _ in range(5):
         assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
     assert len(full_calls) == 2
+
+
+def test_a_class_learns_outputs_in_place_after_outputs_apart(gpu, full_calls):
+    operator = gpu.create_operator("Add")
+    for size in range(100, 160):
+        if size == 140:
+            full_calls.clear()
+        a, b, dst = (gpu.place(L((size,), ok.float32)) for _ in range(3))
+        dst = a if size >= 120 else dst
+        assert gpu.recorded(partial(operator.exec, a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))
+    assert not full_calls
+
+
+def test_interleaved_outputs_are_replayed_at_new_lengths(gpu, full_calls):
+    operator = gpu.create_operator("FusedAttnBackward")
+    for tokens in range(70, 90):
+        given = {name: gpu.place(L((2, tokens, 4, 64), ok.float16)) for name in ("diff", "q", "k", "v", "out")}
+        given["lse"], packed = gpu.place(L((2, 4, tokens), ok.float32)), gpu.place(L((2, tokens, 3, 4, 64), ok.float16))
+        given |= {"dq": packed[:, :, 0], "dk": packed[:, :, 1], "dv": packed[:, :, 2]}
+        plan, workspace = operator.plan(**given), gpu.place(L((1 << 20,), ok.uint8))
+        launches = gpu.recorded(partial(operator.exec, **given, workspace=workspace))
+        assert launches == gpu.recorded(plan.bind(**given, workspace=workspace))
+    assert len(full_calls) == 2
+    with pytest.raises(ok.ArgumentError, match="dq overlaps dk"):
+        operator.exec(**given | {"dk": given["dq"]}, workspace=workspace)
+
+
+def test_a_result_for_another_problem_does_not_split_a_class(gpu, cache, full_calls):
+    store_result(gpu, cache, L((1, 64, 2, 32), ok.float16))
+    operator, draw = gpu.create_operator("FusedAttn"), random.Random(0)
+    for _ in range(150):
+        _, param, layouts = prefill(draw)
+        operator.param = operator.Param(**param)
+        assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
+    assert len(full_calls) < 25
+
+
+def test_an_imported_result_reaches_a_warm_class(gpu, cache, tmp_path):
+    store_result(gpu, cache, x := L((2, 250, 4, 64), ok.float16))
+    cache.export_to(tmp_path / "results.json")
+    cache.clear()
+    arguments = warmed(gpu, operator := gpu.create_operator("FusedAttn"))
+    cache.import_from(tmp_path / "results.json")
+    launches = gpu.recorded(partial(operator.exec, **(given := arguments(250))))
+    plan = operator.plan(x, x, x, lse=None)
+    assert (plan.algorithm, launches) == ("mma", gpu.recorded(plan.bind(**given)))
+
+
+def test_a_class_that_cannot_be_replayed_stops_tracing_and_says_so_once(gpu, monkeypatch, caplog):
+    traces, trace = [], classes.Example.trace
+    monkeypatch.setattr(classes.Example, "trace", lambda *arguments: traces.append(1) or trace(*arguments))
+    monkeypatch.setattr(classes, "_MISSES_TO_WARN", 30)
+    operator = gpu.create_operator("MultiHeadAttn", param := layer_param(128))
+    weights = gpu.place(L((param.weight_count(),), ok.float16))
+    for tokens in range(2, 42):
+        operator(gpu.place(L((1, tokens, 128), ok.float16)), qkvo_weight_bias=weights)
+    assert len(traces) == 16
+    assert [each.getMessage()[:58] for each in caplog.records] == [
+        "MultiHeadAttnForward on fused has met 30 new shapes that i"
+    ]
+
+
+def test_a_stream_of_new_shapes_evicts_no_other_class(gpu, full_calls, monkeypatch):
+    monkeypatch.setattr(dispatch, "_KEPT", 8)
+    first, second = (gpu.create_operator("FusedAttn", causal=causal) for causal in (False, True))
+    arguments = warmed(gpu, first)
+    warmed(gpu, second)
+    full_calls.clear()
+    first.exec(**arguments(99))
+    assert not full_calls
 
 
 def test_memory_stays_flat_over_new_shapes(gpu, monkeypatch):

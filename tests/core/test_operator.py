@@ -1,7 +1,9 @@
 """The calls that every operator has."""
 
+import copy
 import dataclasses
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 from helpers import assert_close, each_algorithm, ints, layer_inputs, layer_param, normal, on, qkv, reference
 
 import oprkit as ok
+from oprkit.handle.registry import registry
 
 
 def test_exec_the_short_call_and_a_bound_plan_agree(handle):
@@ -205,3 +208,38 @@ def test_a_time_major_input_order_reads_and_writes_memory_that_way(handle, order
         arrays[name] = arrays[name].swapaxes(0, 1).copy().reshape(arrays[name].shape)
     out = handle.create_operator("MultiHeadAttn", layer_param(input_order=order))(**on(handle, arrays)).out
     assert_close(out.numpy().reshape(5, 2, 64).swapaxes(0, 1), expected, 1e-5)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_an_operator_can_be_copied(duplicate):
+    operator, x = ok.create_handle("cpu").create_operator("Softmax", axis=0), np.eye(3, 2, dtype=np.float32)
+    expected = operator(x).dst.numpy()
+    assert np.array_equal(duplicate(operator)(x).dst.numpy(), expected)
+
+
+def test_a_plugins_param_and_dtype_reach_its_algorithm_as_they_are(monkeypatch):
+    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
+    monkeypatch.setattr(registry, "_algorithms", dict(registry._algorithms))
+    handle, float64, seen = ok.create_handle("cpu"), ok.DType("float64", np.dtype(np.float64)), []
+
+    @dataclasses.dataclass(frozen=True)
+    class Percent(ok.Param):
+        share: float = 100.0
+
+        def __post_init__(self):
+            object.__setattr__(self, "share", self.share / 100)
+
+    @ok.register_operator
+    class Share(ok.Operator):
+        Param, inputs, outputs = Percent, ("src",), ("dst",)
+        deduce = classmethod(lambda cls, param, layouts, dtypes: {"dst": layouts["src"]})
+
+    @ok.register_algorithm(Share, device="cpu")
+    class Watch(ok.Algorithm):
+        name = "watch"
+
+        def prepare(self, args, config):
+            return lambda tensors, bundle: lambda stream: seen.append((args.param.share, tensors["src"].dtype))
+
+    handle.create_operator(Share, share=50)(handle.tensor(np.ones(2), float64))
+    assert seen == [(0.5, float64)]

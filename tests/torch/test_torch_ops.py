@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from helpers import layer_param
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch_helpers import plain_attention, plain_weights
 from torch_layer import layer
@@ -245,3 +246,27 @@ def test_what_has_no_gradient_says_so(make):
         torch.func.jvp(lambda x: okt.attention(x, x, x), (q,), (q,))
     with pytest.raises(RuntimeError, match="autograd"):
         okt.conv_bias(q, q).sum().backward()
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_may_recompute_under_a_mode_that_the_first_pass_lacked(make, watched):
+    q, k, v = inputs = [make(2, 8, 8, 16) for _ in range(3)]  # as many heads as tokens, so no shape shows a mix-up
+    expected = torch.autograd.grad(okt.scaled_dot_product_attention(q, k, v).square().sum(), inputs)
+    with Recorded() if watched == "forward" else contextlib.nullcontext():
+        loss = checkpoint(okt.scaled_dot_product_attention, q, k, v, use_reentrant=False).square().sum()
+    with Recorded() if watched == "backward" else contextlib.nullcontext():
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_trace_before_dispatch_sees_the_op(make, grad):
+    graph = make_fx(lambda q: okt.attention(q, q, q), pre_dispatch=True)(make(1, 4, 1, 16, grad=grad))
+    assert "oprkit.attention" in graph.code
+
+
+def test_lazy_zeros_and_negations_have_their_gradients(make):
+    q = make(1, 4, 1, 16)
+    assert not torch.autograd.grad(okt.attention(q, q, q).sgn().sum(), q)[0].any()
+    diff = make(1, 4, 1, 16, grad=False)
+    lazy, plain = (torch.autograd.grad(okt.attention(q, q, q), q, each) for each in (diff._neg_view(), -diff))
+    torch.testing.assert_close(lazy, plain)

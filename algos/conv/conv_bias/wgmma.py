@@ -2,6 +2,7 @@ from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.cuda.tensor_map import encode_tiled
 from ....handle.layout import TensorLayout
+from ....handle.symbols import maximum
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
 from ....opr.conv.conv_bias import ConvBiasForward, has_full_bias
@@ -55,7 +56,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         if is_deep(args):
             return TOO_DEEP
         operands = Operands(args)
-        if not src.size or max(shape.pixels, operands.packed.shape[1]) > MAX_EXTENT:
+        if not src.size or maximum(shape.pixels, operands.packed.shape[1]) > MAX_EXTENT:
             return Unavailable(f"src is empty, or dst's pixels or a padded sum's terms are over {MAX_EXTENT}")
         window = operands.window
         if max(window.stride) > _LONGEST_STRIDE:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
+from ....handle.symbols import cheapest_first, maximum, minimum
 from ....opr.conv.conv_bias import ConvShape
 from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, PixelWalk, Window
 
@@ -56,7 +57,7 @@ class Tiling:
     def grid(self, shape: ConvShape, walk: PixelWalk, gpu: Gpu) -> tuple[int, int]:
         """A block keeps its channels, and takes every so many tiles of pixels."""
         columns = shape.groups * ceil_div(shape.outputs, self.channels)
-        return columns, min(max(gpu.sm_count // columns, 1), ceil_div(walk.pixels, self.pixels))
+        return columns, minimum(max(gpu.sm_count // columns, 1), ceil_div(walk.pixels, self.pixels))
 
     def box_pixels(self, window: Window) -> int:
         """What one block loads of a tile. A shared tile has one more swizzled kilobyte, for the later taps."""
@@ -97,15 +98,16 @@ class Tiling:
         stages = turns * window.steps // buffers.steps_a_stage
         image = stages * self._stage(window)[1]
         filter = (1 if buffers.filter_stays else turns) * self.channels * depth
-        from_l2 = (image / self.cluster + filter) * min(columns * rows, gpu.sm_count)
+        from_l2 = (image / self.cluster + filter) * minimum(columns * rows, gpu.sm_count)
         loading = from_l2 / _BYTES_FROM_L2
         multiplying = turns * self.pixels * self.channels * depth / _PRODUCTS_AN_SM
         writing = self.pixels * self.channels / _OUTPUTS_AN_SM
-        hidden = min((turns - 1) * writing, multiplying) * self.in_turns
-        computing = multiplying + turns * writing - hidden + stages * (_STAGE_IN_TURNS if hidden else _STAGE)
+        hidden = minimum((turns - 1) * writing, multiplying) * self.in_turns
+        a_stage = _STAGE - (_STAGE - _STAGE_IN_TURNS) * (hidden > 0)
+        computing = multiplying + turns * writing - hidden + stages * a_stage
         # Neither hides the other fully, least of all behind a short ring.
-        exposed = min(computing, loading) / (2 * buffers.stages - 2)
-        return ceil_div(columns, gpu.sm_count) * (max(computing, loading) + exposed + _PAIRING * (self.cluster - 1))
+        exposed = minimum(computing, loading) / (2 * buffers.stages - 2)
+        return ceil_div(columns, gpu.sm_count) * (maximum(computing, loading) + exposed + _PAIRING * (self.cluster - 1))
 
 
 _EXACT = (Tiling(2, 1, 64, is_exact=True), Tiling(1, 1, 64, is_exact=True))
@@ -125,4 +127,5 @@ def tilings(shape: ConvShape, operands: Operands, may_fold_scales: bool, gpu: Gp
     folding += [each for each in _IN_TURNS if each.channels < widest]
     sharing = [replace(each, shares_rows=True) for each in folding if operands.may_share_rows]
     fitting = [each for each in (*folding, *paired, *sharing, *_EXACT) if each.fits(window, gpu)]
-    return sorted(fitting, key=lambda each: (each.is_exact, each.cycles(shape, operands, gpu)))
+    groups = ([each for each in fitting if each.is_exact == is_exact] for is_exact in (False, True))
+    return [each for group in groups for each in cheapest_first(group, lambda x: x.cycles(shape, operands, gpu))]

@@ -9,7 +9,8 @@ from typing import Any
 
 from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
-from ....handle.symbols import pinned
+from ....handle.registry import is_built_in
+from ....handle.symbols import lifted
 from ...preprocess import PREPROCESSED
 from ..algorithm import Args
 from ..policy import Constraints
@@ -19,9 +20,10 @@ from .rig import rig_of
 _ROOT = __name__.partition(".")[0]
 
 
+@lifted
 def bucket(length: int) -> int:
     """The power of two that stands for it."""
-    return int(length and 1 << (length - 1).bit_length())
+    return length and 1 << (length - 1).bit_length()
 
 
 def _form(layout: TensorLayout, has_fixed_rows: bool) -> str:
@@ -39,23 +41,28 @@ def _form(layout: TensorLayout, has_fixed_rows: bool) -> str:
 
 def problem_key(args: Args[Any]) -> str:
     """Such as `causal=True; q=float16[~8,~512,12,64]`. Seeds and quantisation scales do not affect speed."""
-    operator = args.operator
-    fields: dict[str, Any] = args.param.changed_fields()
-    fields.pop("seed", None)
-    fields = {name: f"~{bucket(x)}" if name in args.param.lengths else pinned(x) for name, x in fields.items()}
+    operator, numbers = args.operator, list[Any]()
+
+    def place(value: Any, is_bucketed: bool = False) -> str:
+        """The text is filled in last, in one step that a trace can replay."""
+        numbers.append(bucket(value) if is_bucketed else value)
+        return "~{}" if is_bucketed else "{}"
+
+    changed = args.param.changed_fields().items()
+    fields = [f"{name}={place(value, name in args.param.lengths)}" for name, value in changed if name != "seed"]
     tensors = []
     for name, layout in args.layouts.items():
         if name in operator.incidental_outputs and name in operator.outputs:
             continue  # a query deduces it where `exec` leaves it out, and the two must agree
         fixed = {axis % layout.ndim for axis in operator.fixed_axes.get(name, ()) if layout.ndim}
-        lengths = ",".join(str(int(n)) if axis in fixed else f"~{bucket(n)}" for axis, n in enumerate(layout.shape))
         if name in operator.reserves or name == PREPROCESSED:
             tensors.append(name)
         else:
-            shape = "" if name in operator.outputs else f"[{lengths}]"  # an output's follows from the inputs
+            lengths = (place(n, axis not in fixed) for axis, n in enumerate(layout.shape))
+            shape = "" if name in operator.outputs else f"[{','.join(lengths)}]"  # an output's follows from the inputs
             tensors.append(f"{name}={layout.dtype.name}{shape}{_form(layout, layout.ndim - 1 in fixed)}")
-    parts = [", ".join(f"{name}={value}" for name, value in fields.items()), ", ".join(tensors)]
-    return "; ".join(part for part in (*parts, args.pin and f"preprocessed for {args.pin.policy}") if part)
+    parts = ", ".join(fields), ", ".join(tensors), args.pin and f"preprocessed for {place(args.pin.policy)}"
+    return lifted(str.format)("; ".join(part for part in parts if part), *numbers)
 
 
 def scope_key(constraints: Constraints) -> str:
@@ -82,10 +89,6 @@ def _plugin_sources(algorithm: object) -> tuple[Path, ...]:
     """Its module, and the kernels beside that. One defined in a notebook has no file."""
     module = Path(getattr(sys.modules.get(type(algorithm).__module__), "__file__", None) or "")
     return (module, *sorted(module.parent.glob("*.cuh"))) if module.is_file() else ()
-
-
-def is_built_in(algorithm: object) -> bool:
-    return type(algorithm).__module__.startswith(f"{_ROOT}.")
 
 
 def versions_key(args: Args[Any]) -> str:

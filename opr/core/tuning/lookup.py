@@ -1,6 +1,7 @@
 """The selection that a call gets: the pinned policy, else the tuned result, else the heuristic."""
 
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from ....handle.errors import (
 )
 from ....handle.registry import registry
 from ....handle.strategy import Strategy
-from ....handle.symbols import UntraceableError, is_tracing_sizes
+from ....handle.symbols import UntraceableError, is_tracing_sizes, lifted, pinned
 from ...preprocess import PREPROCESSED
 from ..algorithm import Args, Tensors
 from ..memos import memos_of
@@ -103,8 +104,6 @@ def tune(
 
 def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensors], stream: object) -> Selection | None:
     handle = args.handle
-    if is_tracing_sizes() and handle.strategy is not Strategy.PROFILE and not _has_results(args):
-        return None  # so the class is not cut at every power of two
     if (found := _first_usable(args, constraints)) or handle.strategy is not Strategy.PROFILE:
         return found
     measured = _measured(args)
@@ -124,12 +123,12 @@ def _tuned(args: Args[Any], constraints: Constraints, given: Callable[[], Tensor
     return _first_usable(args, constraints)
 
 
-def _has_results(args: Args[Any]) -> bool:
-    """For any problem of its operator."""
+def _may_have_results(args: Args[Any]) -> bool:
+    """Under a trace. Its one guard holds for all sizes that have none, where a look-up would fix each power of two."""
+    known = memos_of(args.handle).tuned_problems[args.operator]
     with _best_effort() as cache:
-        if cache._has_any(rig_of(args.handle).device_name(), args.operator.name):
-            return True
-    return args.operator in memos_of(args.handle).tuned_operators
+        known |= cache._problems(rig_of(args.handle).device_name(), args.operator.name)
+    return bool(known and lifted(operator.contains)(frozenset(known), problem_key(args)))
 
 
 def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None:
@@ -137,6 +136,8 @@ def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None
     problems = [args]
     if args.pin:  # what was found before preprocessing still ranks the pinned algorithm's configurations
         problems.append(replace(args, pin=None, layouts={n: x for n, x in args.layouts.items() if n != PREPROCESSED}))
+    if is_tracing_sizes() and args.handle.strategy is not Strategy.PROFILE:
+        problems = [each for each in problems if _may_have_results(each)]
     for rankings, scope in product(map(_rankings, problems), (scope_key(constraints), "")):
         for index, trial in enumerate(rankings.get(scope, ())):
             if choice := usable(args, trial.policy, constraints):
@@ -145,7 +146,7 @@ def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None
 
 
 def _ranking_key(args: Args[Any]) -> tuple[object, str, int]:
-    problem = memos_of(args.handle).problems.get((problem_key, args.key), lambda: problem_key(args))
+    problem = memos_of(args.handle).problems.get((problem_key, args.key), lambda: pinned(problem_key(args)))
     return args.operator, problem, len(algorithms_for(args))
 
 
@@ -174,11 +175,11 @@ def _measured(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
 
 
 def _note_tuned(args: Args[Any]) -> None:
-    """The first result of an operator outdates the traces that looked for none."""
-    memos = memos_of(args.handle)
-    if args.operator not in memos.tuned_operators:
+    """A result that no trace has known of outdates them."""
+    memos, (_, problem, _) = memos_of(args.handle), _ranking_key(args)
+    if problem not in memos.tuned_problems[args.operator]:
         memos.retunings += 1
-        memos.tuned_operators.add(args.operator)
+        memos.tuned_problems[args.operator].add(problem)
 
 
 def _remember(args: Args[Any], constraints: Constraints, tuning: Tuning) -> None:

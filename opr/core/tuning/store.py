@@ -27,6 +27,7 @@ class LockedError(TuningCacheError):
 class TuningCache:
     """The results in a file, by default `tuning.sqlite` in the cache folder. Its methods raise TuningCacheError."""
 
+    _imports = 0  # in this process; each outdates the traces that found no result
     _lock_seconds = 1.0  # a write holds the lock for milliseconds
 
     def __init__(self, path: str | PathLike[str] | None = None) -> None:
@@ -68,14 +69,14 @@ class TuningCache:
                 raise ValueError("it has no list of results")
             records = [_imported(number, each) for number, each in enumerate(document["results"], 1)]
         self._put(records)
+        TuningCache._imports += 1
         return len(records)
 
     def _find(self, device: str, operator: str, problem: str) -> list[TuningRecord]:
         return self._select("device = ? AND operator = ? AND problem = ?", device, operator, problem)
 
-    def _has_any(self, device: str, operator: str) -> bool:
-        first = "SELECT rowid FROM results WHERE device = ? AND operator = ? LIMIT 1"
-        return bool(self._select(f"rowid IN ({first})", device, operator))
+    def _problems(self, device: str, operator: str) -> set[str]:
+        return {each.problem for each in self._select("device = ? AND operator = ?", device, operator)}
 
     def _put(self, records: Iterable[TuningRecord]) -> None:
         rows = [(*each[:-1], json.dumps(list(map(trial_to_json, each.trials)))) for each in records]

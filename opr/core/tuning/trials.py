@@ -13,7 +13,7 @@ from ....handle.cpu import CpuHandle
 from ....handle.device import CPU
 from ....handle.dtype import FLOATS, uint8
 from ....handle.layout import TensorLayout
-from ....handle.registry import registry
+from ....handle.registry import is_built_in, registry
 from ....handle.tensor import Array
 from ..algorithm import Args, Tensors
 from ..policy import Constraints, ExecutionPolicy
@@ -21,7 +21,6 @@ from ..rules import layouts_of
 from ..selection import UNPINNED, Choice, algorithms_for, assess, choose
 from .agreement import disagreement, tolerance_for
 from .host_memory import require_host_memory
-from .key import is_built_in
 from .rig import rig_of
 from .samples import complete_inputs
 
