@@ -113,8 +113,11 @@ class Call:
         if choice.algorithm.steps_aside and (self.workspace or not site.allocator):
             room, name = self.workspace.layout.nbytes if self.workspace else 0, choice.algorithm.name
             if room < choice.workspace_in_bytes and (other := usable(args, site.policy, limits._replace(limit=room))):
-                message = f"{args.operator.name} runs {other.algorithm.name} for want of workspace; {name} is faster"
-                memos_of(handle).warn_once((name, site.operator), f"{message}, given what get_workspace_in_bytes asks")
+                if other.algorithm is not choice.algorithm:
+                    message = (
+                        f"{args.operator.name} runs {other.algorithm.name} for want of workspace; {name} is faster"
+                    )
+                    memos_of(handle).warn_once((name, site.operator), f"{message}. Ask get_workspace_in_bytes")
                 return other
         return choice
 

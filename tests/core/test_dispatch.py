@@ -13,6 +13,7 @@ from helpers import is_interrupted, layer_param
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
+from oprkit.handle.registry import registry
 from oprkit.opr.core import classes, dispatch, memos
 from oprkit.opr.core.tuning.key import problem_key, versions_key
 from oprkit.opr.core.tuning.rig import rig_of
@@ -247,9 +248,7 @@ def test_a_stored_result_serves_its_lengths_within_a_warm_class(gpu, cache):
 
 
 def test_an_algorithm_that_has_not_opted_in_sees_only_real_numbers(gpu, monkeypatch):
-    (wgmma,) = (
-        each for each in ok.handle.registry.registry.algorithms(ok.FusedAttnForward, "cuda") if each.name == "wgmma"
-    )
+    (wgmma,) = (each for each in registry.algorithms(ok.FusedAttnForward, "cuda") if each.name == "wgmma")
     seen, prepare = set(), wgmma.prepare
 
     def watched(args, config):
@@ -263,6 +262,33 @@ def test_an_algorithm_that_has_not_opted_in_sees_only_real_numbers(gpu, monkeypa
     for _ in range(3):
         operator.exec(**arguments(70))
     assert seen == {int}
+
+
+def test_a_plugin_with_a_tensor_map_and_two_kernels_is_replayed(gpu, full_calls, monkeypatch, tmp_path):
+    source = "struct Params { ok::TensorMap src; float* dst; int rows; };\nvoid pass_over(const Params p) {}"
+    (tmp_path / "passes.cuh").write_text(source)
+    monkeypatch.setattr(registry, "_algorithms", {key: list(each) for key, each in registry._algorithms.items()})
+
+    @ok.register_algorithm("Softmax", device="cuda", priority=200)
+    class TwoPasses(ok.Algorithm):
+        name, traceable = "two_passes", True
+
+        def prepare(self, args, config):
+            kernel, rows = args.cuda.load_kernel(tmp_path / "passes.cuh", "pass_over"), args.layouts["src"].shape[0]
+
+            def bind(tensors, bundle):
+                src = ok.extend.encode_tiled(tensors["src"].ptr, 4, (32, rows), (128,), (32, 8))
+                grids = (ok.extend.minimum(rows, 132), ok.extend.ceil_div(rows, 8))
+                return ok.extend.in_sequence(
+                    *(kernel.bind(n, 32, src=src, dst=tensors["dst"], rows=rows) for n in grids)
+                )
+
+            return bind
+
+    operator = gpu.create_operator("Softmax")
+    for rows in range(100, 200, 7):
+        assert_exec_equals_a_fresh_bind(gpu, operator, {"src": L((rows, 32), ok.float32)})
+    assert (len(full_calls), [grid[0] for _, grid, _ in gpu.launches]) == (2, [132, 25])
 
 
 def test_a_layer_of_own_kernels_is_replayed_at_new_addresses(gpu, full_calls):

@@ -11,6 +11,7 @@ import oprkit as ok
 from oprkit.handle.cuda import handle as cuda_handle
 from oprkit.handle.cuda import kernel, launch, nvrtc, tensor_map
 from oprkit.handle.device import DEFAULT_STREAM
+from oprkit.handle.registry import registry
 from oprkit.handle.symbols import lifted
 from oprkit.opr.core.tuning.rig import Rig
 from oprkit.testing import OfflineHandle
@@ -40,11 +41,9 @@ class RecordingGpu(OfflineHandle):
         monkeypatch.setattr(launch, "library", lambda: SimpleNamespace(cuLaunchKernelEx=self._record))
         monkeypatch.setattr(tensor_map, "_tiled", encode)
         monkeypatch.setattr(tensor_map, "_im2col", encode)
-        for name in ("cudnn", "cublaslt"):
-            for operator in ok.handle.registry.registry.operators():
-                for each in ok.handle.registry.registry.algorithms(operator, "cuda"):
-                    if each.name == name:
-                        monkeypatch.setattr(type(each), "is_supported", lambda *_: ok.Unavailable("it needs a GPU"))
+        for each in (each for operator in registry.operators() for each in registry.algorithms(operator, "cuda")):
+            if each.name in ("cudnn", "cublaslt"):
+                monkeypatch.setattr(type(each), "is_supported", lambda *_: ok.Unavailable("it needs a GPU"))
 
     def _record(self, config, function, parameters, extra):
         geometry = tuple(config._obj.geometry)

@@ -62,6 +62,7 @@ class BlockRmsNorm(ok.Algorithm[RmsNormParam]):
 
     name = "block_rows"
     attribute = ok.Attribute.REPRODUCIBLE
+    traceable = True
 
     def configs(self, args: ok.Args[RmsNormParam]) -> list[int]:
         return [256, 64] if args.layouts["src"].shape[1] > 512 else [64, 256]

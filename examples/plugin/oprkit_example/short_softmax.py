@@ -15,6 +15,7 @@ _THREADS = 128
 class _ShortRows(ok.Algorithm[Any]):
     name = "short_rows"
     attribute = ok.Attribute.REPRODUCIBLE
+    traceable = True
 
     def is_available(self, args: ok.Args[Any]) -> ok.Availability:
         src = args.layouts["src"]
