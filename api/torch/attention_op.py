@@ -18,7 +18,8 @@ from .common import (
     as_reserve,
     autocast,
     draw_rng_state,
-    is_unobserved,
+    has_dispatch_mode,
+    is_eager,
     needs_gradient,
     refuse_forward_mode,
     require_one_device,
@@ -43,6 +44,8 @@ class Options(NamedTuple):
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
+"""What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 
 
 @cache
@@ -58,9 +61,9 @@ def _forward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arra
     return call_at(site, q, q.device, options[:-1], tensors)
 
 
-def _backward(tensors: Arrays, options: Options) -> Arrays:
+def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
     """`tensors` has the forward pass's arguments and results, their gradients, and None for each unwanted one."""
-    site, q = _site(True, options[-1] or torch._C._get_deterministic_algorithms(), ()), tensors["q"]
+    site, q = _site(True, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
     if options.dropout_prob:
         tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
     return call_at(site, q, q.device, (*options[:-1], "dbias" not in tensors), tensors)
@@ -91,7 +94,7 @@ def _attention_backward(
     """The gradients that are wanted, of q, k, v, bias and sinks."""
     tensors, settings = _OP.split(arguments)
     tensors |= {name: None for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if not is_wanted}
-    found = _backward(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings))
+    found = _backward(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings), ())
     return [found[name] for name in _GRADIENT_OF if name in found]
 
 
@@ -112,35 +115,45 @@ def _has_plain_memory(*tensors: Tensor | None) -> bool:
     return True
 
 
+def _turn(tensors: Arrays, turned: tuple[str, ...]) -> Arrays:
+    return {name: each.transpose(1, 2) if name in turned else each for name, each in tensors.items()}
+
+
+def _through_op(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> tuple[Tensor, Tensor]:
+    given = _turn(tensors, turned)
+    out, lse = _attention(*[given.get(name) for name in _OP.tensors], *options)
+    return out.transpose(1, 2) if "out" in turned else out, lse
+
+
+def _save(ctx: Any, tensors: Arrays, options: Options, turned: tuple[str, ...], *results: Tensor) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors.values(), *results)
+    ctx.call = (*tensors, "out", "lse"), options, turned
+
+
 def _gradients(ctx: Any, needed: dict[str, bool], diff: Tensor | None, dlse: Tensor | None) -> Arrays:
     """By their own names, as "dq". `needed` goes by those of the inputs."""
     if needed.get("alibi_slopes"):
         raise UnsupportedError("alibi_slopes has no gradient; detach it, or pass a bias")
-    tensors, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
+    names, options, turned = ctx.call
+    tensors = dict(zip(names, ctx.saved_tensors, strict=True))
     tensors["diff"] = diff = torch.zeros_like(tensors["out"]) if diff is None else diff
     tensors["dlse"] = dlse
-    if ctx.is_eager and not torch.is_grad_enabled() and is_unobserved(diff, dlse) and _has_plain_memory(diff, dlse):
+    is_watched = torch.is_grad_enabled() or not is_eager(diff, dlse, tensors["out"]) or has_dispatch_mode()
+    if not is_watched and _has_plain_memory(*tensors.values()):
         for gradient, name in _GRADIENT_OF.items():
             if not needed.get(name):
                 tensors[gradient] = None
-        return _backward(tensors, options)
-    wanted = [gradient for gradient, name in _GRADIENT_OF.items() if needed.get(name)]
-    results, flags = (tensors[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
-    return dict(
-        zip(wanted, _attention_backward(*results, flags, *map(tensors.get, _OP.tensors), *options), strict=True)
-    )
-
-
-def _save(ctx: Any, tensors: Arrays, options: Options, results: tuple[Tensor, Tensor], is_eager: bool) -> None:
-    """Both routes save the same views in the same order, as a checkpoint may take one and then the other."""
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors.values(), *results)
-    ctx.names, ctx.options, ctx.is_eager = (*tensors, "out", "lse"), options, is_eager
+        return _backward(tensors, options, turned)
+    given, wanted = _turn(tensors, turned), [gradient for gradient, name in _GRADIENT_OF.items() if needed.get(name)]
+    results, flags = (given[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
+    found = _attention_backward(*results, flags, *map(given.get, _OP.tensors), *options)
+    return _turn(dict(zip(wanted, found, strict=True)), turned)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors, settings = _OP.split(inputs)
-    _save(ctx, tensors, Options(**settings), output, is_eager=False)
+    _save(ctx, tensors, Options(**settings), (), *output)
 
 
 def _differentiate(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -152,22 +165,27 @@ _attention.register_autograd(_differentiate, setup_context=_keep)
 
 
 class _EagerAttention(torch.autograd.Function):
-    """The op and its gradient, at a fraction of the dispatcher's cost."""
+    """The op and its gradient, at a fraction of the dispatcher's cost. It serves under a dispatch mode too, because a
+    checkpoint may meet one in only one of its passes, and both must save the same views."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Arrays, Options], *values: Tensor) -> tuple[Tensor, Tensor]:
-        found = _forward(*call, ())
-        _save(ctx, *call, results := (found["out"], found["lse"]), is_eager=True)
-        return results
+    def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], *values: Tensor) -> tuple[Tensor, Tensor]:
+        if has_dispatch_mode() or not _has_plain_memory(*values):
+            out, lse = _through_op(*call)
+            out = out.detach()  # as a view, it could not be changed in place
+        else:
+            out, lse = (results := _forward(*call))["out"], results["lse"]
+        _save(ctx, *call, out, lse)
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        names = ctx.names[:-2]
+        names = ctx.call[0][:-2]
         found = _gradients(ctx, dict(zip(names, ctx.needs_input_grad[1:], strict=True)), diff, dlse)
         return None, *[found.get(f"d{name}") for name in names]
 
 
-# What `apply` adds to this is for functorch's transforms, under which a call is observed.
+# What `apply` adds to this is for functorch's transforms, under which a call is not eager.
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 
@@ -179,16 +197,13 @@ def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), want
     if options.dropout_prob and "rng_state" not in tensors:
         tensors = tensors | {"rng_state": draw_rng_state(tensors["q"])}
     values = (*tensors.values(),)
-    if (is_eager := is_unobserved(*values)) and not needs_gradient(*values):
-        results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
-        return results["out"], results.get("lse")
-    present = [name for name in _OP.tensors if name in tensors]
-    given = {name: tensors[name].transpose(1, 2) if name in turned else tensors[name] for name in present}
-    if is_eager and _has_plain_memory(*values):
-        out, lse = _apply_eagerly((given, options), *given.values())
-    else:
-        out, lse = _attention(*[given.get(name) for name in _OP.tensors], *options)
-    return out.transpose(1, 2) if "out" in turned else out, lse
+    if is_eager(*values):
+        if needs_gradient(*values):
+            return _apply_eagerly((tensors, options, turned), *values)
+        if not has_dispatch_mode():
+            results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
+            return results["out"], results.get("lse")
+    return _through_op(tensors, options, turned)
 
 
 def attention(

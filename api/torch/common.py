@@ -18,19 +18,19 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
-def is_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether nothing but autograd would notice a call that skips the dispatcher, which costs more than the call."""
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether these are real tensors, which no compiler, tracer or transform is following."""
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
             return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    is_traced = torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return not (is_traced or torch._C._are_functorch_transforms_active())
+
+
+has_dispatch_mode = torch._C._len_torch_dispatch_stack
+"""Without one, an eager call may skip the dispatcher, which costs more than the call itself."""
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

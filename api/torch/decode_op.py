@@ -7,7 +7,15 @@ from torch import Tensor
 
 from ..functional.generic import with_scale
 from ..opr.attention.decode import DecodeAttn
-from .common import autocast, is_unobserved, needs_gradient, refuse_forward_mode, require_one_device, run_operator
+from .common import (
+    autocast,
+    has_dispatch_mode,
+    is_eager,
+    needs_gradient,
+    refuse_forward_mode,
+    require_one_device,
+    run_operator,
+)
 from .declaration import Declaration
 from .no_gradient import call_without_gradient
 
@@ -85,7 +93,7 @@ def decode_attention(
     fields = _OP.check_settings(
         scale, causal, window_left, sink_tokens, cyclic, softcap, rotary_interleaved, k_scale, v_scale
     )
-    if is_unobserved(*tensors) and not needs_gradient(*tensors):
+    if is_eager(*tensors) and not (has_dispatch_mode() or needs_gradient(*tensors)):
         out, lse = _run(*tensors, *fields)
         torch.autograd.graph.increment_version([] if k is None else [k_cache, v_cache])
     else:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from .attention_op import Options, attend
+from .attention_op import HEADS_FIRST, Options, attend
 from .plain_values import as_flag, as_number, as_optional_float, require_tensors
 
-_TURNED = ("q", "k", "v", "out")
+_TURNED = (*HEADS_FIRST, "out", "diff")
 
 
 def _as_4d(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:

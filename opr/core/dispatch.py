@@ -6,7 +6,7 @@ traced so that the next like it need not.
 """
 
 import threading
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
@@ -56,9 +56,13 @@ class Dispatcher:
     def __init__(self, handle: Handle) -> None:
         self.handle, self._memos = handle, memos_of(handle)
         self._lock = threading.RLock()  # launches are shared, and autograd calls from threads of its own
-        self._table: OrderedDict[Hashable, Any] = OrderedDict()
+        self._table: dict[Hashable, Any] = {}
         """An _Entry by signature, and by entry and addresses the Run of a call that was bound in full."""
+        self._costly, self._replayed = deque[Hashable](), deque[Hashable]()
+        """The table's keys, the oldest first. Apart, so that a stream of new shapes evicts only its own kind."""
         self._classes = LruCache(_KEPT)
+        self._latest: tuple[_Entry | None, list[int], Any] = None, [], None
+        """The entry and the addresses that were written last, and their Run."""
         self._conditions: object = None
 
     def call(
@@ -85,14 +89,20 @@ class Dispatcher:
                 TuningCache._imports,
             )
             if conditions != self._conditions:
-                self._table.clear()
+                for each in (self._table, self._costly, self._replayed):
+                    each.clear()
                 self._classes, self._conditions = LruCache(_KEPT), conditions
             entry = self._table.get(signature) or self._admit(signature, values, stream)
             for name, make in entry.makers:
                 made[name], address = make(stream, values)
                 addresses.append(address)
-            run = entry.move(*addresses) or self._table.get((entry, *addresses))
-            (run or self._bind(entry, signature, values, (*addresses,), stream))(stream)
+            latest, loaded, run = self._latest
+            if entry is not latest or addresses != loaded:
+                self._latest = None, [], None  # until every word is written, in case of an interrupt
+                run = entry.move(*addresses) or self._table.get((entry, *addresses))
+                run = run or self._bind(entry, signature, values, (*addresses,), stream)
+                self._latest = entry, addresses, run
+            run(stream)
         if entry.has_loans:
             handle._keep_for_launch(values, stream, any_torch(values))
         return made
@@ -107,20 +117,21 @@ class Dispatcher:
         given = site.operator.name_arguments(values[:count], dict(zip(keywords, values[count:], strict=True)), True)
         return view_arguments(site, self.handle, given, stream)
 
-    def _keep(self, key: Hashable, value: Any) -> Any:
+    def _keep(self, key: Hashable, value: Any, kind: deque[Hashable]) -> Any:
+        kind.append(key)
         self._table[key] = value
-        if len(self._table) > _KEPT:
-            self._table.popitem(last=False)
+        if len(kind) > (_KEPT if kind is self._costly else _KEPT // 4):
+            self._table.pop(kind.popleft(), None)
         return value
 
     def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
         key, numbers = classify(signature)
         if resized := self._classes.get(key, SizeClass).resize(numbers):
-            return self._keep(signature, _Entry(resized[0], resized[1], signature))
+            return self._keep(signature, _Entry(resized[0], resized[1], signature), self._replayed)
         site, settings, keywords, _ = signature
         viewed = self._view(site, keywords, values, stream)
         makers = Call(site, self.handle, settings, viewed, stream).makers() if site.allocator else ()
-        return self._keep(signature, _Entry(_unbound, makers, signature))
+        return self._keep(signature, _Entry(_unbound, makers, signature), self._costly)
 
     def _bind(
         self, entry: _Entry, signature: Signature, values: tuple[Any, ...], addresses: tuple[int, ...], stream: object
@@ -147,7 +158,7 @@ class Dispatcher:
             ):
                 entry.extend(size_class.learn(example, numbers))
         run = runner(call.choice.args, call.tensors, launch, any_torch(values))
-        self._keep((entry, *addresses), run)
+        self._keep((entry, *addresses), run, self._costly)
         return run
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections import namedtuple
 from collections.abc import Collection, Mapping
+from enum import Enum
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -252,7 +253,8 @@ class Operator(ABC, Generic[P]):
             site_of(type(self), (*fields,), each, Attribute.DEFAULT, (), state, policy)
             for each in (None, allocate_tensors)
         ]
-        self._param, self._policy, self._sites, self._settings = param, policy, sites, (*fields.values(),)
+        settings = tuple(x.name if isinstance(x, Enum) else x for x in fields.values())  # a name is quicker to hash
+        self._param, self._policy, self._sites, self._settings = param, policy, sites, settings
 
     @classmethod
     def name_arguments(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...handle.errors import ArgumentError
-from ..attention_op import Options, attend
+from ..attention_op import HEADS_FIRST, Options, attend
 from ..common import draw_rng_state
 from ..compact_mask import CompactMask, Documents, Pattern
 from ..module import combine_biases
@@ -162,7 +162,7 @@ def attend_in_model(
         tensors["seqlens_k"] = pattern.lengths
     if (bias := combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
-    out, _ = attend(tensors, options, ("q", "k", "v"))
+    out, _ = attend(tensors, options, HEADS_FIRST)
     if not output_attentions:
         return out, None
     scoring = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v")}
