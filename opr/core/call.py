@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any, cast
 
 from ...handle.attribute import Attribute
@@ -131,15 +132,13 @@ class Call:
 
     def bind(self, addresses: tuple[int, ...]) -> Launch:
         """Given those of what the makers made. Afterwards `tensors` has all that the launch uses, and owns nothing."""
-        site, device, low_bits = self._site, self._handle.device, 0
-        made = {name: Tensor(at, self.missing[name], device) for name, at in zip(self.missing, addresses, strict=True)}
-        for address in addresses:
-            low_bits |= address
+        site, device = self._site, self._handle.device
+        is_aligned = not reduce(or_, addresses, 0) % MAX_ALIGNMENT  # torch's memory on the CPU is not
+        place = Tensor if is_aligned else Tensor.from_pointer
+        made = {name: place(at, self.missing[name], device) for name, at in zip(self.missing, addresses, strict=True)}
         self.tensors = {name: replace(x, owner=None, home_stream=None) for name, x in self.tensors.items()} | made
-        if low_bits % MAX_ALIGNMENT:  # as from torch's allocator on the CPU
-            self.tensors |= {name: Tensor.from_pointer(x.ptr, x.layout, device) for name, x in made.items()}
         workspace = self.tensors.pop("workspace", self.workspace and replace(self.workspace, owner=None))
-        if low_bits % MAX_ALIGNMENT:
+        if not is_aligned:
             self.choice = self._choose(dict.fromkeys(site.operator.outputs))
         self.tensors |= site.state(self._handle, site.operator, self._param) if site.state else {}
         return bind_checked(self.choice, self.tensors, workspace, fresh=made)
