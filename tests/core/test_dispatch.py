@@ -42,9 +42,12 @@ def placed(gpu, operator, layouts):
     return plan, tensors | {"workspace": gpu.place(L((plan.workspace_in_bytes,), ok.uint8), offset=-256)}
 
 
+def assert_exec_equals_the_plan(gpu, operator, plan, tensors):
+    assert gpu.recorded(partial(operator.exec, **tensors)) == gpu.recorded(plan.bind(**tensors)), plan.layouts
+
+
 def assert_exec_equals_a_fresh_bind(gpu, operator, layouts):
-    plan, tensors = placed(gpu, operator, layouts)
-    assert gpu.recorded(lambda: operator.exec(**tensors)) == gpu.recorded(plan.bind(**tensors)), layouts
+    assert_exec_equals_the_plan(gpu, operator, *placed(gpu, operator, layouts))
 
 
 def length(draw):
@@ -210,12 +213,14 @@ def test_a_launch_is_right_after_a_call_that_was_interrupted_anywhere(gpu):
         if not is_interrupted(partial(operator.exec, **given[0]), lines):
             break
         for each in given:
-            assert gpu.recorded(partial(operator.exec, **each)) == gpu.recorded(
-                operator.plan(**each, lse=None).bind(**each)
-            )
+            assert_exec_equals_the_plan(gpu, operator, operator.plan(**each, lse=None), each)
     assert lines > 40
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(operator._dispatcher._lock.acquire, timeout=1).result()
+
+
+def add_and_compare(gpu, operator, a, b, dst):
+    assert gpu.recorded(partial(operator.exec, a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))
 
 
 def test_in_place_and_apart_both_stay_replayed(gpu, full_calls):
@@ -223,7 +228,7 @@ def test_in_place_and_apart_both_stay_replayed(gpu, full_calls):
     for index in range(20):
         a, b, dst = (gpu.place(layout) for _ in range(3))
         dst = a if index % 2 else dst
-        assert gpu.recorded(partial(operator.exec, a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))
+        add_and_compare(gpu, operator, a, b, dst)
     assert len(full_calls) == 3
 
 
@@ -306,7 +311,7 @@ def test_a_class_learns_outputs_in_place_after_outputs_apart(gpu, full_calls):
             full_calls.clear()
         a, b, dst = (gpu.place(L((size,), ok.float32)) for _ in range(3))
         dst = a if size >= 120 else dst
-        assert gpu.recorded(partial(operator.exec, a, b, dst)) == gpu.recorded(operator.plan(a, b).bind(a, b, dst))
+        add_and_compare(gpu, operator, a, b, dst)
     assert not full_calls
 
 
@@ -317,8 +322,7 @@ def test_interleaved_outputs_are_replayed_at_new_lengths(gpu, full_calls):
         given["lse"], packed = gpu.place(L((2, 4, tokens), ok.float32)), gpu.place(L((2, tokens, 3, 4, 64), ok.float16))
         given |= {"dq": packed[:, :, 0], "dk": packed[:, :, 1], "dv": packed[:, :, 2]}
         plan, workspace = operator.plan(**given), gpu.place(L((1 << 20,), ok.uint8))
-        launches = gpu.recorded(partial(operator.exec, **given, workspace=workspace))
-        assert launches == gpu.recorded(plan.bind(**given, workspace=workspace))
+        assert_exec_equals_the_plan(gpu, operator, plan, given | {"workspace": workspace})
     assert len(full_calls) == 2
     with pytest.raises(ok.ArgumentError, match="dq overlaps dk"):
         operator.exec(**given | {"dk": given["dq"]}, workspace=workspace)

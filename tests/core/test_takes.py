@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import oprkit as ok
-from oprkit.handle.registry import registry
+from oprkit.handle.registry import is_built_in, registry
 from oprkit.testing import OfflineHandle
 
 X = ok.TensorLayout((1, 256, 2, 64), ok.float16)
@@ -67,7 +67,7 @@ def test_a_declaration_can_take_less_than_the_operator_offers():
 
 def test_the_reference_takes_all_that_its_operator_offers():
     first = tomllib.loads((Path(ok.opr.__file__).parent / "first_release.toml").read_text())
-    for operator in (each for each in registry.operators() if each.__module__.startswith("oprkit.")):
+    for operator in filter(is_built_in, registry.operators()):
         takes, offered = registry.algorithms(operator, "cpu")[0].takes, first.get(operator.name, {})
         assert {*operator.inputs, *operator.keyword_inputs} <= {*offered.get("inputs", ()), *takes.inputs}
         params = {*offered.get("params", ()), *takes.params}
