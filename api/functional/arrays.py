@@ -1,7 +1,6 @@
 """New arrays of the caller's kind."""
 
 import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,7 @@ from ..handle.base import Handle
 from ..handle.cuda.memory import allocate_on_current_stream
 from ..handle.dtype import DType
 from ..handle.interop import is_cupy_array, is_torch_tensor
-from ..handle.layout import Shape, TensorLayout
-from ..opr.core.call import Allocator, Maker, allocate_tensors
+from ..opr.core.call import Allocate, Allocator, Extent, allocate_tensors, layouts_in
 
 
 def allocator_for(like: object) -> Allocator:
@@ -23,28 +21,34 @@ def allocator_for(like: object) -> Allocator:
     )
 
 
-@cache
-def _torch_options(device: object, storage: np.dtype[Any]) -> tuple[Any, ...]:
+def allocate_torch(handle: Handle, dtype: DType) -> Allocate:
     torch = sys.modules["torch"]
-    return torch.empty_strided, getattr(torch, storage.name), torch.device(str(device))
+    kind, device = getattr(torch, dtype.storage.name), torch.device(str(handle.device))
+    # Compiled models allocate with this. It skips torch's dispatcher, which is most of the cost.
+    ordinal, on_current_device = device.index, torch._C._dynamo.guards._empty_strided_cuda
+
+    def allocate(extent: Extent, stream: object, arguments: object) -> tuple[Any, int]:
+        if ordinal is not None and torch._C._cuda_getDevice() == ordinal:
+            array = on_current_device(extent[0], extent[1], kind)
+        else:
+            array = torch.empty_strided(extent[0], extent[1], dtype=kind, device=device)
+        return array, array.data_ptr()
+
+    return allocate
 
 
-def allocate_torch(handle: Handle, shape: Shape, strides: Shape, dtype: DType) -> Maker:
-    empty, kind, device = _torch_options(handle.device, dtype.storage)
-    return lambda stream, arguments: (array := empty(shape, strides, dtype=kind, device=device), array.data_ptr())
+def _allocate_numpy(handle: Handle, dtype: DType) -> Allocate:
+    layout_of = layouts_in(dtype)
+    return lambda extent, stream, arguments: ((tensor := handle.empty(layout_of(extent))).numpy(), tensor.ptr)
 
 
-def _allocate_numpy(handle: Handle, shape: Shape, strides: Shape, dtype: DType) -> Maker:
-    layout = TensorLayout(shape, dtype, strides)
-    return lambda stream, arguments: ((tensor := handle.empty(layout)).numpy(), tensor.ptr)
+def _allocate_cupy(handle: Handle, dtype: DType) -> Allocate:
+    cupy, ordinal, layout_of = sys.modules["cupy"], handle.device.ordinal, layouts_in(dtype)
 
-
-def _allocate_cupy(handle: Handle, shape: Shape, strides: Shape, dtype: DType) -> Maker:
-    cupy, ordinal, size = sys.modules["cupy"], handle.device.ordinal, TensorLayout(shape, dtype, strides).nbytes
-
-    def make(stream: object, arguments: object) -> tuple[Any, int]:
+    def allocate(extent: Extent, stream: object, arguments: object) -> tuple[Any, int]:
         with cupy.cuda.Device(ordinal):
-            memory = allocate_on_current_stream(size, ordinal)
-            return cupy.ndarray(shape, dtype.storage, memory, [step * dtype.itemsize for step in strides]), memory.ptr
+            memory = allocate_on_current_stream(layout_of(extent).nbytes, ordinal)
+            strides = [step * dtype.itemsize for step in extent[1]]
+            return cupy.ndarray(extent[0], dtype.storage, memory, strides), memory.ptr
 
-    return make
+    return allocate

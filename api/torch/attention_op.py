@@ -44,6 +44,7 @@ class Options(NamedTuple):
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+_GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
 HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
 """What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 
@@ -131,21 +132,25 @@ def _save(ctx: Any, tensors: Arrays, options: Options, turned: tuple[str, ...], 
     ctx.call = (*tensors, "out", "lse"), options, turned
 
 
-def _gradients(ctx: Any, needed: dict[str, bool], diff: Tensor | None, dlse: Tensor | None) -> Arrays:
-    """By their own names, as "dq". `needed` goes by those of the inputs."""
-    if needed.get("alibi_slopes"):
+@cache
+def _unwanted(names: tuple[str, ...], needed: tuple[bool, ...]) -> dict[str, None]:
+    """The gradients that autograd does not ask for, by their own names. `needed` goes with the inputs' `names`."""
+    wanted = {name for name, is_needed in zip(names, needed, strict=False) if is_needed}
+    if "alibi_slopes" in wanted:
         raise UnsupportedError("alibi_slopes has no gradient; detach it, or pass a bias")
+    return {gradient: None for gradient, name in _GRADIENT_OF.items() if name not in wanted}
+
+
+def _gradients(ctx: Any, unwanted: dict[str, None], diff: Tensor | None, dlse: Tensor | None, is_plain: bool) -> Arrays:
+    """By their own names, as "dq". With `is_plain`, the forward pass went round the dispatcher."""
     names, options, turned = ctx.call
-    tensors = dict(zip(names, ctx.saved_tensors, strict=True))
+    tensors = dict(zip(names, ctx.saved_tensors))  # noqa: B905 (a keyword makes it slower)
     tensors["diff"] = diff = torch.zeros_like(tensors["out"]) if diff is None else diff
     tensors["dlse"] = dlse
     is_watched = torch.is_grad_enabled() or not is_eager(diff, dlse, tensors["out"]) or has_dispatch_mode()
-    if not is_watched and _has_plain_memory(*tensors.values()):
-        for gradient, name in _GRADIENT_OF.items():
-            if not needed.get(name):
-                tensors[gradient] = None
-        return _backward(tensors, options, turned)
-    given, wanted = _turn(tensors, turned), [gradient for gradient, name in _GRADIENT_OF.items() if needed.get(name)]
+    if not is_watched and (_has_plain_memory(diff, dlse) if is_plain else _has_plain_memory(*tensors.values())):
+        return _backward(tensors | unwanted, options, turned)
+    given, wanted = _turn(tensors, turned), [gradient for gradient in _GRADIENT_OF if gradient not in unwanted]
     results, flags = (given[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
     found = _attention_backward(*results, flags, *map(given.get, _OP.tensors), *options)
     return _turn(dict(zip(wanted, found, strict=True)), turned)
@@ -157,7 +162,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    found = _gradients(ctx, dict(zip(_OP.tensors, ctx.needs_input_grad, strict=False)), diff, dlse)
+    found = _gradients(ctx, _unwanted(_OP.tensors, tuple(ctx.needs_input_grad)), diff, dlse, is_plain=False)
     return tuple(found.get(f"d{name}") for name in (*_OP.tensors, *_OP.settings))
 
 
@@ -169,20 +174,21 @@ class _EagerAttention(torch.autograd.Function):
     checkpoint may meet one in only one of its passes, and both must save the same views."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], *values: Tensor) -> tuple[Tensor, Tensor]:
-        if has_dispatch_mode() or not _has_plain_memory(*values):
+    def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], wants_lse: bool, *values: Tensor) -> Any:
+        ctx.is_plain = is_plain = not has_dispatch_mode() and _has_plain_memory(*values)
+        if is_plain:
+            out, lse = (results := _forward(*call))["out"], results["lse"]
+        else:
             out, lse = _through_op(*call)
             out = out.detach()  # as a view, it could not be changed in place
-        else:
-            out, lse = (results := _forward(*call))["out"], results["lse"]
         _save(ctx, *call, out, lse)
-        return out, lse
+        return (out, lse) if wants_lse else out
 
     @staticmethod
-    def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        names = ctx.call[0][:-2]
-        found = _gradients(ctx, dict(zip(names, ctx.needs_input_grad[1:], strict=True)), diff, dlse)
-        return None, *[found.get(f"d{name}") for name in names]
+    def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        names = ctx.call[0]
+        found = _gradients(ctx, _unwanted(names, ctx.needs_input_grad[2:]), diff, dlse, ctx.is_plain)
+        return None, None, *map(found.get, map(_GRADIENT_NAMES.get, names[:-2]))
 
 
 # What `apply` adds to this is for functorch's transforms, under which a call is not eager.
@@ -190,7 +196,7 @@ _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 
 def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), wants_lse: bool = False) -> Any:
-    """`out`, and `lse` if it is wanted. The arguments that are `turned` have their heads before their tokens."""
+    """`out`, or `out, lse`. The arguments that are `turned` have their heads before their tokens."""
     refuse_forward_mode()
     if torch._C._is_any_autocast_enabled():
         tensors = tensors | dict(zip("qkv", autocast(tensors["q"], tensors["k"], tensors["v"]), strict=True))
@@ -199,11 +205,12 @@ def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), want
     values = (*tensors.values(),)
     if is_eager(*values):
         if needs_gradient(*values):
-            return _apply_eagerly((tensors, options, turned), *values)
+            return _apply_eagerly((tensors, options, turned), wants_lse, *values)
         if not has_dispatch_mode():
             results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
-            return results["out"], results.get("lse")
-    return _through_op(tensors, options, turned)
+            return (results["out"], results["lse"]) if wants_lse else results["out"]
+    out, lse = _through_op(tensors, options, turned)
+    return (out, lse) if wants_lse else out
 
 
 def attention(
@@ -237,5 +244,4 @@ def attention(
     given = _OP.check_tensors(q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state)
     scores = scale, causal, alignment, window_left, window_right, softcap, dropout_prob
     options = Options(*_OP.check_settings(*scores, max_seqlen_q, max_seqlen_k, bool(deterministic)))
-    out, lse = attend({name: x for name, x in given.items() if x is not None}, options, wants_lse=bool(return_lse))
-    return (out, lse) if return_lse else out
+    return attend({name: x for name, x in given.items() if x is not None}, options, wants_lse=bool(return_lse))

@@ -74,8 +74,8 @@ def _attend(
         scale, causal = as_optional_float("scale", scale), as_flag("is_causal", causal)
         dropout = as_number("dropout_p", dropout, float)
     if dropout == 1:
-        return attend(tensors, Options(scale, causal, alignment), _TURNED)[0] * 0
-    return attend(tensors, Options(scale, causal, alignment, -1, -1, 0.0, dropout), _TURNED)[0]
+        return attend(tensors, Options(scale, causal, alignment), _TURNED) * 0
+    return attend(tensors, Options(scale, causal, alignment, -1, -1, 0.0, dropout), _TURNED)
 
 
 def _attend_broadcasting(

@@ -75,7 +75,6 @@ class CudaHandle(Handle):
         self._faults, self._retention = FaultRecord(device.ordinal), retention_of(device.ordinal)
         self._states = StreamStates(device.ordinal, self._faults.address)
         self._polls = itertools.count(1)
-        vars(self)["stream_state"] = self._states.for_launch  # spares each launch a call
 
     def activate(self) -> AbstractContextManager[object]:
         return self._context

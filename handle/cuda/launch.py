@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from ..base import Launch
 from ..launches import parts_of
@@ -31,6 +32,7 @@ class _Attribute(ctypes.Structure):
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _START_EARLY = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
 _GEOMETRY, _PARAMS_AT = Scalar("I", 7), round_up(ctypes.sizeof(_Config), 64)
+_STREAM_WORD = _Config.stream.offset // 8
 
 
 class KernelLaunch:
@@ -57,28 +59,37 @@ class KernelLaunch:
         offset, state = params.fields.get("state", (0, None))
         has_state = isinstance(state, StructLayout) and state.name == "StreamState"
         self._state_word = (_PARAMS_AT + offset) // 8 if has_state else None
-        self._config, self._launch = _Config.from_buffer(self._buffer), library().cuLaunchKernelEx
+        self._config, self._function = _Config.from_buffer(self._buffer), function
         self._config.attributes = ctypes.addressof(_START_EARLY)
         # The driver reads the struct through an array of one pointer.
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._config) + _PARAMS_AT)
-        self._arguments = (ctypes.byref(self._config), ctypes.c_void_p(function), pointers, None)
+        arguments = ctypes.byref(self._config), ctypes.c_void_p(function), pointers, None
+        self._launch = partial(library().cuLaunchKernelEx, *arguments)
+        self._aim(0)
 
     def describe(self) -> tuple[object, ...]:
         """All that it does, before its first call."""
-        return self._arguments[1].value, bytes(self._buffer), self._stream_state, self._starts_early
+        return self._function, bytes(self._buffer), self._stream_state, self._starts_early
 
     def __call__(self, stream: int) -> None:
-        # All that depends on the stream is written every time, so an interrupt leaves nothing half done.
-        self._config.stream, state = stream, None
-        if self._starts_early:
-            # Any other stream may be destroyed while such launches are queued on it, and that hangs the GPU.
-            self._config.attribute_count = stream <= LEGACY_STREAM or is_capturing(stream)
-        if self._stream_state is not None and (at := self._state_word) is not None:
-            self.words[at], self.words[at + 1] = state = self._stream_state(stream)
-        if code := self._launch(*self._arguments):
+        # Only of the default stream does the address tell all. Another may have begun a capture, or be a new one.
+        state = self._aim(stream) if stream or self.words[_STREAM_WORD] else None
+        if code := self._launch():
             raise_error(code)
         if type(state) is BorrowedState:
             state.give_back(stream)
+
+    def _aim(self, stream: int) -> StreamState | None:
+        words, state = self.words, None
+        words[_STREAM_WORD] = LEGACY_STREAM  # until the rest is written, in case of an interrupt
+        if self._stream_state is not None and (at := self._state_word) is not None:
+            words[at], words[at + 1] = state = self._stream_state(stream)
+        if self._starts_early:
+            # Any other stream may be destroyed while such launches are queued on it, and that hangs the GPU.
+            may_capture = state is None or type(state) is BorrowedState
+            self._config.attribute_count = stream <= LEGACY_STREAM or (may_capture and is_capturing(stream))
+        words[_STREAM_WORD] = stream
+        return state
 
 
 def count_sequences_from(launch: Launch, first: int) -> Launch:

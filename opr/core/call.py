@@ -10,7 +10,6 @@ from ...handle.attribute import Attribute
 from ...handle.base import Handle, Launch
 from ...handle.dtype import DType, uint8
 from ...handle.layout import MAX_ALIGNMENT, Shape, TensorLayout
-from ...handle.symbols import lifted
 from ...handle.tensor import Tensor
 from ...handle.workspace import as_workspace
 from ..preprocess import PREPROCESSED, as_preprocessed, unfold_preprocessed
@@ -25,9 +24,13 @@ from .tuning.lookup import select
 if TYPE_CHECKING:
     from .operator import Operator
 
-Maker = Callable[[object, tuple[object, ...]], tuple[Any, int]]
-"""From a call's stream and arguments, a new array and its address."""
-Allocator = Callable[[Handle, Shape, Shape, DType], Maker]
+Extent = tuple[Shape, Shape, float | None]
+"""An array's shape and strides, and its dtype's scale."""
+Allocate = Callable[[Extent, object, tuple[object, ...]], tuple[Any, int]]
+"""Given also a call's stream and arguments, a new array and its address."""
+Allocator = Callable[[Handle, DType], Allocate]
+Makers = tuple[tuple[str, Allocate, Extent], ...]
+"""For each array that a call allocates, by name."""
 WHOLE_PARAM = ""
 """The name of a setting that is the Param itself."""
 
@@ -60,9 +63,13 @@ def site_of(*properties: Any, types: tuple[type, ...] = ()) -> Site:
     return Site(*properties)
 
 
-def allocate_tensors(handle: Handle, shape: Shape, strides: Shape, dtype: DType) -> Maker:
-    layout = TensorLayout(shape, dtype, strides)
-    return lambda stream, arguments: (tensor := handle.allocate(layout, stream, arguments), tensor.ptr)
+def layouts_in(dtype: DType) -> Callable[[Extent], TensorLayout]:
+    return lru_cache(maxsize=64)(lambda extent: TensorLayout(extent[0], replace(dtype, scale=extent[2]), extent[1]))
+
+
+def allocate_tensors(handle: Handle, dtype: DType) -> Allocate:
+    layout_of = layouts_in(dtype)
+    return lambda extent, stream, arguments: (x := handle.allocate(layout_of(extent), stream, arguments), x.ptr)
 
 
 def view_arguments(site: Site, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Any]:
@@ -77,11 +84,6 @@ def view_arguments(site: Site, handle: Handle, given: Mapping[str, object], stre
         return as_workspace(value, 0) if name == "workspace" else handle.view(name, value, target)
 
     return {name: view(name, value) for name, value in given.items()}
-
-
-@lifted
-def _maker(allocator: Any, handle: Handle, shape: Shape, strides: Shape, dtype: DType, scale: Any) -> Maker:
-    return cast(Maker, allocator(handle, shape, strides, dtype if scale is None else replace(dtype, scale=scale)))
 
 
 class Call:
@@ -122,13 +124,14 @@ class Call:
                 return other
         return choice
 
-    def makers(self) -> tuple[tuple[str, Maker], ...]:
-        def maker(name: str, layout: TensorLayout) -> Maker:
+    def makers(self) -> Makers:
+        def maker(name: str, layout: TensorLayout) -> tuple[str, Allocate, Extent]:
             layout, dtype = layout.permute(*self._axes[name]) if name in self._axes else layout, layout.dtype
             unscaled = dtype if dtype.scale is None else replace(dtype, scale=1.0)
-            return _maker(self._site.allocator, self._handle, layout.shape, layout.strides, unscaled, dtype.scale)
+            allocate = cast(Allocator, self._site.allocator)(self._handle, unscaled)
+            return name, allocate, (layout.shape, layout.strides, dtype.scale)
 
-        return tuple((name, maker(name, layout)) for name, layout in self.missing.items())
+        return tuple(maker(name, layout) for name, layout in self.missing.items())
 
     def bind(self, addresses: tuple[int, ...]) -> Launch:
         """Given those of what the makers made. Afterwards `tensors` has all that the launch uses, and owns nothing."""

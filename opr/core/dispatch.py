@@ -6,7 +6,6 @@ traced so that the next like it need not.
 """
 
 import threading
-from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
@@ -18,7 +17,7 @@ from ...handle.interop import any_torch
 from ...handle.launches import parts_of
 from ...handle.registry import registry
 from ...handle.strategy import Strategy
-from .call import Call, Maker, Site, view_arguments
+from .call import Call, Makers, Site, view_arguments
 from .classes import Example, Signature, SizeClass, classify
 from .memos import LruCache, memos_of
 from .plan import runner
@@ -31,6 +30,7 @@ _KEPT = 1024
 _MOST_TRACED_KERNELS = 256
 _ADDRESS_TRACES = 3
 """For one signature. One serves, unless its outputs are sometimes in place or interleaved."""
+_NO_CALL = None, None, None, None
 
 
 def _unbound(*addresses: int) -> None:
@@ -40,7 +40,7 @@ def _unbound(*addresses: int) -> None:
 class _Entry:
     __slots__ = ("binds", "has_loans", "makers", "move")
 
-    def __init__(self, move: Move, makers: tuple[tuple[str, Maker], ...], signature: Signature) -> None:
+    def __init__(self, move: Move, makers: Makers, signature: Signature) -> None:
         self.move, self.makers, self.binds = move, makers, 0
         self.has_loans = Loan in [form[-1] for form in signature[3]]
 
@@ -58,11 +58,11 @@ class Dispatcher:
         self._lock = threading.RLock()  # launches are shared, and autograd calls from threads of its own
         self._table: dict[Hashable, Any] = {}
         """An _Entry by signature, and by entry and addresses the Run of a call that was bound in full."""
-        self._costly, self._replayed = deque[Hashable](), deque[Hashable]()
-        """The table's keys, the oldest first. Apart, so that a stream of new shapes evicts only its own kind."""
+        self._costly: dict[Hashable, Any] = {}
+        """The part of the table that no replay made, the oldest first. A stream of new shapes does not evict it."""
         self._classes = LruCache(_KEPT)
-        self._latest: tuple[_Entry | None, list[int], Any] = None, [], None
-        """The entry and the addresses that were written last, and their Run."""
+        self._latest: tuple[Any, ...] = _NO_CALL
+        """The signature, entry and addresses that were written last, and their Run."""
         self._conditions: object = None
 
     def call(
@@ -89,19 +89,19 @@ class Dispatcher:
                 TuningCache._imports,
             )
             if conditions != self._conditions:
-                for each in (self._table, self._costly, self._replayed):
-                    each.clear()
+                self._table, self._costly, self._latest = {}, {}, _NO_CALL
                 self._classes, self._conditions = LruCache(_KEPT), conditions
-            entry = self._table.get(signature) or self._admit(signature, values, stream)
-            for name, make in entry.makers:
-                made[name], address = make(stream, values)
+            latest, entry, loaded, run = self._latest
+            if signature != latest:  # which is quicker than hashing it
+                entry, loaded = self._table.get(signature) or self._admit(signature, values, stream), None
+            for name, allocate, extent in entry.makers:
+                made[name], address = allocate(extent, stream, values)
                 addresses.append(address)
-            latest, loaded, run = self._latest
-            if entry is not latest or addresses != loaded:
-                self._latest = None, [], None  # until every word is written, in case of an interrupt
+            if addresses != loaded:
+                self._latest = _NO_CALL  # until every word is written, in case of an interrupt
                 run = entry.move(*addresses) or self._table.get((entry, *addresses))
                 run = run or self._bind(entry, signature, values, (*addresses,), stream)
-                self._latest = entry, addresses, run
+                self._latest = signature, entry, addresses, run
             run(stream)
         if entry.has_loans:
             handle._keep_for_launch(values, stream, any_torch(values))
@@ -117,21 +117,24 @@ class Dispatcher:
         given = site.operator.name_arguments(values[:count], dict(zip(keywords, values[count:], strict=True)), True)
         return view_arguments(site, self.handle, given, stream)
 
-    def _keep(self, key: Hashable, value: Any, kind: deque[Hashable]) -> Any:
-        kind.append(key)
-        self._table[key] = value
-        if len(kind) > (_KEPT if kind is self._costly else _KEPT // 4):
-            self._table.pop(kind.popleft(), None)
+    def _keep(self, key: Hashable, value: Any) -> Any:
+        self._table[key] = self._costly[key] = value
+        if len(self._costly) > _KEPT:
+            oldest = next(iter(self._costly))
+            del self._costly[oldest], self._table[oldest]
         return value
 
     def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
         key, numbers = classify(signature)
         if resized := self._classes.get(key, SizeClass).resize(numbers):
-            return self._keep(signature, _Entry(resized[0], resized[1], signature), self._replayed)
+            if len(self._table) >= len(self._costly) + _KEPT // 4:
+                self._table = self._costly.copy()
+            entry = self._table[signature] = _Entry(resized[0], resized[1], signature)
+            return entry
         site, settings, keywords, _ = signature
         viewed = self._view(site, keywords, values, stream)
         makers = Call(site, self.handle, settings, viewed, stream).makers() if site.allocator else ()
-        return self._keep(signature, _Entry(_unbound, makers, signature), self._costly)
+        return self._keep(signature, _Entry(_unbound, makers, signature))
 
     def _bind(
         self, entry: _Entry, signature: Signature, values: tuple[Any, ...], addresses: tuple[int, ...], stream: object
@@ -158,7 +161,7 @@ class Dispatcher:
             ):
                 entry.extend(size_class.learn(example, numbers))
         run = runner(call.choice.args, call.tensors, launch, any_torch(values))
-        self._keep((entry, *addresses), run, self._costly)
+        self._keep((entry, *addresses), run)
         return run
 
 

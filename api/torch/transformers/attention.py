@@ -107,7 +107,7 @@ def _attend_packed(tensors: dict[str, Tensor], options: Options, documents: Docu
     flat = {name: tensors[name][:, :, :tokens].transpose(1, 2).flatten(0, 1) for name in "qkv"}
     offsets = {"cu_seqlens_q": documents.offsets, "cu_seqlens_k": documents.offsets}
     bounded = options._replace(max_seqlen_q=documents.longest, max_seqlen_k=documents.longest)
-    return attend(tensors | flat | offsets, bounded)[0].unflatten(0, (batch, tokens))
+    return attend(tensors | flat | offsets, bounded).unflatten(0, (batch, tokens))
 
 
 def attend_in_model(
@@ -162,7 +162,7 @@ def attend_in_model(
         tensors["seqlens_k"] = pattern.lengths
     if (bias := combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
-    out, _ = attend(tensors, options, HEADS_FIRST)
+    out = attend(tensors, options, HEADS_FIRST)
     if not output_attentions:
         return out, None
     scoring = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v")}
