@@ -22,8 +22,11 @@ def _reference(case: Case, tensors: dict[str, torch.Tensor], corner: int) -> lis
     at_keys = (corner, slice(None), slice(kv_head, kv_head + 1))
     places = (at_queries, at_keys, at_keys)
     q, k, v = (tensors[name][at].float().requires_grad_() for name, at in zip("qkv", places, strict=True))
-    out = torch_attention(SDPBackend.MATH, q[None], k[None], v[None], case.causal)[0]
-    return list(zip(places, torch.autograd.grad(out, (q, k, v), tensors["diff"][at_queries].float()), strict=True))
+    diff = tensors["diff"][at_queries].float()
+    for head in range(group):  # the scores of a whole group may not fit in memory
+        out = torch_attention(SDPBackend.MATH, q[None, :, head, None], k[None], v[None], case.causal)
+        out[0, :, 0].backward(diff[:, head])
+    return list(zip(places, (q.grad, k.grad, v.grad), strict=True))
 
 
 def workload(**sizes: Any) -> Workload:

@@ -57,7 +57,7 @@ def _handle(checkout: Path | None) -> ok.Handle:
 
 def line_up(case: str, options: Namespace) -> dict[str, Contender]:
     torch.manual_seed(0)
-    workload = GROUPS[options.group][0].workload(**cases_of(options.group)[case])
+    workload = GROUPS[options.group][0].workload(**options.cases[case])
 
     @cache
     def algorithms(checkout: Path | None) -> Any:

@@ -1,4 +1,4 @@
-"""Time oprkit beside its peers on the cases of suite.yaml: python benchmarks/run.py prefill [CASE ...]"""
+"""Time oprkit beside its peers, on suite.yaml or on random cases: python benchmarks/run.py prefill [CASE ...]"""
 
 import argparse
 from pathlib import Path
@@ -6,8 +6,11 @@ from pathlib import Path
 from checkout import import_checkout
 from lineup import DEFAULT_PEERS, GROUPS, PEERS, VARIANTS, cases_of
 from measuring import compile_ahead, measure
+from random_cases import RANDOM_GROUPS, draw_cases
 from report import Report
 from timing import ROUNDS
+
+_MOST_RANDOM = 10_000
 
 
 def read_options() -> argparse.Namespace:
@@ -15,6 +18,8 @@ def read_options() -> argparse.Namespace:
     add = parser.add_argument
     add("group", choices=GROUPS)
     add("cases", nargs="*", help="default: all of the group")
+    add("--random", type=int, metavar="N", help=f"draw N cases in place of the suite's, for {', '.join(RANDOM_GROUPS)}")
+    add("--seed", type=int, default=0, help="of those cases; default: %(default)s")
     add("--algorithms", nargs="+", help="oprkit's, `heuristic`, `tuned` or `profile`; default: all")
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="none if empty; default: %(default)s")
     add("--skip", nargs="+", default=[], metavar="CONTENDER:CASE", help="leave these out; * matches any text")
@@ -25,7 +30,9 @@ def read_options() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="append each result to it, as a line of JSON")
     add("--compile", type=int, metavar="PROCESSES", help="time nothing: compile oprkit's and FlashInfer's kernels")
     options = parser.parse_args()
-    suite = cases_of(options.group)
+    if options.random is not None and not (options.group in RANDOM_GROUPS and 1 <= options.random <= _MOST_RANDOM):
+        parser.error(f"--random draws 1 to {_MOST_RANDOM} cases, for {', '.join(RANDOM_GROUPS)}")
+    suite = draw_cases(options.group, options.random, options.seed) if options.random else cases_of(options.group)
     if unknown := set(options.cases) - suite.keys():
         parser.error(f"unknown cases {sorted(unknown)}; {options.group} has {', '.join(suite)}")
     if malformed := [pattern for pattern in options.skip if pattern.count(":") != 1]:
@@ -37,7 +44,7 @@ def read_options() -> argparse.Namespace:
         if not (options.baseline / "api" / "__init__.py").is_file():
             parser.error(f"--baseline {options.baseline} is not a checkout of oprkit: it has no api/__init__.py")
         import_checkout(options.baseline)
-    options.cases = options.cases or list(suite)
+    options.cases = {name: suite[name] for name in options.cases or suite}
     return options
 
 

@@ -1,7 +1,8 @@
-"""The benchmarks give each peer its best form."""
+"""The benchmarks give each peer its best form, and draw their random cases fairly."""
 
 from pathlib import Path
 
+import pytest
 import torch
 
 
@@ -14,3 +15,19 @@ def test_torchs_module_is_timed_in_evaluation(cuda_handle, monkeypatch):
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: modes.append(module.training)):
         call()
     assert modes == [False]
+
+
+@pytest.mark.parametrize("group", ["prefill", "backward", "decode"])
+def test_random_cases_follow_their_seed_and_span_the_shapes_of_models(group, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from random_cases import draw_cases
+
+    cases = draw_cases(group, 1000, seed=0)
+    assert list(draw_cases(group, 20, seed=0).items()) == list(cases.items())[:20]
+    assert not draw_cases(group, 20, seed=1).keys() & list(cases)[:20]
+    spans = {"batch": (1, 256), "len": (100, 32768), "heads": (1, 64), "kv_heads": (1, 64), "head_size": (64, 256)}
+    for name, (low, high) in spans.items():
+        drawn = [case[name] for case in cases.values()]
+        assert low <= min(drawn) <= 1.2 * low and 0.8 * high <= max(drawn) <= high
+    assert all(case["heads"] % case["kv_heads"] == 0 for case in cases.values())
+    assert any("min_len" in case for case in cases.values()) == (group != "backward")

@@ -1,0 +1,52 @@
+"""Seeded shapes like those of real models, for the groups of attention kernels."""
+
+import math
+import random
+from typing import Any
+
+RANDOM_GROUPS = ("prefill", "backward", "decode")
+_HEADS = (1, 2, 4, 6, 8, 8, 12, 12, 14, 16, 16, 20, 24, 28, 32, 32, 32, 40, 48, 64, 64)
+_HEAD_SIZES = (64, 64, 64, 80, 96, 128, 128, 128, 128, 128, 192, 256, 256)
+_PAGE = 16
+# A call then takes at most about 10 ms, and its tensors a few GB.
+_MOST_OPERATIONS = {"prefill": 4e12, "backward": 1.6e12, "decode": math.inf}
+_MOST_VALUES = 2**29
+
+
+def _log_uniform(draw: random.Random, low: int, high: int) -> int:
+    return round(math.exp(draw.uniform(math.log(low), math.log(high))))
+
+
+def _draw_case(draw: random.Random, group: str) -> dict[str, Any]:
+    batch, length, heads = _log_uniform(draw, 1, 256), _log_uniform(draw, 100, 32768), draw.choice(_HEADS)
+    if draw.random() < 0.5:
+        batch, length = 2 ** round(math.log2(batch)), 2 ** round(math.log2(length))
+    kv_heads = draw.choice([heads, *(count for count in range(1, heads + 1) if heads % count == 0)])
+    case = {"batch": batch, "len": length, "heads": heads, "kv_heads": kv_heads, "head_size": draw.choice(_HEAD_SIZES)}
+    if group == "decode":
+        case["len"] = math.ceil(length / _PAGE) * _PAGE
+    else:
+        case["causal"] = draw.random() < 0.65
+    if group != "backward" and batch > 1 and draw.random() < 0.35:
+        case["min_len"] = max(length // 16, 16)
+    return case
+
+
+def _fits(case: dict[str, Any], group: str) -> bool:
+    values = case["batch"] * case["len"] * case["kv_heads" if group == "decode" else "heads"] * case["head_size"]
+    operations = 4 * values * case["len"] / (2 if case.get("causal") else 1)
+    return values <= _MOST_VALUES and operations <= _MOST_OPERATIONS[group]
+
+
+def _name(case: dict[str, Any]) -> str:
+    sizes = "{batch}x{len}-h{heads}/{kv_heads}-d{head_size}".format(**case)
+    return sizes + "-causal" * case.get("causal", False) + "-ragged" * ("min_len" in case)
+
+
+def draw_cases(group: str, count: int, seed: int) -> dict[str, dict[str, Any]]:
+    """A larger count gives the same cases, and then more."""
+    draw, cases = random.Random(f"{group} {seed}"), {}
+    while len(cases) < count:
+        if _fits(case := _draw_case(draw, group), group):
+            cases[_name(case)] = case
+    return cases
