@@ -1,1 +1,3 @@
 """What algorithms are built from."""
+
+from . import faults
