@@ -60,6 +60,8 @@ template <int STAGES> struct Cursor {
     }
   }
 
+  __forceinline__ Cursor previous() const { return {stage ? stage - 1 : STAGES - 1, stage ? parity : parity ^ 1}; }
+
   // Any number of stages.
   __forceinline__ void skip(unsigned stages) {
     parity ^= (stage + stages) / STAGES & 1;

@@ -20,6 +20,12 @@ __forceinline__ void load_box(void* target, const TensorMap& map, int column, co
       : "memory");
 }
 
+// Into L2.
+__forceinline__ void prefetch_box(const TensorMap& map, int column, const BoxCorner& c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column), "r"(c.at[0]),
+               "r"(c.at[1]), "r"(c.at[2]));
+}
+
 // Both addresses and the size are multiples of 16.
 __forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
@@ -45,10 +51,29 @@ __forceinline__ void store_box(const void* source, const TensorMap& map, int col
                : "memory");
 }
 
+// Like load_bytes, these two need multiples of 16. Each float is added atomically.
+__forceinline__ void store_bytes(void* target, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(shared_address(source)),
+               "r"(bytes)
+               : "memory");
+}
+
+__forceinline__ void add_floats(float* target, const void* source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
 // Returns once this thread's stores no longer need their shared memory.
 __forceinline__ void drain_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Returns once the stores that it has drained have reached global memory.
+__forceinline__ void complete_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders what this thread has seen of global memory before its later bulk copies.
+__forceinline__ void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Four 8x8 matrices of 16-bit values. Lane l passes the address of row l % 8 of matrix l / 8.
 __forceinline__ void store_matrices(void* row, const unsigned* fragment) {
@@ -84,9 +109,12 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
     }
   }
 
-  template <class T, int BYTES = ROW_BYTES> __forceinline__ void store(const TensorMap& map, const BoxCorner& to) const {
+  template <class T, int BYTES = ROW_BYTES>
+  __forceinline__ void store(const TensorMap& map, const BoxCorner& to, int first_row = 0) const {
 #pragma unroll
-    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) store_box(slabs[slab], map, slab * SLAB_BYTES / bytes_of<T>, to);
+    for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) {
+      store_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, to);
+    }
   }
 
   // A warp writes its 16 rows of accumulators, packed in pairs of 16-bit values.
@@ -94,6 +122,25 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int byte = 0; byte < 8 * N; byte += 32) store_matrices(at(first_row + lane % 16, byte + lane / 16 * 16), pairs + byte / 8);
+  }
+
+  // The reverse: its 16 rows as the left operand of a product.
+  template <int N> __forceinline__ void read_rows(unsigned (&pairs)[N], int first_row) {
+#pragma unroll
+    for (int byte = 0; byte < 8 * N; byte += 32) {
+      load_matrices(reinterpret_cast<unsigned(&)[4]>(pairs[byte / 8]), at(first_row + threadIdx.x % 16, byte + (threadIdx.x & 16)));
+    }
+  }
+
+  // Like write_rows, for a main loop, whose registers could not keep an address for each store.
+  template <int N> __forceinline__ void write_rows_often(int first_row, const unsigned (&pairs)[N]) {
+    unsigned first = shared_address(at(first_row + threadIdx.x % 16, threadIdx.x & 16));
+    asm volatile("" : "+r"(first));
+#pragma unroll
+    for (int byte = 0; byte < 8 * N; byte += 32) {
+      const unsigned address = (first ^ byte % SLAB_BYTES) + byte / SLAB_BYTES * sizeof(slabs[0]);
+      store_matrices(__cvta_shared_to_generic(address), pairs + byte / 8);
+    }
   }
 };
 

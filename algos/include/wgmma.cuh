@@ -43,9 +43,9 @@ template <int ROWS, int SLAB_BYTES> __forceinline__ unsigned long long describe_
   return descriptor;
 }
 
-// Starts sum[64 x N] = a[first_row.., :DEPTH] * b[:, :DEPTH]ᵀ, or with ADDS adds that to it.
-template <class T, int DEPTH, bool ADDS = false, int M, int N, int A_BYTES, int B_BYTES, int SLAB_BYTES>
-__forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M, A_BYTES, SLAB_BYTES>& a,
+// Starts sum[64 x 2 SUMS] = a[first_row.., :DEPTH] * b[:2 SUMS, :DEPTH]ᵀ, or with ADDS adds that to it.
+template <class T, int DEPTH, bool ADDS = false, int M, int N, int A_BYTES, int B_BYTES, int SLAB_BYTES, int SUMS>
+__forceinline__ void start_product_nt(float (&sum)[SUMS], const SwizzledTile<M, A_BYTES, SLAB_BYTES>& a,
                                       int first_row, const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
   wgmma_fence();
 #pragma unroll
@@ -54,9 +54,26 @@ __forceinline__ void start_product_nt(float (&sum)[N / 2], const SwizzledTile<M,
     const auto from_a = describe_operand<M, SLAB_BYTES>(a.slabs[0] + first_row * SLAB_BYTES, slab * M * SLAB_BYTES + within);
     const auto from_b = describe_operand<N, SLAB_BYTES>(&b, slab * N * SLAB_BYTES + within);
     if (byte == 0) {
-      Wgmma<N>::template shared_a<T, ADDS>(sum, from_a, from_b);
+      Wgmma<2 * SUMS>::template shared_a<T, ADDS>(sum, from_a, from_b);
     } else {
-      Wgmma<N>::template shared_a<T, true>(sum, from_a, from_b);
+      Wgmma<2 * SUMS>::template shared_a<T, true>(sum, from_a, from_b);
+    }
+  }
+  wgmma_commit();
+}
+
+// The same with `a` in registers, where `read_rows` put it.
+template <class T, int DEPTH, bool ADDS = false, int PAIRS, int N, int B_BYTES, int SLAB_BYTES, int SUMS>
+__forceinline__ void start_product_nt(float (&sum)[SUMS], const unsigned (&a)[PAIRS],
+                                      const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
+  wgmma_fence();
+#pragma unroll
+  for (int byte = 0; byte < DEPTH * bytes_of<T>; byte += mma_depth<T> * bytes_of<T>) {
+    const auto from_b = describe_operand<N, SLAB_BYTES>(&b, byte / SLAB_BYTES * N * SLAB_BYTES + byte % SLAB_BYTES);
+    if (byte == 0) {
+      Wgmma<2 * SUMS>::template register_a<T, ADDS, false>(sum, a, from_b);
+    } else {
+      Wgmma<2 * SUMS>::template register_a<T, true, false>(sum, a + byte / 8, from_b);
     }
   }
   wgmma_commit();
@@ -73,6 +90,24 @@ __forceinline__ void start_product_nn(float (&sum)[B_BYTES / bytes_of<T> / 2], u
   for (int row = 0; row < DEPTH; row += mma_depth<T>) {
     const auto from_b = describe_operand<DEPTH, SLAB_BYTES>(&b, row * SLAB_BYTES);
     Wgmma<B_BYTES / bytes_of<T>>::template register_a<T>(sum, a + row / 4, from_b);
+  }
+  wgmma_commit();
+}
+
+// Starts sum[64 x 64] = aᵀ * b, of one slab of each.
+template <class T, int DEPTH, int A_BYTES, int B_BYTES>
+__forceinline__ void start_product_tn(float (&sum)[32], const SwizzledTile<DEPTH, A_BYTES, 128>& a, int a_slab,
+                                      const SwizzledTile<DEPTH, B_BYTES, 128>& b, int b_slab) {
+  wgmma_fence();
+#pragma unroll
+  for (int row = 0; row < DEPTH; row += mma_depth<T>) {
+    const auto from_a = describe_operand<DEPTH, 128>(a.slabs[a_slab], row * 128);
+    const auto from_b = describe_operand<DEPTH, 128>(b.slabs[b_slab], row * 128);
+    if (row == 0) {
+      Wgmma<64>::template shared_a<T, false, true, true>(sum, from_a, from_b);
+    } else {
+      Wgmma<64>::template shared_a<T, true, true, true>(sum, from_a, from_b);
+    }
   }
   wgmma_commit();
 }

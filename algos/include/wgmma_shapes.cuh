@@ -51,8 +51,8 @@ template <int N> struct Wgmma;
     asm volatile(OK_OPCODE(N, "bf16") OPERANDS : OK_SUMS_##N : __VA_ARGS__ : "memory");   \
   }
 
-// I0 to I4 name the operands that follow the N / 2 sums.
-#define OK_WGMMA(N, I0, I1, I2, I3, I4)                                                                          \
+// I0 to I6 name the operands that follow the N / 2 sums.
+#define OK_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                                  \
   template <> struct Wgmma<N> {                                                                                  \
     /* sum (+)= a * b, both in shared memory, and K-major unless transposed. */                                  \
     template <class T, bool ADD, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                           \
@@ -60,28 +60,28 @@ template <int N> struct Wgmma;
       OK_FOR_TYPE(N, I0 ", " I1 ", " I2 ", 1, 1, " I3 ", " I4 ";", "l"(a), "l"(b), "n"(int(ADD)),                \
                   "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))                                                \
     }                                                                                                            \
-    /* sum += a * b, with a in registers and b N-major. */                                                       \
-    template <class T>                                                                                           \
+    /* sum (+)= a * b, with a in registers and b N-major if transposed. */                                       \
+    template <class T, bool ADD = true, bool B_TRANSPOSED = true>                                                \
     static __forceinline__ void register_a(float (&sum)[N / 2], const unsigned* a, unsigned long long b) {       \
-      OK_FOR_TYPE(N, "{" I0 ", " I1 ", " I2 ", " I3 "}, " I4 ", 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]),   \
-                  "r"(a[3]), "l"(b))                                                                             \
+      OK_FOR_TYPE(N, "{" I0 ", " I1 ", " I2 ", " I3 "}, " I4 ", " I5 ", 1, 1, " I6 ";", "r"(a[0]), "r"(a[1]),    \
+                  "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(B_TRANSPOSED)))                           \
     }                                                                                                            \
   };
 
-OK_WGMMA(32, "%16", "%17", "%18", "%19", "%20")
-OK_WGMMA(48, "%24", "%25", "%26", "%27", "%28")
-OK_WGMMA(64, "%32", "%33", "%34", "%35", "%36")
-OK_WGMMA(80, "%40", "%41", "%42", "%43", "%44")
-OK_WGMMA(96, "%48", "%49", "%50", "%51", "%52")
-OK_WGMMA(112, "%56", "%57", "%58", "%59", "%60")
-OK_WGMMA(128, "%64", "%65", "%66", "%67", "%68")
-OK_WGMMA(144, "%72", "%73", "%74", "%75", "%76")
-OK_WGMMA(160, "%80", "%81", "%82", "%83", "%84")
-OK_WGMMA(176, "%88", "%89", "%90", "%91", "%92")
-OK_WGMMA(192, "%96", "%97", "%98", "%99", "%100")
-OK_WGMMA(208, "%104", "%105", "%106", "%107", "%108")
-OK_WGMMA(224, "%112", "%113", "%114", "%115", "%116")
-OK_WGMMA(240, "%120", "%121", "%122", "%123", "%124")
-OK_WGMMA(256, "%128", "%129", "%130", "%131", "%132")
+OK_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+OK_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
+OK_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+OK_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+OK_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+OK_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
+OK_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+OK_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77", "%78")
+OK_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
+OK_WGMMA(176, "%88", "%89", "%90", "%91", "%92", "%93", "%94")
+OK_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
+OK_WGMMA(208, "%104", "%105", "%106", "%107", "%108", "%109", "%110")
+OK_WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117", "%118")
+OK_WGMMA(240, "%120", "%121", "%122", "%123", "%124", "%125", "%126")
+OK_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
 }  // namespace ok

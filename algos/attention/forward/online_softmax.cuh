@@ -105,24 +105,6 @@ class OnlineSoftmax {
     weigh(logits, weights, rules);
   }
 
-  // A sequence's last block, of whose keys the warp may see only the first few. It skips the others, 32 at a time.
-  template <int N, int KEPT = ADJUST_SCORES ? N : 16>
-  __forceinline__ void absorb_edge(float (&scores)[N], const BiasBlock<N>& bias, unsigned (&weights)[N / 2],
-                                   const ScoreRules& rules, KeyBlock<2 * N> block) {
-    if constexpr (KEPT < N) {
-      if (__any_sync(WHOLE_WARP, max(queries_[0].visible.end, queries_[1].visible.end) > block.first_key + 2 * KEPT)) {
-        return absorb_edge<N, (KEPT + 16 < N ? KEPT + 16 : N)>(scores, bias, weights, rules, block);
-      }
-    }
-    float kept[KEPT], rescale[2];
-#pragma unroll
-    for (int e = 0; e < KEPT; ++e) kept[e] = scores[e];
-    apply_rules(kept, bias, rules, block.template front<2 * KEPT>());
-    absorb(kept, weights, rescale, rules);
-#pragma unroll
-    for (int pair = KEPT / 2; pair < N / 2; ++pair) weights[pair] = 0;
-  }
-
   // The kept weights are scaled up by `finish`, as part of `value_scale`.
   template <class Weight, int COUNT>
   __forceinline__ void drop(Weight (&weights)[COUNT], const DropoutRule& rule, int first_key) const {

@@ -1,9 +1,10 @@
 // Attention for sm_90a: persistent, warp-specialised, on TMA and wgmma.
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
-// the output. Each other warpgroup computes 64 of a tile's queries, and leaves its result where its Q was.
+// the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was.
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
-// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING.
+// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING, and HOLDS_QUERIES: whether Q
+// stays in registers, which spares a third of the scores' reads of shared memory.
 #include <oprkit/early_start.cuh>
 #include "../shared/sequence_map.cuh"
 #include "../shared/tile_scheduler.cuh"
@@ -15,6 +16,7 @@ using namespace ok;
 
 constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int TILE_STRIPS = CONSUMER_WARPS;
 constexpr int PAST_ALL_QUERIES = 1 << 29;
 // The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
@@ -33,6 +35,8 @@ struct Params {
   AttnProblem problem;
   PageTable page_table;
   int box_keys;
+  int box_queries;  // a warpgroup's 64, or a strip's 16 if heads are packed
+  Divisor packed_heads;
   Schedule schedule;
   StreamState state;
 };
@@ -41,9 +45,9 @@ using Blocks = KeyBlocks<BLOCK_KEYS>;
 
 struct Tile {
   int batch;
-  int head;
-  int first_query;
-  int end_query;
+  int first_head;  // of its pack
+  int first_strip;
+  int end_strip;
   int query_start;
   int queries;
   int key_start;
@@ -51,8 +55,15 @@ struct Tile {
   Blocks blocks;
   bool has_bad_length;
 
-  __forceinline__ KeyRange keys_seen_by(const ScoreRules& rules, int first, int last) const {
-    return ScorePolicy(rules, batch, head, queries, keys).keys_seen_by(first, last);
+  // `index` counts from the tile's first.
+  __forceinline__ Strip strip(const Params& p, int index) const {
+    const Strip found = find_strip(first_strip + index, first_head, p.packed_heads);
+    return {found.head, first_strip + index < end_strip ? found.first_query : PAST_ALL_QUERIES};
+  }
+
+  __forceinline__ KeyRange keys_seen_by(const Params& p, int index, int count) const {
+    const int last = find_strip(min(first_strip + index + count, end_strip) - 1, 0, p.packed_heads).first_query + STRIP_ROWS - 1;
+    return ScorePolicy(p.problem.rules, batch, first_head, queries, keys).keys_seen_by(strip(p, index).first_query, last);
   }
 };
 
@@ -61,47 +72,66 @@ struct Shared {
   SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES> k[STAGES];
   SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES> v[STAGES];
   TileQueue<Tile> tiles;
-  Ring<QUERY_STAGES> q_ring;
+  Ring<QUERY_STAGES> q_rings[CONSUMERS];
   Ring<STAGES> k_ring;
   Ring<STAGES> v_ring;
-  Barrier out_ready[QUERY_STAGES];
+  Barrier out_ready[CONSUMERS][QUERY_STAGES];
   Barrier nearly_loaded;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-template <int ROW_BYTES, class Buffer>
-__forceinline__ void load_tile(Buffer& buffer, const TensorMap& map, const BoxCorner& from, Barrier& done) {
-  done.arrive_expecting(ROW_BYTES / SLAB_BYTES * sizeof(buffer.slabs[0]));
-  buffer.template load<Elem, ROW_BYTES>(map, from, done);
+__forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
+  if (place.batch < 0) return Tile{-1};
+  const Sequence queries = find_sequence(p.problem.queries, place.batch), keys = find_sequence(p.problem.keys, place.batch);
+  // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
+  const int strips = count_strips(rows_to_write(p.problem.queries, queries.length), p.packed_heads.value);
+  const int start = place.first_row / STRIP_ROWS - (round_up(strips, TILE_STRIPS) - round_up(strips, 4));
+  Tile tile{place.batch,    place.head * p.packed_heads.value, max(start, 0), min(start + TILE_STRIPS, strips), queries.start,
+            queries.length, keys.start,                         keys.length,   {},            !queries.valid || !keys.valid};
+  tile.blocks = Blocks::covering(tile.keys_seen_by(p, 0, TILE_STRIPS));
+  return tile;
 }
 
-__forceinline__ Tile make_tile(const AttnProblem& problem, const TilePlace& place) {
-  if (place.batch < 0) return Tile{-1};
-  const auto [batch, head, first_row] = place;
-  const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
-  // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
-  const int rows = rows_to_write(problem.queries, queries.length);
-  const int start = first_row - (round_up(rows, BLOCK_QUERIES) - round_up(rows, 64));
-  const int first_query = max(start, 0), end_query = min(start + BLOCK_QUERIES, rows);
-  const ScorePolicy policy(problem.rules, batch, head, queries.length, keys.length);
-  const Blocks blocks = Blocks::covering(policy.keys_seen_by(first_query, end_query - 1));
-  return {batch,          head,       first_query, end_query, queries.start,
-          queries.length, keys.start, keys.length, blocks,    !queries.valid || !keys.valid};
-}
+// A warpgroup's queries or outputs move as one box, or as a box a strip. Each has a lane.
+struct QueryBox {
+  int consumer;
+  int row;
+  Strip strip;
+
+  __forceinline__ QueryBox(const Params& p, const Tile& tile) {
+    row = threadIdx.x % 32 * p.box_queries;
+    consumer = row / 64;
+    strip = tile.strip(p, row / STRIP_ROWS);
+  }
+
+  __forceinline__ BoxCorner corner(const SequenceMap& tensor, const Tile& tile, int rows) const {
+    return find_corner(tensor, tile.batch, strip.head, tile.query_start, rows, strip.first_query);
+  }
+};
 
 __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
-  TileScheduler<BLOCK_QUERIES, true> scheduler;
+  TileScheduler<BLOCK_QUERIES, true> scheduler(p.packed_heads.value);
   Cursor<QUERY_STAGES> at;
-  const auto pick = [&] {
-    return make_tile(p.problem, scheduler.next(p.problem.queries, p.problem.heads, p.schedule, p.state.counters));
-  };
+  const int packs = divide(p.problem.heads, p.packed_heads).whole;
+  const auto pick = [&] { return make_tile(p, scheduler.next(p.problem.queries, packs, p.schedule, p.state.counters)); };
   Cursor<1> notice;
   if (has_lengths(p.problem.queries) || has_lengths(p.problem.keys)) wait_for_previous_kernel();
   shared.tiles.fill(pick, [&](const Tile& tile) {
-    shared.q_ring.wait_empty(at);
-    const BoxCorner from = find_corner(p.q, tile.batch, tile.head, tile.query_start, tile.queries, tile.first_query);
+    const QueryBox box(p, tile);
+    const BoxCorner from = box.corner(p.q, tile, tile.queries);
+    if (QUERY_STAGES == 1 && box.consumer < CONSUMERS) {
+      for (int byte = 0; byte < KEY_BYTES; byte += SLAB_BYTES) prefetch_box(p.q.map, byte / bytes_of<Elem>, from);
+    }
     wait_for_previous_kernel();
-    if (elect_one()) load_tile<KEY_BYTES>(shared.q[at.stage], p.q.map, from, shared.q_ring.full[at.stage]);
+#pragma unroll 1
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      Ring<QUERY_STAGES>& ring = shared.q_rings[consumer];
+      ring.wait_empty(at);
+      if (elect_one()) ring.full[at.stage].arrive_expecting(64 * KEY_BYTES);
+      __syncwarp();
+      if (box.consumer == consumer) shared.q[at.stage].load<Elem, KEY_BYTES>(p.q.map, from, ring.full[at.stage], box.row);
+      __syncwarp();
+    }
     at.advance();
     shared.nearly_loaded.wait(notice.parity);
     notice.advance();
@@ -112,10 +142,9 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
 template <int SIZE, bool GIVES_NOTICE, class Buffer>
 __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
-  constexpr int ROW_BYTES = round_up(SIZE * bytes_of<Elem>, SLAB_BYTES);
   Cursor<STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
-    const int kv_head = tile.head / p.problem.group_size;
+    const int kv_head = tile.first_head / p.problem.group_size;
     const Blocks& blocks = tile.blocks;
     const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
     wait_for_previous_kernel();
@@ -131,7 +160,10 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
       } else {
         const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, blocks[block].first_key);
         ring.wait_empty(at);
-        if (elect_one()) load_tile<ROW_BYTES>(buffers[at.stage], tensor.map, from, ring.full[at.stage]);
+        if (elect_one()) {
+          ring.full[at.stage].arrive_expecting(sizeof(Buffer::slabs));
+          buffers[at.stage].template load<Elem>(tensor.map, from, ring.full[at.stage]);
+        }
       }
     }
   });
@@ -140,7 +172,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
 // This warp has time to spare, so it checks a tile's pages while the tile is computed.
 __forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
   if (PAGING == UNPAGED || tile.has_bad_length) return tile.has_bad_length;
-  const KeyRange seen = tile.keys_seen_by(p.problem.rules, tile.first_query, tile.end_query - 1);
+  const KeyRange seen = tile.keys_seen_by(p, 0, TILE_STRIPS);
   return finds_bad_page(p.page_table, tile.batch, seen.begin, seen.end, p.state);
 }
 
@@ -148,57 +180,82 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   wait_for_previous_kernel();
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
   Cursor<QUERY_STAGES> at;
-  shared.tiles.for_each([&](const Tile& tile) {
+  shared.tiles.for_each_in_place([&](const Tile& tile) {
     const bool spoils = is_spoiled(tile, p);
-    const BoxCorner to = find_corner(p.out, tile.batch, tile.head, tile.query_start, tile.end_query, tile.first_query);
-    shared.out_ready[at.stage].wait(at.parity);
-    if (spoils) {
-      spoil_rows(p.problem, tile.batch, tile.head, tile.query_start + tile.first_query, tile.query_start + tile.end_query);
-    } else if (elect_one()) {
-      shared.q[at.stage].store<Elem, VALUE_BYTES>(p.out.map, to);
-      drain_stores();
+    const int rows = rows_to_write(p.problem.queries, tile.queries);
+    const QueryBox box(p, tile);
+    const BoxCorner to = box.corner(p.out, tile, rows);
+#pragma unroll 1
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      shared.out_ready[consumer][at.stage].wait(at.parity);
+      if (box.consumer == consumer && !spoils) {
+        shared.q[at.stage].store<Elem, VALUE_BYTES>(p.out.map, to, box.row);
+        drain_stores();
+      }
+      __syncwarp();
+      shared.q_rings[consumer].empty[at.stage].arrive_warp();
     }
-    __syncwarp();
-    shared.q_ring.release(at);
+    at.advance();
+#pragma unroll 1
+    for (int index = 0; spoils && index < CONSUMER_WARPS; ++index) {
+      const auto [head, first] = tile.strip(p, index);
+      spoil_rows(p.problem, tile.batch, head, tile.query_start + first, tile.query_start + min(first + STRIP_ROWS, rows));
+    }
   });
 }
 
 class Consumer {
  public:
-  __forceinline__ Consumer(Shared& shared, const AttnProblem& problem, int index)
-      : shared_(shared), problem_(problem), index_(index) {
+  __forceinline__ Consumer(Shared& shared, const Params& p, int index)
+      : shared_(shared), p_(p), problem_(p.problem), index_(index) {
     if (index == CONSUMERS - 1) pass_turn();
   }
 
   __forceinline__ void compute(const Tile& tile) {
-    const int own_query = tile.first_query + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
-    const int first_query = own_query < tile.end_query ? own_query : PAST_ALL_QUERIES;
-    OnlineSoftmax softmax(problem_, tile.batch, tile.head, first_query + warp_row, tile.queries, tile.keys);
+    const int warp = threadIdx.x / 32 % 4;
+    const auto [head, first_query] = tile.strip(p_, 4 * index_ + warp);
+    OnlineSoftmax softmax(problem_, tile.batch, head, first_query, tile.queries, tile.keys);
     float context[CONTEXT_SUMS] = {};
 
     // These 64 queries may see fewer blocks than the tile does, or none.
-    const Blocks blocks = tile.blocks.part(tile.keys_seen_by(problem_.rules, first_query, first_query + 63));
+    const KeyRange seen = tile.keys_seen_by(p_, 4 * index_, 4);
+    const Blocks blocks = tile.blocks.part(seen);
     skip_blocks(tile.blocks.count_after(blocks));
-    shared_.q_ring.wait_full(q_at_);
-    if (!blocks.is_empty()) attend(context, softmax, blocks);
+    shared_.q_rings[index_].wait_full(q_at_);
+    if (!blocks.is_empty()) attend(context, softmax, blocks, uniform(seen.end));
 
-    softmax.finish(context, problem_, tile.batch, tile.head, first_query + warp_row, tile.query_start, tile.queries);
-    hand_over(context, 64 * index_ + warp_row);
+    softmax.finish(context, problem_, tile.batch, head, first_query, tile.query_start, tile.queries);
+    hand_over(context, 64 * index_ + STRIP_ROWS * warp);
     skip_blocks(tile.blocks.count_before(blocks));
   }
 
  private:
-  // A turn on the tensor cores is one block's scores and the values of the block before.
-  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], OnlineSoftmax& softmax, const Blocks& blocks) {
-    float scores[BLOCK_KEYS / 2];
-    unsigned weights[BLOCK_KEYS / 4];
+  // Of the last block, only the keys that some query sees are multiplied, in runs of 32.
+  template <int KEYS = (ADJUST_SCORES ? BLOCK_KEYS : 32)>
+  __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], OnlineSoftmax& softmax, KeyBlock<BLOCK_KEYS> edge, int seen) {
+    if constexpr (KEYS < BLOCK_KEYS) {
+      if (seen > KEYS) return absorb_edge<(KEYS + 32 < BLOCK_KEYS ? KEYS + 32 : BLOCK_KEYS)>(weights, softmax, edge, seen);
+    }
+    float scores[KEYS / 2];
     start_scores(scores);
     pass_turn();
-    const int edge = blocks.last();
-    const auto edge_bias = softmax.load_bias(problem_.rules, blocks[edge]);
+    const auto bias = softmax.load_bias(problem_.rules, edge.front<KEYS>());
     wgmma_wait<0>(scores);
     shared_.k_ring.release(k_at_);
-    softmax.absorb_edge(scores, edge_bias, weights, problem_.rules, blocks[edge]);
+    float rescale[2];
+    softmax.apply_rules(scores, bias, problem_.rules, edge.front<KEYS>());
+    softmax.absorb(scores, weights, rescale, problem_.rules);
+#pragma unroll
+    for (int pair = KEYS / 4; pair < BLOCK_KEYS / 4; ++pair) weights[pair] = 0;
+  }
+
+  // A turn on the tensor cores is one block's scores and the values of the block before.
+  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], OnlineSoftmax& softmax, const Blocks& blocks, int end_key) {
+    float scores[BLOCK_KEYS / 2];
+    unsigned weights[BLOCK_KEYS / 4];
+    if (HOLDS_QUERIES) shared_.q[q_at_.stage].read_rows(queries_, 64 * index_ + threadIdx.x / 32 % 4 * 16);
+    const int edge = blocks.last();
+    absorb_edge(weights, softmax, blocks[edge], end_key - blocks[edge].first_key);
     softmax.drop(weights, problem_.dropout, blocks[edge].first_key);
 
     // The context is rescaled a turn late, under the next block's scores.
@@ -227,12 +284,16 @@ class Consumer {
     shared_.v_ring.release(v_at_);
   }
 
-  __forceinline__ void start_scores(float (&scores)[BLOCK_KEYS / 2]) {
+  template <int N> __forceinline__ void start_scores(float (&scores)[N]) {
     shared_.k_ring.wait_full(k_at_);
     if (PAGING == BY_ROWS) fence_async_proxy();  // those copies are ordinary writes
     wait_turn();
     constexpr int DEPTH = round_up(HEAD_SIZE, mma_depth<Elem>);
-    start_product_nt<Elem, DEPTH>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
+    if constexpr (HOLDS_QUERIES) {
+      start_product_nt<Elem, DEPTH>(scores, queries_, shared_.k[k_at_.stage]);
+    } else {
+      start_product_nt<Elem, DEPTH>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
+    }
   }
 
   __forceinline__ void start_values(float (&context)[CONTEXT_SUMS], unsigned (&weights)[BLOCK_KEYS / 4]) {
@@ -260,7 +321,7 @@ class Consumer {
     shared_.q[q_at_.stage].write_rows(first_row, pairs);
     fence_async_proxy();
     __syncwarp();
-    shared_.out_ready[q_at_.stage].arrive_warp();
+    shared_.out_ready[index_][q_at_.stage].arrive_warp();
     q_at_.advance();
   }
 
@@ -274,8 +335,10 @@ class Consumer {
   }
 
   Shared& shared_;
+  const Params& p_;
   const AttnProblem& problem_;
   const int index_;
+  unsigned queries_[KEY_BYTES / 8];
   Cursor<QUERY_STAGES> q_at_;
   Cursor<STAGES> k_at_;
   Cursor<STAGES> v_at_;
@@ -289,10 +352,12 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   if (threadIdx.x == 0) {
     prefetch_map(p.q.map), prefetch_map(p.k.map), prefetch_map(p.v.map), prefetch_map(p.out.map);
     shared.tiles.init(3 + CONSUMER_WARPS);
-    shared.q_ring.init(1, 1);
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      shared.q_rings[consumer].init(1, 1);
+      for (Barrier& ready : shared.out_ready[consumer]) ready.init(4);
+    }
     shared.k_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
     shared.v_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
-    for (Barrier& ready : shared.out_ready) ready.init(CONSUMER_WARPS);
     shared.nearly_loaded.init(1);
     publish_barrier_init();
   }
@@ -312,7 +377,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   } else {
     grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
     wait_for_previous_kernel();
-    Consumer consumer(shared, p.problem, warp / 4 - 1);
+    Consumer consumer(shared, p, warp / 4 - 1);
     shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
   }
 }

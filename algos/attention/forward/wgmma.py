@@ -12,11 +12,21 @@ from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavaila
 from ....opr.core.rules import Layouts
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
+from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import page_table_fields
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
-from .wgmma_tiling import Extras, Tiling, most_tiles, schedule_fields, slab_bytes, tilings
+from .wgmma_tiling import (
+    STRIP_ROWS,
+    Extras,
+    Tiling,
+    most_query_tiles,
+    packed_heads,
+    schedule_fields,
+    slab_bytes,
+    tilings,
+)
 
 _FEWEST_BOX_KEYS = 8
 
@@ -68,8 +78,10 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         kernels = {tiling: self._compile(args, shape, tiling) for tiling in self.configs(args)}
         kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)
         box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
-        box_rows = {"q": config.queries, "k": box_keys, "v": box_keys, "out": config.queries}
-        grid = maximum(minimum(most_tiles(shape.queries, shape.heads, config.queries), gpu.sm_count), 1)
+        packed = packed_heads(shape)
+        box_queries = 64 if packed == 1 else STRIP_ROWS
+        box_rows = {"q": box_queries, "k": box_keys, "v": box_keys, "out": box_queries}
+        grid = maximum(minimum(most_query_tiles(shape, config), gpu.sm_count), 1)
         schedule = schedule_fields(args.param, shape, config, gpu)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
@@ -83,6 +95,8 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 problem=problem_fields(args.param, shape, tensors),
                 page_table=page_table_fields(tensors, "k"),
                 box_keys=box_keys,
+                box_queries=box_queries,
+                packed_heads=divisor_fields(packed),
                 schedule=schedule,
             )
 
@@ -95,6 +109,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             **problem_constants(args, shape),
             PAGING=_paging(args.layouts).value,
             CONSUMERS=tiling.consumers,
+            HOLDS_QUERIES=tiling.holds_queries,
             BLOCK_KEYS=tiling.keys,
             STAGES=tiling.stages,
             QUERY_STAGES=tiling.query_stages,

@@ -9,6 +9,7 @@ from ....handle.symbols import maximum, minimum
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
 
+STRIP_ROWS = 16
 _BARRIER_BYTES = 1024
 # Measured, by warpgroups: more of them hide more of one another's latency.
 _NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.65}
@@ -32,6 +33,7 @@ class Tiling:
     keys: int
     stages: int = 2
     query_stages: int = 2
+    holds_queries: bool = False
 
     @property
     def queries(self) -> int:
@@ -67,7 +69,7 @@ def tilings(param: FusedAttnParam, shape: AttnShape, extras: Extras, gpu: Gpu) -
     if widest > 64:
         # The most keys that spill no register, here and below.
         three = Tiling(3, 64, stages=4) if extras is Extras.FEW else Tiling(3, 80 if widest > 96 else 112, stages=3)
-        options, tile_time = [three, Tiling(2, 128)], _WIDE_TILE_TIME
+        options, tile_time = [three, Tiling(2, 128, holds_queries=extras is Extras.NONE)], _WIDE_TILE_TIME
     elif extras is Extras.FEW:
         options, tile_time = [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)], _NARROW_TILE_TIME
     else:
@@ -80,14 +82,29 @@ def tilings(param: FusedAttnParam, shape: AttnShape, extras: Extras, gpu: Gpu) -
 
 def _waves(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> float:
     """An SM's work, in tiles that see every key."""
-    tiles = most_tiles(shape.queries, shape.heads, tiling.queries)
+    tiles = most_query_tiles(shape, tiling)
     if not param.causal or param.window_left >= 0:
         return ceil_div(tiles, gpu.sm_count)
     # Each tile sees fewer keys than the next, and the short ones fill the gaps.
-    before_last = (ceil_div(shape.queries.padded_length, tiling.queries) - 1) * tiling.queries
+    tokens_a_tile = max(tiling.queries // packed_heads(shape), STRIP_ROWS)
+    before_last = (ceil_div(shape.queries.padded_length, tokens_a_tile) - 1) * tokens_a_tile
     every_key = maximum(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE
     longest = every_key + tiling.keys  # the diagonal wastes about a block
     return maximum(tiles * (longest - before_last / 2) / gpu.sm_count, longest) / every_key
+
+
+def packed_heads(shape: AttnShape) -> int:
+    """The query heads that share a tile, as packing.cuh lays them out. Their rows must count in an int."""
+    return shape.group_size if round_up(shape.queries.rows, STRIP_ROWS) * shape.group_size < 2**30 else 1
+
+
+def most_query_tiles(shape: AttnShape, tiling: Tiling) -> int:
+    queries, packed, strips_a_tile = shape.queries, packed_heads(shape), tiling.queries // STRIP_ROWS
+    per_pack = queries.batch * ceil_div(ceil_div(queries.padded_length, STRIP_ROWS) * packed, strips_a_tile)
+    if queries.storage is Storage.PACKED:
+        strips = (queries.rows // STRIP_ROWS + queries.batch) * packed
+        per_pack = minimum(per_pack, strips // strips_a_tile + queries.batch)
+    return per_pack * (shape.heads // packed)
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
@@ -108,10 +125,12 @@ def heads_in_l2(shape: AttnShape, streamed: Sequences, gpu: Gpu) -> int:
 
 def schedule_fields(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> dict[str, object]:
     """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
-    has_later_tiles = most_tiles(shape.queries, shape.heads, tiling.queries) > gpu.sm_count
+    has_later_tiles, packed = most_query_tiles(shape, tiling) > gpu.sm_count, packed_heads(shape)
     if not is_banded(param):
         # In a fixed stride, the tiles that are not full could all fall to the same SMs.
-        full_tiles, leftover = divmod(round_up(shape.queries.padded_length, 64), tiling.queries)
+        rows = round_up(shape.queries.padded_length, STRIP_ROWS) * packed
+        full_tiles, leftover = divmod(round_up(rows, 64), tiling.queries)
         is_uneven = shape.queries.is_ragged or shape.keys.is_ragged or bool(full_tiles and leftover)
         return {"heads_a_section": 1, "dynamic": is_uneven and has_later_tiles}
-    return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": has_later_tiles}
+    packs = heads_in_l2(shape, shape.keys, gpu) * (shape.group_size // packed)
+    return {"heads_a_section": packs, "dynamic": has_later_tiles}

@@ -41,7 +41,14 @@ template <int SIZE, int ALIGNMENT = SIZE> struct KeyBlocks {
   // The blocks for some of the tile's rows, which see only `keys`, or nothing.
   __forceinline__ KeyBlocks part(const KeyRange& keys) const {
     static_assert(ALIGNMENT == SIZE, "a part would start within a block");
-    return {uniform(keys.end ? covering(keys).first : first), uniform(keys.end ? covering(keys).end : first)};
+    const int begin = min(max(covering(keys).first, first), end);
+    return {uniform(begin), uniform(max(min(covering(keys).end, end), begin))};
+  }
+
+  // One of `runs` that are about equally long.
+  __forceinline__ KeyBlocks run(int index, int runs) const {
+    const unsigned blocks = count();
+    return {next(first, blocks * index / runs), min(next(first, blocks * (index + 1) / runs), end)};
   }
 
   // How many blocks those rows skip. These two and `part` are by a whole warp.

@@ -1,6 +1,7 @@
 // Hands tiles of ROWS tokens to persistent blocks. One whole warp of each block runs it.
 #pragma once
 #include <oprkit/pipeline.cuh>
+#include "packing.cuh"
 #include "sequences.cuh"
 
 namespace ok {
@@ -11,16 +12,20 @@ struct Schedule {
 };
 
 // LAST_FIRST suits tiles of queries, which a causal mask makes longer towards the end. Tiles of keys get shorter.
-template <int ROWS, bool LAST_FIRST> class TileScheduler {
+// With DRAWS_ALL, which needs a dynamic schedule, a tile is never kept for a block that has not started.
+template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler {
  public:
+  // With packed heads, a place's head is a pack, and its rows are the pack's strips.
+  __forceinline__ explicit TileScheduler(int packed_heads = 1) : packed_heads_(packed_heads) {}
+
   __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counters) {
     const int lane = threadIdx.x % 32;
-    if (index_ < 0) {
+    if (index_ < 0 && !DRAWS_ALL) {
       index_ = blockIdx.x;
       // In a graph each launch has counters of its own, which are cold.
       if (schedule.dynamic && lane == 0) prefetch_line(reinterpret_cast<unsigned long long>(counters));
     } else if (schedule.dynamic) {
-      index_ = gridDim.x + uniform(lane == 0 ? atomicAdd(&counters[DRAWN], 1) : 0);
+      index_ = (DRAWS_ALL ? 0 : gridDim.x) + uniform(lane == 0 ? atomicAdd(&counters[DRAWN], 1) : 0);
     } else {
       index_ += gridDim.x;
     }
@@ -56,8 +61,10 @@ template <int ROWS, bool LAST_FIRST> class TileScheduler {
     int tiles_a_head;
   };
 
+  __forceinline__ int count_tiles(int length) const { return ceil_div(count_strips(length, packed_heads_), ROWS / STRIP_ROWS); }
+
   __forceinline__ Group whole_batch(const Sequences& all, int heads) const {
-    const int tiles = ceil_div(all.rows, ROWS);
+    const int tiles = count_tiles(all.rows);
     // Every member is spelled out: within ?:, NVRTC 13.0 leaves omitted ones undefined instead of zero.
     return index_ < heads * tiles ? Group{0, 0, heads, tiles} : Group{heads * tiles, 0, 0, 0};
   }
@@ -71,13 +78,14 @@ template <int ROWS, bool LAST_FIRST> class TileScheduler {
       window_ += 32;
       if (window_ >= all.batch) return Group{before, 0, 0, 0};
       const bool exists = window_ + lane < all.batch;
-      tiles_ = exists ? ceil_div(find_sequence(all, window_ + lane).length, ROWS) : 0;
+      tiles_ = exists ? count_tiles(find_sequence(all, window_ + lane).length) : 0;
       end_index_ = before + running_sum(tiles_) * heads;
     }
     const int owner = __ffs(reaching) - 1, tiles = __shfl_sync(WHOLE_WARP, tiles_, owner);
     return {__shfl_sync(WHOLE_WARP, end_index_, owner) - tiles * heads, window_ + owner, heads, tiles};
   }
 
+  const int packed_heads_;
   int index_ = -1;
   int window_ = -32;   // the sequence of lane 0
   int tiles_ = 0;      // a head, in this lane's sequence
@@ -114,6 +122,15 @@ template <class Tile> struct TileQueue {
       ring.release_by_lanes(at);
       if (uniform(tile.batch) < 0) return;
       work(tile);
+    }
+  }
+
+  // The same with the tile left in the queue until its work is done, which spares registers.
+  template <class Work> __forceinline__ void for_each_in_place(Work work) {
+    for (Cursor<AHEAD> at;; ring.release_by_lanes(at)) {
+      ring.wait_full(at);
+      if (uniform(tiles[at.stage].batch) < 0) return;
+      work(tiles[at.stage]);
     }
   }
 };
