@@ -127,7 +127,7 @@ class Algorithm(ABC, Generic[P]):
     only set numbers. They must then have no side effects, and the launch must be of kernels alone."""
     steps_aside: ClassVar[bool] = False
     """Whether an `exec` with too little workspace for it warns and runs the next that fits, and does not raise. It is
-    for one that is put before an algorithm for which programs bring none."""
+    for an algorithm or a configuration that is put before one for which programs bring less."""
     repacks: ClassVar[bool] = False
     """Whether it has its own `preprocess`. Its binder then reads the tensor PREPROCESSED, if that is present,
     in place of `args.constants`."""

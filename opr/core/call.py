@@ -114,13 +114,11 @@ class Call:
         limits = limits._replace(positive=limits.positive | site.needs)
         choice = select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
         if choice.algorithm.steps_aside and (self.workspace or not site.allocator):
-            room, name = self.workspace.layout.nbytes if self.workspace else 0, choice.algorithm.name
+            room = self.workspace.layout.nbytes if self.workspace else 0
             if room < choice.workspace_in_bytes and (other := usable(args, site.policy, limits._replace(limit=room))):
-                if other.algorithm is not choice.algorithm:
-                    message = (
-                        f"{args.operator.name} runs {other.algorithm.name} for want of workspace; {name} is faster"
-                    )
-                    memos_of(handle).warn_once((name, site.operator), f"{message}. Ask get_workspace_in_bytes")
+                slow, fast = (ExecutionPolicy(each.algorithm.name, config=each.args.config) for each in (other, choice))
+                message = f"{args.operator.name} runs {slow} for want of workspace; {fast} is faster"
+                memos_of(handle).warn_once((fast.algo, site.operator), f"{message}. Ask get_workspace_in_bytes")
                 return other
         return choice
 

@@ -5,8 +5,6 @@ import pytest
 from helpers import assert_close, backward_arguments, ints, layer_inputs, layer_param, normal, on, qkv, reference
 
 import oprkit as ok
-from oprkit.algos.attention.backward import wgmma_tiling
-from oprkit.opr.attention.forward import FusedAttnParam
 from oprkit.testing import Checker
 
 
@@ -119,45 +117,6 @@ def test_a_reproducible_backward_repeats_its_bits_over_many_tiles(cuda_handle):
     assert chosen.name in ("wgmma", "mma")
     backward.execution_policy = chosen.policy
     assert len({b"".join(x.numpy().tobytes() for x in backward(**arguments)[:3]) for _ in range(5)}) == 1
-
-
-@pytest.mark.parametrize(
-    ("length", "kv_heads", "param", "is_long"),
-    [
-        (4095, 8, {}, False),
-        (4096, 8, {}, True),
-        (4096, 8, {"causal": True}, False),
-        (4096, 2, {"causal": True}, True),
-        (16384, 2, {"causal": True, "window_left": 256}, False),
-    ],
-)
-def test_a_tile_of_keys_is_long_by_the_queries_it_meets(length, kv_heads, param, is_long):
-    q, k = (ok.TensorLayout((1, length, heads, 128), ok.bfloat16) for heads in (8, kv_heads))
-    param = FusedAttnParam(**param)
-    shape = ok.FusedAttnForward.deduce(param, {"q": q, "k": k, "v": k}, {}).problem
-    assert wgmma_tiling.has_long_tiles(param, shape) == is_long
-
-
-@pytest.mark.parametrize("param", [{}, {"causal": True}, {"window_left": 70, "window_right": 9}], ids=str)
-@pytest.mark.parametrize("form", ["dense", "padded", "packed"])
-def test_long_and_short_tiles_of_keys_give_the_same_bits(cuda_handle, monkeypatch, form, param):
-    arrays = qkv(6, 700, 900, heads=6, size=128, dtype=ok.bfloat16)
-    arrays |= {name: arrays[name][:, :, :3] for name in "kv"}
-    lengths = {"q": ints(700, 0, 1, 65, 640, 333), "k": ints(129, 900, 900, 0, 768, 1)}
-    if form == "padded":
-        arrays |= {f"seqlens_{side}": each for side, each in lengths.items()}
-    if form == "packed":
-        arrays = {name: np.concatenate(x)[: lengths[name.replace("v", "k")].sum()] for name, x in arrays.items()}
-        arrays |= {f"cu_seqlens_{side}": ints(0, *each.cumsum()) for side, each in lengths.items()}
-    inputs = on(cuda_handle, arrays)
-    results = cuda_handle.create_operator("FusedAttnForward", **param)(**inputs)
-
-    def gradients(long_from):
-        monkeypatch.setattr(wgmma_tiling, "_LONG_TILE_QUERIES", long_from)
-        backward = ok.create_handle(cuda_handle.device).create_operator("FusedAttnBackward", **param)
-        return [x.numpy().tobytes() for x in backward(**backward_arguments(backward, inputs, results, inputs["q"]))[:3]]
-
-    assert gradients(0) == gradients(np.inf)
 
 
 @pytest.mark.parametrize("param", [{}, {"need_dbias": True, "dropout_prob": 0.1}], ids=["plain", "dbias-dropout"])

@@ -143,7 +143,7 @@ def compile_all_configs(operator, **layouts):
 def test_every_kernel_family_compiles(target):
     handle = OfflineHandle(target)
     wanted = r"Forward-(everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32)|Add-broadcast"
-    wanted += r"|Backward-(dbias-everything-float16|shared-pages)"
+    wanted += r"|Backward-(dbias-everything-float16|shared-pages|many-queries-float16)"
     wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
     wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
@@ -158,6 +158,7 @@ def test_every_kernel_family_compiles(target):
     for_hopper = {
         "attention_wgmma",
         "attention_backward_wgmma",
+        "attention_backward_one_pass",
         "conv_wgmma",
         "conv_pack_filter",
         "conv_stage_image",
@@ -176,10 +177,8 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
         lse = ok.TensorLayout((1, 2, 1024), ok.float32)
         handle.create_operator("FusedAttnBackward").plan(layout, layout, layout, layout, out=layout, lse=lse)
     for compiled, constants in handle.kernels.items():
-        # The backward pass's long tiles leave the loaders 24 registers, and some compilers spill a word there.
-        allowed = 8 if constants.get("KEY_ROWS") and constants["CONSUMER_REGISTERS"] == 240 else 0
         spilled = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups()
-        assert max(map(int, spilled)) <= allowed, (constants, compiled.log)
+        assert spilled == ("0", "0"), (constants, compiled.log)
         assert "Performance Loss" not in compiled.log, (constants, compiled.log)
         assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
 
@@ -216,10 +215,10 @@ def test_a_divisor_is_exact_for_every_index():
 
 
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("name", ["FusedAttn", "FusedAttnBackward"])
-def test_new_lengths_and_batch_sizes_compile_nothing(name, size):
+@pytest.mark.parametrize(("name", "causal"), [("FusedAttn", True), *(("FusedAttnBackward", c) for c in (False, True))])
+def test_new_lengths_and_batch_sizes_compile_nothing(name, causal, size):
     handle = OfflineHandle()
-    operator = handle.create_operator(name, causal=True)
+    operator = handle.create_operator(name, causal=causal)
 
     def compile_for(batch, length):
         q, k = (ok.TensorLayout((batch, length, heads, size), ok.float16) for heads in (8, 2))

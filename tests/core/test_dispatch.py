@@ -193,7 +193,7 @@ def test_one_query_without_a_workspace_runs_as_it_always_could_and_warns_once(gp
     operator, draw = gpu.create_operator("FusedAttn"), random.Random(0)
     pinned = gpu.create_operator("FusedAttn")
     pinned.execution_policy = "wgmma"
-    with pytest.warns(UserWarning, match="runs wgmma for want of workspace; split_kv is faster") as caught:
+    with pytest.warns(UserWarning, match=r"runs wgmma \(.*\) for want of workspace; split_kv is faster") as caught:
         for _ in range(20):
             plan, tensors = placed(gpu, pinned, one_query(draw)[2])
             assert gpu.recorded(partial(operator.exec, **tensors | {"workspace": None})) == gpu.recorded(

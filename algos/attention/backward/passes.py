@@ -1,8 +1,4 @@
-"""What `mma` and `wgmma` share: the order of their kernels, and the small ones.
-
-No sum is shared between blocks, so results repeat bit for bit and the workspace is two floats a query. The price
-is that the passes for dq and for dk each compute the scores: seven matrix products where atomics would need five.
-"""
+"""What the algorithms on tensor cores share: their workspace, the order of their kernels, and the small ones."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,11 +11,14 @@ from ....handle.layout import TensorLayout
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Binder, Tensors, in_sequence
+from ....opr.core.rules import Layouts
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
+from ..forward.wgmma_tiling import is_banded
 from ..shared.fields import score_constants
 from .bias import BiasGradient
-from .problem import Pass, gradient_fields, main_passes
+from .key_parts import key_parts_fields
+from .problem import Pass, gradient_fields, main_passes, outer_length
 from .staging import StagingAlgorithm
 
 _LARGE_MARKS = 128  # as in problem.cuh
@@ -30,23 +29,23 @@ Grids = dict[str, tuple[int, int]]
 """The blocks and threads of kernels in row_sums.cuh."""
 
 
-def _chunks(args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
-    layouts = args.layouts
-    chunks = dict.fromkeys(("delta", "excess"), TensorLayout(layouts["lse"].shape, float32))
-    chunks["large_marks"] = TensorLayout((_LARGE_MARKS,), int32)
-    if "dbias" in layouts:
-        chunks["partial_sums"] = BiasGradient(args, args.problem).partial_sums
-    return chunks
-
-
 def _grids_before(args: Args[FusedAttnParam], shape: AttnShape) -> Grids:
     grids = {"attention_deltas": (_LARGE_MARKS + grid_for(4 * args.layouts["lse"].size, args.cuda.gpu), THREADS)}
     return grids | ({"attention_dsinks": (shape.heads, 1024)} if "dsinks" in args.layouts else {})
 
 
-def _grids_after(args: Args[FusedAttnParam], shape: AttnShape) -> Grids:
-    is_ragged = shape.queries.is_ragged or shape.keys.is_ragged
-    return {"attention_tend_gradients": (args.cuda.gpu.sm_count, THREADS)} if is_ragged else {}
+def _grids_after(args: Args[FusedAttnParam], shape: AttnShape, chunks: Layouts) -> Grids:
+    gpu, parts, grids = args.cuda.gpu, chunks.get("key_parts"), {}
+    if parts:
+        grids["attention_merge_key_parts"] = grid_for(parts.size // (4 * parts.shape[0]), gpu), THREADS
+    if shape.queries.is_ragged or shape.keys.is_ragged or ("progress" in chunks and _has_blind_queries(args, shape)):
+        grids["attention_tend_gradients"] = gpu.sm_count, THREADS
+    return grids
+
+
+def _has_blind_queries(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
+    """Whether the band may show some query no key."""
+    return is_banded(args.param) and shape.queries.rows > shape.keys.rows
 
 
 def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: Grids) -> BindKernels:
@@ -63,7 +62,11 @@ def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: 
                 starts_early=True,
                 problem=gradient_fields(args.param, shape, tensors),
                 dsinks=tensors.get("dsinks"),
-                outer=q.shape[0] if q.ndim == 4 else 1,
+                parts=key_parts_fields(tensors),
+                progress=tensors.get("progress"),
+                sums=tensors["progress"].layout.size if "progress" in tensors else 0,
+                outer=outer_length(q),
+                key_outer=outer_length(args.layouts["k"]),
             )
             for entry, kernel in kernels.items()
         )
@@ -74,16 +77,27 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
     @abstractmethod
     def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels: ...
 
+    def passes(self, args: Args[FusedAttnParam]) -> list[Pass]:
+        return main_passes(args, args.problem)
+
+    def chunks(self, args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
+        layouts, shape = args.layouts, args.problem
+        chunks = dict.fromkeys(("delta", "excess"), TensorLayout(layouts["lse"].shape, float32))
+        chunks["large_marks"] = TensorLayout((_LARGE_MARKS,), int32)
+        if "dbias" in layouts:
+            chunks["partial_sums"] = BiasGradient(args, shape).partial_sums
+        return chunks
+
     def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
-        return WorkspaceBundle(None, [layout.nbytes for layout in _chunks(args).values()])
+        return WorkspaceBundle(None, [layout.nbytes for layout in self.chunks(args).values()])
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
-        shape, chunks = args.problem, _chunks(args)
+        shape, chunks = args.problem, self.chunks(args)
         steps = [_prepare_small_kernels(args, shape, _grids_before(args, shape))]
-        steps += [self.prepare_pass(args, shape, sweep) for sweep in main_passes(args, shape)]
+        steps += [self.prepare_pass(args, shape, sweep) for sweep in self.passes(args)]
         if "dbias" in args.layouts:
             steps.append(BiasGradient(args, shape).prepare())
-        steps.append(_prepare_small_kernels(args, shape, _grids_after(args, shape)))
+        steps.append(_prepare_small_kernels(args, shape, _grids_after(args, shape, chunks)))
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             own = {name: bundle.get_tensor(index, layout) for index, (name, layout) in enumerate(chunks.items())}

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Any
 
 from ....handle.cuda.nvrtc import Constant
+from ....handle.layout import TensorLayout
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.scores import has_float_bias
 from ....opr.attention.sequences import Sequences
@@ -20,6 +21,7 @@ class Pass(Enum):
 
     QUERIES = ("dq",)
     KEYS_AND_VALUES = ("dk", "dv")
+    ALL = ("dq", "dk", "dv")
     KEYS = ("dk",)
     VALUES = ("dv",)
     BIAS = ("dbias",)
@@ -62,6 +64,11 @@ def pass_constants(
         "STARTS_FROM_TERMS": starts_from_terms,
         "FOR_BIAS": sweep is Pass.BIAS,
     }
+
+
+def outer_length(layout: TensorLayout) -> int:
+    """Of its batch axis, which a packed tensor lacks."""
+    return layout.shape[0] if layout.ndim == 4 else 1
 
 
 def terms_bytes(queries: int, has_extras: bool) -> int:

@@ -1,5 +1,7 @@
-// The small kernels around the main ones: each query's delta, the gradient of the sinks, and the rows that no tile has.
+// The small kernels around the main ones: each query's delta, the gradient of the sinks, sums over parts, and the rows
+// that no tile has.
 #include <oprkit/early_start.cuh>
+#include "key_parts.cuh"
 #include "problem.cuh"
 
 using namespace ok;
@@ -9,7 +11,11 @@ constexpr int LANES_A_ROW = 4;
 struct Params {
   GradientProblem problem;
   TensorRef dsinks;
-  int outer;  // the length of q's batch axis, which is 1 when it is packed
+  KeyParts parts;
+  int* progress;  // of the sums of dq, if they are shared
+  int sums;
+  int outer;      // the length of q's batch axis, which is 1 when it is packed
+  int key_outer;  // and of k's
   StreamState state;
 };
 
@@ -25,12 +31,37 @@ __forceinline__ void fill_gradients(const GradientProblem& problem, bool of_key,
   if (of_key && problem.dv.data) fill_heads<Elem, VALUE_SIZE>(problem.dv, batch, row, 0, kv_heads, bits);
 }
 
-// After the main passes, if there are lengths. It clears the packed rows outside all sequences, and reports and spoils
-// each sequence that has a bad length on either side, a warp a sequence.
+// Shares of dq reach only the queries that see a key. The blocks of the grid are dealt out to the sequences.
+__forceinline__ void clear_unseeing_queries(const GradientProblem& problem) {
+  constexpr int WORDS = HEAD_SIZE / elements_a_word<Elem>;
+  const AttnProblem& forward = problem.forward;
+  const int blocks = max(int(gridDim.x) / forward.queries.batch, 1);
+  for (int batch = blockIdx.x / blocks; batch < forward.queries.batch; batch += gridDim.x / blocks) {
+    const Sequence queries = find_sequence(forward.queries, batch), keys = find_sequence(forward.keys, batch);
+    if (!queries.valid || !keys.valid) continue;
+    const KeyRange seeing = ScorePolicy(forward.rules, batch, 0, queries.length, keys.length).queries_seeing(0, keys.length - 1);
+    const int skipped = seeing.end - seeing.begin, rows = rows_to_write(forward.queries, queries.length) - skipped;
+    for (int index = (blockIdx.x % blocks * blockDim.x + threadIdx.x) / 32; index < rows; index += blocks * blockDim.x / 32) {
+      const int row = queries.start + index + (index < seeing.begin ? 0 : skipped);
+      for (int word = threadIdx.x % 32; word < forward.heads * WORDS; word += 32) {
+        reinterpret_cast<uint4*>(element<Elem>(problem.dq, batch, row, word / WORDS))[word % WORDS] = uint4{0, 0, 0, 0};
+      }
+    }
+  }
+}
+
+extern "C" __global__ void attention_merge_key_parts(const __grid_constant__ Params p) {
+  wait_for_previous_kernel();
+  merge_key_parts(p.problem, p.parts, p.key_outer);
+}
+
+// After the main passes, if there are lengths or rows without a share of dq. It clears those and the packed rows outside
+// all sequences, and reports and spoils each sequence that has a bad length on either side, a warp a sequence.
 extern "C" __global__ void attention_tend_gradients(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const AttnProblem& forward = p.problem.forward;
   const long long thread = thread_in_grid(), threads = threads_in_grid();
+  if (p.progress) clear_unseeing_queries(p.problem);
 #pragma unroll
   for (int of_key = 0; of_key < 2; ++of_key) {
     const Sequences &all = of_key ? forward.keys : forward.queries, &others = of_key ? forward.queries : forward.keys;
@@ -60,12 +91,13 @@ __forceinline__ void mark_large_rows(const GradientProblem& problem, long long r
   if (threadIdx.x == 0) problem.large_marks[blockIdx.x] = has_large;
 }
 
-// Padding gets a delta too, which nothing reads. Each excess starts as 0.
+// Padding gets a delta too, which nothing reads. Each excess and each progress starts as 0.
 extern "C" __global__ void attention_deltas(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const GradientProblem& problem = p.problem;
   const int heads = problem.forward.heads, tokens = problem.forward.queries.rows;
   const long long rows = static_cast<long long>(p.outer) * tokens * heads;
+  for (long long index = thread_in_grid(); index < p.sums; index += threads_in_grid()) p.progress[index] = 0;
   if (blockIdx.x < LARGE_MARKS) return mark_large_rows(problem, rows);
   const int marking = LARGE_MARKS * blockDim.x;
   constexpr int ROWS_A_WARP = 32 / LANES_A_ROW, WORDS = VALUE_SIZE / elements_a_word<Elem>;

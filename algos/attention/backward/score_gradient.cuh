@@ -123,6 +123,14 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     }
   }
 
+  // For a pass that sums over its rows too. A padded row's weight could be infinite.
+  __forceinline__ void hide_padded_rows() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (own_row_ + 8 * row >= rows_) own_[row].visible = {0, 0};
+    }
+  }
+
   // The thread's share of a block's terms, one for each of its columns.
   template <int N> __forceinline__ void read_columns(float (&own)[N], const float (&terms)[QUERIES]) const {
 #pragma unroll

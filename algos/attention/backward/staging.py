@@ -1,6 +1,7 @@
 """What kernels cannot read in place, pages and an awkward `diff`, is copied for them."""
 
 from abc import abstractmethod
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ....handle.workspace import WorkspaceBundle
@@ -38,6 +39,12 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
 
     @abstractmethod
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder: ...
+
+    def configs_in_place(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
+        return (None,)
+
+    def configs(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
+        return (None,) if _needs_staging(args) else self.configs_in_place(args)
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         if not args.layouts["q"].shape[-2]:

@@ -4,13 +4,13 @@
 // the queries' terms, and one stores the gradients. Each other warpgroup computes 64 of a tile's rows, and leaves its
 // results where those rows were.
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
-// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES,
-// CONSUMER_REGISTERS, and DRAIN: whether a block's last product is awaited before the next block starts, which frees
-// its stage and registers sooner.
+// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES, and DRAIN:
+// whether a block's last product is awaited before the next block starts, which frees its stage and registers sooner.
 #include <oprkit/early_start.cuh>
 #include "../shared/sequence_map.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include <oprkit/wgmma.cuh>
+#include "key_parts.cuh"
 #include "score_gradient.cuh"
 
 using namespace ok;
@@ -18,7 +18,6 @@ using namespace ok;
 constexpr int CONSUMERS = 2;
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
-constexpr int LOADER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;  // a block starts with 168 a thread
 constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int TERMS = KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS;
@@ -35,6 +34,9 @@ struct Params {
   SequenceMap from_scores;  // dq or dk
   SequenceMap dv;
   GradientProblem problem;
+  KeyParts parts;
+  int heads_a_part;  // a part of a tile of keys meets so many query heads,
+  int runs;          // and of each, one of so many runs of queries
   Schedule schedule;
   StreamState state;
 };
@@ -44,6 +46,8 @@ using Blocks = KeyBlocks<BLOCK_COLUMNS>;
 struct Tile {
   int batch;
   int head;
+  int part;
+  int first_query_head;
   int first_row;
   int row_start;
   int rows;
@@ -74,16 +78,18 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __forceinline__ const Sequences& row_side(const AttnProblem& forward) { return KEY_ROWS ? forward.keys : forward.queries; }
 
-// A tile of keys meets each query head of its group in turn.
-template <class Work> __forceinline__ void for_each_query_head(const AttnProblem& forward, const Tile& tile, Work work) {
-  const int count = KEY_ROWS ? forward.group_size : 1;
+// A tile of keys meets its query heads in turn.
+template <class Work> __forceinline__ void for_each_query_head(const Params& p, const Tile& tile, Work work) {
+  const int end = tile.first_query_head + (KEY_ROWS ? p.heads_a_part : 1);
+  int head = tile.first_query_head;
 #pragma unroll 1
-  for (int index = 0; index < count; ++index) work(tile.head * count + index);
+  do work(head);
+  while (++head < end);
 }
 
-template <class Work> __forceinline__ void for_each_block(const AttnProblem& forward, const Tile& tile, Work work) {
+template <class Work> __forceinline__ void for_each_block(const Params& p, const Tile& tile, Work work) {
   const Blocks& blocks = tile.blocks;
-  for_each_query_head(forward, tile, [&](int head) {
+  for_each_query_head(p, tile, [&](int head) {
 #pragma unroll 1
     for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) work(head, blocks[at].first_key);
   });
@@ -91,27 +97,31 @@ template <class Work> __forceinline__ void for_each_block(const AttnProblem& for
 
 // For `count` of a tile's rows. All the query heads that a tile of keys meets see the same.
 __forceinline__ KeyRange columns_seen_by(const AttnProblem& forward, const Tile& tile, int first_row, int count) {
-  const int head = KEY_ROWS ? tile.head * forward.group_size : tile.head;
-  const ScorePolicy policy = pass_policy(forward.rules, tile.batch, head, tile.rows, tile.columns);
+  const ScorePolicy policy = pass_policy(forward.rules, tile.batch, tile.first_query_head, tile.rows, tile.columns);
   return columns_seen_by(policy, first_row, first_row + count - 1);
 }
 
-__forceinline__ Tile make_tile(const AttnProblem& forward, const TilePlace& place) {
+__forceinline__ int count_parts(const Params& p) { return KEY_ROWS ? p.parts.count : 1; }
+
+__forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
   if (place.batch < 0) return Tile{-1};
-  const auto [batch, head, first_row] = place;
+  const AttnProblem& forward = p.problem.forward;
+  const auto [batch, index, first_row] = place;
   const Sequence rows = find_sequence(row_side(forward), batch);
   const Sequence columns = find_sequence(KEY_ROWS ? forward.queries : forward.keys, batch);
-  Tile tile{batch, head, first_row, rows.start, rows.length, columns.start, columns.length};
+  const int parts = count_parts(p), first_query_head = KEY_ROWS ? index / p.runs * p.heads_a_part : index;
+  Tile tile{batch, index / parts, index % parts, first_query_head, first_row, rows.start, rows.length, columns.start, columns.length};
   tile.blocks = Blocks::covering(columns_seen_by(forward, tile, first_row, BLOCK_ROWS));
+  if (KEY_ROWS) tile.blocks = tile.blocks.run(index % p.runs, p.runs);
   return tile;
 }
 
 __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   const AttnProblem& forward = p.problem.forward;
-  const int heads = KEY_ROWS ? forward.heads / forward.group_size : forward.heads;
+  const int heads = KEY_ROWS ? forward.heads / forward.group_size * p.parts.count : forward.heads;
   TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   Cursor<ROW_STAGES> at;
-  const auto pick = [&] { return make_tile(forward, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters)); };
+  const auto pick = [&] { return make_tile(p, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters)); };
   if (has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_previous_kernel();
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
@@ -135,7 +145,7 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / forward.group_size;
     wait_for_previous_kernel();
-    for_each_block(forward, tile, [&](int head, int first) {
+    for_each_block(p, tile, [&](int head, int first) {
       const auto load = [&](auto& buffer, const SequenceMap& tensor) {
         const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
         buffer.template load<Elem>(tensor.map, from, shared.column_ring.full[at.stage]);
@@ -153,7 +163,7 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
 
 // The terms travel in the ring of their queries. They are read before their place in it is free.
 template <bool CAREFUL, int RING_STAGES>
-__forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, Ring<RING_STAGES>& ring) {
+__forceinline__ void load_terms(Shared& shared, const Params& p, Ring<RING_STAGES>& ring) {
   Cursor<RING_STAGES> at;
   shared.tiles.for_each([&](const Tile& tile) {
     const auto load = [&](int head, int first) {
@@ -163,7 +173,7 @@ __forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, 
 #pragma unroll
       for (int i = 0; 32 * i < TERMS; ++i) {
         const int query = (CAREFUL ? uniform(first) : first) + 32 * i + lane;  // or NVRTC 13.5 spills here
-        terms[i] = read_term<CAREFUL>(problem, tile.batch, head, start, length, query);
+        terms[i] = read_term<CAREFUL>(p.problem, tile.batch, head, start, length, query);
       }
       ring.wait_empty(at);
 #pragma unroll
@@ -173,7 +183,7 @@ __forceinline__ void load_terms(Shared& shared, const GradientProblem& problem, 
       ring.full[at.stage].arrive();
       at.advance();
     };
-    KEY_ROWS ? for_each_block(problem.forward, tile, load) : load(tile.head, tile.first_row);
+    KEY_ROWS ? for_each_block(p, tile, load) : load(tile.head, tile.first_row);
   });
 }
 
@@ -186,7 +196,7 @@ __forceinline__ void store_results(Shared& shared, const Params& p) {
       buffer.template store<Elem>(tensor.map, to);
     };
     shared.results_ready[at.stage].wait(at.parity);
-    if (elect_one()) {
+    if (count_parts(p) == 1 && elect_one()) {
       if (FOR_SCORES && (KEY_ROWS || p.problem.dq.data)) store(shared.first_rows(at.stage), p.from_scores);
       if (FOR_VALUES) store(shared.second_rows(at.stage), p.dv);
       drain_stores();
@@ -200,8 +210,8 @@ template <bool CAREFUL> class Consumer {
   using Sums = RowGradients<sums_a_thread(KEY_BYTES / bytes_of<Elem>), sums_a_thread(VALUE_BYTES / bytes_of<Elem>)>;
 
  public:
-  __forceinline__ Consumer(Shared& shared, const GradientProblem& problem, int index)
-      : shared_(shared), problem_(problem), index_(index) {}
+  __forceinline__ Consumer(Shared& shared, const Params& p, int index)
+      : shared_(shared), p_(p), problem_(p.problem), index_(index) {}
 
   __forceinline__ void compute(const Tile& tile) {
     const AttnProblem& forward = problem_.forward;
@@ -212,7 +222,7 @@ template <bool CAREFUL> class Consumer {
 
     Sums sums;
     shared_.row_ring.wait_full(row_at_);
-    for_each_query_head(forward, tile, [&](int head) {
+    for_each_query_head(p_, tile, [&](int head) {
       ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
       skip_blocks(blocks_before);
       if (!blocks.is_empty()) add_blocks(sums, gradient, blocks);
@@ -220,7 +230,7 @@ template <bool CAREFUL> class Consumer {
       sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);
     });
     sums.finish(problem_, tile.batch, tile.head, first_row + warp_row, tile.row_start, tile.rows);
-    hand_over(sums, 64 * index_ + warp_row);
+    hand_over(sums, tile, 64 * index_ + warp_row);
     if (!KEY_ROWS) skip_blocks(blocks_after);
   }
 
@@ -296,9 +306,15 @@ template <bool CAREFUL> class Consumer {
   }
 
   // A warp overwrites only its own rows.
-  __forceinline__ void hand_over(const Sums& sums, int first_row) {
-    if (FOR_SCORES) write_rows(shared_.first_rows(row_at_.stage), first_row, sums.from_scores);
-    if (FOR_VALUES) write_rows(shared_.second_rows(row_at_.stage), first_row, sums.dv);
+  __forceinline__ void hand_over(const Sums& sums, const Tile& tile, int first_row) {
+    if (count_parts(p_) == 1) {
+      if (FOR_SCORES) write_rows(shared_.first_rows(row_at_.stage), first_row, sums.from_scores);
+      if (FOR_VALUES) write_rows(shared_.second_rows(row_at_.stage), first_row, sums.dv);
+    } else {
+      const KeyPart own{p_.parts, problem_.forward.keys, tile.batch, tile.head, tile.part, tile.row_start, tile.rows};
+      if constexpr (FOR_SCORES) own.store<false>(sums.from_scores, tile.first_row + first_row);
+      if constexpr (FOR_VALUES) own.store<true>(sums.dv, tile.first_row + first_row);
+    }
     fence_async_proxy();
     shared_.results_ready[row_at_.stage].arrive();
     row_at_.advance();
@@ -312,6 +328,7 @@ template <bool CAREFUL> class Consumer {
   }
 
   Shared& shared_;
+  const Params& p_;
   const GradientProblem& problem_;
   const int index_;
   Cursor<ROW_STAGES> row_at_;
@@ -336,7 +353,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   if (is_pass_needless(p.problem)) return;
 
   if (warp < 4) {
-    shrink_registers<LOADER_REGISTERS>();
+    shrink_registers<40>();
     if (warp == 0) {
       schedule_and_load_rows(shared, p);
     } else if (warp == 1) {
@@ -345,17 +362,17 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
       wait_for_previous_kernel();
       with_needed_care(p.problem, [&](auto care) {
         constexpr bool CAREFUL = decltype(care)::IS_SET;
-        KEY_ROWS ? load_terms<CAREFUL>(shared, p.problem, shared.column_ring) : load_terms<CAREFUL>(shared, p.problem, shared.row_ring);
+        KEY_ROWS ? load_terms<CAREFUL>(shared, p, shared.column_ring) : load_terms<CAREFUL>(shared, p, shared.row_ring);
       });
     } else {
       wait_for_previous_kernel();
       store_results(shared, p);
     }
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
+    grow_registers<232>();
     wait_for_previous_kernel();
     with_needed_care(p.problem, [&](auto care) {
-      Consumer<decltype(care)::IS_SET> consumer(shared, p.problem, warp / 4 - 1);
+      Consumer<decltype(care)::IS_SET> consumer(shared, p, warp / 4 - 1);
       shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
     });
   }

@@ -1,23 +1,49 @@
+from enum import StrEnum
+
+from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
-from ....handle.symbols import minimum
+from ....handle.cuda.kernel import Kernel
+from ....handle.layout import TensorLayout
+from ....handle.symbols import gcd, minimum
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import AttnShape, FusedAttnParam
-from ....opr.core.algorithm import Args, Availability, Tensors, register_algorithm
+from ....opr.core.algorithm import Args, Availability, Binder, Tensors, register_algorithm
 from ...toolkit.devices import is_hopper
-from ..forward.wgmma_tiling import most_tiles, slab_bytes
+from ..forward.wgmma_tiling import is_banded, most_tiles, slab_bytes
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
+from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
+from .one_pass import dq_sum_chunks, load_one_pass, order_costs_more_than_it_saves, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, gradient_fields, pass_constants
-from .wgmma_tiling import ROWS, THREADS, has_long_tiles, schedule_fields, tiling_for
+from .wgmma_tiling import ROWS, THREADS, Tiling, schedule_fields, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 
 
+class Scheme(StrEnum):
+    """How the gradients are summed. All but BATCH_INVARIANT may cut a tile of keys into parts."""
+
+    FIVE_PRODUCTS = "five-products"
+    SEVEN_PRODUCTS = "seven-products"
+    BATCH_INVARIANT = "batch-invariant"
+    UNORDERED = "unordered"
+
+
+_IN_ONE_PASS = (Scheme.FIVE_PRODUCTS, Scheme.UNORDERED)
+
+
+def _key_parts(args: Args[FusedAttnParam]) -> int:
+    if args.config is Scheme.BATCH_INVARIANT or not args.layouts.keys() & {"dk", "dv"}:
+        return 1
+    return count_key_parts(args.param, args.problem, args.cuda.gpu)
+
+
 @register_algorithm(FusedAttnBackward, device="cuda", priority=80)
 class WgmmaFusedAttnBackward(PassesAlgorithm):
-    """The Hopper kernel."""
+    """The Hopper kernels."""
 
     name = "wgmma"
+    steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return is_hopper(handle)
@@ -26,34 +52,66 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         names = (*_QUERY_SIDE, *_KEY_SIDE, "dq", "dk", "dv")
         return fit_sequence_maps(args.layouts, [name for name in names if name in args.layouts])
 
+    def configs_in_place(self, args: Args[FusedAttnParam]) -> list[Scheme]:
+        if not takes_one_pass(args):
+            return [Scheme.SEVEN_PRODUCTS, Scheme.BATCH_INVARIANT]
+        five, seven, *others = Scheme
+        return [seven, five, *others] if order_costs_more_than_it_saves(args, _key_parts(args)) else list(Scheme)
+
+    def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
+        if args.config in (None, Scheme.BATCH_INVARIANT):
+            return self.attribute
+        repeats = Attribute.DEFAULT if args.config is Scheme.UNORDERED else self.attribute
+        return repeats | Attribute.ACCURACY_DEPEND_ON_BATCH
+
+    def passes(self, args: Args[FusedAttnParam]) -> list[Pass]:
+        return [Pass.QUERIES, Pass.ALL] if args.config in _IN_ONE_PASS else super().passes(args)
+
+    def chunks(self, args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
+        chunks = super().chunks(args)
+        if (parts := _key_parts(args)) > 1:
+            chunks["key_parts"] = key_parts_layout(args.layouts["k"], args.problem, parts)
+        return chunks | dq_sum_chunks(args.problem) if args.config in _IN_ONE_PASS else chunks
+
+    def prepare_in_place(self, args: Args[FusedAttnParam], config: Scheme) -> Binder:
+        # A later length may prefer the other scheme, and should compile nothing.
+        if takes_one_pass(args) and not is_banded(args.param) and config is not Scheme.BATCH_INVARIANT:
+            load_one_pass(args)
+            self._load(args, Pass.KEYS_AND_VALUES)
+        return super().prepare_in_place(args, config)
+
     def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
-        gpu, slab = args.cuda.gpu, slab_bytes(shape)
+        if sweep is Pass.ALL:
+            return prepare_one_pass(args, _key_parts(args), keeps_order=args.config is not Scheme.UNORDERED)
+        bind = self._prepare_sweep(args, shape, sweep, _key_parts(args) if sweep.has_key_rows else 1)
+        if args.config in _IN_ONE_PASS:  # without a dq, the pass only measures large rows
+            return lambda tensors: bind({name: x for name, x in tensors.items() if name != "dq"})
+        return bind
+
+    def _load(self, args: Args[FusedAttnParam], sweep: Pass) -> tuple[Kernel, Tiling]:
+        shape = args.problem
         is_plain = not (applies_rules(args, shape) or args.param.has_dropout)
         # Narrow heads are bound by their arithmetic, not by shared memory.
         starts_from_terms = is_plain and sweep.has_key_rows and shape.head_size > 64
-        for_short, for_long = (tiling_for(shape, sweep, not is_plain, gpu, is_long) for is_long in (False, True))
-        constants = pass_constants(args, shape, sweep, starts_from_terms)
-        # Both are compiled now, so that a later length that prefers the other one compiles nothing.
-        kernels = {
-            each: self.load(
-                args,
-                "attention_backward_wgmma",
-                **constants,
-                BLOCK_COLUMNS=each.columns,
-                STAGES=each.stages,
-                ROW_STAGES=each.row_stages,
-                DRAIN=each.drain,
-                CONSUMER_REGISTERS=each.registers,
-                SLAB_BYTES=slab,
-                SHARED_BYTES=each.shared_bytes(shape, sweep),
-            )
-            for each in {for_short, for_long}
-        }
-        tiling = for_long if has_long_tiles(args.param, shape) else for_short
-        kernel, shared_bytes = kernels[tiling], tiling.shared_bytes(shape, sweep)
+        tiling = tiling_for(shape, sweep, not is_plain, args.cuda.gpu)
+        kernel = self.load(
+            args,
+            "attention_backward_wgmma",
+            **pass_constants(args, shape, sweep, starts_from_terms),
+            BLOCK_COLUMNS=tiling.columns,
+            STAGES=tiling.stages,
+            ROW_STAGES=tiling.row_stages,
+            DRAIN=tiling.drain,
+            SLAB_BYTES=slab_bytes(shape),
+            SHARED_BYTES=tiling.shared_bytes(shape, sweep),
+        )
+        return kernel, tiling
+
+    def _prepare_sweep(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass, parts: int) -> BindKernels:
+        gpu, slab, (kernel, tiling) = args.cuda.gpu, slab_bytes(shape), self._load(args, sweep)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
-        grid = minimum(most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
-        schedule = schedule_fields(args.param, shape, sweep, gpu)
+        grid = minimum(parts * most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
+        schedule, head_parts = schedule_fields(args.param, shape, sweep, parts, gpu), gcd(parts, shape.group_size)
 
         def bind(tensors: Tensors) -> Launch:
             def side(names: tuple[str, str], box_rows: int) -> dict[str, object]:
@@ -64,7 +122,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
             return kernel.bind(
                 grid,
                 THREADS,
-                shared_bytes=shared_bytes,
+                shared_bytes=tiling.shared_bytes(shape, sweep),
                 stream_state=args.cuda.stream_state,
                 starts_early=True,
                 rows=side(rows, ROWS),
@@ -72,6 +130,9 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 from_scores=results.get("dq") or results.get("dk"),
                 dv=results.get("dv"),
                 problem=gradient_fields(args.param, shape, tensors),
+                parts=key_parts_fields(tensors),
+                heads_a_part=shape.group_size // head_parts,
+                runs=parts // head_parts,
                 schedule=schedule,
             )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
-from ....handle.symbols import maximum, minimum
+from ....handle.symbols import maximum
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ..forward.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
 from .problem import Pass, terms_bytes
@@ -12,8 +12,6 @@ from .problem import Pass, terms_bytes
 ROWS = 128
 THREADS = 384
 _BARRIER_BYTES = 256
-_LONG_TILE_QUERIES = 4096
-"""A tile of keys that meets this many can afford to wait for its rows."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,6 @@ class Tiling:
     stages: int
     row_stages: int
     drain: bool
-    registers: int = 232
 
     def shared_bytes(self, shape: AttnShape, sweep: Pass) -> int:
         widths = [round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size)]
@@ -34,20 +31,8 @@ class Tiling:
         return for_rows + self.stages * self.columns * sum(widths) + round_up(for_terms + _BARRIER_BYTES, 1024)
 
 
-def has_long_tiles(param: FusedAttnParam, shape: AttnShape) -> bool:
-    """By the queries that a typical tile of keys meets, over the heads that share it."""
-    length = shape.queries.even_length
-    if param.window_left >= 0 and param.keys_after >= 0:
-        length = minimum(length, 2 * (param.window_left + param.keys_after + ROWS))
-    return shape.group_size * (length // 2 if is_banded(param) else length) >= _LONG_TILE_QUERIES
-
-
-def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu, is_long: bool) -> Tiling:
+def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu) -> Tiling:
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
-    if is_long and sweep is Pass.KEYS_AND_VALUES and shape.head_size == shape.value_size == 128 and not needs_registers:
-        # With the loaders' spare registers, a block's terms can be read under the last product of the one before.
-        # One loader then spills a word, once a tile.
-        return Tiling(columns=64, stages=4, row_stages=1, drain=False, registers=240)
     width = sweep.summed_width(shape)
     most = 128 if width <= 64 else 96 if width <= 128 else 64
     if needs_registers:
@@ -60,7 +45,7 @@ def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu, i
     raise AssertionError("32 columns fit at every head size")
 
 
-def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, gpu: Gpu) -> dict[str, object]:
+def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, parts: int, gpu: Gpu) -> dict[str, object]:
     """Under a causal mask, tiles run longest first within sections of heads whose columns stay in L2."""
     if not is_banded(param):
         return {"heads_a_section": 1, "dynamic": shape.queries.is_ragged or shape.keys.is_ragged}
@@ -70,4 +55,4 @@ def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, gpu: G
     enough = ceil_div(3 * gpu.sm_count * shape.group_size, ceil_div(maximum(shape.keys.bound, 1), ROWS))
     heads = maximum(shape.batch * shape.kv_heads, 1)
     sections = maximum(heads // maximum(heads_in_l2(shape, shape.queries, gpu) // shape.group_size, enough), 1)
-    return {"heads_a_section": ceil_div(heads, sections), "dynamic": True}
+    return {"heads_a_section": parts * ceil_div(heads, sections), "dynamic": True}

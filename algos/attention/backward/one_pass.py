@@ -1,0 +1,117 @@
+"""The host side of one_pass.cuh, which `wgmma` runs for five products."""
+
+from pathlib import Path
+
+from ....handle.cuda.kernel import Kernel
+from ....handle.dtype import float32, int32
+from ....handle.layout import TensorLayout, ceil_div, round_up
+from ....handle.symbols import maximum, minimum
+from ....opr.attention.forward import AttnShape, FusedAttnParam
+from ....opr.attention.sequences import Storage
+from ....opr.core.algorithm import Args
+from ...toolkit.divisor import divisor_fields
+from ..forward.wgmma_tiling import is_banded, most_tiles
+from ..shared.sequence_map import sequence_map_fields
+from .key_parts import TILE_KEYS, key_parts_fields
+from .passes import BindKernels
+from .problem import Pass, applies_rules, gradient_fields, pass_constants, terms_bytes
+from .wgmma_tiling import THREADS
+
+_STEP_QUERIES = _SLAB_CHANNELS = 64
+_SLAB_BYTES = 128
+_BOX_ROWS = {"k": TILE_KEYS, "v": TILE_KEYS, "q": _STEP_QUERIES, "diff": _STEP_QUERIES, "dq": 16, "dk": 16, "dv": 16}
+_MAX_HEAD_SIZE = 128
+# Measured: the queries that a tile meets in the 3 µs that it takes to pass a sum on, by width, and the share of the
+# time that five products save.
+_QUERIES_A_WAIT, _SAVED_SHARE = {64: 150, 128: 95}, 0.12
+
+
+def takes_one_pass(args: Args[FusedAttnParam]) -> bool:
+    shape, layouts = args.problem, args.layouts
+    if applies_rules(args, shape) or args.param.has_dropout or _width(shape) > _MAX_HEAD_SIZE:
+        return False
+    return all(name in layouts and layouts[name].size for name in Pass.ALL.value)
+
+
+def _width(shape: AttnShape) -> int:
+    return round_up(max(shape.head_size, shape.value_size), _SLAB_CHANNELS)
+
+
+def _blocks_a_head(shape: AttnShape) -> int:
+    queries = shape.queries
+    if queries.storage is Storage.PACKED:
+        return queries.rows // _STEP_QUERIES + queries.batch
+    return queries.batch * ceil_div(queries.rows, _STEP_QUERIES)
+
+
+def dq_sum_chunks(shape: AttnShape) -> dict[str, TensorLayout]:
+    sums = _width(shape) // _SLAB_CHANNELS * shape.heads * _blocks_a_head(shape)
+    return {
+        "progress": TensorLayout((sums,), int32),
+        "dq_sums": TensorLayout((sums, _STEP_QUERIES, _SLAB_CHANNELS), float32),
+    }
+
+
+def _heads_a_section(args: Args[FusedAttnParam], parts: int) -> int:
+    """Counting each part as a head. The more there are, the fewer tiles of one head run at once and wait for each
+    other's shares. But their queries, the output's gradient and the sums of dq should stay in L2."""
+    shape, gpu = args.problem, args.cuda.gpu
+    heads = shape.batch * shape.kv_heads * parts
+    head_bytes = 8 * _width(shape) * maximum(shape.queries.even_length, 1) * shape.group_size
+    sections = heads // maximum(gpu.l2_bytes // 2 * parts // head_bytes, 1)
+    if is_banded(args.param):  # a last section of too few tiles would end on a long one
+        sections = minimum(sections, most_tiles(shape.keys, shape.kv_heads * parts, TILE_KEYS) // (3 * gpu.sm_count))
+    return ceil_div(heads, maximum(sections, 1))
+
+
+def order_costs_more_than_it_saves(args: Args[FusedAttnParam], parts: int) -> bool:
+    """Unmasked tiles of one head all start on the same queries, so each begins by waiting for the one before."""
+    shape, sm_count = args.problem, args.cuda.gpu.sm_count
+    if is_banded(args.param):
+        return False
+    in_line = minimum(ceil_div(shape.keys.even_length, TILE_KEYS), ceil_div(sm_count, _heads_a_section(args, parts)))
+    queries = most_tiles(shape.keys, shape.heads, TILE_KEYS) * shape.queries.even_length // sm_count
+    return bool(
+        (in_line - 1) * _QUERIES_A_WAIT[_width(shape)] > _SAVED_SHARE * queries + _QUERIES_A_WAIT[_width(shape)]
+    )
+
+
+def load_one_pass(args: Args[FusedAttnParam]) -> tuple[Kernel, int]:
+    """The kernel, and its shared memory."""
+    width = _width(args.problem)
+    stages, key_stages, dscore_stages = (3, 1, 2) if width > 64 else (4, 2, 3)
+    for_rows = 4 * width * (key_stages * TILE_KEYS + stages * _STEP_QUERIES)
+    for_dq = 2 * dscore_stages * TILE_KEYS * _STEP_QUERIES + 2 * 4 * _STEP_QUERIES * _SLAB_CHANNELS
+    shared_bytes = for_rows + for_dq + round_up(stages * terms_bytes(_STEP_QUERIES, has_extras=True) + 512, 1024)
+    kernel = args.cuda.load_kernel(
+        Path(__file__).with_suffix(".cuh"),
+        "attention_backward_one_pass",
+        **pass_constants(args, args.problem, Pass.ALL, starts_from_terms=width > 64),
+        WIDTH=width,
+        STAGES=stages,
+        KEY_STAGES=key_stages,
+        DSCORE_STAGES=dscore_stages,
+        SHARED_BYTES=shared_bytes,
+    )
+    return kernel, shared_bytes
+
+
+def prepare_one_pass(args: Args[FusedAttnParam], parts: int, keeps_order: bool) -> BindKernels:
+    shape, gpu, (kernel, shared_bytes) = args.problem, args.cuda.gpu, load_one_pass(args)
+    schedule = {"heads_a_section": _heads_a_section(args, parts), "dynamic": True}
+    return lambda tensors: kernel.bind(
+        minimum(most_tiles(shape.keys, shape.kv_heads * parts, TILE_KEYS), gpu.sm_count),
+        THREADS,
+        shared_bytes=shared_bytes,
+        stream_state=args.cuda.stream_state,
+        starts_early=True,
+        **{name: sequence_map_fields(tensors[name], _SLAB_BYTES, rows) for name, rows in _BOX_ROWS.items()},
+        problem=gradient_fields(args.param, shape, tensors),
+        parts=key_parts_fields(tensors),
+        dq_sums=tensors["dq_sums"],
+        progress=tensors["progress"],
+        blocks_a_head=_blocks_a_head(shape),
+        group_size=divisor_fields(shape.group_size),
+        keeps_order=keeps_order,
+        schedule=schedule,
+    )
