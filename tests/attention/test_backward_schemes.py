@@ -120,6 +120,15 @@ def test_seven_products_come_first_where_unmasked_tiles_would_mostly_wait_for_th
     assert backward.plan(**layouts(32, 384, 16, 16, 64)).config == "five-products"
 
 
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys"), [(50_000, 1, 200), (9000, 3, 3), (1, 2**20, 16_000), (1, 9000, 9000)]
+)
+def test_the_default_workspace_stays_near_the_size_of_the_gradients(monkeypatch, batch, queries, keys):
+    problem = layouts(batch, queries, 8, 8) | dict.fromkeys("kv", layouts(batch, keys, 8, 8)["k"])
+    workspace = RecordingGpu(monkeypatch).create_operator("FusedAttnBackward").get_workspace_in_bytes(**problem)
+    assert workspace <= 3 * problem["q"].nbytes + (300 << 20)
+
+
 def test_a_workspace_of_two_floats_a_query_still_serves_and_warns(monkeypatch):
     gpu, problem = RecordingGpu(monkeypatch), layouts(1, 4096, 8, 1)
     backward, pinned = (gpu.create_operator("FusedAttnBackward", causal=True) for _ in range(2))

@@ -13,16 +13,18 @@ from .problem import outer_length
 
 TILE_KEYS = 128
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_AMPLE_TILES_AN_SM = 8
+"""With so many, none waits long for the last. It also bounds the parts' workspace."""
 # Measured, as the queries that a tile of keys meets in as long a time.
 _TO_START_A_TILE, _TO_MERGE_A_PART, _TO_START_MERGING = 160, 200, 130
 
 
 def count_key_parts(param: FusedAttnParam, shape: AttnShape, gpu: Gpu) -> int:
     tiles, queries = most_tiles(shape.keys, shape.kv_heads, TILE_KEYS), shape.queries
-    # Beyond this, no SM waits long for the last tile.
-    if tiles >= 8 * gpu.sm_count:
+    if tiles >= _AMPLE_TILES_AN_SM * gpu.sm_count:
         return 1
-    longest, typical = queries.padded_length, queries.even_length
+    # Without max_seqlen_q, a packed batch's bound is that of all its tokens.
+    longest, typical = minimum(queries.padded_length, 3 * queries.even_length), queries.even_length
     if param.window_left >= 0 and param.keys_after >= 0:
         longest, typical = (minimum(n, param.window_left + param.keys_after + TILE_KEYS) for n in (longest, typical))
     elif is_banded(param):
@@ -39,7 +41,7 @@ def _quickest_count(tiles: int, longest: int, typical: int, sm_count: int) -> in
         turns = ceil_div(tiles * count, sm_count) if longest == typical else tiles * count / sm_count + 0.25
         return max(turns * (typical / count + fixed), longest / count + fixed) + _TO_START_MERGING * (count > 1)
 
-    return min(_COUNTS, key=time)
+    return min((count for count in _COUNTS if tiles * count <= 2 * _AMPLE_TILES_AN_SM * sm_count), key=time)
 
 
 def key_parts_layout(k: TensorLayout, shape: AttnShape, count: int) -> TensorLayout:

@@ -21,6 +21,8 @@ _STEP_QUERIES = _SLAB_CHANNELS = 64
 _SLAB_BYTES = 128
 _BOX_ROWS = {"k": TILE_KEYS, "v": TILE_KEYS, "q": _STEP_QUERIES, "diff": _STEP_QUERIES, "dq": 16, "dk": 16, "dv": 16}
 _MAX_HEAD_SIZE = 128
+# Tiny sequences or heads fill little of their blocks of sums.
+_MOST_PADDING, _SMALL_WORKSPACE_BYTES = 6, 32 << 20
 # Measured: the queries that a tile meets in the 3 µs that it takes to pass a sum on, by width, and the share of the
 # time that five products save.
 _QUERIES_A_WAIT, _SAVED_SHARE = {64: 150, 128: 95}, 0.12
@@ -64,16 +66,16 @@ def _heads_a_section(args: Args[FusedAttnParam], parts: int) -> int:
     return ceil_div(heads, maximum(sections, 1))
 
 
-def order_costs_more_than_it_saves(args: Args[FusedAttnParam], parts: int) -> bool:
-    """Unmasked tiles of one head all start on the same queries, so each begins by waiting for the one before."""
+def is_worth_one_pass(args: Args[FusedAttnParam], parts: int) -> bool:
     shape, sm_count = args.problem, args.cuda.gpu.sm_count
-    if is_banded(args.param):
+    if dq_sum_chunks(shape)["dq_sums"].nbytes > _MOST_PADDING * args.layouts["dq"].nbytes + _SMALL_WORKSPACE_BYTES:
         return False
+    if is_banded(args.param):
+        return True
+    # Unmasked tiles of one head all start on the same queries, so each begins by waiting for the one before.
     in_line = minimum(ceil_div(shape.keys.even_length, TILE_KEYS), ceil_div(sm_count, _heads_a_section(args, parts)))
     queries = most_tiles(shape.keys, shape.heads, TILE_KEYS) * shape.queries.even_length // sm_count
-    return bool(
-        (in_line - 1) * _QUERIES_A_WAIT[_width(shape)] > _SAVED_SHARE * queries + _QUERIES_A_WAIT[_width(shape)]
-    )
+    return bool((in_line - 2) * _QUERIES_A_WAIT[_width(shape)] <= _SAVED_SHARE * queries)
 
 
 def load_one_pass(args: Args[FusedAttnParam]) -> tuple[Kernel, int]:

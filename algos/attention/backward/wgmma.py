@@ -9,10 +9,10 @@ from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, register_algorithm
 from ...toolkit.devices import is_hopper
-from ..forward.wgmma_tiling import is_banded, most_tiles, slab_bytes
+from ..forward.wgmma_tiling import most_tiles, slab_bytes
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
-from .one_pass import dq_sum_chunks, load_one_pass, order_costs_more_than_it_saves, prepare_one_pass, takes_one_pass
+from .one_pass import dq_sum_chunks, is_worth_one_pass, load_one_pass, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, gradient_fields, pass_constants
 from .wgmma_tiling import ROWS, THREADS, Tiling, schedule_fields, tiling_for
@@ -56,7 +56,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         if not takes_one_pass(args):
             return [Scheme.SEVEN_PRODUCTS, Scheme.BATCH_INVARIANT]
         five, seven, *others = Scheme
-        return [seven, five, *others] if order_costs_more_than_it_saves(args, _key_parts(args)) else list(Scheme)
+        return list(Scheme) if is_worth_one_pass(args, _key_parts(args)) else [seven, five, *others]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         if args.config in (None, Scheme.BATCH_INVARIANT):
@@ -75,7 +75,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Scheme) -> Binder:
         # A later length may prefer the other scheme, and should compile nothing.
-        if takes_one_pass(args) and not is_banded(args.param) and config is not Scheme.BATCH_INVARIANT:
+        if takes_one_pass(args) and config is not Scheme.BATCH_INVARIANT:
             load_one_pass(args)
             self._load(args, Pass.KEYS_AND_VALUES)
         return super().prepare_in_place(args, config)
