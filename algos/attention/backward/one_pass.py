@@ -58,7 +58,7 @@ def _heads_a_section(args: Args[FusedAttnParam], parts: int) -> int:
     """Counting each part as a head. The more there are, the fewer tiles of one head run at once and wait for each
     other's shares. But their queries, the output's gradient and the sums of dq should stay in L2."""
     shape, gpu = args.problem, args.cuda.gpu
-    heads = shape.batch * shape.kv_heads * parts
+    heads = maximum(shape.batch * shape.kv_heads, 1) * parts
     head_bytes = 8 * _width(shape) * maximum(shape.queries.even_length, 1) * shape.group_size
     sections = heads // maximum(gpu.l2_bytes // 2 * parts // head_bytes, 1)
     if is_banded(args.param):  # a last section of too few tiles would end on a long one
