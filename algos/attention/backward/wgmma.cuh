@@ -217,7 +217,7 @@ template <bool CAREFUL> class Consumer {
     const AttnProblem& forward = problem_.forward;
     const int first_row = tile.first_row + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
     // These 64 rows may see fewer blocks than the tile does, or none.
-    const Blocks blocks = tile.blocks.part(columns_seen_by(forward, tile, first_row, 64));
+    const Blocks blocks = tile.blocks.within(columns_seen_by(forward, tile, first_row, 64)).as_uniform();
     const int blocks_before = tile.blocks.count_before(blocks), blocks_after = tile.blocks.count_after(blocks);
 
     Sums sums;

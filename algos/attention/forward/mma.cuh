@@ -76,6 +76,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   }
   wait_for_copies();
 
-  softmax.finish(context, problem, batch, head, first_query + warp_first_row(), queries.start, queries.length);
+  float factors[2];
+  softmax.finish(factors, problem, batch, head, first_query + warp_first_row(), queries.start, queries.length);
+  scale_rows(context, factors);
   store_rows<Elem, VALUE_SIZE>(problem.out, context, place, problem.queries, queries);
 }

@@ -124,12 +124,10 @@ class OnlineSoftmax {
     }
   }
 
-  // Normalises the sums of values, and writes lse.
-  template <int N>
-  __forceinline__ void finish(float (&context)[N], const AttnProblem& problem, int batch, int head, int first_query,
+  // Gives the factors that normalise the sums of values, and writes lse.
+  __forceinline__ void finish(float (&factor)[2], const AttnProblem& problem, int batch, int head, int first_query,
                               int query_start, int queries) {
     const float sink = sink_logit(problem.rules.sinks, head);
-    float factor[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + own_row(row);
@@ -143,7 +141,6 @@ class OnlineSoftmax {
         *element<float>(problem.lse, batch, head, query_start + query) = result.lse;
       }
     }
-    scale_rows(context, factor);
   }
 
  private:

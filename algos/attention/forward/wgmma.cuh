@@ -16,10 +16,10 @@ using namespace ok;
 
 constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
-constexpr int TILE_STRIPS = CONSUMER_WARPS;
 constexpr int PAST_ALL_QUERIES = 1 << 29;
 // The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
+constexpr int QUEUED_TILES = 3;  // one is being stored, one computed and one loaded
 constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int CONTEXT_SUMS = sums_a_thread(VALUE_BYTES / bytes_of<Elem>);
@@ -67,16 +67,26 @@ struct Tile {
   }
 };
 
+// What a computing warp needs of a tile. The picking warp works it out ahead, a lane each.
+struct WarpWork {
+  Strip strip;
+  Blocks blocks;  // its warpgroup may see fewer than the tile does, or none
+  int end_key;    // of those that its warpgroup sees
+};
+
 struct Shared {
   SwizzledTile<BLOCK_QUERIES, (KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES), SLAB_BYTES> q[QUERY_STAGES];
   SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES> k[STAGES];
   SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES> v[STAGES];
-  TileQueue<Tile> tiles;
+  TileQueue<Tile, QUEUED_TILES> tiles;
+  WarpWork work[QUEUED_TILES][CONSUMER_WARPS];
   Ring<QUERY_STAGES> q_rings[CONSUMERS];
   Ring<STAGES> k_ring;
   Ring<STAGES> v_ring;
   Barrier out_ready[CONSUMERS][QUERY_STAGES];
   Barrier nearly_loaded;
+
+  __forceinline__ WarpWork* work_of(const Tile& queued) { return work[&queued - tiles.tiles]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -85,10 +95,10 @@ __forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
   const Sequence queries = find_sequence(p.problem.queries, place.batch), keys = find_sequence(p.problem.keys, place.batch);
   // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
   const int strips = count_strips(rows_to_write(p.problem.queries, queries.length), p.packed_heads.value);
-  const int start = place.first_row / STRIP_ROWS - (round_up(strips, TILE_STRIPS) - round_up(strips, 4));
-  Tile tile{place.batch,    place.head * p.packed_heads.value, max(start, 0), min(start + TILE_STRIPS, strips), queries.start,
+  const int start = place.first_row / STRIP_ROWS - (round_up(strips, CONSUMER_WARPS) - round_up(strips, 4));
+  Tile tile{place.batch,    place.head * p.packed_heads.value, max(start, 0), min(start + CONSUMER_WARPS, strips), queries.start,
             queries.length, keys.start,                         keys.length,   {},            !queries.valid || !keys.valid};
-  tile.blocks = Blocks::covering(tile.keys_seen_by(p, 0, TILE_STRIPS));
+  tile.blocks = Blocks::covering(tile.keys_seen_by(p, 0, CONSUMER_WARPS));
   return tile;
 }
 
@@ -98,10 +108,10 @@ struct QueryBox {
   int row;
   Strip strip;
 
-  __forceinline__ QueryBox(const Params& p, const Tile& tile) {
+  __forceinline__ QueryBox(const Params& p, const WarpWork* work) {
     row = threadIdx.x % 32 * p.box_queries;
     consumer = row / 64;
-    strip = tile.strip(p, row / STRIP_ROWS);
+    strip = work[min(row / STRIP_ROWS, CONSUMER_WARPS - 1)].strip;
   }
 
   __forceinline__ BoxCorner corner(const SequenceMap& tensor, const Tile& tile, int rows) const {
@@ -114,11 +124,19 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   Cursor<QUERY_STAGES> at;
   const int packs = divide(p.problem.heads, p.packed_heads).whole;
   const auto pick = [&] { return make_tile(p, scheduler.next(p.problem.queries, packs, p.schedule, p.state.counters)); };
+  const auto share_out = [&](const Tile& tile) {
+    if (const int warp = threadIdx.x % 32; warp < CONSUMER_WARPS) {
+      const KeyRange seen = tile.keys_seen_by(p, warp / 4 * 4, 4);
+      shared.work_of(tile)[warp] = {tile.strip(p, warp), tile.blocks.within(seen), seen.end};
+    }
+    __syncwarp();
+  };
   Cursor<1> notice;
   if (has_lengths(p.problem.queries) || has_lengths(p.problem.keys)) wait_for_previous_kernel();
-  shared.tiles.fill(pick, [&](const Tile& tile) {
-    const QueryBox box(p, tile);
+  shared.tiles.fill(pick, share_out, [&](const Tile& tile) {
+    const QueryBox box(p, shared.work_of(tile));
     const BoxCorner from = box.corner(p.q, tile, tile.queries);
+    // With one buffer, the load waits for the last tile's store, and then should not wait for DRAM too.
     if (QUERY_STAGES == 1 && box.consumer < CONSUMERS) {
       for (int byte = 0; byte < KEY_BYTES; byte += SLAB_BYTES) prefetch_box(p.q.map, byte / bytes_of<Elem>, from);
     }
@@ -172,7 +190,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
 // This warp has time to spare, so it checks a tile's pages while the tile is computed.
 __forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
   if (PAGING == UNPAGED || tile.has_bad_length) return tile.has_bad_length;
-  const KeyRange seen = tile.keys_seen_by(p, 0, TILE_STRIPS);
+  const KeyRange seen = tile.keys_seen_by(p, 0, CONSUMER_WARPS);
   return finds_bad_page(p.page_table, tile.batch, seen.begin, seen.end, p.state);
 }
 
@@ -183,7 +201,7 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   shared.tiles.for_each_in_place([&](const Tile& tile) {
     const bool spoils = is_spoiled(tile, p);
     const int rows = rows_to_write(p.problem.queries, tile.queries);
-    const QueryBox box(p, tile);
+    const QueryBox box(p, shared.work_of(tile));
     const BoxCorner to = box.corner(p.out, tile, rows);
 #pragma unroll 1
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
@@ -197,39 +215,40 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
     }
     at.advance();
 #pragma unroll 1
-    for (int index = 0; spoils && index < CONSUMER_WARPS; ++index) {
-      const auto [head, first] = tile.strip(p, index);
-      spoil_rows(p.problem, tile.batch, head, tile.query_start + first, tile.query_start + min(first + STRIP_ROWS, rows));
+    for (int row = threadIdx.x % 32; spoils && row < BLOCK_QUERIES; row += 32) {
+      const auto [head, first] = shared.work_of(tile)[row / STRIP_ROWS].strip;
+      const int query = first + row % STRIP_ROWS;
+      if (query < rows) fill_row(p.problem, tile.batch, tile.query_start + query, head, head + 1, true);
     }
   });
 }
 
 class Consumer {
  public:
-  __forceinline__ Consumer(Shared& shared, const Params& p, int index)
-      : shared_(shared), p_(p), problem_(p.problem), index_(index) {
+  __forceinline__ Consumer(Shared& shared, const AttnProblem& problem, int index)
+      : shared_(shared), problem_(problem), index_(index) {
     if (index == CONSUMERS - 1) pass_turn();
   }
 
-  __forceinline__ void compute(const Tile& tile) {
-    const int warp = threadIdx.x / 32 % 4;
-    const auto [head, first_query] = tile.strip(p_, 4 * index_ + warp);
-    OnlineSoftmax softmax(problem_, tile.batch, head, first_query, tile.queries, tile.keys);
-    float context[CONTEXT_SUMS] = {};
+  __forceinline__ void compute(const Tile& tile, const WarpWork& work) {
+    const Blocks blocks = work.blocks.as_uniform();
+    OnlineSoftmax softmax(problem_, tile.batch, work.strip.head, work.strip.first_query, tile.queries, tile.keys);
+    float context[CONTEXT_SUMS] = {}, factors[2];
+    const auto finish = [&] {
+      softmax.finish(factors, problem_, tile.batch, work.strip.head, work.strip.first_query, tile.query_start, tile.queries);
+    };
 
-    // These 64 queries may see fewer blocks than the tile does, or none.
-    const KeyRange seen = tile.keys_seen_by(p_, 4 * index_, 4);
-    const Blocks blocks = tile.blocks.part(seen);
     skip_blocks(tile.blocks.count_after(blocks));
     shared_.q_rings[index_].wait_full(q_at_);
-    if (!blocks.is_empty()) attend(context, softmax, blocks, uniform(seen.end));
-
-    softmax.finish(context, problem_, tile.batch, head, first_query, tile.query_start, tile.queries);
-    hand_over(context, 64 * index_ + STRIP_ROWS * warp);
+    blocks.is_empty() ? finish() : attend(context, softmax, blocks, uniform(work.end_key), finish);
+    scale_rows(context, factors);
+    hand_over(context);
     skip_blocks(tile.blocks.count_before(blocks));
   }
 
  private:
+  __forceinline__ int warp_row() const { return 64 * index_ + threadIdx.x / 32 % 4 * STRIP_ROWS; }
+
   // Of the last block, only the keys that some query sees are multiplied, in runs of 32.
   template <int KEYS = (ADJUST_SCORES ? BLOCK_KEYS : 32)>
   __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], OnlineSoftmax& softmax, KeyBlock<BLOCK_KEYS> edge, int seen) {
@@ -250,10 +269,13 @@ class Consumer {
   }
 
   // A turn on the tensor cores is one block's scores and the values of the block before.
-  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], OnlineSoftmax& softmax, const Blocks& blocks, int end_key) {
+  // `meanwhile` runs under the last product.
+  template <class Meanwhile>
+  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], OnlineSoftmax& softmax, const Blocks& blocks, int end_key,
+                              Meanwhile meanwhile) {
     float scores[BLOCK_KEYS / 2];
     unsigned weights[BLOCK_KEYS / 4];
-    if (HOLDS_QUERIES) shared_.q[q_at_.stage].read_rows(queries_, 64 * index_ + threadIdx.x / 32 % 4 * 16);
+    if (HOLDS_QUERIES) shared_.q[q_at_.stage].read_rows(queries_, warp_row());
     const int edge = blocks.last();
     absorb_edge(weights, softmax, blocks[edge], end_key - blocks[edge].first_key);
     softmax.drop(weights, problem_.dropout, blocks[edge].first_key);
@@ -280,6 +302,7 @@ class Consumer {
 
     if (was_raised) scale_rows(context, rescale);
     start_values(context, weights);
+    meanwhile();
     wgmma_wait<0>(context);
     shared_.v_ring.release(v_at_);
   }
@@ -315,10 +338,10 @@ class Consumer {
   }
 
   // A warp overwrites only its own rows of Q.
-  __forceinline__ void hand_over(const float (&context)[CONTEXT_SUMS], int first_row) {
+  __forceinline__ void hand_over(const float (&context)[CONTEXT_SUMS]) {
     unsigned pairs[CONTEXT_SUMS / 2];
     pack_fragment<Elem>(pairs, context);
-    shared_.q[q_at_.stage].write_rows(first_row, pairs);
+    shared_.q[q_at_.stage].write_rows(warp_row(), pairs);
     fence_async_proxy();
     __syncwarp();
     shared_.out_ready[index_][q_at_.stage].arrive_warp();
@@ -335,7 +358,6 @@ class Consumer {
   }
 
   Shared& shared_;
-  const Params& p_;
   const AttnProblem& problem_;
   const int index_;
   unsigned queries_[KEY_BYTES / 8];
@@ -377,7 +399,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   } else {
     grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
     wait_for_previous_kernel();
-    Consumer consumer(shared, p, warp / 4 - 1);
-    shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });
+    Consumer consumer(shared, p.problem, warp / 4 - 1);
+    shared.tiles.for_each_in_place([&](const Tile& tile) { consumer.compute(tile, shared.work_of(tile)[warp - 4]); });
   }
 }

@@ -10,7 +10,7 @@ from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
 
 STRIP_ROWS = 16
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = 2048
 # Measured, by warpgroups: more of them hide more of one another's latency.
 _NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.65}
 _WIDE_TILE_TIME = {2: 1.0, 3: 1.38}

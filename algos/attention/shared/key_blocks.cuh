@@ -39,10 +39,10 @@ template <int SIZE, int ALIGNMENT = SIZE> struct KeyBlocks {
   __forceinline__ bool covers(int key) const { return key >= first * UNIT && key < next(first, count()) * UNIT; }
 
   // The blocks for some of the tile's rows, which see only `keys`, or nothing.
-  __forceinline__ KeyBlocks part(const KeyRange& keys) const {
+  __forceinline__ KeyBlocks within(const KeyRange& keys) const {
     static_assert(ALIGNMENT == SIZE, "a part would start within a block");
     const int begin = min(max(covering(keys).first, first), end);
-    return {uniform(begin), uniform(max(min(covering(keys).end, end), begin))};
+    return {begin, max(min(covering(keys).end, end), begin)};
   }
 
   // One of `runs` that are about equally long.
@@ -51,7 +51,8 @@ template <int SIZE, int ALIGNMENT = SIZE> struct KeyBlocks {
     return {next(first, blocks * index / runs), min(next(first, blocks * (index + 1) / runs), end)};
   }
 
-  // How many blocks those rows skip. These two and `part` are by a whole warp.
+  // These three are by a whole warp. The counts are of the blocks that a part's rows skip.
+  __forceinline__ KeyBlocks as_uniform() const { return {uniform(first), uniform(end)}; }
   __forceinline__ int count_before(const KeyBlocks& part) const { return part.first - uniform(first); }
   __forceinline__ int count_after(const KeyBlocks& part) const { return uniform(end) - part.end; }
 

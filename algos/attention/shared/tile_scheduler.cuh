@@ -93,25 +93,28 @@ template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler
 };
 
 // Passes tiles from the warp that picks them to every other. `Tile::batch` is negative when there are no more.
-template <class Tile> struct TileQueue {
-  static constexpr int AHEAD = 2;
+template <class Tile, int AHEAD = 2> struct TileQueue {
   Tile tiles[AHEAD];
   Ring<AHEAD> ring;
 
-  __forceinline__ void init(int reading_warps) { ring.init(1, 32 * reading_warps); }
+  __forceinline__ void init(int reading_warps) { ring.init(32, 32 * reading_warps); }
 
-  // By one whole warp. After handing over each tile, it calls `work` on it.
-  template <class Pick, class Work> __forceinline__ void fill(Pick pick, Work work) {
+  // By one whole warp. Any lane may `annotate` a queued tile in shared memory. Then it is handed over, and `work` follows.
+  template <class Pick, class Annotate, class Work> __forceinline__ void fill(Pick pick, Annotate annotate, Work work) {
     for (Cursor<AHEAD> at;; at.advance()) {
       ring.wait_empty(at);
-      const Tile tile = pick();
-      if (elect_one()) {
-        tiles[at.stage] = tile;
-        ring.full[at.stage].arrive();
-      }
-      if (tile.batch < 0) return;
-      work(tile);
+      const Tile picked = pick();
+      if (elect_one()) tiles[at.stage] = picked;
+      __syncwarp();
+      if (picked.batch >= 0) annotate(tiles[at.stage]);
+      ring.full[at.stage].arrive();
+      if (picked.batch < 0) return;
+      work(tiles[at.stage]);
     }
+  }
+
+  template <class Pick, class Work> __forceinline__ void fill(Pick pick, Work work) {
+    fill(pick, [](const Tile&) {}, work);
   }
 
   // By each other warp.

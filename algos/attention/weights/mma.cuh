@@ -80,9 +80,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
     }
   };
   sweep([](auto&, int) {});
-  float normalized[4] = {1.f, 1.f, 1.f, 1.f};
-  softmax.finish(normalized, problem, batch, head, first_query, queries.start, queries.length);
-  const float factor[2] = {normalized[0], normalized[2]};
+  float factor[2];
+  softmax.finish(factor, problem, batch, head, first_query, queries.start, queries.length);
   // The largest logits no longer change, so now every block comes out on one scale.
   sweep([&](auto& weights, int first_key) {
     softmax.drop(weights, problem.dropout, first_key);
