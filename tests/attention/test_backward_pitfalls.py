@@ -125,8 +125,15 @@ def test_backward_workspace_is_linear_in_length_on_every_algorithm(handle, param
         data = ok.TensorLayout((1, length, 8, 128), ok.bfloat16)
         layouts = dict.fromkeys("qkv", data) | {"bias": ok.TensorLayout((8, 1, length), ok.float32) if param else None}
         layouts = handle.create_operator("FusedAttnForward", **param).deduce_layout(**layouts)
-        infos = handle.create_operator("FusedAttnBackward", **param).get_all_algorithms_info(diff=data, **layouts)
-        return {info.name: info.workspace_in_bytes for info in infos}
+        backward, layouts = handle.create_operator("FusedAttnBackward", **param), layouts | {"diff": data}
+        found = {}
+        for info in backward.get_all_algorithms_info(**layouts):
+            # The length decides among wgmma's schemes, so each is compared with itself.
+            backward.execution_policy = info.name
+            for config in backward.plan(**layouts).all_configs if info.name == "wgmma" else [None]:
+                backward.execution_policy = ok.ExecutionPolicy(info.name, config=config)
+                found[str(backward.execution_policy)] = backward.get_workspace_in_bytes(**layouts)
+        return found
 
     short, long = workspaces(1536), workspaces(4 * 1536)
     assert "proxy" in short
