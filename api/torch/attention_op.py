@@ -44,7 +44,7 @@ class Options(NamedTuple):
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
-_GRADIENT_NAMES: dict[str, Any] = {name: gradient for gradient, name in _GRADIENT_OF.items()}
+_GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
 HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
 """What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 
@@ -187,7 +187,7 @@ class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         names = ctx.call[0]
-        found = _gradients(ctx, _unwanted(names, ctx.needs_input_grad[2:]), diff, dlse, ctx.is_plain)
+        found: Any = _gradients(ctx, _unwanted(names, ctx.needs_input_grad[2:]), diff, dlse, ctx.is_plain)
         return None, None, *map(found.get, map(_GRADIENT_NAMES.get, names[:-2]))
 
 
