@@ -10,8 +10,9 @@ from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Tensors
 from ..forward.wgmma_tiling import is_banded, most_tiles
 from .problem import outer_length
+from .wgmma_tiling import ROWS
 
-TILE_KEYS = 128
+TILE_KEYS = ROWS
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _AMPLE_TILES_AN_SM = 8
 """With so many, none waits long for the last. It also bounds the parts' workspace."""

@@ -55,8 +55,9 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
     def configs_in_place(self, args: Args[FusedAttnParam]) -> list[Scheme]:
         if not takes_one_pass(args):
             return [Scheme.SEVEN_PRODUCTS, Scheme.BATCH_INVARIANT]
-        five, seven, *others = Scheme
-        return list(Scheme) if is_worth_one_pass(args, _key_parts(args)) else [seven, five, *others]
+        if is_worth_one_pass(args, _key_parts(args)):
+            return [Scheme.FIVE_PRODUCTS, Scheme.SEVEN_PRODUCTS, Scheme.BATCH_INVARIANT, Scheme.UNORDERED]
+        return [Scheme.SEVEN_PRODUCTS, Scheme.FIVE_PRODUCTS, Scheme.BATCH_INVARIANT, Scheme.UNORDERED]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         if args.config in (None, Scheme.BATCH_INVARIANT):
