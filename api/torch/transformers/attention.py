@@ -17,7 +17,7 @@ from ..plain_values import as_number, as_optional_float
 from ..weights_op import attention_weights
 from .calls import running
 from .documents import can_read, find_documents, marker_of, offsets_in, refusal, trust_offsets
-from .keywords import refuse_unknown_tensors
+from .keywords import KNOWN_KEYWORDS, refuse_unknown_tensors
 from .masks import SKIP_THEIR_MASK
 from .traits import has_stateful_layers
 
@@ -128,16 +128,19 @@ def attend_in_model(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """A window arrives in the mask, so `sliding_window` is not read."""
-    refuse_unknown_tensors(module, others)
-    scaling, softcap = as_optional_float("scaling", scaling), as_optional_float("softcap", softcap)
-    dropout = as_number("dropout", dropout or 0.0, float)
+    # Decoding is bound by the host, so a plain call skips the functions that have nothing to do.
+    if not KNOWN_KEYWORDS.issuperset(others):
+        refuse_unknown_tensors(module, others)
+    if not (type(scaling) is type(dropout) is float and softcap is None):
+        scaling, softcap = as_optional_float("scaling", scaling), as_optional_float("softcap", softcap)
+        dropout = as_number("dropout", dropout or 0.0, float)
     mask, is_compact = attention_mask, isinstance(attention_mask, CompactMask) and not attention_mask.is_edited()
 
-    if query.shape[0] != key.shape[0] and 1 in (query.shape[0], key.shape[0]):
+    (batch, _, queries, _), (key_batch, _, keys, _), bias = query.shape, key.shape, position_bias
+    if batch != key_batch and 1 in (batch, key_batch):
         # Eager's products broadcast, which Granite Speech's learned queries count on.
-        rows = query.shape[0] * key.shape[0]
-        query, key, value = (x.expand(rows, -1, -1, -1) for x in (query, key, value))
-    (batch, _, queries, _), keys, bias = query.shape, key.shape[2], position_bias
+        batch *= key_batch
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
     if is_compact and mask.pattern.shape == (batch, 1, queries, keys):
         pattern = mask.pattern if mask.knows_documents else _learn_documents(module, mask, others)
     else:
@@ -160,7 +163,8 @@ def attend_in_model(
         return _attend_packed(tensors, options, documents), None
     if pattern.lengths is not None:
         tensors["seqlens_k"] = pattern.lengths
-    if (bias := combine_biases(pattern.bias(), bias)) is not None:
+    is_plain = bias is None and documents is None
+    if (bias := pattern.kept_keys if is_plain else combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
     out = attend(tensors, options, HEADS_FIRST)
     if not output_attentions:

@@ -16,14 +16,14 @@ _FROM_A_PROCESSOR = (
 )
 _ALREADY_APPLIED = "position_ids cache_position position_embeddings"
 _NEVER_TENSORS = "use_cache sliding_window output_hidden_states output_router_logits return_dict deterministic"
-_KNOWN = frozenset(
+KNOWN_KEYWORDS = frozenset(
     (*OFFSET_KEYWORDS, *f"{_FOR_THE_LOSS} {_FROM_A_PROCESSOR} {_ALREADY_APPLIED} {_NEVER_TENSORS}".split())
 )
 
 
 def refuse_unknown_tensors(module: Any, keywords: Mapping[str, Any]) -> None:
     for name, value in keywords.items():
-        if name not in _KNOWN and value is not None and any(isinstance(x, Tensor) for x in tree_leaves(value)):
+        if name not in KNOWN_KEYWORDS and any(isinstance(x, Tensor) for x in tree_leaves(value)):
             raise UnsupportedError(
                 f"{type(module).__name__} hands its attention the tensor {name}, which oprkit does not know and "
                 "cannot ignore. If you passed it to the model, leave it out; if not, use another attn_implementation"

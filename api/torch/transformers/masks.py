@@ -45,13 +45,13 @@ def _band_of(mask_function: Callable[..., Any]) -> Band | None:
     return None
 
 
-def _lengths_and_holes(kept: Tensor, lengths: Tensor | None, queries: int) -> tuple[Tensor | None, Tensor | None]:
-    """Right padding becomes lengths, and the rest stays a mask of keys."""
+def _lengths_and_holes(kept: Tensor, pattern: Pattern) -> tuple[Tensor | None, Tensor | None]:
+    """Right padding becomes lengths, unless those would move the diagonal. The rest stays a mask of keys."""
     # A wait for the device, as "sdpa" has, lets every layer run without a mask. Decoding reads one for free.
-    may_wait = queries > 1 and can_read(kept)
+    lengths, may_wait = pattern.lengths, pattern.shape[2] > 1 and can_read(kept)
     if may_wait and bool(kept.all()):
         return lengths, None
-    if lengths is None:
+    if pattern.alignment == "TOP_LEFT":
         counts = torch.arange(1, kept.shape[1] + 1, dtype=torch.int32, device=kept.device)
         lengths = (kept * counts).amax(1)
         if may_wait and torch.equal(kept, counts <= lengths[:, None]):
@@ -113,7 +113,8 @@ def make_mask(
     pattern = Pattern((batch_size, 1, q_length, kv_length), dtype, device, documents=documents)
     if attention_mask is not None and kv_length:
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        kept = padded[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        is_whole = not torch.compiler.is_compiling() and padded.shape == (batch_size, kv_length) and not kv_offset
+        kept = (padded if is_whole else padded[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)).bool()
     band, shift = _band_of(mask_function), q_offset - kv_offset if documents is None else 0
     is_top_left = band == UNBOUNDED or (not isinstance(shift, Tensor) and shift == 0)
 
@@ -134,12 +135,12 @@ def make_mask(
         pattern.alignment = "BOTTOM_RIGHT"
         if isinstance(shift, Tensor):
             pattern.lengths = (shift + q_length).to(torch.int32).reshape(-1).expand(batch_size)
-        else:
+        elif q_length > 1 or shift + 1 != kv_length:
             pattern.lengths = torch.full((batch_size,), shift + q_length, dtype=torch.int32, device=device)
     if kept is not None and documents is not None:
         pattern.kept_keys = kept[:, None, None]
     elif kept is not None:
-        pattern.lengths, pattern.kept_keys = _lengths_and_holes(kept, pattern.lengths, q_length)
+        pattern.lengths, pattern.kept_keys = _lengths_and_holes(kept, pattern)
     if band == UNBOUNDED and pattern.lengths is None and documents is None and allow_is_bidirectional_skip:
         return None
     return _as_mask(pattern, config)
