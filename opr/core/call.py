@@ -14,11 +14,10 @@ from ...handle.tensor import Tensor
 from ...handle.workspace import as_workspace
 from ..preprocess import PREPROCESSED, as_preprocessed, unfold_preprocessed
 from .algorithm import Tensors
-from .memos import memos_of
 from .param import number_fields
 from .plan import bind_checked
 from .policy import ExecutionPolicy, constraints_for
-from .selection import UNPINNED, Choice, usable
+from .selection import UNPINNED, Choice, step_aside
 from .tuning.lookup import select
 
 if TYPE_CHECKING:
@@ -113,14 +112,8 @@ class Call:
         args, limits = site.operator.make_args(handle, self._param, layouts, self._pin), constraints_for(handle)
         limits = limits._replace(positive=limits.positive | site.needs)
         choice = select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
-        if choice.algorithm.steps_aside and (self.workspace or not site.allocator):
-            room = self.workspace.layout.nbytes if self.workspace else 0
-            if room < choice.workspace_in_bytes and (other := usable(args, site.policy, limits._replace(limit=room))):
-                slow, fast = (ExecutionPolicy(each.algorithm.name, config=each.args.config) for each in (other, choice))
-                message = f"{args.operator.name} runs {slow} for want of workspace; {fast} is faster"
-                memos_of(handle).warn_once((fast.algo, site.operator), f"{message}. Ask get_workspace_in_bytes")
-                return other
-        return choice
+        has_fixed_room = self.workspace or not site.allocator
+        return step_aside(choice, site.policy, limits, self.workspace) if has_fixed_room else choice
 
     def makers(self) -> Makers:
         def maker(name: str, layout: TensorLayout) -> tuple[str, Allocate, Extent]:

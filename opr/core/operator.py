@@ -227,7 +227,8 @@ class Operator(ABC, Generic[P]):
 
     def plan(self, /, *positional: object, **keywords: object) -> Plan:
         """Make every choice and compile every kernel."""
-        return make_plan(self._select_for_query(positional, keywords).choice, self._own_tensors)
+        choice = self._select_for_query(positional, keywords).choice
+        return make_plan(choice, self._own_tensors, self._policy, constraints_for(self.handle))
 
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device,

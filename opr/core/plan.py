@@ -17,7 +17,7 @@ from .algorithm import Args, Tensors
 from .explain import describe
 from .policy import Constraints, ExecutionPolicy
 from .rules import Layouts
-from .selection import Choice, choose
+from .selection import Choice, choose, step_aside
 
 
 class Step:
@@ -55,6 +55,7 @@ class Plan:
     config: Hashable
     _choice: Choice = field(repr=False)
     _own_tensors: Tensors = field(repr=False, compare=False)
+    _asked: tuple[ExecutionPolicy, Constraints] | None = field(default=None, repr=False, compare=False)
 
     @property
     def layouts(self) -> dict[str, TensorLayout]:
@@ -81,6 +82,8 @@ class Plan:
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)
+            if self._asked:
+                choice = step_aside(choice, *self._asked, None if workspace is None else as_workspace(workspace, 0))
             return _bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
         held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
         layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
@@ -123,10 +126,10 @@ def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:
             raise ArgumentError(f"{name} is {have}; the plan was made for {planned}")
 
 
-def make_plan(choice: Choice, own_tensors: Tensors) -> Plan:
+def make_plan(choice: Choice, own_tensors: Tensors, policy: ExecutionPolicy, constraints: Constraints) -> Plan:
     _ = choice.bind  # compiles now, so that binding never does
     name, config = choice.algorithm.name, choice.args.config
-    return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors)
+    return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors, (policy, constraints))
 
 
 def _bind_step(choice: Choice, tensors: Tensors, workspace: object, stream: object) -> Step:

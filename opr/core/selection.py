@@ -120,6 +120,18 @@ def usable(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
     return verdict if isinstance(verdict, Choice) and not verdict.complaint(constraints) else None
 
 
+def step_aside(choice: Choice, policy: ExecutionPolicy, constraints: Constraints, workspace: Tensor | None) -> Choice:
+    """If the choice needs more workspace than that, and its algorithm allows, the next that fits, with a warning."""
+    args, room = choice.args.configured(None), workspace.layout.nbytes if workspace else 0
+    if not choice.algorithm.steps_aside or room >= choice.workspace_in_bytes:
+        return choice
+    if other := usable(args, policy, constraints._replace(limit=room)):
+        slow, fast = (ExecutionPolicy(each.algorithm.name, config=each.args.config) for each in (other, choice))
+        message = f"{args.operator.name} runs {slow} for want of workspace; {fast} is faster"
+        memos_of(args.handle).warn_once((fast.algo, args.operator), f"{message}. Ask get_workspace_in_bytes")
+    return other or choice
+
+
 def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
     if not (supported := algorithm.is_supported(args.handle)):
         return supported
