@@ -174,6 +174,23 @@ FusedAttnForward:
       page_table: "int32[2,10] permutation"
       seqlens_k: "int32[2] values(150,83)"
       available: [split_kv, mma, proxy]
+    many-heads-one-query:
+      sweep: {D H: [[64, 71], [128, 32], [256, 150]]}
+      q: "bfloat16[3,1,H,D]"
+      k: "bfloat16[270,16,1,D]"
+      v: "bfloat16[270,16,1,D]"
+      page_table: "int32[3,90] permutation"
+      seqlens_k: "int32[3] values(1440,0,700)"
+      sinks: "float32[H]"
+      available: *own
+      unavailable: {split_kv: wgmma is faster}
+    many-parts:
+      sweep: {S: [3, 300]}
+      param: {causal: true}
+      q: "float16[1,S,4,64]"
+      k: "float16[1,9000,1,64]"
+      v: "float16[1,9000,1,64]"
+      available: *own
     one-query-top-left:
       param: {window_right: 20, alignment: TOP_LEFT}
       q: "float16[2,1,2,64]"
@@ -821,6 +838,17 @@ DecodeAttn:
       k: "T[2,1,G,64]"
       v: "T[2,1,G,64]"
       available: *decoders
+    wide-groups:
+      sweep: {S H: [[1, 80], [4, 16]]}
+      param: {softcap: 12}
+      q: "bfloat16[3,S,H,128]"
+      k_cache: "bfloat16[450,16,2,128]"
+      v_cache: "bfloat16[450,16,2,128]"
+      page_table: "int32[3,150] permutation"
+      cache_seqlens: "int32[3] values(2400,-1,2)"
+      alibi_slopes: "float32[H] uniform(0,0.01)"
+      sinks: "float32[H]"
+      available: [wgmma, split_kv, proxy]
     page-sizes:
       sweep: {P N M: [[1, 900, 300], [8, 120, 40], [48, 21, 7], [512, 3, 1]]}
       q: "bfloat16[3,1,14,72]"

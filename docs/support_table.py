@@ -52,6 +52,10 @@ DECODE = {
     "Paged, int8": STEP | tensors("k_cache v_cache", 32, 16, 8, 64, dtype=INT8) | lengths("page_table", 2, 16),
     "Draft tokens, rotary": STEP | tensors("q k v", 2, 4, 8, 64) | tensors("rotary_cos rotary_sin", 256, 32),
     "Cyclic, sink tokens": STEP | {"cyclic": True, "window_left": 99, "sink_tokens": 4},
+    "32 heads on one KV head": STEP
+    | tensors("q", 2, 1, 32, 64)
+    | tensors("k v", 2, 1, 1, 64)
+    | tensors("k_cache v_cache", 2, 256, 1, 64),
     "Beams": STEP | lengths("cache_indirection", 1, 2, 256),
 }
 WIDTHS = dict.fromkeys(("embedding_size", "k_size", "v_size", *(f"{part}proj_size" for part in "qkvo")), 64)

@@ -45,3 +45,10 @@ def make(handle):
     from torch_helpers import Maker  # here, so that the tests of a CUDA 12 install need no torch
 
     return Maker(handle.device)
+
+
+@pytest.fixture
+def hopper(cuda_handle):
+    if cuda_handle.gpu.sm != 90:
+        pytest.skip("wgmma needs sm_90")
+    return cuda_handle

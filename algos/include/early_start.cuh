@@ -20,4 +20,13 @@ __forceinline__ void forget_early_reads() {
 #endif
 }
 
+// In place of the wait, for a kernel that needs only what the previous one had waited for. So it takes each SM that the
+// previous one leaves. One of its threads must still wait before it ends, as later kernels wait only for this one.
+__forceinline__ void run_beside_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  forget_early_reads();
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 }  // namespace ok

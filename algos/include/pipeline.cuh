@@ -85,9 +85,7 @@ template <int STAGES> struct Ring {
   __forceinline__ void wait_full(const Cursor<STAGES>& at) { full[at.stage].wait(at.parity); }
 
   // Until every reader has released the stage before `at`.
-  __forceinline__ void wait_released(const Cursor<STAGES>& at) {
-    empty[at.stage ? at.stage - 1 : STAGES - 1].wait(at.stage ? at.parity : at.parity ^ 1);
-  }
+  __forceinline__ void wait_released(const Cursor<STAGES>& at) { empty[at.previous().stage].wait(at.previous().parity); }
 
   // By a whole warp, which counts as one reader.
   __forceinline__ void release(Cursor<STAGES>& at) {

@@ -12,12 +12,30 @@ struct BoxCorner {
 
 __forceinline__ void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-__forceinline__ void load_box(void* target, const TensorMap& map, int column, const BoxCorner& c, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
-      "[%6];" ::"r"(shared_address(target)),
-      "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done))
-      : "memory");
+// What a copy tells L2. Bytes that the kernel is done with leave it first.
+enum Use { ONGOING, FINAL };
+
+__forceinline__ unsigned long long evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__forceinline__ void load_box(void* target, const TensorMap& map, int column, const BoxCorner& c, Barrier& done,
+                              Use use = ONGOING) {
+  if (use == FINAL) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+        "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
+        "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)), "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+        "[%6];" ::"r"(shared_address(target)),
+        "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done))
+        : "memory");
+  }
 }
 
 // Into L2.
@@ -27,11 +45,18 @@ __forceinline__ void prefetch_box(const TensorMap& map, int column, const BoxCor
 }
 
 // Both addresses and the size are multiples of 16.
-__forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(target)),
-               "l"(source), "r"(bytes), "r"(shared_address(&done))
-               : "memory");
+__forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& done, Use use = ONGOING) {
+  if (use == FINAL) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+                     shared_address(target)),
+                 "l"(source), "r"(bytes), "r"(shared_address(&done)), "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(target)),
+                 "l"(source), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+  }
 }
 
 // Through an im2col map: the pixels that one tap sees, from the window whose top left is `c` on.
@@ -44,11 +69,18 @@ __forceinline__ void load_pixels(void* target, const TensorMap& map, int channel
       : "memory");
 }
 
-__forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
-                   shared_address(source)),
-               "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2])
-               : "memory");
+__forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c, Use use = ONGOING) {
+  if (use == FINAL) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(
+                     shared_address(source)),
+                 "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+                     shared_address(source)),
+                 "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2])
+                 : "memory");
+  }
 }
 
 // Like load_bytes, these two need multiples of 16. Each float is added atomically.
@@ -102,18 +134,18 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
 
   // These two copy the first BYTES of each row, through a map of elements T.
   template <class T, int BYTES = ROW_BYTES>
-  __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done, int first_row = 0) {
+  __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done, int first_row = 0, Use use = ONGOING) {
 #pragma unroll
     for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) {
-      load_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, from, done);
+      load_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, from, done, use);
     }
   }
 
   template <class T, int BYTES = ROW_BYTES>
-  __forceinline__ void store(const TensorMap& map, const BoxCorner& to, int first_row = 0) const {
+  __forceinline__ void store(const TensorMap& map, const BoxCorner& to, int first_row = 0, Use use = ONGOING) const {
 #pragma unroll
     for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) {
-      store_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, to);
+      store_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, to, use);
     }
   }
 

@@ -95,6 +95,13 @@ def decode(draw):
     return "DecodeAttn", {}, layouts | {"cache_seqlens": L((batch,), ok.int32), "page_table": table}
 
 
+def wide_decode(draw):
+    batch, pool = draw.randint(1, 300), L((500, 16, 1, 128), ok.bfloat16)
+    fresh, table = L((batch, 1, 1, 128), ok.bfloat16), L((batch, length(draw)), ok.int32)
+    layouts = {"q": L((batch, 1, 32, 128), ok.bfloat16), "k_cache": pool, "v_cache": pool, "k": fresh, "v": fresh}
+    return "DecodeAttn", {}, layouts | {"cache_seqlens": L((batch,), ok.int32), "page_table": table}
+
+
 def one_query(draw):
     batch, keys = draw.randint(1, 9), length(draw)
     k = L((batch, 8, keys, 128), ok.bfloat16).permute(0, 2, 1, 3)
@@ -112,7 +119,7 @@ def copy(draw):
     return "Relayout", {}, {"src": L((length(draw), length(draw), 3), ok.float32).permute(1, 0, 2)}
 
 
-PROBLEMS = [prefill, masked, packed, backward, decode, one_query, convolution, copy]
+PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, convolution, copy]
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.__name__)
@@ -192,7 +199,7 @@ def test_a_replay_checks_the_workspace_of_each_size(gpu):
 def test_one_query_without_a_workspace_runs_as_it_always_could_and_warns_once(gpu):
     operator, draw = gpu.create_operator("FusedAttn"), random.Random(0)
     pinned = gpu.create_operator("FusedAttn")
-    pinned.execution_policy = "wgmma"
+    pinned.execution_policy = ok.ExecutionPolicy("wgmma", config="128x128")
     with pytest.warns(UserWarning, match=r"runs wgmma \(.*\) for want of workspace; split_kv is faster") as caught:
         for _ in range(20):
             plan, tensors = placed(gpu, pinned, one_query(draw)[2])

@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-from ....handle.cuda.handle import Gpu
 from ....handle.dtype import float32
 from ....handle.layout import TensorLayout, ceil_div, round_up
 from ....handle.symbols import lifted, minimum
@@ -20,9 +19,9 @@ _AMPLE_TILES_AN_SM = 8
 _TO_START_A_TILE, _TO_MERGE_A_PART, _TO_START_MERGING = 160, 200, 130
 
 
-def count_key_parts(param: FusedAttnParam, shape: AttnShape, gpu: Gpu) -> int:
+def count_key_parts(param: FusedAttnParam, shape: AttnShape, sm_count: int) -> int:
     tiles, queries = most_tiles(shape.keys, shape.kv_heads, TILE_KEYS), shape.queries
-    if tiles >= _AMPLE_TILES_AN_SM * gpu.sm_count:
+    if tiles >= _AMPLE_TILES_AN_SM * sm_count:
         return 1
     # Without max_seqlen_q, a packed batch's bound is that of all its tokens.
     longest, typical = minimum(queries.padded_length, 3 * queries.even_length), queries.even_length
@@ -30,7 +29,7 @@ def count_key_parts(param: FusedAttnParam, shape: AttnShape, gpu: Gpu) -> int:
         longest, typical = (minimum(n, param.window_left + param.keys_after + TILE_KEYS) for n in (longest, typical))
     elif is_banded(param):
         typical -= minimum(typical, shape.keys.even_length) // 2
-    return _quickest_count(tiles, longest * shape.group_size, typical * shape.group_size, gpu.sm_count)
+    return _quickest_count(tiles, longest * shape.group_size, typical * shape.group_size, sm_count)
 
 
 @lifted

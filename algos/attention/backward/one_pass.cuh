@@ -128,7 +128,7 @@ __forceinline__ void schedule_and_load_keys(Shared& shared, const Params& p) {
   TileScheduler<BLOCK_KEYS, false, true> scheduler;
   Cursor<KEY_STAGES> at;
   Cursor<1> notice;
-  const auto pick = [&] { return make_tile(p, scheduler.next(forward.keys, heads, p.schedule, p.state.counters)); };
+  const auto pick = [&] { return make_tile(p, scheduler.next(forward.keys, heads, p.schedule, own_counters(p.state))); };
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const BoxCorner k = find_corner(p.k, tile.batch, tile.kv_head, tile.key_start, tile.keys, tile.first_key);
     const BoxCorner v = find_corner(p.v, tile.batch, tile.kv_head, tile.key_start, tile.keys, tile.first_key);
@@ -139,13 +139,14 @@ __forceinline__ void schedule_and_load_keys(Shared& shared, const Params& p) {
     if (elect_one()) {
       Barrier& done = shared.key_ring.full[at.stage];
       done.arrive_expecting(2 * BLOCK_KEYS * ROW_BYTES);
-      shared.k[at.stage].load<Elem>(p.k.map, k, done);
-      shared.v[at.stage].load<Elem>(p.v.map, v, done);
+      shared.k[at.stage].load<Elem>(p.k.map, k, done, 0, FINAL);
+      shared.v[at.stage].load<Elem>(p.v.map, v, done, 0, FINAL);
     }
     at.advance();
     shared.nearly_loaded.wait(notice.parity);
     notice.advance();
   });
+  outlast_previous_pass();
 }
 
 // The terms travel with their queries. They are read ahead, for as many steps as one read's latency would hold up.
@@ -156,12 +157,12 @@ template <bool CAREFUL> __forceinline__ void load_queries(Shared& shared, const 
     const int lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int top = tile.steps - 1; top >= 0; top -= AHEAD) {
-      QueryTerm terms[AHEAD][2];
+      QueryRow rows[AHEAD][2];
 #pragma unroll
       for (int i = 0; i < 2 * AHEAD; ++i) {
         const auto [block, head] = find_step(p, tile, max(top - i / 2, 0));
         const int query = block * BLOCK_QUERIES + i % 2 * 32 + lane;
-        terms[i / 2][i % 2] = read_term<CAREFUL>(p.problem, tile.batch, head, tile.query_start, tile.queries, query);
+        rows[i / 2][i % 2] = read_row<CAREFUL>(p.problem, tile.batch, head, tile.query_start, tile.queries, query);
       }
 #pragma unroll
       for (int i = 0; i < AHEAD && i <= top; ++i, at.advance()) {
@@ -176,7 +177,9 @@ template <bool CAREFUL> __forceinline__ void load_queries(Shared& shared, const 
           done.arrive_expecting(2 * BLOCK_QUERIES * ROW_BYTES);
           load(shared.q[at.stage], p.q), load(shared.diff[at.stage], p.diff);
         }
-        for (int half = 0; half < 2; ++half) shared.terms[at.stage].template set<CAREFUL>(32 * half + lane, terms[i][half]);
+        for (int half = 0; half < 2; ++half) {
+          shared.terms[at.stage].template set<CAREFUL>(32 * half + lane, p.problem.forward.rules, rows[i][half]);
+        }
         done.arrive();
       }
     }
@@ -200,15 +203,17 @@ __forceinline__ void pass_on_sums(Shared& shared, const Params& p, int consumer)
       passer.pass(share, index < CONSUMERS / SLABS, [&](const SumQuarter& quarter, int row) {
         const int query = step.block * BLOCK_QUERIES + row;
         const BoxCorner to = find_corner(p.dq, tile.batch, step.head, tile.query_start, tile.queries, query);
-        store_box(&quarter.rounded[0], p.dq.map, SUM_SIDE * slab_of(consumer), to);
+        store_box(&quarter.rounded[0], p.dq.map, SUM_SIDE * slab_of(consumer), to, FINAL);
       });
     }
 #pragma unroll 1
     for (int column = 0; column < WIDTH && p.parts.count == 1; column += SUM_SIDE) {
       passer.pass_whole([&](const SumQuarter& quarter, int row) {
         const int key = tile.first_key + 64 * consumer + row, keys = rows_to_write(forward.keys, tile.keys);
-        store_box(&quarter.rounded[0], p.dk.map, column, find_corner(p.dk, tile.batch, tile.kv_head, tile.key_start, keys, key));
-        store_box(&quarter.rounded[1], p.dv.map, column, find_corner(p.dv, tile.batch, tile.kv_head, tile.key_start, keys, key));
+        const auto store = [&](const auto& rows, const SequenceMap& tensor) {
+          store_box(&rows, tensor.map, column, find_corner(tensor, tile.batch, tile.kv_head, tile.key_start, keys, key), FINAL);
+        };
+        store(quarter.rounded[0], p.dk), store(quarter.rounded[1], p.dv);
       });
     }
     passer.announce();
@@ -218,6 +223,8 @@ __forceinline__ void pass_on_sums(Shared& shared, const Params& p, int consumer)
 template <bool CAREFUL> class Consumer {
   using Sums = RowGradients<sums_a_thread(WIDTH), sums_a_thread(WIDTH)>;
   using Gradient = ScoreGradient<BLOCK_QUERIES, CAREFUL>;
+  // Reads of the terms queue behind the products' own, so they start a phase before they are needed.
+  static constexpr bool READS_AHEAD = !STARTS_FROM_TERMS && !CAREFUL;
 
  public:
   __forceinline__ Consumer(Shared& shared, const Params& p, int index) : shared_(shared), p_(p), index_(index) {}
@@ -262,39 +269,41 @@ template <bool CAREFUL> class Consumer {
 
       shared_.query_ring.wait_full(at_);
       const bool meets_large = gradient.meets_large(terms);
+      float bases[BLOCK_QUERIES / 4], deltas[BLOCK_QUERIES / 4];
       if constexpr (STARTS_FROM_TERMS) {
-        float bases[BLOCK_QUERIES / 4], deltas[BLOCK_QUERIES / 4];
         gradient.read_columns(bases, terms.base), gradient.read_columns(deltas, terms.delta);
         fill_columns(scores, bases), pin(scores);
         fill_columns(dweights, deltas), pin(dweights);
       }
       start_scores<HEAD_SIZE>(scores, keys, shared_.k[key_at_.stage], q);
       start_scores<VALUE_SIZE>(dweights, values, shared_.v[key_at_.stage], diff);
+      if (READS_AHEAD) gradient.read_columns(bases, terms.base), pin(bases);
       wgmma_wait<1>(scores);
+      if (READS_AHEAD) gradient.read_columns(deltas, terms.delta);
       const int block = divide(last_unit + step * p_.parts.count, p_.group_size).whole;
-      gradient.weigh(scores, weights, terms, {block * BLOCK_QUERIES}, meets_large);
+      gradient.weigh(scores, weights, terms, {block * BLOCK_QUERIES}, meets_large, READS_AHEAD ? bases : nullptr);
       start_product_nn<Elem>(sums.dv, weights, diff);
 
       // Its branch also stops ptxas from hoisting the next wait above the exponentials.
       pin(scores);
       shared_.dscore_ring.wait_empty(dscores_at_);
       wgmma_wait<1>(dweights);
-      gradient.differentiate(scores, dweights, terms);
+      gradient.differentiate(scores, dweights, terms, READS_AHEAD ? deltas : nullptr);
       pack_fragment<Elem>(dscores, scores);
       shared_.dscores[dscores_at_.stage].write_rows_often(warp_row(), dscores);
-      fence_async_proxy();
-      __syncwarp();
-      shared_.dscore_ring.full[dscores_at_.stage].arrive_warp();
 
       if (follows && gives_share(index_, step + 1)) {
         start_dq(dq);
         start_product_nn<Elem>(sums.from_scores, dscores, q);
         wgmma_wait<1>(dq);
-        give_dq(dq);
+        give_dq(dq);  // its fence serves the score gradients too
       } else {
         start_product_nn<Elem>(sums.from_scores, dscores, q);
+        fence_async_proxy();
         wgmma_wait<1>();
       }
+      __syncwarp();
+      shared_.dscore_ring.full[dscores_at_.stage].arrive_warp();
       pin(sums.dv);
       dscores_at_.advance();
       wgmma_wait<0>(sums.from_scores);
@@ -353,7 +362,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     publish_barrier_init();
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  wait_for_terms(p.problem);
 
   if (warp < 4) {
     shrink_registers<40>();

@@ -11,6 +11,7 @@ from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args
 from ...toolkit.divisor import divisor_fields
 from ..forward.wgmma_tiling import is_banded, most_tiles
+from ..shared.schedule import Schedule, l2_room
 from ..shared.sequence_map import sequence_map_fields
 from .key_parts import TILE_KEYS, key_parts_fields
 from .passes import BindKernels
@@ -26,6 +27,7 @@ _MOST_PADDING, _SMALL_WORKSPACE_BYTES = 6, 32 << 20
 # Measured: the queries that a tile meets in the 3 µs that it takes to pass a sum on, by width, and the share of the
 # time that five products save.
 _QUERIES_A_WAIT, _SAVED_SHARE = {64: 150, 128: 95}, 0.12
+_FEWEST_QUERIES_AN_SM = 900
 
 
 def takes_one_pass(args: Args[FusedAttnParam]) -> bool:
@@ -54,27 +56,36 @@ def dq_sum_chunks(shape: AttnShape) -> dict[str, TensorLayout]:
     }
 
 
-def _heads_a_section(args: Args[FusedAttnParam], parts: int) -> int:
-    """Counting each part as a head. The more there are, the fewer tiles of one head run at once and wait for each
+def _schedule(args: Args[FusedAttnParam], parts: int) -> Schedule:
+    """Counting each part as a head. The more a section has, the fewer tiles of one head run at once and wait for each
     other's shares. But their queries, the output's gradient and the sums of dq should stay in L2."""
     shape, gpu = args.problem, args.cuda.gpu
     heads = maximum(shape.batch * shape.kv_heads, 1) * parts
     head_bytes = 8 * _width(shape) * maximum(shape.queries.even_length, 1) * shape.group_size
-    sections = heads // maximum(gpu.l2_bytes // 2 * parts // head_bytes, 1)
-    if is_banded(args.param):  # a last section of too few tiles would end on a long one
-        sections = minimum(sections, most_tiles(shape.keys, shape.kv_heads * parts, TILE_KEYS) // (3 * gpu.sm_count))
-    return ceil_div(heads, maximum(sections, 1))
+    in_l2 = maximum(l2_room(gpu) * parts // head_bytes, 1)
+    if not is_banded(args.param):
+        return Schedule(ceil_div(heads, maximum(heads // in_l2, 1)))
+    # A last section of too few tiles would end on a long one.
+    tiles = maximum(most_tiles(shape.keys, shape.kv_heads * parts, TILE_KEYS), 1)
+    enough = ceil_div(2 * gpu.sm_count * heads, tiles)
+    if shape.keys.storage is Storage.PACKED:
+        return Schedule(ceil_div(heads, maximum(heads // maximum(in_l2, enough), 1)))
+    return Schedule(in_l2, last_heads=maximum(in_l2, enough))
 
 
 def is_worth_one_pass(args: Args[FusedAttnParam], parts: int) -> bool:
     shape, sm_count = args.problem, args.cuda.gpu.sm_count
     if dq_sum_chunks(shape)["dq_sums"].nbytes > _MOST_PADDING * args.layouts["dq"].nbytes + _SMALL_WORKSPACE_BYTES:
         return False
+    queries = most_tiles(shape.keys, shape.heads, TILE_KEYS) * shape.queries.even_length // sm_count
+    # Seven products' passes run side by side, and pass no sums on.
+    if shape.keys.even_length > TILE_KEYS and queries < _FEWEST_QUERIES_AN_SM:
+        return False
     if is_banded(args.param):
         return True
     # Unmasked tiles of one head all start on the same queries, so each begins by waiting for the one before.
-    in_line = minimum(ceil_div(shape.keys.even_length, TILE_KEYS), ceil_div(sm_count, _heads_a_section(args, parts)))
-    queries = most_tiles(shape.keys, shape.heads, TILE_KEYS) * shape.queries.even_length // sm_count
+    section = _schedule(args, parts).heads_a_section
+    in_line = minimum(ceil_div(shape.keys.even_length, TILE_KEYS), ceil_div(sm_count, section))
     return bool((in_line - 2) * _QUERIES_A_WAIT[_width(shape)] <= _SAVED_SHARE * queries)
 
 
@@ -100,7 +111,7 @@ def load_one_pass(args: Args[FusedAttnParam]) -> tuple[Kernel, int]:
 
 def prepare_one_pass(args: Args[FusedAttnParam], parts: int, keeps_order: bool) -> BindKernels:
     shape, gpu, (kernel, shared_bytes) = args.problem, args.cuda.gpu, load_one_pass(args)
-    schedule = {"heads_a_section": _heads_a_section(args, parts), "dynamic": True}
+    schedule = _schedule(args, parts)._asdict()
     return lambda tensors: kernel.bind(
         minimum(most_tiles(shape.keys, shape.kv_heads * parts, TILE_KEYS), gpu.sm_count),
         THREADS,

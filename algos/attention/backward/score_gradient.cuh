@@ -41,14 +41,24 @@ __forceinline__ bool has_excess(const ScoreRules& rules, float lse) {
   return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && ScorePolicy::has_own_slopes(rules)));
 }
 
+// As global memory has it. Reading comes apart from `make_term`, so that several reads can be in flight.
+struct QueryRow {
+  float lse;
+  float delta;
+  float excess;
+};
+
+// A query past the end is one that sees nothing.
 template <bool CAREFUL>
-__forceinline__ QueryTerm read_term(const GradientProblem& problem, int batch, int head, int start, int length,
-                                    int query) {
-  if (query >= length) return {STARTS_FROM_TERMS ? minus_infinity() : infinity(), 0.f, 0.f};
-  const ScoreRules& rules = problem.forward.rules;
+__forceinline__ QueryRow read_row(const GradientProblem& problem, int batch, int head, int start, int length, int query) {
+  if (query >= length) return {minus_infinity(), 0.f, 0.f};
   const float* at_delta = element<float>(problem.delta, batch, head, start + query);
-  const float lse = *element<float>(problem.forward.lse, batch, head, start + query), delta = *at_delta;
-  const float excess = CAREFUL && !MEASURES_EXCESS ? at_delta[problem.to_excess] : 0.f;
+  return {*element<float>(problem.forward.lse, batch, head, start + query), *at_delta,
+          CAREFUL && !MEASURES_EXCESS ? at_delta[problem.to_excess] : 0.f};
+}
+
+template <bool CAREFUL> __forceinline__ QueryTerm make_term(const ScoreRules& rules, const QueryRow& row) {
+  const auto [lse, delta, excess] = row;
   const bool is_empty = lse == minus_infinity();
   QueryTerm term{is_empty ? infinity() : lse * (ADJUST_SCORES || (CAREFUL && !KEY_ROWS) ? 1.f : LOG2_E), is_empty ? 0.f : delta, 0.f};
   if (STARTS_FROM_TERMS) term = {is_empty ? minus_infinity() : __fdividef(-lse, rules.scale), is_empty ? 0.f : -delta, 0.f};
@@ -63,7 +73,8 @@ template <int QUERIES> struct alignas(16) QueryTerms {
   float delta[QUERIES];
   float extra[MEASURES_EXCESS ? 4 : QUERIES];
 
-  template <bool CAREFUL> __forceinline__ void set(int query, const QueryTerm& term) {
+  template <bool CAREFUL> __forceinline__ void set(int query, const ScoreRules& rules, const QueryRow& row) {
+    const QueryTerm term = make_term<CAREFUL>(rules, row);
     base[query] = term.base;
     delta[query] = term.delta;
     if (CAREFUL && !MEASURES_EXCESS) extra[query] = term.extra;
@@ -76,6 +87,24 @@ __forceinline__ bool is_pass_needless(const GradientProblem& problem) {
   wait_for_previous_kernel();
   return !has_large_rows(problem);
 }
+
+// By whole warps, before they touch global memory. A pass along keys follows that for dq, or another along keys. It needs
+// nothing from those but the excess, so without any it does not wait for them.
+__forceinline__ void wait_for_terms(const GradientProblem& problem) {
+  if constexpr (KEY_ROWS && !RENORMALIZE) {
+    run_beside_previous_kernel();
+    if (!has_large_rows(problem)) return;
+  }
+  wait_for_previous_kernel();
+}
+
+// By one warp of each block, as its last act.
+__forceinline__ void outlast_previous_pass() {
+  if (KEY_ROWS && blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+// Passes that may overlap draw their tiles from different counters.
+__forceinline__ int* own_counters(const StreamState& state) { return state.counters + 32 * (KEY_ROWS + !FOR_SCORES); }
 
 // Calls work(Flag<CAREFUL>{}), by whole warps.
 template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
@@ -97,10 +126,13 @@ __forceinline__ KeyRange columns_seen_by(const ScorePolicy& policy, int first, i
   return KEY_ROWS ? policy.queries_seeing(first, last) : policy.keys_seen_by(first, last);
 }
 
+// Among the columns of the thread that has accumulator e.
+constexpr int own_column_of(int e) { return e / 4 * 2 + e % 2; }
+
 // Gives both of a thread's rows the same value in each column.
 template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const float (&by_column)[N]) {
 #pragma unroll
-  for (int e = 0; e < 2 * N; ++e) sums[e] = by_column[e / 4 * 2 + e % 2];
+  for (int e = 0; e < 2 * N; ++e) sums[e] = by_column[own_column_of(e)];
 }
 
 // For one warp's 16 rows and one query head. QUERIES is the length of the terms.
@@ -155,10 +187,10 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   }
 
   // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
-  // probability times its score's own slope, and negative if it is dropped.
+  // probability times its score's own slope, and negative if it is dropped. `bases`, if given, are from `read_columns`.
   template <int N>
   __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
-                             KeyBlock<2 * N> columns, bool meets_large) {
+                             KeyBlock<2 * N> columns, bool meets_large, const float* bases = nullptr) {
     constexpr bool SCALES_BASES = CAREFUL && !ADJUST_SCORES && !KEY_ROWS;
     float row_bases[2] = {};
     if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
@@ -177,11 +209,12 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         const int at = term_of(first + e);
+        const float base = bases ? bases[own_column_of(first + e)] : terms.base[at];
         // A large lse from another algorithm may lie far below the logits as they are rounded here.
-        const float below_lse = CAREFUL ? min_or_nan(block[e] - terms.base[at], 1.f) : block[e] - terms.base[at];
+        const float below_lse = CAREFUL ? min_or_nan(block[e] - base, 1.f) : block[e] - base;
         const float power = STARTS_FROM_TERMS ? block[e] * to_log2
                             : ADJUST_SCORES   ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
-                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -terms.base[at]);
+                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -base);
         block[e] = fast_exp2(power);
         if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
         const float sloped =
@@ -201,11 +234,11 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
 
   // Turns `scores` into their gradient, without the slope that they share.
   template <int N>
-  __forceinline__ void differentiate(float (&scores)[N], const float (&dweights)[N],
-                                     const QueryTerms<QUERIES>& terms) const {
+  __forceinline__ void differentiate(float (&scores)[N], const float (&dweights)[N], const QueryTerms<QUERIES>& terms,
+                                     const float* deltas = nullptr) const {
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-      const float delta = terms.delta[term_of(e)];
+      const float delta = deltas ? deltas[own_column_of(e)] : terms.delta[term_of(e)];
       if constexpr (DROPOUT) {
         scores[e] *= scores[e] > 0.f ? fmaf(dweights[e], problem_.dropout.keep_scale, -delta) : delta;
       } else {

@@ -3,7 +3,7 @@
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads their rows, one loads the columns, one
 // the queries' terms, and one stores the gradients. Each other warpgroup computes 64 of a tile's rows, and leaves its
 // results where those rows were.
-// The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
+// The pass for dq picks its first tile under the end of the previous kernel, and the others run beside it.
 // Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES, and DRAIN:
 // whether a block's last product is awaited before the next block starts, which frees its stage and registers sooner.
 #include <oprkit/early_start.cuh>
@@ -121,15 +121,15 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   const int heads = KEY_ROWS ? forward.heads / forward.group_size * p.parts.count : forward.heads;
   TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   Cursor<ROW_STAGES> at;
-  const auto pick = [&] { return make_tile(p, scheduler.next(row_side(forward), heads, p.schedule, p.state.counters)); };
-  if (has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_previous_kernel();
+  const auto pick = [&] { return make_tile(p, scheduler.next(row_side(forward), heads, p.schedule, own_counters(p.state))); };
+  if (KEY_ROWS || has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_terms(p.problem);
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
       const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
-      buffer.template load<Elem>(tensor.map, from, shared.row_ring.full[at.stage]);
+      buffer.template load<Elem>(tensor.map, from, shared.row_ring.full[at.stage], 0, FINAL);
     };
     shared.row_ring.wait_empty(at);
-    wait_for_previous_kernel();
+    if (!KEY_ROWS) wait_for_terms(p.problem);
     if (elect_one()) {
       shared.row_ring.full[at.stage].arrive_expecting(BLOCK_ROWS * (KEY_BYTES + FOR_SCORES * VALUE_BYTES));
       load(shared.first_rows(at.stage), p.rows.for_scores);
@@ -137,14 +137,15 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
     }
     at.advance();
   });
+  outlast_previous_pass();
 }
 
 __forceinline__ void load_columns(Shared& shared, const Params& p) {
   const AttnProblem& forward = p.problem.forward;
   Cursor<STAGES> at;
+  wait_for_terms(p.problem);
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / forward.group_size;
-    wait_for_previous_kernel();
     for_each_block(p, tile, [&](int head, int first) {
       const auto load = [&](auto& buffer, const SequenceMap& tensor) {
         const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
@@ -169,16 +170,16 @@ __forceinline__ void load_terms(Shared& shared, const Params& p, Ring<RING_STAGE
     const auto load = [&](int head, int first) {
       const int start = KEY_ROWS ? tile.column_start : tile.row_start, length = KEY_ROWS ? tile.columns : tile.rows;
       const int lane = threadIdx.x % 32;
-      QueryTerm terms[ceil_div(TERMS, 32)];
+      QueryRow rows[ceil_div(TERMS, 32)];
 #pragma unroll
       for (int i = 0; 32 * i < TERMS; ++i) {
         const int query = (CAREFUL ? uniform(first) : first) + 32 * i + lane;  // or NVRTC 13.5 spills here
-        terms[i] = read_term<CAREFUL>(p.problem, tile.batch, head, start, length, query);
+        rows[i] = read_row<CAREFUL>(p.problem, tile.batch, head, start, length, query);
       }
       ring.wait_empty(at);
 #pragma unroll
       for (int i = 0; 32 * i < TERMS; ++i) {
-        if (32 * i + lane < TERMS) shared.terms[at.stage].template set<CAREFUL>(32 * i + lane, terms[i]);
+        if (32 * i + lane < TERMS) shared.terms[at.stage].template set<CAREFUL>(32 * i + lane, p.problem.forward.rules, rows[i]);
       }
       ring.full[at.stage].arrive();
       at.advance();
@@ -193,7 +194,7 @@ __forceinline__ void store_results(Shared& shared, const Params& p) {
     const auto store = [&](const auto& buffer, const SequenceMap& tensor) {
       const int rows = rows_to_write(row_side(p.problem.forward), tile.rows);
       const BoxCorner to = find_corner(tensor, tile.batch, tile.head, tile.row_start, rows, tile.first_row);
-      buffer.template store<Elem>(tensor.map, to);
+      buffer.template store<Elem>(tensor.map, to, 0, FINAL);
     };
     shared.results_ready[at.stage].wait(at.parity);
     if (count_parts(p) == 1 && elect_one()) {
@@ -359,18 +360,18 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     } else if (warp == 1) {
       load_columns(shared, p);
     } else if (warp == 2) {
-      wait_for_previous_kernel();
+      wait_for_terms(p.problem);
       with_needed_care(p.problem, [&](auto care) {
         constexpr bool CAREFUL = decltype(care)::IS_SET;
         KEY_ROWS ? load_terms<CAREFUL>(shared, p, shared.column_ring) : load_terms<CAREFUL>(shared, p, shared.row_ring);
       });
     } else {
-      wait_for_previous_kernel();
+      wait_for_terms(p.problem);
       store_results(shared, p);
     }
   } else {
     grow_registers<232>();
-    wait_for_previous_kernel();
+    wait_for_terms(p.problem);
     with_needed_care(p.problem, [&](auto care) {
       Consumer<decltype(care)::IS_SET> consumer(shared, p, warp / 4 - 1);
       shared.tiles.for_each([&](const Tile& tile) { consumer.compute(tile); });

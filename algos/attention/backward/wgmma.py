@@ -14,8 +14,8 @@ from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
 from .one_pass import dq_sum_chunks, is_worth_one_pass, load_one_pass, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
-from .problem import Pass, applies_rules, gradient_fields, pass_constants
-from .wgmma_tiling import ROWS, THREADS, Tiling, schedule_fields, tiling_for
+from .problem import Pass, applies_rules, gradient_fields, main_passes, pass_constants
+from .wgmma_tiling import ROWS, THREADS, Tiling, schedule_for, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 
@@ -35,7 +35,9 @@ _IN_ONE_PASS = (Scheme.FIVE_PRODUCTS, Scheme.UNORDERED)
 def _key_parts(args: Args[FusedAttnParam]) -> int:
     if args.config is Scheme.BATCH_INVARIANT or not args.layouts.keys() & {"dk", "dv"}:
         return 1
-    return count_key_parts(args.param, args.problem, args.cuda.gpu)
+    # Two passes along the keys share the GPU.
+    sm_count = args.cuda.gpu.sm_count // (2 if {Pass.KEYS, Pass.VALUES} <= {*main_passes(args, args.problem)} else 1)
+    return count_key_parts(args.param, args.problem, sm_count)
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=80)
@@ -112,7 +114,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         gpu, slab, (kernel, tiling) = args.cuda.gpu, slab_bytes(shape), self._load(args, sweep)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
         grid = minimum(parts * most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
-        schedule, head_parts = schedule_fields(args.param, shape, sweep, parts, gpu), gcd(parts, shape.group_size)
+        schedule, head_parts = schedule_for(args.param, shape, sweep, parts, gpu), gcd(parts, shape.group_size)
 
         def bind(tensors: Tensors) -> Launch:
             def side(names: tuple[str, str], box_rows: int) -> dict[str, object]:
@@ -134,7 +136,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 parts=key_parts_fields(tensors),
                 heads_a_part=shape.group_size // head_parts,
                 runs=parts // head_parts,
-                schedule=schedule,
+                schedule=schedule._asdict(),
             )
 
         return bind

@@ -7,6 +7,7 @@ from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import maximum
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ..forward.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
+from ..shared.schedule import Schedule
 from .problem import Pass, terms_bytes
 
 ROWS = 128
@@ -45,14 +46,14 @@ def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu) -
     raise AssertionError("32 columns fit at every head size")
 
 
-def schedule_fields(param: FusedAttnParam, shape: AttnShape, sweep: Pass, parts: int, gpu: Gpu) -> dict[str, object]:
+def schedule_for(param: FusedAttnParam, shape: AttnShape, sweep: Pass, parts: int, gpu: Gpu) -> Schedule:
     """Under a causal mask, tiles run longest first within sections of heads whose columns stay in L2."""
     if not is_banded(param):
-        return {"heads_a_section": 1, "dynamic": shape.queries.is_ragged or shape.keys.is_ragged}
+        return Schedule(1, dynamic=shape.queries.is_ragged or shape.keys.is_ragged)
     if not sweep.has_key_rows:
-        return {"heads_a_section": heads_in_l2(shape, shape.keys, gpu) * shape.group_size, "dynamic": True}
+        return Schedule(heads_in_l2(shape, shape.keys, ROWS, gpu) * shape.group_size)
     # A last section of too few tiles would end on a long one, and a tile is as long as its group is large.
     enough = ceil_div(3 * gpu.sm_count * shape.group_size, ceil_div(maximum(shape.keys.bound, 1), ROWS))
-    heads = maximum(shape.batch * shape.kv_heads, 1)
-    sections = maximum(heads // maximum(heads_in_l2(shape, shape.queries, gpu) // shape.group_size, enough), 1)
-    return {"heads_a_section": parts * ceil_div(heads, sections), "dynamic": True}
+    heads, in_l2 = maximum(shape.batch * shape.kv_heads, 1), heads_in_l2(shape, shape.queries, ROWS, gpu)
+    sections = maximum(heads // maximum(in_l2 // shape.group_size, enough), 1)
+    return Schedule(parts * ceil_div(heads, sections))

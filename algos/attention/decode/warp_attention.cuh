@@ -1,7 +1,7 @@
 // One warp's attention over the tiles that it is given, with an online softmax.
 #pragma once
-#include "partials.cuh"
 #include "products.cuh"
+#include "records.cuh"
 
 namespace ok {
 

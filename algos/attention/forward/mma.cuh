@@ -52,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   shared.q.load(problem.q, batch, head, queries, first_query);
   load_keys(shared.k, problem.k, KeyElem{}, blocks.first);
 
-  OnlineSoftmax softmax(problem, batch, head, first_query + warp_first_row(), queries.length, keys.length);
+  const Strip strip{head, first_query + warp_first_row()};
+  OnlineSoftmax softmax(problem, batch, strip, queries.length, keys.length);
   float context[round_up(VALUE_SIZE, 16) / 2] = {};
 
   // V loads while the scores are computed, and the next K while they are used.
@@ -77,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   wait_for_copies();
 
   float factors[2];
-  softmax.finish(factors, problem, batch, head, first_query + warp_first_row(), queries.start, queries.length);
+  softmax.finish(factors, problem, batch, strip, queries.start, queries.length);
   scale_rows(context, factors);
   store_rows<Elem, VALUE_SIZE>(problem.out, context, place, problem.queries, queries);
 }

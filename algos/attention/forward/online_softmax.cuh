@@ -2,6 +2,7 @@
 // Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
 #pragma once
 #include "../shared/fragments.cuh"
+#include "../shared/packing.cuh"
 #include "../../toolkit/row_softmax.cuh"
 #include "bias_block.cuh"
 #include "problem.cuh"
@@ -10,15 +11,15 @@ namespace ok {
 
 class OnlineSoftmax {
  public:
-  // `first_query` is the warp's first.
-  __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, int head, int first_query, int queries, int keys)
-      : keys_(keys), own_query_(first_query + own_row(0)) {
-    const ScorePolicy policy(problem.rules, batch, head, queries, keys);
-    if (DROPOUT) mask_ = dropout_mask(problem, batch, head);
+  // With dropout, the strip's rows must be tokens.
+  __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, const Strip& strip, int queries, int keys)
+      : keys_(keys), own_query_(strip.first_query + own_row(0)) {
+    if (DROPOUT) mask_ = dropout_mask(problem, batch, strip.head);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      const auto [head, query] = strip[own_row(row)];
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
-      queries_[row] = policy.query(max(min(first_query + own_row(row), queries - 1), 0));
+      queries_[row] = ScorePolicy(problem.rules, batch, head, queries, keys).query(max(min(query, queries - 1), 0));
       largest_[row] = LOWEST_FLOAT;
       sum_[row] = 0.f;
     }
@@ -124,18 +125,23 @@ class OnlineSoftmax {
     }
   }
 
+  // Of one of the thread's rows, by a whole warp: the largest logit, and the sum of exp(logit - largest).
+  __forceinline__ float2 summary(int row, const ScoreRules& rules, bool is_padding) const {
+    const float sum = lanes_sum<4>(sum_[row]);
+    const float largest = ADJUST_SCORES        ? largest_[row]
+                          : shift_[row] != 0.f ? ScorePolicy::scaled(shift_[row], rules)
+                                               : __fmul_rn(largest_[row], LN_2);
+    return {largest, is_padding ? 0.f : sum};
+  }
+
   // Gives the factors that normalise the sums of values, and writes lse.
-  __forceinline__ void finish(float (&factor)[2], const AttnProblem& problem, int batch, int head, int first_query,
-                              int query_start, int queries) {
-    const float sink = sink_logit(problem.rules.sinks, head);
+  __forceinline__ void finish(float (&factor)[2], const AttnProblem& problem, int batch, const Strip& strip, int query_start,
+                              int queries) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = first_query + own_row(row);
-      const float sum = lanes_sum<4>(sum_[row]);
-      const float largest = ADJUST_SCORES        ? largest_[row]
-                            : shift_[row] != 0.f ? ScorePolicy::scaled(shift_[row], problem.rules)
-                                                 : __fmul_rn(largest_[row], LN_2);
-      const Normalizer result = normalize(largest, query < queries ? sum : 0.f, sink);
+      const auto [head, query] = strip[own_row(row)];
+      const auto [largest, sum] = summary(row, problem.rules, query >= queries);
+      const Normalizer result = normalize(largest, sum, sink_logit(problem.rules.sinks, head));
       factor[row] = result.factor * problem.value_scale;
       if (problem.lse.data && threadIdx.x % 4 == 0 && query < rows_to_write(problem.queries, queries)) {
         *element<float>(problem.lse, batch, head, query_start + query) = result.lse;

@@ -19,6 +19,7 @@ from ....opr.core.algorithm import (
     register_algorithm,
 )
 from ....opr.core.takes import Takes
+from .wgmma import WgmmaFusedAttn
 
 _AS_DECODE = {"k": "k_cache", "v": "v_cache", "seqlens_k": "cache_seqlens"}
 
@@ -44,6 +45,8 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
         param, layouts = args.param, args.layouts
         if shape.queries.rows != 1:
             return Unavailable(f"q has {shape.queries.rows} tokens a sequence; it takes one")
+        if WgmmaFusedAttn().suits_decoding(args):
+            return Unavailable(f"{shape.group_size} heads share a KV head; wgmma is faster for so many")
         if not (layouts["k"].size and shape.value_size):
             return Unavailable("k or v is empty")
         if shape.keys.storage is Storage.PAGED and "bias" in layouts:

@@ -1,7 +1,8 @@
 // Attention for sm_90a: persistent, warp-specialised, on TMA and wgmma.
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
-// the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was.
+// the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was,
+// or in a record if the tile's keys are split (key_splits.cuh).
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
 // Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING, and HOLDS_QUERIES: whether Q
 // stays in registers, which spares a third of the scores' reads of shared memory.
@@ -10,13 +11,12 @@
 #include "../shared/tile_scheduler.cuh"
 #include <oprkit/wgmma.cuh>
 #include "online_softmax.cuh"
+#include "wgmma_head_start.cuh"
 #include "wgmma_pages.cuh"
+#include "wgmma_tiles.cuh"
 
 using namespace ok;
 
-constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
-constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
-constexpr int PAST_ALL_QUERIES = 1 << 29;
 // The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
 constexpr int QUEUED_TILES = 3;  // one is being stored, one computed and one loaded
@@ -28,7 +28,7 @@ static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
 struct Params {
-  SequenceMap q;
+  SequenceMap q;  // where strips' rows are heads, so are the rows of this and of `out`
   SequenceMap k;
   SequenceMap v;
   SequenceMap out;
@@ -36,42 +36,11 @@ struct Params {
   PageTable page_table;
   int box_keys;
   int box_queries;  // a warpgroup's 64, or a strip's 16 if heads are packed
-  Divisor packed_heads;
+  Packing packing;
+  KeySplits splits;
+  HeadStart head_start;
   Schedule schedule;
   StreamState state;
-};
-
-using Blocks = KeyBlocks<BLOCK_KEYS>;
-
-struct Tile {
-  int batch;
-  int first_head;  // of its pack
-  int first_strip;
-  int end_strip;
-  int query_start;
-  int queries;
-  int key_start;
-  int keys;
-  Blocks blocks;
-  bool has_bad_length;
-
-  // `index` counts from the tile's first.
-  __forceinline__ Strip strip(const Params& p, int index) const {
-    const Strip found = find_strip(first_strip + index, first_head, p.packed_heads);
-    return {found.head, first_strip + index < end_strip ? found.first_query : PAST_ALL_QUERIES};
-  }
-
-  __forceinline__ KeyRange keys_seen_by(const Params& p, int index, int count) const {
-    const int last = find_strip(min(first_strip + index + count, end_strip) - 1, 0, p.packed_heads).first_query + STRIP_ROWS - 1;
-    return ScorePolicy(p.problem.rules, batch, first_head, queries, keys).keys_seen_by(strip(p, index).first_query, last);
-  }
-};
-
-// What a computing warp needs of a tile. The picking warp works it out ahead, a lane each.
-struct WarpWork {
-  Strip strip;
-  Blocks blocks;  // its warpgroup may see fewer than the tile does, or none
-  int end_key;    // of those that its warpgroup sees
 };
 
 struct Shared {
@@ -90,18 +59,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-__forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
-  if (place.batch < 0) return Tile{-1};
-  const Sequence queries = find_sequence(p.problem.queries, place.batch), keys = find_sequence(p.problem.keys, place.batch);
-  // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
-  const int strips = count_strips(rows_to_write(p.problem.queries, queries.length), p.packed_heads.value);
-  const int start = place.first_row / STRIP_ROWS - (round_up(strips, CONSUMER_WARPS) - round_up(strips, 4));
-  Tile tile{place.batch,    place.head * p.packed_heads.value, max(start, 0), min(start + CONSUMER_WARPS, strips), queries.start,
-            queries.length, keys.start,                         keys.length,   {},            !queries.valid || !keys.valid};
-  tile.blocks = Blocks::covering(tile.keys_seen_by(p, 0, CONSUMER_WARPS));
-  return tile;
-}
-
 // A warpgroup's queries or outputs move as one box, or as a box a strip. Each has a lane.
 struct QueryBox {
   int consumer;
@@ -115,24 +72,20 @@ struct QueryBox {
   }
 
   __forceinline__ BoxCorner corner(const SequenceMap& tensor, const Tile& tile, int rows) const {
-    return find_corner(tensor, tile.batch, strip.head, tile.query_start, rows, strip.first_query);
+    if (!narrowed(strip).heads_left) return find_corner(tensor, tile.batch, strip.head, tile.query_start, rows, strip.first_query);
+    const bool exists = strip.first_query < rows;
+    return find_corner(tensor, tile.batch, tile.query_start + exists * strip.first_query, strip.head, exists * strip.heads_left, 0);
   }
 };
 
 __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) {
-  TileScheduler<BLOCK_QUERIES, true> scheduler(p.packed_heads.value);
-  Cursor<QUERY_STAGES> at;
-  const int packs = divide(p.problem.heads, p.packed_heads).whole;
-  const auto pick = [&] { return make_tile(p, scheduler.next(p.problem.queries, packs, p.schedule, p.state.counters)); };
+  TilePicker picker(p.problem, p.packing, p.splits);
+  const auto pick = [&] { return picker.next(p.schedule, p.state.counters); };
   const auto share_out = [&](const Tile& tile) {
-    if (const int warp = threadIdx.x % 32; warp < CONSUMER_WARPS) {
-      const KeyRange seen = tile.keys_seen_by(p, warp / 4 * 4, 4);
-      shared.work_of(tile)[warp] = {tile.strip(p, warp), tile.blocks.within(seen), seen.end};
-    }
+    if (const int warp = threadIdx.x % 32; warp < CONSUMER_WARPS) shared.work_of(tile)[warp] = picker.work_of(tile, warp);
     __syncwarp();
   };
-  Cursor<1> notice;
-  if (has_lengths(p.problem.queries) || has_lengths(p.problem.keys)) wait_for_previous_kernel();
+  unsigned loaded = 0;
   shared.tiles.fill(pick, share_out, [&](const Tile& tile) {
     const QueryBox box(p, shared.work_of(tile));
     const BoxCorner from = box.corner(p.q, tile, tile.queries);
@@ -141,18 +94,18 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
       for (int byte = 0; byte < KEY_BYTES; byte += SLAB_BYTES) prefetch_box(p.q.map, byte / bytes_of<Elem>, from);
     }
     wait_for_previous_kernel();
+    Cursor<QUERY_STAGES> at;
+    at.skip(loaded);
 #pragma unroll 1
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       Ring<QUERY_STAGES>& ring = shared.q_rings[consumer];
       ring.wait_empty(at);
       if (elect_one()) ring.full[at.stage].arrive_expecting(64 * KEY_BYTES);
       __syncwarp();
-      if (box.consumer == consumer) shared.q[at.stage].load<Elem, KEY_BYTES>(p.q.map, from, ring.full[at.stage], box.row);
+      if (box.consumer == consumer) shared.q[at.stage].load<Elem, KEY_BYTES>(p.q.map, from, ring.full[at.stage], box.row, FINAL);
       __syncwarp();
     }
-    at.advance();
-    shared.nearly_loaded.wait(notice.parity);
-    notice.advance();
+    shared.nearly_loaded.wait(loaded++ % 2);
   });
 }
 
@@ -190,8 +143,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
 // This warp has time to spare, so it checks a tile's pages while the tile is computed.
 __forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
   if (PAGING == UNPAGED || tile.has_bad_length) return tile.has_bad_length;
-  const KeyRange seen = tile.keys_seen_by(p, 0, CONSUMER_WARPS);
-  return finds_bad_page(p.page_table, tile.batch, seen.begin, seen.end, p.state);
+  return finds_bad_page(p.page_table, tile.batch, tile.seen.begin, tile.seen.end, p.state);
 }
 
 __forceinline__ void store_outputs(Shared& shared, const Params& p) {
@@ -200,14 +152,17 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   Cursor<QUERY_STAGES> at;
   shared.tiles.for_each_in_place([&](const Tile& tile) {
     const bool spoils = is_spoiled(tile, p);
+    if (MAY_CUT_FINER && tile.part.record >= 0 && elect_one()) {
+      p.splits.headers[tile.part.record] = {tile, tile.part.index, tile.part.count, spoils};
+    }
     const int rows = rows_to_write(p.problem.queries, tile.queries);
     const QueryBox box(p, shared.work_of(tile));
     const BoxCorner to = box.corner(p.out, tile, rows);
 #pragma unroll 1
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       shared.out_ready[consumer][at.stage].wait(at.parity);
-      if (box.consumer == consumer && !spoils) {
-        shared.q[at.stage].store<Elem, VALUE_BYTES>(p.out.map, to, box.row);
+      if (box.consumer == consumer && !spoils && !tile.is_split()) {
+        shared.q[at.stage].store<Elem, VALUE_BYTES>(p.out.map, to, box.row, FINAL);
         drain_stores();
       }
       __syncwarp();
@@ -216,8 +171,7 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
     at.advance();
 #pragma unroll 1
     for (int row = threadIdx.x % 32; spoils && row < BLOCK_QUERIES; row += 32) {
-      const auto [head, first] = shared.work_of(tile)[row / STRIP_ROWS].strip;
-      const int query = first + row % STRIP_ROWS;
+      const auto [head, query] = narrowed(shared.work_of(tile)[row / STRIP_ROWS].strip)[row % STRIP_ROWS];
       if (query < rows) fill_row(p.problem, tile.batch, tile.query_start + query, head, head + 1, true);
     }
   });
@@ -225,24 +179,24 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
 
 class Consumer {
  public:
-  __forceinline__ Consumer(Shared& shared, const AttnProblem& problem, int index)
-      : shared_(shared), problem_(problem), index_(index) {
+  __forceinline__ Consumer(Shared& shared, const Params& p, int index)
+      : shared_(shared), problem_(p.problem), splits_(p.splits), index_(index) {
     if (index == CONSUMERS - 1) pass_turn();
   }
 
   __forceinline__ void compute(const Tile& tile, const WarpWork& work) {
     const Blocks blocks = work.blocks.as_uniform();
-    OnlineSoftmax softmax(problem_, tile.batch, work.strip.head, work.strip.first_query, tile.queries, tile.keys);
+    OnlineSoftmax softmax(problem_, tile.batch, narrowed(work.strip), tile.queries, tile.keys);
     float context[CONTEXT_SUMS] = {}, factors[2];
     const auto finish = [&] {
-      softmax.finish(factors, problem_, tile.batch, work.strip.head, work.strip.first_query, tile.query_start, tile.queries);
+      if (!tile.is_split()) softmax.finish(factors, problem_, tile.batch, narrowed(work.strip), tile.query_start, tile.queries);
     };
 
     skip_blocks(tile.blocks.count_after(blocks));
     shared_.q_rings[index_].wait_full(q_at_);
     blocks.is_empty() ? finish() : attend(context, softmax, blocks, uniform(work.end_key), finish);
-    scale_rows(context, factors);
-    hand_over(context);
+    tile.is_split() ? fill_record(tile, work.strip, softmax, context) : write_output(context, factors);
+    hand_over();
     skip_blocks(tile.blocks.count_before(blocks));
   }
 
@@ -338,11 +292,31 @@ class Consumer {
   }
 
   // A warp overwrites only its own rows of Q.
-  __forceinline__ void hand_over(const float (&context)[CONTEXT_SUMS]) {
+  __forceinline__ void write_output(float (&context)[CONTEXT_SUMS], const float (&factors)[2]) {
     unsigned pairs[CONTEXT_SUMS / 2];
+    scale_rows(context, factors);
     pack_fragment<Elem>(pairs, context);
     shared_.q[q_at_.stage].write_rows(warp_row(), pairs);
     fence_async_proxy();
+  }
+
+  __forceinline__ void fill_record(const Tile& tile, const Strip& strip, const OnlineSoftmax& softmax,
+                                   const float (&context)[CONTEXT_SUMS]) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = strip[own_row(row)].query, at = find_record_row(splits_, tile.part.record, warp_row() + own_row(row));
+      const float2 summary = softmax.summary(row, problem_.rules, query >= tile.queries);
+      if (query >= rows_to_write(problem_.queries, tile.queries)) continue;
+      if (threadIdx.x % 4 == 0) splits_.softmaxes[at] = summary;
+      float* const own = splits_.contexts + at * VALUE_SIZE + own_first_column();
+#pragma unroll
+      for (int e = 2 * row; e < sums_a_thread(VALUE_SIZE); e += 4) {
+        *reinterpret_cast<float2*>(own + column_of(e)) = {context[e], context[e + 1]};
+      }
+    }
+  }
+
+  __forceinline__ void hand_over() {
     __syncwarp();
     shared_.out_ready[index_][q_at_.stage].arrive_warp();
     q_at_.advance();
@@ -359,6 +333,7 @@ class Consumer {
 
   Shared& shared_;
   const AttnProblem& problem_;
+  const KeySplits& splits_;
   const int index_;
   unsigned queries_[KEY_BYTES / 8];
   Cursor<QUERY_STAGES> q_at_;
@@ -399,7 +374,8 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
   } else {
     grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
     wait_for_previous_kernel();
-    Consumer consumer(shared, p.problem, warp / 4 - 1);
+    if (MAY_CUT_FINER) prefetch_first_keys(p.head_start, p.problem, p.page_table, threadIdx.x - 128);
+    Consumer consumer(shared, p, warp / 4 - 1);
     shared.tiles.for_each_in_place([&](const Tile& tile) { consumer.compute(tile, shared.work_of(tile)[warp - 4]); });
   }
 }

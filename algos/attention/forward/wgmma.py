@@ -1,34 +1,31 @@
 import math
+from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
 
 from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.cuda.kernel import Kernel
 from ....handle.dtype import float32
 from ....handle.symbols import maximum, minimum
+from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
-from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, register_algorithm
+from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ....opr.core.rules import Layouts
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
-from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import page_table_fields
+from ..shared.key_splits import KeySplits
+from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
-from .wgmma_tiling import (
-    STRIP_ROWS,
-    Extras,
-    Tiling,
-    most_query_tiles,
-    packed_heads,
-    schedule_fields,
-    slab_bytes,
-    tilings,
-)
+from .wgmma_splits import head_start_fields, load_merge, merging_threads
+from .wgmma_tiling import Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings
 
 _FEWEST_BOX_KEYS = 8
+_MOST_ROWS_OF_SPLIT_KV = 16
 
 
 class _Paging(IntEnum):
@@ -43,12 +40,32 @@ def _paging(layouts: Layouts) -> _Paging:
     return _Paging.BY_ROWS if layouts["k"].shape[1] % _FEWEST_BOX_KEYS else _Paging.BY_BOXES
 
 
+def _by_heads(ndim: int) -> tuple[int, ...]:
+    """The axes of q or out, with heads for rows."""
+    return (0, 2, 1, 3) if ndim == 4 else (1, 0, 2)
+
+
+def _packing(args: Args[FusedAttnParam]) -> Packing:
+    packing = choose_packing(args.problem, allows_rows_of_heads=not args.param.has_dropout)
+    if not packing.rows_are_heads:
+        return packing
+    turned = {name: args.layouts[name].permute(*_by_heads(args.layouts[name].ndim)) for name in ("q", "out")}
+    return packing if fit_sequence_maps(turned, turned) else Packing(packing.heads)
+
+
+def _key_splits(args: Args[FusedAttnParam]) -> KeySplits | None:
+    if not args.config.splits_keys:
+        return None
+    return key_splits(args.param, args.problem, _packing(args), args.config, args.cuda.gpu)
+
+
 @register_algorithm(FusedAttnForward, device="cuda", priority=80)
 class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     """The Hopper kernel."""
 
     name = "wgmma"
     takes = Takes(dtypes=UNQUANTIZED)
+    steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return is_hopper(handle)
@@ -60,45 +77,77 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return Unavailable("there are no pages")
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
+    def suits_decoding(self, args: Args[FusedAttnParam]) -> Availability:
+        """Whether it is to be preferred to DecodeAttn's `split_kv`, whose time grows with the rows."""
+        if (rows := args.problem.queries.rows * args.problem.group_size) <= _MOST_ROWS_OF_SPLIT_KV:
+            return Unavailable(f"{rows} queries and heads share a KV head; it is for over {_MOST_ROWS_OF_SPLIT_KV}")
+        if _paging(args.layouts) is _Paging.BY_ROWS:
+            return Unavailable(f"it is for pages of a multiple of {_FEWEST_BOX_KEYS} tokens")
+        if args.param.window_left >= 0:
+            return Unavailable("it would read slots behind the window")
+        complaint = self.takes.complaint(args)
+        return Unavailable(complaint) if complaint else self.is_supported(args.handle) and self.is_available(args)
+
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
         shape = args.problem
         extras = Extras.FEW if adjusts_scores(args, shape) else Extras.NONE
         if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
             extras = Extras.MANY
-        return tilings(args.param, shape, extras, args.cuda.gpu)
+        return tilings(args.param, shape, _packing(args), extras, args.cuda.gpu)
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
-        """The batch decides among the tilings, and only those with equal blocks of keys round alike."""
-        is_usual = args.config.keys == max(tiling.keys for tiling in self.configs(args))
+        """The batch decides among the tilings, and only those that meet the same blocks of keys in turn round alike."""
+        is_usual = args.config.keys == max(tiling.keys for tiling in self.configs(args)) and not args.config.splits_keys
         return self.attribute if is_usual else self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
 
+    def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
+        splits = _key_splits(args)
+        return WorkspaceBundle(None, [layout.nbytes for layout in splits.chunks.values()] if splits else ())
+
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
-        shape, gpu = args.problem, args.cuda.gpu
-        # Every tiling is compiled now, so that a later length that prefers another one compiles nothing.
-        kernels = {tiling: self._compile(args, shape, tiling) for tiling in self.configs(args)}
-        kernel, slab, shared_bytes = kernels[config], slab_bytes(shape), config.shared_bytes(shape)
+        return self.prepare_with(args, lambda tensors: problem_fields(args.param, args.problem, tensors))
+
+    def prepare_with(self, args: Args[FusedAttnParam], describe: Callable[[Tensors], dict[str, object]]) -> Binder:
+        """`describe` gives the fields of the kernels' AttnProblem."""
+        shape, gpu, config, splits = args.problem, args.cuda.gpu, args.config, _key_splits(args)
+        # Everything is compiled now, so that a later length that prefers another tiling compiles nothing.
+        kernels, merge = {each: self._compile(args, shape, each) for each in self.configs(args)}, load_merge(args)
+        slab, packing = slab_bytes(shape), config.narrow(_packing(args))
         box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
-        packed = packed_heads(shape)
-        box_queries = 64 if packed == 1 else STRIP_ROWS
-        box_rows = {"q": box_queries, "k": box_keys, "v": box_keys, "out": box_queries}
-        grid = maximum(minimum(most_query_tiles(shape, config), gpu.sm_count), 1)
-        schedule = schedule_fields(args.param, shape, config, gpu)
+        box_queries = 64 if packing.heads == 1 else STRIP_ROWS
+        tiles = config.most_tiles(shape, packing) + (splits.shares if splits else 0)
+        schedule = schedule_for(args.param, shape, packing, config, gpu)
+        head_start = splits and head_start_fields(args.param, shape, splits)
+
+        def query_map(tensor: Tensor) -> dict[str, object] | None:
+            rows = tensor.permute(*_by_heads(tensor.ndim)) if packing.rows_are_heads else tensor
+            return sequence_map_fields(rows, slab, box_queries)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            return kernel.bind(
-                grid,
+            common: dict[str, Any] = {
+                "starts_early": True,
+                "problem": describe(tensors),
+                "packing": packing.fields(),
+                "splits": splits and splits.fields(bundle),
+            }
+            maps: dict[str, Any] = {name: query_map(tensors[name]) for name in ("q", "out")}
+            maps |= {name: sequence_map_fields(tensors[name], slab, box_keys) for name in "kv"}
+            launch = kernels[config].bind(
+                maximum(minimum(tiles, gpu.sm_count), 1),
                 128 * (1 + config.consumers),
-                shared_bytes=shared_bytes,
+                shared_bytes=config.shared_bytes(shape),
                 stream_state=args.cuda.stream_state,
-                starts_early=True,
-                **{name: sequence_map_fields(tensors[name], slab, rows) for name, rows in box_rows.items()},
-                problem=problem_fields(args.param, shape, tensors),
+                **maps,
                 page_table=page_table_fields(tensors, "k"),
                 box_keys=box_keys,
                 box_queries=box_queries,
-                packed_heads=divisor_fields(packed),
-                schedule=schedule,
+                head_start=head_start,
+                schedule=schedule._asdict(),
+                **common,
             )
+            if not splits:
+                return launch
+            return in_sequence(launch, merge.bind(splits.most_records, merging_threads(splits), **common))
 
         return bind
 

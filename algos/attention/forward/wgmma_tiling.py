@@ -1,6 +1,6 @@
 """Tile sizes and work order for the wgmma kernel. Pure functions of the problem and the GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from ....handle.cuda.handle import Gpu
@@ -8,14 +8,17 @@ from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import maximum, minimum
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
+from ..shared.key_splits import KeySplits, Work, count_shares, is_worth_splitting
+from ..shared.packing import STRIP_ROWS, Packing
+from ..shared.schedule import Schedule, l2_room
 
-STRIP_ROWS = 16
 _BARRIER_BYTES = 2048
-# Measured, by warpgroups: more of them hide more of one another's latency.
-_NARROW_TILE_TIME = {2: 1.0, 3: 1.21, 4: 1.65}
-_WIDE_TILE_TIME = {2: 1.0, 3: 1.38}
-_KEYS_TO_START_A_TILE = 150
-"""A tile's fixed cost, as the keys that take as long."""
+# Measured, by warpgroups: a key's time beside that of two, and a tile's fixed cost in keys. More of them hide more of
+# one another's latency.
+_NARROW_COSTS = {2: (1.0, 240), 3: (1.34, 130), 4: (1.84, 130)}
+_WIDE_COSTS = {2: (1.0, 170), 3: (1.47, 120)}
+_SHARE_OF_LAST_TILE = 0.15
+"""The time for which the first SMs to finish stay idle, under a causal mask."""
 
 
 class Extras(Enum):
@@ -34,13 +37,21 @@ class Tiling:
     stages: int = 2
     query_stages: int = 2
     holds_queries: bool = False
+    splits_keys: bool = False
 
     @property
     def queries(self) -> int:
         return 64 * self.consumers
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}"
+        return f"{self.queries}x{self.keys}" + "-split" * self.splits_keys
+
+    def narrow(self, packing: Packing) -> Packing:
+        """Only the smallest tiles have strips of heads."""
+        return packing if self.consumers == 2 else Packing(packing.heads)
+
+    def most_tiles(self, shape: AttnShape, packing: Packing) -> int:
+        return self.narrow(packing).most_tiles(shape, self.queries)
 
     def shared_bytes(self, shape: AttnShape) -> int:
         key_bytes, value_bytes = (round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size))
@@ -57,9 +68,8 @@ def is_banded(param: FusedAttnParam) -> bool:
     return param.window_left >= 0 or param.keys_after >= 0
 
 
-def tilings(param: FusedAttnParam, shape: AttnShape, extras: Extras, gpu: Gpu) -> list[Tiling]:
-    """The best guess first. Lengths change their order, and never which there are."""
-    widest = max(shape.head_size, shape.value_size)
+def _whole_tilings(widest: int, extras: Extras) -> list[Tiling]:
+    """The last has two warpgroups. Each has the most keys that spill no register."""
     if widest > 192:
         return [Tiling(2, 80 if extras is Extras.NONE else 64, query_stages=1)]
     if widest > 128:
@@ -67,44 +77,51 @@ def tilings(param: FusedAttnParam, shape: AttnShape, extras: Extras, gpu: Gpu) -
     if extras is Extras.MANY:
         return [Tiling(2, 96, stages=3 if widest <= 64 else 2)]
     if widest > 64:
-        # The most keys that spill no register, here and below.
         three = Tiling(3, 64, stages=4) if extras is Extras.FEW else Tiling(3, 80 if widest > 96 else 112, stages=3)
-        options, tile_time = [three, Tiling(2, 128, holds_queries=extras is Extras.NONE)], _WIDE_TILE_TIME
-    elif extras is Extras.FEW:
-        options, tile_time = [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)], _NARROW_TILE_TIME
-    else:
-        three = Tiling(3, 128 if widest > 32 else 96, stages=3)
-        options = [Tiling(4, 64, stages=4), three, Tiling(2, 128, stages=3)]
-        tile_time = _NARROW_TILE_TIME
-
-    return sorted(options, key=lambda each: _waves(param, shape, each, gpu) * tile_time[each.consumers])
+        return [three, Tiling(2, 128, holds_queries=extras is Extras.NONE)]
+    if extras is Extras.FEW:
+        return [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)]
+    return [Tiling(4, 64, stages=4), Tiling(3, 128 if widest > 32 else 96, stages=3), Tiling(2, 128, stages=3)]
 
 
-def _waves(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> float:
-    """An SM's work, in tiles that see every key."""
-    tiles = most_query_tiles(shape, tiling)
+def tilings(param: FusedAttnParam, shape: AttnShape, packing: Packing, extras: Extras, gpu: Gpu) -> list[Tiling]:
+    """The best guess first. Lengths change their order, and never which there are."""
+    whole = _whole_tilings(max(shape.head_size, shape.value_size), extras)
+    split = replace(whole[-1], splits_keys=True)
+    whole.sort(key=lambda each: _time(param, shape, packing, each, gpu))
+    work, unsplit = _work(param, shape, packing, split), _time(param, shape, packing, whole[0], gpu)
+    ragged_queries = shape.queries.bound if shape.keys.is_ragged else None
+    splits_first = is_worth_splitting(*work, ragged_queries, shape.value_size, gpu.sm_count, unsplit)
+    return [split, *whole] if splits_first else [*whole, split]
+
+
+def _work(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling) -> Work:
+    packing, queries, keys = tiling.narrow(packing), shape.queries.padded_length, shape.keys.padded_length
+    tiles, rows = tiling.most_tiles(shape, packing), minimum(STRIP_ROWS * packing.count_strips(queries), tiling.queries)
+    tokens_a_tile = max(tiling.queries // STRIP_ROWS // packing.abreast, 1) * packing.tokens_a_strip
+    if param.window_left >= 0 and param.keys_after >= 0:
+        return Work(tiles, minimum(keys, param.window_left + param.keys_after + tokens_a_tile), 1, rows)
+    if not param.causal:
+        return Work(tiles, keys, 1, rows)
+    before_last = (ceil_div(queries, tokens_a_tile) - 1) * tokens_a_tile
+    longest = maximum(keys, queries, 1)
+    return Work(tiles, longest, 1 - before_last / (2 * longest), rows)
+
+
+def _time(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> float:
+    """As the keys that a tile of two warpgroups meets in it."""
+    a_key, fixed = (_WIDE_COSTS if max(shape.head_size, shape.value_size) > 64 else _NARROW_COSTS)[tiling.consumers]
+    tiles, keys, seen, _ = _work(param, shape, packing, tiling)
     if not param.causal or param.window_left >= 0:
-        return ceil_div(tiles, gpu.sm_count)
-    # Each tile sees fewer keys than the next, and the short ones fill the gaps.
-    tokens_a_tile = max(tiling.queries // packed_heads(shape), STRIP_ROWS)
-    before_last = (ceil_div(shape.queries.padded_length, tokens_a_tile) - 1) * tokens_a_tile
-    every_key = maximum(shape.keys.padded_length, shape.queries.padded_length) + _KEYS_TO_START_A_TILE
-    longest = every_key + tiling.keys  # the diagonal wastes about a block
-    return maximum(tiles * (longest - before_last / 2) / gpu.sm_count, longest) / every_key
+        return a_key * ceil_div(tiles, gpu.sm_count) * (keys + fixed)
+    # Each tile sees fewer keys than the next, and the short ones fill the gaps. The diagonal wastes about a block.
+    longest, typical = (each + fixed + tiling.keys for each in (keys, keys * seen))
+    return a_key * maximum(tiles * typical / gpu.sm_count + _SHARE_OF_LAST_TILE * longest, longest)
 
 
-def packed_heads(shape: AttnShape) -> int:
-    """The query heads that share a tile, as packing.cuh lays them out. Their rows must count in an int."""
-    return shape.group_size if round_up(shape.queries.rows, STRIP_ROWS) * shape.group_size < 2**30 else 1
-
-
-def most_query_tiles(shape: AttnShape, tiling: Tiling) -> int:
-    queries, packed, strips_a_tile = shape.queries, packed_heads(shape), tiling.queries // STRIP_ROWS
-    per_pack = queries.batch * ceil_div(ceil_div(queries.padded_length, STRIP_ROWS) * packed, strips_a_tile)
-    if queries.storage is Storage.PACKED:
-        strips = (queries.rows // STRIP_ROWS + queries.batch) * packed
-        per_pack = minimum(per_pack, strips // strips_a_tile + queries.batch)
-    return per_pack * (shape.heads // packed)
+def key_splits(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> KeySplits:
+    work = _work(param, shape, packing, tiling)
+    return KeySplits(count_shares(*work, gpu.sm_count), work.tiles, maximum(work.rows, STRIP_ROWS), shape.value_size)
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
@@ -114,23 +131,29 @@ def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
     return per_head * heads
 
 
-def heads_in_l2(shape: AttnShape, streamed: Sequences, gpu: Gpu) -> int:
-    """How many heads of K and V, or of Q and the output's gradient, stay in L2. It is a power of two."""
+def heads_in_l2(shape: AttnShape, streamed: Sequences, tile_rows: int, gpu: Gpu) -> int:
+    """How many heads of K and V, or of Q and the output's gradient, stay in L2 from one of their tiles to the next.
+    The tiles' own rows and results pass through it meanwhile."""
     typical_length = streamed.bound
     if streamed.storage is Storage.PACKED:
         typical_length = minimum(typical_length, 2 * streamed.rows // maximum(shape.batch, 1))
-    head_bytes = 2 * maximum(typical_length, 1) * (shape.head_size + shape.value_size)
-    return 1 << maximum(gpu.l2_bytes // 2 // head_bytes, 1).bit_length() - 1
+    head_bytes = 2 * (typical_length + 2 * tile_rows) * (shape.head_size + shape.value_size)
+    return maximum(l2_room(gpu) // head_bytes, 1)
 
 
-def schedule_fields(param: FusedAttnParam, shape: AttnShape, tiling: Tiling, gpu: Gpu) -> dict[str, object]:
+def schedule_for(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> Schedule:
     """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
-    has_later_tiles, packed = most_query_tiles(shape, tiling) > gpu.sm_count, packed_heads(shape)
+    if tiling.splits_keys:
+        return Schedule(1)
+    tiles, packing = tiling.most_tiles(shape, packing), tiling.narrow(packing)
     if not is_banded(param):
         # In a fixed stride, the tiles that are not full could all fall to the same SMs.
-        rows = round_up(shape.queries.padded_length, STRIP_ROWS) * packed
+        rows = STRIP_ROWS * packing.count_strips(shape.queries.padded_length)
         full_tiles, leftover = divmod(round_up(rows, 64), tiling.queries)
         is_uneven = shape.queries.is_ragged or shape.keys.is_ragged or bool(full_tiles and leftover)
-        return {"heads_a_section": 1, "dynamic": is_uneven and has_later_tiles}
-    packs = heads_in_l2(shape, shape.keys, gpu) * (shape.group_size // packed)
-    return {"heads_a_section": packs, "dynamic": has_later_tiles}
+        return Schedule(1, dynamic=is_uneven and tiles > gpu.sm_count)
+    packs = heads_in_l2(shape, shape.keys, tiling.queries, gpu) * (shape.group_size // packing.heads)
+    # A last section of too few tiles would end on a long one.
+    enough = ceil_div(2 * gpu.sm_count * shape.batch * (shape.heads // packing.heads), maximum(tiles, 1))
+    last = 0 if shape.queries.storage is Storage.PACKED else maximum(packs, enough)
+    return Schedule(packs, last, dynamic=tiles > gpu.sm_count)

@@ -5,6 +5,7 @@
 // Nothing is cleared or converted by another kernel but one word a sum, its progress.
 // A share may wait only for blocks that are running or done. So tiles are drawn from a counter, in the shares' order.
 #pragma once
+#include <oprkit/early_start.cuh>
 #include <oprkit/tma.cuh>
 #include "fragments.cuh"
 
@@ -27,7 +28,7 @@ struct SumSignals {
   Barrier filled;
   Duty duty;
 
-  __forceinline__ void init() { invited.init(1), filled.init(4); }
+  __forceinline__ void init() { invited.init(1), filled.init(128); }  // each lane that reads the port arrives by itself
 };
 
 struct SumPort {
@@ -82,8 +83,7 @@ template <class T> class SumGiver {
 
   static __forceinline__ void report_filled(const SumPort& port) {
     fence_async_proxy();
-    __syncwarp();
-    port.signals.filled.arrive_warp();
+    port.signals.filled.arrive();
   }
 
   int parity_ = 0;
@@ -108,13 +108,17 @@ class SumPasser {
   template <class Store> __forceinline__ void pass(const Share& share, bool hurries, Store store) {
     const bool fetches = share.is_last && !share.is_first;
     if (!fetches) invite(share.is_last ? ROUND : HAND_OVER);
-    if (!share.is_first) await_progress(share.progress, keeps_order_ || share.is_last ? share.rank : 1);
+    // The first look at the progress is under way while the share before is announced.
+    const int seen = share.is_first ? 0 : read_progress(share.progress);
+    if (!hurries && !fetches) announce();
+    if (!share.is_first) await_progress(share.progress, seen, keeps_order_ || share.is_last ? share.rank : 1);
     if (fetches) invite(ADD_AND_ROUND, share.sum);
     if (!hurries) announce();
     send([&] {
       if (share.is_last) return store_quarters(store);
       share.is_first ? store_bytes(share.sum, port_.quarters, SUM_BYTES) : add_floats(share.sum, port_.quarters, SUM_BYTES);
     });
+    if (fetches) discard(share.sum);
     if (share.is_last) return;
     if (threadIdx.x % 32 == unannounced_) progress_ = share.progress, gain_ = share.is_first ? share.rank + 1 : 1;
     ++unannounced_;
@@ -140,15 +144,16 @@ class SumPasser {
       port_.signals.duty = duty;
       if (duty == ADD_AND_ROUND) {
         port_.signals.invited.arrive_expecting(SUM_BYTES);
-        load_bytes(port_.quarters, fetched, SUM_BYTES, port_.signals.invited);
+        load_bytes(port_.quarters, fetched, SUM_BYTES, port_.signals.invited, FINAL);
       } else {
         port_.signals.invited.arrive();
       }
     }
   }
 
-  __forceinline__ void await_progress(const int* progress, int needed) {
-    while (uniform(read_acquiring(progress)) < needed) announce();
+  __forceinline__ void await_progress(const int* progress, int seen, int needed) {
+    while (uniform(seen) < needed) seen = read_progress(progress), announce();
+    forget_early_reads();  // it makes the last look an acquiring one
     fence_async_global();
   }
 
@@ -164,9 +169,17 @@ class SumPasser {
     for (int quarter = 0; quarter < 4; ++quarter) store(port_.quarters[quarter], ROUNDED_ROWS * quarter);
   }
 
-  static __forceinline__ int read_acquiring(const int* word) {
+  // So that L2 never writes a finished sum to DRAM.
+  static __forceinline__ void discard(const float* sum) {
+#pragma unroll
+    for (int line = threadIdx.x % 32; line < SUM_BYTES / 128; line += 32) {
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(sum + line * 128 / sizeof(float)) : "memory");
+    }
+  }
+
+  static __forceinline__ int read_progress(const int* word) {
     int value;
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
     return value;
   }
 

@@ -1,4 +1,4 @@
-// Partial results of one row over some of its tokens, and their merging: first among warps, then among pieces.
+// Partial results of one row over some of its tokens, and their merging. Constants: VALUE_SIZE.
 #pragma once
 #include "../../toolkit/row_softmax.cuh"
 
@@ -6,18 +6,16 @@ namespace ok {
 
 constexpr int QUADS = VALUE_SIZE / 4;
 
-struct alignas(16) Record {
-  float4 context[QUADS];  // unnormalised
-  float2 softmax;         // the largest logit, and the sum of exp(logit - largest)
-};
-
 // Four channels of a row.
 struct Partial {
-  float4 context;
-  float2 softmax;
+  float4 context;  // unnormalised
+  float2 softmax;  // the largest logit, and the sum of exp(logit - largest)
 };
 
 __forceinline__ Partial empty_partial() { return {{0.f, 0.f, 0.f, 0.f}, {minus_infinity(), 0.f}}; }
+
+// A sum of NaN survives every merge, and spoils the row's output and lse.
+__forceinline__ Partial spoiled(const Partial& part) { return {part.context, {part.softmax.x, not_a_number()}}; }
 
 // exp(from - to), where both may be -inf.
 __forceinline__ float shrink_factor(float from, float to) {
@@ -49,17 +47,6 @@ template <int AT_ONCE, class Load> __forceinline__ Partial merge_partials(int co
     }
   }
   return total;
-}
-
-// Called by a whole block once its records are written. True in the last of `count` blocks, which then sees all their
-// records, and leaves the counter at zero.
-__forceinline__ bool arrives_last(int* counter, int count) {
-  __syncthreads();
-  int before = -1;
-  if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
-  }
-  return __syncthreads_or(before == count - 1);
 }
 
 }  // namespace ok

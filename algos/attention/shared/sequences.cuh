@@ -14,6 +14,8 @@ struct Sequences {
   int rows;   // along the token axis
   int bound;  // on a length
   bool packed;
+  bool of_cache;     // the lengths are `cache_seqlens`
+  bool allows_idle;  // a negative one is 0
 };
 
 struct Sequence {
@@ -26,6 +28,7 @@ __forceinline__ Sequence find_sequence(const Sequences& all, int index) {
   long long start = 0, length = all.rows;
   if (all.seqlens) {
     length = all.seqlens[index * all.stride];
+    if (all.allows_idle && length < 0) length = 0;
   } else if (all.cu_seqlens) {
     const long long before = all.cu_seqlens[index * all.stride];
     length = all.cu_seqlens[(index + 1) * all.stride] - before;
@@ -42,7 +45,7 @@ __forceinline__ void report_bad_lengths(const Sequences& all, const StreamState&
                                         long long threads) {
   if (!has_lengths(all)) return;
   for (long long index = thread; index < all.batch; index += threads) {
-    if (!find_sequence(all, index).valid) report(state, BAD_LENGTH, index);
+    if (!find_sequence(all, index).valid) report(state, all.of_cache ? BAD_CACHE_LENGTH : BAD_LENGTH, index);
   }
 }
 

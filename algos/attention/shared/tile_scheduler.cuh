@@ -1,24 +1,31 @@
 // Hands tiles of ROWS tokens to persistent blocks. One whole warp of each block runs it.
 #pragma once
 #include <oprkit/pipeline.cuh>
-#include "packing.cuh"
-#include "sequences.cuh"
+#include "key_splits.cuh"
 
 namespace ok {
 
 struct Schedule {
   int heads_a_section;  // heads whose tiles are interleaved, longest first; what they stream should fit in L2
+  int last_heads;       // of the last section, if that is to be larger, so that the SMs finish together
   bool dynamic;         // tiles differ in cost, so blocks draw them from a counter
+};
+
+// How a kernel cuts a sequence into tiles, if it neither packs heads nor splits keys.
+template <int ROWS> struct WholeTiles {
+  static __forceinline__ int count_tiles(int rows) { return ceil_div(rows, ROWS); }
+  static __forceinline__ bool splits_keys() { return false; }
+  static __forceinline__ int count_parts(int sequence) { return 1; }
 };
 
 // LAST_FIRST suits tiles of queries, which a causal mask makes longer towards the end. Tiles of keys get shorter.
 // With DRAWS_ALL, which needs a dynamic schedule, a tile is never kept for a block that has not started.
 template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler {
  public:
-  // With packed heads, a place's head is a pack, and its rows are the pack's strips.
-  __forceinline__ explicit TileScheduler(int packed_heads = 1) : packed_heads_(packed_heads) {}
-
-  __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counters) {
+  // With packed heads, a place's head is a pack, and its rows are the pack's strips. With split keys, each sequence is
+  // one section.
+  template <class Cuts = WholeTiles<ROWS>>
+  __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counters, const Cuts& cuts = {}) {
     const int lane = threadIdx.x % 32;
     if (index_ < 0 && !DRAWS_ALL) {
       index_ = blockIdx.x;
@@ -29,20 +36,37 @@ template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler
     } else {
       index_ += gridDim.x;
     }
-    const Group group = all.packed ? find_packed_group(all, heads) : whole_batch(all, all.batch * heads);
+    const Group group = all.packed || cuts.splits_keys() ? find_sequence_group(all, heads, cuts)
+                                                         : whole_batch(all.batch * heads, cuts.count_tiles(all.rows));
     if (group.tiles_a_head == 0) {
       if (schedule.dynamic && lane == 0) leave(counters);
+      part_.record = group.first_record;
       return TilePlace{-1, 0, 0};
     }
 
-    const int section_tiles = min(schedule.heads_a_section, group.heads) * group.tiles_a_head;
-    const int section = (index_ - group.first_index) / section_tiles;
-    const int within = (index_ - group.first_index) % section_tiles;
-    const int first_head = section * schedule.heads_a_section;
-    const int section_heads = min(schedule.heads_a_section, group.heads - first_head);
-    const int head = first_head + within % section_heads, turn = within / section_heads;
+    const int index = index_ - group.first_index;
+    int head, turn;
+    part_ = {0, 1, -1};
+    if (cuts.splits_keys()) {
+      turn = index / group.heads;
+      const int within = index - turn * group.heads;
+      head = within / group.parts;
+      if (group.parts > 1) part_ = {within - head * group.parts, group.parts, group.first_record + index};
+    } else {
+      const int leading = max(group.heads - schedule.last_heads, 0);
+      int first_head = leading, section_heads = group.heads - leading;
+      if (index < leading * group.tiles_a_head) {
+        first_head = index / (min(schedule.heads_a_section, leading) * group.tiles_a_head) * schedule.heads_a_section;
+        section_heads = min(schedule.heads_a_section, leading - first_head);
+      }
+      const int within = index - first_head * group.tiles_a_head;
+      head = first_head + within % section_heads, turn = within / section_heads;
+    }
     return {group.first_batch + head / heads, head % heads, (LAST_FIRST ? group.tiles_a_head - 1 - turn : turn) * ROWS};
   }
+
+  // Of the latest place. After the last, its `record` is the number of records.
+  __forceinline__ const TilePart& part() const { return part_; }
 
  private:
   enum Counter { DRAWN, BLOCKS_DONE };
@@ -52,44 +76,50 @@ template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler
     if (atomicInc(reinterpret_cast<unsigned*>(&counters[BLOCKS_DONE]), gridDim.x - 1) == gridDim.x - 1) counters[DRAWN] = 0;
   }
 
-  // Heads with equally many tiles: those of a dense batch, or of one packed sequence. Past the last group,
-  // `tiles_a_head` is 0 and `first_index` is the number of tiles.
+  // Heads with equally many tiles: those of a dense batch, or of one sequence. Past the last group, `tiles_a_head` is 0
+  // and the first index and record are the numbers of those.
   struct Group {
     int first_index;
     int first_batch;
-    int heads;
+    int heads;  // counting each part as one
     int tiles_a_head;
+    int parts;
+    int first_record;
   };
 
-  __forceinline__ int count_tiles(int length) const { return ceil_div(count_strips(length, packed_heads_), ROWS / STRIP_ROWS); }
-
-  __forceinline__ Group whole_batch(const Sequences& all, int heads) const {
-    const int tiles = count_tiles(all.rows);
-    // Every member is spelled out: within ?:, NVRTC 13.0 leaves omitted ones undefined instead of zero.
-    return index_ < heads * tiles ? Group{0, 0, heads, tiles} : Group{heads * tiles, 0, 0, 0};
+  // Every member is spelled out: within ?:, NVRTC 13.0 leaves omitted ones undefined instead of zero.
+  __forceinline__ Group whole_batch(int heads, int tiles) const {
+    return index_ < heads * tiles ? Group{0, 0, heads, tiles, 1, 0} : Group{heads * tiles, 0, 0, 0, 1, 0};
   }
 
   // Each lane holds one of 32 sequences. Indices only grow, so the window only moves forward.
-  __forceinline__ Group find_packed_group(const Sequences& all, int heads) {
-    const int lane = threadIdx.x % 32;
+  template <class Cuts> __forceinline__ Group find_sequence_group(const Sequences& all, int heads, const Cuts& cuts) {
+    const auto of_lane = [](int value, int lane) { return __shfl_sync(WHOLE_WARP, value, lane); };
     unsigned reaching;
     while ((reaching = __ballot_sync(WHOLE_WARP, index_ < end_index_)) == 0) {
-      const int before = __shfl_sync(WHOLE_WARP, end_index_, 31);
+      const int before = of_lane(end_index_, 31), records_before = cuts.splits_keys() ? of_lane(end_record_, 31) : 0;
       window_ += 32;
-      if (window_ >= all.batch) return Group{before, 0, 0, 0};
-      const bool exists = window_ + lane < all.batch;
-      tiles_ = exists ? count_tiles(find_sequence(all, window_ + lane).length) : 0;
-      end_index_ = before + running_sum(tiles_) * heads;
+      if (window_ >= all.batch) return Group{before, 0, 0, 0, 1, records_before};
+      const int sequence = window_ + threadIdx.x % 32;
+      tiles_ = sequence < all.batch ? cuts.count_tiles(rows_to_write(all, find_sequence(all, sequence).length)) : 0;
+      if (cuts.splits_keys()) {
+        parts_ = tiles_ ? cuts.count_parts(sequence) : 1;
+        end_record_ = records_before + running_sum(parts_ > 1 ? tiles_ * parts_ : 0) * heads;
+      }
+      end_index_ = before + running_sum(tiles_ * parts_) * heads;
     }
-    const int owner = __ffs(reaching) - 1, tiles = __shfl_sync(WHOLE_WARP, tiles_, owner);
-    return {__shfl_sync(WHOLE_WARP, end_index_, owner) - tiles * heads, window_ + owner, heads, tiles};
+    const int owner = __ffs(reaching) - 1, tiles = of_lane(tiles_, owner), parts = cuts.splits_keys() ? of_lane(parts_, owner) : 1;
+    const int count = tiles * parts * heads, first_record = cuts.splits_keys() ? of_lane(end_record_, owner) - count : 0;
+    return {of_lane(end_index_, owner) - count, window_ + owner, heads * parts, tiles, parts, first_record};
   }
 
-  const int packed_heads_;
   int index_ = -1;
-  int window_ = -32;   // the sequence of lane 0
-  int tiles_ = 0;      // a head, in this lane's sequence
-  int end_index_ = 0;  // past the last tile of this lane's sequence
+  int window_ = -32;    // the sequence of lane 0
+  int tiles_ = 0;       // a head, in this lane's sequence
+  int parts_ = 1;       // of each of those
+  int end_index_ = 0;   // past the last tile of this lane's sequence
+  int end_record_ = 0;  // and past its last record
+  TilePart part_;
 };
 
 // Passes tiles from the warp that picks them to every other. `Tile::batch` is negative when there are no more.

@@ -1,0 +1,128 @@
+// The tiles of wgmma.cuh: which rows and which blocks of keys each has. Constants: CONSUMERS, BLOCK_KEYS.
+#pragma once
+#include <oprkit/early_start.cuh>
+#include "../shared/key_blocks.cuh"
+#include "../shared/tile_scheduler.cuh"
+#include "problem.cuh"
+
+namespace ok {
+
+constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+// Only the smallest tiles split their keys, or have strips of heads. The others have no registers to spare.
+constexpr bool MAY_CUT_FINER = CONSUMERS == 2;
+
+// These two let the compiler drop what a kernel does not have.
+__forceinline__ Strip narrowed(const Strip& strip) { return {strip.head, strip.first_query, MAY_CUT_FINER ? strip.heads_left : 0}; }
+__forceinline__ Packing narrowed(const Packing& packing) {
+  return {packing.heads, packing.abreast, MAY_CUT_FINER && packing.rows_are_heads};
+}
+
+using Blocks = KeyBlocks<BLOCK_KEYS>;
+
+struct Tile : TileRows {
+  int key_start;
+  int keys;
+  KeyRange seen;
+  Blocks blocks;
+  TilePart part;
+  bool has_bad_length;
+
+  __forceinline__ bool is_split() const { return MAY_CUT_FINER && part.count > 1; }
+};
+
+// What a computing warp needs of a tile. The picking warp works it out ahead, a lane each.
+struct WarpWork {
+  Strip strip;
+  Blocks blocks;  // its warpgroup may see fewer than the tile does, or none
+  int end_key;    // of those that its warpgroup sees
+};
+
+// By one whole warp of each block.
+class TilePicker {
+ public:
+  __forceinline__ TilePicker(const AttnProblem& problem, const Packing& packing, const KeySplits& splits)
+      : problem_(problem), packing_(packing), splits_(splits) {
+    // Otherwise the first tile is picked without global memory.
+    if (has_lengths(problem.queries) || has_lengths(problem.keys) || splits_keys()) wait_for_previous_kernel();
+    if (splits_keys()) shares_.deal(splits, problem.queries.batch, [this](int sequence) { return measure(sequence); });
+  }
+
+  __forceinline__ Tile next(const Schedule& schedule, int* counters) {
+#pragma unroll 1
+    while (true) {
+      const TilePlace place = scheduler_.next(problem_.queries, count_packs(), schedule, counters, *this);
+      if (place.batch < 0) {
+        if (splits_keys() && blockIdx.x == 0) *splits_.records_used = scheduler_.part().record;
+        return Tile{{-1}};
+      }
+      Tile tile = make_tile(place);
+      if (!splits_keys() || tile.part.count == 1 || narrow_to_part(tile)) return tile;
+      splits_.headers[tile.part.record].count = 0;
+    }
+  }
+
+  __forceinline__ WarpWork work_of(const Tile& tile, int warp) const {
+    const KeyRange seen = keys_seen_by(tile, warp / 4 * 4, 4);
+    return {tile.strip(narrowed(packing_), warp), tile.blocks.within(seen), seen.end};
+  }
+
+  // These three are for the scheduler.
+  __forceinline__ int count_tiles(int queries) const { return ceil_div(count_strips(narrowed(packing_), queries), CONSUMER_WARPS); }
+  __forceinline__ bool splits_keys() const { return MAY_CUT_FINER && splits_.shares; }
+  __forceinline__ int count_parts(int sequence) const { return shares_.count_parts(measure(sequence).blocks); }
+
+ private:
+  __forceinline__ int count_packs() const { return divide(problem_.heads, packing_.heads).whole; }
+
+  // About as many as the longest tile has.
+  __forceinline__ int most_blocks(int keys) const {
+    const unsigned band = unsigned(problem_.rules.keys_before) + problem_.rules.keys_after + BLOCK_QUERIES;
+    return ceil_div(int(min(unsigned(keys), band)), BLOCK_KEYS);
+  }
+
+  __forceinline__ SequenceWork measure(int sequence) const {
+    const int queries = rows_to_write(problem_.queries, find_sequence(problem_.queries, sequence).length);
+    return {count_tiles(queries) * count_packs(), most_blocks(find_sequence(problem_.keys, sequence).length)};
+  }
+
+  // By `count` strips from `index` on.
+  __forceinline__ KeyRange keys_seen_by(const Tile& tile, int index, int count) const {
+    const Packing packing = narrowed(packing_);
+    const ScorePolicy policy(problem_.rules, tile.batch, tile.first_head, tile.queries, tile.keys);
+    return policy.keys_seen_by(tile.strip(packing, index).first_query, tile.last_query(packing, index + count));
+  }
+
+  __forceinline__ Tile make_tile(const TilePlace& place) const {
+    const Sequence queries = find_sequence(problem_.queries, place.batch), keys = find_sequence(problem_.keys, place.batch);
+    // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
+    const int strips = count_strips(narrowed(packing_), rows_to_write(problem_.queries, queries.length));
+    const int start = place.first_row / STRIP_ROWS - (round_up(strips, CONSUMER_WARPS) - round_up(strips, 4));
+    const int first_head = place.head * packing_.heads.value, end = min(start + CONSUMER_WARPS, strips);
+    Tile tile{{place.batch, first_head, max(start, 0), end, queries.start, queries.length}, keys.start, keys.length};
+    tile.seen = keys_seen_by(tile, 0, CONSUMER_WARPS);
+    tile.blocks = Blocks::covering(tile.seen);
+    tile.part = scheduler_.part();
+    tile.has_bad_length = !queries.valid || !keys.valid;
+    return tile;
+  }
+
+  // A tile that a mask shortens needs fewer parts than its sequence has. False if this one is among the spare.
+  __forceinline__ bool narrow_to_part(Tile& tile) const {
+    const int most = most_blocks(tile.keys);
+    const int needed = __float2int_ru(__fdividef(0.9999f * tile.part.count * min(tile.blocks.count(), most), most));
+    tile.part.count = max(needed, 1);
+    if (tile.part.index >= tile.part.count) return false;
+    const Blocks own = tile.blocks = tile.blocks.run(tile.part.index, tile.part.count);
+    tile.seen = {max(tile.seen.begin, own[own.first].first_key), min(tile.seen.end, own[own.end].first_key)};
+    return true;
+  }
+
+  const AttnProblem& problem_;
+  const Packing& packing_;
+  const KeySplits& splits_;
+  TileScheduler<BLOCK_QUERIES, true> scheduler_;
+  Shares shares_;
+};
+
+}  // namespace ok
