@@ -182,8 +182,12 @@ FusedAttnForward:
       page_table: "int32[3,90] permutation"
       seqlens_k: "int32[3] values(1440,0,700)"
       sinks: "float32[H]"
-      available: *own
-      unavailable: {split_kv: wgmma is faster}
+      available: [split_kv, wgmma, mma, proxy]
+    many-heads-one-query-dense:
+      q: "float16[2,1,40,64]"
+      k: "float16[2,3000,2,64] order(0,2,1,3)"
+      v: "float16[2,3000,2,64] order(0,2,1,3)"
+      available: [split_kv, wgmma, mma, proxy]
     many-parts:
       sweep: {S: [3, 300]}
       param: {causal: true}

@@ -127,7 +127,7 @@ def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:
 
 
 def make_plan(choice: Choice, own_tensors: Tensors, policy: ExecutionPolicy, constraints: Constraints) -> Plan:
-    _ = choice.bind  # compiles now, so that binding never does
+    _ = choice.bind  # compiles now, so that binding with enough workspace never does
     name, config = choice.algorithm.name, choice.args.config
     return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors, (policy, constraints))
 

@@ -127,6 +127,44 @@ def test_a_fault_in_one_part_spoils_its_whole_sequence_and_no_other(hopper, faul
     assert_close(results.out.numpy()[::2], expected.out.numpy()[::2])
 
 
+def test_sequences_that_a_bad_offset_makes_overlap_stay_within_the_workspace(hopper):
+    handle, pool = ok.create_handle(hopper.device), normal(512, 16, 1, 128)
+    arrays = {"q": normal(512, 8, 128), "k": pool, "v": pool, "page_table": np.tile(ints(*range(512)), (3, 1))}
+    inputs = on(handle, arrays | {"cu_seqlens_q": ints(0, 512, 0, 512), "seqlens_k": ints(8192, 8192, 8192)})
+    forward = handle.create_operator("FusedAttnForward", causal=True)
+    forward.execution_policy = split_policy(forward, **inputs)
+    needed = forward.get_workspace_in_bytes(**inputs)
+    memory = handle.tensor(np.full(2 * needed, 7, np.uint8))
+    forward(**inputs, workspace=memory[:needed])
+    with pytest.raises(ok.ArgumentError, match="sequence 1"):
+        handle.synchronize()
+    assert (memory.numpy()[needed:] == 7).all()
+
+
+@pytest.mark.parametrize("name", ["DecodeAttn", "FusedAttnForward"])
+def test_a_step_without_room_for_the_records_still_splits_its_keys(monkeypatch, name):
+    gpu, problem = RecordingGpu(monkeypatch), layouts(3, 1, 32768, 32, 1)
+    if name == "DecodeAttn":
+        cache, lengths = problem["k"], ok.TensorLayout((3,), ok.int32)
+        problem = {"q": problem["q"], "k_cache": cache, "v_cache": cache, "cache_seqlens": lengths}
+    operator = gpu.create_operator(name)
+    assert "wgmma" in str(operator.plan(**problem).policy)
+    gpu.workspace_limit_in_bytes = operator.get_workspace_in_bytes(**problem) - 1
+    assert "wgmma" not in str(operator.plan(**problem).policy) and operator.plan(**problem).algorithm == "split_kv"
+
+
+def test_the_workspace_of_the_largest_batch_serves_every_smaller_one(monkeypatch):
+    gpu = RecordingGpu(monkeypatch)
+    decode = gpu.create_operator("DecodeAttn")
+
+    def step(batch):
+        q, cache, _ = layouts(batch, 1, 2048, 32, 1).values()
+        return q, cache, cache, ok.TensorLayout((batch,), ok.int32)
+
+    gpu.workspace_limit_in_bytes = decode.get_workspace_in_bytes(*step(100))
+    assert {decode.plan(*step(batch)).algorithm for batch in range(1, 101)} <= {"wgmma", "split_kv"}
+
+
 @pytest.mark.parametrize(
     ("sizes", "is_split"),
     [

@@ -27,7 +27,7 @@ _MOST_PADDING, _SMALL_WORKSPACE_BYTES = 6, 32 << 20
 # Measured: the queries that a tile meets in the 3 µs that it takes to pass a sum on, by width, and the share of the
 # time that five products save.
 _QUERIES_A_WAIT, _SAVED_SHARE = {64: 150, 128: 95}, 0.12
-_FEWEST_QUERIES_AN_SM = 900
+_FEWEST_QUERIES_AN_SM, _SHARE_TO_WAIT = 900, 0.04
 
 
 def takes_one_pass(args: Args[FusedAttnParam]) -> bool:
@@ -65,27 +65,37 @@ def _schedule(args: Args[FusedAttnParam], parts: int) -> Schedule:
     in_l2 = maximum(l2_room(gpu) * parts // head_bytes, 1)
     if not is_banded(args.param):
         return Schedule(ceil_div(heads, maximum(heads // in_l2, 1)))
-    # A last section of too few tiles would end on a long one.
+    # A last section of too few tiles would end on a long one. The others may be small if the launch is long enough to
+    # make up for the waits of its first tiles.
     tiles = maximum(most_tiles(shape.keys, shape.kv_heads * parts, TILE_KEYS), 1)
-    enough = ceil_div(2 * gpu.sm_count * heads, tiles)
-    if shape.keys.storage is Storage.PACKED:
-        return Schedule(ceil_div(heads, maximum(heads // maximum(in_l2, enough), 1)))
-    return Schedule(in_l2, last_heads=maximum(in_l2, enough))
+    waiting = _tiles_in_line(args, in_l2) * _QUERIES_A_WAIT[_width(shape)]
+    if shape.keys.storage is not Storage.PACKED and waiting <= _SHARE_TO_WAIT * _queries_an_sm(args):
+        return Schedule(in_l2, last_heads=maximum(in_l2, ceil_div(4 * gpu.sm_count * heads, 3 * tiles)))
+    return Schedule(ceil_div(heads, maximum(minimum(heads // in_l2, tiles // (3 * gpu.sm_count)), 1)))
+
+
+def _tiles_in_line(args: Args[FusedAttnParam], heads_a_section: int) -> int:
+    """Of one head, among the first that the SMs take. They start alike, so each waits for the one before."""
+    tiles_a_head = ceil_div(args.problem.keys.even_length, TILE_KEYS)
+    return minimum(tiles_a_head, ceil_div(args.cuda.gpu.sm_count, heads_a_section))
+
+
+def _queries_an_sm(args: Args[FusedAttnParam]) -> int:
+    """That its tiles would meet without a mask."""
+    shape: AttnShape = args.problem
+    return most_tiles(shape.keys, shape.heads, TILE_KEYS) * shape.queries.even_length // args.cuda.gpu.sm_count
 
 
 def is_worth_one_pass(args: Args[FusedAttnParam], parts: int) -> bool:
-    shape, sm_count = args.problem, args.cuda.gpu.sm_count
+    shape, queries = args.problem, _queries_an_sm(args)
     if dq_sum_chunks(shape)["dq_sums"].nbytes > _MOST_PADDING * args.layouts["dq"].nbytes + _SMALL_WORKSPACE_BYTES:
         return False
-    queries = most_tiles(shape.keys, shape.heads, TILE_KEYS) * shape.queries.even_length // sm_count
     # Seven products' passes run side by side, and pass no sums on.
     if shape.keys.even_length > TILE_KEYS and queries < _FEWEST_QUERIES_AN_SM:
         return False
     if is_banded(args.param):
         return True
-    # Unmasked tiles of one head all start on the same queries, so each begins by waiting for the one before.
-    section = _schedule(args, parts).heads_a_section
-    in_line = minimum(ceil_div(shape.keys.even_length, TILE_KEYS), ceil_div(sm_count, section))
+    in_line = _tiles_in_line(args, _schedule(args, parts).heads_a_section)
     return bool((in_line - 2) * _QUERIES_A_WAIT[_width(shape)] <= _SAVED_SHARE * queries)
 
 

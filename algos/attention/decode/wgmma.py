@@ -4,6 +4,7 @@ from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
+from ....handle.symbols import maximum
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
@@ -16,15 +17,17 @@ from ....opr.core.algorithm import (
     Binder,
     SubOperator,
     Tensors,
+    Unavailable,
     in_sequence,
     register_algorithm,
 )
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
 from ..forward.problem import problem_fields
-from ..forward.wgmma import WgmmaFusedAttn
-from ..forward.wgmma_tiling import Tiling
+from ..forward.wgmma import FEWEST_BOX_KEYS, WgmmaFusedAttn
+from .split_kv import BALANCED, SplitKvDecodeAttn
 
+_MOST_ROWS_OF_SPLIT_KV = 16
 _FORWARD = WgmmaFusedAttn()
 _NEW_TOKENS = ("k", "v", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin")
 _FORWARD_NAMES = {
@@ -51,6 +54,11 @@ def _attention(args: Args[DecodeAttnParam]) -> Args[FusedAttnParam]:
     return FusedAttnForward.make_args(args.handle, fields, layouts)
 
 
+def _tiled_attention(args: Args[DecodeAttnParam]) -> Args[FusedAttnParam]:
+    attention = _attention(args)
+    return attention.configured(_FORWARD.configs(attention)[0])
+
+
 @register_algorithm(DecodeAttn, device="cuda", priority=85)
 class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
     """Appends, then runs the Hopper prefill kernel on the cache. Many rows cost it no more than a few."""
@@ -68,10 +76,11 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
         return is_hopper(handle)
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
-        return _FORWARD.suits_decoding(_attention(args))
-
-    def configs(self, args: Args[DecodeAttnParam]) -> list[Tiling]:
-        return _FORWARD.configs(_attention(args))
+        if (rows := args.problem.queries * args.problem.group_size) <= _MOST_ROWS_OF_SPLIT_KV:
+            return Unavailable(f"{rows} queries and heads share a KV head; it is for over {_MOST_ROWS_OF_SPLIT_KV}")
+        if "page_table" in args.layouts and args.layouts["k_cache"].shape[1] % FEWEST_BOX_KEYS:
+            return Unavailable(f"it is for pages of a multiple of {FEWEST_BOX_KEYS} tokens")
+        return _FORWARD.is_available(_attention(args))
 
     def get_subopr_list(self, args: Args[DecodeAttnParam]) -> list[SubOperator]:
         if not (left := _appended(args)):
@@ -82,12 +91,15 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
         return [SubOperator("append", KVCacheAppend.make_args(args.handle, param, layouts), "rows")]
 
     def get_workspace_bundle(self, args: Args[DecodeAttnParam]) -> WorkspaceBundle:
-        records = _FORWARD.get_workspace_bundle(_attention(args).configured(args.config))
+        """A large batch needs no records. Its workspace still holds split_kv's, and so serves every smaller batch."""
+        records = _FORWARD.get_workspace_bundle(_tiled_attention(args))
         sizes = [records.get_size(index) for index in range(records.nr_workspace())]
-        return WorkspaceBundle(None, [*sizes, *(layout.nbytes for layout in _appended(args).values())])
+        needed = SplitKvDecodeAttn().get_workspace_bundle(args.configured(BALANCED)).total_size_in_bytes()
+        spare = maximum(needed - sum(sizes), 0)
+        return WorkspaceBundle(None, [*sizes, spare, *(layout.nbytes for layout in _appended(args).values())])
 
-    def prepare(self, args: Args[DecodeAttnParam], config: Tiling) -> Binder:
-        attention, left = _attention(args).configured(config), _appended(args)
+    def prepare(self, args: Args[DecodeAttnParam], config: None) -> Binder:
+        attention, left = _tiled_attention(args), _appended(args)
         appends = [part.bind for part in args.parts]
 
         def describe(tensors: Tensors) -> dict[str, object]:

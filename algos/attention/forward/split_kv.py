@@ -4,7 +4,7 @@ from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.decode import DecodeAttn
+from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.attention.scores import Alignment
 from ....opr.attention.sequences import Storage
@@ -19,14 +19,23 @@ from ....opr.core.algorithm import (
     register_algorithm,
 )
 from ....opr.core.takes import Takes
-from .wgmma import WgmmaFusedAttn
+from ..decode.wgmma import WgmmaDecodeAttn
 
 _AS_DECODE = {"k": "k_cache", "v": "v_cache", "seqlens_k": "cache_seqlens"}
 
 
+def _as_decode(args: Args[FusedAttnParam]) -> Args[DecodeAttnParam]:
+    param, lengths = args.param, TensorLayout((args.problem.batch,), int32)
+    decoding = DecodeAttnParam(
+        scale=param.scale, window_left=param.window_left, softcap=param.softcap, allow_idle=False
+    )
+    layouts = {"cache_seqlens": lengths, "lse": None} | {_AS_DECODE.get(n, n): x for n, x in args.layouts.items()}
+    return DecodeAttn.make_args(args.handle, decoding, layouts)
+
+
 @register_algorithm(FusedAttnForward, device="cuda", priority=90)
 class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
-    """One query a sequence, on DecodeAttn's kernel, which splits the keys over the whole GPU."""
+    """One query a sequence, on DecodeAttn's kernels, which split the keys over the whole GPU."""
 
     name = "split_kv"
     # In any configuration, it rounds a query otherwise than the algorithms that take it along with others.
@@ -45,8 +54,6 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
         param, layouts = args.param, args.layouts
         if shape.queries.rows != 1:
             return Unavailable(f"q has {shape.queries.rows} tokens a sequence; it takes one")
-        if WgmmaFusedAttn().suits_decoding(args):
-            return Unavailable(f"{shape.group_size} heads share a KV head; wgmma is faster for so many")
         if not (layouts["k"].size and shape.value_size):
             return Unavailable("k or v is empty")
         if shape.keys.storage is Storage.PAGED and "bias" in layouts:
@@ -56,18 +63,19 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
             return Unavailable("the query must be level with the last key, not the first")
         return True
 
+    def configs(self, args: Args[FusedAttnParam]) -> list[str | None]:
+        """By their matrix instruction, where DecodeAttn has two algorithms that split keys."""
+        step, wgmma = _as_decode(args), WgmmaDecodeAttn()
+        has_both = wgmma.is_supported(args.handle) and not wgmma.takes.complaint(step) and wgmma.is_available(step)
+        return ["wgmma", "mma"] if has_both else [None]
+
     def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
-        param, lengths = args.param, TensorLayout((args.problem.batch,), int32)
-        decoding = DecodeAttn.Param(
-            scale=param.scale, window_left=param.window_left, softcap=param.softcap, allow_idle=False
-        )
-        layouts = {"cache_seqlens": lengths, "lse": None} | {_AS_DECODE.get(n, n): x for n, x in args.layouts.items()}
-        return [SubOperator("decode", DecodeAttn.make_args(args.handle, decoding, layouts), "split_kv")]
+        return [SubOperator("decode", _as_decode(args), "wgmma" if args.config == "wgmma" else "split_kv")]
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         return WorkspaceBundle(None, [args.parts[0].workspace_in_bytes])
 
-    def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
+    def prepare(self, args: Args[FusedAttnParam], config: str | None) -> Binder:
         decode = args.parts[0].bind
         # To the kernel, lengths at a null address say that every sequence fills its cache.
         full = Tensor(0, args.parts[0].args.layouts["cache_seqlens"], args.handle.device)

@@ -24,8 +24,7 @@ from .problem import adjusts_scores, fits_tensor_cores, problem_constants, probl
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
 from .wgmma_tiling import Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings
 
-_FEWEST_BOX_KEYS = 8
-_MOST_ROWS_OF_SPLIT_KV = 16
+FEWEST_BOX_KEYS = 8
 
 
 class _Paging(IntEnum):
@@ -37,7 +36,7 @@ class _Paging(IntEnum):
 def _paging(layouts: Layouts) -> _Paging:
     if "page_table" not in layouts:
         return _Paging.UNPAGED
-    return _Paging.BY_ROWS if layouts["k"].shape[1] % _FEWEST_BOX_KEYS else _Paging.BY_BOXES
+    return _Paging.BY_ROWS if layouts["k"].shape[1] % FEWEST_BOX_KEYS else _Paging.BY_BOXES
 
 
 def _by_heads(ndim: int) -> tuple[int, ...]:
@@ -77,17 +76,6 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return Unavailable("there are no pages")
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
-    def suits_decoding(self, args: Args[FusedAttnParam]) -> Availability:
-        """Whether it is to be preferred to DecodeAttn's `split_kv`, whose time grows with the rows."""
-        if (rows := args.problem.queries.rows * args.problem.group_size) <= _MOST_ROWS_OF_SPLIT_KV:
-            return Unavailable(f"{rows} queries and heads share a KV head; it is for over {_MOST_ROWS_OF_SPLIT_KV}")
-        if _paging(args.layouts) is _Paging.BY_ROWS:
-            return Unavailable(f"it is for pages of a multiple of {_FEWEST_BOX_KEYS} tokens")
-        if args.param.window_left >= 0:
-            return Unavailable("it would read slots behind the window")
-        complaint = self.takes.complaint(args)
-        return Unavailable(complaint) if complaint else self.is_supported(args.handle) and self.is_available(args)
-
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
         shape = args.problem
         extras = Extras.FEW if adjusts_scores(args, shape) else Extras.NONE
@@ -115,9 +103,9 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         slab, packing = slab_bytes(shape), config.narrow(_packing(args))
         box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
-        tiles = config.most_tiles(shape, packing) + (splits.shares if splits else 0)
-        schedule = schedule_for(args.param, shape, packing, config, gpu)
-        head_start = splits and head_start_fields(args.param, shape, splits)
+        tiles, schedule = config.most_tiles(shape, packing), schedule_for(args.param, shape, packing, config, gpu)
+        grid = maximum(minimum(tiles + (splits.shares if splits else 0), gpu.sm_count), 1)
+        head_start = head_start_fields(args.param, shape, packing, tiles, splits)
 
         def query_map(tensor: Tensor) -> dict[str, object] | None:
             rows = tensor.permute(*_by_heads(tensor.ndim)) if packing.rows_are_heads else tensor
@@ -133,7 +121,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             maps: dict[str, Any] = {name: query_map(tensors[name]) for name in ("q", "out")}
             maps |= {name: sequence_map_fields(tensors[name], slab, box_keys) for name in "kv"}
             launch = kernels[config].bind(
-                maximum(minimum(tiles, gpu.sm_count), 1),
+                grid,
                 128 * (1 + config.consumers),
                 shared_bytes=config.shared_bytes(shape),
                 stream_state=args.cuda.stream_state,

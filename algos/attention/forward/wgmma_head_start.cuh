@@ -1,4 +1,4 @@
-// Picking the first part of a split tile takes microseconds, in which DRAM would be idle. So the warps that have nothing
+// Picking the first tile takes microseconds, in which DRAM would be idle. So in a decoding step, the warps that have nothing
 // to compute yet guess its first keys, as if all sequences were equally long, and bring them into L2.
 // Constants: BLOCK_KEYS, PAGING.
 #pragma once

@@ -1,4 +1,4 @@
-"""What `wgmma` adds when it splits keys: the host side of wgmma_head_start.cuh and merge_splits.cuh."""
+"""What `wgmma` adds for few queries: the host side of wgmma_head_start.cuh and merge_splits.cuh."""
 
 from pathlib import Path
 
@@ -10,18 +10,20 @@ from ....opr.core.algorithm import Args
 from ...toolkit.divisor import divisor_fields
 from ..shared.fields import score_constants
 from ..shared.key_splits import KeySplits
-from ..shared.packing import STRIP_ROWS
+from ..shared.packing import STRIP_ROWS, Packing
 
-_HEAD_START_BYTES = 128 << 10
-"""An SM's share of what DRAM gives while a tile is picked."""
+_HEAD_START_BYTES = 32 << 10
+"""For each SM. More would hold up the reads of the warp that picks."""
 
 
-def head_start_fields(param: FusedAttnParam, shape: AttnShape, splits: KeySplits) -> dict[str, object]:
-    """The guess is for one tile a KV head, which meets all its keys."""
-    can_guess = param.window_left < 0 and splits.tiles == shape.batch * shape.kv_heads
+def head_start_fields(
+    param: FusedAttnParam, shape: AttnShape, packing: Packing, tiles: int, splits: KeySplits | None
+) -> dict[str, object]:
+    """The guess is for one tile a KV head, which meets all its keys and is bound by memory."""
+    can_guess = packing.rows_are_heads and param.window_left < 0 and tiles == shape.batch * shape.kv_heads
     return {
         "keys": can_guess * _HEAD_START_BYTES // (2 * (shape.head_size + shape.value_size)),
-        "parts": divisor_fields(ceil_div(splits.shares, maximum(splits.tiles, 1))),
+        "parts": divisor_fields(ceil_div(splits.shares, maximum(tiles, 1)) if splits else 1),
         "kv_heads": divisor_fields(shape.kv_heads),
     }
 

@@ -121,7 +121,8 @@ def _time(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Til
 
 def key_splits(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> KeySplits:
     work = _work(param, shape, packing, tiling)
-    return KeySplits(count_shares(*work, gpu.sm_count), work.tiles, maximum(work.rows, STRIP_ROWS), shape.value_size)
+    shares, rows = count_shares(*work, gpu.sm_count), maximum(work.rows, STRIP_ROWS)
+    return KeySplits(shares, work.tiles, rows, shape.value_size, shape.queries.storage is Storage.PACKED)
 
 
 def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
@@ -133,11 +134,11 @@ def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
 
 def heads_in_l2(shape: AttnShape, streamed: Sequences, tile_rows: int, gpu: Gpu) -> int:
     """How many heads of K and V, or of Q and the output's gradient, stay in L2 from one of their tiles to the next.
-    The tiles' own rows and results pass through it meanwhile."""
+    The tiles' own rows and results pass through it meanwhile, and take about five times their room."""
     typical_length = streamed.bound
     if streamed.storage is Storage.PACKED:
         typical_length = minimum(typical_length, 2 * streamed.rows // maximum(shape.batch, 1))
-    head_bytes = 2 * (typical_length + 2 * tile_rows) * (shape.head_size + shape.value_size)
+    head_bytes = 2 * (typical_length + 5 * tile_rows) * (shape.head_size + shape.value_size)
     return maximum(l2_room(gpu) // head_bytes, 1)
 
 

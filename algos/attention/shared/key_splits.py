@@ -15,7 +15,8 @@ _MOST_WAVES = 4
 """Of parts. It bounds the workspace."""
 # Measured, as the keys that a tile of 128 rows meets in as long a time, at head size 128.
 _TO_START_A_PART, _TO_FILL_A_RECORD, _TO_START_MERGING = 170, 350, 450
-_SMS_TO_FILL_DRAM = 0.7
+# With few rows DRAM sets the pace. These shares of the SMs nearly fill it, and fill it.
+_FEW_ROWS, _SMS_NEAR_DRAM, _SMS_TO_FILL_DRAM = 64, 0.4, 0.7
 _FEWEST_KEYS, _MOST_KEYS_TO_RISK, _FEW_QUERIES = 1024, 2048, 16
 
 
@@ -38,11 +39,13 @@ class KeySplits:
     """At most, before they are split."""
     rows_a_record: int
     value_size: int
+    is_packed: bool
+    """Then a bad offset can make good sequences overlap, so that they have more tiles."""
 
     @property
     def most_records(self) -> int:
         """A split tile has over one share, and under one part more than it has shares."""
-        return self.shares + minimum(self.tiles, self.shares)
+        return self.shares + (self.shares if self.is_packed else minimum(self.tiles, self.shares))
 
     @property
     def chunks(self) -> dict[str, TensorLayout]:
@@ -63,8 +66,7 @@ class KeySplits:
 @lru_cache(maxsize=256)
 def _quickest(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> tuple[float, int]:
     """The time in keys, without that of the merge, and the parts of the longest tiles."""
-    # With few rows DRAM sets the pace, so a tile is quicker the fewer run beside it.
-    fewest_busy = int(_SMS_TO_FILL_DRAM * sm_count) if rows <= 64 else sm_count
+    fewest_busy = int(_SMS_TO_FILL_DRAM * sm_count) if rows <= _FEW_ROWS else sm_count
     spare = 0 if seen == 1 else 0.5  # of a part, as a shorter tile's count is rounded up
 
     def time(count: int) -> float:
@@ -89,7 +91,7 @@ def is_worth_splitting(
     # Lengths that the host cannot see may leave one long sequence to a single SM.
     if queries is not None and queries <= _FEW_QUERIES and keys > _MOST_KEYS_TO_RISK:
         return True
-    if keys < _FEWEST_KEYS or not 0 < tiles < 2 * sm_count:
+    if keys < _FEWEST_KEYS or not 0 < tiles < sm_count * (_SMS_NEAR_DRAM if rows <= _FEW_ROWS else 2):
         return False
     time, count = _quickest(tiles, keys, seen, rows, sm_count)
     return count > 1 and time + _TO_START_MERGING * 128 / max(value_size, 80) < unsplit
