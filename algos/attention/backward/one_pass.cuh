@@ -299,8 +299,8 @@ template <bool CAREFUL> class Consumer {
         give_dq(dq);  // its fence serves the score gradients too
       } else {
         start_product_nn<Elem>(sums.from_scores, dscores, q);
-        fence_async_proxy();
         wgmma_wait<1>();
+        fence_async_proxy();  // before the wait, it crashes NVRTC 12.8 and 12.9
       }
       __syncwarp();
       shared_.dscore_ring.full[dscores_at_.stage].arrive_warp();

@@ -132,8 +132,8 @@ template <class Tile, int AHEAD = 2> struct TileQueue {
   // By one whole warp. Any lane may `annotate` a queued tile in shared memory. Then it is handed over, and `work` follows.
   template <class Pick, class Annotate, class Work> __forceinline__ void fill(Pick pick, Annotate annotate, Work work) {
     for (Cursor<AHEAD> at;; at.advance()) {
-      ring.wait_empty(at);
       const Tile picked = pick();
+      ring.wait_empty(at);
       if (elect_one()) tiles[at.stage] = picked;
       __syncwarp();
       if (picked.batch >= 0) annotate(tiles[at.stage]);
