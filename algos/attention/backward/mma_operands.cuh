@@ -16,7 +16,8 @@ template <int TOKENS, bool QUERIES> struct Operands {
     for_scores.load(QUERIES ? problem.forward.q : problem.forward.k, batch, head, sequence, first);
     for_dweights.load(QUERIES ? problem.diff : problem.forward.v, batch, head, sequence, first);
     if (QUERIES && threadIdx.x < TOKENS) {
-      terms.template set<CAREFUL>(threadIdx.x, read_term<CAREFUL>(problem, batch, head, sequence.start, sequence.length, first + threadIdx.x));
+      const QueryRow row = read_row<CAREFUL>(problem, batch, head, sequence.start, sequence.length, first + threadIdx.x);
+      terms.template set<CAREFUL>(threadIdx.x, problem.forward.rules, row);
     }
   }
 };
