@@ -57,7 +57,7 @@ def workload(**sizes: Any) -> Workload:
 
     def error(gradients: tuple[torch.Tensor, ...]) -> float:
         pairs = (pair for corner in (0, -1) for pair in zip(gradients, reference(corner), strict=True))
-        return max(worst_gradient_error(actual[at], expected) for actual, (at, expected) in pairs)
+        return max(worst_gradient_error(actual[at], expected, expected.shape[1]) for actual, (at, expected) in pairs)
 
     peers = {
         "cudnn": partial(torch_attention, SDPBackend.CUDNN_ATTENTION),

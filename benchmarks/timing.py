@@ -72,10 +72,10 @@ def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return errors.nan_to_num(math.inf).max().item()
 
 
-def worst_gradient_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def worst_gradient_error(actual: torch.Tensor, expected: torch.Tensor, rows_a_token: int = 1) -> float:
     """A row of a gradient may cancel to nothing, so each is judged against the typical one of those around it. They
     span more than one token, as all of a causal sequence's first has no dq."""
-    reach = max(16, expected.shape[-2])
+    reach = max(16, rows_a_token)
     squares = expected.flatten(0, -2).square().sum(-1)
     sizes = torch.nn.functional.avg_pool1d(squares[None], 2 * reach + 1, 1, reach, count_include_pad=False)[0].sqrt()
     return ((actual.float() - expected).flatten(0, -2).norm(dim=-1) / sizes).nan_to_num(math.inf).max().item()

@@ -182,7 +182,12 @@ def test_workspace_is_linear_in_length_on_every_algorithm(handle, size, page):
 
 
 @pytest.mark.parametrize("mask", ["NO_MASK", "DEFAULT_MASK", "CUDNN_STYLE_MASK"])
-def test_the_layers_memory_is_linear_in_length_unless_weights_are_wanted(handle, mask):
+@pytest.mark.parametrize("length", [1024, 32768])
+def test_the_layers_memory_is_linear_in_length_unless_weights_are_wanted(handle, mask, length):
+    handle = ok.create_handle(handle.device)
+    if length == 1024:  # so few tiles may have their keys split, whose records are bounded by a test of their own
+        handle.negative_attr = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
+
     def sizes(length):
         operator = handle.create_operator(
             "MultiHeadAttn", layer_param(attn_mask_type=mask, tensor_combination_type="ONLY_MASK")
@@ -192,7 +197,7 @@ def test_the_layers_memory_is_linear_in_length_unless_weights_are_wanted(handle,
         workspaces = {info.name: info.workspace_in_bytes for info in operator.get_all_algorithms_info(*layouts)}
         return workspaces | operator.get_reservespace(*layouts)
 
-    short, long = sizes(1024), sizes(4096)
+    short, long = sizes(length), sizes(4 * length)
     assert short["othr_reservespace"] > 0
     assert all(long[name] <= 4 * short[name] for name in short)
 

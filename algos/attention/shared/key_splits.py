@@ -63,9 +63,14 @@ class KeySplits:
         return {"shares": self.shares, "rows_a_record": self.rows_a_record, **places}
 
 
-@lru_cache(maxsize=256)
 def _quickest(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> tuple[float, int]:
-    """The time in keys, without that of the merge, and the parts of the longest tiles."""
+    """The time in keys, without that of the merge, and the parts of the longest tiles. Near lengths share a search,
+    which would double the host's time for each new one."""
+    return _search(tiles, round(keys / 128) * 128, round(seen * 32) / 32, rows, sm_count)
+
+
+@lru_cache(maxsize=1024)
+def _search(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> tuple[float, int]:
     fewest_busy = int(_SMS_TO_FILL_DRAM * sm_count) if rows <= _FEW_ROWS else sm_count
     spare = 0 if seen == 1 else 0.5  # of a part, as a shorter tile's count is rounded up
 
