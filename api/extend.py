@@ -50,6 +50,7 @@ from .opr.core.algorithm import P, Tensors, in_sequence
 from .opr.core.operator import Deduction
 from .opr.core.param import INT32_MAX
 from .opr.core.rules import Layouts, layouts_of
+from .opr.core.selection import availability
 from .opr.core.takes import UNQUANTIZED
 from .opr.preprocess import PREPROCESSED, store_together, view_stored
 
@@ -57,6 +58,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Algorithms and operators
     "KernelAlgorithm", "NaiveAlgorithm", "NAIVE_PRIORITY", "Deduction", "UNQUANTIZED", "in_sequence", "is_hopper",
     "PREPROCESSED", "store_together", "view_stored", "P", "Tensors", "Layouts", "Shape", "Array", "Constant",
+    "availability",
     # Kernels
     "add_include_folder", "encode_tiled", "encode_im2col", "TensorMap", "Walk", "THREADS", "grid_for",
     "divisor_fields", "COUNTERS",

@@ -35,6 +35,10 @@ class Sequences:
     """The name of the argument with the lengths, if there is one."""
     cu_seqlens: str | None = None
     """The name of the argument with their running sums, if there is one."""
+    of_cache: bool = False
+    """Whether the lengths are DecodeAttn's `cache_seqlens`, which a fault then names."""
+    allows_idle: bool = False
+    """Whether a kernel takes a negative length as 0."""
 
     @property
     def is_ragged(self) -> bool:

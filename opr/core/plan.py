@@ -82,8 +82,9 @@ class Plan:
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)
-            if self._asked:
-                choice = step_aside(choice, *self._asked, None if workspace is None else as_workspace(workspace, 0))
+            if self._asked and choice.algorithm.steps_aside:
+                workspace = room = None if workspace is None else as_workspace(workspace, 0)
+                choice = step_aside(choice, *self._asked, room)
             return _bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
         held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
         layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}

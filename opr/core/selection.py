@@ -122,9 +122,10 @@ def usable(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
 
 def step_aside(choice: Choice, policy: ExecutionPolicy, constraints: Constraints, workspace: Tensor | None) -> Choice:
     """If the choice needs more workspace than that, and its algorithm allows, the next that fits, with a warning."""
-    args, room = choice.args.configured(None), workspace.layout.nbytes if workspace else 0
+    room = workspace.layout.nbytes if workspace else 0
     if not choice.algorithm.steps_aside or room >= choice.workspace_in_bytes:
         return choice
+    args = choice.args.configured(None)
     if other := usable(args, policy, constraints._replace(limit=room)):
         slow, fast = (ExecutionPolicy(each.algorithm.name, config=each.args.config) for each in (other, choice))
         message = f"{args.operator.name} runs {slow} for want of workspace; {fast} is faster"
@@ -133,6 +134,7 @@ def step_aside(choice: Choice, policy: ExecutionPolicy, constraints: Constraints
 
 
 def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
+    """Whether the device supports the algorithm, and it takes the problem and is available for it."""
     if not (supported := algorithm.is_supported(args.handle)):
         return supported
     complaint = algorithm.takes.complaint(args)

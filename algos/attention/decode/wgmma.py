@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 from ....handle.attribute import Attribute
@@ -23,7 +24,6 @@ from ....opr.core.algorithm import (
 )
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
-from ..forward.problem import problem_fields
 from ..forward.wgmma import FEWEST_BOX_KEYS, WgmmaFusedAttn
 from .split_kv import BALANCED, SplitKvDecodeAttn
 
@@ -101,14 +101,9 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
     def prepare(self, args: Args[DecodeAttnParam], config: None) -> Binder:
         attention, left = _tiled_attention(args), _appended(args)
         appends = [part.bind for part in args.parts]
-
-        def describe(tensors: Tensors) -> dict[str, object]:
-            fields: dict[str, Any] = problem_fields(attention.param, attention.problem, tensors)
-            # After an append, a negative length marks a bad sequence.
-            fields["keys"] |= {"of_cache": True, "allows_idle": args.param.allow_idle and not left}
-            return fields
-
-        attend = _FORWARD.prepare_with(attention, describe)
+        # After an append, a negative length marks a bad sequence.
+        keys = replace(attention.problem.keys, of_cache=True, allows_idle=args.param.allow_idle and not left)
+        attend = _FORWARD.prepare(attention.knowing(replace(attention.problem, keys=keys)), attention.config)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             own = {name: bundle.get_tensor(index, left[name]) for index, name in enumerate(left, -len(left))}

@@ -18,6 +18,7 @@ from ....opr.core.algorithm import (
     Unavailable,
     register_algorithm,
 )
+from ....opr.core.selection import availability
 from ....opr.core.takes import Takes
 from ..decode.wgmma import WgmmaDecodeAttn
 
@@ -65,9 +66,7 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
 
     def configs(self, args: Args[FusedAttnParam]) -> list[str | None]:
         """By their matrix instruction, where DecodeAttn has two algorithms that split keys."""
-        step, wgmma = _as_decode(args), WgmmaDecodeAttn()
-        has_both = wgmma.is_supported(args.handle) and not wgmma.takes.complaint(step) and wgmma.is_available(step)
-        return ["wgmma", "mma"] if has_both else [None]
+        return ["wgmma", "mma"] if availability(WgmmaDecodeAttn(), _as_decode(args)) else [None]
 
     def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
         return [SubOperator("decode", _as_decode(args), "wgmma" if args.config == "wgmma" else "split_kv")]

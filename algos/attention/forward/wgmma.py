@@ -1,5 +1,4 @@
 import math
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -93,11 +92,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return WorkspaceBundle(None, [layout.nbytes for layout in splits.chunks.values()] if splits else ())
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
-        return self.prepare_with(args, lambda tensors: problem_fields(args.param, args.problem, tensors))
-
-    def prepare_with(self, args: Args[FusedAttnParam], describe: Callable[[Tensors], dict[str, object]]) -> Binder:
-        """`describe` gives the fields of the kernels' AttnProblem."""
-        shape, gpu, config, splits = args.problem, args.cuda.gpu, args.config, _key_splits(args)
+        shape, gpu, splits = args.problem, args.cuda.gpu, _key_splits(args)
         # Everything is compiled now, so that a later length that prefers another tiling compiles nothing.
         kernels, merge = {each: self._compile(args, shape, each) for each in self.configs(args)}, load_merge(args)
         slab, packing = slab_bytes(shape), config.narrow(_packing(args))
@@ -114,7 +109,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             common: dict[str, Any] = {
                 "starts_early": True,
-                "problem": describe(tensors),
+                "problem": problem_fields(args.param, shape, tensors),
                 "packing": packing.fields(),
                 "splits": splits and splits.fields(bundle),
             }

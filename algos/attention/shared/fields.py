@@ -44,8 +44,8 @@ def sequences_fields(sequences: Sequences, tensors: Tensors) -> dict[str, object
         "rows": sequences.rows,
         "bound": sequences.bound,
         "packed": sequences.storage is Storage.PACKED,
-        "of_cache": False,
-        "allows_idle": False,
+        "of_cache": sequences.of_cache,
+        "allows_idle": sequences.allows_idle,
     }
 
 

@@ -23,7 +23,7 @@ KNOWN_KEYWORDS = frozenset(
 
 def refuse_unknown_tensors(module: Any, keywords: Mapping[str, Any]) -> None:
     for name, value in keywords.items():
-        if name not in KNOWN_KEYWORDS and any(isinstance(x, Tensor) for x in tree_leaves(value)):
+        if name not in KNOWN_KEYWORDS and value is not None and any(isinstance(x, Tensor) for x in tree_leaves(value)):
             raise UnsupportedError(
                 f"{type(module).__name__} hands its attention the tensor {name}, which oprkit does not know and "
                 "cannot ignore. If you passed it to the model, leave it out; if not, use another attn_implementation"
