@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
+from .bounds import Bounds, Operation, bounds_of_result, bounds_shown_by, is_settled
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 T = TypeVar("T")
@@ -19,7 +21,7 @@ _NUMBERS = (bool, int, float)
 
 
 class Node(NamedTuple):
-    """One assignment of the replay. An input has no expression."""
+    """One assignment of the replay. An address has no expression."""
 
     name: str
     expression: str | None = None
@@ -55,8 +57,11 @@ class Trace:
         self.guards: dict[str, tuple[Node, bool]] = {}
         self._symbols: dict[str, Symbol] = {}
 
-    def input(self, name: str, value: object, moves: bool = False) -> Any:
-        return Symbol(self, Node(name, moves=moves), value)
+    def number(self, index: int, value: object) -> Any:
+        return Symbol(self, Node(f"n{index}", f"numbers[{index}]"), value)
+
+    def address(self, index: int, value: int) -> Any:
+        return Symbol(self, Node(f"a{index}", moves=True), value)
 
     def apply(self, template: str, operands: tuple[Any, ...], value: object) -> Any:
         used: list[Node] = []
@@ -85,20 +90,25 @@ def is_tracing_sizes() -> bool:
 
 
 class Symbol:
-    __slots__ = ("is_pinned", "node", "trace", "value")
+    __slots__ = ("bounds", "is_pinned", "narrows", "node", "trace", "value")
     __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to the methods here
 
     def __init__(self, trace: Trace, node: Node, value: Any) -> None:
         self.trace, self.node, self.value, self.is_pinned = trace, node, value, False
+        self.bounds = Bounds()
+        self.narrows: tuple[Symbol, Bounds] | None = None
+        """For a comparison, what a guard on it shows of its left side."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # so that `isinstance` takes the branch that the value would
         return type(self.value)
 
     def __bool__(self) -> bool:
-        if not self.is_pinned:
+        if not self.is_pinned and self.bounds.low <= 0:
             self.trace.guards[self.node.name] = self.node, bool(self.value)
             self.is_pinned = type(self.value) is bool
+            if self.narrows:
+                self.narrows[0].bounds = self.narrows[0].bounds.meet(self.narrows[1])
         return bool(self.value)
 
     def __index__(self) -> int:
@@ -120,7 +130,7 @@ class Symbol:
         return format(self.value, style)
 
     def __neg__(self) -> Any:
-        return self.trace.apply("-{}", (self,), -self.value)
+        return _bounded(self.trace.apply("-{}", (self,), -self.value), operator.sub, 0, self)
 
     def __abs__(self) -> Any:
         return self.trace.apply("abs({})", (self,), abs(self.value))
@@ -133,6 +143,23 @@ class Symbol:
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
+
+
+def _are_integers(left: Any, right: Any) -> bool:
+    return type(example(left)) is int is type(example(right))
+
+
+def _bounds_of(number: Any) -> Bounds:
+    is_free = type(number) is Symbol and not number.is_pinned
+    return number.bounds if is_free else Bounds(example(number), example(number))
+
+
+def _bounded(result: Any, operation: Operation, left: Any, right: Any) -> Any:
+    if type(result) is Symbol and _are_integers(left, right):
+        result.bounds = result.bounds.meet(bounds_of_result(operation, _bounds_of(left), _bounds_of(right)))
+        if type(left) is Symbol and type(right) is int:
+            result.narrows = left, bounds_shown_by(operation, right, bool(result.value))
+    return result
 
 
 def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any], Any]:
@@ -150,7 +177,9 @@ def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any],
         is_neutral = type(other) is int and other == neutral and (not is_reflected or name in ("add", "mul"))
         if is_neutral and type(self.value) is int:
             return self
-        return self.trace.apply(f"{{}} {sign} {{}}", operands, value)
+        if _are_integers(*operands) and is_settled(compute, *map(_bounds_of, operands)):
+            return value
+        return _bounded(self.trace.apply(f"{{}} {sign} {{}}", operands, value), compute, *operands)
 
     return method
 
@@ -204,4 +233,16 @@ def cheapest_first(options: Sequence[T], cost: Callable[[T], float]) -> list[T]:
     return [options[index] for index in sorted(range(len(costs)), key=lambda index: example(costs[index]))]
 
 
-minimum, maximum, gcd = lifted(min), lifted(max), lifted(math.gcd)
+def _extreme(function: F, sign: str) -> F:
+    """Like `lifted`, but the replay compares two numbers by itself, in a fifth of the time of a call."""
+    template, of_many = f"{{1}} if {{1}} {sign} {{0}} else {{0}}", lifted(function)
+
+    def call(*operands: Any) -> Any:
+        if (trace := current_trace.get()) is None or len(operands) != 2:
+            return of_many(*operands)
+        return _bounded(trace.apply(template, operands, function(*_examples(operands))), function, *operands)
+
+    return cast(F, call)
+
+
+minimum, maximum, gcd = _extreme(min, "<"), _extreme(max, ">"), lifted(math.gcd)

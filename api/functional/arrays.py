@@ -26,9 +26,10 @@ def allocate_torch(handle: Handle, dtype: DType) -> Allocate:
     kind, device = getattr(torch, dtype.storage.name), torch.device(str(handle.device))
     # Compiled models allocate with this. It skips torch's dispatcher, which is most of the cost.
     ordinal, on_current_device = device.index, torch._C._dynamo.guards._empty_strided_cuda
+    is_only_gpu = ordinal is not None and torch._C._cuda_getDeviceCount() == 1
 
     def allocate(extent: Extent, stream: object, arguments: object) -> tuple[Any, int]:
-        if ordinal is not None and torch._C._cuda_getDevice() == ordinal:
+        if is_only_gpu or (ordinal is not None and torch._C._cuda_getDevice() == ordinal):
             array = on_current_device(extent[0], extent[1], kind)
         else:
             array = torch.empty_strided(extent[0], extent[1], dtype=kind, device=device)

@@ -16,17 +16,22 @@ from ..opr.core.operator import Operator
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+# Between a model's other calls the caches are cold, and each attribute that is looked up shows.
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_is_included, _has_transform = (
+    torch._C._dispatch_tls_is_dispatch_key_included,
+    torch._C._are_functorch_transforms_active,
+)
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether these are real tensors, which no compiler, tracer or transform is following."""
-    if torch.compiler.is_compiling():
+    if _is_compiling():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
             return False
-    is_traced = torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    return not (is_traced or torch._C._are_functorch_transforms_active())
+    return not (_is_tracing() or _is_included(_PRE_DISPATCH) or _has_transform())
 
 
 has_dispatch_mode = torch._C._len_torch_dispatch_stack

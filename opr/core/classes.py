@@ -4,7 +4,7 @@ import contextvars
 import logging
 import struct
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from ...handle.layout import TensorLayout
 from ...handle.symbols import Trace, UntraceableError, current_trace, example, pinned
 from ...handle.tensor import Tensor
 from .call import Call, Site
+from .memos import LruCache
 from .replay import Move, Replay
 from .selection import Choice
 from .signature import Form
@@ -44,6 +45,29 @@ def classify(signature: Signature) -> tuple[Hashable, Numbers]:
         numbers += (*form[0], *form[1], form[2])
         kinds += len(form[0]), form[3:]
     return (site, keywords, *kinds), numbers
+
+
+def _reader_like(signature: Signature) -> Callable[[Signature], Numbers | None]:
+    """It gives the numbers of a signature that has these settings and is of this class, much faster than `classify`."""
+    site, settings, keywords, forms = signature
+    rows = [
+        [[f"n{i}_{side}_{axis}," for axis in range(len(form[0]))] for side in (0, 1)] for i, form in enumerate(forms)
+    ]
+    targets = [f"(({''.join(shape)}), ({''.join(strides)}), s{i}, *k{i})," for i, (shape, strides) in enumerate(rows)]
+    numbers = [f"{''.join(shape + strides)} s{i}," for i, (shape, strides) in enumerate(rows)]
+    source = f"""def read(signature):
+    if signature[:3] == head:
+        try: ({"".join(targets)}) = signature[3]
+        except ValueError: return None
+        if ({"".join(f"k{i}," for i in range(len(forms)))}) == kinds: return settings + ({"".join(numbers)})"""
+    scope = {
+        "__name__": __name__,
+        "head": (site, settings, keywords),
+        "settings": settings,
+        "kinds": tuple([*form[3:]] for form in forms),
+    }
+    exec(source, scope)
+    return cast(Callable[[Signature], Numbers | None], scope["read"])
 
 
 @dataclass(frozen=True)
@@ -76,7 +100,7 @@ class Example:
     def _record(self, replay: Replay, numbers: Numbers, sources: Sequence[int | None]) -> None:
         (site, settings, _, forms), trace = self.signature, Trace(replay.expressions, has_sizes=bool(numbers))
         current_trace.set(trace)
-        addresses = tuple(trace.input(f"a{index}", at, moves=True) for index, at in enumerate(self.addresses))
+        addresses = tuple(trace.address(index, at) for index, at in enumerate(self.addresses))
         symbols, given = iter(_symbols(trace, numbers, sources)), {}
         settings = tuple(next(symbols, each) for each in settings)
         for (name, viewed), value, form, address in zip(
@@ -101,6 +125,7 @@ class SizeClass:
         self._sources: list[int | None] = []
         """For each number, the first that has always equalled it, or None if it has never changed."""
         self._first: dict[Hashable, Numbers] = {}
+        self.read: Callable[[Signature], Numbers | None] | None = None
 
     def resize(self, numbers: Numbers) -> tuple[Move, Any] | None:
         try:
@@ -135,6 +160,24 @@ class SizeClass:
         return call.trace(self._replay, numbers, sources)
 
 
+class SizeClasses:
+    """Of one dispatcher. New shapes come in runs of one class, so it first asks the one that it last found twice."""
+
+    def __init__(self, capacity: int) -> None:
+        self.by_key = LruCache(capacity)
+        self._last = self._favourite = SizeClass()
+
+    def resize(self, signature: Signature) -> tuple[Move, Any] | None:
+        if self._favourite.read and (numbers := self._favourite.read(signature)):
+            return self._favourite.resize(numbers)
+        key, numbers = classify(signature)
+        found = self.by_key.get(key, SizeClass)
+        if (resized := found.resize(numbers)) and found is self._last:
+            self._favourite, found.read = found, found.read or _reader_like(signature)
+        self._last = found
+        return resized
+
+
 def fixed_sizes(site: Site, viewed: Mapping[str, Any]) -> tuple[int, ...]:
     axes, fixed = dict(site.axes), site.operator.fixed_axes
     tensors = {name: x for name, x in viewed.items() if name in fixed and isinstance(x, Tensor) and x.ndim}
@@ -145,7 +188,7 @@ def _symbols(trace: Trace, numbers: Numbers, sources: Sequence[int | None]) -> l
     """A number that has never changed is a constant, and equal ones are one symbol. Guards hold them to that."""
     found: list[Any] = []
     for index, (number, source) in enumerate(zip(numbers, sources, strict=True)):
-        symbol = trace.input(f"n{index}", number) if type(number) in (int, float) else number
+        symbol = trace.number(index, number) if type(number) in (int, float) else number
         if source is not None and source != index:
             bool(symbol == found[source])
         found.append(pinned(symbol) if source is None else symbol if source == index else found[source])

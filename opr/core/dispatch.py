@@ -18,8 +18,8 @@ from ...handle.launches import parts_of
 from ...handle.registry import registry
 from ...handle.strategy import Strategy
 from .call import Call, Makers, Site, view_arguments
-from .classes import Example, Signature, SizeClass, classify
-from .memos import LruCache, memos_of
+from .classes import Example, Signature, SizeClass, SizeClasses, classify
+from .memos import memos_of
 from .plan import runner
 from .replay import Move, Run
 from .signature import is_readable, readers
@@ -60,7 +60,7 @@ class Dispatcher:
         """An _Entry by signature, and by entry and addresses the Run of a call that was bound in full."""
         self._costly: dict[Hashable, Any] = {}
         """The part of the table that no replay made, the oldest first. A stream of new shapes does not evict it."""
-        self._classes = LruCache(_KEPT)
+        self._classes = SizeClasses(_KEPT)
         self._latest: tuple[Any, ...] = _NO_CALL
         """The signature, entry and addresses that were written last, and their Run."""
         self._conditions: object = None
@@ -90,7 +90,7 @@ class Dispatcher:
             )
             if conditions != self._conditions:
                 self._table, self._costly, self._latest = {}, {}, _NO_CALL
-                self._classes, self._conditions = LruCache(_KEPT), conditions
+                self._classes, self._conditions = SizeClasses(_KEPT), conditions
             latest, entry, loaded, run = self._latest
             if signature != latest:  # which is quicker than hashing it
                 entry, loaded = self._table.get(signature) or self._admit(signature, values, stream), None
@@ -125,8 +125,7 @@ class Dispatcher:
         return value
 
     def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
-        key, numbers = classify(signature)
-        if resized := self._classes.get(key, SizeClass).resize(numbers):
+        if resized := self._classes.resize(signature):
             if len(self._table) >= len(self._costly) + _KEPT // 4:
                 self._table = self._costly.copy()
             entry = self._table[signature] = _Entry(resized[0], resized[1], signature)
@@ -141,7 +140,7 @@ class Dispatcher:
     ) -> Run:
         (site, settings, keywords, _), (key, numbers) = signature, classify(signature)
         # Where the class's traces do not fit the addresses, as for an output in place, a second class may.
-        size_class = self._classes.get(key if entry.move is _unbound else (key,), SizeClass)
+        size_class = self._classes.by_key.get(key if entry.move is _unbound else (key,), SizeClass)
         if (resized := size_class.resize(numbers)) and (run := resized[0](*addresses)):
             entry.extend(resized[0])
             return run

@@ -5,7 +5,9 @@ A path takes a signature's sizes and scales. If its trace's guards hold, it pack
 None if a guard on the addresses fails.
 """
 
+import re
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,9 @@ Run = Callable[[object], None]
 """Takes the call's `stream`."""
 Move = Callable[..., Run | None]
 Guard = tuple[Node, bool]
+
+_NAME = re.compile(r"\b[nt]\d+\b")
+_LONGEST_FOLDED = 200  # characters, which keeps brackets within the depth that Python parses
 
 
 class _Path(NamedTuple):
@@ -43,16 +48,28 @@ def _check(guard: Guard, known: set[str], failure: int | None) -> list[str]:
     return [*_define(node.operands, known, node.moves), f"if {'not ' * truth}({condition}): return {failure}"]
 
 
+def _fold(lines: list[str]) -> Iterable[str]:
+    """Writes each value that is read once where it is read, which spares Python a variable."""
+    mentions, folded = Counter(_NAME.findall(" ".join(lines))), dict[str, str]()
+    for line in lines:
+        line = _NAME.sub(lambda name: folded.get(name[0], name[0]), line)
+        name, _, expression = line.strip().partition(" = ")
+        if mentions[name] == 2 and len(expression) <= _LONGEST_FOLDED:
+            folded[name] = f"({expression})"
+        else:
+            yield line
+
+
 class Replay:
     """Its traces agree up to a guard that came out differently, so their paths form a tree."""
 
     def __init__(self) -> None:
         self.expressions, self.paths = Expressions(), 0
-        self._root = _Path(lambda *numbers: 0, [], {})
+        self._root = _Path(lambda numbers: 0, [], {})
 
     def resize(self, numbers: Sequence[Any]) -> tuple[Move, Any] | None:
         path: _Path | None = self._root.exits.get(0)
-        while path and type(found := path.resize(*numbers)) is int:
+        while path and type(found := path.resize(numbers)) is int:
             path = path.exits.get(found)
         return path and found
 
@@ -65,10 +82,10 @@ class Replay:
         run: Run,
         makers: Any,
     ) -> None:
-        """For numbers that no path serves. The trace's inputs are named n0, n1, … and a0, a1, …."""
+        """For numbers that no path serves."""
         parent, passed = self._root, set[tuple[str, bool]]()
         while True:
-            place = parent.resize(*numbers)
+            place = parent.resize(numbers)
             passed.update((node.name, truth) for node, truth in parent.guards[:place])
             if place not in parent.exits:
                 break
@@ -78,8 +95,8 @@ class Replay:
         lines = [line for index, guard in enumerate(guards) for line in _check(guard, known, index)]
         ending = self._ending(trace, addresses, kernels, run, needs)
         ending.append(f"return move, {self.expressions.spell(makers, needs)}")
-        header = f"def resize({', '.join(f'n{index}' for index in range(len(numbers)))}):"
-        source = "\n ".join([header, *lines, *_define(needs, known, moves=False), *ending])
+        body = _fold([*lines, *_define(needs, known, moves=False), *ending])
+        source = "\n ".join(["def resize(numbers):", *body])
         exec(compile(source, "<oprkit replay>", "exec"), self.expressions.objects)
         parent.exits[place] = _Path(self.expressions.objects["resize"], guards, {})
         self.paths += 1

@@ -2,11 +2,13 @@
 
 import contextvars
 import math
+import operator
+import random
 
 import numpy as np
 import pytest
 
-from oprkit.handle.symbols import Trace, cheapest_first, current_trace, gcd, maximum
+from oprkit.handle.symbols import Trace, cheapest_first, current_trace, gcd, maximum, minimum
 from oprkit.opr.core.replay import Replay
 
 FUNCTIONS = {
@@ -21,17 +23,50 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize(("function", "needs_few_traces"), FUNCTIONS.values(), ids=FUNCTIONS)
-def test_a_replay_agrees_with_its_function(function, needs_few_traces):
-    replay, pairs = Replay(), [(a, b) for a in range(-4, 8) for b in range(-4, 8)]
+PAIRS = [(a, b) for a in range(-4, 8) for b in range(-4, 8)]
+
+
+def replay_of(function, pairs):
+    replay = Replay()
 
     def record(numbers):
         current_trace.set(trace := Trace(replay.expressions, has_sizes=True))
-        results = function(*(trace.input(f"n{index}", each) for index, each in enumerate(numbers)))
+        results = function(*(trace.number(index, each) for index, each in enumerate(numbers)))
         replay.add(trace, numbers, 0, (), print, results)
 
     for numbers in pairs:
         if replay.resize(numbers) is None:
             contextvars.copy_context().run(record, numbers)
     assert [replay.resize(numbers)[1] for numbers in pairs] == [function(*numbers) for numbers in pairs]
-    assert (replay.paths < 30) == needs_few_traces
+    return replay
+
+
+@pytest.mark.parametrize(("function", "needs_few_traces"), FUNCTIONS.values(), ids=FUNCTIONS)
+def test_a_replay_agrees_with_its_function(function, needs_few_traces):
+    assert (replay_of(function, PAIRS).paths < 30) == needs_few_traces
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_comparisons_that_earlier_guards_settle_change_no_answer(seed):
+    def program(a, b):
+        draw, values = random.Random(seed), [a, b]
+        answers = [bool(each) for each in (a >= -2, a < 6, b > -3, b <= 5)]
+        for _ in range(12):
+            left, right = draw.choice(values), draw.choice([*values, -2, 0, 1, 3])
+            step = draw.choice(
+                [operator.add, operator.sub, operator.mul, minimum, maximum, lambda x, y: -x // (y or 2)]
+            )
+            values.append(step(left, right))
+            compare = getattr(operator, draw.choice(["lt", "le", "gt", "ge", "eq", "ne"]))
+            answers += bool(compare(draw.choice(values), draw.choice([*range(-6, 9), b]))), bool(values[-1])
+        return (*answers, *values)
+
+    assert replay_of(program, random.Random(seed).sample(PAIRS, len(PAIRS))).paths > 1
+
+
+def test_a_comparison_that_earlier_guards_settle_leaves_none():
+    trace = Trace(Replay().expressions, has_sizes=True)
+    size = trace.number(0, 5)
+    assert size > 1 and size < 100
+    assert (size - 1) * 128 > 0 and size != 0 and -(-size // 16) < 8 and size
+    assert len(trace.guards) == 2
