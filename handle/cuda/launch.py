@@ -35,6 +35,14 @@ _GEOMETRY, _PARAMS_AT = Scalar("I", 7), round_up(ctypes.sizeof(_Config), 64)
 _STREAM_WORD = _Config.stream.offset // 8
 
 
+_lasting_streams: dict[int, object] = {}
+
+
+def keep_stream(pointer: int, owner: object) -> None:
+    """For good, so that kernels may start early on it."""
+    _lasting_streams[pointer] = owner
+
+
 class KernelLaunch:
     """`geometry` is the grid, the block and the shared bytes."""
 
@@ -87,7 +95,8 @@ class KernelLaunch:
         if self._starts_early:
             # Any other stream may be destroyed while such launches are queued on it, and that hangs the GPU.
             may_capture = state is None or type(state) is BorrowedState
-            self._config.attribute_count = stream <= LEGACY_STREAM or (may_capture and is_capturing(stream))
+            is_lasting = stream <= LEGACY_STREAM or stream in _lasting_streams
+            self._config.attribute_count = is_lasting or (may_capture and is_capturing(stream))
         words[_STREAM_WORD] = stream
         return state
 

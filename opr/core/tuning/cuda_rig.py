@@ -2,13 +2,14 @@
 
 import sys
 import time
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ....handle.base import Launch
 from ....handle.cuda import memory, nvrtc
 from ....handle.cuda.driver import api, checked, context_of
 from ....handle.cuda.handle import CudaHandle
+from ....handle.cuda.launch import keep_stream
 from ....handle.dtype import uint8
 from ....handle.layout import TensorLayout
 from ....handle.registry import registry
@@ -29,6 +30,15 @@ class _Allocation:
         pointer = checked(result)
         self.ptr = int(pointer)
         context.release_with(self, lambda: api().cuMemFree(pointer))
+
+
+@cache
+def _stream_of(ordinal: int) -> Any:
+    """An algorithm's kernels overlap on it as they do in a graph, which can decide between configurations."""
+    with context_of(ordinal):
+        stream = sys.modules["cupy"].cuda.Stream(non_blocking=True)
+    keep_stream(stream.ptr, stream)
+    return stream
 
 
 class CudaRig(Rig):
@@ -89,10 +99,9 @@ class CudaRig(Rig):
     def release(self) -> None:
         self._flushed = None
 
-    @cached_property
+    @property
     def _stream(self) -> Any:
-        with self._handle.activate():
-            return sys.modules["cupy"].cuda.Stream(non_blocking=True)
+        return _stream_of(self._handle.device.ordinal)
 
     @cached_property
     def _events(self) -> list[Any]:
