@@ -19,6 +19,8 @@ Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 PAGE = 16
 VARIANTS = ("int8", "fp8", "append", "invariant")
 _SCALE = 1 / 32
+_BYTES_TO_FLUSH_PREFETCHES = 2e9
+"""Reads that ask to leave L2 first never push out the few megabytes that a call prefetches. Only other calls' do."""
 
 
 class Case(AttentionCase):
@@ -34,7 +36,8 @@ class Case(AttentionCase):
         """Sets of q and the two pools."""
         pool = (self.table.numel(), PAGE, self.kv_heads, self.head_size)
         shapes = ((self.batch, self.heads, self.head_size), pool, pool)
-        return [[random(*shape) for shape in shapes] for _ in input_sets(bytes_a_value * self.cached_values)]
+        sets = input_sets(bytes_a_value * self.cached_values, _BYTES_TO_FLUSH_PREFETCHES)
+        return [[random(*shape) for shape in shapes] for _ in sets]
 
 
 def _ints(values: Any) -> torch.Tensor:

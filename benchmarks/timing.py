@@ -58,9 +58,9 @@ class AttentionCase:
         return np.random.default_rng(0).integers(self.min_len or self.len, self.len + 1, self.batch)
 
 
-def input_sets(bytes_a_set: int) -> range:
+def input_sets(bytes_a_set: int, bytes_in_all: float = _BYTES_TO_FLUSH_L2) -> range:
     """Enough sets that none is still in L2 when its turn comes again."""
-    return range(min(math.ceil(_BYTES_TO_FLUSH_L2 / bytes_a_set), 64))
+    return range(min(math.ceil(bytes_in_all / bytes_a_set), 64))
 
 
 def random(*shape: int) -> torch.Tensor:
