@@ -168,6 +168,7 @@ def test_every_kernel_family_compiles(target):
     }
     expected = KERNEL_NAMES - (for_hopper if target != "sm_90" else set())
     assert {compiled.entry for compiled in handle.kernels} == expected
+    assert not any(has_illegal_copy(each._cubin) for each in handle.kernels if each.entry == "decode_split_kv")
 
 
 @pytest.mark.parametrize("size", [32, 64, 96, 128, 256])
@@ -185,17 +186,34 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
         assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
 
 
-@pytest.mark.parametrize(("size", "stored"), [(64, ok.bfloat16), (128, ok.bfloat16), (128, ok.QuantizedF8(1))], ids=str)
-def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, stored):
-    handle = OfflineHandle()
+def has_illegal_copy(cubin):
+    """A cp.async with a cache hint, to an address with a uniform register in it. NVRTC before 13.4 can emit one, which
+    lacks its descriptor."""
+    return any(found.start() % 16 == 0 for found in re.finditer(rb"\xae\x7d......\x40", cubin, re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    ("size", "kv_heads", "stored"),
+    [
+        (64, 8, ok.bfloat16),
+        (80, 32, ok.bfloat16),
+        (128, 8, ok.bfloat16),
+        (128, 2, ok.bfloat16),
+        (128, 8, ok.QuantizedF8(1)),
+    ],
+    ids=str,
+)
+def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, kv_heads, stored):
+    handle, counts = OfflineHandle(), set()
     for batch, capacity in [(1, 7), (3, 4096), (200, 50_000)]:
-        q, cache = (
-            ok.TensorLayout((batch, 1, 32, size), ok.bfloat16),
-            ok.TensorLayout((batch, capacity, 8, size), stored),
-        )
+        q = ok.TensorLayout((batch, 1, 32, size), ok.bfloat16)
+        cache = ok.TensorLayout((batch, capacity, kv_heads, size), stored)
         handle.create_operator("DecodeAttn").plan(q, cache, cache, ok.TensorLayout((batch,), ok.int32))
-    (compiled,) = handle.kernels
-    assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log
+        counts.add(len(handle.kernels))
+    assert counts in ({1}, {2})
+    for compiled in handle.kernels:
+        assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log
+        assert not has_illegal_copy(compiled._cubin)
 
 
 def test_convolution_tilings_neither_spill_nor_serialise():

@@ -52,10 +52,16 @@ template <class T> class TensorCoreProducts {
   }
 
   __forceinline__ void add_scores(Scores& scores, KeyTile& keys) const {
+    // Each product waits for the one before it in its sum, so few rows take several sums.
+    constexpr int SPARE_SUMS = ROW_TILES > 1 ? 0 : KEY_STEPS > 4 ? 3 : 1;
+    float spare[SPARE_SUMS + 1][4] = {};
     for_each_fragment<false>(keys, [&](int step, const unsigned* fragment) {
+      const int sum = step % (SPARE_SUMS + 1);
 #pragma unroll
-      for (int t = 0; t < ROW_TILES; ++t) mma<T>(scores[t], fragment, q_[t][step][0], q_[t][step][1]);
+      for (int t = 0; t < ROW_TILES; ++t) mma<T>(sum ? spare[sum] : scores[t], fragment, q_[t][step][0], q_[t][step][1]);
     });
+#pragma unroll
+    for (int i = 4; i < 4 * (SPARE_SUMS + 1); ++i) scores[0][i % 4] += spare[i / 4][i % 4];
   }
 
   __forceinline__ void add_values(float (&context)[ROW_TILES][SUMS], const Scores& weights, ValueTile& values) const {
@@ -74,26 +80,28 @@ template <class T> class TensorCoreProducts {
  private:
   // Calls use(step, fragment) with each 16 channels as an A operand: tokens by channels, or transposed.
   template <bool TRANSPOSE, class Tile, class Use> static __forceinline__ void for_each_fragment(Tile& tile, Use use) {
-    const int lane = threadIdx.x % 32;
-    // The quarters are tokens 0-7 and 8-15 of the first eight channels, then of the others.
-    const auto use_quarters = [&](int step, unsigned a, unsigned b, unsigned c, unsigned d) {
-      const unsigned fragment[4] = {a, TRANSPOSE ? c : b, TRANSPOSE ? b : c, d};
-      use(step, fragment);
-    };
+    constexpr bool IS_WIDE = is_same<typename Tile::Stored, T>;
+    // An operand's quarters go down its rows first. They are loaded in that order, which saves moving their registers.
+    constexpr bool BY_CHANNELS = TRANSPOSE && IS_WIDE;
+    const int lane = threadIdx.x % 32, token = BY_CHANNELS ? lane % 8 + lane / 16 * 8 : lane % 16;
+    const int half = BY_CHANNELS ? lane / 8 % 2 : lane / 16;
 #pragma unroll
     for (int column = 0; column < Tile::HEAD_COLUMNS; column += 2) {
       const bool has_two = column + 1 < Tile::HEAD_COLUMNS;
       unsigned loaded[4];
-      const void* const row = tile.at(lane % 16, 16 * (column + has_two * (lane / 16)));
+      const void* const row = tile.at(token, 16 * has_two * half, 16 * column);
       TRANSPOSE ? load_matrices_transposed(loaded, row) : load_matrices(loaded, row);
-      if constexpr (is_same<typename Tile::Stored, T>) {
-        use_quarters(column / 2, loaded[0], loaded[1], has_two ? loaded[2] : 0, has_two ? loaded[3] : 0);
+      if constexpr (IS_WIDE) {
+        if (!has_two) loaded[BY_CHANNELS ? 1 : 2] = loaded[3] = 0;
+        use(column / 2, loaded);
       } else {
 #pragma unroll
-        for (int half = 0; half <= has_two; ++half) {
-          const WidePairs first = widen<T>(loaded[2 * half], typename Tile::Stored{});
-          const WidePairs second = widen<T>(loaded[2 * half + 1], typename Tile::Stored{});
-          use_quarters(column + half, first.even, second.even, first.odd, second.odd);
+        for (int i = 0; i <= has_two; ++i) {
+          const WidePairs first = widen<T>(loaded[2 * i], typename Tile::Stored{});
+          const WidePairs second = widen<T>(loaded[2 * i + 1], typename Tile::Stored{});
+          const unsigned fragment[4] = {first.even, TRANSPOSE ? first.odd : second.even,
+                                        TRANSPOSE ? second.even : first.odd, second.odd};
+          use(column + i, fragment);
         }
       }
     }

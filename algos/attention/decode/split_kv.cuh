@@ -1,229 +1,134 @@
 // One decoding step in one launch, for sm_80 and later: bias, rotation, append, attention and the merge of splits.
 //
-// A team of blocks takes a share of the batch's tokens (pieces.cuh), and each of its blocks BLOCK_HEADS of the KV heads
-// and up to BLOCK_ROWS rows of each. Within a block, crews of one warp a head take the tiles in turn, each through its
-// own ring of STAGES buffers.
-// Constants: WARPS, STAGES, BLOCK_HEADS, SHARED_BYTES.
+// A team of blocks takes pieces of the batch (pieces.cuh), and each of its blocks some of their rows (step.cuh). Within a
+// block, crews of one warp a head take the tiles in turn, each through its own ring of STAGES buffers. A short step is
+// bound by the latency of its instructions, so the way to the first load and from the last is kept short.
+// Constants: STAGES, SHARED_BYTES, BLOCKS_AN_SM.
 #include <oprkit/early_start.cuh>
-#include "../shared/new_tokens.cuh"
-#include "pieces.cuh"
-#include "warp_attention.cuh"
+#include "merging.cuh"
+#include "queries.cuh"
 
 using namespace ok;
-
-constexpr int THREADS = 32 * WARPS;
-constexpr int CREWS = WARPS / BLOCK_HEADS;
-
-struct Params {
-  CacheWindow window;
-  NewTokens fresh;
-  ScoreScaling scaling;
-  Division division;
-  TensorRef sinks;
-  TensorRef out;
-  TensorRef lse;  // null if unwanted
-  void* records;  // Record [piece, KV head, row]
-  StreamState state;
-};
 
 struct Shared {
   union {
     Stage ring[STAGES];
     Record records[BLOCK_HEADS][BLOCK_ROWS];
   } crews[CREWS];
-  QueryTile q[BLOCK_HEADS];
+  QueryTiles q;
+  PreviousKernel previous_kernel;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-class Block {
+// A warp's part in its block's work on one piece.
+class PieceWork {
  public:
-  __forceinline__ Block(Shared& shared, const Params& p) : shared_(shared), p_(p), window_(p.window) {
-    const int first_row = blockIdx.y * BLOCK_ROWS;
-    rows_ = {first_row, min(rows_a_head() - first_row, BLOCK_ROWS)};
+  // It starts to read the page table.
+  __forceinline__ PieceWork(Shared& shared, const Step& step, const Piece& piece)
+      : shared_(shared), step_(step), piece_(piece), seen_(find_seen(step.window, piece.length)),
+        loader_(step.window, step.page_size, BlockRows::kv_head(0)), crew_(uniform(threadIdx.x / 32 / BLOCK_HEADS)) {
+#pragma unroll
+    for (int stage = 0; stage < STAGES; ++stage) first_places_[stage] = find(first_tile() + stage * CREWS);
+    __syncwarp();
   }
 
-  // The tiles that `attend` loads first, into L2. The reads of lengths, pages and queries queue behind them, so a small
-  // share gets only a few.
-  __forceinline__ void prefetch(const Piece& piece, int share) const {
-    TileLoader loader(window_, kv_head(0));
-    const SeenTokens seen = find_seen(window_, piece.length);
-    const int first_tile = piece.first_tile + threadIdx.x / 32 / BLOCK_HEADS;
-    const int end_tile = min(piece.end_tile, piece.first_tile + max(share / 8, ceil_div(CREWS, 2)));
-    TileLoader::Place places[STAGES];
+  // The queries and the first tiles, into L2. More would hold up the reads of lengths and pages, which queue behind them.
+  __forceinline__ void prefetch() const {
 #pragma unroll
-    for (int i = 0; i < STAGES; ++i) places[i] = loader.find(piece.sequence, seen, first_tile + i * CREWS, end_tile);
-#pragma unroll
-    for (const auto& place : places) loader.prefetch(place);
-    // In a graph each launch has counters of its own, which are as cold as its tokens.
-    if (threadIdx.x == 0 && gridDim.z > 1) prefetch_line(reinterpret_cast<unsigned long long>(counter_of(blockIdx.z)));
+    for (int stage = 0; stage < STAGES; ++stage) {
+      if ((crew_ + stage * CREWS) * sizeof(Stage) < PREFETCHED_BYTES) loader_.prefetch(first_places_[stage]);
+    }
+    prefetch_queries(step_, piece_.sequence);
+    __syncwarp();
   }
 
-  __forceinline__ void compute(const Piece& piece) {
-    attend(piece);
+  __forceinline__ void compute() {
+    fill_ring();
+    attend();
     __syncthreads();
-    merge_warps(piece);
-    if (piece.count > 1 && is_last_of(piece)) merge_pieces(piece);
+    Merger(step_, piece_).merge([&](int crew) { return shared_.crews[crew].records; });
     __syncthreads();
   }
 
  private:
-  __forceinline__ int rows_a_head() const { return window_.queries * window_.group_size; }
-  static __forceinline__ int kv_head(int own_head) { return blockIdx.x * BLOCK_HEADS + own_head; }
+  static constexpr int PREFETCHED_BYTES = 48 << 10;
 
-  __forceinline__ void attend(const Piece& piece) {
-    const int crew = __shfl_sync(WHOLE_WARP, threadIdx.x / 32 / BLOCK_HEADS, 0), own_head = place_in_crew();
-    const int first_tile = piece.first_tile + crew;
-    const SeenTokens seen = find_seen(window_, piece.length);
-    TileLoader loader(window_, kv_head(0));
-    Stage* const ring = shared_.crews[crew].ring;
-    const auto find = [&](int tile) { return loader.find(piece.sequence, seen, tile, piece.end_tile); };
-    const auto start_load = [&](int stage, int tile, const TileLoader::Place& place) {
-      if (tile < piece.end_tile) loader.start_load(ring[stage], place);
-      end_copy_group();
-    };
+  __forceinline__ Stage* ring() const { return shared_.crews[crew_].ring; }
+  __forceinline__ int first_tile() const { return piece_.first_tile + crew_; }
+  __forceinline__ TokenPlaces find(int tile) const { return loader_.find(piece_.sequence, seen_, tile, piece_.end_tile); }
 
-    TileLoader::Place places[STAGES];
-#pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) places[stage] = find(first_tile + stage * CREWS);
-    if (piece.first_tile < piece.end_tile) take_new_tokens(piece, seen);
+  __forceinline__ void start_load(int stage, int tile, const TokenPlaces& places) {
+    if (tile < piece_.end_tile) faults_ |= loader_.start_load(ring()[stage], places);
+    end_copy_group();
+  }
+
+  // It returns once the queries are there.
+  __forceinline__ void fill_ring() {
+    if (piece_.first_tile < piece_.end_tile) take_new_tokens(shared_.q, step_, piece_);
+    end_copy_group();
     // The first loads wait for the other warps only if they read what those append.
-    const int loaded_tokens = min(piece.first_tile + STAGES * CREWS, piece.end_tile) * TILE_TOKENS;
-    const bool loads_new_tokens = window_.appended && loaded_tokens > seen.count() - window_.appended;
-    if (loads_new_tokens) __syncthreads();
+    const int appended = COPIES_QUERIES ? 0 : step_.window.appended;
+    const int loaded_tokens = min(piece_.first_tile + STAGES * CREWS, piece_.end_tile) * TILE_TOKENS;
+    if (appended && loaded_tokens > seen_.count() - appended) __syncthreads();
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) start_load(stage, first_tile + stage * CREWS, places[stage]);
-    if (!loads_new_tokens) __syncthreads();
+    for (int stage = 0; stage < STAGES; ++stage) start_load(stage, first_tile() + stage * CREWS, first_places_[stage]);
+    wait_for_copy_groups<STAGES>();
+    __syncthreads();
+  }
 
-    WarpAttention attention(window_, shared_.q[own_head], piece.sequence, piece.length, kv_head(own_head), rows_);
+  __forceinline__ void attend() {
+    const CacheWindow& window = step_.window;
+    const RowRange rows = BlockRows{window}.range();
+    const int own_head = place_in_crew();
+    WarpAttention attention(window, shared_.q[own_head], piece_.sequence, piece_.length, BlockRows::kv_head(own_head), rows);
+    // Crews that share barriers go round equally often.
+    const int end_tile = piece_.end_tile + (BLOCK_HEADS > 1) * crew_;
 #pragma unroll 1
-    for (int tile = first_tile, stage = 0; tile - crew < piece.end_tile; tile += CREWS) {
+    for (int tile = first_tile(), stage = 0; tile < end_tile; tile += CREWS) {
       const int later_tile = tile + STAGES * CREWS;
-      const TileLoader::Place later = find(later_tile);
+      const TokenPlaces later = find(later_tile);
       wait_for_copy_groups<STAGES - 1>();
       sync_crew();
-      if (tile < piece.end_tile) attention.absorb(ring[stage], window_, p_.scaling, seen, tiles_of(seen)[tile]);
+      if (tile < piece_.end_tile) attention.absorb(ring()[stage], window, step_.scaling, seen_, tiles_of(seen_)[tile]);
       sync_crew();
       start_load(stage, later_tile, later);
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
-    if (piece.length == MISFIT) report(p_.state, BAD_CACHE_LENGTH, piece.sequence);
-    const bool spoils = loader.reports_faults(piece.sequence, p_.state) || piece.length == MISFIT;
-    attention.write(shared_.crews[crew].records[own_head], rows_.count, spoils);
-  }
-
-  // Puts the block's queries in shared memory, and appends the new tokens that lie in its piece, to be read back like
-  // any others. Blocks that differ only in their rows write the same bytes.
-  __forceinline__ void take_new_tokens(const Piece& piece, const SeenTokens& seen) {
-    constexpr int PARTS = KEY_PARTS + VALUE_PARTS;
-    const int first_new = seen.count() - window_.appended;
-    const int begin = max(piece.first_tile * TILE_TOKENS - first_new, 0);
-    const int end = min(piece.end_tile * TILE_TOKENS - first_new, window_.appended);
-    // Queries go to the first threads and the append to the last, so that different warps wait for them.
-#pragma unroll 1
-    for (int item = threadIdx.x; item < rows_.count * BLOCK_HEADS * KEY_PARTS; item += THREADS) {
-      const int own_head = item / KEY_PARTS % BLOCK_HEADS, index = item / KEY_PARTS / BLOCK_HEADS;
-      const Row row = find_row(window_, kv_head(own_head), rows_.first + index);
-      const NewToken token{piece.sequence, row.query, rotary_position(piece.length, window_.queries, row.query)};
-      bias_and_rotate<HEAD_SIZE>(p_.fresh.q, p_.fresh.rotary, token, row.head, item % KEY_PARTS, [&](int c, float x) {
-        shared_.q[own_head].rows[index][c] = from_float<Elem>(x);
-      });
-    }
-#pragma unroll 1
-    for (int item = THREADS - 1 - threadIdx.x; item < max(end - begin, 0) * BLOCK_HEADS * PARTS; item += THREADS) {
-      const int index = begin + item / PARTS / BLOCK_HEADS;
-      const NewToken token{piece.sequence, index, piece.length - window_.appended + index};
-      append_part(window_.cache, p_.fresh, piece.sequence, token, kv_head(item / PARTS % BLOCK_HEADS), item % PARTS,
-                  p_.state);
-    }
-  }
-
-  // Calls visit(own head, index among the block's rows, quad of channels).
-  template <class Visit> __forceinline__ void for_each_quad(Visit visit) const {
-#pragma unroll 1
-    for (int item = threadIdx.x; item < rows_.count * BLOCK_HEADS * QUADS; item += THREADS) {
-      visit(item / QUADS % BLOCK_HEADS, item / QUADS / BLOCK_HEADS, item % QUADS);
-    }
-  }
-
-  __forceinline__ Record* record_of(int record, int own_head, int index) const {
-    const long long head = static_cast<long long>(record) * window_.cache.kv_heads + kv_head(own_head);
-    return static_cast<Record*>(p_.records) + head * rows_a_head() + rows_.first + index;
-  }
-
-  __forceinline__ void merge_warps(const Piece& piece) const {
-    for_each_quad([&](int own_head, int index, int quad) {
-      const Partial merged = merge_partials<(CREWS < 8 ? CREWS : 8)>(CREWS, [&](int turn) {
-        const Record& record = shared_.crews[turn].records[own_head][index];
-        return Partial{record.context[quad], record.softmax};
-      });
-      if (piece.count == 1) return write_result(piece.sequence, own_head, index, quad, merged);
-      Record* const record = record_of(piece.first_record + piece.index, own_head, index);
-      record->context[quad] = merged.context;
-      if (quad == 0) record->softmax = merged.softmax;
-    });
-  }
-
-  __forceinline__ int* counter_of(int team) const {
-    return p_.state.counters + (team * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  }
-
-  // At most one sequence starts in a team and ends in another, so the team's counter serves it.
-  __forceinline__ bool is_last_of(const Piece& piece) const {
-    if (piece.first_team < 0) return __syncthreads_or(piece.index == piece.count - 1);
-    return arrives_last(counter_of(piece.first_team), piece.count);
-  }
-
-  __forceinline__ void merge_pieces(const Piece& piece) const {
-    for_each_quad([&](int own_head, int index, int quad) {
-      const Record* const first = record_of(piece.first_record, own_head, index);
-      const long long apart = window_.cache.kv_heads * rows_a_head();
-      const Partial merged = merge_partials<(WARPS > 8 ? 8 : 16)>(piece.count, [&](int turn) {
-        return Partial{__ldcg(&first[turn * apart].context[quad]), __ldcg(&first[turn * apart].softmax)};
-      });
-      write_result(piece.sequence, own_head, index, quad, merged);
-    });
-  }
-
-  __forceinline__ void write_result(int sequence, int own_head, int index, int quad, const Partial& whole) const {
-    const Row row = find_row(window_, kv_head(own_head), rows_.first + index);
-    const Normalizer result = normalize(whole.softmax.x, whole.softmax.y, sink_logit(p_.sinks, row.head));
-    const float factor = result.factor * window_.cache.v.scale;
-    const float context[4] = {whole.context.x, whole.context.y, whole.context.z, whole.context.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      *element<Elem>(p_.out, sequence, row.query, row.head, 4 * quad + i) = from_float<Elem>(context[i] * factor);
-    }
-    if (p_.lse.data && quad == 0) *element<float>(p_.lse, sequence, row.head, row.query) = result.lse;
+    const int faults = faults_ | (piece_.length == MISFIT ? BAD_CACHE_LENGTH : 0);
+    const bool spoils = __any_sync(WHOLE_WARP, faults);
+    if (spoils) report(step_.state, Fault(faults), piece_.sequence);
+    attention.write(shared_.crews[crew_].records[own_head], rows.count, spoils);
   }
 
   Shared& shared_;
-  const Params& p_;
-  const CacheWindow& window_;
-  RowRange rows_;
+  const Step& step_;
+  const Piece& piece_;
+  const SeenTokens seen_;
+  const TileLoader loader_;
+  const int crew_;
+  TokenPlaces first_places_[STAGES];
+  int faults_ = 0;
 };
 
 // The grid is [runs of KV heads, runs of rows, teams].
-extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_split_kv(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM) decode_split_kv(const __grid_constant__ Step step) {
   extern __shared__ Shared shared_memory[];
-  Block block(shared_memory[0], p);
-  Line guess{};
-  int share = 0;
-#if __CUDA_ARCH__ >= 900
-  // The lengths and pages may still be changing. A wrong guess only fetches other tokens into L2, and is no fault.
-  guess = measure_line(p.window, p.division);
-  share = find_share(guess, p.division.teams);
-  for_each_piece(p.window, p.division, blockIdx.z, share, [&](const Piece& piece) {
-    block.prefetch(piece, share);
-    return false;
-  });
-  wait_for_previous_kernel();
-  forget_early_reads();
-#endif
-  // The share's divisions are slow enough to show in a short step.
-  const Line line = measure_line(p.window, p.division);
-  if (line != guess) share = find_share(line, p.division.teams);
-  for_each_piece(p.window, p.division, blockIdx.z, share, [&](const Piece& piece) {
-    block.compute(piece);
-    return true;
-  });
+  Shared& shared = shared_memory[0];
+  // A warp that has to wait anyway guesses its first piece, from lengths and pages that may still be changing. A wrong
+  // guess only fetches other tokens into L2, and is no fault.
+#pragma unroll 1
+  for (bool is_guess = shared.previous_kernel.lingers<THREADS>();; is_guess = false) {
+    if (!is_guess) wait_for_previous_kernel(), forget_early_reads();
+    Pieces pieces(step.window, step.division);
+#pragma unroll 1
+    for (Piece piece; pieces.next(piece);) {
+      PieceWork work(shared, step, piece);
+      if (is_guess) {
+        work.prefetch();
+        break;
+      }
+      work.compute();
+    }
+    if (!is_guess) return;
+  }
 }

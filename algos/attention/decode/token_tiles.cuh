@@ -1,13 +1,15 @@
 // Tiles of 16 cached tokens in shared memory. A crew of BLOCK_HEADS warps copies a tile of as many adjacent heads, in
 // whole rows, and then each warp reads one head of it.
-// Constants: KeyElem, ValueElem, HEAD_SIZE, VALUE_SIZE, BLOCK_HEADS.
+// Constants: KeyElem, ValueElem, HEAD_SIZE, VALUE_SIZE, WARPS, BLOCK_HEADS.
 #pragma once
 #include "../shared/cache_window.cuh"
+#include <oprkit/divisor.cuh>
 #include <oprkit/mma.cuh>
 
 namespace ok {
 
 constexpr int TILE_TOKENS = 16;
+constexpr int CREWS = WARPS / BLOCK_HEADS;
 
 // Their keys are numbered as in SeenTokens.
 __forceinline__ KeyBlocks<TILE_TOKENS> tiles_of(const SeenTokens& seen) {
@@ -20,17 +22,29 @@ __forceinline__ int place_in_crew() { return threadIdx.x / 32 % BLOCK_HEADS; }
 // A barrier for each crew would do, but compute-sanitizer's racecheck then reports races across __syncthreads.
 __forceinline__ void sync_crew() { BLOCK_HEADS == 1 ? __syncwarp() : __syncthreads(); }
 
+// These keep the compiler from taking a value apart, to work it out again in each of its users.
+__forceinline__ int kept(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+__forceinline__ unsigned long long kept(unsigned long long value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 template <class Element, int SIZE> class alignas(128) TokenTile {
  public:
   using Stored = Element;
   static constexpr int HEAD_BYTES = SIZE * sizeof(Stored);
   static constexpr int HEAD_COLUMNS = ceil_div(HEAD_BYTES, 16);
 
-  // Within this warp's head.
-  __forceinline__ void* at(int row, int byte) {
-    const int head = 16 * HEAD_COLUMNS * place_in_crew();
-    // The swizzle stays within 128 bytes, so whole multiples of that can be added after it.
-    return HEAD_COLUMNS % 8 ? in_row(row, head + byte) : in_row(row, byte) + head;
+  // Within this warp's head. `more` is a constant that has no bit in common with `byte`.
+  __forceinline__ void* at(int row, int byte, int more = 0) {
+    constexpr bool HEADS_ARE_ALIGNED = HEAD_COLUMNS % 8 == 0 || (HEAD_COLUMNS & HEAD_COLUMNS - 1) == 0;
+    const int own = 16 * HEAD_COLUMNS * place_in_crew() + byte;
+    if (!HEADS_ARE_ALIGNED) return bytes_ + offset(row, own + more);
+    return bytes_ + (kept(offset(row, own)) ^ swizzled(0, more)) + unswizzled(0, more);
   }
 
   // Row r comes from the address that lane `first_lane + r` holds. A null one gives zeros: the slot may hold NaN,
@@ -39,16 +53,20 @@ template <class Element, int SIZE> class alignas(128) TokenTile {
     constexpr int COPY = HEAD_BYTES % 16 ? 8 : 16, ROWS_A_WARP = TILE_TOKENS / BLOCK_HEADS;
     constexpr int ROWS_A_COPY = ROWS_A_WARP < 4 ? ROWS_A_WARP : ROWS_A_WARP < 8 || 16 * COLUMNS / COPY > 4 ? 4 : 8;
     constexpr int LANES_A_ROW = 32 / ROWS_A_COPY;
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % 32, row = place_in_crew() * ROWS_A_WARP + lane / LANES_A_ROW;
+    const int own_byte = lane % LANES_A_ROW * COPY;
+    // The odd bit makes every target the result of an XOR. If one is a sum with a uniform register, NVRTC before 13.4
+    // turns its copy into an illegal instruction.
+    const int own = kept(int(shared_address(bytes_)) + offset(row, own_byte) + 1);
 #pragma unroll
     for (int first_row = 0; first_row < ROWS_A_WARP; first_row += ROWS_A_COPY) {
-      const int row = place_in_crew() * ROWS_A_WARP + first_row + lane / LANES_A_ROW;
-      const char* const source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, address, first_lane + row));
+      const auto source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, address, first_lane + first_row + row));
 #pragma unroll
       for (int first = 0; first < 16 * COLUMNS; first += LANES_A_ROW * COPY) {
-        const int byte = first + lane % LANES_A_ROW * COPY;
+        const int byte = first + own_byte;
         if (byte >= 16 * COLUMNS) continue;
-        stream_async<COPY>(in_row(row, byte), source + byte, source && byte < BLOCK_HEADS * HEAD_BYTES);
+        const int target = (own ^ (swizzled(first_row, first) | 1)) + unswizzled(first_row, first);
+        stream_async<COPY>(__cvta_shared_to_generic(target), source + byte, source && byte < BLOCK_HEADS * HEAD_BYTES);
       }
     }
   }
@@ -58,13 +76,15 @@ template <class Element, int SIZE> class alignas(128) TokenTile {
   static constexpr int COLUMNS = BLOCK_HEADS * HEAD_COLUMNS;
   // A swizzle, or else an odd pitch, puts the eight rows of a matrix load in different banks.
   static constexpr bool SWIZZLED = COLUMNS % 8 == 0;
+  static constexpr int PITCH = 16 * (SWIZZLED ? COLUMNS : COLUMNS | 1);
 
-  __forceinline__ char* in_row(int row, int byte) {
-    const unsigned column = unsigned(byte) / 16;
-    return reinterpret_cast<char*>(&cells_[row][SWIZZLED ? column ^ (row & 7) : column]) + (byte & 15);
-  }
+  // A byte's offset has two terms. For places with no bit in common the first add up, and the second combine by XOR. So a
+  // lane swizzles its own place once, and reaches each of the others with one instruction.
+  static __forceinline__ int unswizzled(int row, int byte) { return row * PITCH + (SWIZZLED ? byte & ~0x70 : byte); }
+  static __forceinline__ int swizzled(int row, int byte) { return SWIZZLED ? (byte ^ row << 4) & 0x70 : 0; }
+  static __forceinline__ int offset(int row, int byte) { return unswizzled(row, byte) + swizzled(row, byte); }
 
-  uint4 cells_[TILE_TOKENS][SWIZZLED ? COLUMNS : COLUMNS | 1];
+  char bytes_[TILE_TOKENS * PITCH];
 };
 
 using KeyTile = TokenTile<KeyElem, HEAD_SIZE>;
@@ -75,74 +95,77 @@ struct Stage {
   ValueTile v;
 };
 
-// Lanes 0 to 15 find a tile's keys, and the others its values. Finding and loading are separate steps, so that the
-// page table is read while earlier tiles are computed.
+// Of a tile. Lanes 0 to 15 have its keys, and the others its values.
+struct TokenPlaces {
+  int outer;  // the sequence or the page, not checked yet
+  int row;    // or one of these two:
+  static constexpr int NO_TOKEN = -1, NO_BEAM = -2;
+};
+
+// Finding and loading are separate steps, so that the page table is read while earlier tiles are computed.
 class TileLoader {
  public:
-  struct Place {
-    int outer;  // the sequence or the page, not checked yet
-    int row;    // negative past the last token
-  };
-
-  __forceinline__ TileLoader(const CacheWindow& window, int first_kv_head) : window_(window) {
-    const KVCache& cache = window.cache;
-    const bool is_key = threadIdx.x % 32 < TILE_TOKENS;
+  __forceinline__ TileLoader(const CacheWindow& window, const Divisor& page_size, int first_kv_head)
+      : window_(window), page_size_(page_size) {
+    const auto &k = window.cache.k, &v = window.cache.v;
     const auto bytes = [&](int axis) {
-      return is_key ? cache.k.tokens.stride[axis] * sizeof(KeyElem) : cache.v.tokens.stride[axis] * sizeof(ValueElem);
+      return is_key() ? k.tokens.stride[axis] * sizeof(KeyElem) : v.tokens.stride[axis] * sizeof(ValueElem);
     };
-    base_ = reinterpret_cast<unsigned long long>(is_key ? cache.k.tokens.data : cache.v.tokens.data);
-    base_ += first_kv_head * bytes(2);
-    outer_bytes_ = bytes(0);
-    row_bytes_ = bytes(1);
-    table_ = &(is_key ? cache.k : cache.v).pages.entries;
+    base_ = reinterpret_cast<unsigned long long>(is_key() ? k.tokens.data : v.tokens.data) + first_kv_head * bytes(2);
+    outer_bytes_ = bytes(0), row_bytes_ = bytes(1);
+    const TensorRef &of_k = k.pages.entries, &of_v = v.pages.entries;
+    table_ = static_cast<const int*>(is_key() ? of_k.data : of_v.data);
+    holder_step_ = is_key() ? of_k.stride[0] : of_v.stride[0], entry_step_ = is_key() ? of_k.stride[1] : of_v.stride[1];
   }
 
-  __forceinline__ Place find(int sequence, const SeenTokens& seen, int tile, int end_tile) {
+  __forceinline__ TokenPlaces find(int sequence, const SeenTokens& seen, int tile, int end_tile) const {
     const int index = tiles_of(seen)[tile].first_key + threadIdx.x % TILE_TOKENS;
-    if (tile >= end_tile || index >= seen.count()) return {0, -1};
+    if (index >= min(end_tile * TILE_TOKENS, seen.count())) return {0, TokenPlaces::NO_TOKEN};
     const int position = seen.position(index), slot = slot_of(window_.cache, position);
     const int holder = find_holder(window_, sequence, seen.length, position, slot);
-    if (holder < 0) return faults_ |= BAD_BEAM, Place{0, -1};
-    const unsigned size = window_.cache.k.pages.page_size;
-    if (size == 0) return {holder, slot};
-    const int entry = size & (size - 1) ? slot / size : slot >> (31 - __clz(size));
-    return {*element<int>(*table_, holder, entry), slot - entry * int(size)};
+    if (HAS_BEAMS && holder < 0) return {0, TokenPlaces::NO_BEAM};
+    const auto [entry, row] = divide(slot, page_size_);
+    return {is_paged() ? (table_ + holder * holder_step_)[entry * entry_step_] : holder, row};
   }
 
-  __forceinline__ void start_load(Stage& stage, const Place& place) {
-    const unsigned long long address = address_of(place);
+  // Returns the lane's Fault, or 0.
+  __forceinline__ int start_load(Stage& stage, const TokenPlaces& places) const {
+    const unsigned long long address = address_of(places);
     stage.k.start_load(address, 0);
     stage.v.start_load(address, TILE_TOKENS);
+    if (HAS_BEAMS && places.row == TokenPlaces::NO_BEAM) return BAD_BEAM;
+    return (places.row >= 0) & !is_in_pool(places) ? BAD_PAGE_NUMBER : 0;
   }
 
   // This warp's head, into L2. Two requests for each 128 bytes keep DRAM busier than one.
-  __forceinline__ void prefetch(const Place& place) {
-    const unsigned long long address = address_of(place);
-    const int bytes = threadIdx.x % 32 < TILE_TOKENS ? KeyTile::HEAD_BYTES : ValueTile::HEAD_BYTES;
-    for (int byte = 0; address && byte < bytes; byte += 64) prefetch_line(address + place_in_crew() * bytes + byte);
-  }
-
-  // Whether it has met a bad beam or page. By a whole warp.
-  __forceinline__ bool reports_faults(int sequence, const StreamState& state) const {
-    if (!__any_sync(WHOLE_WARP, faults_)) return false;
-    if (faults_ & BAD_BEAM) report(state, BAD_BEAM, sequence);
-    if (faults_ & BAD_PAGE_NUMBER) report(state, BAD_PAGE_NUMBER, sequence);
-    return true;
+  __forceinline__ void prefetch(const TokenPlaces& places) const {
+    const unsigned long long address = address_of(places);
+    const int bytes = is_key() ? KeyTile::HEAD_BYTES : ValueTile::HEAD_BYTES;
+#pragma unroll
+    for (int byte = 0; byte < KeyTile::HEAD_BYTES || byte < ValueTile::HEAD_BYTES; byte += 64) {
+      if (address && byte < bytes) prefetch_line(address + place_in_crew() * bytes + byte);
+    }
   }
 
  private:
+  static __forceinline__ bool is_key() { return threadIdx.x % 32 < TILE_TOKENS; }
+  __forceinline__ bool is_paged() const { return window_.cache.k.pages.page_size; }
+
+  __forceinline__ bool is_in_pool(const TokenPlaces& places) const {
+    return !is_paged() | (unsigned(places.outer) < unsigned(window_.cache.k.pages.pages));
+  }
+
   // 0 for no token.
-  __forceinline__ unsigned long long address_of(const Place& place) {
-    const PageTable& pages = window_.cache.k.pages;
-    const bool in_pool = !pages.page_size || unsigned(place.outer) < unsigned(pages.pages);
-    if (place.row >= 0 && !in_pool) faults_ |= BAD_PAGE_NUMBER;
-    return place.row >= 0 && in_pool ? base_ + unsigned(place.outer) * outer_bytes_ + unsigned(place.row) * row_bytes_ : 0;
+  __forceinline__ unsigned long long address_of(const TokenPlaces& places) const {
+    const auto address = kept(base_ + unsigned(places.outer) * outer_bytes_ + unsigned(places.row) * row_bytes_);
+    return (places.row >= 0) & is_in_pool(places) ? address : 0;
   }
 
   const CacheWindow& window_;
-  const TensorRef* table_;
+  const Divisor& page_size_;
+  const int* table_;
+  long long holder_step_, entry_step_;
   unsigned long long base_, outer_bytes_, row_bytes_;  // negative strides wrap
-  unsigned faults_ = 0;
 };
 
 }  // namespace ok

@@ -61,7 +61,7 @@ class WarpAttention {
     for_each_row([&](int t, int r, int index) {
       const float sum = lanes_sum<8, 4>(sum_[t][r]);
       if (index >= rows) return;
-      if (threadIdx.x % 32 < 4) records[index].softmax = {largest_[t][r], spoils ? not_a_number() : sum};
+      if (threadIdx.x % 32 < 4) records[index].softmaxes[0] = {largest_[t][r], spoils ? not_a_number() : sum};
       float* const context = reinterpret_cast<float*>(records[index].context);
 #pragma unroll
       for (int e = r; e < Products::SUMS; e += 2) {

@@ -7,9 +7,10 @@ from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
 from ....handle.symbols import maximum
 from ....handle.workspace import WorkspaceBundle
+from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
-from ....opr.attention.kv_cache import KVCacheParam
+from ....opr.attention.kv_cache import KVCache, KVCacheParam
 from ....opr.attention.kv_cache_append import KVCacheAppend
 from ....opr.core.algorithm import (
     Algorithm,
@@ -27,13 +28,31 @@ from ...toolkit.devices import is_hopper
 from ..forward.wgmma import FEWEST_BOX_KEYS, WgmmaFusedAttn
 from .split_kv import BALANCED, SplitKvDecodeAttn
 
-_MOST_ROWS_OF_SPLIT_KV = 16
+_FEW_ROWS, _MANY_ROWS = 16, 64
+_SMS_TO_FILL_DRAM, _SCORES_OF_A_SHORT_STEP = 0.7, 4 << 20
 _FORWARD = WgmmaFusedAttn()
 _NEW_TOKENS = ("k", "v", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin")
 _FORWARD_NAMES = {
     **{name: name for name in ("q", "page_table", "alibi_slopes", "sinks", "out", "lse")},
     **{"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqlens_k"},
 }
+
+
+def _rows(args: Args[DecodeAttnParam]) -> int:
+    window: CacheWindow = args.problem
+    return window.queries * window.group_size
+
+
+def _suits_split_kv(args: Args[DecodeAttnParam]) -> bool:
+    """That starts sooner and splits sequences at less cost, but its work grows with the rows."""
+    cache: KVCache = args.problem.cache
+    rows = _rows(args)
+    if rows <= _FEW_ROWS or rows > _MANY_ROWS:
+        return rows <= _FEW_ROWS
+    tiles = cache.batch * cache.kv_heads
+    if rows <= 2 * _FEW_ROWS and cache.value_size <= 128:
+        return tiles < int(_SMS_TO_FILL_DRAM * args.cuda.gpu.sm_count)
+    return tiles * cache.capacity * rows <= _SCORES_OF_A_SHORT_STEP
 
 
 def _appended(args: Args[DecodeAttnParam]) -> dict[str, TensorLayout]:
@@ -76,8 +95,8 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
         return is_hopper(handle)
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
-        if (rows := args.problem.queries * args.problem.group_size) <= _MOST_ROWS_OF_SPLIT_KV:
-            return Unavailable(f"{rows} queries and heads share a KV head; it is for over {_MOST_ROWS_OF_SPLIT_KV}")
+        if _suits_split_kv(args):
+            return Unavailable(f"{_rows(args)} queries and heads share a KV head; at this size split_kv is faster")
         if "page_table" in args.layouts and args.layouts["k_cache"].shape[1] % FEWEST_BOX_KEYS:
             return Unavailable(f"it is for pages of a multiple of {FEWEST_BOX_KEYS} tokens")
         return _FORWARD.is_available(_attention(args))
@@ -100,6 +119,8 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
 
     def prepare(self, args: Args[DecodeAttnParam], config: None) -> Binder:
         attention, left = _tiled_attention(args), _appended(args)
+        if _rows(args) <= _MANY_ROWS:  # so that a smaller step compiles nothing
+            SplitKvDecodeAttn().prepare(args.configured(BALANCED), BALANCED)
         appends = [part.bind for part in args.parts]
         # After an append, a negative length marks a bad sequence.
         keys = replace(attention.problem.keys, of_cache=True, allows_idle=args.param.allow_idle and not left)

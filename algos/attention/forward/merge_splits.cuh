@@ -15,9 +15,9 @@ struct Params {
   KeySplits splits;
 };
 
-__forceinline__ void write_quad(const AttnProblem& problem, const TileRows& tile, const StripRow& row, int quad, const Partial& whole) {
-  const auto& [context, softmax] = whole;
-  const Normalizer result = normalize(softmax.x, softmax.y, sink_logit(problem.rules.sinks, row.head));
+__forceinline__ void write_quad(const AttnProblem& problem, const TileRows& tile, const StripRow& row, int quad, const Partial<>& whole) {
+  const float4& context = whole.context[0];
+  const Normalizer result = normalize(whole.softmax.x, whole.softmax.y, sink_logit(problem.rules.sinks, row.head));
   const float factor = result.factor * problem.value_scale;
   const int token = tile.query_start + row.query;
   reinterpret_cast<uint2*>(element<Elem>(problem.out, tile.batch, token, row.head))[quad] = {
@@ -27,7 +27,7 @@ __forceinline__ void write_quad(const AttnProblem& problem, const TileRows& tile
 
 // It needs at least 256 threads, and a power of two.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) attention_merge_splits(const __grid_constant__ Params p) {
-  __shared__ Partial by_thread[MOST_THREADS];
+  __shared__ Partial<> by_thread[MOST_THREADS];
   const KeySplits& splits = p.splits;
   wait_for_previous_kernel();
   const RecordHeader header = splits.headers[blockIdx.x];
@@ -44,15 +44,16 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) attention_merge_split
     const StripRow place = tile.strip(p.packing, row / STRIP_ROWS)[row % STRIP_ROWS];
     const bool is_real = index < end && place.query < rows_to_write(p.problem.queries, tile.queries);
     const int parts = is_real ? min(header.count - crew * PARTS_A_CREW, PARTS_A_CREW) : 0;
-    Partial whole = merge_partials<PARTS_A_CREW>(parts, [&](int part) {
+    Partial<> whole = merge_partials<PARTS_A_CREW>(parts, [&](int part) {
       const int at = find_record_row(splits, first_record + crew * PARTS_A_CREW + part, row);
-      return Partial{reinterpret_cast<const float4*>(splits.contexts)[at * QUADS + quad], splits.softmaxes[at]};
+      return Partial<>{{reinterpret_cast<const float4*>(splits.contexts)[at * QUADS + quad]}, splits.softmaxes[at]};
     });
     if (crews > 1) by_thread[threadIdx.x] = whole;
     const bool spoils = __syncthreads_or(sees_spoiled);
     if (is_real && crew == 0) {
       if (crews > 1) whole = merge_partials<4>(crews, [&](int other) { return by_thread[other * crew_size + threadIdx.x]; });
-      write_quad(p.problem, tile, place, quad, spoils ? spoiled(whole) : whole);
+      if (spoils) whole.softmax.y = not_a_number();
+      write_quad(p.problem, tile, place, quad, whole);
     }
     __syncthreads();
   }

@@ -1,4 +1,4 @@
-// Which of a cache's tokens the newest queries see, and the score policy on them. Constants: HAS_BIAS, BiasElem.
+// Which of a cache's tokens the newest queries see, and the score policy on them. Constants: HAS_BEAMS, HAS_BIAS, BiasElem.
 #pragma once
 #include "key_blocks.cuh"
 #include "kv_cache.cuh"
@@ -37,7 +37,7 @@ __forceinline__ SeenTokens find_seen(const CacheWindow& window, int length) {
 
 // The sequence whose cache holds a token: with beams an ancestor's, except for the new tokens. Negative for a bad beam.
 __forceinline__ int find_holder(const CacheWindow& window, int sequence, int length, int position, int slot) {
-  if (!window.beam_width || position >= length - window.appended) return sequence;
+  if (!HAS_BEAMS || position >= length - window.appended) return sequence;
   const int own_beam = sequence % window.beam_width;
   const int beam = *element<int>(window.beams, sequence / window.beam_width, own_beam, slot);
   return beam >= 0 && beam < window.beam_width ? sequence - own_beam + beam : -1;

@@ -1,4 +1,4 @@
-// A KV cache, linear or paged. Bad lengths and page numbers never lead out of bounds.
+// A KV cache, linear or paged. Bad lengths and page numbers never lead out of bounds. Constants: IS_CYCLIC.
 #pragma once
 #include "sequences.cuh"
 
@@ -25,15 +25,22 @@ struct KVCache {
 
 constexpr int IDLE = -1, MISFIT = -2;
 
+__forceinline__ int length_before(const KVCache& cache, int sequence) {
+  return cache.lengths.data ? *element<int>(cache.lengths, unsigned(sequence)) : cache.capacity;
+}
+
 // The length after the call. If it is negative, the sequence is skipped.
+__forceinline__ int grown(const KVCache& cache, int before, int appended) {
+  const int skipped = (before < 0) & cache.allow_idle ? IDLE : MISFIT;
+  return (before < 0) | (before > cache.longest - appended) ? skipped : before + appended;
+}
+
 __forceinline__ int length_after(const KVCache& cache, int sequence, int appended) {
-  const int before = cache.lengths.data ? *element<int>(cache.lengths, sequence) : cache.capacity;
-  if (before < 0 && cache.allow_idle) return IDLE;
-  return before < 0 || before > cache.longest - appended ? MISFIT : before + appended;
+  return grown(cache, length_before(cache, sequence), appended);
 }
 
 __forceinline__ int slot_of(const KVCache& cache, int position) {
-  if (position < cache.capacity) return position;
+  if (!IS_CYCLIC || position < cache.capacity) return position;
   return cache.sink_tokens + unsigned(position - cache.sink_tokens) % unsigned(cache.capacity - cache.sink_tokens);
 }
 

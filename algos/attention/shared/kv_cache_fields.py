@@ -20,6 +20,8 @@ def cache_constants(layouts: Layouts, cache: KVCache) -> dict[str, Constant]:
         "RotaryElem": layouts["rotary_cos"].dtype if "rotary_cos" in layouts else float32,
         "HEAD_SIZE": cache.head_size,
         "VALUE_SIZE": cache.value_size,
+        "IS_CYCLIC": cache.cyclic,
+        "HAS_BEAMS": "cache_indirection" in layouts,
     }
 
 

@@ -6,16 +6,13 @@ namespace ok {
 
 constexpr int QUADS = VALUE_SIZE / 4;
 
-// Four channels of a row.
-struct Partial {
-  float4 context;  // unnormalised
-  float2 softmax;  // the largest logit, and the sum of exp(logit - largest)
+// WIDTH quads of a row's channels.
+template <int WIDTH = 1> struct Partial {
+  float4 context[WIDTH];  // unnormalised
+  float2 softmax;         // the largest logit, and the sum of exp(logit - largest). A sum of NaN spoils the row
+
+  static __forceinline__ Partial empty() { return {{}, {minus_infinity(), 0.f}}; }
 };
-
-__forceinline__ Partial empty_partial() { return {{0.f, 0.f, 0.f, 0.f}, {minus_infinity(), 0.f}}; }
-
-// A sum of NaN survives every merge, and spoils the row's output and lse.
-__forceinline__ Partial spoiled(const Partial& part) { return {part.context, {part.softmax.x, not_a_number()}}; }
 
 // exp(from - to), where both may be -inf.
 __forceinline__ float shrink_factor(float from, float to) {
@@ -23,27 +20,30 @@ __forceinline__ float shrink_factor(float from, float to) {
 }
 
 // Merges load(0) to load(count - 1), always in that order, with AT_ONCE loads in flight.
-template <int AT_ONCE, class Load> __forceinline__ Partial merge_partials(int count, Load load) {
-  Partial total = empty_partial();
+template <int AT_ONCE, class Load> __forceinline__ auto merge_partials(int count, Load load) {
+  using Part = decltype(load(0));
+  Part total = Part::empty();
 #pragma unroll 1
   for (int first = 0; first < count; first += AT_ONCE) {
-    Partial parts[AT_ONCE + 1];
+    Part parts[AT_ONCE + 1];
     parts[AT_ONCE] = total;
     float top = total.softmax.x;
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) parts[i] = first + i < count ? load(first + i) : empty_partial();
+    for (int i = 0; i < AT_ONCE; ++i) parts[i] = first + i < count ? load(first + i) : Part::empty();
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) top = fmaxf(top, parts[i].softmax.x);
-    total = empty_partial();
+    total = Part::empty();
     total.softmax.x = top;
 #pragma unroll
-    for (const Partial& part : parts) {
+    for (const Part& part : parts) {
       const float factor = shrink_factor(part.softmax.x, top);
       total.softmax.y += factor * part.softmax.y;
-      total.context.x += factor * part.context.x;
-      total.context.y += factor * part.context.y;
-      total.context.z += factor * part.context.z;
-      total.context.w += factor * part.context.w;
+#pragma unroll
+      for (int i = 0; i < sizeof(part.context) / sizeof(float4); ++i) {
+        float4& sum = total.context[i];
+        const float4& term = part.context[i];
+        sum = {fmaf(factor, term.x, sum.x), fmaf(factor, term.y, sum.y), fmaf(factor, term.z, sum.z), fmaf(factor, term.w, sum.w)};
+      }
     }
   }
   return total;
