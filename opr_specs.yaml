@@ -843,7 +843,7 @@ DecodeAttn:
       v: "T[2,1,G,64]"
       available: *decoders
     wide-groups:
-      sweep: {S H: [[1, 144], [4, 40]]}
+      sweep: {S H: [[1, 80], [4, 16]]}
       param: {softcap: 12}
       q: "bfloat16[3,S,H,128]"
       k_cache: "bfloat16[450,16,2,128]"

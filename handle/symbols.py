@@ -58,7 +58,9 @@ class Trace:
         self._symbols: dict[str, Symbol] = {}
 
     def number(self, index: int, value: object) -> Any:
-        return Symbol(self, Node(f"n{index}", f"numbers[{index}]"), value)
+        symbol = Symbol(self, Node(f"n{index}", f"numbers[{index}]"), value)
+        symbol.is_always_int = type(value) is int
+        return symbol
 
     def address(self, index: int, value: int) -> Any:
         return Symbol(self, Node(f"a{index}", moves=True), value)
@@ -90,12 +92,13 @@ def is_tracing_sizes() -> bool:
 
 
 class Symbol:
-    __slots__ = ("bounds", "is_pinned", "narrows", "node", "trace", "value")
+    __slots__ = ("bounds", "is_always_int", "is_pinned", "narrows", "node", "trace", "value")
     __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to the methods here
 
     def __init__(self, trace: Trace, node: Node, value: Any) -> None:
         self.trace, self.node, self.value, self.is_pinned = trace, node, value, False
-        self.bounds = Bounds()
+        self.bounds, self.is_always_int = Bounds(), node.expression is None
+        """The latter if it is an int in every replay, as the larger of an int and a float is not."""
         self.narrows: tuple[Symbol, Bounds] | None = None
         """For a comparison, what a guard on it shows of its left side."""
 
@@ -146,7 +149,7 @@ class Symbol:
 
 
 def _are_integers(left: Any, right: Any) -> bool:
-    return type(example(left)) is int is type(example(right))
+    return all(each.is_always_int if type(each) is Symbol else type(each) is int for each in (left, right))
 
 
 def _bounds_of(number: Any) -> Bounds:
@@ -156,6 +159,7 @@ def _bounds_of(number: Any) -> Bounds:
 
 def _bounded(result: Any, operation: Operation, left: Any, right: Any) -> Any:
     if type(result) is Symbol and _are_integers(left, right):
+        result.is_always_int = type(result.value) is int and operation is not operator.__pow__
         result.bounds = result.bounds.meet(bounds_of_result(operation, _bounds_of(left), _bounds_of(right)))
         if type(left) is Symbol and type(right) is int:
             result.narrows = left, bounds_shown_by(operation, right, bool(result.value))

@@ -9,7 +9,6 @@ from helpers import assert_close, decode_inputs, ints, normal, on, reference
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
-from oprkit.algos.attention.decode import wgmma as decode_wgmma
 from oprkit.algos.attention.forward import wgmma_tiling
 from oprkit.testing import Checker
 
@@ -52,11 +51,6 @@ def split_policy(operator, **arguments):
 
 def deal(monkeypatch, shares):
     monkeypatch.setattr(wgmma_tiling, "count_shares", lambda *_: shares)
-
-
-@pytest.fixture
-def wgmma_decodes_any_step(monkeypatch):
-    monkeypatch.setattr(decode_wgmma, "_suits_split_kv", lambda args: False)
 
 
 def layouts(batch, queries, keys, heads, kv_heads):
@@ -111,9 +105,7 @@ def test_a_token_has_the_same_bits_whether_its_strip_has_tokens_or_heads(hopper)
 @pytest.mark.parametrize("appended", [False, True])
 @pytest.mark.parametrize("page", [None, 16])
 @pytest.mark.parametrize("heads", [17, 32, 71, 150])
-@pytest.mark.usefixtures("wgmma_decodes_any_step")
 def test_decoding_with_many_heads_on_one_cache_is_right_beside_idle_rows(hopper, heads, page, appended):
-    hopper = ok.create_handle(hopper.device)
     arrays = decode_inputs([3000, -1, 0, 1, 700], None, page, heads, 1, appended=appended)
     decode = hopper.create_operator("DecodeAttn", allow_idle=True)
     assert decode.plan(**on(hopper, arrays)).algorithm == "wgmma"
@@ -122,7 +114,6 @@ def test_decoding_with_many_heads_on_one_cache_is_right_beside_idle_rows(hopper,
 
 @pytest.mark.parametrize("appended", [False, True])
 @pytest.mark.parametrize("fault", ["page_table", "cache_seqlens"])
-@pytest.mark.usefixtures("wgmma_decodes_any_step")
 def test_a_fault_in_one_part_spoils_its_whole_sequence_and_no_other(hopper, fault, appended):
     handle, arrays = ok.create_handle(hopper.device), decode_inputs([2000] * 3, None, 16, 32, 1, appended=appended)
     expected, bad = reference("DecodeAttn", **{name: x.copy() for name, x in arrays.items()}), arrays[fault].copy()
@@ -152,7 +143,7 @@ def test_sequences_that_a_bad_offset_makes_overlap_stay_within_the_workspace(hop
 
 @pytest.mark.parametrize("name", ["DecodeAttn", "FusedAttnForward"])
 def test_a_step_without_room_for_the_records_still_splits_its_keys(monkeypatch, name):
-    gpu, problem = RecordingGpu(monkeypatch), layouts(3, 1, 32768, 64, 1)
+    gpu, problem = RecordingGpu(monkeypatch), layouts(3, 1, 32768, 32, 1)
     if name == "DecodeAttn":
         cache, lengths = problem["k"], ok.TensorLayout((3,), ok.int32)
         problem = {"q": problem["q"], "k_cache": cache, "v_cache": cache, "cache_seqlens": lengths}
