@@ -111,10 +111,10 @@ def explain(target: str, kind: type[ok.Operator], problem: dict[str, object]) ->
 
 
 def table(kind: type[ok.Operator], problems: dict[str, dict[str, object]]) -> str:
-    rows = []
+    usual = explain("sm_90", kind, next(iter(problems.values())))
+    names, rows = [finding.name for finding in usual if finding.name != "cudnn"], []
     for label, problem in problems.items():
         older, hopper = (explain(target, kind, problem) for target in ("sm_80", "sm_90"))
-        names = [finding.name for finding in hopper if finding.name != "cudnn"]
         rows.append([label, *("yes" if older[name].info else "sm_90" if hopper[name].info else "" for name in names)])
     rows[:0] = [["Problem", *(f"`{name}`" for name in names)], ["---"] * (1 + len(names))]
     return f"\n## {kind.name}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -140,6 +140,10 @@ class Algorithm(ABC, Generic[P]):
         """Whether it will run this problem and be right."""
         return True
 
+    def goes_after(self, args: Args[P]) -> str | None:
+        """The name of an algorithm of lower priority that is faster on this problem. It is asked before all else."""
+        return None
+
     def configs(self, args: Args[P]) -> Sequence[Hashable]:
         """Its variants for this problem, the best guess first."""
         return (None,)

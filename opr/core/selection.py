@@ -86,7 +86,10 @@ Verdict = Choice | Unavailable
 
 
 def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
-    return registry.algorithms(args.operator, args.handle.device.kind)
+    """The most preferred first."""
+    by_priority = registry.algorithms(args.operator, args.handle.device.kind)
+    places = {each.name: place for place, each in enumerate(by_priority)}
+    return sorted(by_priority, key=lambda each: places.get(each.goes_after(args) or "", places[each.name] - 0.5))
 
 
 def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:

@@ -86,7 +86,14 @@ def test_a_guess_from_lengths_that_the_previous_kernel_writes_is_not_kept(hopper
     ids=str,
 )
 def test_many_rows_go_to_wgmma_unless_the_step_is_small(monkeypatch, sizes, algorithm):
-    assert RecordingGpu(monkeypatch).create_operator("DecodeAttn").plan(*step(*sizes)).algorithm == algorithm
+    decode = RecordingGpu(monkeypatch).create_operator("DecodeAttn")
+    assert decode.plan(*step(*sizes)).algorithm == decode.explain(*step(*sizes)).chosen == algorithm
+
+
+def test_what_was_pinned_at_a_large_batch_serves_a_small_one(monkeypatch):
+    decode = RecordingGpu(monkeypatch).create_operator("DecodeAttn")
+    decode.execution_policy = decode.plan(*step(128, 4096, 32, 1)).policy
+    assert decode.plan(*step(1, 4096, 32, 1)).algorithm == "wgmma"
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 64), (32, 2, 128), (32, 1, 128), (48, 1, 128)])

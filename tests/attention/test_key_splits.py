@@ -108,7 +108,6 @@ def test_a_token_has_the_same_bits_whether_its_strip_has_tokens_or_heads(hopper)
 def test_decoding_with_many_heads_on_one_cache_is_right_beside_idle_rows(hopper, heads, page, appended):
     arrays = decode_inputs([3000, -1, 0, 1, 700], None, page, heads, 1, appended=appended)
     decode = hopper.create_operator("DecodeAttn", allow_idle=True)
-    assert decode.plan(**on(hopper, arrays)).algorithm == "wgmma"
     assert Checker(hopper, type(decode), decode.param).check("wgmma", **arrays)
 
 
@@ -143,7 +142,7 @@ def test_sequences_that_a_bad_offset_makes_overlap_stay_within_the_workspace(hop
 
 @pytest.mark.parametrize("name", ["DecodeAttn", "FusedAttnForward"])
 def test_a_step_without_room_for_the_records_still_splits_its_keys(monkeypatch, name):
-    gpu, problem = RecordingGpu(monkeypatch), layouts(3, 1, 32768, 32, 1)
+    gpu, problem = RecordingGpu(monkeypatch), layouts(3, 1, 32768, 64, 1)
     if name == "DecodeAttn":
         cache, lengths = problem["k"], ok.TensorLayout((3,), ok.int32)
         problem = {"q": problem["q"], "k_cache": cache, "v_cache": cache, "cache_seqlens": lengths}

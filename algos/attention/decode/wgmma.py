@@ -44,11 +44,11 @@ def _rows(args: Args[DecodeAttnParam]) -> int:
 
 
 def _suits_split_kv(args: Args[DecodeAttnParam]) -> bool:
-    """That starts sooner and splits sequences at less cost, but its work grows with the rows."""
+    """Among the steps that both take. It starts sooner and splits at less cost, but its work grows with the rows."""
     cache: KVCache = args.problem.cache
     rows = _rows(args)
-    if rows <= _FEW_ROWS or rows > _MANY_ROWS:
-        return rows <= _FEW_ROWS
+    if not _FEW_ROWS < rows <= _MANY_ROWS:
+        return False
     tiles = cache.batch * cache.kv_heads
     if rows <= 2 * _FEW_ROWS and cache.value_size <= 128:
         return tiles < int(_SMS_TO_FILL_DRAM * args.cuda.gpu.sm_count)
@@ -95,11 +95,14 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
         return is_hopper(handle)
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
-        if _suits_split_kv(args):
-            return Unavailable(f"{_rows(args)} queries and heads share a KV head; at this size split_kv is faster")
+        if _rows(args) <= _FEW_ROWS:
+            return Unavailable(f"{_rows(args)} queries and heads share a KV head; it is for over {_FEW_ROWS}")
         if "page_table" in args.layouts and args.layouts["k_cache"].shape[1] % FEWEST_BOX_KEYS:
             return Unavailable(f"it is for pages of a multiple of {FEWEST_BOX_KEYS} tokens")
         return _FORWARD.is_available(_attention(args))
+
+    def goes_after(self, args: Args[DecodeAttnParam]) -> str | None:
+        return SplitKvDecodeAttn.name if _suits_split_kv(args) else None
 
     def get_subopr_list(self, args: Args[DecodeAttnParam]) -> list[SubOperator]:
         if not (left := _appended(args)):

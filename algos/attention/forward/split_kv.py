@@ -66,7 +66,10 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
 
     def configs(self, args: Args[FusedAttnParam]) -> list[str | None]:
         """By their matrix instruction, where DecodeAttn has two algorithms that split keys."""
-        return ["wgmma", "mma"] if availability(WgmmaDecodeAttn(), _as_decode(args)) else [None]
+        wgmma, step = WgmmaDecodeAttn(), _as_decode(args)
+        if not availability(wgmma, step):
+            return [None]
+        return ["mma", "wgmma"] if wgmma.goes_after(step) else ["wgmma", "mma"]
 
     def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator]:
         return [SubOperator("decode", _as_decode(args), "wgmma" if args.config == "wgmma" else "split_kv")]
