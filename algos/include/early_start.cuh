@@ -13,9 +13,9 @@ __forceinline__ void wait_for_previous_kernel() {
 
 // After the wait, in a kernel that made a guess from global memory before it: L1 may hold what was read then.
 __forceinline__ void forget_early_reads() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.acquire.gpu;" ::: "memory");
-#else
+#elif __CUDA_ARCH__ >= 900
   asm volatile("fence.acq_rel.gpu;" ::: "memory");  // half a microsecond slower, but older compilers lack the other
 #endif
 }
