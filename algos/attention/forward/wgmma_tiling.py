@@ -16,7 +16,7 @@ _BARRIER_BYTES = 2048
 # Measured, by warpgroups: a key's time beside that of two, and a tile's fixed cost in keys. More of them hide more of
 # one another's latency.
 _NARROW_COSTS = {2: (1.0, 240), 3: (1.34, 130), 4: (1.84, 130)}
-_WIDE_COSTS = {2: (1.0, 170), 3: (1.47, 120)}
+_WIDE_COSTS = {2: (1.0, 170), 3: (1.55, 120)}
 _SHARE_OF_LAST_TILE = 0.15
 """The time for which the first SMs to finish stay idle, under a causal mask."""
 
