@@ -24,6 +24,10 @@ constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int CONTEXT_SUMS = sums_a_thread(VALUE_BYTES / bytes_of<Elem>);
 
+// In its only buffer, the output would hold up the next tile's Q. So it goes from registers to global memory.
+constexpr bool STAGES_OUTPUT = QUERY_STAGES > 1;
+constexpr int OUT_STAGES = STAGES_OUTPUT ? QUERY_STAGES : QUEUED_TILES;
+
 static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
@@ -52,7 +56,7 @@ struct Shared {
   Ring<QUERY_STAGES> q_rings[CONSUMERS];
   Ring<STAGES> k_ring;
   Ring<STAGES> v_ring;
-  Barrier out_ready[CONSUMERS][QUERY_STAGES];
+  Barrier out_ready[CONSUMERS][OUT_STAGES];
   Barrier nearly_loaded;
 
   __forceinline__ WarpWork* work_of(const Tile& queued) { return work[&queued - tiles.tiles]; }
@@ -89,7 +93,7 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   shared.tiles.fill(pick, share_out, [&](const Tile& tile) {
     const QueryBox box(p, shared.work_of(tile));
     const BoxCorner from = box.corner(p.q, tile, tile.queries);
-    // With one buffer, the load waits for the last tile's store, and then should not wait for DRAM too.
+    // With one buffer, the load waits for the last tile's scores, and then should not wait for DRAM too.
     if (QUERY_STAGES == 1 && box.consumer < CONSUMERS) {
       for (int byte = 0; byte < KEY_BYTES; byte += SLAB_BYTES) prefetch_box(p.q.map, byte / bytes_of<Elem>, from);
     }
@@ -149,7 +153,7 @@ __forceinline__ bool is_spoiled(const Tile& tile, const Params& p) {
 __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   wait_for_previous_kernel();
   tend_to_batch(p.problem, p.state, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
-  Cursor<QUERY_STAGES> at;
+  Cursor<OUT_STAGES> at;
   shared.tiles.for_each_in_place([&](const Tile& tile) {
     const bool spoils = is_spoiled(tile, p);
     if (MAY_CUT_FINER && tile.part.record >= 0 && elect_one()) {
@@ -161,6 +165,7 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
 #pragma unroll 1
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       shared.out_ready[consumer][at.stage].wait(at.parity);
+      if (!STAGES_OUTPUT) continue;
       if (box.consumer == consumer && !spoils && !tile.is_split()) {
         shared.q[at.stage].store<Elem, VALUE_BYTES>(p.out.map, to, box.row, FINAL);
         drain_stores();
@@ -189,14 +194,15 @@ class Consumer {
     OnlineSoftmax softmax(problem_, tile.batch, narrowed(work.strip), tile.queries, tile.keys);
     float context[CONTEXT_SUMS] = {}, factors[2];
     const auto finish = [&] {
+      if (!STAGES_OUTPUT) shared_.q_rings[index_].release(q_at_);
       if (!tile.is_split()) softmax.finish(factors, problem_, tile.batch, narrowed(work.strip), tile.query_start, tile.queries);
     };
 
     skip_blocks(tile.blocks.count_after(blocks));
     shared_.q_rings[index_].wait_full(q_at_);
     blocks.is_empty() ? finish() : attend(context, softmax, blocks, uniform(work.end_key), finish);
-    tile.is_split() ? fill_record(tile, work.strip, softmax, context) : write_output(context, factors);
-    hand_over();
+    tile.is_split() ? fill_record(tile, work.strip, softmax, context) : write_output(tile, work.strip, context, factors);
+    hand_over(tile);
     skip_blocks(tile.blocks.count_before(blocks));
   }
 
@@ -291,13 +297,23 @@ class Consumer {
     }
   }
 
-  // A warp overwrites only its own rows of Q.
-  __forceinline__ void write_output(float (&context)[CONTEXT_SUMS], const float (&factors)[2]) {
+  // In shared memory, a warp overwrites only its own rows of Q.
+  __forceinline__ void write_output(const Tile& tile, const Strip& strip, float (&context)[CONTEXT_SUMS],
+                                    const float (&factors)[2]) {
     unsigned pairs[CONTEXT_SUMS / 2];
     scale_rows(context, factors);
     pack_fragment<Elem>(pairs, context);
-    shared_.q[q_at_.stage].write_rows(warp_row(), pairs);
-    fence_async_proxy();
+    if constexpr (STAGES_OUTPUT) {
+      shared_.q[q_at_.stage].write_rows(warp_row(), pairs);
+      fence_async_proxy();
+    } else {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const auto [head, query] = strip[own_row(row)];
+        const bool exists = query < rows_to_write(problem_.queries, tile.queries);
+        store_row<VALUE_SIZE>(element<Elem>(problem_.out, tile.batch, tile.query_start + query, head), pairs, row, exists);
+      }
+    }
   }
 
   __forceinline__ void fill_record(const Tile& tile, const Strip& strip, const OnlineSoftmax& softmax,
@@ -316,10 +332,10 @@ class Consumer {
     }
   }
 
-  __forceinline__ void hand_over() {
+  __forceinline__ void hand_over(const Tile& tile) {
     __syncwarp();
-    shared_.out_ready[index_][q_at_.stage].arrive_warp();
-    q_at_.advance();
+    shared_.out_ready[index_][STAGES_OUTPUT ? q_at_.stage : &tile - shared_.tiles.tiles].arrive_warp();
+    if (STAGES_OUTPUT) q_at_.advance();
   }
 
   // Warpgroups start their products in turn, so that one's softmax runs under another's products.
@@ -350,7 +366,7 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)
     prefetch_map(p.q.map), prefetch_map(p.k.map), prefetch_map(p.v.map), prefetch_map(p.out.map);
     shared.tiles.init(3 + CONSUMER_WARPS);
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-      shared.q_rings[consumer].init(1, 1);
+      shared.q_rings[consumer].init(1, STAGES_OUTPUT ? 1 : 4);
       for (Barrier& ready : shared.out_ready[consumer]) ready.init(4);
     }
     shared.k_ring.init(PAGING == BY_ROWS ? 32 : 1, CONSUMER_WARPS);
