@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .bounds import Bounds, Operation, bounds_of_result, bounds_shown_by, is_settled
@@ -238,13 +239,15 @@ def cheapest_first(options: Sequence[T], cost: Callable[[T], float]) -> list[T]:
 
 
 def _extreme(function: F, sign: str) -> F:
-    """Like `lifted`, but the replay compares two numbers by itself, in a fifth of the time of a call."""
-    template, of_many = f"{{1}} if {{1}} {sign} {{0}} else {{0}}", lifted(function)
+    """Like `lifted`, but the replay compares the numbers by itself, in a fifth of the time of a call."""
+    template, of_tuple = f"{{1}} if {{1}} {sign} {{0}} else {{0}}", lifted(function)
 
     def call(*operands: Any) -> Any:
-        if (trace := current_trace.get()) is None or len(operands) != 2:
-            return of_many(*operands)
-        return _bounded(trace.apply(template, operands, function(*_examples(operands))), function, *operands)
+        if (trace := current_trace.get()) is None or len(operands) < 2:
+            return of_tuple(*operands)
+        return reduce(
+            lambda *pair: _bounded(trace.apply(template, pair, function(*_examples(pair))), function, *pair), operands
+        )
 
     return cast(F, call)
 

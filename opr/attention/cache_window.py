@@ -57,6 +57,11 @@ class CacheWindow:
         return self.heads // self.cache.kv_heads
 
     @property
+    def rows_a_head(self) -> int:
+        """The queries and heads that share a KV head."""
+        return self.queries * self.group_size
+
+    @property
     def scores(self) -> Shape:
         return self.cache.batch, self.heads, self.queries, self.cache.capacity
 

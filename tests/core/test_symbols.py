@@ -16,6 +16,7 @@ FUNCTIONS = {
     "identities": (lambda a, b: (a * 1, 0 + a, 0 * a, a - a, 0 - b, a // 1, a == a, *divmod(a, 4)), True),
     "lifted": (lambda a, b: (maximum(a, b), gcd(a, b, 12), round(a * 0.3)), True),
     "branches": (lambda a, b: (a if a > b else -b, min(a, 3), (a, b) == (2, 2), a in (1, b), a and b), True),
+    "several": (lambda a, b: (maximum(a, b, 1), minimum(3, 2, a, b), maximum((a, b))), True),
     "int or float": (lambda a, b: (bool(maximum(-a, 1.5) > 1), bool(maximum(-a, 1.5) >= 2), b), True),
     "cheapest": (lambda a, b: (cheapest_first([1, 2, 3], lambda x: abs(a - x * b))[0],), True),
     "isinstance": (lambda a, b: (a if isinstance(a, int) else 0, b if isinstance(a / 2, float) else 0), True),

@@ -11,7 +11,7 @@ from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, regi
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import LARGEST_SOFTCAP, score_constants
-from ..shared.kv_cache_fields import CACHE_TAKES, cache_constants, new_token_fields, window_fields
+from ..shared.kv_cache_fields import CACHE_TAKES, NEW_TOKENS, cache_constants, new_token_fields, window_fields
 from .split_kv_geometry import TILE_TOKENS, Geometry, fine_geometry, head_bytes, is_short, record_bytes, usual_geometry
 
 BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
@@ -56,7 +56,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             if not layout.has_aligned_rows(alignment):
                 return Unavailable(f"{name} is {layout}; each head must be dense and aligned to {alignment} bytes")
         window = args.problem
-        if window.queries * window.group_size > _MAX_ROWS:
+        if window.rows_a_head > _MAX_ROWS:
             return Unavailable(f"q is {args.layouts['q']}; at most {_MAX_ROWS} queries and heads may share a KV head")
         if window.cache.batch * _most_tiles(window, usual_geometry(window, args.layouts, args.cuda.gpu)) > _MAX_TILES:
             return Unavailable(f"the batch's sequences could hold over {_MAX_TILES * TILE_TOKENS} tokens together")
@@ -90,11 +90,12 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             "fixed_pieces": _fixed_pieces(window, geometry, config),
             "records_by_team": batch > 2 * teams,
         }
+        kernel, shared_bytes = kernels[geometry], geometry.shared_bytes(layouts)
         scale = param.scale_for(window.cache.head_size) * layouts["k_cache"].dtype.unit
-        return lambda tensors, bundle: kernels[geometry].bind(
+        return lambda tensors, bundle: kernel.bind(
             (*geometry.team(window), teams),
             32 * geometry.warps,
-            shared_bytes=geometry.shared_bytes(layouts),
+            shared_bytes=shared_bytes,
             stream_state=args.cuda.stream_state,
             starts_early=True,
             window=window_fields(window, tensors),
@@ -113,7 +114,7 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             "decode_split_kv",
             **cache_constants(layouts, args.problem.cache),
             **score_constants(layouts),
-            COPIES_QUERIES=not layouts.keys() & {"k", "q_bias", "rotary_cos"} and layouts["q"].has_aligned_rows(16),
+            COPIES_QUERIES=not layouts.keys() & NEW_TOKENS and layouts["q"].has_aligned_rows(16),
             WARPS=geometry.warps,
             STAGES=geometry.stages,
             ROW_TILES=geometry.row_tiles,

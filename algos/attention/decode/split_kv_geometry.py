@@ -55,8 +55,7 @@ class Geometry:
 
     def team(self, window: CacheWindow) -> tuple[int, int]:
         """The blocks that cover every row of a token: runs of KV heads by runs of rows."""
-        rows = window.queries * window.group_size
-        return window.cache.kv_heads // self.block_heads, ceil_div(rows, 8 * self.row_tiles)
+        return window.cache.kv_heads // self.block_heads, ceil_div(window.rows_a_head, 8 * self.row_tiles)
 
     def teams(self, window: CacheWindow, gpu: Gpu) -> int:
         """A second block on an SM hides the first one's start and merge, but slows down a lone piece."""
@@ -95,7 +94,7 @@ def _heads_read_together(layouts: Layouts) -> int:
 def usual_geometry(window: CacheWindow, layouts: Layouts, gpu: Gpu) -> Geometry:
     """For steps that DRAM bounds. A block reads long runs of a token, and uses them for many rows."""
     options = (1,) if layouts["q"].dtype == float32 else (1, 2, 4)
-    rows, registers = window.queries * window.group_size, _registers_a_row_tile(window)
+    rows, registers = window.rows_a_head, _registers_a_row_tile(window)
     row_tiles = max(n for n in options if n == 1 or (4 * n < rows and n * registers <= 160))
     return _fit(window, layouts, gpu, row_tiles, _heads_read_together(layouts))
 
@@ -107,7 +106,7 @@ def fine_geometry(window: CacheWindow, layouts: Layouts, gpu: Gpu) -> Geometry:
 
 def is_short(window: CacheWindow, layouts: Layouts, gpu: Gpu) -> bool:
     cache = window.cache
-    blocks = cache.batch * cache.kv_heads * ceil_div(window.queries * window.group_size, 8)
+    blocks = cache.batch * cache.kv_heads * ceil_div(window.rows_a_head, 8)
     token_bytes = head_bytes(layouts["k_cache"]) + head_bytes(layouts["v_cache"])
     read = blocks * cache.capacity * token_bytes
     return (blocks <= gpu.sm_count) & (read <= _MOST_BYTES_OF_A_SHORT_STEP * gpu.sm_count)

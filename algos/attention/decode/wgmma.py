@@ -10,7 +10,7 @@ from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
-from ....opr.attention.kv_cache import KVCache, KVCacheParam
+from ....opr.attention.kv_cache import KVCacheParam
 from ....opr.attention.kv_cache_append import KVCacheAppend
 from ....opr.core.algorithm import (
     Algorithm,
@@ -26,38 +26,34 @@ from ....opr.core.algorithm import (
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
 from ..forward.wgmma import FEWEST_BOX_KEYS, WgmmaFusedAttn
+from ..shared.key_splits import SMS_TO_FILL_DRAM
+from ..shared.kv_cache_fields import NEW_TOKENS
 from .split_kv import BALANCED, SplitKvDecodeAttn
 
 _FEW_ROWS, _MANY_ROWS = 16, 64
-_SMS_TO_FILL_DRAM, _SCORES_OF_A_SHORT_STEP = 0.7, 4 << 20
+_SCORES_OF_A_SHORT_STEP = 4 << 20
 _FORWARD = WgmmaFusedAttn()
-_NEW_TOKENS = ("k", "v", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin")
 _FORWARD_NAMES = {
     **{name: name for name in ("q", "page_table", "alibi_slopes", "sinks", "out", "lse")},
     **{"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqlens_k"},
 }
 
 
-def _rows(args: Args[DecodeAttnParam]) -> int:
-    window: CacheWindow = args.problem
-    return window.queries * window.group_size
-
-
 def _suits_split_kv(args: Args[DecodeAttnParam]) -> bool:
     """Among the steps that both take. It starts sooner and splits at less cost, but its work grows with the rows."""
-    cache: KVCache = args.problem.cache
-    rows = _rows(args)
+    window: CacheWindow = args.problem
+    cache, rows = window.cache, window.rows_a_head
     if not _FEW_ROWS < rows <= _MANY_ROWS:
         return False
     tiles = cache.batch * cache.kv_heads
     if rows <= 2 * _FEW_ROWS and cache.value_size <= 128:
-        return tiles < int(_SMS_TO_FILL_DRAM * args.cuda.gpu.sm_count)
+        return tiles < int(SMS_TO_FILL_DRAM * args.cuda.gpu.sm_count)
     return tiles * cache.capacity * rows <= _SCORES_OF_A_SHORT_STEP
 
 
 def _appended(args: Args[DecodeAttnParam]) -> dict[str, TensorLayout]:
     """What KVCacheAppend leaves in place of these arguments, if it has anything to do."""
-    if not args.layouts.keys() & _NEW_TOKENS:
+    if not args.layouts.keys() & NEW_TOKENS:
         return {}
     q = args.layouts["q"]
     return {"q": TensorLayout(q.shape, q.dtype), "cache_seqlens": TensorLayout(q.shape[:1], int32)}
@@ -85,7 +81,7 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
     name = "wgmma"
     attribute = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
     takes = Takes(
-        inputs=(*_NEW_TOKENS, "page_table", "alibi_slopes", "sinks"),
+        inputs=(*NEW_TOKENS, "page_table", "alibi_slopes", "sinks"),
         params=("scale", "softcap", "causal", "rotary_interleaved", "allow_idle"),
         dtypes=UNQUANTIZED,
     )
@@ -95,8 +91,8 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
         return is_hopper(handle)
 
     def is_available(self, args: Args[DecodeAttnParam]) -> Availability:
-        if _rows(args) <= _FEW_ROWS:
-            return Unavailable(f"{_rows(args)} queries and heads share a KV head; it is for over {_FEW_ROWS}")
+        if (rows := args.problem.rows_a_head) <= _FEW_ROWS:
+            return Unavailable(f"{rows} queries and heads share a KV head; it is for over {_FEW_ROWS}")
         if "page_table" in args.layouts and args.layouts["k_cache"].shape[1] % FEWEST_BOX_KEYS:
             return Unavailable(f"it is for pages of a multiple of {FEWEST_BOX_KEYS} tokens")
         return _FORWARD.is_available(_attention(args))
@@ -122,7 +118,7 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
 
     def prepare(self, args: Args[DecodeAttnParam], config: None) -> Binder:
         attention, left = _tiled_attention(args), _appended(args)
-        if _rows(args) <= _MANY_ROWS:  # so that a smaller step compiles nothing
+        if args.problem.rows_a_head <= _MANY_ROWS:  # so that a smaller step compiles nothing
             SplitKvDecodeAttn().prepare(args.configured(BALANCED), BALANCED)
         appends = [part.bind for part in args.parts]
         # After an append, a negative length marks a bad sequence.

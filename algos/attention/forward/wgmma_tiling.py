@@ -104,7 +104,7 @@ def _work(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Til
     if not param.causal:
         return Work(tiles, keys, 1, rows)
     before_last = (ceil_div(queries, tokens_a_tile) - 1) * tokens_a_tile
-    longest = maximum(maximum(keys, queries), 1)
+    longest = maximum(keys, queries, 1)
     return Work(tiles, longest, 1 - before_last / (2 * longest), rows)
 
 

@@ -16,7 +16,7 @@ _MOST_WAVES = 4
 # Measured, as the keys that a tile of 128 rows meets in as long a time, at head size 128.
 _TO_START_A_PART, _TO_FILL_A_RECORD, _TO_START_MERGING = 170, 350, 450
 # With few rows DRAM sets the pace. These shares of the SMs nearly fill it, and fill it.
-_FEW_ROWS, _SMS_NEAR_DRAM, _SMS_TO_FILL_DRAM = 64, 0.4, 0.7
+_FEW_ROWS, _SMS_NEAR_DRAM, SMS_TO_FILL_DRAM = 64, 0.4, 0.7
 _FEWEST_KEYS, _MOST_KEYS_TO_RISK, _FEW_QUERIES = 1024, 2048, 16
 
 
@@ -71,7 +71,7 @@ def _quickest(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> t
 
 @lru_cache(maxsize=1024)
 def _search(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> tuple[float, int]:
-    fewest_busy = int(_SMS_TO_FILL_DRAM * sm_count) if rows <= _FEW_ROWS else sm_count
+    fewest_busy = int(SMS_TO_FILL_DRAM * sm_count) if rows <= _FEW_ROWS else sm_count
     spare = 0 if seen == 1 else 0.5  # of a part, as a shorter tile's count is rounded up
 
     def time(count: int) -> float:

@@ -10,6 +10,8 @@ from ....opr.core.takes import Takes
 from .fields import page_table_fields, reach, with_axes
 
 CACHE_TAKES = Takes(params=(..., "allow_idle"))
+NEW_TOKENS = ("k", "v", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin")
+"""The inputs that give new_tokens.cuh something to do."""
 
 
 def cache_constants(layouts: Layouts, cache: KVCache) -> dict[str, Constant]:
