@@ -141,7 +141,7 @@ class Algorithm(ABC, Generic[P]):
         return True
 
     def goes_after(self, args: Args[P]) -> str | None:
-        """The name of an algorithm of lower priority that is faster on this problem. It is asked before all else."""
+        """The name of an algorithm of lower priority that is faster here. It is asked before `is_available`."""
         return None
 
     def configs(self, args: Args[P]) -> Sequence[Hashable]:

@@ -87,9 +87,12 @@ Verdict = Choice | Unavailable
 
 def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
     """The most preferred first."""
-    by_priority = registry.algorithms(args.operator, args.handle.device.kind)
-    places = {each.name: place for place, each in enumerate(by_priority)}
-    return sorted(by_priority, key=lambda each: places.get(each.goes_after(args) or "", places[each.name] - 0.5))
+    order: list[Algorithm[Any]] = []
+    for each in reversed(registry.algorithms(args.operator, args.handle.device.kind)):
+        has_say = type(each).goes_after is not Algorithm.goes_after and not args.writes_nothing
+        faster = each.goes_after(args) if has_say and _may_be_asked(each, args) else None
+        order.insert(next((place for place, other in enumerate(order, 1) if other.name == faster), 0), each)
+    return order
 
 
 def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Choice:
@@ -136,14 +139,18 @@ def step_aside(choice: Choice, policy: ExecutionPolicy, constraints: Constraints
     return other or choice
 
 
-def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
-    """Whether the device supports the algorithm, and it takes the problem and is available for it."""
+def _may_be_asked(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
     if not (supported := algorithm.is_supported(args.handle)):
         return supported
     complaint = algorithm.takes.complaint(args)
     if not (complaint or algorithm.traceable) and is_tracing_sizes():
         raise UntraceableError(f"{algorithm.name} must be asked about each size")
-    return Unavailable(complaint) if complaint else algorithm.is_available(args)
+    return Unavailable(complaint) if complaint else True
+
+
+def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
+    """Whether the device supports the algorithm, and it takes the problem and is available for it."""
+    return _may_be_asked(algorithm, args) and algorithm.is_available(args)
 
 
 def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Verdict:

@@ -57,6 +57,23 @@ def test_the_heuristic_follows_the_calls_or_the_handles_constraints(pick, constr
     assert pick.plan(SRC).algorithm == pick.explain(SRC).chosen == expected
 
 
+def test_an_algorithm_goes_after_the_one_that_it_names_wherever_that_goes(cpu_handle):
+    chain = define("Chain")
+    for priority, name, faster in ((5, "a", "b"), (4, "b", "d"), (3, "c", "d"), (2, "d", "a"), (1, "e", None)):
+        add_algorithm(chain, name, priority=priority, goes_after=lambda self, args, faster=faster: faster)
+    assert [info.name for info in cpu_handle.create_operator(chain).get_all_algorithms_info(SRC)] == list("dbace")
+
+
+def test_an_algorithm_is_asked_for_its_place_only_on_problems_that_it_takes(cpu_handle):
+    picky, asked = define("Picky"), []
+    add_algorithm(picky, "any")
+    takes = ok.Takes(dtypes=("float32",))
+    add_algorithm(picky, "floats", takes=takes, goes_after=lambda self, args: asked.append(args.layouts["src"]))
+    for src in (SRC.astype(np.int32), SRC[:0], SRC):
+        cpu_handle.create_operator(picky).plan(src)
+    assert {(layout.shape, layout.dtype) for layout in asked} == {((4,), ok.float32)}
+
+
 def test_the_three_ways_to_find_nothing_are_told_apart(pick):
     with pytest.raises(ok.NoAlgorithmError, match="too low; the least that would do is 2560"):
         pick.get_algorithm_info_heuristic(SRC, workspace_limit_in_bytes=9, negative_attr=Attribute.NAIVE)

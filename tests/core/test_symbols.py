@@ -18,6 +18,7 @@ FUNCTIONS = {
     "branches": (lambda a, b: (a if a > b else -b, min(a, 3), (a, b) == (2, 2), a in (1, b), a and b), True),
     "several": (lambda a, b: (maximum(a, b, 1), minimum(3, 2, a, b), maximum((a, b))), True),
     "int or float": (lambda a, b: (bool(maximum(-a, 1.5) > 1), bool(maximum(-a, 1.5) >= 2), b), True),
+    "rounded down": (lambda a, b: (maximum(-a, 1.5) // 1, b), True),
     "cheapest": (lambda a, b: (cheapest_first([1, 2, 3], lambda x: abs(a - x * b))[0],), True),
     "isinstance": (lambda a, b: (a if isinstance(a, int) else 0, b if isinstance(a / 2, float) else 0), True),
     "escapes": (lambda a, b: (len(range(a)), {2: 7}.get(b, 0), math.sqrt(abs(a)), float(np.float32(3) * b)), False),

@@ -17,16 +17,15 @@ def copy(handle, src, dst):
     handle.create_operator("Relayout").exec(src, dst)
 
 
-def add_algorithm(operator, name, run=None, *, priority=0, workspace=0, attribute=ok.Attribute.DEFAULT, declines=None):
-    """`run(handle, src, dst, bundle)` does the work; by default it copies."""
+def add_algorithm(operator, name, run=None, *, priority=0, workspace=0, declines=None, **members):
+    """`run(handle, src, dst, bundle)` does the work; by default it copies. `members` go into the class."""
 
     def prepare(self, args, config):
         action = run or (lambda handle, src, dst, bundle: copy(handle, src, dst))
         return lambda tensors, bundle: lambda stream: action(args.handle, *tensors.values(), bundle)
 
-    members = {
+    members |= {
         "name": name,
-        "attribute": attribute,
         "is_available": lambda self, args: ok.Unavailable(declines) if declines else True,
         "get_workspace_bundle": lambda self, args: ok.WorkspaceBundle(None, [workspace]),
         "prepare": prepare,

@@ -9,12 +9,11 @@ from typing import Any
 
 from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
-from ....handle.registry import is_built_in
+from ....handle.registry import is_built_in, registry
 from ....handle.symbols import lifted
 from ...preprocess import PREPROCESSED
 from ..algorithm import Args
 from ..policy import Constraints
-from ..selection import algorithms_for
 from .rig import rig_of
 
 _ROOT = __name__.partition(".")[0]
@@ -94,5 +93,6 @@ def _plugin_sources(algorithm: object) -> tuple[Path, ...]:
 def versions_key(args: Args[Any]) -> str:
     """All the code that a result measured: oprkit's algorithms, the operator's plugins, and the libraries."""
     versions = {"kernels": _digest(_own_sources()), **rig_of(args.handle).versions()}
-    versions |= {each.name: _digest(_plugin_sources(each)) for each in algorithms_for(args) if not is_built_in(each)}
+    algorithms = registry.algorithms(args.operator, args.handle.device.kind)
+    versions |= {each.name: _digest(_plugin_sources(each)) for each in algorithms if not is_built_in(each)}
     return ", ".join(f"{name} {version}" for name, version in versions.items())

@@ -147,7 +147,7 @@ def _first_usable(args: Args[Any], constraints: Constraints) -> Selection | None
 
 def _ranking_key(args: Args[Any]) -> tuple[object, str, int]:
     problem = memos_of(args.handle).problems.get((problem_key, args.key), lambda: pinned(problem_key(args)))
-    return args.operator, problem, len(algorithms_for(args))
+    return args.operator, problem, len(registry.algorithms(args.operator, args.handle.device.kind))
 
 
 def _rankings(args: Args[Any]) -> dict[str, tuple[Trial, ...]]:
