@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import Replay
+from timing import Replay, alternate
 
-_PLANS_TRIED = 8
+_PLANS_TRIED, _ROUNDS = 8, 3
 
 
 class CudnnGraph:
@@ -51,12 +51,13 @@ class CudnnGraph:
             graph.execute_plan_at_index(bound, workspace, plan, handle=library)
             return out
 
-        times = {}
+        replays = {}
         for plan in range(min(graph.get_execution_plan_count(), _PLANS_TRIED)):
             try:
                 graph.build_plan_at_index(plan)
             except (cudnn.cudnnGraphNotSupportedError, NotImplementedError, ImportError):  # the frontend's declines
                 continue
             if graph.get_workspace_size_plan_at_index(plan) <= workspace.numel():
-                times[plan] = Replay([partial(run, plan, *sample)]).microseconds()
+                replays[plan] = Replay([partial(run, plan, *sample)])
+        times = alternate(replays, _ROUNDS)
         return partial(run, min(times, key=times.__getitem__))

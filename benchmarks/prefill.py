@@ -74,6 +74,8 @@ def _cudnn(case: Case) -> Attention:
     """Ragged batches go to the graph API directly, with lengths ready-made."""
     if case.min_len is None:
         return _through_torch(case, SDPBackend.CUDNN_ATTENTION)
+    import cudnn
+
     peer = CudnnGraph()
     graph, vector = peer.graph, peer.vector
 
@@ -92,6 +94,7 @@ def _cudnn(case: Case) -> Attention:
         use_padding_mask=True,
         seq_len_q=vector(case.offsets.diff()),
         seq_len_kv=vector(case.offsets.diff()),
+        implementation=cudnn.attention_implementation.COMPOSITE,  # the default takes up to 1.7 times as long
     )
     ragged(output.set_output(True), case.heads)
     sample = [random(int(case.lengths.sum()), heads, case.head_size) for heads in head_counts]

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ ROUNDS = 9
 _ROUND_MICROSECONDS = 10_000
 _BYTES_TO_FLUSH_L2 = 200e6
 
+Name = TypeVar("Name")
 Call = Callable[[], Any]
 """Runs a contender on one set of inputs, and returns its output or its gradients."""
 
@@ -110,10 +111,10 @@ class Replay:
         return 1e3 * start.elapsed_time(end) / self._replays / len(self._calls)
 
 
-def alternate(replays: dict[str, Replay], rounds: int = ROUNDS) -> dict[str, float]:
+def alternate(replays: dict[Name, Replay], rounds: int = ROUNDS) -> dict[Name, float]:
     """Median microseconds a call. Rounds are shuffled, as a contender inherits the clocks of the one before."""
     names, orders = list(replays), np.random.default_rng(0)
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    samples: dict[Name, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
         for index in orders.permutation(len(names)):
             samples[names[index]].append(replays[names[index]].microseconds())
