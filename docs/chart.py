@@ -39,9 +39,7 @@ def _panel(heading: str, cases: dict[str, float], left: int, top: int) -> list[s
 
 def chart() -> str:
     panels, top = list(ratios().items()), 56
-    shapes = [
-        '<text x="16" y="24">The best peer\'s time over oprkit\'s on an H100, on a log scale. Red is a loss.</text>'
-    ]
+    shapes = ['<text x="16" y="24">The best peer\'s time over oprkit\'s, on a log scale. Red is a loss.</text>']
     for first in range(0, len(panels), _PANELS_ACROSS):
         row = panels[first : first + _PANELS_ACROSS]
         for index, (heading, cases) in enumerate(row):

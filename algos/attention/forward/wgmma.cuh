@@ -2,7 +2,7 @@
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
 // the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was,
-// or in a record if the tile's keys are split (key_splits.cuh).
+// or in a record if the tile's keys are split (key_splits.cuh). With one stage of Q, it stores the result by itself.
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
 // Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING, and HOLDS_QUERIES: whether Q
 // stays in registers, which spares a third of the scores' reads of shared memory.
