@@ -180,7 +180,7 @@ def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any],
         if own is not self or is_zero or (other is self and type(self.value) is int and name in ("eq", "ne", "sub")):
             return value
         is_neutral = type(other) is int and other == neutral and (not is_reflected or name in ("add", "mul"))
-        if is_neutral and (self.is_always_int if name == "floordiv" else type(self.value) is int):
+        if is_neutral and self.is_always_int:
             return self
         if _are_integers(*operands) and is_settled(compute, *map(_bounds_of, operands)):
             return value

@@ -89,6 +89,7 @@ def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
     """The most preferred first."""
     order: list[Algorithm[Any]] = []
     for each in reversed(registry.algorithms(args.operator, args.handle.device.kind)):
+        # Most have no say, and one that is not traceable would end a trace by being asked.
         has_say = type(each).goes_after is not Algorithm.goes_after and not args.writes_nothing
         faster = each.goes_after(args) if has_say and _may_be_asked(each, args) else None
         order.insert(next((place for place, other in enumerate(order, 1) if other.name == faster), 0), each)
@@ -171,9 +172,9 @@ def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, 
 
 def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:
     def search() -> Verdict:
-        algorithms = {algorithm.name: algorithm for algorithm in algorithms_for(args)}
         if policy.algo is None:
-            return _best((assess(each, args, policy, constraints) for each in algorithms.values()), constraints)
+            return _best((assess(each, args, policy, constraints) for each in algorithms_for(args)), constraints)
+        algorithms = {each.name: each for each in registry.algorithms(args.operator, args.handle.device.kind)}
         if policy.algo not in algorithms:
             kind = f"{args.handle.device.kind} algorithm of {args.operator.name}"
             raise UnknownNameError(unknown_name(kind, policy.algo, algorithms))

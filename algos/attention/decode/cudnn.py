@@ -8,7 +8,7 @@ from ....opr.core.algorithm import Args, Availability, Unavailable, register_alg
 from ....opr.core.composed import ComposedAlgorithm, Recipe
 from ....opr.core.takes import UNQUANTIZED
 from ...toolkit.cudnn_library import has_cudnn
-from ..shared.kv_cache_fields import CACHE_TAKES
+from ..shared.kv_cache_fields import CACHE_TAKES, NEW_TOKENS
 from .appending import record_append
 
 
@@ -17,11 +17,7 @@ class CudnnDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
     """Appends, then runs cuDNN's graph attention on the cache in place."""
 
     name = "cudnn"
-    takes = replace(
-        CACHE_TAKES,
-        inputs=("k", "v", "page_table", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin"),
-        dtypes=UNQUANTIZED,
-    )
+    takes = replace(CACHE_TAKES, inputs=(*NEW_TOKENS, "page_table"), dtypes=UNQUANTIZED)
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_cudnn(handle)

@@ -27,7 +27,7 @@ from ...preprocess import PREPROCESSED
 from ..algorithm import Args, Tensors
 from ..memos import memos_of
 from ..policy import Constraints, ExecutionPolicy
-from ..selection import Choice, algorithms_for, choose, usable
+from ..selection import Choice, choose, usable
 from .host_memory import OutOfMemoryError
 from .key import problem_key, scope_key, versions_key
 from .results import OUT_OF_MEMORY, Trial, Tuning, TuningRecord
@@ -80,7 +80,8 @@ def tune(
     args: Args[Any], constraints: Constraints, given: Tensors, names: Collection[str] | None, remember: bool
 ) -> Tuning:
     """Measure now, whatever is stored."""
-    handle, known = args.handle, [algorithm.name for algorithm in algorithms_for(args)]
+    handle = args.handle
+    known = [algorithm.name for algorithm in registry.algorithms(args.operator, handle.device.kind)]
     names = algorithm_names(names)
     for name in (name for name in names or () if name not in known):
         raise UnknownNameError(unknown_name(f"{handle.device.kind} algorithm of {args.operator.name}", name, known))
