@@ -45,13 +45,16 @@ struct StreamState {
   int first_sequence;  // of the caller's batch, if this launch has only a part of it
 };
 
-enum Fault { BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8, BAD_SCALE = 16 };
+enum Fault {
+  BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8, BAD_SCALE = 16,
+  BAD_CACHE_SCALE = 32, BAD_PREFIX = 64, BAD_POSITION = 128, BAD_SLOT = 256
+};
 
-// handle.poll() raises for it, and names the sequence or the channel `index`. A state of zeros reports nothing.
+// handle.poll() raises for it, and names the sequence, token or channel `index`. A state of zeros reports nothing.
 __forceinline__ void report(const StreamState& state, Fault fault, int index = -1) {
   volatile int* const words = state.faults;
 #pragma unroll
-  for (int bit = 0; 1 << bit <= BAD_SCALE; ++bit) {
+  for (int bit = 0; 1 << bit <= BAD_SLOT; ++bit) {
     if (words && fault >> bit & 1) words[1 + bit] = index < 0 ? -1 : state.first_sequence + index + 1;
   }
 }

@@ -11,4 +11,8 @@ messages += (
     ),
     ("sequence", "cache_indirection gives it a beam that does not exist"),
     ("output channel", "its filter_scale is not positive and finite"),
+    ("sequence", "a value of k_scale or v_scale that it uses is not positive and finite"),
+    ("sequence", "shared_prefix is negative, covers a key that one of its queries does not see, or a page of its own"),
+    ("sequence", "positions gives one of its tokens a position outside the rotary tables"),
+    ("token", "its slot is outside the cache, or its position or scale is bad"),
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import oprkit as ok
+from oprkit.algos.attention.shared.fields import score_constants
 from oprkit.algos.toolkit.divisor import divisor_fields
 from oprkit.handle.cuda import kernel, nvrtc
 from oprkit.testing import OfflineHandle, load_specs
@@ -150,7 +151,7 @@ def test_every_kernel_family_compiles(target):
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
-    constants = {"Elem": ok.float16, "HEAD_SIZE": 64, "VALUE_SIZE": 64, "HAS_BIAS": False, "BiasElem": ok.float32}
+    constants = {"Elem": ok.float16, "HEAD_SIZE": 64, "VALUE_SIZE": 64, **score_constants({})}
     for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows", "cudnn_redo_rows"):
         handle.load_kernel(ALGOS / "attention" / "forward" / "cudnn.cuh", entry, **constants)
     constants = dict.fromkeys(("Elem", "BiasElem", "DstElem", "StoredSum"), ok.float16) | {"LANES": 1}

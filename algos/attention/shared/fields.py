@@ -1,4 +1,4 @@
-"""Values for the structs of sequences.cuh and scores.cuh."""
+"""Values for the structs of sequences.cuh, scores.cuh and cache_scales.cuh."""
 
 import math
 
@@ -57,7 +57,21 @@ def page_table_fields(tensors: Tensors, pool: str, table: str = "page_table") ->
 
 
 def score_constants(layouts: Layouts) -> dict[str, Constant]:
-    return {"HAS_BIAS": "bias" in layouts, "BiasElem": layouts["bias"].dtype if "bias" in layouts else float32}
+    return {
+        "HAS_BIAS": "bias" in layouts,
+        "BiasElem": layouts["bias"].dtype if "bias" in layouts else float32,
+        "HAS_DRAFT_MASK": "draft_mask" in layouts,
+    }
+
+
+def scale_constants(layouts: Layouts) -> dict[str, Constant]:
+    """Each is a ScaleKind."""
+    names = {"KEY_SCALES": "k_scale", "VALUE_SCALES": "v_scale"}
+    return {kind: 0 if name not in layouts else 1 + (layouts[name].ndim == 3) for kind, name in names.items()}
+
+
+def scale_fields(tensors: Tensors) -> dict[str, object]:
+    return {name: with_axes(tensors.get(f"{name}_scale"), 3) for name in "kv"}
 
 
 def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: float = 1.0) -> dict[str, object]:
@@ -68,12 +82,14 @@ def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: f
         "alibi_slopes": with_axes(tensors.get("alibi_slopes"), 2),
         "sinks": tensors.get("sinks"),
         "key_windows": tensors.get("key_windows"),
+        "draft_mask": (draft := tensors.get("draft_mask")),
+        "draft_tokens": draft and draft.shape[1],
         "scale": scale * key_scale,
         "log2_scale": scale * key_scale * math.log2(math.e),
         "pre_bias_scale": scale,
         "softcap": min(param.softcap, LARGEST_SOFTCAP),
         "keys_before": reach(param.window_left),
-        "keys_after": reach(param.keys_after),
+        "keys_after": reach(0 if draft else param.keys_after),
         "bottom_right": param.alignment is Alignment.BOTTOM_RIGHT,
         "pre_scale_bias": param.bias_type is BiasType.PRE_SCALE_BIAS and not is_mask,
     }

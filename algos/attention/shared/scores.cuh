@@ -1,5 +1,5 @@
 // The score policy: which keys a query sees, how q·k becomes a logit, and the derivative of that. Every attention
-// kernel takes them from here. Constants: HAS_BIAS, and BiasElem.
+// kernel takes them from here. Constants: HAS_BIAS, BiasElem and HAS_DRAFT_MASK.
 #pragma once
 #include <oprkit/numeric.cuh>
 #include <oprkit/params.cuh>
@@ -11,6 +11,8 @@ struct ScoreRules {
   TensorRef alibi_slopes;  // [batch, heads]
   TensorRef sinks;         // [heads]
   TensorRef key_windows;   // [2, queries]
+  TensorRef draft_mask;    // [batch, query, key], over the last keys
+  int draft_tokens;        // its side
   float scale;             // on q·k; includes the scale of quantised keys
   float log2_scale;        // that times log2(e)
   float pre_bias_scale;    // on a pre-scale bias
@@ -51,8 +53,16 @@ class ScorePolicy {
   __forceinline__ KeyRange keys_seen_by(int first, int last) const {
     const int shift = diagonal_shift();
     const int begin = max(first + shift - rules_.keys_before, 0);
-    const int end = min(min(last, queries_ - 1) + shift + rules_.keys_after + 1, keys_);
+    const int end = is_drafting() ? keys_ : min(min(last, queries_ - 1) + shift + rules_.keys_after + 1, keys_);
     return first < queries_ && begin < end ? KeyRange{begin, end} : KeyRange{0, 0};
+  }
+
+  // Then the draft mask stands in for `causal`, and hides more of the keys that `keys_seen_by` gives.
+  __forceinline__ bool is_drafting() const { return HAS_DRAFT_MASK && queries_ <= rules_.draft_tokens; }
+
+  __forceinline__ bool draft_hides(int query, int key) const {
+    const int column = key - (keys_ - queries_);
+    return is_drafting() && column >= 0 && column < queries_ && !*element<bool>(rules_.draft_mask, batch_, query, column);
   }
 
   // The queries that they show at least one of the keys from `first` to `last`.
