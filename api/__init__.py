@@ -51,6 +51,7 @@ from .opr.attention.kv_cache_read import KVCacheRead
 from .opr.attention.layer import MultiHeadAttnForward
 from .opr.attention.layer_backward import MultiHeadAttnBackward
 from .opr.attention.layer_param import AttnMaskType, TensorCombinationType
+from .opr.attention.merge import MergeAttn
 from .opr.attention.qkv_layout import MHALayout, split_qkv
 from .opr.attention.scores import Alignment, BiasType
 from .opr.attention.sequence_copy import PageScatter, SequenceGather, SequenceScatter
@@ -122,6 +123,7 @@ __all__ = [
     "Launch",
     "MHALayout",
     "MatrixMul",
+    "MergeAttn",
     "MultiHeadAttnBackward",
     "MultiHeadAttnForward",
     "NoAlgorithmError",

@@ -25,9 +25,11 @@ from .handle.dtype import HALF_FLOATS
 from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
 from .handle.symbols import cheapest_first, gcd, lifted, maximum, minimum
 from .handle.tensor import Array
+from .opr.attention.cache_scales import SCALE_OF, SCALES, is_by_token
 from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
-from .opr.attention.forward import AttnShape
+from .opr.attention.forward import SERVING_INPUTS, AttnShape, keys_in_use
 from .opr.attention.kv_cache import CACHE_OF, KVCache, locate_slots, table_of
+from .opr.attention.kv_cache_append import Append, SlotAppend
 from .opr.attention.layer import (
     INPUT_OF,
     in_input_order,
@@ -39,8 +41,10 @@ from .opr.attention.layer import (
     with_parts_of_qkv,
 )
 from .opr.attention.scores import ScoreParam, has_float_bias
-from .opr.attention.sequences import MAX_TOKENS, Sequences, Storage
+from .opr.attention.sequence_copy import tokens_in_use
+from .opr.attention.sequences import MAX_TOKENS, Sequences, Storage, locate_tokens
 from .opr.attention.weights import as_attention
+from .opr.attention.window_starts import WindowStarts
 from .opr.basic.matrix_mul import transposed
 from .opr.basic.random_state import RNG_STATE, NextRngState, recorded_state
 from .opr.conv.conv_bias import ConvShape, has_full_bias, stays_integer, sum_scale
@@ -73,7 +77,9 @@ __all__ = [  # noqa: RUF022 (by subject)
     "library_handle", "data_type", "build_plan", "BuiltGraph", "kept_graph", "builds_attention_backward",
     # Attention
     "AttnShape", "Sequences", "Storage", "MAX_TOKENS", "ScoreParam", "has_float_bias", "as_attention", "KVCache",
-    "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots",
+    "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots", "locate_tokens",
+    "keys_in_use", "tokens_in_use", "WindowStarts", "Append", "SlotAppend", "SERVING_INPUTS", "SCALES", "SCALE_OF",
+    "is_by_token",
     # The attention layer
     "INPUT_OF", "with_keys_and_values", "in_input_order", "is_relabelled", "split_cudnn_mask", "saved_layouts",
     "split_reserve", "with_parts_of_qkv",

@@ -8,9 +8,11 @@ from . import (
     kv_cache_read,
     layer,
     layer_backward,
+    merge,
     page_scatter,
     sequence_gather,
     sequence_scatter,
     softmax,
     weights,
+    window_starts,
 )

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...handle.tensor import Array, Tensor
+from ...opr.attention.cache_scales import SCALE_OF
 from ...opr.attention.cache_window import SeenTokens
 from ...opr.attention.forward import FusedAttnParam
-from ...opr.attention.scores import Alignment, BiasType
-from ...opr.attention.sequences import Sequences, Storage
+from ...opr.attention.scores import BiasType
+from ...opr.attention.sequences import Sequences, Storage, locate_tokens
 from ...opr.attention.softmax import AttnSoftmaxParam
 from ...opr.core.algorithm import Args, P, Tensors
 from ..toolkit.dropout import dropout_factors
@@ -48,8 +49,7 @@ def softmax(logits: Array, sinks: Array | None = None) -> tuple[Array, Array]:
 def find_tokens(tensors: Tensors, name: str, sequences: Sequences, index: int, rows: range) -> TokenIndex:
     """Where one sequence lies in the tensor `name`. Unless that is paged, indexing with this gives a view."""
     if sequences.storage is Storage.PAGED:
-        slots, within = np.divmod(np.arange(len(rows)), tensors[name].shape[1])
-        return tensors["page_table"].numpy()[index, slots], within
+        return locate_tokens(tensors, name, index, rows)
     span = slice(rows.start, rows.stop)
     return (span,) if sequences.storage is Storage.PACKED else (index, span)
 
@@ -57,6 +57,14 @@ def find_tokens(tensors: Tensors, name: str, sequences: Sequences, index: int, r
 def read_tokens(tensor: Tensor, at: TokenIndex) -> Array:
     """One sequence as float64 [tokens, heads, head_size]. Nothing else of the tensor is read."""
     return np.asarray(tensor.numpy()[at].astype(np.float64) * tensor.dtype.unit)
+
+
+def read_scaled(tensors: Tensors, name: str, at: TokenIndex) -> Array:
+    """The same, times the array of scales that the argument `name` may have."""
+    tokens, scales = read_tokens(tensors[name], at), tensors.get(SCALE_OF[name])
+    if scales is None:
+        return tokens
+    return np.asarray(tokens * np.broadcast_to(scales.numpy(), tensors[name].shape[:3])[at][..., None])
 
 
 def covering(bias: Array, sequence: int, rows: slice, columns: slice | Array) -> Array:
@@ -126,12 +134,14 @@ class SequenceRules:
         param, tensors, columns = self.param, self.tensors, products.shape[2]
         rows = slice(first_row, first_row + len(chunk))
         i, j = np.array(chunk, int)[:, None], self.seen.positions if self.seen else np.arange(columns)
-        distance = j - i - (self.keys - self.queries if param.alignment is Alignment.BOTTOM_RIGHT else 0)
+        distance = j - i - param.level_key(self.queries, self.keys)
 
         visible = np.broadcast_to(j < self.keys, distance.shape)
         if param.window_left >= 0:
             visible = visible & ((distance >= -param.window_left) | (j < self.sink_tokens))
-        if param.keys_after >= 0:
+        if "draft_mask" in tensors:
+            visible = visible & self._shown_by_draft(i, j)
+        elif param.keys_after >= 0:
             visible = visible & (distance <= param.keys_after)
         if "key_windows" in tensors:
             begin, end = tensors["key_windows"].numpy()[:, rows, None]
@@ -158,6 +168,12 @@ class SequenceRules:
             alibi = tensors["alibi_slopes"].numpy()
             logits = logits - (alibi[self.sequence] if alibi.ndim == 2 else alibi)[:, None, None] * np.abs(distance)
         return np.where(visible, logits + after, -np.inf), slopes, slopes if is_before else np.ones(())
+
+    def _shown_by_draft(self, i: Array, j: Array) -> Array:
+        mask, column = self.tensors["draft_mask"].numpy()[self.sequence], j - (self.keys - self.queries)
+        if self.queries > len(mask):
+            return column <= i
+        return np.asarray((column < 0) | mask[i.clip(0, len(mask) - 1), column.clip(0, len(mask) - 1)])
 
     def weigh(self, products: Array, chunk: range, first_row: int) -> Weighting:
         (logits, *slopes), (heads, _, columns) = self.logits(products, chunk, first_row), products.shape

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...handle.dtype import DType
 from ...handle.tensor import Array
+from ...opr.attention.cache_scales import SCALE_OF, is_by_token
 from ...opr.attention.cache_window import CacheWindow, SeenTokens
 from ...opr.attention.forward import FusedAttnParam
 from ...opr.attention.kv_cache import CACHE_OF, KVCache, KVCacheParam, locate_slots
@@ -16,16 +17,19 @@ from ...opr.core.algorithm import Tensors
 from ..toolkit.rounding import round_and_saturate
 from .reference import SequenceRules
 
-_LARGEST_E4M3 = 448
+_LARGEST_STORED = {"qint8": 127, "qfloat8": 448}
+_SCALE_LIMITS = np.float32(2**-64), np.float32(2**64)
 
 
-def bias_and_rotate(param: KVCacheParam, tensors: Tensors, name: str, tokens: Array, length: int) -> Array:
-    """`tokens`, [count, heads, size] of q, k or v, are the last ones of a sequence of `length`."""
-    x = tokens.astype(np.float32)
+def bias_and_rotate(param: KVCacheParam, tensors: Tensors, name: str, rows: Any, length: int = 0) -> Array:
+    """The tokens that `rows` indexes in q, k or v, as [count, heads, size]. Unless they have `positions`, they are the
+    last ones of a sequence of `length`."""
+    x = tensors[name].numpy()[rows].astype(np.float32)
     if f"{name}_bias" in tensors:
         x += tensors[f"{name}_bias"].numpy().astype(np.float32).reshape(x.shape[1:])
-    if "rotary_cos" in tensors and name != "v" and length:
-        positions = np.arange(length - len(x), length).clip(0)
+    if "rotary_cos" in tensors and name != "v" and (length or "positions" in tensors):
+        given = tensors.get("positions")
+        positions = given.numpy()[rows] if given else np.arange(length - len(x), length).clip(0)
         cos, sin = (tensors[f"rotary_{f}"].numpy()[positions, None].astype(np.float32) for f in ("cos", "sin"))
         pairs = np.arange(cos.shape[-1])
         first, second = (2 * pairs, 2 * pairs + 1) if param.rotary_interleaved else (pairs, pairs + len(pairs))
@@ -34,24 +38,39 @@ def bias_and_rotate(param: KVCacheParam, tensors: Tensors, name: str, tokens: Ar
     return x
 
 
-def _to_stored(values: Array, dtype: DType) -> Array:
+def _fitting_scales(values: Array, dtype: DType) -> Array:
+    """Those that store each head's largest magnitude as the largest value. The limits keep them valid for a head of
+    zeros or with an infinity, and NaN has no say."""
+    largest = np.fmax.reduce(np.abs(values), -1, initial=0)
+    return np.asarray(largest / (_LARGEST_STORED[dtype.name] * np.float32(dtype.unit))).clip(*_SCALE_LIMITS)
+
+
+def _to_stored(values: Array, dtype: DType, scales: Array) -> Array:
     if dtype.is_quantized:
-        values = values / np.float32(dtype.unit)
+        values = values / (scales[..., None] * np.float32(dtype.unit))
         if dtype.name == "qint8":
             return round_and_saturate(values, dtype)
-        values = values.clip(-_LARGEST_E4M3, _LARGEST_E4M3)
+        values = values.clip(-_LARGEST_STORED[dtype.name], _LARGEST_STORED[dtype.name])
     return values.astype(dtype.storage)
+
+
+def store(tensors: Tensors, cache: str, places: tuple[Any, ...], values: Array) -> None:
+    """Write `values`, [count, heads, size], where `places` indexes the cache, and their scales if tokens have one."""
+    target, name = tensors[cache], SCALE_OF[cache]
+    if is_by_token(tensors, name):
+        tensors[name].numpy()[places] = scales = _fitting_scales(values, target.dtype)
+    else:
+        scales = tensors[name].numpy() if name in tensors else np.ones((), np.float32)
+    target.numpy()[places] = _to_stored(values, target.dtype, scales)
 
 
 def append(param: KVCacheParam, cache: KVCache, tensors: Tensors, sequence: int, rows: Any, length: int) -> None:
     """Store the tokens that `rows` indexes in k and v as the last of a sequence of `length`."""
     for name, cache_name in CACHE_OF.items():
-        tokens, target = tensors[name].numpy()[rows], tensors[cache_name]
-        kept = cache.kept(length, len(tokens))
-        values = bias_and_rotate(param, tensors, name, tokens, length)[kept - length + len(tokens)]
-        target.numpy()[locate_slots(tensors, cache_name, sequence, cache.slots(kept))] = _to_stored(
-            values, target.dtype
-        )
+        values = bias_and_rotate(param, tensors, name, rows, length)
+        kept = cache.kept(length, len(values))
+        places = locate_slots(tensors, cache_name, sequence, cache.slots(kept))
+        store(tensors, cache_name, places, values[kept - length + len(values)])
 
 
 def rules_of(window: CacheWindow, tensors: Tensors, seen: SeenTokens, scale: float, softcap: float) -> SequenceRules:

@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from ...handle.dtype import DType
+from ...handle.dtype import FLOATS, DType
+from ...handle.errors import ArgumentTypeError
 from ...handle.layout import TensorLayout
+from ..core.algorithm import Tensors
 from ..core.operator import Deduction, register_operator
-from ..core.rules import Layouts, require, require_like, require_reserve
-from .forward import FusedAttnForward, FusedAttnParam
+from ..core.rules import Layouts, require, require_dtype, require_like, require_reserve
+from .forward import SERVING_INPUTS, FusedAttnForward, FusedAttnParam
 from .operator import AttentionOperator
 from .scores import has_float_bias
+
+
+def _refuse_serving_inputs(arguments: Mapping[str, object]) -> None:
+    for name in SERVING_INPUTS:
+        if name in arguments:
+            raise ArgumentTypeError(f"{name} is for inference; FusedAttnBackward does not take it")
 
 
 @register_operator
@@ -20,14 +28,23 @@ class FusedAttnBackward(AttentionOperator[FusedAttnParam]):
     Param = FusedAttnParam
     forward = FusedAttnForward
     inputs = ("diff", *FusedAttnForward.inputs, *FusedAttnForward.outputs)
-    keyword_inputs = (*FusedAttnForward.keyword_inputs, "dlse")
+    keyword_inputs = ("key_windows", "dlse")
     outputs = ("dq", "dk", "dv", "dbias", "dsinks")
     optional = (*FusedAttnForward.optional, "reservespace", *outputs)
     reserves = ("reservespace",)
     fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
+    def name_arguments(
+        cls, positional: tuple[object, ...], keywords: Mapping[str, object], with_workspace: bool = False
+    ) -> dict[str, object]:
+        _refuse_serving_inputs(keywords)
+        return super().name_arguments(positional, keywords, with_workspace)
+
+    @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
+        _refuse_serving_inputs(layouts)
+        require_dtype(layouts, "q", *FLOATS)
         forward = FusedAttnForward.deduce(param, layouts, {})
         produced = cast(Layouts, forward)
         require("lse" in layouts, layouts, "lse", "the forward pass must keep it for training")
@@ -45,6 +62,10 @@ class FusedAttnBackward(AttentionOperator[FusedAttnParam]):
             dbias=gradient("bias", param.need_dbias),
             dsinks=gradient("sinks", "sinks" in layouts),
         )
+
+    @classmethod
+    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
+        FusedAttnForward.check_values(param, tensors)
 
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:

@@ -11,7 +11,8 @@ from ...handle.layout import Shape
 from ...handle.tensor import Array
 from ..core.algorithm import Tensors
 from ..core.rules import Layouts, require, require_dtype
-from .kv_cache import CACHE_OF, KVCache, KVCacheParam, check_new_tokens, find_cache, locate_slots
+from .cache_scales import SCALE_OF, check_scale_values, is_by_token
+from .kv_cache import CACHE_OF, KVCache, KVCacheParam, check_new_tokens, check_positions, find_cache, locate_slots
 from .scores import check_score_inputs
 from .sequences import MAX_TOKENS
 
@@ -77,8 +78,12 @@ class CacheWindow:
                 yield SeenTokens(sequence, length, positions, slots, places)
 
     def check_values(self, tensors: Tensors) -> None:
-        for _ in self.read(tensors):
-            pass
+        for seen in self.read(tensors):
+            check_positions(tensors, seen.sequence)
+            for name, places in seen.places.items():
+                is_written = "k" in tensors and is_by_token(tensors, SCALE_OF[name])
+                is_read = seen.positions < seen.length - self.appended * is_written
+                check_scale_values(tensors, name, tuple(axis[is_read] for axis in np.broadcast_arrays(*places)))
 
 
 def _source_rows(tensors: Tensors, sequence: int, slots: Array, is_new: Array) -> Array | int:

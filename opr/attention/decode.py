@@ -10,6 +10,7 @@ from ...handle.dtype import DType, float32
 from ...handle.layout import TensorLayout
 from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts
+from .cache_scales import SCALES, sample_scales
 from .cache_window import CacheWindowParam, find_window
 from .kv_cache import AppendingOperator, table_of
 from .scores import check_softcap
@@ -39,6 +40,7 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
         *("q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin"),
         *("alibi_slopes", "bias", "sinks", "cache_indirection"),
     )
+    keyword_inputs = (*SCALES, "positions", "draft_mask")
     outputs = ("out", "lse")
     optional = (*inputs[4:], "lse")
 
@@ -52,7 +54,7 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
     def sample_values(cls, param: DecodeAttnParam, layouts: Layouts) -> Mapping[str, Any]:
         cache, queries = cls.deduce(param, layouts, {}).problem.cache, layouts["q"].shape[1]
         rows, held = np.arange(cache.batch), np.full(cache.batch, min(cache.capacity, cache.longest))
-        values: dict[str, Any] = {"alibi_slopes": np.array(2**-8)}
+        values: dict[str, Any] = {"alibi_slopes": np.array(2**-8), **sample_scales()}
         for name in (name for name in ("k_cache", "v_cache") if "page_table" in layouts):
             # No two sequences may append to one page, so they share out the pool.
             (pages, page_size), table = layouts[name].shape[:2], table_of(layouts, name)

@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from ...handle.dtype import FLOATS, DType, float32
+from ...handle.dtype import FLOATS, HALF_FLOATS, DType, bfloat16, float32
 from ...handle.layout import Shape, TensorLayout
 from ..basic.random_state import RandomOperator, SeededParam, check_rng_state
 from ..core.algorithm import Args, Tensors
 from ..core.memos import memos_of
 from ..core.operator import Deduction, register_operator
-from ..core.rules import Layouts, require, require_dtype
+from ..core.rules import Layouts, layouts_of, require, require_dtype
 from ..core.selection import BindAll
+from .cache_scales import QUANTIZED_CACHES, SCALES, check_scale_values, check_scales, sample_scales
 from .operator import AttentionOperator
-from .scores import ScoreParam, check_score_inputs
-from .sequence_copy import QUANTIZED_CACHES
-from .sequences import Sequences, Storage, check_pages, find_sequences
+from .scores import ScoreParam, check_draft_alignment, check_score_inputs
+from .sequences import Sequences, Storage, find_sequences, locate_tokens
+from .shared_prefix import check_prefix_holds, check_shared_prefix
+
+SERVING_INPUTS = (*SCALES, "draft_mask", "shared_prefix")
+"""Those of the forward pass that have no backward pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +75,10 @@ class AttnShape:
         """The shape of the weights, were they stored densely."""
         return self.batch, self.heads, self.queries.padded_length, self.keys.padded_length
 
-    def check_values(self, tensors: Tensors) -> None:
-        self.queries.read(tensors)
-        key_rows = self.keys.read(tensors)
-        if self.keys.storage is Storage.PAGED:
-            check_pages(tensors, "k", key_rows)
+
+def keys_in_use(param: ScoreParam, queries: int, keys: int) -> range:
+    """Of a paged sequence. The pages that hold none of them may have been freed."""
+    return range(param.window_start(queries, keys) if queries else keys, keys)
 
 
 def _covered(layouts: Layouts) -> tuple[int | None, int | None]:
@@ -86,15 +89,24 @@ def _covered(layouts: Layouts) -> tuple[int | None, int | None]:
     return rows, columns
 
 
+def _result_dtype(layouts: Layouts, output_dtypes: Mapping[str, DType]) -> DType:
+    """Check the dtypes of q, k and v, and give that of `out`."""
+    dtype, is_paged = layouts["q"].dtype, "page_table" in layouts
+    if dtype.name == "qfloat8" and is_paged:
+        dtype = output_dtypes["out"] if output_dtypes.get("out") in HALF_FLOATS else bfloat16
+    else:
+        require_dtype(layouts, "q", *FLOATS)
+    for name in ("k", "v"):
+        if not (is_paged and layouts[name].dtype.name in QUANTIZED_CACHES):
+            require_dtype(layouts, name, dtype)
+    return dtype
+
+
 def _measure(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
     """Check q, k, v and their lengths, and measure them."""
     q, k, v = layouts["q"], layouts["k"], layouts["v"]
     queries = find_sequences(layouts, "q", "_q", param.max_seqlen_q, may_be_paged=False)
     keys = find_sequences(layouts, "k", "_k", param.max_seqlen_k, may_be_paged=True)
-    require_dtype(layouts, "q", *FLOATS)
-    for name in ("k", "v"):
-        if not (keys.storage is Storage.PAGED and layouts[name].dtype.name in QUANTIZED_CACHES):
-            require_dtype(layouts, name, q.dtype)
     (heads, head_size), kv_heads = q.shape[-2:], k.shape[-2]
     require(head_size > 0, layouts, "q", "its head size must be at least 1")
     require(k.shape[-1] == head_size, layouts, "k", f"its head size must be q's, {head_size}")
@@ -149,16 +161,17 @@ class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAt
         *("q", "k", "v", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k"),
         *("page_table", "alibi_slopes", "sinks", "rng_state"),
     )
-    keyword_inputs = ("key_windows",)
+    keyword_inputs = ("key_windows", *SERVING_INPUTS)
     outputs = ("out", "lse", "reservespace")
     optional = (*inputs[3:], "lse")
     reserves = ("reservespace",)
     state_output = "reservespace"
     fixed_axes = dict.fromkeys("qkv", (-2, -1))
+    later_dtypes = (("q", "qfloat8"),)
 
     @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
-        shape, q = _measure(param, layouts), layouts["q"]
+        dtype, shape, q = _result_dtype(layouts, output_dtypes), _measure(param, layouts), layouts["q"]
         # Packed or paged, a bias or key_windows may cover more positions than any sequence has.
         batch, heads, queries, keys = shape.scores
         rows, columns = _covered(layouts)
@@ -167,10 +180,25 @@ class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAt
         if shape.keys.storage is not Storage.DENSE:
             keys = columns or keys
         check_score_inputs(layouts, (batch, heads, queries, keys))
+        check_draft_alignment(param, layouts)
+        check_scales(layouts, "k", "v")
+        check_shared_prefix(layouts)
         check_rng_state(layouts)
-        out = TensorLayout((*q.shape[:-1], shape.value_size), q.dtype)
+        out = TensorLayout((*q.shape[:-1], shape.value_size), dtype)
         lse = TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32)
         return Deduction(shape, out=out, lse=lse, reservespace=param.state_reserve)
+
+    @classmethod
+    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
+        shape = _measure(param, layouts_of(tensors))
+        spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
+        lengths = [(len(queries), len(keys)) for queries, keys in spans]
+        if shape.keys.storage is Storage.PAGED:
+            for sequence, (queries, keys) in enumerate(lengths):
+                places = locate_tokens(tensors, "k", sequence, keys_in_use(param, queries, keys))
+                for name in "kv":
+                    check_scale_values(tensors, name, places)
+            check_prefix_holds(param, tensors, lengths)
 
     @classmethod
     def with_prologue(cls, args: Args[FusedAttnParam], bind: BindAll) -> BindAll:
@@ -180,7 +208,7 @@ class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAt
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:
         shape = _measure(param, layouts)
-        values = shape.queries.full_lengths() | shape.keys.full_lengths()
+        values = shape.queries.full_lengths() | shape.keys.full_lengths() | sample_scales()
         if table := layouts.get("page_table"):
             values["page_table"] = np.arange(table.size).reshape(table.shape) % max(layouts["k"].shape[0], 1)
         return values | {"key_windows": np.array([[0], [shape.keys.bound]]), "alibi_slopes": np.array(2**-8)}

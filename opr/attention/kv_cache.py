@@ -1,18 +1,19 @@
 """A KV cache, linear or paged, and the tokens that enter it: the rules that its operators share."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ...handle.dtype import FLOATS, DType, int32
+from ...handle.dtype import FLOATS, DType, int32, int64
 from ...handle.errors import ArgumentError
 from ...handle.symbols import minimum
 from ...handle.tensor import Array
 from ..core.algorithm import P, Tensors
 from ..core.param import Param
 from ..core.rules import Layouts, require, require_dtype, require_shape
+from .cache_scales import QUANTIZED_CACHES, SCALES, check_scales, is_by_token
 from .operator import AttentionOperator
-from .sequence_copy import QUANTIZED_CACHES
 from .sequences import MAX_TOKENS, Storage
 
 CACHE_OF = {"k": "k_cache", "v": "v_cache"}
@@ -94,18 +95,25 @@ def locate_slots(tensors: Tensors, cache: str, rows: Array | int, slots: Array) 
     return pages, within
 
 
-def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
-    """Check and measure the caches, their lengths and their page tables. `dtype` is that of the tokens."""
-    keys, values, lengths = layouts["k_cache"], layouts["v_cache"], layouts["cache_seqlens"]
-    require_dtype(layouts, "cache_seqlens page_table v_page_table", int32)
-    require(lengths.ndim == 1, layouts, "cache_seqlens", "it must be [batch]")
-    storage = Storage.PAGED if "page_table" in layouts else Storage.DENSE
+def check_caches(layouts: Layouts, dtype: DType, storage: Storage) -> None:
+    """Check the caches and their scales. `dtype` is that of the tokens."""
+    keys, values = layouts["k_cache"], layouts["v_cache"]
     require(keys.ndim == 4, layouts, "k_cache", f"it must be {storage.value}")
     require(values.shape[:-1] == keys.shape[:-1], layouts, "v_cache", f"all but its head size must match {keys}")
     for name in CACHE_OF.values():
         require(all(layouts[name].shape[2:]), layouts, name, "it needs at least one head and one channel")
         if layouts[name].dtype.name not in QUANTIZED_CACHES:
             require_dtype(layouts, name, dtype)
+    check_scales(layouts, *CACHE_OF.values())
+
+
+def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
+    """Check and measure the caches, their lengths and their page tables. `dtype` is that of the tokens."""
+    keys, values, lengths = layouts["k_cache"], layouts["v_cache"], layouts["cache_seqlens"]
+    require_dtype(layouts, "cache_seqlens page_table v_page_table", int32)
+    require(lengths.ndim == 1, layouts, "cache_seqlens", "it must be [batch]")
+    storage = Storage.PAGED if "page_table" in layouts else Storage.DENSE
+    check_caches(layouts, dtype, storage)
 
     batch, capacity = lengths.size, keys.shape[1]
     if storage is Storage.PAGED:
@@ -123,12 +131,13 @@ def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
         raise ArgumentError(f"sink_tokens is {param.sink_tokens}; a cyclic cache of {capacity} tokens needs fewer")
 
     kv_heads, head_size = keys.shape[2:]
-    longest = minimum(MAX_TOKENS if param.cyclic else capacity, _rotary_positions(layouts, head_size))
+    longest = minimum(MAX_TOKENS if param.cyclic else capacity, check_rotary(layouts, head_size))
     rules = (param.sink_tokens, param.cyclic, param.allow_idle)
     return KVCache(batch, capacity, longest, kv_heads, head_size, values.shape[3], *rules)
 
 
-def _rotary_positions(layouts: Layouts, head_size: int) -> int:
+def check_rotary(layouts: Layouts, head_size: int) -> int:
+    """Returns the longest length that the tables allow."""
     if not _both_or_neither(layouts, "rotary_cos", "rotary_sin"):
         return MAX_TOKENS
     cos = layouts["rotary_cos"]
@@ -137,7 +146,18 @@ def _rotary_positions(layouts: Layouts, head_size: int) -> int:
     require_shape(layouts, "rotary_sin", "that of rotary_cos", cos.shape)
     require_dtype(layouts, "rotary_cos", *FLOATS)
     require_dtype(layouts, "rotary_sin", cos.dtype)
-    return min(cos.shape[0], MAX_TOKENS)
+    return MAX_TOKENS if "positions" in layouts else min(cos.shape[0], MAX_TOKENS)
+
+
+def check_positions(tensors: Tensors, used: Any) -> None:
+    """On the CPU, raise if one of the `positions` that `used` indexes is outside the rotary tables."""
+    if "positions" not in tensors:
+        return
+    positions, count = tensors["positions"].numpy(), tensors["rotary_cos"].shape[0]
+    is_bad = np.zeros(positions.shape, bool)
+    is_bad[used] = (positions[used] < 0) | (positions[used] >= count)
+    for index in np.argwhere(is_bad).tolist():
+        raise ArgumentError(f"positions{index} is {positions[tuple(index)]}; the rotary tables have {count} rows")
 
 
 def _both_or_neither(layouts: Layouts, first: str, second: str) -> bool:
@@ -156,6 +176,9 @@ def check_new_tokens(layouts: Layouts, cache: KVCache, lead: str) -> None:
         rule = f"its heads must be a multiple of k_cache's {cache.kv_heads}"
         require(heads and heads % cache.kv_heads == 0, layouts, "q", rule)
     _both_or_neither(layouts, "k", "v")
+    require_dtype(layouts, "positions", int32, int64)
+    require_shape(layouts, "positions", f"the tokens of {lead}", tokens)
+    require("rotary_cos" in layouts or "positions" not in layouts, layouts, "rotary_cos", "positions needs it")
     for name, size in (("k", cache.head_size), ("v", cache.value_size)):
         require_shape(layouts, name, f"the tokens of {lead}, the heads of the cache", (*tokens, cache.kv_heads, size))
     for name in "qkv":
@@ -172,9 +195,10 @@ class AppendingOperator(AttentionOperator[P]):
 
     @classmethod
     def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
-        return tuple(CACHE_OF.values()) if "k" in layouts and layouts["k"].size else ()
+        scales = (name for name in SCALES if is_by_token(layouts, name))
+        return (*CACHE_OF.values(), *scales) if "k" in layouts and layouts["k"].size else ()
 
     @classmethod
     def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
         """With a table each, K and V may take their pages from the same pool."""
-        return tuple(CACHE_OF.values()) if "v_page_table" in layouts else ()
+        return (*CACHE_OF.values(), *SCALES) if "v_page_table" in layouts else ()

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ...handle.dtype import DType, float32
 from ...handle.layout import TensorLayout
+from ..core.algorithm import Tensors
 from ..core.operator import Deduction, register_operator
-from ..core.rules import Layouts
+from ..core.rules import Layouts, layouts_of
+from .cache_scales import SCALES, sample_scales
 from .cache_window import CacheWindow, CacheWindowParam, find_window
 from .operator import AttentionOperator
 
@@ -28,6 +31,7 @@ class KVCacheRead(AttentionOperator[KVCacheReadParam]):
         *("q", "k_cache", "v_cache", "cache_seqlens", "page_table", "v_page_table"),
         *("alibi_slopes", "bias", "cache_indirection"),
     )
+    keyword_inputs = (*SCALES, "draft_mask")
     outputs = ("k", "v", "mask")
     optional = inputs[4:]
 
@@ -40,6 +44,15 @@ class KVCacheRead(AttentionOperator[KVCacheReadParam]):
         return Deduction(window, k=k, v=v, mask=TensorLayout(window.scores, float32))
 
     @classmethod
+    def check_values(cls, param: KVCacheReadParam, tensors: Tensors) -> None:
+        inputs = {name: tensor for name, tensor in tensors.items() if name not in cls.outputs}
+        cls.window(param, layouts_of(inputs)).check_values(inputs)
+
+    @classmethod
+    def sample_values(cls, param: KVCacheReadParam, layouts: Layouts) -> Mapping[str, Any]:
+        return sample_scales()
+
+    @classmethod
     def window(cls, param: KVCacheReadParam, layouts: Layouts) -> CacheWindow:
-        inputs = {name: layout for name, layout in layouts.items() if name in cls.inputs}
+        inputs = {name: layout for name, layout in layouts.items() if name not in cls.outputs}
         return find_window(param, inputs, param.appended)

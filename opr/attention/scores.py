@@ -9,6 +9,8 @@ from ...handle.layout import Shape
 from ..core.param import Param
 from ..core.rules import Layouts, require, require_dtype, require_shape
 
+MAX_DRAFT_TOKENS = 64
+
 
 class Alignment(Enum):
     """Which key is level with a query, for `causal`, windows and ALiBi."""
@@ -52,6 +54,21 @@ class ScoreParam(Param):
     def keys_after(self) -> int:
         return 0 if self.causal else self.window_right
 
+    def level_key(self, queries: int, keys: int) -> int:
+        """That of a sequence's first query."""
+        return keys - queries if self.alignment is Alignment.BOTTOM_RIGHT else 0
+
+    def window_start(self, queries: int, keys: int) -> int:
+        """The window hides the keys before this one from all of a sequence's queries."""
+        return max(self.level_key(queries, keys) - self.window_left, 0) if self.window_left >= 0 else 0
+
+
+def check_draft_alignment(param: ScoreParam, layouts: Layouts) -> None:
+    if "draft_mask" in layouts:
+        rule = "it covers the last keys, so it needs alignment=BOTTOM_RIGHT"
+        require(param.alignment is Alignment.BOTTOM_RIGHT, layouts, "draft_mask", rule)
+        require(param.window_right < 0, layouts, "draft_mask", "it takes no window_right")
+
 
 def has_float_bias(layouts: Layouts) -> bool:
     return "bias" in layouts and layouts["bias"].dtype != bool_
@@ -69,3 +86,7 @@ def check_score_inputs(layouts: Layouts, scores: Shape) -> None:
     require_shape(layouts, "sinks", "a logit a head", (heads,))
     require_dtype(layouts, "key_windows", int32)
     require_shape(layouts, "key_windows", "each query's first key, and the one past its last", (2, queries))
+    if mask := layouts.get("draft_mask"):
+        require_dtype(layouts, "draft_mask", bool_)
+        fits = mask.ndim == 3 and mask.shape[0] == batch and 1 <= mask.shape[1] == mask.shape[2] <= MAX_DRAFT_TOKENS
+        require(fits, layouts, "draft_mask", f"it must be [{batch}, T, T], with T from 1 to {MAX_DRAFT_TOKENS}")

@@ -2,17 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from ...handle.dtype import FLOATS, DType, float32
+import numpy as np
+
+from ...handle.dtype import FLOATS, DType, float32, int32
 from ...handle.errors import ArgumentTypeError
 from ...handle.layout import TensorLayout
 from ..core.algorithm import Tensors
 from ..core.operator import Deduced, Operator, register_operator
 from ..core.param import Param
-from ..core.rules import Layouts, layouts_of, require, require_dtype
-from .sequences import Sequences, Storage, check_pages, find_sequences
+from ..core.rules import Layouts, layouts_of, require, require_dtype, require_shape
+from .cache_scales import QUANTIZED_CACHES, check_scale_values, check_scales
+from .sequences import Sequences, Storage, find_sequences, locate_tokens
 
-QUANTIZED_CACHES = ("qint8", "qfloat8")
+
+def tokens_in_use(sequences: Sequences, tensors: Tensors) -> list[range]:
+    """On the CPU, each sequence's rows from its entry in `starts` on."""
+    spans = sequences.read(tensors)
+    if "starts" not in tensors:
+        return spans
+    return [rows[max(start, 0) :] for rows, start in zip(spans, tensors["starts"].numpy().tolist(), strict=True)]
+
+
+def _check_starts(layouts: Layouts, sequences: Sequences) -> None:
+    require_dtype(layouts, "starts", int32)
+    require_shape(layouts, "starts", "a token a sequence", (sequences.batch,))
+    require("page_table" in layouts or "starts" not in layouts, layouts, "starts", "it needs page_table")
 
 
 @dataclass(frozen=True)
@@ -30,10 +46,14 @@ class SequenceGatherParam(Param):
 @register_operator
 class SequenceGather(Operator[SequenceGatherParam]):
     """Copies dense, packed or paged sequences to `dst`, [batch, length, heads, head_size], with zeros past each
-    length. Quantised input becomes real values, in float32 unless `dst` has another float dtype."""
+    length. Quantised input becomes real values, in float32 unless `dst` has another float dtype.
+
+    Pages may have a `src_scale`, like FusedAttnForward's `k_scale`, and `starts`: a sequence's earlier tokens become
+    zeros, and neither they nor their entries in the table are read."""
 
     Param = SequenceGatherParam
     inputs = ("src", "seqlens", "cu_seqlens", "page_table")
+    keyword_inputs = ("src_scale", "starts")
     outputs = ("dst",)
     optional = inputs[1:]
 
@@ -44,6 +64,9 @@ class SequenceGather(Operator[SequenceGatherParam]):
     @classmethod
     def deduce(cls, param: SequenceGatherParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
         src, sequences = layouts["src"], cls.sequences(param, layouts)
+        require("page_table" in layouts or "src_scale" not in layouts, layouts, "src_scale", "it needs page_table")
+        check_scales(layouts, "src")
+        _check_starts(layouts, sequences)
         if src.dtype.name in QUANTIZED_CACHES:
             dtype = output_dtypes["dst"] if output_dtypes.get("dst") in FLOATS else float32
         else:
@@ -55,9 +78,13 @@ class SequenceGather(Operator[SequenceGatherParam]):
     @classmethod
     def check_values(cls, param: SequenceGatherParam, tensors: Tensors) -> None:
         sequences = cls.sequences(param, layouts_of(tensors))
-        lengths = sequences.read(tensors)
-        if sequences.storage is Storage.PAGED:
-            check_pages(tensors, "src", lengths)
+        for index, tokens in enumerate(tokens_in_use(sequences, tensors)):
+            if sequences.storage is Storage.PAGED:
+                check_scale_values(tensors, "src", locate_tokens(tensors, "src", index, tokens))
+
+    @classmethod
+    def sample_values(cls, param: SequenceGatherParam, layouts: Layouts) -> Mapping[str, Any]:
+        return {"src_scale": np.array(1.0)}
 
 
 @register_operator
@@ -91,9 +118,11 @@ class SequenceScatter(Operator[Param]):
 @register_operator
 class PageScatter(Operator[Param]):
     """The gradient of gathering pages: each slot of the pool `dst` gets the sum of the tokens of dense `src` that the
-    table puts there, which is zero for an unused one. The two may have different float dtypes."""
+    table puts there, which is zero for an unused one. The two may have different float dtypes. A sequence's
+    tokens before its entry in `starts` are left out."""
 
     inputs = ("src", "seqlens", "page_table")
+    keyword_inputs = ("starts",)
     outputs = ("dst",)
 
     @staticmethod
@@ -110,8 +139,10 @@ class PageScatter(Operator[Param]):
         require(
             cls.sequences(layouts).batch == src.shape[0], layouts, "page_table", f"src has {src.shape[0]} sequences"
         )
+        _check_starts(layouts, cls.sequences(layouts))
         return {"dst": TensorLayout((*layouts["dst"].shape[:2], *src.shape[2:]), layouts["dst"].dtype)}
 
     @classmethod
     def check_values(cls, param: Param, tensors: Tensors) -> None:
-        check_pages(tensors, "dst", cls.sequences(layouts_of(tensors)).read(tensors))
+        for index, tokens in enumerate(tokens_in_use(cls.sequences(layouts_of(tensors)), tensors)):
+            locate_tokens(tensors, "dst", index, tokens)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ...handle.dtype import int32
 from ...handle.errors import ArgumentError
-from ...handle.layout import ceil_div
 from ...handle.symbols import maximum, minimum
 from ...handle.tensor import Array
 from ..core.algorithm import Tensors
@@ -120,10 +119,12 @@ def find_sequences(layouts: Layouts, name: str, suffix: str, hint: int | None, m
     return sequences.bounded_by(hint)
 
 
-def check_pages(tensors: Tensors, pool: str, lengths: list[range]) -> None:
-    """On the CPU, raise if a page that holds tokens is outside the pool. Unused entries may hold anything."""
-    pages, page_size = tensors[pool].shape[:2]
-    for sequence, (row, tokens) in enumerate(zip(tensors["page_table"].numpy(), lengths, strict=True)):
-        used = row[: ceil_div(len(tokens), page_size)]
-        for slot in np.flatnonzero((used < 0) | (used >= pages)):
-            raise ArgumentError(f"page_table[{sequence}, {slot}] is {used[slot]}; {pool} has {pages} pages")
+def locate_tokens(tensors: Tensors, pool: str, sequence: int, tokens: range) -> tuple[Array, Array]:
+    """On the CPU, an index of these tokens into the first two axes of `pool`. Raises if a page that holds one is
+    outside the pool. The table's other entries may hold anything."""
+    count, page_size = tensors[pool].shape[:2]
+    entries, within = np.divmod(np.arange(tokens.start, tokens.stop), page_size)
+    pages = tensors["page_table"].numpy()[sequence, entries]
+    for bad in np.flatnonzero((pages < 0) | (pages >= count)):
+        raise ArgumentError(f"page_table[{sequence}, {entries[bad]}] is {pages[bad]}; {pool} has {count} pages")
+    return pages, within

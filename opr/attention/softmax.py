@@ -9,7 +9,7 @@ from ..basic.random_state import check_rng_state
 from ..core.algorithm import Tensors
 from ..core.operator import Deduced, Operator, register_operator
 from ..core.rules import Layouts, layouts_of, require, require_dtype, require_like
-from .scores import ScoreParam, check_score_inputs, has_float_bias
+from .scores import ScoreParam, check_draft_alignment, check_score_inputs, has_float_bias
 from .sequences import MAX_TOKENS, Sequences, Storage, find_lengths
 
 
@@ -38,7 +38,7 @@ class AttnSoftmax(Operator[AttnSoftmaxParam]):
 
     Param = AttnSoftmaxParam
     inputs = ("scores", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
-    keyword_inputs = ("key_windows", "rng_state")
+    keyword_inputs = ("key_windows", "rng_state", "draft_mask")
     outputs = ("weights", "lse")
     optional = (*inputs[1:], "lse")
     incidental_outputs = ("lse",)
@@ -62,6 +62,7 @@ class AttnSoftmax(Operator[AttnSoftmaxParam]):
         longest = max(side.rows for side in cls.sequences(param, layouts))
         require(longest <= MAX_TOKENS, layouts, "scores", f"{longest} tokens are over the limit of {MAX_TOKENS}")
         check_score_inputs(layouts, scores.shape)
+        check_draft_alignment(param, layouts)
         check_rng_state(layouts)
         require("rng_state" in layouts or not param.dropout_prob, layouts, "rng_state", "dropout_prob needs it")
         dtype = output_dtypes["weights"] if output_dtypes.get("weights") in FLOATS else float32
@@ -81,7 +82,7 @@ class AttnSoftmaxBackward(Operator[AttnSoftmaxParam]):
     Param = AttnSoftmaxParam
     forward = AttnSoftmax
     inputs = ("diff", *AttnSoftmax.inputs)
-    keyword_inputs = (*AttnSoftmax.keyword_inputs, "dlse")
+    keyword_inputs = ("key_windows", "rng_state", "dlse")
     outputs = ("dscores", "weights", "dbias", "dsinks")
     optional = (*inputs[2:], *outputs[1:])
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from ...handle.dtype import DType
 from ...handle.layout import TensorLayout
+from ..core.algorithm import Tensors
 from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, require
 from .forward import FusedAttnForward, FusedAttnParam
@@ -40,6 +41,10 @@ class AttnWeights(AttentionOperator[FusedAttnParam]):
             state.is_contiguous() if state else not param.has_dropout, layouts, "rng_state", "dropout needs a dense one"
         )
         return Deduction(shape, weights=TensorLayout(shape.scores, layouts["q"].dtype))
+
+    @classmethod
+    def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
+        FusedAttnForward.check_values(param, as_attention(tensors))
 
     @classmethod
     def sample_values(cls, param: FusedAttnParam, layouts: Layouts) -> Mapping[str, Any]:

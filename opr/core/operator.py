@@ -72,6 +72,8 @@ class Operator(ABC, Generic[P]):
     """Whether calls take what `plan.preprocess` made, after the outputs, in place of the `constant_inputs`."""
     fixed_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
     """By input, the axes that a model fixes, such as heads. Along the others, near lengths share a tuned result."""
+    later_dtypes: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Pairs of an input and a dtype that it could not have in oprkit 0.1.0. To take one, `Takes` names the dtype."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

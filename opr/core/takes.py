@@ -55,7 +55,8 @@ class Takes:
         if refused:
             return f"it does not take {', '.join(refused)}"
         for name, layout in args.layouts.items():
-            if _beyond([layout.dtype.name], self.dtypes, operator, "dtypes"):
+            is_unnamed = (name, layout.dtype.name) in operator.later_dtypes and layout.dtype.name not in self.dtypes
+            if is_unnamed or _beyond([layout.dtype.name], self.dtypes, operator, "dtypes"):
                 return f"{name} is {layout.dtype}, which it does not take"
         return None
 

@@ -2,6 +2,7 @@ import numpy as np
 
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
+from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY
 from ..forward.naive import each_sequence
@@ -19,6 +20,8 @@ class NaiveFusedAttnBackward(NaiveAttentionBackward[FusedAttnParam]):
             dlse = tensors["dlse"].numpy().mT[at_queries].T if "dlse" in tensors else None
             dq, dk, dv = attention.gradients(diff, out, dlse, sums.get("dbias"), sums.get("dsinks"))
             dk, dv = (x.reshape(shape.kv_heads, shape.group_size, *x.shape[1:]).sum(1) for x in (dk, dv))
+            if shape.keys.storage is Storage.PAGED:
+                dk, dv = (x[:, x.shape[1] - len(at_keys[0]) :] for x in (dk, dv))
             for name, at, gradient in (("dq", at_queries, dq), ("dk", at_keys, dk), ("dv", at_keys, dv)):
                 if name in sums:
                     np.add.at(sums[name], at, gradient.swapaxes(0, 1))  # sequences may share pages

@@ -3,14 +3,14 @@ import numpy as np
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference import read_tokens
+from ..reference import read_scaled
 from ..reference_kv_cache import append, bias_and_rotate, rules_of
-from ..shared.kv_cache_fields import CACHE_TAKES
+from ..shared.kv_cache_fields import STEP_TAKES
 
 
 @register_algorithm(DecodeAttn, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
-    takes = CACHE_TAKES
+    takes = STEP_TAKES
 
     def compute(self, args: Args[DecodeAttnParam], tensors: Tensors) -> None:
         param = args.param
@@ -22,9 +22,9 @@ class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
             append(param, window.cache, tensors, seen.sequence, seen.sequence, seen.length)
         for seen in sequences:
             # q is rounded to its dtype after the rotation, as KVCacheAppend returns it.
-            q = bias_and_rotate(param, tensors, "q", tensors["q"].numpy()[seen.sequence], seen.length).astype(out.dtype)
+            q = bias_and_rotate(param, tensors, "q", seen.sequence, seen.length).astype(out.dtype)
             k, v = (
-                read_tokens(tensors[name], seen.places[name]).swapaxes(0, 1)[:, None] for name in ("k_cache", "v_cache")
+                read_scaled(tensors, name, seen.places[name]).swapaxes(0, 1)[:, None] for name in ("k_cache", "v_cache")
             )
             grouped = (window.cache.kv_heads, window.group_size, window.queries)
             products = q.astype(np.float64).swapaxes(0, 1).reshape(*grouped, -1) @ k.swapaxes(2, 3)

@@ -2,17 +2,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
+from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, keys_in_use
+from ....opr.attention.sequences import Storage
 from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_tokens
+from ..reference import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_scaled, read_tokens
+from ..shared.fields import SERVING_TAKES
 
 
 def each_sequence(
     param: FusedAttnParam, shape: AttnShape, tensors: Tensors
 ) -> Iterator[tuple[SequenceAttention, TokenIndex, TokenIndex]]:
-    """With the places of its queries and of its keys."""
+    """With the places of its queries and of the keys in use. Zeros stand for any keys before those."""
     spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
     for index, (queries, keys) in enumerate(spans):
         rules = SequenceRules(
@@ -25,14 +27,21 @@ def each_sequence(
             rng_state=recorded_state(tensors.get("reservespace")),
         )
         at_queries = find_tokens(tensors, "q", shape.queries, index, queries)
-        at_keys = find_tokens(tensors, "k", shape.keys, index, keys)
+        used = keys_in_use(param, len(queries), len(keys)) if shape.keys.storage is Storage.PAGED else keys
+        at_keys = find_tokens(tensors, "k", shape.keys, index, used)
         q = read_tokens(tensors["q"], at_queries).swapaxes(0, 1)
-        k, v = (read_tokens(tensors[name], at_keys).swapaxes(0, 1).repeat(shape.group_size, 0) for name in "kv")
+        unused = ((len(keys) - len(used), 0), (0, 0), (0, 0))
+        k, v = (
+            np.pad(read_scaled(tensors, name, at_keys), unused).swapaxes(0, 1).repeat(shape.group_size, 0)
+            for name in "kv"
+        )
         yield SequenceAttention(rules, q, k, v), at_queries, at_keys
 
 
 @register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
+    takes = SERVING_TAKES
+
     def compute(self, args: Args[FusedAttnParam], tensors: Tensors) -> None:
         shape, out = args.problem, tensors["out"].numpy()
         lse = tensors["lse"].numpy().mT if "lse" in tensors else np.empty(out.shape[:-1])

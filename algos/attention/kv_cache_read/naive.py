@@ -4,14 +4,14 @@ from ....opr.attention.kv_cache import CACHE_OF
 from ....opr.attention.kv_cache_read import KVCacheRead, KVCacheReadParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference import read_tokens
+from ..reference import read_scaled
 from ..reference_kv_cache import rules_of
-from ..shared.kv_cache_fields import CACHE_TAKES
+from ..shared.kv_cache_fields import STEP_TAKES
 
 
 @register_algorithm(KVCacheRead, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
-    takes = CACHE_TAKES
+    takes = STEP_TAKES
 
     def compute(self, args: Args[KVCacheReadParam], tensors: Tensors) -> None:
         window, outputs = args.problem, KVCacheRead.outputs
@@ -19,7 +19,7 @@ class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
         k[...], v[...], mask[...] = 0, 0, -np.inf
         for seen in window.read(tensors):
             for dense, cache in zip((k, v), CACHE_OF.values(), strict=True):
-                dense[seen.sequence, seen.slots] = read_tokens(tensors[cache], seen.places[cache])
+                dense[seen.sequence, seen.slots] = read_scaled(tensors, cache, seen.places[cache])
             zeros, rules = (
                 np.zeros((window.heads, window.queries, len(seen.slots))),
                 rules_of(window, tensors, seen, 1, 0),

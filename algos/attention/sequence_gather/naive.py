@@ -1,14 +1,19 @@
-from ....opr.attention.sequence_copy import SequenceGather, SequenceGatherParam
+from ....opr.attention.sequence_copy import SequenceGather, SequenceGatherParam, tokens_in_use
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
+from ....opr.core.takes import Takes
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference import find_tokens, read_tokens
+from ..reference import find_tokens, read_scaled
 
 
 @register_algorithm(SequenceGather, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveSequenceGather(NaiveAlgorithm[SequenceGatherParam]):
+    takes = Takes(inputs=(..., *SequenceGather.keyword_inputs))
+
     def compute(self, args: Args[SequenceGatherParam], tensors: Tensors) -> None:
         sequences, dst = SequenceGather.sequences(args.param, args.layouts), tensors["dst"].numpy()
         dst[...] = 0
-        for index, rows in enumerate(sequences.read(tensors)):
-            tokens = read_tokens(tensors["src"], find_tokens(tensors, "src", sequences, index, rows))
-            dst[index, : len(rows)] = tokens.repeat(args.param.repeat_heads, 1)
+        for index, (rows, used) in enumerate(
+            zip(sequences.read(tensors), tokens_in_use(sequences, tensors), strict=True)
+        ):
+            tokens = read_scaled(tensors, "src", find_tokens(tensors, "src", sequences, index, used))
+            dst[index, len(rows) - len(used) : len(rows)] = tokens.repeat(args.param.repeat_heads, 1)

@@ -5,11 +5,15 @@ import math
 from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import bool_, float32
 from ....handle.tensor import Tensor
+from ....opr.attention.forward import SERVING_INPUTS
 from ....opr.attention.scores import Alignment, BiasType, ScoreParam
 from ....opr.attention.sequences import MAX_TOKENS, Sequences, Storage
 from ....opr.core.algorithm import Tensors
 from ....opr.core.rules import Layouts
+from ....opr.core.takes import Takes
 
+SERVING_TAKES = Takes(inputs=(..., *SERVING_INPUTS), dtypes=(..., "qfloat8"))
+"""All that FusedAttnForward offers."""
 _UNBOUNDED = 2 * MAX_TOKENS
 LARGEST_SOFTCAP = 1e30
 """The reciprocal of a much larger one would be flushed to zero."""

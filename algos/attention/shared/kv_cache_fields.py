@@ -2,6 +2,7 @@
 
 from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import float32
+from ....opr.attention.cache_scales import SCALES
 from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.kv_cache import CACHE_OF, KVCache, KVCacheParam, table_of
 from ....opr.core.algorithm import Tensors
@@ -10,6 +11,7 @@ from ....opr.core.takes import Takes
 from .fields import page_table_fields, reach, with_axes
 
 CACHE_TAKES = Takes(params=(..., "allow_idle"))
+STEP_TAKES = Takes(inputs=(..., *SCALES, "positions", "draft_mask"), params=(..., "allow_idle"))
 NEW_TOKENS = ("k", "v", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin")
 """The inputs that give new_tokens.cuh something to do."""
 

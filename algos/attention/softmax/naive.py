@@ -1,5 +1,6 @@
 from ....opr.attention.softmax import AttnSoftmax, AttnSoftmaxBackward, AttnSoftmaxParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
+from ....opr.core.takes import Takes
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values
 from ..reference import SequenceRules
 
@@ -7,6 +8,8 @@ from ..reference import SequenceRules
 @register_algorithm(AttnSoftmax, device="cpu", priority=NAIVE_PRIORITY)
 @register_algorithm(AttnSoftmaxBackward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveAttnSoftmax(NaiveAlgorithm[AttnSoftmaxParam]):
+    takes = Takes(inputs=(..., "draft_mask"))
+
     def compute(self, args: Args[AttnSoftmaxParam], tensors: Tensors) -> None:
         param = args.param
         queries, keys = (side.read(tensors) for side in AttnSoftmax.sequences(param, args.layouts))

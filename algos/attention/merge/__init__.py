@@ -1,0 +1,3 @@
+"""Algorithms of MergeAttn."""
+
+from . import naive

@@ -1,0 +1,3 @@
+"""Algorithms of WindowStarts."""
+
+from . import naive
