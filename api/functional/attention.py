@@ -1,13 +1,16 @@
-"""Attention, decoding and the whole layer."""
+"""Attention, its KV cache and the whole layer."""
 
 from typing import Any, TypeVar
 
 from ..opr.attention.decode import DecodeAttn
 from ..opr.attention.forward import FusedAttnForward
+from ..opr.attention.kv_cache_append import KVCacheAppend
 from ..opr.attention.layer import MultiHeadAttnForward
 from ..opr.attention.layer_param import MultiHeadAttnParam
+from ..opr.attention.merge import MergeAttn
 from ..opr.attention.scores import Alignment, BiasType
-from .generic import call, with_scale
+from .generic import call
+from .scales import apply_scales, as_queries
 
 A = TypeVar("A")
 
@@ -37,12 +40,16 @@ def attention(
     page_table: A | None = None,
     alibi_slopes: A | None = None,
     sinks: A | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: A | float | None = None,
+    v_scale: A | float | None = None,
+    draft_mask: A | None = None,
+    shared_prefix: A | None = None,
+    out: A | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """FusedAttnForward's `out`, or with `return_lse` the pair `out, lse`. The scales are those of quantised pages."""
-    arrays = {"q": q, "k": with_scale(k, k_scale), "v": with_scale(v, v_scale), "bias": bias, "rng_state": rng_state}
+    """FusedAttnForward's `out`, or with `return_lse` the pair `out, lse`. The scales are those of quantised pages:
+    numbers, or float32 arrays by tensor, KV head or token. A float8 `q` has the scale 1."""
+    arrays = {"q": q if page_table is None else as_queries(q), "k": k, "v": v, "bias": bias, "rng_state": rng_state}
     arrays |= {
         "seqlens_q": seqlens_q,
         "seqlens_k": seqlens_k,
@@ -50,11 +57,14 @@ def attention(
         "cu_seqlens_k": cu_seqlens_k,
     }
     arrays |= {"page_table": page_table, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    arrays |= {"draft_mask": draft_mask, "shared_prefix": shared_prefix, "out": out}
+    apply_scales(arrays, "k", "v", k_scale, v_scale)
     fields = {"scale": scale, "causal": causal, "alignment": alignment, "softcap": softcap, "bias_type": bias_type}
     fields |= {"window_left": window_left, "window_right": window_right, "dropout_prob": dropout_prob, "seed": seed}
     fields |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     results = call(FusedAttnForward, q, arrays, {} if return_lse else {"lse": None}, fields)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    out = results["out"] if out is None else out
+    return (out, results["lse"]) if return_lse else out
 
 
 def decode_attention(
@@ -83,19 +93,48 @@ def decode_attention(
     sink_tokens: int = 0,
     cyclic: bool = False,
     softcap: float = 0.0,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: A | float | None = None,
+    v_scale: A | float | None = None,
+    draft_mask: A | None = None,
+    positions: A | None = None,
+    out: A | None = None,
     return_lse: bool = False,
 ) -> Any:
     """DecodeAttn's `out`, or `out, lse`. It appends `k` and `v`. The scales are those of quantised caches."""
-    arrays = {"q": q, "k_cache": with_scale(k_cache, k_scale), "v_cache": with_scale(v_cache, v_scale), "k": k, "v": v}
+    arrays = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
     arrays |= {"cache_seqlens": cache_seqlens, "page_table": page_table, "v_page_table": v_page_table}
     arrays |= {"q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
     arrays |= {"alibi_slopes": alibi_slopes, "bias": bias, "sinks": sinks, "cache_indirection": cache_indirection}
+    arrays |= {"draft_mask": draft_mask, "positions": positions, "out": out}
+    apply_scales(arrays, "k_cache", "v_cache", k_scale, v_scale)
     fields = {"scale": scale, "causal": causal, "window_left": window_left, "sink_tokens": sink_tokens}
     fields |= {"cyclic": cyclic, "softcap": softcap, "rotary_interleaved": rotary_interleaved}
     results = call(DecodeAttn, q, arrays, {} if return_lse else {"lse": None}, fields)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    out = results["out"] if out is None else out
+    return (out, results["lse"]) if return_lse else out
+
+
+def append_kv(
+    k: A,
+    v: A,
+    k_cache: A,
+    v_cache: A,
+    slots: A,
+    *,
+    k_scale: A | float | None = None,
+    v_scale: A | float | None = None,
+) -> None:
+    """Write token i of `k` and `v` to the slot `slots[i]`, which is page * page_size + offset, or -1 to skip it.
+    A quantised cache gets the values over their scale. Scales by token are not read but written."""
+    arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+    apply_scales(arrays, "k_cache", "v_cache", k_scale, v_scale)
+    call(KVCacheAppend, k, arrays, {}, {})
+
+
+def merge_attention(out_a: A, lse_a: A, out_b: A, lse_b: A) -> tuple[A, A]:
+    """MergeAttn's `out, lse`: attention over the union of two disjoint sets of keys, from that over each."""
+    results = call(MergeAttn, out_a, {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}, {}, {})
+    return results["out"], results["lse"]
 
 
 def multi_head_attention(

@@ -15,7 +15,8 @@ from ..opr.conv.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
 from ..opr.conv.relayout_format import RelayoutFormat, RelayoutMode
 from .calls import Arrays, shared_handle
 from .channels_last import as_dense_nhwc, as_nchw, as_nhwc, can_permute, has_channels_last
-from .generic import call, with_scale
+from .generic import call
+from .scales import with_scale
 
 A = TypeVar("A")
 Outputs = dict[str, DType | None]

@@ -3,23 +3,15 @@
 import sys
 from typing import Any
 
-from ..handle.dtype import DType, QuantizedF8, QuantizedS8
+from ..handle.dtype import DType
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from ..handle.interop import as_tensor, is_torch_tensor
+from ..handle.interop import is_torch_tensor
 from ..handle.layout import TensorLayout
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr.core.operator import Operator
 from ..opr.core.param import field_values
 from .calls import call_operator
-
-
-def with_scale(array: Any, scale: float | None) -> Any:
-    """An int8 or float8 array as a Tensor with that scale. CuPy's float8 is held as uint8."""
-    if array is None or scale is None:
-        return array
-    is_float8 = any(name in str(getattr(array, "dtype", "")) for name in ("float8", "uint8"))
-    return as_tensor(array, QuantizedF8(scale) if is_float8 else QuantizedS8(scale))
 
 
 def call(
@@ -31,12 +23,7 @@ def call(
     param: object = None,
 ) -> dict[str, Any]:
     for name, array in arrays.items():
-        if (
-            array is not None
-            and is_torch_tensor(array)
-            and array.requires_grad
-            and sys.modules["torch"].is_grad_enabled()
-        ):
+        if getattr(array, "requires_grad", False) and is_torch_tensor(array) and sys.modules["torch"].is_grad_enabled():
             raise ArgumentError(f"{name} requires grad, which would be lost; use oprkit.torch, or torch.no_grad()")
     if param is not None and type(param) is not operator.Param:
         raise ArgumentTypeError(f"param is {param!r}; it must be a {operator.name}.Param")
