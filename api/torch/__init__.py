@@ -1,14 +1,16 @@
 """oprkit in PyTorch: custom ops with autograd, and drop-ins built on them.
 
-`oprkit.torch.flash_attn` has FlashAttention-2's functions.
+`oprkit.torch.flash_attn`, `flash_attn_3` and `vllm_flash_attn` have the functions of those packages.
 """
 
 from . import flash_attn
+from .append_op import append_kv
 from .attention_op import attention
 from .conv_op import conv_bias
 from .decode_op import decode_attention
 from .distributed import sequence_parallel_attention
 from .layer_op import multi_head_attention
+from .merge_op import merge_attention
 from .module import MultiheadAttention
 from .sdpa import scaled_dot_product_attention
 from .weights_op import attention_weights
@@ -23,11 +25,13 @@ def register_with_transformers(name: str = "oprkit") -> None:
 
 __all__ = [
     "MultiheadAttention",
+    "append_kv",
     "attention",
     "attention_weights",
     "conv_bias",
     "decode_attention",
     "flash_attn",
+    "merge_attention",
     "multi_head_attention",
     "register_with_transformers",
     "scaled_dot_product_attention",

@@ -1,46 +1,32 @@
 """`oprkit::attention` and its backward op, and the way round both where only autograd is watching."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..functional.arrays import allocate_torch
-from ..functional.calls import Arrays, call_at, shared_state
-from ..handle.attribute import Attribute
+from ..functional.calls import Arrays, call_at
 from ..handle.errors import UnsupportedError
-from ..opr.attention.backward import FusedAttnBackward
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.scores import Alignment
-from ..opr.core.call import Site
 from .common import (
     as_reserve,
     autocast,
     draw_rng_state,
     has_dispatch_mode,
     is_eager,
+    lse_like,
     needs_gradient,
+    out_like,
     refuse_forward_mode,
     require_one_device,
 )
 from .declaration import Declaration
-
-
-class Options(NamedTuple):
-    """The op's settings. All but the last are fields of the Param."""
-
-    scale: float | None = None
-    causal: bool = False
-    alignment: str = "BOTTOM_RIGHT"
-    window_left: int = -1
-    window_right: int = -1
-    softcap: float = 0.0
-    dropout_prob: float = 0.0
-    max_seqlen_q: int | None = None
-    max_seqlen_k: int | None = None
-    deterministic: bool = False
-
+from .inference_op import infer
+from .options import Options as Options
+from .options import attention_site
+from .plain_values import present_tensors
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
@@ -49,22 +35,14 @@ HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
 """What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 
 
-@cache
-def _site(is_backward: bool, is_deterministic: bool, turned: tuple[str, ...]) -> Site:
-    operator: Any = FusedAttnBackward if is_backward else FusedAttnForward
-    fields = (*Options._fields[:-1], *["need_dbias"] * is_backward)
-    needs = Attribute.REPRODUCIBLE if is_deterministic else Attribute.DEFAULT
-    return Site(operator, fields, allocate_torch, needs, tuple((name, (0, 2, 1, 3)) for name in turned), shared_state)
-
-
 def _forward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
-    site, q = _site(False, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
+    site, q = attention_site(False, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
     return call_at(site, q, q.device, options[:-1], tensors)
 
 
 def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
     """`tensors` has the forward pass's arguments and results, their gradients, and None for each unwanted one."""
-    site, q = _site(True, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
+    site, q = attention_site(True, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
     if options.dropout_prob:
         tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
     return call_at(site, q, q.device, (*options[:-1], "dbias" not in tensors), tensors)
@@ -80,8 +58,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 @_attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     require_one_device(q, k, v, *rest)
-    lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), lse
+    return out_like(q, v), lse_like(q)
 
 
 @torch.library.custom_op(
@@ -236,12 +213,22 @@ def attention(
     page_table: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    draft_mask: Tensor | None = None,
+    shared_prefix: Tensor | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`."""
+    """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`. A call with
+    quantised pages, `draft_mask`, `shared_prefix` or `out` is for inference, and has none."""
     lengths = seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k
-    given = _OP.check_tensors(q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state)
+    given = present_tensors(3, _OP.tensors, (q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state))
     scores = scale, causal, alignment, window_left, window_right, softcap, dropout_prob
     options = Options(*_OP.check_settings(*scores, max_seqlen_q, max_seqlen_k, bool(deterministic)))
-    return attend({name: x for name, x in given.items() if x is not None}, options, wants_lse=bool(return_lse))
+    if draft_mask is not None or shared_prefix is not None or out is not None:
+        given |= present_tensors(0, ("draft_mask", "shared_prefix", "out"), (draft_mask, shared_prefix, out))
+    elif k_scale is None and v_scale is None and (page_table is None or 1 not in (q.itemsize, k.itemsize, v.itemsize)):
+        return attend(given, options, wants_lse=bool(return_lse))
+    return infer(given, options, k_scale, v_scale, bool(return_lse))

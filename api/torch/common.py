@@ -46,6 +46,30 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def is_unwatched(*tensors: Tensor | None) -> bool:
+    """Whether a call on these may go straight to its kernels, as neither autograd nor anything else is following."""
+    return is_eager(*tensors) and not (has_dispatch_mode() or needs_gradient(*tensors))
+
+
+mark_written = torch._C._increment_version
+"""What the dispatcher does for the tensors that an op writes, so that autograd notices."""
+
+
+def out_like(q: Tensor, v: Tensor) -> Tensor:
+    """Room for attention's result. float8 queries give bfloat16."""
+    return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
+
+
+def lse_like(q: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
+
+
+def sequence_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """For each packed token, its sequence. One outside them all gets the nearest."""
+    places = torch.arange(tokens, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens[1:-1].contiguous(), places, right=True)
+
+
 def refuse_forward_mode() -> None:
     """torch would give a custom op a tangent of zero."""
     if torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling():

@@ -5,6 +5,8 @@ from enum import Enum
 from functools import partial
 from typing import Any, get_args, get_type_hints
 
+import torch
+
 from ..handle.enums import as_enum
 from ..opr.core.operator import Operator
 from .plain_values import as_flag, as_number, as_optional_float, as_optional_int, require_tensors
@@ -17,6 +19,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "float?": as_optional_float,
     "SymInt?": as_optional_int,
 }
+_PLAIN = frozenset((bool, int, float, str, type(None)))
+_KEPT = 1024
+_is_compiling = torch.compiler.is_compiling
 
 
 def _member_name(name: str, value: Any, kind: type[Enum], names: tuple[str, ...]) -> str:
@@ -38,7 +43,7 @@ class Declaration:
     ) -> None:
         self.tensors, self.settings, self.written, self._required = tensors, settings, written, required
         self._checks, hints = list[tuple[str, Any]](), get_type_hints(operator.Param)
-        marks = {name: f"({letter}!)" for name, letter in zip(written, "abcd", strict=False)}
+        marks = {name: f"({letter}!)" for name, letter in zip(written, "abcde", strict=False)}
         words = [f"Tensor{marks.get(name, '')}{'?' * (place >= required)} {name}" for place, name in enumerate(tensors)]
         for name in settings:
             kind, *may_be_none = get_args(hints.get(name)) or (hints.get(name, object),)
@@ -50,6 +55,7 @@ class Declaration:
             check = partial(_member_name, kind=kind, names=tuple(kind.__members__)) if is_enum else _CHECKS[spelt]
             self._checks.append((name, check))
         self.arguments = ", ".join(words)
+        self._checked: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def check_tensors(self, *given: Any) -> dict[str, Any]:
         """All of them by name, the absent ones too."""
@@ -58,7 +64,16 @@ class Declaration:
         return named
 
     def check_settings(self, *given: Any) -> tuple[Any, ...]:
-        """As the schema takes them."""
+        """As the schema takes them. Plain values come again in every layer, so their check is remembered."""
+        if _is_compiling() or not _PLAIN.issuperset(kinds := (*map(type, given),)):
+            return self._check_settings(given)
+        if (checked := self._checked.get((given, kinds))) is None:
+            if len(self._checked) >= _KEPT:
+                self._checked.clear()
+            checked = self._checked[given, kinds] = self._check_settings(given)
+        return checked
+
+    def _check_settings(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple([check(name, value) for (name, check), value in zip(self._checks, given, strict=True)])
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,54 +1,93 @@
-"""`oprkit::decode_attention`, which appends to its caches."""
+"""`oprkit::decode_attention`, which appends to its caches, and `oprkit::decode_attention_into`, which takes more."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..functional.generic import with_scale
+from ..functional.calls import Arrays
+from ..functional.scales import apply_scales
 from ..opr.attention.decode import DecodeAttn
 from .common import (
     autocast,
-    has_dispatch_mode,
-    is_eager,
-    needs_gradient,
+    is_unwatched,
+    lse_like,
+    mark_written,
+    out_like,
     refuse_forward_mode,
     require_one_device,
     run_operator,
 )
 from .declaration import Declaration
-from .no_gradient import call_without_gradient
+from .no_gradient import call_without_gradient, refuse_gradient_now
+from .plain_values import present_tensors
+from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
 
+_FIELDS = ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved")
+_CACHES = ("k_cache", "v_cache")
 _OP = Declaration(
+    DecodeAttn, DecodeAttn.inputs, 4, (*_FIELDS, "k_scale", "v_scale"), _CACHES, k_scale="float?", v_scale="float?"
+)
+_GIVEN = (*DecodeAttn.inputs, "draft_mask", "positions", "out")
+_INTO = Declaration(
     DecodeAttn,
-    DecodeAttn.inputs,
-    4,
-    ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved", "k_scale", "v_scale"),
-    written=("k_cache", "v_cache"),
-    k_scale="float?",
-    v_scale="float?",
+    ("out", *_GIVEN[:-1], *APPEND_SCALES),
+    5,
+    (*_FIELDS, "k_unit", "v_unit"),
+    ("out", *_CACHES, *APPEND_SCALES[2:]),
+    k_unit="float?",
+    v_unit="float?",
 )
 _CAST = ("q", "k", "v", "q_bias", "k_bias", "v_bias")
 
 
-def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, fields = _OP.split(arguments)
-    for name in "kv":
-        tensors[f"{name}_cache"] = with_scale(tensors[f"{name}_cache"], fields.pop(f"{name}_scale"))
-    results = run_operator(DecodeAttn, tensors, fields)
-    return results["out"], results["lse"]
+def _run(tensors: Arrays, fields: dict[str, Any], k_scale: Scale, v_scale: Scale) -> Arrays:
+    apply_scales(tensors, *_CACHES, k_scale, v_scale)
+    return run_operator(DecodeAttn, tensors, fields)
 
 
-_decode = torch.library.custom_op(
-    "oprkit::decode_attention", _run, mutates_args=_OP.written, schema=f"({_OP.arguments}) -> (Tensor, Tensor)"
+@torch.library.custom_op(
+    "oprkit::decode_attention", mutates_args=_OP.written, schema=f"({_OP.arguments}) -> (Tensor, Tensor)"
 )
+def _decode(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, fields = _OP.split(arguments)
+    results = _run(tensors, fields, fields.pop("k_scale"), fields.pop("v_scale"))
+    return results["out"], results["lse"]
 
 
 @_decode.register_fake
 def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     require_one_device(q, k_cache, v_cache, *rest)
-    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
-    return q.new_empty((*q.shape[:3], v_cache.shape[-1])), lse
+    return out_like(q, v_cache), lse_like(q)
+
+
+@torch.library.custom_op(
+    "oprkit::decode_attention_into", mutates_args=_INTO.written, schema=f"({_INTO.arguments}) -> Tensor"
+)
+def _decode_into(*arguments: Any) -> Tensor:
+    """Returns `lse`."""
+    tensors, fields = _INTO.split(arguments)
+    return _run(tensors, fields, *take_scales(tensors, fields))["lse"]
+
+
+@_decode_into.register_fake
+def _(out: Tensor, q: Tensor, *rest: Any) -> Tensor:
+    require_one_device(out, q, *rest)
+    return lse_like(q)
+
+
+def _into(out: Tensor | None, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out = out_like(q, v_cache) if out is None else out
+    return out, _decode_into(out, q, k_cache, v_cache, *rest)
+
+
+def _through_op(tensors: Arrays, settings: tuple[Any, ...], k_scale: Scale, v_scale: Scale) -> tuple[Tensor, ...]:
+    scales = scales_for_append(k_scale, v_scale) if "k" in tensors else [tensor_of(k_scale), tensor_of(v_scale)]
+    tensors = tensors | {name: x for name, x in zip(APPEND_SCALES, scales, strict=False) if x is not None}
+    if "out" in tensors:
+        refuse_gradient_now("out=", tensors)
+    op, names = (_decode, _OP.tensors) if all(name in _OP.tensors for name in tensors) else (_into, _INTO.tensors)
+    return call_without_gradient(op, *[tensors.get(name) for name in names], *settings)
 
 
 def decode_attention(
@@ -77,25 +116,29 @@ def decode_attention(
     sink_tokens: int = 0,
     cyclic: bool = False,
     softcap: float = 0.0,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    draft_mask: Tensor | None = None,
+    positions: Tensor | None = None,
+    out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`oprkit.functional.decode_attention` as an op. It has no gradient."""
     refuse_forward_mode()
-    named = _OP.check_tensors(
-        *(q, k_cache, v_cache, cache_seqlens, k, v, page_table, v_page_table, q_bias, k_bias, v_bias),
-        *(rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection),
-    )
-    if k_cache.dtype != torch.float32:  # a float32 cache keeps the step in float32
-        named.update(zip(_CAST, autocast(q, k, v, q_bias, k_bias, v_bias), strict=True))
-    tensors = tuple(named.values())
-    fields = _OP.check_settings(
-        scale, causal, window_left, sink_tokens, cyclic, softcap, rotary_interleaved, k_scale, v_scale
-    )
-    if is_eager(*tensors) and not (has_dispatch_mode() or needs_gradient(*tensors)):
-        out, lse = _run(*tensors, *fields)
-        torch.autograd.graph.increment_version([] if k is None else [k_cache, v_cache])
+    given = (q, k_cache, v_cache, cache_seqlens, k, v, page_table, v_page_table, q_bias, k_bias, v_bias)
+    more = (rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection, draft_mask, positions, out)
+    tensors = present_tensors(4, _GIVEN, given + more)
+    if torch._C._is_any_autocast_enabled() and k_cache.dtype != torch.float32:  # which keeps the step in float32
+        cast = zip(_CAST, autocast(q, k, v, q_bias, k_bias, v_bias), strict=True)
+        tensors |= {name: each for name, each in cast if each is not None}
+    k_scale, v_scale = as_scale("k_scale", k_scale, k_cache), as_scale("v_scale", v_scale, v_cache)
+    rules = scale, causal, window_left, sink_tokens, cyclic, softcap, rotary_interleaved
+    settings = _OP.check_settings(*rules, number_of(k_scale), number_of(v_scale))
+    if is_unwatched(*tensors.values(), tensor_of(k_scale), tensor_of(v_scale)):
+        results = _run(tensors, dict(zip(_FIELDS, settings, strict=False)), k_scale, v_scale)
+        appended = [] if k is None else [k_cache, v_cache, *filter(is_by_token, (k_scale, v_scale))]
+        mark_written(appended if out is None else [out, *appended])
+        out, lse = results.get("out", out), results["lse"]
     else:
-        out, lse = call_without_gradient(_decode, *tensors, *fields)
+        out, lse = _through_op(tensors, settings, k_scale, v_scale)
     return (out, lse) if return_lse else out

@@ -20,6 +20,19 @@ def require_tensors(required: int, **arguments: object) -> None:
             raise ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a torch tensor")
 
 
+def present_tensors(
+    required: int, names: tuple[str, ...], values: tuple[Any, ...], spelt: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Those that are not None, by name, with the checks of `require_tensors`. Errors name them as they are `spelt`."""
+    present = {}
+    for place, value in enumerate(values):
+        if value is not None or place < required:
+            if not isinstance(value, Tensor):
+                require_tensors(1, **{(spelt or names)[place]: value})
+            present[names[place]] = value
+    return present
+
+
 def as_number(name: str, value: Any, kind: Any) -> Any:
     """An int or a float. An array of one element stands for its value, and reading one on a GPU waits."""
     if type(value) is kind and (kind is float or -INT32_MAX <= value <= INT32_MAX):

@@ -32,6 +32,19 @@ class Maker:
             self.assert_close(*pair)
 
 
+class Recorded(torch.utils._python_dispatch.TorchDispatchMode):
+    """Collects the calls of oprkit's ops, with their arguments as the public functions build them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "oprkit":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
 def in_float64(tensors):
     dtypes = (torch.float64 if x.is_floating_point() else x.dtype for x in tensors)
     return [

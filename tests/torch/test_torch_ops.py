@@ -7,24 +7,11 @@ import torch
 from helpers import layer_param
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
-from torch_helpers import plain_attention, plain_weights
+from torch_helpers import Recorded, plain_attention, plain_weights
 from torch_layer import layer
 
 import oprkit as ok
 import oprkit.torch as okt
-
-
-class Recorded(torch.utils._python_dispatch.TorchDispatchMode):
-    """Collects the calls of oprkit's ops, with their arguments as the public functions build them."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "oprkit":
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
 
 
 def calls(make):

@@ -1,0 +1,67 @@
+"""`oprkit::append_kv`, which writes tokens to the slots of a KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.arrays import allocate_torch
+from ..functional.calls import Arrays, call_at
+from ..functional.scales import apply_scales
+from ..opr.attention.kv_cache_append import KVCacheAppend
+from ..opr.core.call import Site
+from .common import autocast, is_unwatched, mark_written, refuse_forward_mode, require_one_device
+from .declaration import Declaration
+from .no_gradient import refuse_gradient_now
+from .plain_values import require_tensors
+from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
+
+_OP = Declaration(
+    KVCacheAppend,
+    ("k", "v", "k_cache", "v_cache", "slots", *APPEND_SCALES),
+    5,
+    ("k_unit", "v_unit"),
+    written=("k_cache", "v_cache", *APPEND_SCALES[2:]),
+    k_unit="float?",
+    v_unit="float?",
+)
+_SITE = Site(KVCacheAppend, (), allocate_torch)
+
+
+def _run(tensors: Arrays, k_scale: Scale, v_scale: Scale) -> None:
+    apply_scales(tensors, "k_cache", "v_cache", k_scale, v_scale)
+    call_at(_SITE, tensors["k"], tensors["k"].device, (), tensors)
+
+
+@torch.library.custom_op("oprkit::append_kv", mutates_args=_OP.written, schema=f"({_OP.arguments}) -> ()")
+def _append(*arguments: Any) -> None:
+    tensors, settings = _OP.split(arguments)
+    _run(tensors, *take_scales(tensors, settings))
+
+
+_append.register_fake(require_one_device)
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> None:
+    """`oprkit.functional.append_kv` as an op. It has no gradient, and raises if an argument needs one."""
+    refuse_forward_mode()
+    tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+    require_tensors(5, **tensors)
+    if torch._C._is_any_autocast_enabled() and k_cache.dtype != torch.float32:  # as in decode_attention
+        tensors["k"], tensors["v"] = autocast(k, v)
+    k_scale, v_scale = as_scale("k_scale", k_scale, k_cache), as_scale("v_scale", v_scale, v_cache)
+    if is_unwatched(*tensors.values(), tensor_of(k_scale), tensor_of(v_scale)):
+        _run(tensors, k_scale, v_scale)
+        mark_written([k_cache, v_cache, *filter(is_by_token, (k_scale, v_scale))])
+    else:
+        refuse_gradient_now("append_kv", tensors | {"k_scale": tensor_of(k_scale), "v_scale": tensor_of(v_scale)})
+        _append(*tensors.values(), *scales_for_append(k_scale, v_scale), number_of(k_scale), number_of(v_scale))
