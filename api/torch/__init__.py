@@ -3,7 +3,7 @@
 `oprkit.torch.flash_attn`, `flash_attn_3` and `vllm_flash_attn` have the functions of those packages.
 """
 
-from . import flash_attn
+from . import flash_attn, flash_attn_3, vllm_flash_attn
 from .append_op import append_kv
 from .attention_op import attention
 from .conv_op import conv_bias
@@ -31,9 +31,11 @@ __all__ = [
     "conv_bias",
     "decode_attention",
     "flash_attn",
+    "flash_attn_3",
     "merge_attention",
     "multi_head_attention",
     "register_with_transformers",
     "scaled_dot_product_attention",
     "sequence_parallel_attention",
+    "vllm_flash_attn",
 ]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..handle.errors import ArgumentError
-from ..handle.layout import round_up
 from .attention_op import attention
 from .common import autocast, draw_rng_state, refuse_forward_mode
 from .decode_op import decode_attention
+from .flash_arguments import cache_in_use, check_append, length_hint, page_table_of, score_fields
 from .kvcache_op import attention_with_kvcache, has_decode_mask
 from .no_gradient import call_without_gradient
-from .plain_values import as_int_pair, as_number, as_optional_float, require_tensors
-from .signed_weights_op import LENGTH_STEP, padded_for_weights, signed_weights
+from .plain_values import as_number, require_tensors
+from .signed_weights_op import padded_for_weights, signed_weights
 
 __all__ = [
     "flash_attn_func",
@@ -34,18 +34,9 @@ def _unpack(name: str, packed: Tensor) -> tuple[Tensor, ...]:
     return tuple(packed.unbind(-3))
 
 
-def _score_fields(scale: Any, causal: Any, window_size: Any, softcap: Any) -> tuple[Any, int, int, float]:
-    """The scale, both windows and the softcap. `causal` is a right window of 0, and a negative value means none."""
-    if type(causal) is not bool and causal is not None and as_number("causal", causal, int) not in (0, 1):
-        raise ArgumentError(f"causal is {causal}; it must be True or False")
-    left, right = as_int_pair("window_size", window_size)
-    scale, softcap = as_optional_float("softmax_scale", scale), as_number("softcap", softcap, float)
-    return scale, max(left, -1), 0 if causal else max(right, -1), max(softcap, 0.0)
-
-
 def _attend(tensors: Sequence[Tensor], options: tuple[Any, ...], **lengths: Any) -> Any:
     dropout_p, *scores, alibi_slopes, deterministic, return_attn_probs = options
-    (q, k, v), (scale, left, right, softcap) = tensors, _score_fields(*scores)
+    (q, k, v), (scale, left, right, softcap) = tensors, score_fields(*scores)
     require_tensors(3, q=q, k=k, v=v, alibi_slopes=alibi_slopes)
     dropout_p = as_number("dropout_p", dropout_p, float)
     rng_state = draw_rng_state(q) if return_attn_probs and dropout_p else None
@@ -152,14 +143,9 @@ def flash_attn_varlen_func(
         options,
         cu_seqlens_q=cu_seqlens_q,
         **keys,
-        max_seqlen_q=_hint("max_seqlen_q", max_seqlen_q),
-        max_seqlen_k=_hint("max_seqlen_k", max_seqlen_k),
+        max_seqlen_q=length_hint("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=length_hint("max_seqlen_k", max_seqlen_k),
     )
-
-
-def _hint(name: str, longest: int | Tensor) -> int:
-    """Rounded up, so that batches which differ only in their longest sequence are one problem."""
-    return round_up(as_number(name, longest, int), LENGTH_STEP)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -228,21 +214,13 @@ def flash_attn_with_kvcache(
         if not isinstance(tensor, Tensor) or tensor.ndim != 4:
             require_tensors(1, **{name: tensor})
             raise ArgumentError(f"{name} is {list(tensor.shape)}; it must be [batch, tokens, heads, head_size]")
-    scale, left, right, softcap = _score_fields(softmax_scale, causal, window_size, softcap)
+    scale, left, right, softcap = score_fields(softmax_scale, causal, window_size, softcap)
     as_number("num_splits", num_splits, int)
-    if k is None and rotary_cos is not None:
-        raise ArgumentError("rotary_cos needs new k and v")
-    if k is not None and cache_seqlens is None:
-        raise ArgumentError("new k and v need cache_seqlens")
+    check_append(k, rotary_cos, cache_seqlens)
 
     batch, queries, _, _ = q.shape
-    table = _page_table(batch, cache_batch_idx, block_table)
-    if table is None and k_cache.shape[0] > batch:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    if cache_seqlens is None:
-        cache_seqlens = k_cache.shape[1] * (1 if table is None else table.shape[1])
-    if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = q.new_full((batch,), as_number("cache_seqlens", cache_seqlens, int), dtype=torch.int32)
+    table = page_table_of(batch, cache_batch_idx, block_table, "block_table")
+    k_cache, v_cache, cache_seqlens = cache_in_use(batch, k_cache, v_cache, table, cache_seqlens)
 
     # Without a mask, FlashAttention rotates every query as the first.
     rotates_alike = rotary_cos is not None and queries > 1 and max(left, right) < 0
@@ -275,19 +253,3 @@ def flash_attn_with_kvcache(
     fields = (scale, left, right, softcap, bool(rotary_interleaved))
     out, lse = call_without_gradient(attention_with_kvcache, *tensors, *fields)
     return (out, lse) if return_softmax_lse else out
-
-
-def _page_table(batch: int, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:
-    """With `cache_batch_idx`, a row of the cache is one page."""
-    if cache_batch_idx is None and block_table is None:
-        return None
-    require_tensors(0, cache_batch_idx=cache_batch_idx, block_table=block_table)
-    if cache_batch_idx is None:
-        if block_table is not None and block_table.ndim != 2:
-            raise ArgumentError(f"block_table is {list(block_table.shape)}; it must be [{batch}, max_pages]")
-        return block_table
-    if block_table is not None:
-        raise ArgumentError("give either cache_batch_idx or block_table, not both")
-    if cache_batch_idx.shape != (batch,):
-        raise ArgumentError(f"cache_batch_idx is {list(cache_batch_idx.shape)}; it must be [{batch}], a row a sequence")
-    return cache_batch_idx[:, None]

@@ -1,4 +1,4 @@
-"""`oprkit::attention_with_kvcache`: those of FlashAttention-2's cache steps that are more than one DecodeAttn."""
+"""`oprkit::attention_with_kvcache`: those of FlashAttention's cache steps that are more than one DecodeAttn."""
 
 import math
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..functional.scales import with_scale
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..opr.attention.decode import DecodeAttn
-from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.kv_cache_append import KVCacheAppend
 from ..opr.core.param import INT32_MAX
-from .common import require_one_device, run_operator
+from .common import lse_like, out_like, require_one_device, run_operator, sequence_of_tokens
+from .flash_arguments import options_of
+from .inference_op import run_forward
 
 # With few queries, splitting the keys is what fills the GPU.
 _MOST_DECODED_QUERIES = 16
@@ -26,9 +28,20 @@ def _rotate(q: Tensor, start: Tensor, advances: bool, interleaved: bool, cache: 
     """By the positions from `start` on, or else all by `start`, as the heads of one token are."""
     tokens = q if advances else q.flatten(1, 2)[:, None]
     # Queries may lie past the cache's end. Only the rotary tables bound the length of a cyclic one.
-    inputs = {"q": tokens, "cache_seqlens": start + tokens.shape[1], **cache}
+    inputs = {**cache, "q": tokens, "cache_seqlens": start + tokens.shape[1]}
     fields = {"cyclic": True, "rotary_interleaved": interleaved}
     return run_operator(KVCacheAppend, inputs, fields, {"seqlens_k": None})["out"].view(q.shape)
+
+
+def _positions(x: Tensor, start: Tensor, cu_seqlens: Tensor | None, advances: bool = True) -> Tensor:
+    """Of the tokens of a dense or packed `x`: from each sequence's `start` on, or else all at it."""
+    steps = torch.arange(x.shape[-3], dtype=torch.int32, device=x.device)
+    if cu_seqlens is None:
+        return start[:, None] + steps * advances
+    if cu_seqlens.shape != (len(start) + 1,):
+        raise ArgumentError(f"a cu_seqlens is {list(cu_seqlens.shape)}; it must be [{len(start) + 1}], [batch + 1]")
+    sequence = sequence_of_tokens(cu_seqlens, len(steps))
+    return start[sequence] + (steps - cu_seqlens[sequence]) * advances
 
 
 def _page_and_slot_strides(cache: Tensor) -> tuple[int, int, int]:
@@ -67,12 +80,14 @@ def _without_left_padding(
     return keys, values, tokens
 
 
-def _check_leftpad(leftpad: Tensor, lengths: Tensor) -> None:
-    if leftpad.dtype != torch.int32:
-        raise ArgumentTypeError(f"cache_leftpad is {leftpad.dtype}; it must be torch.int32")
-    if (leftpad.shape, leftpad.device) != (lengths.shape, lengths.device):
+def _check_like_lengths(name: str, given: Tensor | None, lengths: Tensor) -> None:
+    if given is None:
+        return
+    if given.dtype != torch.int32:
+        raise ArgumentTypeError(f"{name} is {given.dtype}; it must be torch.int32")
+    if (given.shape, given.device) != (lengths.shape, lengths.device):
         raise ArgumentError(
-            f"cache_leftpad is {list(leftpad.shape)} on {leftpad.device}; "
+            f"{name} is {list(given.shape)} on {given.device}; "
             f"it must be {list(lengths.shape)} on {lengths.device}, as cache_seqlens is"
         )
 
@@ -95,37 +110,60 @@ def attention_with_kvcache(
     window_right: int,
     softcap: float,
     rotary_interleaved: bool,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Rotates, appends and attends. A `window_right` of 0 is causal. Returns `out` and `lse`."""
-    if leftpad is not None:
-        _check_leftpad(leftpad, cache_seqlens)
-    cache = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table}
-    cache |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-    if rotary_cos is not None:
-        q = _rotate(q, cache_seqlens, max(window_left, window_right) >= 0, rotary_interleaved, cache)
-    # Without new tokens this only checks the cache, before torch's operators meet it.
-    fresh = {"q": q[:, :0] if k is None else None, "k": k, "v": v, "cache_seqlens": cache_seqlens}
-    run_operator(KVCacheAppend, fresh | cache, {"rotary_interleaved": rotary_interleaved}, {"out": None})
+    """Rotates, appends and attends. A `window_right` of 0 is causal. Returns `out` and `lse`.
 
-    lengths = cache_seqlens + (0 if k is None else k.shape[1])
+    A quantised cache must be paged. New tokens are in its stored units, so only attention applies the scales."""
+    _check_like_lengths("cache_leftpad", leftpad, cache_seqlens)
+    _check_like_lengths("rotary_seqlens", rotary_seqlens, cache_seqlens)
+    k_unit, v_unit = (1.0 if each.itemsize == 1 else None for each in (k_cache, v_cache))
+    cache = {"k_cache": with_scale(k_cache, k_unit), "v_cache": with_scale(v_cache, v_unit), "page_table": page_table}
+    cache |= {"cache_seqlens": cache_seqlens, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    fresh, rotation = {"k": k, "v": v, "cu_seqlens": cu_seqlens_k_new}, {"rotary_interleaved": rotary_interleaved}
+    if rotary_cos is not None:
+        start, advances = (
+            cache_seqlens if rotary_seqlens is None else rotary_seqlens,
+            max(window_left, window_right) >= 0,
+        )
+        if cu_seqlens_q is None:
+            q = _rotate(q, start, advances, rotary_interleaved, cache)
+        else:
+            queries = {"q": q, "cu_seqlens": cu_seqlens_q, "positions": _positions(q, start, cu_seqlens_q, advances)}
+            q = run_operator(KVCacheAppend, queries | cache, rotation, {"seqlens_k": None})["out"]
+        if rotary_seqlens is not None and k is not None:
+            fresh["positions"] = _positions(k, rotary_seqlens, cu_seqlens_k_new)
+    if k is None:  # this only checks the cache, before torch's operators meet it
+        fresh["q"] = q.new_empty((len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1, 0, *q.shape[-2:]))
+    run_operator(KVCacheAppend, fresh | cache, rotation, {"out": None})
+
+    lengths = cache_seqlens + (0 if k is None else k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
     if leftpad is not None and k_cache.numel() and (page_table is None or page_table.numel()):
         k_cache, v_cache, page_table = _without_left_padding(k_cache, v_cache, page_table, leftpad)
         lengths = (lengths - leftpad).clamp_min(0)
     lengths = lengths.masked_fill(cache_seqlens < 0, 0)  # idle rows
 
     inputs = {"q": q, "page_table": page_table, "alibi_slopes": alibi_slopes}
-    fields = {"scale": scale, "window_left": window_left, "softcap": softcap}
-    if q.shape[1] <= _MOST_DECODED_QUERIES and has_decode_mask(q.shape[1], window_right):
+    is_plain = cu_seqlens_q is None and not (k_unit or v_unit or batch_invariant)
+    if is_plain and q.shape[1] <= _MOST_DECODED_QUERIES and has_decode_mask(q.shape[1], window_right):
         inputs |= {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": lengths}
-        results = run_operator(DecodeAttn, inputs, fields | {"causal": window_right == 0})
+        fields = {"scale": scale, "window_left": window_left, "softcap": softcap, "causal": window_right == 0}
+        results = run_operator(DecodeAttn, inputs, fields)
     else:
-        inputs |= {"k": k_cache, "v": v_cache, "seqlens_k": lengths}
-        results = run_operator(FusedAttnForward, inputs, fields | {"window_right": window_right})
+        inputs |= {"k": k_cache, "v": v_cache, "seqlens_k": lengths, "cu_seqlens_q": cu_seqlens_q}
+        options = options_of((scale, window_left, window_right, softcap), 0.0, max_seqlen_q)
+        scales = k_unit if k_scale is None else k_scale, v_unit if v_scale is None else v_scale
+        results = run_forward(inputs, options, scales[0], scales[1], batch_invariant)
     return results["out"], results["lse"]
 
 
 @attention_with_kvcache.register_fake
 def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     require_one_device(q, k_cache, v_cache, *rest)
-    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
-    return q.new_empty((*q.shape[:3], v_cache.shape[-1])), lse
+    return out_like(q, v_cache), lse_like(q)

@@ -36,6 +36,12 @@ def scales(make, form, cache):
     return {f"{n}_scale": x.item() if form == "number" else x.to(make.device) for n, x in zip("kv", pair, strict=True)}
 
 
+def descales(make, form, batch):
+    """FlashAttention-3's three, expanded from as few values as `form` needs."""
+    shape = {"scalar": (), "head": (KV_HEADS,), "sequence": (batch, KV_HEADS)}[form]
+    return [((1 + torch.rand(shape)) / 50).to(make.device).expand(batch, KV_HEADS) for _ in "qkv"]
+
+
 def real(cache, scale):
     return exact(cache) * (1 if scale is None else exact(scale)[..., None] if torch.is_tensor(scale) else scale)
 
