@@ -26,7 +26,8 @@ def prompts():
 
 def build(config, device="cpu", dtype=torch.float32, attention="eager"):
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=attention)
+    choices = {"attn_implementation": attention, "experts_implementation": "eager"}
+    model = hf.AutoModelForCausalLM.from_config(copy.deepcopy(config), **choices)
     return model.to(str(device), dtype).eval()
 
 
@@ -35,7 +36,7 @@ def generate_batch(model, **settings):
     results = model.generate_batch(
         prompts(),
         hf.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
-        hf.ContinuousBatchingConfig(**sizes | settings),
+        hf.ContinuousBatchingConfig(**sizes | {"use_cuda_graph": False} | settings),
         progress_bar=False,
     )
     assert [result.error for result in results.values()] == [None] * len(prompts())
@@ -78,7 +79,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("name", DECODERS)
 def test_greedy_tokens_are_those_of_generate(handle, name, calls):
     eager = build(DECODERS[name], handle.device)
-    assert_greedy(generate_batch(for_continuous_batching(eager), use_cuda_graph=False), eager)
+    assert_greedy(generate_batch(for_continuous_batching(eager)), eager)
     assert calls
 
 
@@ -97,7 +98,8 @@ def test_steps_padded_as_for_a_graph(cpu_handle, name):
 def test_cuda_graphs_in_bfloat16(cuda_handle, name, is_async, calls):
     """A near tie may fall either way, so each token is held to float32 on the tokens that really came before it."""
     eager = build(DECODERS[name], cuda_handle.device, torch.bfloat16)
-    results = generate_batch(for_continuous_batching(eager), use_async_batching=is_async, return_logprobs=True)
+    settings = {"use_cuda_graph": None, "use_async_batching": is_async, "return_logprobs": True}
+    results = generate_batch(for_continuous_batching(eager), **settings)
     assert any(call["is_captured"] for call in calls)
     assert [len(result.generated_tokens) for result in results] == [NEW_TOKENS] * len(results)
 
@@ -135,6 +137,14 @@ def test_an_older_transformers_needs_no_twin(handle, calls):
     assert any(call["is_paged"] for call in calls)
 
 
+def test_a_model_on_the_cpu_is_not_captured(monkeypatch):
+    module, x = build(DECODERS["llama"]).model.layers[0].self_attn, torch.zeros(1, 1, 3, 64)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(ok.UnsupportedError, match="use_cuda_graph=False"):
+        paged_attention.attend_in_batch(module, x, x, x, None)
+
+
 def test_the_twin_refuses_other_calls(cpu_handle):
     twin, ids = for_continuous_batching(build(DECODERS["llama"])), torch.tensor([[5, 6, 7]])
     with pytest.raises(ok.UnsupportedError, match="no paged cache"):
@@ -147,10 +157,12 @@ def test_the_twin_refuses_other_calls(cpu_handle):
     ("kind", "config", "reason"),
     [
         (hf.AutoModel, hf.BertConfig(**SIZES, **TOKENS), "not a decoder"),
-        (hf.AutoModelForCausalLM, hf.BloomConfig(hidden_size=16, n_head=2, n_layer=1, **TOKENS), "of its own"),
+        (hf.AutoModelForCausalLM, hf.BloomConfig(hidden_size=16, n_head=2, n_layer=1, **TOKENS), "no position_ids"),
+        (hf.AutoModelForCausalLM, hf.GPTNeoConfig(hidden_size=16, num_heads=2, **TOKENS), "of its own"),
+        (hf.AutoModelForCausalLM, hf.DiffLlamaConfig(**SIZES, **TOKENS), "attends twice"),
         (hf.AutoModelForCausalLM, hf.Lfm2Config(**DECODER, layer_types=["conv", "full_attention"]), "mixes tokens"),
     ],
-    ids=["bert", "bloom", "lfm2"],
+    ids=["bert", "bloom", "gpt-neo", "diffllama", "lfm2"],
 )
 def test_refused_models(kind, config, reason):
     with pytest.raises(ok.UnsupportedError, match=reason):

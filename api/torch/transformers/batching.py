@@ -6,13 +6,14 @@ config, and the layers read it from theirs. So the layers get a registered name,
 its own with a name that says what the scheduler is to do: build no masks, and use CUDA graphs."""
 
 import copy
+import inspect
 from itertools import chain
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 
-from .paged_attention import attend_in_batch, refusal
+from .paged_attention import WRONG_IN_A_BATCH, attend_in_batch, refusal
 from .paged_cache import block_table_for
 from .traits import has_stateful_layers
 
@@ -37,6 +38,10 @@ def for_continuous_batching(model: Any) -> Any:
         raise refusal(f"{name} is not a decoder that generates")
     if has_stateful_layers(config.get_text_config()):
         raise refusal(f"{name} also mixes tokens outside attention")
+    if reason := WRONG_IN_A_BATCH.get(config.model_type):
+        raise refusal(f"{name} {reason}")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise refusal(f"{name} takes no position_ids")
     AttentionInterface.register(_FOR_THE_LAYERS, attend_in_batch)
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, shared).eval()

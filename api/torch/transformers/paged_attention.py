@@ -15,6 +15,12 @@ from .paged_cache import SLIDING, Pages, layer_type, longest_in, of_type, pages_
 _STEP_KEYWORDS = frozenset(
     ("read_index", "write_index", "block_table", "k_cache", "v_cache", "logits_indices", "logits_processor_args")
 )
+_COUNT_BY_ROW = ("bart", "blenderbot", "blenderbot-small", "git", "marian", "mbart", "pegasus", "plbart")
+WRONG_IN_A_BATCH = dict.fromkeys(_COUNT_BY_ROW, "takes a token's position from its place in the row") | {
+    "diffllama": "attends twice in a layer, to values that are not those in the cache",
+    "moshi": "has a window in its config that its mask does not apply",
+}
+"""Model types that would run, and give other tokens than `generate`."""
 
 
 def refusal(reason: str) -> UnsupportedError:
@@ -23,6 +29,8 @@ def refusal(reason: str) -> UnsupportedError:
 
 def _check(module: Any, mask: Any, dropout: float, step: Mapping[str, Any]) -> None:
     name = type(module).__name__
+    if reason := WRONG_IN_A_BATCH.get(module.config.model_type):
+        raise refusal(f"{module.config.model_type} {reason}")
     if mask is not None:
         raise refusal(f"{name} has a mask of its own")
     if not getattr(module, "is_causal", True) or not getattr(module.config, "is_causal", True):
@@ -46,13 +54,17 @@ def _packed(x: Tensor) -> Tensor:
     return x[0].transpose(0, 1) if x.ndim == 4 else x
 
 
-def _append(module: Any, key: Tensor, value: Tensor, pages: Pages) -> None:
-    for new, pool in ((_packed(key), pages.k), (_packed(value), pages.v)):
-        if new.shape[1:] != pool.shape[2:]:
-            shapes = f"{list(new.shape[1:])}, and the cache holds {list(pool.shape[2:])}"
+def _check_fit(module: Any, key: Tensor, value: Tensor, pool: Tensor) -> None:
+    for new in map(_packed, (key, value)):
+        if new.shape[1:] != pool.shape[-2:]:
+            shapes = f"{list(new.shape[1:])}, and the cache holds {list(pool.shape[-2:])}"
             raise refusal(f"{type(module).__name__} attends to tokens of {shapes}")
-        # Not append_kv, whose caches must lie apart: here K's and V's pages may alternate in one pool.
-        pool.flatten(0, 1).index_copy_(0, pages.slots, new)
+
+
+def _append(key: Tensor, value: Tensor, pages: Pages) -> None:
+    """Not by `append_kv`, whose caches must lie apart: here K's and V's pages may alternate in one pool."""
+    for new, pool in ((key, pages.k), (value, pages.v)):
+        pool.flatten(0, 1).index_copy_(0, pages.slots, _packed(new))
 
 
 def _keys(module: Any, key: Tensor, value: Tensor, kind: str, step: dict[str, Any]) -> dict[str, Tensor]:
@@ -62,9 +74,11 @@ def _keys(module: Any, key: Tensor, value: Tensor, kind: str, step: dict[str, An
         key, value = step.pop("cache").update(key, value, module.layer_idx, kwargs=step)
     offsets = of_type(step["cu_seq_lens_k"], kind)
     if (pages := pages_of(module.layer_idx, kind, step)) is not None:
-        _append(module, key, value, pages)
+        _check_fit(module, key, value, pages.k)
+        _append(key, value, pages)
         return {"k": pages.k, "v": pages.v, "page_table": pages.table, "seqlens_k": offsets.diff()}
     if step.get("cache") is not None:
+        _check_fit(module, key, value, step["cache"].key_cache[0])
         indices = {name: step[name] for name in ("read_index", "write_index")}
         key, value = step["cache"].update(key_states=key, value_states=value, layer_idx=module.layer_idx, **indices)
     elif isinstance(step["cu_seq_lens_k"], Mapping):
@@ -90,6 +104,9 @@ def attend_in_batch(
 ) -> tuple[Tensor, None]:
     """A probe is the plain call by which Transformers learns the shapes that its cache is to hold."""
     _check(module, attention_mask, dropout, step)
+    if not query.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        # Transformers turns graphs on wherever there is a GPU, and would replay one that holds nothing.
+        raise refusal(f"the model is on {query.device}, which a CUDA graph cannot capture; set use_cuda_graph=False")
     kind = layer_type(module.config, module.layer_idx)
     window = _window(module, kind, sliding_window)
     scale, cap = as_optional_float("scaling", scaling), as_optional_float("softcap", softcap)
