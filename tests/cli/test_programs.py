@@ -61,7 +61,10 @@ def test_bert_example_on_minilm(handle):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_generation_example_on_a_random_llama(handle, dtype):
-    assert "The results match" in run_example("generate.py", handle, "random", "--dtype", dtype)
+    output = run_example("generate.py", handle, "random", "--dtype", dtype)
+    assert "The results match" in output
+    counts = re.search(r"(\d+) of them mixed and (\d+) with a shared prefix; (\d+) prompt tokens reused", output)
+    assert all(map(int, counts.groups()))
 
 
 def test_generation_example_stops_at_an_end_token_of_zero(cpu_handle, tmp_path):
