@@ -24,7 +24,7 @@ _SCALE_LIMITS = np.float32(2**-64), np.float32(2**64)
 def bias_and_rotate(param: KVCacheParam, tensors: Tensors, name: str, rows: Any, length: int = 0) -> Array:
     """The tokens that `rows` indexes in q, k or v, as [count, heads, size]. Unless they have `positions`, they are the
     last ones of a sequence of `length`."""
-    x = tensors[name].numpy()[rows].astype(np.float32)
+    x = np.array(tensors[name].numpy()[rows], np.float32)
     if f"{name}_bias" in tensors:
         x += tensors[f"{name}_bias"].numpy().astype(np.float32).reshape(x.shape[1:])
     if "rotary_cos" in tensors and name != "v" and (length or "positions" in tensors):

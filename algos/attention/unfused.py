@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...handle.dtype import DType, float32
+from ...handle.dtype import HALF_FLOATS, DType, float32
 from ...handle.layout import Shape
 from ...handle.tensor import Tensor
 from ...opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
@@ -21,6 +21,7 @@ from ...opr.core.composed import Recipe
 from ...opr.core.operator import Operator
 from ...opr.core.rules import layouts_of
 from .shared.fields import slice_if_present
+from .shared.page_starts import record_starts
 
 SWAP_TOKENS_AND_HEADS = (0, 2, 1, 3)
 Pieces = dict[str, tuple[Shape, DType]]
@@ -53,14 +54,17 @@ class ChunkedAttention:
         self, recipe: Recipe, param: FusedAttnParam, tensors: Tensors, chunking: Chunking, appended_keys: int = 0
     ) -> None:
         self._recipe, self._param, self._tensors, self._appended = recipe, param, tensors, appended_keys
-        self._shape: AttnShape = FusedAttnForward.deduce(param, layouts_of(tensors), {}).problem
-        shape, dtype = self._shape, tensors["q"].dtype
+        self._dtype = dtype = tensors["out" if tensors["q"].dtype.is_quantized else "q"].dtype
+        # In 16 bits, scaled queries and keys would be rounded, and that shows in lse.
+        for_scores = float32 if tensors["q"].dtype.is_quantized or "k_scale" in tensors else dtype
+        shape: AttnShape = FusedAttnForward.deduce(param, layouts_of(tensors), {"out": dtype}).problem
+        self._shape, self._starts = shape, record_starts(recipe, param, shape, tensors)
         batch, heads, queries, keys = shape.scores
         self._rows = max(min(chunking.queries, queries), 1)
         # Heads are outermost in the copies, so that each product is one evenly strided batch of matrices.
         pieces: Pieces = {
-            "q": ((queries, shape.head_size), dtype),
-            "k": ((keys, shape.head_size), dtype),
+            "q": ((queries, shape.head_size), for_scores),
+            "k": ((keys, shape.head_size), for_scores),
             "v": ((keys, shape.value_size), dtype),
             "scores": ((self._rows, keys), float32),
             **self._own_pieces(),
@@ -83,7 +87,14 @@ class ChunkedAttention:
             scratch = {name: tensor[: items.stop - items.start] for name, tensor in self._scratch.items()}
             self._gather(self._tensors["q"], shape.queries, items, scratch["q"])
             for name in "kv":
-                self._gather(self._tensors[name], shape.keys, items, scratch[name], self._appended)
+                self._gather(
+                    self._tensors[name],
+                    shape.keys,
+                    items,
+                    scratch[name],
+                    self._appended,
+                    self._tensors.get(f"{name}_scale"),
+                )
             yield items, scratch
 
     def _row_chunks(self) -> Iterator[slice]:
@@ -115,6 +126,7 @@ class ChunkedAttention:
             sinks=tensors.get("sinks"),
             key_windows=slice_if_present(tensors.get("key_windows"), 2, 1, rows),
             rng_state=recorded_state(tensors.get("reservespace")),
+            draft_mask=tensors["draft_mask"][items] if "draft_mask" in tensors else None,
             **own,
         )
 
@@ -133,7 +145,13 @@ class ChunkedAttention:
             self._recipe.call("scatter", SequenceScatter, src=source, **self._lengths(sequences, items), dst=target)
 
     def _gather(
-        self, source: Tensor, sequences: Sequences, items: slice, head_major: Tensor, appended: int = 0
+        self,
+        source: Tensor,
+        sequences: Sequences,
+        items: slice,
+        head_major: Tensor,
+        appended: int = 0,
+        scales: Tensor | None = None,
     ) -> None:
         target = head_major.permute(*SWAP_TOKENS_AND_HEADS)
         repeat = self._shape.heads // source.shape[-2]
@@ -146,12 +164,16 @@ class ChunkedAttention:
         self._recipe.call(
             "gather",
             SequenceGather,
-            SequenceGatherParam(sequences.bound, repeat),
+            SequenceGatherParam(sequences.bound, repeat, widen=target.dtype == float32 and source.dtype in HALF_FLOATS),
             src=source,
             **self._lengths(sequences, items),
-            page_table=self._tensors["page_table"][items] if sequences.storage is Storage.PAGED else None,
+            **(self._pages(items) if sequences.storage is Storage.PAGED else {}),
+            src_scale=scales,
             dst=target,
         )
+
+    def _pages(self, items: slice) -> dict[str, Tensor | None]:
+        return {"page_table": self._tensors["page_table"][items], "starts": self._starts and self._starts[items]}
 
     def _lengths(self, sequences: Sequences, items: slice) -> dict[str, Any]:
         if sequences.cu_seqlens:
@@ -163,7 +185,7 @@ class UnfusedAttention(ChunkedAttention):
     """Records FusedAttnForward. With a tensor "weights", [batch, heads, queries, keys], "out" is optional."""
 
     def _own_pieces(self) -> Pieces:
-        (*_, queries, keys), dtype = self._shape.scores, self._tensors["q"].dtype
+        (*_, queries, keys), dtype = self._shape.scores, self._dtype
         pieces: Pieces = {"context": ((queries, self._shape.value_size), dtype)}
         if "weights" not in self._tensors:
             pieces["weights"] = ((self._rows, keys), dtype)

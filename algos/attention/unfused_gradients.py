@@ -61,8 +61,8 @@ class UnfusedGradients(ChunkedAttention):
         for name, total in self._sums.items():
             recipe.call("reduce", ReduceSum, src=total, dst=tensors[name])
         for name, dense in self._unpaged.items():
-            table, lengths = tensors["page_table"], tensors["seqlens_k"]
-            recipe.call("pages", PageScatter, src=dense, seqlens=lengths, page_table=table, dst=tensors[name])
+            pages = self._pages(slice(None))
+            recipe.call("pages", PageScatter, src=dense, seqlens=tensors["seqlens_k"], **pages, dst=tensors[name])
 
     def _shared_by_chunks(self) -> list[str]:
         is_bias_shared = "dbias" in self._tensors and (1, 1, *self._tensors["dbias"].shape)[-2] == 1

@@ -46,13 +46,13 @@ class Append(NamedTuple):
         appended = np.array([len(span) * ("k" in tensors) for span in spans], np.int64)
         for sequence, length in enumerate(cache.lengths(tensors, appended)):
             if length is not None:
-                check_positions(tensors, self.index(sequence, spans[sequence]))
+                check_positions(tensors, self.rows_of(sequence, spans[sequence]))
                 slots = cache.slots(cache.kept(length, appended[sequence]))
                 for name in CACHE_OF.values():
                     _check_given_scales(tensors, name, locate_slots(tensors, name, sequence, slots))
 
-    def index(self, sequence: int, span: range) -> tuple[Any, ...]:
-        """Of a sequence's new tokens."""
+    def rows_of(self, sequence: int, span: range) -> tuple[Any, ...]:
+        """An index of a sequence's new tokens."""
         rows = slice(span.start, span.stop)
         return (rows,) if self.tokens.storage is Storage.PACKED else (sequence, rows)
 

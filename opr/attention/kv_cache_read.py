@@ -18,6 +18,8 @@ from .operator import AttentionOperator
 class KVCacheReadParam(CacheWindowParam):
     appended: bool = False
     """The queries' own tokens are in the caches, and `cache_seqlens` does not count them yet."""
+    widen: bool = False
+    """`k` and `v` are float32, whatever `q` is."""
 
 
 @register_operator
@@ -38,7 +40,7 @@ class KVCacheRead(AttentionOperator[KVCacheReadParam]):
     @classmethod
     def deduce(cls, param: KVCacheReadParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
         window = cls.window(param, layouts)
-        cache, dtype = window.cache, layouts["q"].dtype
+        cache, dtype = window.cache, float32 if param.widen else layouts["q"].dtype
         slots = (cache.batch, cache.capacity, cache.kv_heads)
         k, v = (TensorLayout((*slots, size), dtype) for size in (cache.head_size, cache.value_size))
         return Deduction(window, k=k, v=v, mask=TensorLayout(window.scores, float32))

@@ -37,6 +37,8 @@ class SequenceGatherParam(Param):
     """No sequence is longer. For packed or paged input it is the length of `dst`."""
     repeat_heads: int = 1
     """Each head is written this many times in a row."""
+    widen: bool = False
+    """`dst` is float32, whatever `src` is."""
 
     def check(self) -> None:
         self.require_range("max_seqlen", 0)
@@ -72,6 +74,7 @@ class SequenceGather(Operator[SequenceGatherParam]):
         else:
             require_dtype(layouts, "src", *FLOATS)
             dtype = src.dtype
+        dtype = float32 if param.widen else dtype
         shape = (sequences.batch, sequences.padded_length, src.shape[-2] * param.repeat_heads, src.shape[-1])
         return {"dst": TensorLayout(shape, dtype)}
 

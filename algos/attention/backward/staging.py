@@ -14,6 +14,7 @@ from ....opr.core.algorithm import Args, Availability, Binder, SubOperator, Unav
 from ....opr.core.composed import ComposedAlgorithm, Recipe
 from ..forward.problem import fits_tensor_cores
 from ..shared.fields import slice_if_present
+from ..shared.page_starts import record_starts
 
 BY_HEAD = ("q", "k", "v", "out", "diff", "dq", "dk", "dv")
 
@@ -72,7 +73,8 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
             return recipe.call("attention", FusedAttnBackward, args.param, self.name, **staged)
 
         keys = args.problem.keys
-        paging = {"seqlens": given["seqlens_k"], "page_table": staged.pop("page_table")}
+        starts = record_starts(recipe, args.param, args.problem, given)
+        paging = {"seqlens": given["seqlens_k"], "page_table": staged.pop("page_table"), "starts": starts}
         gradients = [name for name in ("dk", "dv") if name in given]
         for name in ("k", "v", *gradients):
             staged[name] = recipe.scratch((keys.batch, keys.bound, *given[name].shape[2:]), dtype)

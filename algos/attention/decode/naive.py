@@ -5,12 +5,12 @@ from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference import read_scaled
 from ..reference_kv_cache import append, bias_and_rotate, rules_of
-from ..shared.kv_cache_fields import STEP_TAKES
+from ..shared.kv_cache_fields import CACHE_TAKES
 
 
 @register_algorithm(DecodeAttn, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
-    takes = STEP_TAKES
+    takes = CACHE_TAKES
 
     def compute(self, args: Args[DecodeAttnParam], tensors: Tensors) -> None:
         param = args.param

@@ -27,7 +27,8 @@ __forceinline__ void prefetch_queries(const Step& step, int sequence) {
 // The new tokens that lie in the piece are read back like any others. Blocks that differ only in their rows write the
 // same bytes. They go to the last threads and the queries to the first, so that different warps wait for them.
 __forceinline__ void append_to_piece(const Step& step, const Piece& piece) {
-  constexpr int PARTS = KEY_PARTS + VALUE_PARTS;
+  // With scales, a key takes one whole warp and a value another.
+  constexpr int PARTS = HAS_SCALES ? 64 : KEY_PARTS + VALUE_PARTS;
   const CacheWindow& window = step.window;
   const int first_new = find_seen(window, piece.length).count() - window.appended;
   const int begin = max(piece.first_tile * TILE_TOKENS - first_new, 0);
@@ -35,8 +36,13 @@ __forceinline__ void append_to_piece(const Step& step, const Piece& piece) {
 #pragma unroll 1
   for (int item = THREADS - 1 - threadIdx.x; item < max(end - begin, 0) * BLOCK_HEADS * PARTS; item += THREADS) {
     const int index = begin + item / PARTS / BLOCK_HEADS, head = BlockRows::kv_head(item / PARTS % BLOCK_HEADS);
-    const NewToken token{piece.sequence, index, piece.length - window.appended + index};
-    append_part(window.cache, step.fresh, piece.sequence, token, head, item % PARTS, step.state);
+    const int position = piece.length - window.appended + index;
+    const NewToken token = place_token(step.positions, piece.sequence, index, position);
+    if constexpr (HAS_SCALES) {
+      append_head(window.cache, step.scales, step.fresh, piece.sequence, position, token, head, item % PARTS < 32, step.state);
+    } else {
+      append_part(window.cache, step.fresh, piece.sequence, position, token, head, item % PARTS, step.state);
+    }
   }
 }
 
@@ -50,7 +56,9 @@ __forceinline__ void take_new_tokens(QueryTiles& tiles, const Step& step, const 
     const BlockRows rows{step.window};
     rows.for_each_part<KEY_PARTS>([&](int own_head, int index, int part) {
       const Row row = rows.find(own_head, index);
-      const NewToken token{piece.sequence, row.query, rotary_position(piece.length, step.window.queries, row.query)};
+      const int position = rotary_position(piece.length, step.window.queries, row.query);
+      const NewToken token = place_token(step.positions, piece.sequence, row.query, position);
+      if (is_lost(token) && piece.length >= 0) report(step.state, BAD_POSITION, piece.sequence);
       bias_and_rotate<HEAD_SIZE>(step.fresh.q, step.fresh.rotary, token, row.head, part, [&](int channel, float x) {
         tiles[own_head].rows[index][channel] = from_float<Elem>(x);
       });

@@ -26,7 +26,8 @@ class PieceWork {
   // It starts to read the page table.
   __forceinline__ PieceWork(Shared& shared, const Step& step, const Piece& piece)
       : shared_(shared), step_(step), piece_(piece), seen_(find_seen(step.window, piece.length)),
-        loader_(step.window, step.page_size, BlockRows::kv_head(0)), crew_(uniform(threadIdx.x / 32 / BLOCK_HEADS)) {
+        loader_(step.window, step.page_size, BlockRows::kv_head(0)), crew_(uniform(threadIdx.x / 32 / BLOCK_HEADS)),
+        head_scales_(step.scales, own_kv_head()) {
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) first_places_[stage] = find(first_tile() + stage * CREWS);
     __syncwarp();
@@ -53,12 +54,13 @@ class PieceWork {
  private:
   static constexpr int PREFETCHED_BYTES = 48 << 10;
 
+  static __forceinline__ int own_kv_head() { return BlockRows::kv_head(place_in_crew()); }
   __forceinline__ Stage* ring() const { return shared_.crews[crew_].ring; }
   __forceinline__ int first_tile() const { return piece_.first_tile + crew_; }
   __forceinline__ TokenPlaces find(int tile) const { return loader_.find(piece_.sequence, seen_, tile, piece_.end_tile); }
 
   __forceinline__ void start_load(int stage, int tile, const TokenPlaces& places) {
-    if (tile < piece_.end_tile) faults_ |= loader_.start_load(ring()[stage], places);
+    if (tile < piece_.end_tile) faults_ |= loader_.start_load(ring()[stage], places, step_.scales, own_kv_head());
     end_copy_group();
   }
 
@@ -81,6 +83,7 @@ class PieceWork {
     const RowRange rows = BlockRows{window}.range();
     const int own_head = place_in_crew();
     WarpAttention attention(window, shared_.q[own_head], piece_.sequence, piece_.length, BlockRows::kv_head(own_head), rows);
+    const ScoreScaling scaling{step_.scaling.scale * head_scales_.key, step_.scaling.softcap};
     // Crews that share barriers go round equally often.
     const int end_tile = piece_.end_tile + (BLOCK_HEADS > 1) * crew_;
 #pragma unroll 1
@@ -89,7 +92,10 @@ class PieceWork {
       const TokenPlaces later = find(later_tile);
       wait_for_copy_groups<STAGES - 1>();
       sync_crew();
-      if (tile < piece_.end_tile) attention.absorb(ring()[stage], window, step_.scaling, seen_, tiles_of(seen_)[tile]);
+      if (tile < piece_.end_tile) {
+        if (ring()[stage].has_bad_scale() || !head_scales_.are_valid()) faults_ |= BAD_CACHE_SCALE;
+        attention.absorb(ring()[stage], window, scaling, step_.draft, seen_, tiles_of(seen_)[tile]);
+      }
       sync_crew();
       start_load(stage, later_tile, later);
       stage = stage + 1 == STAGES ? 0 : stage + 1;
@@ -97,7 +103,7 @@ class PieceWork {
     const int faults = faults_ | (piece_.length == MISFIT ? BAD_CACHE_LENGTH : 0);
     const bool spoils = __any_sync(WHOLE_WARP, faults);
     if (spoils) report(step_.state, Fault(faults), piece_.sequence);
-    attention.write(shared_.crews[crew_].records[own_head], rows.count, spoils);
+    attention.write(shared_.crews[crew_].records[own_head], rows.count, spoils, head_scales_.are_valid() ? head_scales_.value : 1.f);
   }
 
   Shared& shared_;
@@ -106,6 +112,7 @@ class PieceWork {
   const SeenTokens seen_;
   const TileLoader loader_;
   const int crew_;
+  const HeadScales head_scales_;
   TokenPlaces first_places_[STAGES];
   int faults_ = 0;
 };

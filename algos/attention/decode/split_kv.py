@@ -10,8 +10,16 @@ from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
-from ..shared.fields import LARGEST_SOFTCAP, score_constants
-from ..shared.kv_cache_fields import CACHE_TAKES, NEW_TOKENS, cache_constants, new_token_fields, window_fields
+from ..shared.fields import LARGEST_SOFTCAP, scale_fields, score_constants
+from ..shared.kv_cache_fields import (
+    CACHE_TAKES,
+    NEW_TOKENS,
+    cache_constants,
+    draft_fields,
+    new_token_fields,
+    position_fields,
+    window_fields,
+)
 from .split_kv_geometry import TILE_TOKENS, Geometry, fine_geometry, head_bytes, is_short, record_bytes, usual_geometry
 
 BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
@@ -105,6 +113,9 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
             page_size=divisor_fields(layouts["k_cache"].shape[1]) if "page_table" in layouts else None,
             **{name: tensors.get(name) for name in ("sinks", *DecodeAttn.outputs)},
             records=bundle.get(0),
+            scales=scale_fields(tensors),
+            positions=position_fields(tensors),
+            draft=draft_fields(tensors),
         )
 
     def _compile(self, args: Args[DecodeAttnParam], geometry: Geometry) -> Kernel:

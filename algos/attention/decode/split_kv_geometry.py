@@ -7,6 +7,7 @@ from ....handle.cuda.handle import Gpu
 from ....handle.cuda.stream_state import COUNTERS
 from ....handle.dtype import float32
 from ....handle.layout import TensorLayout, ceil_div, round_up
+from ....opr.attention.cache_scales import SCALES, is_by_token
 from ....opr.attention.cache_window import CacheWindow
 from ....opr.core.rules import Layouts
 
@@ -44,7 +45,8 @@ class Geometry:
 
     def shared_bytes(self, layouts: Layouts) -> int:
         q, keys, values = layouts["q"], layouts["k_cache"], layouts["v_cache"]
-        ring = self.stages * (self._tile_bytes(keys) + self._tile_bytes(values))
+        scales = self.block_heads * 2 * TILE_TOKENS * 4 * any(is_by_token(layouts, name) for name in SCALES)
+        ring = self.stages * (self._tile_bytes(keys) + self._tile_bytes(values) + scales)
         rows = self.block_heads * 8 * self.row_tiles
         for_crews = self.warps // self.block_heads * max(ring, rows * record_bytes(values.shape[3]))
         return for_crews + round_up(rows * (q.shape[3] + 8) * q.dtype.itemsize + 8, 128)

@@ -1,6 +1,6 @@
 // The parameters of split_kv.cuh, and the rows that one of its blocks computes.
 #pragma once
-#include "../shared/new_tokens.cuh"
+#include "../shared/scaled_append.cuh"
 #include "pieces.cuh"
 #include "warp_attention.cuh"
 
@@ -19,6 +19,9 @@ struct Step {
   TensorRef lse;  // null if unwanted
   void* records;  // Record [piece, KV head, row]
   StreamState state;
+  CacheScales scales;
+  Positions positions;
+  Draft draft;
 };
 
 // A block has BLOCK_HEADS of the KV heads, and the same rows of each.

@@ -5,6 +5,7 @@
 #include "../shared/cache_window.cuh"
 #include <oprkit/divisor.cuh>
 #include <oprkit/mma.cuh>
+#include "tile_scales.cuh"
 
 namespace ok {
 
@@ -90,7 +91,7 @@ template <class Element, int SIZE> class alignas(128) TokenTile {
 using KeyTile = TokenTile<KeyElem, HEAD_SIZE>;
 using ValueTile = TokenTile<ValueElem, VALUE_SIZE>;
 
-struct Stage {
+struct Stage : TileScales<HAS_TOKEN_SCALES> {
   KeyTile k;
   ValueTile v;
 };
@@ -129,10 +130,11 @@ class TileLoader {
   }
 
   // Returns the lane's Fault, or 0.
-  __forceinline__ int start_load(Stage& stage, const TokenPlaces& places) const {
+  __forceinline__ int start_load(Stage& stage, const TokenPlaces& places, const CacheScales& scales, int kv_head) const {
     const unsigned long long address = address_of(places);
     stage.k.start_load(address, 0);
     stage.v.start_load(address, TILE_TOKENS);
+    stage.start_load(scales, places.outer, places.row, kv_head, address);
     if (HAS_BEAMS && places.row == TokenPlaces::NO_BEAM) return BAD_BEAM;
     return (places.row >= 0) & !is_in_pool(places) ? BAD_PAGE_NUMBER : 0;
   }

@@ -1,5 +1,6 @@
 // Attention on mma.sync, for sm_80 and later, with every feature. A block takes 64 queries of one head.
-// Constants: KeyElem, ValueElem, BLOCK_KEYS, PAGED, SHARED_BYTES.
+// Constants: KeyElem, ValueElem, BLOCK_KEYS, PAGED, SHARED_BYTES, KEY_SCALES, VALUE_SCALES.
+#include "../shared/cache_scales.cuh"
 #include "../shared/mma_tiles.cuh"
 #include "online_softmax.cuh"
 
@@ -9,6 +10,8 @@ struct Params {
   AttnProblem problem;
   PageTable page_table;
   StreamState state;
+  CacheScales scales;
+  float value_unit;  // the dtype's scale, where tokens have their own too
 };
 
 struct Shared {
@@ -39,18 +42,40 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   const auto blocks = KeyBlocks<BLOCK_KEYS, DROPOUT ? DROPOUT_BLOCK : 1>::covering(seen);
 
   // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
-  const auto load_keys = [&, kv_head = head / problem.group_size](auto& tile, const TensorRef& tensor, auto stored, int at) {
+  const int kv_head = head / problem.group_size;
+  const auto find_key = [&](int at, int row) {
+    const int key = blocks[at].first_key + row;
+    if (key >= seen.end || (DROPOUT && key < seen.begin)) return TokenPlace{0, 0, false};
+    return PAGED ? find_paged_token(p.page_table, batch, key, StreamState{}) : TokenPlace{batch, keys.start + key, true};
+  };
+  const auto load_tile = [&](auto& tile, const TensorRef& tensor, auto stored, int at, auto... row_scale) {
     using Stored = decltype(stored);
-    tile.template load<Stored>([&](int row) -> const Stored* {
-      const int key = blocks[at].first_key + row;
-      if (key >= seen.end || (DROPOUT && key < seen.begin)) return nullptr;
-      const TokenPlace token = PAGED ? find_paged_token(p.page_table, batch, key, StreamState{})
-                                     : TokenPlace{batch, keys.start + key, true};
+    const auto row_address = [&](int row) -> const Stored* {
+      const TokenPlace token = find_key(at, row);
       return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head) : nullptr;
-    });
+    };
+    tile.template load<Stored>(row_address, row_scale...);
+  };
+  const auto scale_of = [&](const TensorRef& scales, int at, int row) {
+    const TokenPlace token = find_key(at, row);
+    return token.valid ? read_scale(scales, token.outer, token.row, kv_head, batch, p.state) : 1.f;
+  };
+  // The keys' scales multiply the products, which rounds nothing.
+  __shared__ float key_scales[BLOCK_KEYS];
+  const auto load_keys = [&](int at) {
+    load_tile(shared.k, problem.k, KeyElem{}, at);
+    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) key_scales[threadIdx.x] = scale_of(p.scales.k, at, threadIdx.x);
+  };
+  // Values with a scale each become real values, which unlike scaled weights are sure to be within Elem's range.
+  const auto load_values = [&](int at) {
+    if constexpr (VALUE_SCALES == BY_TOKEN) {
+      load_tile(shared.v, problem.v, ValueElem{}, at, [&](int row) { return scale_of(p.scales.v, at, row) * p.value_unit; });
+    } else {
+      load_tile(shared.v, problem.v, ValueElem{}, at);
+    }
   };
   shared.q.load(problem.q, batch, head, queries, first_query);
-  load_keys(shared.k, problem.k, KeyElem{}, blocks.first);
+  load_keys(blocks.first);
 
   const Strip strip{head, first_query + warp_first_row()};
   OnlineSoftmax softmax(problem, batch, strip, queries.length, keys.length);
@@ -60,13 +85,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
     wait_for_copies();
     __syncthreads();
-    load_keys(shared.v, problem.v, ValueElem{}, at);
+    load_values(at);
     float scores[BLOCK_KEYS / 2] = {};
     add_product_nt(scores, shared.q, shared.k);
+    if constexpr (KEY_SCALES != UNSCALED) {
+#pragma unroll
+      for (int e = 0; e < BLOCK_KEYS / 2; ++e) scores[e] *= key_scales[own_first_column() + column_of(e)];
+    }
 
     wait_for_copies();
     __syncthreads();
-    if (blocks.next(at) < blocks.end) load_keys(shared.k, problem.k, KeyElem{}, blocks.next(at));
+    if (blocks.next(at) < blocks.end) load_keys(blocks.next(at));
     float rescale[2];
     unsigned weights[BLOCK_KEYS / 4];
     softmax.apply_rules(scores, softmax.load_bias(problem.rules, blocks[at]), problem.rules, blocks[at]);
@@ -79,6 +108,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
 
   float factors[2];
   softmax.finish(factors, problem, batch, strip, queries.start, queries.length);
+  if (VALUE_SCALES == BY_HEAD && !blocks.is_empty()) {
+    const float scale = read_scale(p.scales.v, 0, 0, kv_head, batch, p.state);
+    factors[0] *= scale, factors[1] *= scale;
+  }
   scale_rows(context, factors);
   store_rows<Elem, VALUE_SIZE>(problem.out, context, place, problem.queries, queries);
 }

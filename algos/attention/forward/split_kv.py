@@ -4,6 +4,7 @@ from ....handle.dtype import int32
 from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
+from ....opr.attention.cache_scales import SCALES
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.attention.scores import Alignment
@@ -42,7 +43,7 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
     # In any configuration, it rounds a query otherwise than the algorithms that take it along with others.
     attribute = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
     takes = Takes(
-        inputs=("bias", "seqlens_k", "page_table", "alibi_slopes", "sinks"),
+        inputs=("bias", "seqlens_k", "page_table", "alibi_slopes", "sinks", *SCALES),
         params=(
             *("scale", "causal", "alignment=TOP_LEFT", "window_left", "window_right", "softcap"),
             *("seed", "max_seqlen_q", "max_seqlen_k", "need_dbias"),

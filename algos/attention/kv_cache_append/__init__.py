@@ -1,3 +1,3 @@
 """Algorithms of KVCacheAppend."""
 
-from . import naive, rows
+from . import naive, rows, slots

@@ -7,7 +7,7 @@ from ....opr.attention.kv_cache_append import Append, KVCacheAppend, SlotAppend
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference_kv_cache import append, bias_and_rotate, store
-from ..shared.kv_cache_fields import STEP_TAKES
+from ..shared.kv_cache_fields import CACHE_TAKES
 
 
 def _append_to_sequences(param: KVCacheParam, problem: Append, tensors: Tensors) -> None:
@@ -20,7 +20,7 @@ def _append_to_sequences(param: KVCacheParam, problem: Append, tensors: Tensors)
     for sequence, (span, length) in enumerate(zip(spans, lengths, strict=True)):
         if length is None:
             continue
-        rows = problem.index(sequence, span)
+        rows = problem.rows_of(sequence, span)
         if "out" in tensors:
             tensors["out"].numpy()[rows] = bias_and_rotate(param, tensors, "q", rows, length)
         if "k" in tensors:
@@ -38,7 +38,7 @@ def _append_to_slots(param: KVCacheParam, problem: SlotAppend, tensors: Tensors)
 
 @register_algorithm(KVCacheAppend, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveKVCacheAppend(NaiveAlgorithm[KVCacheParam]):
-    takes = replace(STEP_TAKES, inputs=(..., *KVCacheAppend.keyword_inputs))
+    takes = replace(CACHE_TAKES, inputs=(..., *KVCacheAppend.keyword_inputs))
 
     def compute(self, args: Args[KVCacheParam], tensors: Tensors) -> None:
         (_append_to_slots if "slots" in tensors else _append_to_sequences)(args.param, args.problem, tensors)

@@ -1,5 +1,5 @@
 // Bias, rotation and append of whole prompts, a block a token.
-#include "../shared/new_tokens.cuh"
+#include "../shared/scaled_append.cuh"
 
 using namespace ok;
 
@@ -11,6 +11,8 @@ struct Params {
   TensorRef seqlens_k;
   int heads;  // of out
   bool appends;
+  CacheScales scales;
+  Positions positions;
   StreamState state;
 };
 
@@ -41,7 +43,9 @@ __forceinline__ void process_token(const Params& p, int batch, int row) {
   const Sequence span = cache.batch ? find_sequence(p.sequences, sequence) : Sequence{0, 0, true};
   const bool is_inside = row >= span.start && row < span.start + span.length;
   const int length = is_inside ? length_after(cache, sequence, p.appends ? span.length : 0) : IDLE;
-  const NewToken token{batch, row, rotary_position(length, span.length, row - span.start)};
+  const int position = rotary_position(length, span.length, row - span.start);
+  const NewToken token = length < 0 ? NewToken{batch, row, -1} : place_token(p.positions, batch, row, position);
+  if (is_lost(token) && threadIdx.x == 0) report(p.state, BAD_POSITION, sequence);
   const float filler = length == MISFIT || !span.valid ? not_a_number() : 0.f;
 
   for (int item = threadIdx.x; item < p.heads * KEY_PARTS; item += blockDim.x) {
@@ -51,11 +55,17 @@ __forceinline__ void process_token(const Params& p, int batch, int row) {
     });
   }
   // In a cyclic cache, a long prompt's later tokens take the slots of its earlier ones.
-  const bool is_kept = token.position < cache.sink_tokens || token.position >= length - cache.capacity + cache.sink_tokens;
+  const bool is_kept = position < cache.sink_tokens || position >= length - cache.capacity + cache.sink_tokens;
   if (!p.appends || length < 0 || !is_kept) return;
-  constexpr int PARTS = KEY_PARTS + VALUE_PARTS;
-  for (int item = threadIdx.x; item < cache.kv_heads * PARTS; item += blockDim.x) {
-    append_part(cache, p.fresh, sequence, token, item / PARTS, item % PARTS, p.state);
+  if constexpr (HAS_SCALES) {
+    for (int item = threadIdx.x / 32; item < 2 * cache.kv_heads; item += blockDim.x / 32) {
+      append_head(cache, p.scales, p.fresh, sequence, position, token, item / 2, item % 2, p.state);
+    }
+  } else {
+    constexpr int PARTS = KEY_PARTS + VALUE_PARTS;
+    for (int item = threadIdx.x; item < cache.kv_heads * PARTS; item += blockDim.x) {
+      append_part(cache, p.fresh, sequence, position, token, item / PARTS, item % PARTS, p.state);
+    }
   }
 }
 

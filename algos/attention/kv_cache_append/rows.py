@@ -6,8 +6,8 @@ from ....opr.attention.kv_cache_append import KVCacheAppend
 from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
-from ..shared.fields import sequences_fields, with_axes
-from ..shared.kv_cache_fields import CACHE_TAKES, cache_constants, cache_fields, new_token_fields
+from ..shared.fields import scale_fields, sequences_fields, with_axes
+from ..shared.kv_cache_fields import CACHE_TAKES, cache_constants, cache_fields, new_token_fields, position_fields
 
 
 @register_algorithm(KVCacheAppend, device="cuda", priority=50)
@@ -31,4 +31,6 @@ class RowsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
             seqlens_k=tensors.get("seqlens_k"),
             heads=layouts["out"].shape[-2] if "out" in layouts else 0,
             appends="k" in layouts,
+            scales=scale_fields(tensors),
+            positions=position_fields(tensors),
         )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 
 from ....opr.attention.kv_cache import CACHE_OF
@@ -6,12 +8,12 @@ from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference import read_scaled
 from ..reference_kv_cache import rules_of
-from ..shared.kv_cache_fields import STEP_TAKES
+from ..shared.kv_cache_fields import CACHE_TAKES
 
 
 @register_algorithm(KVCacheRead, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
-    takes = STEP_TAKES
+    takes = replace(CACHE_TAKES, params=(*CACHE_TAKES.params, "widen"))
 
     def compute(self, args: Args[KVCacheReadParam], tensors: Tensors) -> None:
         window, outputs = args.problem, KVCacheRead.outputs

@@ -1,3 +1,3 @@
 """Algorithms of MergeAttn."""
 
-from . import naive
+from . import naive, rows

@@ -14,14 +14,16 @@ struct Params {
   PageTable page_table;
   int heads;
   int head_size;
-  int parts;  // of a page
+  int parts;         // of a page
+  TensorRef starts;  // null for none
   StreamState state;
 };
 
 struct Use {
   int batch;
   int first_token;
-  int tokens;
+  int first_row;  // of the page's rows, those from here to before `end_row` are the sequence's
+  int end_row;
 };
 
 __forceinline__ void add_uses(const Params& p, const Use* uses, int count, bool is_first) {
@@ -34,7 +36,8 @@ __forceinline__ void add_uses(const Params& p, const Use* uses, int count, bool 
     Elem& target = *element<Elem>(p.dst, blockIdx.x / p.parts, row, head, channel);
     float sum = is_first ? 0.f : to_float(target);
     for (const Use* use = uses; use < uses + count; ++use) {
-      if (row < use->tokens) sum += to_float(*element<SourceElem>(p.src, use->batch, use->first_token + row, head, channel));
+      if (row < use->first_row || row >= use->end_row) continue;
+      sum += to_float(*element<SourceElem>(p.src, use->batch, use->first_token + row, head, channel));
     }
     target = from_float<Elem>(sum);
   }
@@ -49,12 +52,15 @@ extern "C" __global__ void page_scatter_pages(const __grid_constant__ Params p) 
   int count = 0;
   bool is_first = true;
   for (int batch = 0; batch < p.sequences.batch; ++batch) {
-    const int length = find_sequence(p.sequences, batch).length, slots = ceil_div(length, size);
-    for (int first_slot = 0; first_slot < slots; first_slot += 32) {
+    const int length = find_sequence(p.sequences, batch).length;
+    const int start = p.starts.data ? max(*element<int>(p.starts, batch), 0) : 0;
+    const int slots = start < length ? ceil_div(length, size) : 0;
+    for (int first_slot = start / size; first_slot < slots; first_slot += 32) {
       const int slot = first_slot + threadIdx.x;
       const bool is_own = slot < slots && find_paged_token(p.page_table, batch, slot * size, p.state).outer == page;
       const unsigned owners = __ballot_sync(WHOLE_WARP, is_own);
-      if (is_own) uses[count + __popc(owners & (1u << threadIdx.x) - 1)] = {batch, slot * size, length - slot * size};
+      const int first = slot * size;
+      if (is_own) uses[count + __popc(owners & (1u << threadIdx.x) - 1)] = {batch, first, start - first, length - first};
       count += __popc(owners);
       if (count > MOST_USES) add_uses(p, uses, count, is_first), count = 0, is_first = false;
     }

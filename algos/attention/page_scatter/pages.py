@@ -2,6 +2,7 @@ from ....handle.layout import ceil_div
 from ....opr.attention.sequence_copy import PageScatter
 from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ....opr.core.param import Param
+from ....opr.core.takes import Takes
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import page_table_fields, sequences_fields
 
@@ -11,6 +12,7 @@ _WARP_ELEMENTS = 8192
 @register_algorithm(PageScatter, device="cuda", priority=50)
 class PagesPageScatter(KernelAlgorithm[Param]):
     name = "pages"
+    takes = Takes(inputs=("starts",))
 
     def prepare(self, args: Args[Param], config: None) -> Binder:
         src, dst = args.layouts["src"], args.layouts["dst"]
@@ -31,4 +33,5 @@ class PagesPageScatter(KernelAlgorithm[Param]):
             heads=heads,
             head_size=head_size,
             parts=parts,
+            starts=tensors.get("starts"),
         )

@@ -7,7 +7,7 @@ from ..reference import find_tokens, read_scaled
 
 @register_algorithm(SequenceGather, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveSequenceGather(NaiveAlgorithm[SequenceGatherParam]):
-    takes = Takes(inputs=(..., *SequenceGather.keyword_inputs))
+    takes = Takes(inputs=(..., *SequenceGather.keyword_inputs), params=(..., "widen"))
 
     def compute(self, args: Args[SequenceGatherParam], tensors: Tensors) -> None:
         sequences, dst = SequenceGather.sequences(args.param, args.layouts), tensors["dst"].numpy()

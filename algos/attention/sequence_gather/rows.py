@@ -1,5 +1,6 @@
 from ....opr.attention.sequence_copy import SequenceGather, SequenceGatherParam
 from ....opr.core.algorithm import Args, Binder, register_algorithm
+from ....opr.core.takes import Takes
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import page_table_fields, sequences_fields, with_axes
@@ -8,6 +9,7 @@ from ..shared.fields import page_table_fields, sequences_fields, with_axes
 @register_algorithm(SequenceGather, device="cuda", priority=50)
 class RowsSequenceGather(KernelAlgorithm[SequenceGatherParam]):
     name = "rows"
+    takes = Takes(inputs=(..., *SequenceGather.keyword_inputs), params=(..., "widen"))
 
     def prepare(self, args: Args[SequenceGatherParam], config: None) -> Binder:
         src, dst = args.layouts["src"], args.layouts["dst"]
@@ -27,4 +29,6 @@ class RowsSequenceGather(KernelAlgorithm[SequenceGatherParam]):
             head_size=head_size,
             repeat_heads=args.param.repeat_heads,
             scale=src.dtype.unit,
+            scales=with_axes(tensors.get("src_scale"), 3),
+            starts=tensors.get("starts"),
         )

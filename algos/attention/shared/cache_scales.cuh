@@ -12,9 +12,11 @@ struct CacheScales {
 
 enum ScaleKind { UNSCALED, BY_HEAD, BY_TOKEN };
 
+__forceinline__ bool is_valid_scale(float scale) { return scale > 0.f && scale < infinity(); }
+
 // A bad scale is reported and becomes NaN, which spoils what depends on it.
 __forceinline__ float checked_scale(float scale, int sequence, const StreamState& state) {
-  if (scale > 0.f && scale < infinity()) return scale;
+  if (is_valid_scale(scale)) return scale;
   report(state, BAD_CACHE_SCALE, sequence);
   return not_a_number();
 }

@@ -1,4 +1,5 @@
-// Which of a cache's tokens the newest queries see, and the score policy on them. Constants: HAS_BEAMS, HAS_BIAS, BiasElem.
+// Which of a cache's tokens the newest queries see, and the score policy on them. Constants: HAS_BEAMS, HAS_BIAS, BiasElem,
+// HAS_DRAFT_MASK.
 #pragma once
 #include "key_blocks.cuh"
 #include "kv_cache.cuh"
@@ -88,6 +89,25 @@ __forceinline__ void to_masked_logits(float (&scores)[N], const CacheWindow& win
   ScorePolicy::add_terms<false>(scores, rules, query_of, position_of, bias_of);
 #pragma unroll
   for (int e = 0; e < N; ++e) scores[e] = is_visible(e) ? scores[e] : minus_infinity();
+}
+
+struct Draft {
+  TensorRef mask;  // [batch, query, key], over the last tokens
+  int tokens;      // its side
+};
+
+// After to_masked_logits, on a window that is not causal while the draft's mask holds.
+template <int N, class QueryOf, class TokenOf>
+__forceinline__ void hide_by_draft(float (&scores)[N], const CacheWindow& window, const Draft& draft, int sequence,
+                                   int length, QueryOf query_of, TokenOf token_of) {
+  ScoreRules rules = rules_of(window);
+  rules.draft_mask = draft.mask, rules.draft_tokens = draft.tokens;
+  const ScorePolicy policy(rules, sequence, 0, window.queries, length);
+#pragma unroll
+  for (int e = 0; e < N; ++e) {
+    const int query = query_of(e).level_key - (length - window.queries);
+    if (policy.draft_hides(query, token_of(e).position)) scores[e] = minus_infinity();
+  }
 }
 
 }  // namespace ok

@@ -44,11 +44,14 @@ __forceinline__ int slot_of(const KVCache& cache, int position) {
   return cache.sink_tokens + unsigned(position - cache.sink_tokens) % unsigned(cache.capacity - cache.sink_tokens);
 }
 
+__forceinline__ TokenPlace find_place(const CacheSide& side, int sequence, int slot, const StreamState& state) {
+  return side.pages.page_size ? find_paged_token(side.pages, sequence, slot, state) : TokenPlace{sequence, slot, true};
+}
+
 // Null for a bad page.
 template <class Stored>
 __forceinline__ Stored* find_cached(const CacheSide& side, int sequence, int slot, int head, const StreamState& state) {
-  const TokenPlace place =
-      side.pages.page_size ? find_paged_token(side.pages, sequence, slot, state) : TokenPlace{sequence, slot, true};
+  const TokenPlace place = find_place(side, sequence, slot, state);
   return place.valid ? element<Stored>(side.tokens, place.outer, place.row, head) : nullptr;
 }
 

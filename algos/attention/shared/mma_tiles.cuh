@@ -32,15 +32,18 @@ template <class T, int ROWS, int WIDTH> struct PaddedTile {
   // The spare word puts the rows of each matrix load in different banks.
   alignas(16) T rows[ROWS][DEPTH + WORD];
 
-  // Starts filling the tile. Where row_address(row) is null, and past WIDTH, it gets zeros.
-  template <class Stored, class RowAddress> __forceinline__ void load(RowAddress row_address) {
+  // Starts filling the tile. Where row_address(row) is null, and past WIDTH, it gets zeros. Quantised bytes are multiplied by
+  // row_scale(row), if that is given.
+  template <class Stored, class RowAddress, class... RowScale>
+  __forceinline__ void load(RowAddress row_address, RowScale... row_scale) {
 #pragma unroll
     for (int row = threadIdx.x / 8; row < ROWS; row += 4 * WARPS) {
       const Stored* const source = row_address(row);
+      const float scale = (1.f * ... * row_scale(row));
 #pragma unroll
       for (int first = 0; first < DEPTH; first += 8 * WORD) {
         const int column = first + threadIdx.x % 8 * WORD;
-        if (column < DEPTH) load_word(&rows[row][column], source + column, source && column < WIDTH);
+        if (column < DEPTH) load_word(&rows[row][column], source + column, source && column < WIDTH, scale);
       }
     }
   }
@@ -51,15 +54,15 @@ template <class T, int ROWS, int WIDTH> struct PaddedTile {
     load<T>([&](int row) { return first_row + row < sequence.length ? first + row * tensor.stride[1] : nullptr; });
   }
 
-  static __forceinline__ void load_word(T* target, const T* source, bool read) { copy_async(target, source, read); }
+  static __forceinline__ void load_word(T* target, const T* source, bool read, float) { copy_async(target, source, read); }
 
-  // int8 and e4m3 convert exactly; their scales are applied to the scores and the output.
-  template <class Byte> static __forceinline__ void load_word(T* target, const Byte* source, bool read) {
+  // int8 and e4m3 convert exactly under a scale of 1, so scales go to the scores and the output where they can.
+  template <class Byte> static __forceinline__ void load_word(T* target, const Byte* source, bool read, float scale) {
     static_assert(bytes_of<Byte> == 1 && WORD == 8, "only quantised bytes are converted, and only to 16 bits");
     struct alignas(8) Eight { Byte at[8]; };
     Eight bytes = {};
     if (read) bytes = *reinterpret_cast<const Eight*>(source);
-    const auto pair = [&](int i) { return pack_pair<T>(to_float(bytes.at[i]), to_float(bytes.at[i + 1])); };
+    const auto pair = [&](int i) { return pack_pair<T>(to_float(bytes.at[i]) * scale, to_float(bytes.at[i + 1]) * scale); };
     *reinterpret_cast<uint4*>(target) = uint4{pair(0), pair(2), pair(4), pair(6)};
   }
 };

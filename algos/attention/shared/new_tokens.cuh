@@ -1,5 +1,5 @@
 // Bias, rotation and append of new tokens. Each step is rounded by itself, so that all algorithms store the same bytes.
-// Constants: Elem, KeyElem, ValueElem, RotaryElem, HEAD_SIZE, VALUE_SIZE.
+// Constants: Elem, KeyElem, ValueElem, RotaryElem, HEAD_SIZE, VALUE_SIZE, HAS_POSITIONS, PositionElem.
 #pragma once
 #include "kv_cache.cuh"
 #include <oprkit/quantize.cuh>
@@ -25,12 +25,31 @@ struct NewTokens {
   Rotary rotary;
 };
 
-// A token's place in q, k and v, and in its sequence.
+// A token's place in q, k and v.
 struct NewToken {
   int batch;
   int row;
-  int position;  // negative to leave it unrotated
+  int position;  // for rotation; negative to leave it unrotated
 };
+
+struct Positions {
+  TensorRef of_tokens;  // [batch, token]
+  int limit;            // the rows of the rotary tables
+};
+
+// It makes all of a token's q and k NaN.
+constexpr int LOST_POSITION = -2;
+
+// `usual` is the position of a token for which none is given.
+__forceinline__ NewToken place_token(const Positions& positions, int batch, int row, int usual) {
+  if (!HAS_POSITIONS) return {batch, row, usual};
+  const PositionElem given = *element<PositionElem>(positions.of_tokens, batch, row);
+  return {batch, row, given >= 0 && given < positions.limit ? int(given) : LOST_POSITION};
+}
+
+__forceinline__ bool is_lost(const NewToken& token) { return HAS_POSITIONS && token.position == LOST_POSITION; }
+
+__forceinline__ NewToken unrotated(const NewToken& token) { return {token.batch, token.row, -1}; }
 
 // A head is cut into parts, one part a thread, of two pairs of channels that rotate together.
 constexpr int KEY_PARTS = ceil_div(HEAD_SIZE, 4), VALUE_PARTS = ceil_div(VALUE_SIZE, 4);
@@ -66,16 +85,16 @@ __forceinline__ void bias_and_rotate(const TokenSource& source, const Rotary& ro
   for (int i = 0; i < 4; ++i) {
     const float turn = __fmul_rn(values[i ^ 1], i % 2 ? sin[i / 2] : -sin[i / 2]);
     const float result = rotates[i / 2] ? __fadd_rn(__fmul_rn(values[i], cos[i / 2]), turn) : values[i];
-    if (SIZE % 4 == 0 || channels[i] < SIZE) store(channels[i], result);
+    if (SIZE % 4 == 0 || channels[i] < SIZE) store(channels[i], is_lost(token) ? not_a_number() : result);
   }
 }
 
-// Appends one of the KEY_PARTS + VALUE_PARTS parts of a token's head.
-__forceinline__ void append_part(const KVCache& cache, const NewTokens& fresh, int sequence, const NewToken& token,
-                                 int head, int part, const StreamState& state) {
+// Appends one of the KEY_PARTS + VALUE_PARTS parts of a token's head, at `position` in its sequence.
+__forceinline__ void append_part(const KVCache& cache, const NewTokens& fresh, int sequence, int position,
+                                 const NewToken& token, int head, int part, const StreamState& state) {
   const auto writer = [&](const CacheSide& side, auto stored) {
     using Stored = decltype(stored);
-    Stored* const target = find_cached<Stored>(side, sequence, slot_of(cache, token.position), head, state);
+    Stored* const target = find_cached<Stored>(side, sequence, slot_of(cache, position), head, state);
     return [target, &side](int channel, float value) {
       if (target) target[channel * side.tokens.stride[3]] = quantize<Stored>(value, side.scale);
     };
@@ -83,8 +102,7 @@ __forceinline__ void append_part(const KVCache& cache, const NewTokens& fresh, i
   if (part < KEY_PARTS) {
     bias_and_rotate<HEAD_SIZE>(fresh.k, fresh.rotary, token, head, part, writer(cache.k, KeyElem{}));
   } else {
-    const NewToken unrotated{token.batch, token.row, -1};
-    bias_and_rotate<VALUE_SIZE>(fresh.v, fresh.rotary, unrotated, head, part - KEY_PARTS, writer(cache.v, ValueElem{}));
+    bias_and_rotate<VALUE_SIZE>(fresh.v, fresh.rotary, unrotated(token), head, part - KEY_PARTS, writer(cache.v, ValueElem{}));
   }
 }
 

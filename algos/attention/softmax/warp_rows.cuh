@@ -36,6 +36,8 @@ struct Row {
   bool is_padding;
   bool is_spoiled;
   Query query;
+  int query_count;
+  int key_count;
   DropoutMask mask;
 
   __forceinline__ Row(const Params& p, long long index)
@@ -43,10 +45,13 @@ struct Row {
     const Sequence queries = find_sequence(p.queries, batch), keys = find_sequence(p.keys, batch);
     is_padding = p.queries_before + row >= queries.length;
     is_spoiled = !queries.valid || !keys.valid;
-    query = ScorePolicy(p.rules, batch, head, queries.length, keys.length).query(p.queries_before + row, row);
+    query_count = queries.length, key_count = keys.length;
+    query = policy().query(p.queries_before + row, row);
     const long long sequence = static_cast<long long>(p.sequences_before) + batch;
     if (p.dropout.state.data) mask = DropoutMask(p.dropout, sequence * p.heads + head);
   }
+
+  __forceinline__ ScorePolicy policy() const { return {p.rules, batch, head, query_count, key_count}; }
 
   template <class T> __forceinline__ T& at(const TensorRef& tensor, int key = 0) const {
     return *element<T>(tensor, batch, head, row, key);
@@ -55,7 +60,7 @@ struct Row {
   __forceinline__ float logit(int key, float* slope = nullptr) const {
     const bool visible = key >= p.keys.rows || query.sees(key);
     if (is_spoiled) return not_a_number();
-    if (!visible || is_padding) return minus_infinity();
+    if (!visible || is_padding || policy().draft_hides(p.queries_before + row, key)) return minus_infinity();
     float score[1] = {at<float>(p.scores, key)};
     const auto bias_of = [&](int) { return ScorePolicy::read_bias(p.rules, query, key, p.columns); };
     ScorePolicy::to_logits(score, p.rules, [&](int) { return query; }, [&](int) { return key; }, bias_of, slope);

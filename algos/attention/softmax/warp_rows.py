@@ -2,6 +2,7 @@ from typing import Any
 
 from ....opr.attention.softmax import AttnSoftmax, AttnSoftmaxBackward, AttnSoftmaxParam
 from ....opr.core.algorithm import Args, Binder, Tensors, register_algorithm
+from ....opr.core.takes import Takes
 from ...toolkit.dropout import dropout_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
@@ -17,6 +18,7 @@ def _tensor_fields(tensors: Tensors) -> dict[str, Any]:
 @register_algorithm(AttnSoftmaxBackward, device="cuda", priority=50)
 class WarpAttnSoftmax(KernelAlgorithm[AttnSoftmaxParam]):
     name = "warp_rows"
+    takes = Takes(inputs=(..., "draft_mask"))
 
     def prepare(self, args: Args[AttnSoftmaxParam], config: None) -> Binder:
         param, layouts = args.param, args.layouts

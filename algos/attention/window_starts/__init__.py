@@ -1,3 +1,3 @@
 """Algorithms of WindowStarts."""
 
-from . import naive
+from . import naive, threads
