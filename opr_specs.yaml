@@ -78,6 +78,40 @@ templates:
     cache_seqlens: "int32[2] values(5,2)"
     k: "float16[2,1,2,8]"
     v: "float16[2,1,2,8]"
+  # A prompt, a draft, two single tokens, a sequence with no query, one with no key at all, and a chunk of a prompt.
+  - &mix
+    param: {causal: true}
+    q: "bfloat16[120,8,64]"
+    k: "bfloat16[60,16,2,64]"
+    v: "bfloat16[60,16,2,64]"
+    cu_seqlens_q: "int32[8] lengths(80,5,1,1,0,0,30)"
+    seqlens_k: "int32[7] values(80,133,380,1,90,0,290)"
+    page_table: "int32[7,24] integers(0,59)"
+    available: [mma, proxy]
+  - &fp8_pages {k: "qfloat8(0.5)[60,16,2,64] normal(0,40)", v: "qfloat8(2)[60,16,2,64] normal(0,40)"}
+  - &token_scales {k_scale: "float32[60,16,2] uniform(0.02,0.08)", v_scale: "float32[60,16,2] uniform(0.001,0.02)"}
+  - &prefixed
+    <<: *mix
+    q: "bfloat16[47,8,64]"
+    cu_seqlens_q: "int32[6] lengths(1,1,5,0,40)"
+    seqlens_k: "int32[5] values(331,500,345,0,512)"
+    k: "bfloat16[20,64,2,64]"
+    v: "bfloat16[20,64,2,64]"
+    page_table: "int32[5,8] values(7,2,9,4,11,0,1,3,7,2,9,4,11,5,6,8,7,2,9,4,11,10,12,13,7,2,9,4,11,14,15,16,7,2,9,4,11,17,18,19)"
+    shared_prefix: "int32[1] values(320)"
+  - &tiny_pages
+    <<: *tiny
+    k: "qint8(1)[2,5,2,8]"
+    seqlens_k: "int32[2] values(5,5)"
+    page_table: "int32[2,1] values(0,1)"
+  - &slots
+    k_cache: "bfloat16[12,16,2,64]"
+    v_cache: "bfloat16[12,16,2,64]"
+    k: "bfloat16[7,2,64]"
+    v: "bfloat16[7,2,64]"
+    slots: "int64[7] values(191,0,-1,17,18,-1,100)"
+    available: [slots]
+  - &sides {out_a: "float16[5,2,8]", lse_a: "float32[2,5]", out_b: "float16[5,2,8]", lse_b: "float32[2,5]"}
   - &same {pad_h: 1, pad_w: 1}
   - &nhwc {format: NHWC, pad_h: 1, pad_w: 1}
   - &via [fallback_nchw_qs8, fallback_nhwc_qs8, simt]
@@ -551,7 +585,155 @@ FusedAttnForward:
       sinks: "float32[2]"
       available: [proxy]
 
+    # The serving step
+    freed-pages:
+      param: {causal: true, window_left: 40}
+      q: "bfloat16[3,30,4,64]"
+      k: "bfloat16[10,16,2,64]"
+      v: "bfloat16[10,16,2,64]"
+      seqlens_q: "int32[3] values(30,9,0)"
+      seqlens_k: "int32[3] values(157,70,100)"
+      page_table: "int32[3,10] values(-1,-1,-1,-1,-1,3,9,1,7,5,2,4,6,8,0,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1)"
+      available: [mma, proxy]
+    step:
+      sweep:
+        T H G D P N:
+          - [bfloat16, 2, 2, 64, 16, 24]
+          - [float16, 8, 2, 128, 1, 380]
+          - [bfloat16, 7, 1, 96, 24, 16]
+          - [float16, 32, 1, 64, 256, 2]
+          - [bfloat16, 4, 1, 256, 16, 24]
+          - [bfloat16, 8, 2, 128, 256, 2]
+      <<: *mix
+      q: "T[120,H,D]"
+      k: "T[40,P,G,D]"
+      v: "T[40,P,G,D]"
+      page_table: "int32[7,N] integers(0,39)"
+    step-long:
+      <<: *mix
+      q: "bfloat16[24,4,64]"
+      cu_seqlens_q: "int32[4] lengths(1,20,3)"
+      seqlens_k: "int32[3] values(4000,2100,17)"
+      page_table: "int32[3,250] integers(0,59)"
+    step-rules:
+      sweep: {W C: [[-1, 6], [0, 0], [100, 6]]}
+      <<: *mix
+      param: {causal: true, window_left: W, softcap: C}
+      sinks: "float32[8] normal(2,2)"
+    step-alibi: {<<: *mix, param: {}, alibi_slopes: "float32[7,8] uniform(0,0.02)"}
+    step-freed-pages:
+      <<: *mix
+      param: {causal: true, window_left: 40}
+      q: "bfloat16[39,8,64]"
+      cu_seqlens_q: "int32[4] lengths(30,9,0)"
+      seqlens_k: "int32[3] values(157,70,100)"
+      page_table: "int32[3,10] values(-1,-1,-1,-1,-1,3,9,1,7,5,2,4,6,8,0,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1)"
+    step-fp8-pages: {<<: [*fp8_pages, *mix], param: {causal: true, scale: 0.006}}
+    step-scales:
+      sweep: {K X: [[qfloat8, 40], [qint8, 30]], S: ["", "2", "60,16,2"]}
+      <<: *mix
+      k: "K(0.5)[60,16,2,64] normal(0,X)"
+      v: "K(2)[60,16,2,64] normal(0,X)"
+      k_scale: "float32[S] uniform(0.02,0.08)"
+      v_scale: "float32[S] uniform(0.001,0.02)"
+    step-scales-sizes:
+      sweep: {T D P N: [[float16, 128, 24, 16], [bfloat16, 96, 1, 380], [float16, 256, 256, 2]]}
+      <<: *mix
+      q: "T[120,7,D]"
+      k: "qfloat8(1)[30,P,1,D] normal(0,40)"
+      v: "qfloat8(1)[30,P,1,D] normal(0,40)"
+      page_table: "int32[7,N] integers(0,29)"
+      k_scale: "float32[30,P,1] uniform(0.01,0.04)"
+      v_scale: "float32[30,P,1] uniform(0.001,0.04)"
+    step-scales-mixed:
+      <<: [*fp8_pages, *mix]
+      param: {causal: true, window_left: 200, softcap: 10}
+      v: "qint8(1)[60,16,2,64]"
+      k_scale: "float32[60,16,2] order(2,0,1) uniform(0.02,0.08)"
+      v_scale: "float32[2] strides(3) uniform(0.005,0.02)"
+      sinks: "float32[8]"
+    step-scales-values-only: {<<: *mix, v: "qint8(1)[60,16,2,64]", v_scale: "float32[60,16,2] uniform(0.005,0.02)"}
+    step-scales-one-query:
+      <<: [*fp8_pages, *token_scales, *mix]
+      q: "bfloat16[7,1,8,64]"
+      cu_seqlens_q: null
+      available: [split_kv, mma, proxy]
+    step-scales-float32: {<<: [*fp8_pages, *token_scales, *mix], q: "float32[120,2,64]", available: [proxy]}
+    step-fp8-queries:
+      sweep: *half
+      <<: [*fp8_pages, *token_scales, *mix]
+      q: "qfloat8(0.03)[120,8,64] normal(0,30)"
+      out: T
+      available: [proxy]
+    step-fp8-queries-plain-pages: {<<: *mix, q: "qfloat8(0.03)[120,8,64] normal(0,30)", available: [proxy]}
+    step-draft:
+      sweep: {N C: [[1, true], [5, false], [8, true]]}
+      <<: *mix
+      param: {causal: C}
+      draft_mask: "bool[7,N,N]"
+    step-draft-widest:
+      <<: [*fp8_pages, *token_scales, *mix]
+      param: {window_left: 50, softcap: 10}
+      q: "bfloat16[170,4,64]"
+      cu_seqlens_q: "int32[8] lengths(64,65,33,3,0,2,3)"
+      draft_mask: "bool[7,64,64] order(0,2,1) bernoulli(0.3)"
+      alibi_slopes: "float32[4] uniform(0,0.02)"
+    step-draft-dense:
+      sweep: *floats
+      q: "T[2,6,4,64]"
+      k: "T[2,130,2,64]"
+      v: "T[2,130,2,64]"
+      seqlens_k: "int32[2] values(130,6)"
+      draft_mask: "bool[2,6,6]"
+      available: [proxy]
+    step-prefix: {sweep: {N: [0, 100, 320]}, <<: *prefixed, shared_prefix: "int32[1] values(N)"}
+    step-prefix-large-pages:
+      <<: *prefixed
+      q: "float16[47,7,128]"
+      k: "float16[7,256,1,128]"
+      v: "float16[7,256,1,128]"
+      seqlens_k: "int32[5] values(513,700,530,0,768)"
+      page_table: "int32[5,3] values(3,1,0,3,1,2,3,1,4,3,1,5,3,1,6)"
+      shared_prefix: "int32[1] values(512)"
+    step-prefix-small-pages:
+      sweep: {P N: [[1, 512], [16, 32], [24, 22]]}
+      <<: *prefixed
+      k: "bfloat16[90,P,2,64]"
+      v: "bfloat16[90,P,2,64]"
+      page_table: "int32[5,N] strides(0,1) integers(0,89)"
+      shared_prefix: "int32[1] values(300)"
+    step-prefix-window: {<<: *prefixed, param: {causal: true, window_left: 150}}
+    step-everything:
+      <<: *prefixed
+      param: {softcap: 10}
+      k: "qfloat8(0.5)[20,64,2,64] normal(0,40)"
+      v: "qfloat8(2)[20,64,2,64] normal(0,40)"
+      k_scale: "float32[20,64,2] uniform(0.02,0.08)"
+      v_scale: "float32[20,64,2] uniform(0.001,0.02)"
+      draft_mask: "bool[5,8,8]"
+      sinks: "float32[8]"
+
     # Refused
+    scale-unquantised: {<<: *tiny_pages, v_scale: "float32[]", refused: it is for a quantised cache}
+    scale-shape: {<<: *tiny_pages, k_scale: "float32[4]", refused: "shape must be [] or [2] or [2, 5, 2]"}
+    scale-dtype: {<<: *tiny_pages, k_scale: "float16[2]", refused: dtype must be float32}
+    bad-scale:
+      sweep: {X: [0, -1, inf, nan]}
+      <<: *tiny_pages
+      k_scale: "float32[2] values(1,X)"
+      refused: k_scale
+    fp8-queries-dense: {<<: *tiny, q: "qfloat8(1)[2,3,4,8]", refused: dtype must be float32 or float16 or bfloat16}
+    fp8-queries-pages: {<<: *tiny_pages, q: "qfloat8(1)[2,3,4,8]", refused: its dtype must be bfloat16}
+    draft-shape:
+      sweep: {S: ["2,3,4", "1,3,3", "2,0,0", "2,65,65"]}
+      <<: *tiny
+      draft_mask: "bool[S]"
+      refused: "[2, T, T]"
+    draft-dtype: {<<: *tiny, draft_mask: "uint8[2,3,3]", refused: dtype must be bool}
+    draft-top-left: {<<: *tiny, param: {alignment: TOP_LEFT}, draft_mask: "bool[2,3,3]", refused: BOTTOM_RIGHT}
+    draft-window: {<<: *tiny, param: {window_right: 1}, draft_mask: "bool[2,3,3]", refused: no window_right}
+    prefix-without-pages: {<<: *tiny, shared_prefix: "int32[1] values(0)", refused: it needs page_table}
+    prefix-shape: {<<: *tiny_pages, shared_prefix: "int32[2] constant(0)", refused: "shape must be [1]"}
     rank: {<<: *tiny, q: "float16[3,8]", refused: "q is float16[3,8]; it must be"}
     integer-q: {<<: *tiny, q: "int32[2,3,4,8]", refused: dtype must be float32 or float16 or bfloat16}
     mixed-dtypes: {<<: *tiny, v: "bfloat16[2,5,2,8]", refused: "v is bfloat16[2,5,2,8]; its dtype must be float16"}
@@ -586,7 +768,7 @@ FusedAttnForward:
 FusedAttnBackward:
   # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
   forward_cases:
-    except: [low-logits, no-lse]
+    except: [low-logits, no-lse, step]
     gpu_only: [
       dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
       padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
@@ -716,6 +898,7 @@ FusedAttnBackward:
       refused: must keep it for training
     diff-shape: {<<: *tiny_backward, diff: "float16[2,5,4,8]", refused: "[2, 3, 4, 8]"}
     diff-dtype: {<<: *tiny_backward, diff: "float32[2,3,4,8]", refused: dtype must be float16}
+    fp8-queries: {<<: *tiny_backward, q: "qfloat8(1)[2,3,4,8]", refused: dtype must be float32 or float16 or bfloat16}
     without-reserve: {<<: *tiny_backward, param: {dropout_prob: 0.1}, refused: reservespace is absent}
     reserve-size:
       <<: *tiny_backward
@@ -1024,7 +1207,106 @@ DecodeAttn:
       cache_indirection: "int32[2,2,300] integers(0,1)"
       available: *decoders
 
+    # Scales on the device, drafts and positions
+    scales-forms:
+      sweep: {T K X: [[bfloat16, qfloat8, 40], [float16, qint8, 30]], S: ["", "2", "120,16,2"]}
+      <<: [*rotary, *paged]
+      q: "T[3,1,8,64]"
+      k: "T[3,1,2,64]"
+      v: "T[3,1,2,64]"
+      k_cache: "K(0.5)[120,16,2,64] normal(0,X)"
+      v_cache: "K(2)[120,16,2,64] normal(0,X)"
+      k_scale: "float32[S] uniform(0.02,0.08)"
+      v_scale: "float32[S] uniform(0.001,0.02)"
+    scales-by-token:
+      sweep: {T H G D: [[float16, 32, 8, 128], [bfloat16, 8, 1, 256], [float32, 4, 4, 40], [float16, 8, 8, 64]]}
+      q: "T[2,4,H,D]"
+      k: "T[2,4,G,D]"
+      v: "T[2,4,G,D]"
+      k_cache: "qfloat8(1)[2,500,G,D] normal(0,40)"
+      v_cache: "qfloat8(1)[2,500,G,D] normal(0,40)"
+      cache_seqlens: "int32[2] values(494,14)"
+      k_scale: "float32[2,500,G] uniform(0.01,0.04)"
+      v_scale: "float32[2,500,G] order(0,2,1) uniform(0.001,0.04)"
+      available: *decoders
+    scales-tiny:
+      q: "float16[3,1,8,64]"
+      k_cache: "float16[3,640,2,64]"
+      v_cache: "qint8(1000000)[3,640,2,64]"
+      cache_seqlens: "int32[3] values(600,0,47)"
+      v_scale: "float32[3,640,2] uniform(1e-9,2e-8)"
+      available: *decoders
+    scales-keys-only: {<<: *linear, k_cache: "qint8(1)[3,640,2,64]", k_scale: "float32[3,640,2] uniform(0.005,0.02)"}
+    scales-idle-row:
+      <<: *linear
+      cache_seqlens: "int32[3] values(600,-1,47)"
+      v_cache: "qint8(1)[3,640,2,64]"
+      v_scale: "float32[2] uniform(0.005,0.02)"
+    tree:
+      sweep: {N C: [[3, false], [4, true], [64, false]]}
+      <<: [*draft, *paged]
+      param: {causal: C}
+      draft_mask: "bool[3,N,N]"
+    tree-widest:
+      <<: *linear
+      q: "bfloat16[3,64,4,64]"
+      k: null
+      v: null
+      cache_seqlens: "int32[3] values(600,64,47)"
+      draft_mask: "bool[3,64,64] bernoulli(0.3)"
+    positions:
+      sweep: {I: [int32, int64]}
+      <<: [*draft, *paged]
+      rotary_cos: "float32[50,32] uniform(-1,1)"
+      rotary_sin: "float32[50,32] uniform(-1,1)"
+      positions: "I[3,4] integers(0,49)"
+    positions-only-q: {<<: [*rotary, *linear], k: null, v: null, positions: "int32[3,1] values(639,0,5)"}
+    serving-everything:
+      sweep: *floats
+      param: {cyclic: true, window_left: 280, sink_tokens: 3, softcap: 8, rotary_interleaved: true}
+      q: "T[4,3,6,40]"
+      k_cache: "qint8(0.5)[100,12,2,40]"
+      v_cache: "qfloat8(0.25)[100,12,2,96] normal(0,40)"
+      cache_seqlens: "int32[4] values(700,700,9,9)"
+      k: "T[4,3,2,40]"
+      v: "T[4,3,2,96]"
+      page_table: "int32[4,25] permutation"
+      v_page_table: "int32[4,25] permutation"
+      k_bias: "T[2,40]"
+      v_bias: "T[2,96]"
+      rotary_cos: "T[30,8] uniform(-1,1)"
+      rotary_sin: "T[30,8] uniform(-1,1)"
+      alibi_slopes: "float32[6] uniform(0,0.01)"
+      sinks: "float32[6]"
+      cache_indirection: "int32[2,2,300] integers(0,1)"
+      k_scale: "float32[2] uniform(0.02,0.04)"
+      v_scale: "float32[100,12,2] uniform(0.01,0.1)"
+      positions: "int64[4,3] order(1,0) integers(0,29)"
+      draft_mask: "bool[4,5,5]"
+      available: *decoders
+
     # Refused
+    scale-unquantised: {<<: *step, k_scale: "float32[]", refused: it is for a quantised cache}
+    bad-scale:
+      sweep: {S X: [["", 0], ["2", inf], ["2,6,2", -1], ["2,6,2", nan]]}
+      <<: *step
+      v_cache: "qint8(1)[2,6,2,8]"
+      v_scale: "float32[S] constant(X)"
+      refused: v_scale
+    broadcast-scales:
+      <<: *step
+      v_cache: "qint8(1)[2,6,2,8]"
+      v_scale: "float32[2,6,2] strides(0,2,1) constant(1)"
+      refused: must not overlap itself
+    tree-shape: {<<: *step, draft_mask: "bool[1,1]", refused: "[2, T, T]"}
+    positions-without-tables: {<<: *step, positions: "int32[2,1] constant(0)", refused: positions needs it}
+    bad-position:
+      sweep: {N: [-1, 3, 4294967296]}
+      <<: *step
+      rotary_cos: "float32[3,4]"
+      rotary_sin: "float32[3,4]"
+      positions: "int64[2,1] values(2,N)"
+      refused: positions
     rank: {<<: *step, q: "float16[2,4,8]", refused: "[batch, queries, heads, head_size]"}
     cache-dtype: {<<: *step, k_cache: "bfloat16[2,6,2,8]", refused: dtype must be float16}
     cache-batch: {<<: *step, cache_seqlens: "int32[3] constant(1)", refused: a row for each of the 3 lengths}
@@ -1102,6 +1384,86 @@ KVCacheAppend:
       k: "bfloat16[1,64,2,64] hide(0.01)"
       v: "bfloat16[1,64,2,64] normal(0,20)"
       available: [rows]
+    scales:
+      sweep: {K: [qint8(0.013), qfloat8(64)], S: ["", "2", "120,16,2"]}
+      <<: [*paged, *rotary]
+      q: "bfloat16[100,8,64]"
+      k: "bfloat16[100,2,64]"
+      v: "bfloat16[100,2,64] hide(0.001)"
+      cu_seqlens: "int32[4] values(3,43,43,95)"
+      k_cache: "K[120,16,2,64]"
+      v_cache: "K[120,16,2,64]"
+      k_scale: "float32[S] uniform(0.5,2)"
+      v_scale: "float32[S] uniform(0.001,0.01)"
+      available: [rows]
+    scales-of-zeros:
+      <<: *step
+      k: "float16[2,1,2,8] constant(0)"
+      k_cache: "qfloat8(1)[2,6,2,8]"
+      k_scale: "float32[2,6,2] constant(nan)"
+      available: [rows]
+    positions:
+      <<: [*draft, *paged]
+      seqlens: "int32[3] values(4,0,1)"
+      rotary_cos: "float32[9,32] uniform(-1,1)"
+      rotary_sin: "float32[9,32] uniform(-1,1)"
+      positions: "int64[3,4] values(8,0,3,3,-1,-1,99,-1,2,99,-1,-1)"
+      available: [rows]
+    slots:
+      sweep:
+        T I G D: [[bfloat16, int64, 8, 128], [float16, int32, 1, 96], [float32, int32, 3, 256], [float16, int64, 2, 8]]
+      k_cache: "T[12,16,G,D]"
+      v_cache: "T[12,16,G,D] order(0,2,1,3)"
+      k: "T[150,G,D]"
+      v: "T[150,G,D]"
+      slots: "I[150] permutation"
+      available: [slots]
+    slots-skipped: *slots
+    slots-dense:
+      sweep: {S: ["2,5", "10"]}
+      <<: *slots
+      k: "bfloat16[2,5,2,64]"
+      v: "bfloat16[2,5,2,64]"
+      slots: "int32[S] permutation"
+    slots-no-tokens: {<<: *slots, k: "bfloat16[0,2,64]", v: "bfloat16[0,2,64]", slots: "int32[0]"}
+    slots-scales:
+      sweep: {K: [qint8(0.013), qfloat8(64)], S: ["", "2", "12,16,2"]}
+      <<: *slots
+      v: "bfloat16[7,2,64] hide(0.005)"
+      k_cache: "K[12,16,2,64]"
+      v_cache: "K[12,16,2,64]"
+      k_scale: "float32[S] uniform(0.5,2)"
+      v_scale: "float32[S] uniform(0.001,0.01)"
+    slots-everything:
+      sweep:
+        T R D N C:
+          - [bfloat16, float32, 96, 24, false]
+          - [float16, float16, 64, 16, true]
+          - [float32, float32, 42, 5, false]
+          - [bfloat16, bfloat16, 320, 32, true]
+      <<: *slots
+      param: {rotary_interleaved: C}
+      k_cache: "qfloat8(1)[12,16,2,D]"
+      v_cache: "qint8(0.5)[12,16,2,40]"
+      q: "T[7,6,D]"
+      k: "T[7,2,D]"
+      v: "T[7,2,40]"
+      q_bias: "T[6,D]"
+      k_bias: "T[2,D]"
+      v_bias: "T[80]"
+      rotary_cos: "R[30,N] uniform(-1,1)"
+      rotary_sin: "R[30,N] uniform(-1,1)"
+      positions: "int32[7] integers(0,29)"
+      k_scale: "float32[12,16,2]"
+      v_scale: "float32[12,16,2]"
+    slots-strided: {<<: *slots, k: "bfloat16[7,2,64] order(2,1,0)", slots: "int64[7] strides(2) permutation"}
+    slots-and-lengths: {<<: *slots, cache_seqlens: "int32[1] values(0)", refused: slots replaces it}
+    slots-without-positions: {<<: [*slots, *rotary], refused: rotation needs it}
+    slots-shape: {<<: *slots, slots: "int32[6] permutation", refused: "shape must be [7]"}
+    slots-nor-lengths: {<<: *slots, slots: null, refused: cache_seqlens is missing}
+    bad-slot: {sweep: {N: [-2, 192, 4294967296]}, <<: *slots, slots: "int64[7] values(0,1,2,N,4,5,6)", refused: token 3}
+    bad-position: {<<: [*slots, *rotary], positions: "int32[7] constant(640)", refused: position}
+    bad-scale: {<<: *slots, k_cache: "qint8(1)[12,16,2,64]", k_scale: "float32[] constant(0)", refused: scale}
     nothing: {<<: *step, q: null, k: null, v: null, refused: "needs k and v, or q"}
     full: {<<: *step, cache_seqlens: "int32[2] values(6,2)", refused: cache_seqlens}
     bad-page: {<<: *step, page_table: "int32[2,1] values(0,2)", refused: page_table}
@@ -1120,7 +1482,49 @@ KVCacheRead:
       v: "float16[2,16,2,3]"
       mask: "float32[2,4,2,16]"
       available: [rows]
+    scales-and-draft:
+      param: {window_left: 9, widen: true}
+      q: "float16[2,3,4,5]"
+      k_cache: "qint8(0.1)[8,4,2,5]"
+      v_cache: "qfloat8(2)[8,4,2,3]"
+      cache_seqlens: "int32[2] values(16,2)"
+      page_table: "int32[2,4] permutation"
+      k_scale: "float32[8,4,2] uniform(0.1,1)"
+      v_scale: "float32[2] uniform(0.1,1)"
+      draft_mask: "bool[2,4,4]"
+      available: [rows]
     too-long: {<<: *step, k: float16, v: float16, cache_seqlens: "int32[2] values(7,2)", refused: cache_seqlens}
+
+MergeAttn:
+  cases:
+    packed:
+      sweep: {T D: [[bfloat16, 128], [float16, 96], [float32, 256], [float16, 5], [bfloat16, 512]]}
+      out_a: "T[70,3,D]"
+      lse_a: "float32[3,70] normal(0,3) hide(0.3)"
+      out_b: "T[70,3,D]"
+      lse_b: "float32[3,70] normal(0,3) hide(0.3)"
+      available: [rows]
+    dense-strided:
+      out_a: "float16[2,9,3,64] order(0,2,1,3)"
+      lse_a: "float32[2,3,9] order(0,2,1) normal(5000,2)"
+      out_b: "float16[2,9,3,64] alignment(2)"
+      lse_b: "float32[2,3,9] normal(5000,2)"
+      available: [rows]
+    empty-side: {<<: *sides, out_b: "float16[5,2,8] constant(nan)", lse_b: "float32[2,5] constant(-inf)"}
+    no-lse: {<<: *sides, lse: null}
+    other-dtype: {<<: *sides, out_b: "float32[5,2,8]", refused: dtype must be float16}
+    lse-shape: {<<: *sides, lse_b: "float32[5,2]", refused: "shape must be [2, 5]"}
+
+WindowStarts:
+  cases:
+    packed:
+      sweep: {W: [-1, 0, 10]}
+      param: {window_left: W}
+      seqlens_k: "int32[4] values(50,8,30,2)"
+      cu_seqlens_q: "int32[5] lengths(5,1,0,4)"
+      available: [threads]
+    dense: {param: {window_left: 3, queries: 2}, seqlens_k: "int32[2] values(50,4)"}
+    bad-length: {seqlens_k: "int32[1] values(-1)", refused: length}
 
 MultiHeadAttnForward:
   cases:
@@ -1548,11 +1952,17 @@ AttnSoftmax:
       param: {dropout_prob: 0.3, queries_before: 9, sequences_before: 4}
       scores: "float32[2,3,10,50]"
       rng_state: "int64[2] values(1,2)"
+    draft:
+      param: {queries_before: 2}
+      scores: "float32[2,3,4,50]"
+      seqlens_q: "int32[2] values(6,4)"
+      draft_mask: "bool[2,5,5]"
+      available: [warp_rows]
     dropout-without-state: {param: {dropout_prob: 0.3}, scores: "float32[1,1,2,2]", refused: rng_state is absent}
     half-scores: {scores: "float16[1,1,2,2]", refused: dtype must be float32}
 
 AttnSoftmaxBackward:
-  forward_cases: {except: [chunk], available: [warp_rows]}
+  forward_cases: {except: [chunk, draft], available: [warp_rows]}
   cases:
     everything:
       sweep: *floats
@@ -1583,6 +1993,14 @@ SequenceGather:
       seqlens: "int32[2] values(12,5)"
       page_table: "int32[2,3] permutation"
       dst: "bfloat16[2,12,2,8]"
+    widened: {param: {widen: true}, src: "bfloat16[3,9,2,5]", available: [rows]}
+    scales-and-starts:
+      src: "qfloat8(0.1)[6,4,2,8]"
+      seqlens: "int32[3] values(12,5,3)"
+      page_table: "int32[3,3] values(-1,4,0,2,5,-1,-1,-1,-1)"
+      src_scale: "float32[6,4,2] uniform(0.5,2)"
+      starts: "int32[3] values(6,-1,7)"
+      available: [rows]
     too-long: {param: {max_seqlen: 4}, src: "float32[6,1,2]", cu_seqlens: "int32[3] lengths(1,5)", refused: length}
 
 SequenceScatter:
@@ -1601,6 +2019,13 @@ PageScatter:
       seqlens: "int32[40] integers(60,80)"
       page_table: "int32[40,40] integers(0,1)"
       dst: "float32[3,2,1,3]"
+    starts:
+      src: "float32[3,12,2,5]"
+      seqlens: "int32[3] values(12,5,3)"
+      page_table: "int32[3,3] values(-1,4,0,4,5,-1,-1,-1,-1)"
+      starts: "int32[3] values(6,-1,7)"
+      dst: "float32[6,4,2,5]"
+      available: [pages]
     large-pages:
       src: "float16[2,140,2,72]"
       seqlens: "int32[2] values(140,75)"

@@ -148,6 +148,7 @@ def test_every_kernel_family_compiles(target):
     wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
     wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
+    wanted += r"|Forward-freed-pages|KVCacheAppend-slots-(skipped|strided)|MergeAttn-no-lse"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
@@ -214,6 +215,23 @@ def test_tuned_decode_variants_do_not_spill_and_serve_every_length(size, kv_head
     assert counts in ({1}, {2})
     for compiled in handle.kernels:
         assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log
+        assert not has_illegal_copy(compiled._cubin)
+
+
+@pytest.mark.parametrize(("size", "dtype", "rank"), [(128, ok.bfloat16, 3), (64, ok.float16, 3), (128, ok.float16, 1)])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_variants_with_scales_do_not_spill(target, size, dtype, rank):
+    handle, cache = OfflineHandle(target), ok.TensorLayout((64, 16, 8, size), ok.QuantizedF8(1))
+    q, new = (ok.TensorLayout((3, 1, heads, size), dtype) for heads in (32, 8))
+    lengths, table = ok.TensorLayout((3,), ok.int32), ok.TensorLayout((3, 20), ok.int32)
+    scales = dict.fromkeys(("k_scale", "v_scale"), ok.TensorLayout(cache.shape[3 - rank : 3], ok.float32))
+    handle.create_operator("DecodeAttn").plan(q, cache, cache, lengths, new, new, table, **scales)
+    handle.create_operator("KVCacheAppend").plan(None, cache, cache, k=new, v=new, slots=lengths, **scales)
+    forward = handle.create_operator("FusedAttn")
+    forward.execution_policy = "mma"
+    forward.plan(q, cache, cache, seqlens_k=lengths, page_table=table, **scales)
+    for compiled, constants in handle.kernels.items():
+        assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (constants, compiled.log)
         assert not has_illegal_copy(compiled._cubin)
 
 

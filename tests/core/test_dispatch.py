@@ -108,6 +108,19 @@ def one_query(draw):
     return "FusedAttn", {}, {"q": L((batch, 1, 32, 128), ok.bfloat16), "k": k, "v": k}
 
 
+def append(draw):
+    tokens, pool = length(draw), L((500, 16, 8, 128), ok.QuantizedF8(draw.uniform(0.01, 2)))
+    fresh, scales = L((tokens, 8, 128), ok.bfloat16), L((500, 16, 8), ok.float32)
+    layouts = {"k_cache": pool, "v_cache": pool, "k": fresh, "v": fresh, "k_scale": scales, "v_scale": scales}
+    return "KVCacheAppend", {}, layouts | {"slots": L((tokens,), ok.int64)}
+
+
+def merge(draw):
+    out = L((length(draw), 8, 128), ok.bfloat16)
+    lse = L((8, out.shape[0]), ok.float32)
+    return "MergeAttn", {}, {"out_a": out, "lse_a": lse, "out_b": out, "lse_b": lse}
+
+
 def convolution(draw):
     batch, (src, filter, dst) = draw.randint(1, 64), (ok.QuantizedS8(draw.uniform(0.01, 1)) for _ in range(3))
     layouts = {"src": L((batch, 14, 14, 64), src), "filter": L((128, 3, 3, 64), filter)}
@@ -119,7 +132,7 @@ def copy(draw):
     return "Relayout", {}, {"src": L((length(draw), length(draw), 3), ok.float32).permute(1, 0, 2)}
 
 
-PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, convolution, copy]
+PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, append, merge, convolution, copy]
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.__name__)

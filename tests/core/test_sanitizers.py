@@ -17,12 +17,24 @@ ALGORITHMS = {
     ok.MatrixMul: "wgmma",
     ok.ConvBiasForward: "wgmma",
 }
+SERVING_INPUTS = {"k_scale", "v_scale", "draft_mask", "shared_prefix", "positions", "slots", "out_a"}
 
 
 def sampled_cases():
     """All with so many tiles that a block reuses its buffers, and a fifth of the others."""
     cases = [case for case in load_specs() if case.operator in ALGORITHMS and not case.refused]
     return [case for case in cases if "many" in str(case)] + [case for case in cases if "many" not in str(case)][::5]
+
+
+def serving_cases():
+    """For each operator, the first with each combination of the serving step's inputs, their ranks, and q's dtype."""
+    firsts = {}
+    for case in load_specs():
+        ranks = {(name, spec.layout.ndim) for name, spec in case.tensors.items() if spec and name in SERVING_INPUTS}
+        q = case.tensors.get("q")
+        if (ranks or "freed" in case.name) and not case.refused:
+            firsts.setdefault((case.operator, frozenset(ranks), bool(q and q.dtype.is_quantized)), case)
+    return list(firsts.values())
 
 
 def run_each_config(handle, case, algorithm):
@@ -34,6 +46,12 @@ def run_each_config(handle, case, algorithm):
         operator.execution_policy = ok.ExecutionPolicy(algorithm, config=config)
         operator(**arguments)
         handle.synchronize()
+
+
+def test_the_sample_meets_every_input_of_the_serving_step():
+    met = {(case.operator, name) for case in serving_cases() for name, spec in case.tensors.items() if spec}
+    for operator in (ok.FusedAttnForward, ok.DecodeAttn, ok.KVCacheAppend, ok.MergeAttn):
+        assert {(operator, name) for name in SERVING_INPUTS & {*operator.inputs, *operator.keyword_inputs}} <= met
 
 
 @pytest.mark.sanitizer
@@ -55,6 +73,11 @@ def main(shard):
     for case in sampled_cases()[shard::SHARDS]:
         if check_availability(handle, case, ALGORITHMS[case.operator]):
             run_each_config(handle, case, ALGORITHMS[case.operator])
+    for case in serving_cases()[shard::SHARDS]:
+        operator = handle.create_operator(case.operator, **case.param)
+        for info in operator.get_all_algorithms_info(**case.layouts()):
+            if info.name != "cudnn":
+                run_each_config(handle, case, info.name)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import assert_close, each_algorithm, layer_inputs, layer_param, normal, on, qkv, reference, tensors_of
 from torch_attention import attention, to_torch
-from torch_decode import decode
+from torch_decode import append_to_slots, decode
 
 import oprkit as ok
 from oprkit.testing import load_specs
@@ -13,14 +13,19 @@ from oprkit.testing import load_specs
 IN_TORCH = {ok.FusedAttnForward: attention, ok.DecodeAttn: decode}
 CASES = [case for case in load_specs() if case.operator in IN_TORCH and not case.refused]
 HALF_CASES = [case for case in CASES if case.tensors["q"].dtype != ok.float32]
+SLOT_CASES = [case for case in load_specs() if case.tensors.get("slots") and not case.refused]
+
+
+def out_dtype(case):
+    return case.operator(ok.create_handle("cpu"), **case.param).deduce_layout(**case.layouts())["out"].dtype
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_naive_is_the_float64_result_rounded_once(case):
     param, inputs = case.operator.Param(**case.param), tensors_of(case)
     out, lse, caches = IN_TORCH[case.operator](param, inputs)
-    result = reference(case.operator, param, **inputs)
-    half_a_unit = {ok.float32: 2.0**-23, ok.float16: 2.0**-11, ok.bfloat16: 2.0**-8}[inputs["q"].dtype]
+    result = reference(case.operator, param, **inputs, out=out_dtype(case))
+    half_a_unit = {ok.float32: 2.0**-23, ok.float16: 2.0**-11, ok.bfloat16: 2.0**-8}[result.out.dtype]
     np.testing.assert_allclose(result.out.numpy().astype(np.float64), out, rtol=1.01 * half_a_unit, atol=1e-7)
     np.testing.assert_allclose(result.lse.numpy(), lse, rtol=1e-6, atol=1e-7)
     for name, cache in caches.items():
@@ -31,13 +36,33 @@ def test_naive_is_the_float64_result_rounded_once(case):
 def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
     operator, inputs = cuda_handle.create_operator(case.operator, **case.param), tensors_of(case)
     exact, *_ = IN_TORCH[case.operator](operator.param, inputs)
-    unfused, *_ = IN_TORCH[case.operator](operator.param, inputs, getattr(torch, inputs["q"].dtype.name))
+    unfused, *_ = IN_TORCH[case.operator](operator.param, inputs, getattr(torch, out_dtype(case).name))
     arguments = case.arguments() | on(cuda_handle, inputs)
     for name in each_algorithm(operator, **arguments):
         first_call = cuda_handle.create_operator(case.operator, operator.param)  # as dropout counts calls
         first_call.execution_policy = name
         errors = np.abs(first_call(**arguments).out.numpy().astype(np.float64) - exact)
         assert errors.max(initial=0) <= 2 * np.abs(unfused - exact).max(initial=0), name
+
+
+@pytest.mark.parametrize("case", SLOT_CASES, ids=str)
+def test_naive_fills_slots_as_pytorch_does(case):
+    param, inputs = case.operator.Param(**case.param), tensors_of(case)
+    out, caches = append_to_slots(param, inputs)
+    result = reference(case.operator, param, **inputs)
+    np.testing.assert_array_equal(result.out and to_torch(result.out), out)
+    for name, cache in caches.items():
+        np.testing.assert_array_equal(to_torch(inputs[name]), cache)
+
+
+@pytest.mark.parametrize("cut", [0, 5, 13])
+def test_naive_merges_two_parts_into_attention_over_all_keys(cut):
+    arrays = qkv(queries=9, keys=13, size=8, dtype=ok.float32)
+    q, k, v = (torch.tensor(arrays[name]).double().transpose(1, 2) for name in "qkv")
+    a, b = (reference(q=arrays["q"], k=arrays["k"][:, keys], v=arrays["v"][:, keys]) for keys in np.s_[:cut, cut:])
+    merged = reference("MergeAttn", out_a=a.out, lse_a=a.lse, out_b=b.out, lse_b=b.lse)
+    assert_close(merged.out, torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2), 1e-6)
+    assert_close(merged.lse, (q @ k.mT * 8**-0.5).logsumexp(-1), 1e-6)
 
 
 @pytest.mark.parametrize("causal", [False, True])

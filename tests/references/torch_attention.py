@@ -36,6 +36,17 @@ def _sequences(inputs, name, side):
     return [(index, slice(count)) for index, count in enumerate(counts.tolist())]
 
 
+def real_tokens(inputs, name, side, at):
+    tokens, scales = inputs[name], inputs.get(f"{side}_scale")
+    return tokens[at] if scales is None else (tokens * scales[..., None])[at]
+
+
+def draft_keep(mask, rows, columns):
+    """[rows, columns]: the mask's corner after a block of ones, or causal if there are too many rows for it."""
+    ones = torch.ones(rows, columns, dtype=torch.bool)
+    return ones.tril(columns - rows) if rows > len(mask) else torch.cat([ones, mask[:rows, :rows]], 1)[:, rows:]
+
+
 def attention(param, inputs, dtype=torch.float64):
     """`out` and `lse` as float64 arrays, with every intermediate held in `dtype`, and the inputs it updated: none."""
     return *attend(param, {name: to_torch(tensor) for name, tensor in inputs.items()}, dtype), {}
@@ -64,12 +75,14 @@ def _attend(param, inputs, dtype):
     places = zip(_sequences(inputs, "q", "q"), _sequences(inputs, "k", "k"), strict=True)
     for index, (at_q, at_k) in enumerate(places):
         q = inputs["q"][at_q].transpose(0, 1).to(dtype)
-        k, v = (inputs[name][at_k].transpose(0, 1).to(dtype) for name in "kv")
+        k, v = (real_tokens(inputs, name, name, at_k).transpose(0, 1).to(dtype) for name in "kv")
         k, v = (x.repeat_interleave(heads // len(x), 0) for x in (k, v))
         rows, columns = q.shape[1], k.shape[1]
         shift = columns - rows if param.alignment.name == "BOTTOM_RIGHT" else 0
         keep = torch.ones(rows, columns, dtype=torch.bool)
-        if param.causal or param.window_right >= 0:
+        if "draft_mask" in inputs:
+            keep = draft_keep(inputs["draft_mask"][index], rows, columns)
+        elif param.causal or param.window_right >= 0:
             keep = keep.tril(shift + (0 if param.causal else param.window_right))
         if param.window_left >= 0:
             keep = keep.triu(shift - param.window_left)

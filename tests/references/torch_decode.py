@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import torch
-from torch_attention import attend, to_torch
+from torch_attention import attend, draft_keep, real_tokens, to_torch
 
 
 def _prepare(param, inputs, name, sequence, index, position):
@@ -12,6 +12,7 @@ def _prepare(param, inputs, name, sequence, index, position):
     x = x + inputs.get(f"{name}_bias", torch.zeros_like(x)).float().reshape(x.shape)
     if name == "v" or "rotary_cos" not in inputs:
         return x
+    position = inputs["positions"][sequence, index] if "positions" in inputs else position
     cos, sin = (inputs[f"rotary_{table}"][max(position, 0)].float() for table in ("cos", "sin"))
     front, rest = x[:, : 2 * len(cos)], x[:, 2 * len(cos) :]
     if param.rotary_interleaved:
@@ -23,13 +24,23 @@ def _prepare(param, inputs, name, sequence, index, position):
     return torch.cat([front * cos + turned * sin, rest], 1)
 
 
-def _as_stored(x, dtype):
+def _as_stored(x, dtype, scales=1):
     if dtype.scale is None:
         return x.to(getattr(torch, dtype.name)).double()
-    steps = (x / torch.tensor(dtype.scale, dtype=torch.float32)).double()
+    steps = (x / (scales * torch.tensor(dtype.scale, dtype=torch.float32))).double()
     if dtype.name == "qint8":
         return (steps.sign() * (steps.abs() + 0.5).floor()).clamp(-128, 127) * dtype.scale
     return steps.clamp(-448, 448).to(torch.float8_e4m3fn).double() * dtype.scale
+
+
+def store(inputs, name, place, token, dtype):
+    """One token's heads into the cache, and their scales if tokens have their own."""
+    scales = inputs.get(f"{name}_scale", torch.ones(()))
+    if scales.ndim == 3:
+        largest = torch.tensor(127 if dtype.name == "qint8" else 448) * torch.tensor(dtype.scale, dtype=torch.float32)
+        scales[place] = (token.abs().amax(-1) / largest).clamp(2.0**-64, 2.0**64).double()
+        scales = scales[place]
+    inputs[f"{name}_cache"][place] = _as_stored(token, dtype, scales.float()[..., None])
 
 
 def _place(inputs, name, row, slot):
@@ -52,6 +63,8 @@ def _score_inputs(param, inputs, sequence, positions, length, scores):
     """What the queries see of each slot, and what is added to its score."""
     age = torch.arange(length - scores[2], length)[:, None] - positions
     keep = (age >= 0) | (not param.causal)
+    if "draft_mask" in inputs:
+        keep = draft_keep(inputs["draft_mask"][sequence], scores[2], length)[:, positions]
     if param.window_left >= 0:
         keep &= (age <= param.window_left) | (positions < param.sink_tokens)
     slopes = inputs.get("alibi_slopes", torch.zeros(1)).expand(scores[:2])[sequence]
@@ -71,8 +84,9 @@ def decode(param, tensors, dtype=torch.float64):
     for row, length in lengths.items():
         for index, position in enumerate(range(length - appended, length)):
             for name in "kv":
-                token = _as_stored(_prepare(param, inputs, name, row, index, position), tensors[f"{name}_cache"].dtype)
-                inputs[f"{name}_cache"][_place(inputs, name, row, held[row].tolist().index(position))] = token
+                place = _place(inputs, name, row, held[row].tolist().index(position))
+                token = _prepare(param, inputs, name, row, index, position)
+                store(inputs, name, place, token, tensors[f"{name}_cache"].dtype)
 
     out = torch.zeros((batch, queries, heads, inputs["v_cache"].shape[3]), dtype=torch.float64)
     lse = torch.full(scores[:3], -torch.inf, dtype=torch.float64)
@@ -87,10 +101,32 @@ def decode(param, tensors, dtype=torch.float64):
             ancestors = first_beam + inputs["cache_indirection"].flatten(0, 1)[row, slots]
             rows = rows.where(held[row][slots] >= length - appended, ancestors)
         q = torch.stack([_prepare(param, inputs, "q", row, i, length - queries + i) for i in range(queries)])
-        dense = {name: inputs[f"{name}_cache"][_place(inputs, name, rows, slots)][None] for name in "kv"}
+        dense = {
+            name: real_tokens(inputs, f"{name}_cache", name, _place(inputs, name, rows, slots))[None] for name in "kv"
+        }
         dense |= {"q": _as_stored(q, tensors["q"].dtype)[None], "bias": bias[..., slots]}
         dense |= {"sinks": inputs["sinks"]} if "sinks" in inputs else {}
         out[row], lse[row] = (
             torch.tensor(x[0]) for x in attend(SimpleNamespace(**unmasked, **enums, dropout_prob=0), dense, dtype)
         )
-    return out.numpy(), lse.numpy(), {name: inputs[name].numpy() for name in ("k_cache", "v_cache")}
+    return out.numpy(), lse.numpy(), _caches(inputs)
+
+
+def _caches(inputs):
+    return {name: inputs[name].numpy() for name in ("k_cache", "v_cache", "k_scale", "v_scale") if name in inputs}
+
+
+def append_to_slots(param, tensors):
+    """KVCacheAppend's `out` or None, and the caches afterwards."""
+    inputs = {name: to_torch(tensor) for name, tensor in tensors.items()}
+    slots = inputs["slots"].flatten().tolist()
+    for name in inputs.keys() & {"q", "k", "v", "positions"}:
+        inputs[name] = inputs[name].flatten(0, tensors["k"].ndim - 3)[None]
+    for index, slot in enumerate(slots):
+        for name in "kv" if slot >= 0 else "":
+            token, cache = _prepare(param, inputs, name, 0, index, None), tensors[f"{name}_cache"]
+            store(inputs, name, divmod(slot, cache.shape[1]), token, cache.dtype)
+    if "q" not in inputs:
+        return None, _caches(inputs)
+    q = torch.stack([_prepare(param, inputs, "q", 0, index, None) for index in range(len(slots))])
+    return _as_stored(q, tensors["q"].dtype).reshape(tensors["q"].shape).numpy(), _caches(inputs)
