@@ -22,7 +22,9 @@ def lengths(names: str, *shape: int) -> dict[str, object]:
     return tensors(names, *shape, dtype=ok.int32)
 
 
-INT8 = ok.QuantizedS8(0.1)
+INT8, FP8 = ok.QuantizedS8(0.1), ok.QuantizedF8(1)
+TOKEN_SCALES = tensors("k_scale v_scale", 32, 16, 8, dtype=ok.float32)
+DRAFT_MASK = tensors("draft_mask", 2, 4, 4, dtype=ok.bool_)
 QKV = tensors("q k v", 2, 256, 8, 64)
 PAGED = QKV | tensors("k v", 32, 16, 8, 64) | lengths("page_table", 2, 16) | lengths("seqlens_k", 2)
 ATTENTION = {
@@ -42,6 +44,15 @@ ATTENTION = {
     "Unaligned heads": QKV | tensors("k", 2, 256, 8, 64, alignment=2),
     "One query a sequence": QKV | tensors("q", 2, 1, 8, 64),
 }
+FP8_PAGES = PAGED | tensors("k v", 32, 16, 8, 64, dtype=FP8)
+PACKED_QUERIES = tensors("q", 40, 8, 64) | lengths("cu_seqlens_q", 3) | {"causal": True}
+SERVING = {
+    "Packed queries over pages": PAGED | PACKED_QUERIES,
+    "With fp8 pages, and a scale a token": FP8_PAGES | PACKED_QUERIES | TOKEN_SCALES,
+    "With fp8 queries": FP8_PAGES | PACKED_QUERIES | tensors("q", 40, 8, 64, dtype=FP8),
+    "With a draft mask": PAGED | PACKED_QUERIES | DRAFT_MASK,
+    "With a shared prefix": PAGED | PACKED_QUERIES | lengths("shared_prefix", 1),
+}
 STEP = tensors("q k v", 2, 1, 8, 64) | tensors("k_cache v_cache", 2, 256, 8, 64) | lengths("cache_seqlens", 2)
 DECODE = {
     "float16, bfloat16": STEP,
@@ -51,6 +62,15 @@ DECODE = {
     "Head size 20, or over 256": STEP | tensors("q k v", 2, 1, 8, 20) | tensors("k_cache v_cache", 2, 256, 8, 20),
     "Paged, int8": STEP | tensors("k_cache v_cache", 32, 16, 8, 64, dtype=INT8) | lengths("page_table", 2, 16),
     "Draft tokens, rotary": STEP | tensors("q k v", 2, 4, 8, 64) | tensors("rotary_cos rotary_sin", 256, 32),
+    "Paged, fp8 with a scale a token": STEP
+    | tensors("k_cache v_cache", 32, 16, 8, 64, dtype=FP8)
+    | lengths("page_table", 2, 16)
+    | TOKEN_SCALES,
+    "Draft mask, positions": STEP
+    | tensors("q k v", 2, 4, 8, 64)
+    | tensors("rotary_cos rotary_sin", 256, 32)
+    | lengths("positions", 2, 4)
+    | DRAFT_MASK,
     "Cyclic, sink tokens": STEP | {"cyclic": True, "window_left": 99, "sink_tokens": 4},
     "32 heads on one KV head": STEP
     | tensors("q", 2, 1, 32, 64)
@@ -92,7 +112,7 @@ CONVOLUTION = {
     "Floats": convolution("NCHW", (8, 64, 14, 14), (64, 64, 3, 3), ok.float16),
 }
 TABLES = {
-    ok.FusedAttnForward: ATTENTION,
+    ok.FusedAttnForward: ATTENTION | SERVING,
     ok.FusedAttnBackward: ATTENTION,
     ok.DecodeAttn: DECODE,
     ok.MultiHeadAttnForward: LAYER,
