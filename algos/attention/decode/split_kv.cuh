@@ -83,7 +83,8 @@ class PieceWork {
     const RowRange rows = BlockRows{window}.range();
     const int own_head = place_in_crew();
     WarpAttention attention(window, shared_.q[own_head], piece_.sequence, piece_.length, BlockRows::kv_head(own_head), rows);
-    const ScoreScaling scaling{step_.scaling.scale * head_scales_.key, step_.scaling.softcap};
+    const ScoreScaling of_head{step_.scaling.scale * head_scales_.key, step_.scaling.softcap};
+    const ScoreScaling& scaling = KEY_SCALES == BY_HEAD ? of_head : step_.scaling;
     // Crews that share barriers go round equally often.
     const int end_tile = piece_.end_tile + (BLOCK_HEADS > 1) * crew_;
 #pragma unroll 1

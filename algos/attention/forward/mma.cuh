@@ -43,21 +43,24 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
 
   // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
   const int kv_head = head / problem.group_size;
-  const auto find_key = [&](int at, int row) {
-    const int key = blocks[at].first_key + row;
-    if (key >= seen.end || (DROPOUT && key < seen.begin)) return TokenPlace{0, 0, false};
+  const auto is_unseen = [&](int key) { return key >= seen.end || (DROPOUT && key < seen.begin); };
+  const auto find_key = [&](int key) {
     return PAGED ? find_paged_token(p.page_table, batch, key, StreamState{}) : TokenPlace{batch, keys.start + key, true};
   };
   const auto load_tile = [&](auto& tile, const TensorRef& tensor, auto stored, int at, auto... row_scale) {
     using Stored = decltype(stored);
     const auto row_address = [&](int row) -> const Stored* {
-      const TokenPlace token = find_key(at, row);
+      const int key = blocks[at].first_key + row;
+      if (is_unseen(key)) return nullptr;
+      const TokenPlace token = find_key(key);
       return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head) : nullptr;
     };
     tile.template load<Stored>(row_address, row_scale...);
   };
   const auto scale_of = [&](const TensorRef& scales, int at, int row) {
-    const TokenPlace token = find_key(at, row);
+    const int key = blocks[at].first_key + row;
+    if (is_unseen(key)) return 1.f;
+    const TokenPlace token = find_key(key);
     return token.valid ? read_scale(scales, token.outer, token.row, kv_head, batch, p.state) : 1.f;
   };
   // The keys' scales multiply the products, which rounds nothing.
