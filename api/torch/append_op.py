@@ -15,6 +15,7 @@ from .declaration import Declaration
 from .no_gradient import refuse_gradient_now
 from .plain_values import require_tensors
 from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
+from .written_views import fix_pool_shapes
 
 _OP = Declaration(
     KVCacheAppend,
@@ -64,4 +65,6 @@ def append_kv(
         mark_written([k_cache, v_cache, *filter(is_by_token, (k_scale, v_scale))])
     else:
         refuse_gradient_now("append_kv", tensors | {"k_scale": tensor_of(k_scale), "v_scale": tensor_of(v_scale)})
-        _append(*tensors.values(), *scales_for_append(k_scale, v_scale), number_of(k_scale), number_of(v_scale))
+        scales = scales_for_append(k_scale, v_scale)
+        fix_pool_shapes(k_cache, v_cache, *scales[2:])
+        _append(*tensors.values(), *scales, number_of(k_scale), number_of(v_scale))

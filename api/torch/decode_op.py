@@ -22,6 +22,7 @@ from .declaration import Declaration
 from .no_gradient import call_without_gradient, refuse_gradient_now
 from .plain_values import present_tensors
 from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
+from .written_views import call_into
 
 _FIELDS = ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved")
 _CACHES = ("k_cache", "v_cache")
@@ -76,18 +77,14 @@ def _(out: Tensor, q: Tensor, *rest: Any) -> Tensor:
     return lse_like(q)
 
 
-def _into(out: Tensor | None, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out = out_like(q, v_cache) if out is None else out
-    return out, _decode_into(out, q, k_cache, v_cache, *rest)
-
-
 def _through_op(tensors: Arrays, settings: tuple[Any, ...], k_scale: Scale, v_scale: Scale) -> tuple[Tensor, ...]:
     scales = scales_for_append(k_scale, v_scale) if "k" in tensors else [tensor_of(k_scale), tensor_of(v_scale)]
     tensors = tensors | {name: x for name, x in zip(APPEND_SCALES, scales, strict=False) if x is not None}
     if "out" in tensors:
         refuse_gradient_now("out=", tensors)
-    op, names = (_decode, _OP.tensors) if all(name in _OP.tensors for name in tensors) else (_into, _INTO.tensors)
-    return call_without_gradient(op, *[tensors.get(name) for name in names], *settings)
+    if all(name in _OP.tensors for name in tensors):
+        return call_without_gradient(_decode, *[tensors.get(name) for name in _OP.tensors], *settings)
+    return call_without_gradient(call_into, _decode_into, *[tensors.get(name) for name in _INTO.tensors], *settings)
 
 
 def decode_attention(

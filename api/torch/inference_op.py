@@ -14,7 +14,6 @@ from .common import (
     is_unwatched,
     lse_like,
     mark_written,
-    out_like,
     refuse_forward_mode,
     require_one_device,
 )
@@ -22,6 +21,7 @@ from .declaration import Declaration
 from .no_gradient import call_without_gradient, refuse_gradient_now
 from .options import Options, attention_site
 from .scales import Scale, as_scale, number_of, take_scales, tensor_of
+from .written_views import call_into
 
 _OP = Declaration(
     FusedAttnForward,
@@ -60,11 +60,6 @@ def _(out: Tensor, q: Tensor, *rest: Any) -> Tensor:
     return lse_like(q)
 
 
-def _through_op(out: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out = out_like(q, v) if out is None else out
-    return out, _attention_into(out, q, k, v, *rest)
-
-
 def infer(
     tensors: Arrays,
     options: Options,
@@ -95,5 +90,7 @@ def infer(
     if out is not None:
         refuse_gradient_now("out=", tensors)
     settings = (*options, number_of(k_scale), number_of(v_scale), batch_invariant)
-    out, lse = call_without_gradient(_through_op, *[tensors.get(name) for name in _OP.tensors], *settings)
+    out, lse = call_without_gradient(
+        call_into, _attention_into, *[tensors.get(name) for name in _OP.tensors], *settings
+    )
     return (out, lse) if wants_lse else out

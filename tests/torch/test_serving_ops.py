@@ -242,6 +242,25 @@ def test_inductor_compiles_a_layer_once_for_any_token_count(make):
             assert_layer(make, compiled(**given), given, inputs)
 
 
+def test_inductor_writes_to_the_right_part_of_a_buffer(make):
+    def call(pools, outs, q, new, slots, **lengths):
+        k_cache, v_cache, out = pools[0, 1], pools[1, 1], outs[1]
+        okt.append_kv(new, -new, k_cache, v_cache, slots)
+        okt.attention(q, k_cache, v_cache, **lengths, out=out)
+
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True)
+    for tokens in (23, 27):
+        given, seen = step(make, (1, tokens - 4, 3), (70, 33, 20)), []
+        pools = torch.stack([given.pop("k"), given.pop("v")] * 2).unflatten(0, (2, 2))
+        given |= {"new": make(tokens, KV_HEADS, SIZE, grad=False), "slots": torch.arange(tokens, device=make.device)}
+        for function in (call, compiled):
+            seen.append(buffers := (pools.clone(), given["q"].new_zeros(2, tokens, HEADS, SIZE)))
+            with torch.inference_mode(), torch.compiler.set_stance("default" if tokens == 23 else "fail_on_recompile"):
+                function(*buffers, **given)
+        torch.testing.assert_close(*seen, rtol=0, atol=0)
+
+
 def test_a_captured_layer_follows_new_lengths_slots_and_scales(cuda_handle):
     make = Maker(cuda_handle.device)
     given, later = layer_inputs(make, (1, 19, 3)), layer_inputs(make, (11, 2, 10), (40, 66, 10))
