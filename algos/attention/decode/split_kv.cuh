@@ -104,7 +104,8 @@ class PieceWork {
     const int faults = faults_ | (piece_.length == MISFIT ? BAD_CACHE_LENGTH : 0);
     const bool spoils = __any_sync(WHOLE_WARP, faults);
     if (spoils) report(step_.state, Fault(faults), piece_.sequence);
-    attention.write(shared_.crews[crew_].records[own_head], rows.count, spoils, head_scales_.are_valid() ? head_scales_.value : 1.f);
+    const float value_scale = head_scales_.are_valid() ? head_scales_.value : 1.f;
+    attention.write(shared_.crews[crew_].records[own_head], rows.count, spoils, value_scale);
   }
 
   Shared& shared_;

@@ -55,7 +55,9 @@ __forceinline__ void store_head(const HeadTarget<Stored, KIND>& target, const To
     for_each_channel([&](int, float value) { largest = fmaxf(largest, fabsf(value)); });
     return lanes_max<32>(largest);
   });
-  for_each_channel([&](int channel, float value) { target.channels[channel * target.stride] = quantize<Stored>(value, divisor); });
+  for_each_channel([&](int channel, float value) {
+    target.channels[channel * target.stride] = quantize<Stored>(value, divisor);
+  });
 }
 
 // The key or the value of one head, at `position` in its sequence. By a whole warp.
