@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from .attribute import Attribute
+from .changes import changes
 from .device import DEFAULT_STREAM, Device, Stream, as_stream
 from .dtype import DType, int64, uint8
 from .enums import as_enum
@@ -27,6 +28,7 @@ Launch = Callable[[int], None]
 """Queues work on the stream at the given address. On the CPU it does the work."""
 
 COUNTER = TensorLayout((), int64, alignment=8)
+_SETTINGS = ("workspace_limit_in_bytes", "positive_attr", "negative_attr", "_strategy")
 
 
 class Handle(ABC):
@@ -49,6 +51,12 @@ class Handle(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own resources and choices."""
         return vars(self) | {"_resources": {}}
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_change = name in _SETTINGS and getattr(self, name, None) is not value
+        super().__setattr__(name, value)
+        if is_change:
+            changes.note()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.device})"

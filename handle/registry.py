@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from .changes import changes
 from .errors import ArgumentError, UnknownNameError, unknown_name
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Registry:
             ranked.append((rank, algorithm))
             ranked.sort(key=lambda entry: -entry[0])
         self.generation += 1
+        changes.note()
 
     def operator(self, name_or_class: object) -> "type[Operator[Any]]":
         name = getattr(name_or_class, "name", None) if isinstance(name_or_class, type) else name_or_class

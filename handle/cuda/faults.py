@@ -23,10 +23,10 @@ class FaultRecord:
     def __init__(self, ordinal: int) -> None:
         self.address = _records(ordinal).take()
         self._words = memoryview((ctypes.c_int32 * (1 + len(messages))).from_address(self.address)).cast("B").cast("i")
+        self.read, self.clean = self._words.tobytes, bytes(self._words.nbytes)
 
-    def raise_if_any(self) -> None:
-        if not any(self._words):
-            return
+    def raise_faults(self) -> None:
+        """Once `read()` differs from `clean`."""
         found, bits, self._words[0] = [], self._words[0], 0
         for index, (subject, rule) in enumerate(messages):
             if word := self._words[1 + index] or -(bits >> index & 1):

@@ -139,7 +139,8 @@ class CudaHandle(Handle):
             self._retention.drop_finished()
         if next(self._polls) % _POLLS_A_SWEEP == 0:
             self._retention.drop_with_dead_graphs()
-        self._faults.raise_if_any()
+        if (faults := self._faults).read() != faults.clean:
+            faults.raise_faults()
 
     def _keep_for_launch(self, needed: object, stream: object, follows_torch: bool) -> None:
         chosen = self._stream if stream is None else as_stream(stream)

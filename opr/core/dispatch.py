@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ...handle.base import Handle
+from ...handle.changes import changes
 from ...handle.cuda.launch import has_only_kernels
 from ...handle.device import CPU
 from ...handle.foreign import Loan
@@ -64,6 +65,7 @@ class Dispatcher:
         self._latest: tuple[Any, ...] = _NO_CALL
         """The signature, entry and addresses that were written last, and their Run."""
         self._conditions: object = None
+        self._change_seen: object = None
 
     def call(
         self, site: Site, settings: tuple[Any, ...], keywords: tuple[str, ...], values: tuple[Any, ...], stream: object
@@ -77,20 +79,10 @@ class Dispatcher:
                 forms.append(form)
         except (KeyError, RuntimeError):
             return self.call(site, settings, keywords, self._readable(site, keywords, values, stream), stream)
-        signature, handle, made = (site, settings, keywords, (*forms,)), self.handle, {}
+        signature, made = (site, settings, keywords, (*forms,)), {}
         with self._lock:
-            conditions = (
-                handle.workspace_limit_in_bytes,
-                handle.positive_attr,
-                handle.negative_attr,
-                handle._strategy,
-                self._memos.retunings,
-                registry.generation,
-                TuningCache._imports,
-            )
-            if conditions != self._conditions:
-                self._table, self._costly, self._latest = {}, {}, _NO_CALL
-                self._classes, self._conditions = SizeClasses(_KEPT), conditions
+            if changes.latest is not self._change_seen:
+                self._check_conditions()
             latest, entry, loaded, run = self._latest
             if signature != latest:  # which is quicker than hashing it
                 entry, loaded = self._table.get(signature) or self._admit(signature, values, stream), None
@@ -104,8 +96,17 @@ class Dispatcher:
                 self._latest = signature, entry, addresses, run
             run(stream)
         if entry.has_loans:
-            handle._keep_for_launch(values, stream, any_torch(values))
+            self.handle._keep_for_launch(values, stream, any_torch(values))
         return made
+
+    def _check_conditions(self) -> None:
+        handle, seen = self.handle, changes.latest
+        settings = handle.workspace_limit_in_bytes, handle.positive_attr, handle.negative_attr, handle._strategy
+        conditions = settings, self._memos.retunings, registry.generation, TuningCache._imports
+        if conditions != self._conditions:
+            self._table, self._costly, self._latest = {}, {}, _NO_CALL
+            self._classes, self._conditions = SizeClasses(_KEPT), conditions
+        self._change_seen = seen
 
     def _readable(self, site: Site, keywords: tuple[str, ...], values: tuple[Any, ...], stream: object) -> Any:
         unread = [not is_readable(value) for value in values]

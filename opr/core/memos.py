@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from ...handle.base import Handle
+from ...handle.changes import changes
 from ...handle.symbols import is_tracing_sizes
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Memos:
     def forget_selections(self) -> None:
         self.selections = _BySizes(_KEPT)
         self.retunings += 1
+        changes.note()
 
 
 def memos_of(handle: Handle) -> Memos:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ....handle.changes import changes
 from ....handle.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -180,6 +181,7 @@ def _note_tuned(args: Args[Any]) -> None:
     memos, (_, problem, _) = memos_of(args.handle), _ranking_key(args)
     if problem not in memos.tuned_problems[args.operator]:
         memos.retunings += 1
+        changes.note()
         memos.tuned_problems[args.operator].add(problem)
 
 

@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from ....handle.changes import changes
 from ....handle.errors import TuningCacheError
 from ....handle.folders import cache_folder
 from ..files import as_path, read_at_most, write_whole
@@ -70,6 +71,7 @@ class TuningCache:
             records = [_imported(number, each) for number, each in enumerate(document["results"], 1)]
         self._put(records)
         TuningCache._imports += 1
+        changes.note()
         return len(records)
 
     def _find(self, device: str, operator: str, problem: str) -> list[TuningRecord]:
