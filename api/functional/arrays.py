@@ -1,15 +1,19 @@
 """New arrays of the caller's kind."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ..handle.base import Handle
+from ..handle.cuda.lasting import lasting_memory
 from ..handle.cuda.memory import allocate_on_current_stream
 from ..handle.dtype import DType
 from ..handle.interop import is_cupy_array, is_torch_tensor
 from ..opr.core.call import Allocate, Allocator, Extent, allocate_tensors, layouts_in
+
+_SHARED_WORKSPACE_BYTES = 1 << 20
 
 
 def allocator_for(like: object) -> Allocator:
@@ -36,6 +40,25 @@ def allocate_torch(handle: Handle, dtype: DType) -> Allocate:
         return array, array.data_ptr()
 
     return allocate
+
+
+def allocate_torch_workspace(handle: Handle, dtype: DType) -> Allocate:
+    """Launches on the default stream run in order and are never captured, so small workspaces there are one buffer."""
+    allocate, ordinal = allocate_torch(handle, dtype), handle.device.ordinal
+    if handle.device.kind != "cuda":
+        return allocate
+    current_stream, shared = sys.modules["torch"]._C._cuda_getCurrentRawStream, (None, _shared_workspace(ordinal))
+
+    def take(extent: Extent, stream: object, arguments: Any) -> tuple[Any, int]:
+        is_default = stream is None and not (handle._stream or current_stream(ordinal))
+        return shared if is_default and extent[0][0] <= _SHARED_WORKSPACE_BYTES else allocate(extent, stream, arguments)
+
+    return take
+
+
+@cache
+def _shared_workspace(ordinal: int) -> int:
+    return lasting_memory(ordinal).on_device(_SHARED_WORKSPACE_BYTES)
 
 
 def _allocate_numpy(handle: Handle, dtype: DType) -> Allocate:

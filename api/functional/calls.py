@@ -1,6 +1,5 @@
 """Running an operator on a shared handle, with outputs and workspace from the caller's library."""
 
-import copy
 import threading
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -23,7 +22,6 @@ Arrays = dict[str, Any]
 _lock = threading.RLock()
 _handles: dict[Device, Handle] = {}
 _dispatchers: dict[Hashable, Dispatcher] = {}
-_batch_invariant: dict[Hashable, tuple[Handle, Dispatcher]] = {}
 _dropout_counters: dict[tuple[Device, int], Tensors] = {}
 
 
@@ -51,22 +49,6 @@ def call_at(site: Site, like: object, place: Hashable, settings: tuple[Any, ...]
     if (dispatcher := _dispatchers.get(place)) is None:
         dispatcher = _dispatchers[place] = dispatcher_of(shared_handle(device_of(like)))
     dispatcher.handle.poll()
-    return dispatcher.call(site, settings, (*arguments,), (*arguments.values(),), None)
-
-
-def call_batch_invariant(
-    site: Site, like: object, place: Hashable, settings: tuple[Any, ...], arguments: Arrays
-) -> Arrays:
-    """As `call_at`, on an algorithm that gives a sample the same bits in any batch."""
-    # Changing a handle's attributes empties its table, so these calls have a copy. It reports faults to the original.
-    if (pair := _batch_invariant.get(place)) is None:
-        shared = shared_handle(device_of(like))
-        pair = _batch_invariant[place] = shared, dispatcher_of(copy.copy(shared))
-    (shared, dispatcher), own = pair, pair[1].handle
-    own.workspace_limit_in_bytes, own.positive_attr = shared.workspace_limit_in_bytes, shared.positive_attr
-    own.negative_attr = shared.negative_attr | Attribute.ACCURACY_DEPEND_ON_BATCH
-    own._strategy, own._stream = shared._strategy, shared._stream
-    own.poll()
     return dispatcher.call(site, settings, (*arguments,), (*arguments.values(),), None)
 
 

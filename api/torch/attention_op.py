@@ -35,9 +35,9 @@ HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
 """What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 
 
-def _forward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
+def forward_directly(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
     site, q = attention_site(False, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
-    return call_at(site, q, q.device, options[:-1], tensors)
+    return call_at(site, q, q.get_device() if q.is_cuda else q.device, options[:-1], tensors)
 
 
 def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
@@ -51,7 +51,7 @@ def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arr
 @torch.library.custom_op("oprkit::attention", mutates_args=(), schema=f"({_OP.arguments}) -> (Tensor, Tensor)")
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, settings = _OP.split(arguments)
-    results = _forward(tensors, Options(**settings), ())
+    results = forward_directly(tensors, Options(**settings), ())
     return results["out"], results["lse"]
 
 
@@ -154,7 +154,7 @@ class _EagerAttention(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], wants_lse: bool, *values: Tensor) -> Any:
         ctx.is_plain = is_plain = not has_dispatch_mode() and _has_plain_memory(*values)
         if is_plain:
-            out, lse = (results := _forward(*call))["out"], results["lse"]
+            out, lse = (results := forward_directly(*call))["out"], results["lse"]
         else:
             out, lse = _through_op(*call)
             out = out.detach()  # as a view, it could not be changed in place
@@ -184,7 +184,7 @@ def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), want
         if needs_gradient(*values):
             return _apply_eagerly((tensors, options, turned), wants_lse, *values)
         if not has_dispatch_mode():
-            results = _forward(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
+            results = forward_directly(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
             return (results["out"], results["lse"]) if wants_lse else results["out"]
     out, lse = _through_op(tensors, options, turned)
     return (out, lse) if wants_lse else out

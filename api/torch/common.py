@@ -18,6 +18,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 # Between a model's other calls the caches are cold, and each attribute that is looked up shows.
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_is_autocasting, _is_grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
+_forward_ad = torch.autograd.forward_ad
 _is_included, _has_transform = (
     torch._C._dispatch_tls_is_dispatch_key_included,
     torch._C._are_functorch_transforms_active,
@@ -70,9 +72,21 @@ def sequence_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return torch.searchsorted(cu_seqlens[1:-1].contiguous(), places, right=True)
 
 
+def is_plain_inference(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether an eager call on a GPU has no gradient, autocast or mode to mind. It is the others' checks in one frame,
+    for models whose decoding the host bounds. The dispatcher refuses a tensor that is on another device."""
+    if _is_compiling() or _is_autocasting() or has_dispatch_mode() or _forward_ad._current_level >= 0:
+        return False
+    records = _is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) is not Tensor or (records and tensor.requires_grad):
+            return False
+    return tensors[0].is_cuda and not (_is_tracing() or _is_included(_PRE_DISPATCH) or _has_transform())
+
+
 def refuse_forward_mode() -> None:
     """torch would give a custom op a tangent of zero."""
-    if torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
+    if _forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
         raise UnsupportedError("forward-mode differentiation is not supported")
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
+from .common import has_dispatch_mode
+
 Band = tuple[bool, int, int]
 """causal, window_left and window_right."""
 
@@ -161,13 +163,27 @@ _DESCRIPTIONS = {
 """What says something of a tensor without reading its values."""
 
 
+_NANS: dict[tuple[torch.dtype, Any], Tensor] = {}
+
+
+def _nan(dtype: torch.dtype, device: Any) -> Tensor:
+    """A real one is kept, which spares each decoding step a kernel."""
+    is_real = not (has_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+    if is_real and (dtype, device) in _NANS:
+        return _NANS[dtype, device]
+    with torch.inference_mode(False):
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+    if is_real and nan.device == device and not (nan.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _NANS[dtype, device] = nan
+    return nan
+
+
 class TensorMask(CompactMask, Tensor):
     """The form that passes for a tensor everywhere. Its own storage is one NaN."""
 
     @classmethod
     def _blank(cls, pattern: Pattern) -> Any:
-        nan = torch.full((), torch.nan, dtype=pattern.dtype, device=pattern.device)
-        return Tensor._make_subclass(cls, nan.expand(pattern.shape))
+        return Tensor._make_subclass(cls, _nan(pattern.dtype, pattern.device).expand(pattern.shape))
 
 
 class TraceableMask(CompactMask):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import Arrays, call_at, call_batch_invariant
+from ..functional.calls import Arrays, call_at
 from ..functional.scales import apply_scales, as_queries
 from ..opr.attention.forward import FusedAttnForward
 from .common import (
@@ -42,8 +42,8 @@ def run_forward(tensors: Arrays, options: Options, k_scale: Scale, v_scale: Scal
     apply_scales(tensors, "k", "v", k_scale, v_scale)
     if q.itemsize == 1:
         tensors["q"] = as_queries(q)
-    site = attention_site(False, options[-1] or torch._C._get_deterministic_algorithms(), ())
-    return (call_batch_invariant if batch_invariant else call_at)(site, q, q.device, options[:-1], tensors)
+    site = attention_site(False, options[-1] or torch._C._get_deterministic_algorithms(), (), batch_invariant)
+    return call_at(site, q, q.device, options[:-1], tensors)
 
 
 @torch.library.custom_op("oprkit::attention_into", mutates_args=_OP.written, schema=f"({_OP.arguments}) -> Tensor")

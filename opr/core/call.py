@@ -49,6 +49,10 @@ class Site:
     state: Callable[[Handle, "type[Operator[Any]]", Any], Tensors] | None = None
     """From the Param, the tensors that a launch gets beside its arguments."""
     policy: ExecutionPolicy = UNPINNED
+    excludes: Attribute = Attribute.DEFAULT
+    """What an algorithm must lack, as it must have `needs`."""
+    workspace_allocator: Allocator | None = None
+    """In place of `allocator`."""
 
     @cached_property
     def numbers(self) -> tuple[bool, ...]:
@@ -110,7 +114,7 @@ class Call:
         site, handle = self._site, self._handle
         layouts = {**outputs, **{name: tensor.layout for name, tensor in self.tensors.items()}}
         args, limits = site.operator.make_args(handle, self._param, layouts, self._pin), constraints_for(handle)
-        limits = limits._replace(positive=limits.positive | site.needs)
+        limits = limits._replace(positive=limits.positive | site.needs, negative=limits.negative | site.excludes)
         choice = select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
         has_fixed_room = self.workspace or not site.allocator
         return step_aside(choice, site.policy, limits, self.workspace) if has_fixed_room else choice
@@ -119,7 +123,8 @@ class Call:
         def maker(name: str, layout: TensorLayout) -> tuple[str, Allocate, Extent]:
             layout, dtype = layout.permute(*self._axes[name]) if name in self._axes else layout, layout.dtype
             unscaled = dtype if dtype.scale is None else replace(dtype, scale=1.0)
-            allocate = cast(Allocator, self._site.allocator)(self._handle, unscaled)
+            allocator = (name == "workspace" and self._site.workspace_allocator) or self._site.allocator
+            allocate = cast(Allocator, allocator)(self._handle, unscaled)
             return name, allocate, (layout.shape, layout.strides, dtype.scale)
 
         return tuple(maker(name, layout) for name, layout in self.missing.items())

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...handle.errors import ArgumentError
-from ..attention_op import HEADS_FIRST, Options, attend
-from ..common import draw_rng_state
+from ..attention_op import HEADS_FIRST, Options, attend, forward_directly
+from ..common import draw_rng_state, is_plain_inference
 from ..compact_mask import CompactMask, Documents, Pattern
 from ..module import combine_biases
 from ..plain_values import as_number, as_optional_float
@@ -134,7 +134,8 @@ def attend_in_model(
     if not (type(scaling) is type(dropout) is float and softcap is None):
         scaling, softcap = as_optional_float("scaling", scaling), as_optional_float("softcap", softcap)
         dropout = as_number("dropout", dropout or 0.0, float)
-    mask, is_compact = attention_mask, isinstance(attention_mask, CompactMask) and not attention_mask.is_edited()
+    mask = attention_mask
+    is_compact = isinstance(mask, CompactMask) and (mask.written_out is None or not mask.is_edited())
 
     (batch, _, queries, _), (key_batch, _, keys, _), bias = query.shape, key.shape, position_bias
     if batch != key_batch and 1 in (batch, key_batch):
@@ -152,7 +153,8 @@ def attend_in_model(
     if indices is not None:
         bias = combine_biases(bias, _selected(indices, query, keys))
 
-    tensors, (causal, left, right) = {"q": query, "k": key, "v": value}, pattern.band
+    tensors: dict[str, Any] = {"q": query, "k": key, "v": value}
+    causal, left, right = pattern.band
     options = Options(scaling, causal, pattern.alignment, left, right, softcap or 0.0, dropout)
     if s_aux is not None:
         tensors["sinks"] = s_aux.float()
@@ -166,6 +168,9 @@ def attend_in_model(
     is_plain = bias is None and documents is None
     if (bias := pattern.kept_keys if is_plain else combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
+    if not output_attentions and is_plain_inference((*tensors.values(),)):
+        tensors["lse"] = None
+        return forward_directly(tensors, options, HEADS_FIRST)["out"], None
     out = attend(tensors, options, HEADS_FIRST)
     if not output_attentions:
         return out, None
