@@ -19,7 +19,7 @@ Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 PAGE = 16
 VARIANTS = ("int8", "fp8", "append", "invariant")
 _SCALE = 1 / 32
-_BYTES_TO_FLUSH_PREFETCHES = 2e9
+BYTES_TO_FLUSH_PREFETCHES = 2e9
 """Reads that ask to leave L2 first never push out the few megabytes that a call prefetches. Only other calls' do."""
 
 
@@ -36,11 +36,11 @@ class Case(AttentionCase):
         """Sets of q and the two pools."""
         pool = (self.table.numel(), PAGE, self.kv_heads, self.head_size)
         shapes = ((self.batch, self.heads, self.head_size), pool, pool)
-        sets = input_sets(bytes_a_value * self.cached_values, _BYTES_TO_FLUSH_PREFETCHES)
+        sets = input_sets(bytes_a_value * self.cached_values, BYTES_TO_FLUSH_PREFETCHES)
         return [[random(*shape) for shape in shapes] for _ in sets]
 
 
-def _ints(values: Any) -> torch.Tensor:
+def ints(values: Any) -> torch.Tensor:
     return torch.tensor(np.asarray(values), dtype=torch.int32, device="cuda")
 
 
@@ -59,8 +59,8 @@ def _cudnn(case: Case, sample: list[torch.Tensor]) -> Attention:
         attn_scale=case.head_size**-0.5,
         generate_stats=False,
         use_padding_mask=True,
-        seq_len_q=peer.vector(_ints([1] * case.batch)),
-        seq_len_kv=peer.vector(_ints(case.lengths)),
+        seq_len_q=peer.vector(ints([1] * case.batch)),
+        seq_len_kv=peer.vector(ints(case.lengths)),
         paged_attention_k_table=peer.constant(table),
         paged_attention_v_table=peer.constant(table),
         paged_attention_max_seq_len_kv=case.len,
@@ -73,7 +73,7 @@ def _fa3(case: Case, sample: list[torch.Tensor], planned: bool = False) -> Atten
     """A server plans the splits once a step, for all its layers. Otherwise each call starts with a kernel for that."""
     from flash_attn_interface import flash_attn_with_kvcache, get_scheduler_metadata
 
-    lengths = _ints(case.lengths)
+    lengths = ints(case.lengths)
     sizes = (case.batch, 1, case.len, case.heads, case.kv_heads, case.head_size)
     plan = get_scheduler_metadata(*sizes, lengths, page_size=PAGE) if planned else None
     rest = {"cache_seqlens": lengths, "page_table": case.table, "scheduler_metadata": plan}
@@ -87,15 +87,15 @@ def _flashinfer(case: Case, sample: list[torch.Tensor]) -> Attention:
     used = -(-case.lengths // PAGE)
     pages = torch.cat([row[:count] for row, count in zip(case.table, used, strict=True)])
     sizes = (case.heads, case.kv_heads, case.head_size, PAGE)
-    in_last_page = _ints((case.lengths - 1) % PAGE + 1)
-    wrapper.plan(_ints([0, *used.cumsum()]), pages, in_last_page, *sizes, q_data_type=torch.bfloat16)
+    in_last_page = ints((case.lengths - 1) % PAGE + 1)
+    wrapper.plan(ints([0, *used.cumsum()]), pages, in_last_page, *sizes, q_data_type=torch.bfloat16)
     return lambda q, k, v: wrapper.run(q, (k, v))
 
 
 def _xqa(case: Case, sample: list[torch.Tensor]) -> Attention:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    rest = (_flashinfer_workspace(), case.table, _ints(case.lengths), case.len, case.head_size**-0.5)
+    rest = (_flashinfer_workspace(), case.table, ints(case.lengths), case.len, case.head_size**-0.5)
     return lambda q, k, v: xqa_batch_decode_with_kv_cache(q, (k, v), *rest)
 
 
@@ -111,7 +111,7 @@ def _error(case: Case, q: torch.Tensor, pools: list[torch.Tensor], scale: float,
 
 
 def _arguments(case: Case, q: torch.Tensor, k_cache: object, v_cache: object) -> dict[str, Any]:
-    caches = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": _ints(case.lengths), "page_table": case.table}
+    caches = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": ints(case.lengths), "page_table": case.table}
     return {"q": q[:, None], **caches, "out": torch.empty_like(q[:, None]), "lse": None}
 
 
@@ -133,7 +133,7 @@ def _appending(case: Case, sets: list[list[torch.Tensor]]) -> Workload:
     """The last token is new, and is rotated and appended in the same call."""
     angles = 6.3 * torch.rand(case.len, case.head_size // 2, device="cuda")
     new = {name: random(case.batch, 1, case.kv_heads, case.head_size) for name in "kv"}
-    new |= {"cache_seqlens": _ints(case.lengths - 1), "rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+    new |= {"cache_seqlens": ints(case.lengths - 1), "rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
     turned = torch.complex(*sets[0][0].float().chunk(2, -1)) * (1j * angles[new["cache_seqlens"], None]).exp()
     error = partial(_error, case, torch.cat([turned.real, turned.imag], -1), sets[0][1:], 1.0)
     return Workload(2 * case.cached_values, error, partial(_ours, [_arguments(case, *each) | new for each in sets]))

@@ -13,6 +13,7 @@ import decode
 import layer
 import prefill
 import relayout
+import step
 import torch
 import training
 import yaml
@@ -25,12 +26,13 @@ GROUPS = {
     "prefill": (prefill, "TFLOP/s"),
     "backward": (backward, "TFLOP/s"),
     "decode": (decode, "TB/s"),
+    "step": (step, "TB/s"),
     "layer": (layer, "TFLOP/s"),
     "training": (training, "TFLOP/s"),
     "conv": (conv, "TOP/s"),
     "relayout": (relayout, "TB/s"),
 }
-VARIANTS = prefill.VARIANTS + decode.VARIANTS
+VARIANTS = prefill.VARIANTS + decode.VARIANTS + step.VARIANTS
 DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed"]
 # These compile for minutes on first use.
 FLASHINFER_PEERS = ["flashinfer-fa3", "flashinfer", "xqa"]

@@ -4,9 +4,10 @@ import math
 import random
 from typing import Any
 
-RANDOM_GROUPS = ("prefill", "backward", "decode")
+RANDOM_GROUPS = ("prefill", "backward", "decode", "step")
 _HEADS = (1, 2, 4, 6, 8, 8, 12, 12, 14, 16, 16, 20, 24, 28, 32, 32, 32, 40, 48, 64, 64)
 _HEAD_SIZES = (64, 64, 64, 80, 96, 128, 128, 128, 128, 128, 192, 256, 256)
+_SERVED_HEADS = ((32, 8), (32, 8), (64, 8), (28, 4), (40, 8), (16, 4), (16, 2), (8, 1), (32, 4), (24, 8))
 _PAGE = 16
 # A call then takes at most about 10 ms, and its tensors a few GB.
 _MOST_OPERATIONS = {"prefill": 4e12, "backward": 1.6e12, "decode": math.inf}
@@ -43,10 +44,24 @@ def _name(case: dict[str, Any]) -> str:
     return sizes + "-causal" * case.get("causal", False) + "-ragged" * ("min_len" in case)
 
 
+def _draw_step(draw: random.Random) -> tuple[str, dict[str, Any]]:
+    """Running requests of uneven lengths, with one token or a draft each, and up to four chunks of prompts."""
+    heads, kv_heads = draw.choice(_SERVED_HEADS)
+    running, longest = _log_uniform(draw, 1, 256), _log_uniform(draw, 512, 32768)
+    longest, new = min(longest, _MOST_VALUES // (running * kv_heads * 128)), draw.choice((1, 1, 1, 2, 4, 8))
+    requests = [[1, new, _log_uniform(draw, longest // 16, longest)] for _ in range(running)]
+    chunks = [_log_uniform(draw, 16, 2048) for _ in range(draw.choice((0, 1, 1, 1, 2, 4)))]
+    requests += [[1, chunk, chunk + draw.choice((0, _log_uniform(draw, 16, longest)))] for chunk in chunks]
+    name = f"{running}x{new}of{longest}" + "".join(f"+{chunk}" for chunk in chunks) + f"-h{heads}/{kv_heads}"
+    return name, {"heads": heads, "kv_heads": kv_heads, "head_size": 128, "requests": requests}
+
+
 def draw_cases(group: str, count: int, seed: int) -> dict[str, dict[str, Any]]:
     """A larger count gives the same cases, and then more."""
     draw, cases = random.Random(f"{group} {seed}"), {}
     while len(cases) < count:
-        if _fits(case := _draw_case(draw, group), group):
+        if group == "step":
+            cases.update([_draw_step(draw)])
+        elif _fits(case := _draw_case(draw, group), group):
             cases[_name(case)] = case
     return cases
