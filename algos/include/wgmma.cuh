@@ -94,6 +94,24 @@ __forceinline__ void start_product_nn(float (&sum)[B_BYTES / bytes_of<T> / 2], u
   wgmma_commit();
 }
 
+// The same, 128 columns an instruction. ptxas fits each into the registers that a thread starts with, which in a block of
+// 512 threads are too few for a wider one.
+template <class T, int DEPTH, int B_BYTES, int SLAB_BYTES>
+__forceinline__ void start_product_nn_in_two(float (&sum)[B_BYTES / bytes_of<T> / 2], unsigned (&a)[DEPTH / 4],
+                                             const SwizzledTile<DEPTH, B_BYTES, SLAB_BYTES>& b) {
+  constexpr int REST = B_BYTES / bytes_of<T> - 128;
+  pin(sum);
+  pin(a);
+  wgmma_fence();
+#pragma unroll
+  for (int row = 0; row < DEPTH; row += mma_depth<T>) {
+    const auto from = [&](int column) { return describe_operand<DEPTH, SLAB_BYTES>(&b, column * bytes_of<T> * DEPTH + row * SLAB_BYTES); };
+    Wgmma<128>::template register_a<T>(reinterpret_cast<float(&)[64]>(sum), a + row / 4, from(0));
+    Wgmma<REST>::template register_a<T>(reinterpret_cast<float(&)[REST / 2]>(sum[64]), a + row / 4, from(128));
+  }
+  wgmma_commit();
+}
+
 // Starts sum[64 x 64] = aᵀ * b, of one slab of each.
 template <class T, int DEPTH, int A_BYTES, int B_BYTES>
 __forceinline__ void start_product_tn(float (&sum)[32], const SwizzledTile<DEPTH, A_BYTES, 128>& a, int a_slab,

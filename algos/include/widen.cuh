@@ -47,4 +47,19 @@ template <class T> __forceinline__ WidePairs widen(unsigned word, qfloat8_t) {
 #endif
 }
 
+// The same with bytes 0 and 1 in `x`.
+template <class T, class Narrow> __forceinline__ uint2 widen_in_order(unsigned word, Narrow) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (is_same<T, float16_t> && is_same<Narrow, qfloat8_t>) {
+    uint2 pairs;
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(word));
+    return pairs;
+  }
+#endif
+  const WidePairs pairs = widen<T>(__byte_perm(word, 0, 0x3120), Narrow{});
+  return {pairs.even, pairs.odd};
+}
+
 }  // namespace ok

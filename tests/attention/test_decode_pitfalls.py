@@ -139,9 +139,10 @@ def test_a_request_gives_the_same_bits_alone_and_in_a_batch(handle, place, windo
     alone["page_table"] = np.pad(alone["page_table"], [(0, 0), (0, 999)])
     handle.negative_attr = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
     operator = handle.create_operator("DecodeAttn", window_left=window)
-    assert operator.plan(**on(handle, alone)).algorithm == ("split_kv" if handle.device.kind == "cuda" else "naive")
-    for one, many in zip(operator(**on(handle, alone)), operator(**on(handle, together)), strict=True):
-        assert one[0].numpy().tobytes() == many[place].numpy().tobytes()
+    pinned = [ok.ExecutionPolicy("split_kv", config="batch-invariant")] if handle.device.kind == "cuda" else []
+    for operator.execution_policy in (None, *pinned):
+        for one, many in zip(operator(**on(handle, alone)), operator(**on(handle, together)), strict=True):
+            assert one[0].numpy().tobytes() == many[place].numpy().tobytes()
 
 
 def test_the_batch_invariant_workspace_stops_growing_with_the_batch():

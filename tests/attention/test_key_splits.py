@@ -181,7 +181,8 @@ def test_keys_are_split_where_whole_tiles_would_leave_sms_idle(monkeypatch, size
     assert plan.config.splits_keys == (plan.workspace_in_bytes > 0) == is_split
     assert DEPENDS in plan.attribute or not is_split
     gpu.negative_attr = DEPENDS
-    assert not gpu.create_operator("FusedAttnForward", causal=True).plan(**layouts(*sizes)).config.splits_keys
+    invariant = gpu.create_operator("FusedAttnForward", causal=True).plan(**layouts(*sizes))
+    assert invariant.algorithm == "step" if sizes[2] > 8192 else not invariant.config.splits_keys
 
 
 def test_the_records_never_outgrow_a_fixed_size(monkeypatch):

@@ -20,6 +20,7 @@ from ..shared.kv_cache_fields import (
     position_fields,
     window_fields,
 )
+from .as_prefill import has_prefill_bits
 from .split_kv_geometry import TILE_TOKENS, Geometry, fine_geometry, head_bytes, is_short, record_bytes, usual_geometry
 
 BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
@@ -74,7 +75,9 @@ class SplitKvDecodeAttn(KernelAlgorithm[DecodeAttnParam]):
         return BALANCED, BATCH_INVARIANT
 
     def get_attribute(self, args: Args[DecodeAttnParam]) -> Attribute:
-        return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH if args.config == BALANCED else self.attribute
+        """BATCH_INVARIANT always gives the same bits in any batch of decoded tokens, but never those of prefill."""
+        depends = args.config == BALANCED or has_prefill_bits(args)
+        return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH if depends else self.attribute
 
     def get_workspace_bundle(self, args: Args[DecodeAttnParam]) -> WorkspaceBundle:
         """A record for each row of each piece; pieces.cuh numbers them."""

@@ -1,3 +1,3 @@
 """Algorithms of FusedAttnForward."""
 
-from . import cudnn, mma, naive, proxy, split_kv, wgmma
+from . import cudnn, mma, naive, proxy, split_kv, step, wgmma

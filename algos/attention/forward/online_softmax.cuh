@@ -5,26 +5,39 @@
 #include "../shared/packing.cuh"
 #include "../../toolkit/row_softmax.cuh"
 #include "bias_block.cuh"
+#include "draft_rows.cuh"
 #include "problem.cuh"
 
 namespace ok {
 
-class OnlineSoftmax {
+// With SCALES_ROWS, the products of each row have a factor of their own, from `scale_row`.
+template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax {
  public:
-  // With dropout, the strip's rows must be tokens.
-  __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, const Strip& strip, int queries, int keys)
-      : keys_(keys), own_query_(strip.first_query + own_row(0)) {
-    if (DROPOUT) mask_ = dropout_mask(problem, batch, strip.head);
+  // `strip` gives a StripRow for each of the 16 rows. With dropout it is a Strip whose rows are tokens.
+  template <class Rows>
+  __forceinline__ OnlineSoftmax(const AttnProblem& problem, int batch, const Rows& strip, int queries, int keys) : keys_(keys) {
+    if constexpr (DROPOUT && is_same<Rows, Strip>) {
+      own_query_ = strip.first_query + own_row(0);
+      mask_ = dropout_mask(problem, batch, strip.head);
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const auto [head, query] = strip[own_row(row)];
       // Padding follows the last real query: that reads no bias out of bounds, and forces no masking.
-      queries_[row] = ScorePolicy(problem.rules, batch, head, queries, keys).query(max(min(query, queries - 1), 0));
+      const ScorePolicy policy(problem.rules, batch, head, queries, keys);
+      const int index = max(min(query, queries - 1), 0);
+      queries_[row] = policy.query(index);
+      if (policy.is_drafting()) drafts_.load(row, problem.rules.draft_mask, batch, index, queries, keys);
       largest_[row] = LOWEST_FLOAT;
       sum_[row] = 0.f;
     }
     seen_by_all_ = {__reduce_max_sync(WHOLE_WARP, max(queries_[0].visible.begin, queries_[1].visible.begin)),
                     __reduce_min_sync(WHOLE_WARP, min(queries_[0].visible.end, queries_[1].visible.end))};
+  }
+
+  __forceinline__ void scale_row(int row, float factor, const ScoreRules& rules) {
+    // Flushed to zero, it would turn a hidden score into NaN.
+    row_factor_[row] = ADJUST_SCORES ? factor : fmaxf(factor * rules.log2_scale, 1e-30f);
   }
 
   template <int KEYS> __forceinline__ BiasBlock<KEYS / 2> load_bias(const ScoreRules& rules, KeyBlock<KEYS> block) const {
@@ -38,18 +51,20 @@ class OnlineSoftmax {
   __forceinline__ void apply_rules(float (&scores)[N], const Bias& bias, const ScoreRules& rules,
                                    KeyBlock<2 * N> block) const {
     if constexpr (ADJUST_SCORES) {
+      if (SCALES_ROWS) scale_rows(scores, row_factor_);
       const int own_key = block.first_key + own_first_column();
       ScorePolicy::to_logits(
           scores, rules, [&](int e) -> const Query& { return queries_[row_of(e)]; },
           [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); });
     }
     if (!block.is_full(seen_by_all_)) hide_outside(scores, block, queries_[0].visible, queries_[1].visible);
+    if (HAS_DRAFT_MASK) drafts_.hide(scores, block);
   }
 
   // Takes in a block's largest logits, and gives the factor for what was summed before. False if that is 1 in all the
   // warp's rows.
   template <int N> __forceinline__ bool raise_largest(float (&logits)[N], float (&rescale)[2], const ScoreRules& rules) {
-    const float to_log2 = log2_factor(rules), before[2] = {largest_[0], largest_[1]};
+    const float to_log2[2] = {log2_factor(0, rules), log2_factor(1, rules)}, before[2] = {largest_[0], largest_[1]};
     // Two chains a row hide the latency of fmaxf.
     float chains[4] = {logits[0], logits[1], logits[2], logits[3]}, own_score[2], own_top[2], top[2];
 #pragma unroll
@@ -57,12 +72,12 @@ class OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       own_score[row] = fmaxf(chains[2 * row], chains[2 * row + 1]);
-      own_top[row] = fmaxf(before[row], ADJUST_SCORES ? own_score[row] : fmaf(own_score[row], to_log2, alarm_));
+      own_top[row] = fmaxf(before[row], ADJUST_SCORES ? own_score[row] : fmaf(own_score[row], to_log2[row], alarm_));
       top[row] = lanes_max<4>(own_top[row]);
     }
     float fall[2];  // of the weights so far, in powers of two
 #pragma unroll
-    for (int row = 0; row < 2; ++row) fall[row] = (before[row] - top[row]) * (ADJUST_SCORES ? to_log2 : 1.f);
+    for (int row = 0; row < 2; ++row) fall[row] = (before[row] - top[row]) * (ADJUST_SCORES ? LOG2_E : 1.f);
     // Both votes hide under the shuffles. A branch that skips those costs more than it saves.
     bool raises = __any_sync(WHOLE_WARP, own_top[0] > before[0] || own_top[1] > before[1]);
     if (!ADJUST_SCORES && __builtin_expect(__any_sync(WHOLE_WARP, fmaxf(fabsf(own_top[0]), fabsf(own_top[1])) > LARGE), 0)) {
@@ -79,10 +94,9 @@ class OnlineSoftmax {
   // against the true largest logit so far, so that the weight that counts most is 1 and loses nothing to rounding.
   template <int N, class Weight>
   __forceinline__ void weigh(const float (&logits)[N], Weight* weights, const ScoreRules& rules) {
-    const float to_log2 = log2_factor(rules);
     const auto weight_of = [&](int e) {
       // A bias may be as low as float32 goes, so there the difference must come before the product.
-      const float base = largest_[row_of(e)];
+      const float base = largest_[row_of(e)], to_log2 = log2_factor(row_of(e), rules);
       return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
     };
     float sums[2];  // apart from the running sums, which would round small weights away
@@ -93,7 +107,7 @@ class OnlineSoftmax {
       if constexpr (is_same<Weight, float>) {
         weights[e] = low, weights[e + 1] = high;
       } else {
-        weights[e / 2] = pack_pair<Elem>(low, high);
+        weights[e / 2] = pack_pair<WeightElem>(low, high);
       }
     }
     sum_[0] += sums[0], sum_[1] += sums[1];
@@ -128,9 +142,8 @@ class OnlineSoftmax {
   // Of one of the thread's rows, by a whole warp: the largest logit, and the sum of exp(logit - largest).
   __forceinline__ float2 summary(int row, const ScoreRules& rules, bool is_padding) const {
     const float sum = lanes_sum<4>(sum_[row]);
-    const float largest = ADJUST_SCORES        ? largest_[row]
-                          : shift_[row] != 0.f ? ScorePolicy::scaled(shift_[row], rules)
-                                               : __fmul_rn(largest_[row], LN_2);
+    const float large = SCALES_ROWS ? __fmul_rn(shift_[row] * row_factor_[row], LN_2) : ScorePolicy::scaled(shift_[row], rules);
+    const float largest = ADJUST_SCORES ? largest_[row] : shift_[row] != 0.f ? large : __fmul_rn(largest_[row], LN_2);
     return {largest, is_padding ? 0.f : sum};
   }
 
@@ -153,7 +166,9 @@ class OnlineSoftmax {
   // The largest logit starts finite, so that a row that has seen no key has weights of 0 and not NaN.
   static constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
 
-  static __forceinline__ float log2_factor(const ScoreRules& rules) { return ADJUST_SCORES ? LOG2_E : rules.log2_scale; }
+  __forceinline__ float log2_factor(int row, const ScoreRules& rules) const {
+    return ADJUST_SCORES ? LOG2_E : SCALES_ROWS ? row_factor_[row] : rules.log2_scale;
+  }
 
   // The exponential's own FMA scales a plain score and subtracts `largest_`, which was rounded while the product is not.
   // Above this size the difference shows in a 16-bit weight, and far above it the exponential overflows.
@@ -162,14 +177,14 @@ class OnlineSoftmax {
   // So a large row has its largest score, `shift_`, subtracted here in every block, and its `largest_` is 0. The warp's
   // other rows get the same bits as without it.
   template <int N>
-  __forceinline__ void raise_and_shift(float (&scores)[N], const float (&own_score)[2], float (&fall)[2], float to_log2) {
+  __forceinline__ void raise_and_shift(float (&scores)[N], const float (&own_score)[2], float (&fall)[2], const float (&to_log2)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const bool was_large = shift_[row] != 0.f;
       const float score = lanes_max<4>(was_large ? fmaxf(shift_[row], own_score[row]) : own_score[row]);
-      const float top = fmaxf(was_large ? LOWEST_FLOAT : largest_[row], __fmul_rn(score, to_log2));
+      const float top = fmaxf(was_large ? LOWEST_FLOAT : largest_[row], __fmul_rn(score, to_log2[row]));
       const bool is_large = fabsf(top) > LARGE && top > LOWEST_FLOAT;
-      fall[row] = was_large ? (shift_[row] - score) * to_log2 : largest_[row] - top;
+      fall[row] = was_large ? (shift_[row] - score) * to_log2[row] : largest_[row] - top;
       largest_[row] = is_large ? 0.f : top;
       shift_[row] = is_large ? score : 0.f;
     }
@@ -182,11 +197,13 @@ class OnlineSoftmax {
   KeyRange seen_by_all_;  // of the warp's queries
   float largest_[2];      // of plain scores, in powers of two
   float shift_[2] = {};
+  float row_factor_[2];
   float alarm_ = 0.f;  // infinite beside a large row, so that every block looks large
   float sum_[2];       // over the thread's own columns
   int keys_;
   int own_query_;
   DropoutMask mask_;
+  DraftRows drafts_;
 };
 
 }  // namespace ok

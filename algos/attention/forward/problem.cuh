@@ -37,6 +37,17 @@ __forceinline__ void fill_row(const AttnProblem& problem, int batch, int row, in
   }
 }
 
+// The same for a packed token outside all sequences, by a whole warp. A graph's padding may have thousands.
+__forceinline__ void clear_row(const AttnProblem& problem, int row) {
+  constexpr int WORDS = VALUE_SIZE / elements_a_word<Elem>;
+#pragma unroll 1
+  for (int word = threadIdx.x % 32; word < problem.heads * WORDS; word += 32) {
+    __stcs(reinterpret_cast<uint4*>(element<Elem>(problem.out, 0, row, word / WORDS)) + word % WORDS, uint4{0, 0, 0, 0});
+  }
+#pragma unroll 1
+  for (int head = threadIdx.x % 32; problem.lse.data && head < problem.heads; head += 32) *element<float>(problem.lse, 0, head, row) = minus_infinity();
+}
+
 // One head's rows from `first` to before `end`, by a whole warp.
 __forceinline__ void spoil_rows(const AttnProblem& problem, int batch, int head, int first, int end) {
 #pragma unroll 1
@@ -50,7 +61,7 @@ __forceinline__ void tend_to_batch(const AttnProblem& problem, const StreamState
   if (!has_lengths(problem.queries) && !has_lengths(problem.keys)) return;
   report_bad_lengths(problem.queries, state, thread, threads);
   report_bad_lengths(problem.keys, state, thread, threads);
-  for_each_spare_row(problem.queries, thread, threads, [&](int row) { fill_row(problem, 0, row, 0, problem.heads, false); });
+  for_each_spare_row(problem.queries, thread / 32, threads / 32, [&](int row) { clear_row(problem, row); });
   for_each_lost_row(problem.queries, thread, threads, [&](int row) { fill_row(problem, 0, row, 0, problem.heads, true); });
 }
 

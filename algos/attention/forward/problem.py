@@ -33,7 +33,7 @@ def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "
 
 def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
     """Whether anything but a positive scale and a mask acts on the scores."""
-    scale = shape.scale * args.layouts["k"].dtype.unit
+    scale = shape.scale * args.layouts["q"].dtype.unit * args.layouts["k"].dtype.unit
     has_terms = "bias" in args.layouts or "alibi_slopes" in args.layouts
     return has_terms or args.param.softcap > 0 or scale < _SMALLEST_PLAIN_SCALE
 
@@ -55,7 +55,7 @@ def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) ->
         "lse": with_axes(tensors.get("lse"), 3),
         "queries": sequences_fields(shape.queries, tensors),
         "keys": sequences_fields(shape.keys, tensors),
-        "rules": score_fields(param, tensors, shape.scale, tensors["k"].dtype.unit),
+        "rules": score_fields(param, tensors, shape.scale, tensors["q"].dtype.unit * tensors["k"].dtype.unit),
         "dropout": dropout_fields(param.dropout_prob, recorded_state(tensors.get("reservespace"))),
         "heads": shape.heads,
         "group_size": shape.group_size,

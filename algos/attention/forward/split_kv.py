@@ -21,6 +21,7 @@ from ....opr.core.algorithm import (
 )
 from ....opr.core.selection import availability
 from ....opr.core.takes import Takes
+from ..decode.split_kv import BALANCED
 from ..decode.wgmma import WgmmaDecodeAttn
 
 _AS_DECODE = {"k": "k_cache", "v": "v_cache", "seqlens_k": "cache_seqlens"}
@@ -68,7 +69,7 @@ class SplitKvFusedAttn(Algorithm[FusedAttnParam]):
     def configs(self, args: Args[FusedAttnParam]) -> list[str | None]:
         """By their matrix instruction, where DecodeAttn has two algorithms that split keys."""
         wgmma, step = WgmmaDecodeAttn(), _as_decode(args)
-        if not availability(wgmma, step):
+        if not availability(wgmma, step) or BALANCED not in wgmma.configs(step):
             return [None]
         return ["mma", "wgmma"] if wgmma.goes_after(step) else ["wgmma", "mma"]
 

@@ -4,15 +4,12 @@
 // the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was,
 // or in a record if the tile's keys are split (key_splits.cuh). With one stage of Q, it stores the result by itself.
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
-// Constants: CONSUMERS, BLOCK_KEYS, SLAB_BYTES, STAGES, QUERY_STAGES, SHARED_BYTES, PAGING, and HOLDS_QUERIES: whether Q
-// stays in registers, which spares a third of the scores' reads of shared memory.
+// Constants: QUERY_STAGES, SHARED_BYTES, and those of wgmma_loop.cuh.
 #include <oprkit/early_start.cuh>
 #include "../shared/sequence_map.cuh"
 #include "../shared/tile_scheduler.cuh"
-#include <oprkit/wgmma.cuh>
-#include "online_softmax.cuh"
 #include "wgmma_head_start.cuh"
-#include "wgmma_pages.cuh"
+#include "wgmma_loop.cuh"
 #include "wgmma_tiles.cuh"
 
 using namespace ok;
@@ -20,16 +17,12 @@ using namespace ok;
 // The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
 constexpr int QUEUED_TILES = 3;  // one is being stored, one computed and one loaded
-constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
-constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
-constexpr int CONTEXT_SUMS = sums_a_thread(VALUE_BYTES / bytes_of<Elem>);
 
 // In its only buffer, the output would hold up the next tile's Q. So it goes from registers to global memory.
 constexpr bool STAGES_OUTPUT = QUERY_STAGES > 1;
 constexpr int OUT_STAGES = STAGES_OUTPUT ? QUERY_STAGES : QUEUED_TILES;
 
 static_assert(CONSUMERS >= 2 && CONSUMERS <= 4);
-static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
 struct Params {
   SequenceMap q;  // where strips' rows are heads, so are the rows of this and of `out`
@@ -38,7 +31,7 @@ struct Params {
   SequenceMap out;
   AttnProblem problem;
   PageTable page_table;
-  int box_keys;
+  BoxSizes boxes;
   int box_queries;  // a warpgroup's 64, or a strip's 16 if heads are packed
   Packing packing;
   KeySplits splits;
@@ -49,8 +42,8 @@ struct Params {
 
 struct Shared {
   SwizzledTile<BLOCK_QUERIES, (KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES), SLAB_BYTES> q[QUERY_STAGES];
-  SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES> k[STAGES];
-  SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES> v[STAGES];
+  KeyBuffer k[STAGES];
+  ValueBuffer v[STAGES];
   TileQueue<Tile, QUEUED_TILES> tiles;
   WarpWork work[QUEUED_TILES][CONSUMER_WARPS];
   Ring<QUERY_STAGES> q_rings[CONSUMERS];
@@ -60,6 +53,7 @@ struct Shared {
   Barrier nearly_loaded;
 
   __forceinline__ WarpWork* work_of(const Tile& queued) { return work[&queued - tiles.tiles]; }
+  template <int N> __forceinline__ void scale_by_key(float (&)[N], int, int) const {}
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -123,22 +117,23 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
     const Blocks& blocks = tile.blocks;
     const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
     wait_for_previous_kernel();
+    const auto paged = [&](int block) {
+      return PagedBlock{p.page_table, tile.batch, kv_head, blocks[block].first_key, tile.seen.begin, tile.keys};
+    };
+    PagedBoxes boxes(p.boxes);
+    if (PAGING == BY_BOXES) boxes.start(paged(blocks.last()));
     if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1
     for (int block = blocks.last(); block >= blocks.first; block = blocks.previous(block), at.advance()) {
       if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
-      const PagedBlock paged{p.page_table, tile.batch, kv_head, blocks[block].first_key, tile.keys};
+      const auto wait_free = [&] { ring.wait_empty(at); };
       if constexpr (PAGING == BY_ROWS) {
-        load_by_rows<SIZE>(buffers[at.stage], pool, paged, ring, at);
+        load_by_rows<Elem, SIZE>(buffers[at.stage], pool, paged(block), ring.full[at.stage], wait_free);
       } else if constexpr (PAGING == BY_BOXES) {
-        load_by_boxes(buffers[at.stage], tensor, paged, p.box_keys, ring, at);
+        boxes.load<Elem, SIZE>(buffers[at.stage], tensor, paged(block), ring.full[at.stage], wait_free);
       } else {
         const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, blocks[block].first_key);
-        ring.wait_empty(at);
-        if (elect_one()) {
-          ring.full[at.stage].arrive_expecting(sizeof(Buffer::slabs));
-          buffers[at.stage].template load<Elem>(tensor.map, from, ring.full[at.stage]);
-        }
+        load_whole_block(buffers[at.stage], tensor, from, ring.full[at.stage], wait_free);
       }
     }
   });
@@ -182,12 +177,10 @@ __forceinline__ void store_outputs(Shared& shared, const Params& p) {
   });
 }
 
-class Consumer {
+class Consumer : WarpgroupLoop<Shared, 128 * (1 + CONSUMERS)> {
  public:
   __forceinline__ Consumer(Shared& shared, const Params& p, int index)
-      : shared_(shared), problem_(p.problem), splits_(p.splits), index_(index) {
-    if (index == CONSUMERS - 1) pass_turn();
-  }
+      : WarpgroupLoop(shared, index), problem_(p.problem), splits_(p.splits) {}
 
   __forceinline__ void compute(const Tile& tile, const WarpWork& work) {
     const Blocks blocks = work.blocks.as_uniform();
@@ -200,103 +193,19 @@ class Consumer {
 
     skip_blocks(tile.blocks.count_after(blocks));
     shared_.q_rings[index_].wait_full(q_at_);
-    blocks.is_empty() ? finish() : attend(context, softmax, blocks, uniform(work.end_key), finish);
+    if (blocks.is_empty()) {
+      finish();
+    } else {
+      const int end_key = uniform(work.end_key);
+      if (HOLDS_QUERIES) shared_.q[q_at_.stage].read_rows(queries_, warp_row());
+      attend(context, softmax, shared_.q[q_at_.stage], problem_.rules, problem_.dropout, blocks, end_key, finish);
+    }
     tile.is_split() ? fill_record(tile, work.strip, softmax, context) : write_output(tile, work.strip, context, factors);
     hand_over(tile);
     skip_blocks(tile.blocks.count_before(blocks));
   }
 
  private:
-  __forceinline__ int warp_row() const { return 64 * index_ + threadIdx.x / 32 % 4 * STRIP_ROWS; }
-
-  // Of the last block, only the keys that some query sees are multiplied, in runs of 32.
-  template <int KEYS = (ADJUST_SCORES ? BLOCK_KEYS : 32)>
-  __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], OnlineSoftmax& softmax, KeyBlock<BLOCK_KEYS> edge, int seen) {
-    if constexpr (KEYS < BLOCK_KEYS) {
-      if (seen > KEYS) return absorb_edge<(KEYS + 32 < BLOCK_KEYS ? KEYS + 32 : BLOCK_KEYS)>(weights, softmax, edge, seen);
-    }
-    float scores[KEYS / 2];
-    start_scores(scores);
-    pass_turn();
-    const auto bias = softmax.load_bias(problem_.rules, edge.front<KEYS>());
-    wgmma_wait<0>(scores);
-    shared_.k_ring.release(k_at_);
-    float rescale[2];
-    softmax.apply_rules(scores, bias, problem_.rules, edge.front<KEYS>());
-    softmax.absorb(scores, weights, rescale, problem_.rules);
-#pragma unroll
-    for (int pair = KEYS / 4; pair < BLOCK_KEYS / 4; ++pair) weights[pair] = 0;
-  }
-
-  // A turn on the tensor cores is one block's scores and the values of the block before.
-  // `meanwhile` runs under the last product.
-  template <class Meanwhile>
-  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], OnlineSoftmax& softmax, const Blocks& blocks, int end_key,
-                              Meanwhile meanwhile) {
-    float scores[BLOCK_KEYS / 2];
-    unsigned weights[BLOCK_KEYS / 4];
-    if (HOLDS_QUERIES) shared_.q[q_at_.stage].read_rows(queries_, warp_row());
-    const int edge = blocks.last();
-    absorb_edge(weights, softmax, blocks[edge], end_key - blocks[edge].first_key);
-    softmax.drop(weights, problem_.dropout, blocks[edge].first_key);
-
-    // The context is rescaled a turn late, under the next block's scores.
-    float rescale[2];
-    bool was_raised = false;
-#pragma unroll 1
-    for (int block = blocks.previous(edge); block >= blocks.first; block = blocks.previous(block)) {
-      start_scores(scores);
-      if (was_raised) scale_rows(context, rescale);
-      start_values(context, weights);
-      pass_turn();
-      const auto bias = softmax.load_bias(problem_.rules, blocks[block]);
-      wgmma_wait<1>(scores);
-      shared_.k_ring.release(k_at_);
-      softmax.apply_rules(scores, bias, problem_.rules, blocks[block]);
-      was_raised = softmax.raise_largest(scores, rescale, problem_.rules);
-      wgmma_wait<0>(context);
-      shared_.v_ring.release(v_at_);
-      softmax.weigh(scores, weights, problem_.rules);
-      softmax.drop(weights, problem_.dropout, blocks[block].first_key);
-    }
-
-    if (was_raised) scale_rows(context, rescale);
-    start_values(context, weights);
-    meanwhile();
-    wgmma_wait<0>(context);
-    shared_.v_ring.release(v_at_);
-  }
-
-  template <int N> __forceinline__ void start_scores(float (&scores)[N]) {
-    shared_.k_ring.wait_full(k_at_);
-    if (PAGING == BY_ROWS) fence_async_proxy();  // those copies are ordinary writes
-    wait_turn();
-    constexpr int DEPTH = round_up(HEAD_SIZE, mma_depth<Elem>);
-    if constexpr (HOLDS_QUERIES) {
-      start_product_nt<Elem, DEPTH>(scores, queries_, shared_.k[k_at_.stage]);
-    } else {
-      start_product_nt<Elem, DEPTH>(scores, shared_.q[q_at_.stage], 64 * index_, shared_.k[k_at_.stage]);
-    }
-  }
-
-  __forceinline__ void start_values(float (&context)[CONTEXT_SUMS], unsigned (&weights)[BLOCK_KEYS / 4]) {
-    shared_.v_ring.wait_full(v_at_);
-    if (PAGING == BY_ROWS) fence_async_proxy();
-    start_product_nn<Elem>(context, weights, shared_.v[v_at_.stage]);
-  }
-
-  __forceinline__ void skip_blocks(int count) {
-#pragma unroll 1
-    for (; count > 0; --count) {
-      wait_turn();
-      pass_turn();
-      shared_.k_ring.wait_full(k_at_);
-      shared_.k_ring.release(k_at_);
-      shared_.v_ring.wait_full(v_at_);
-      shared_.v_ring.release(v_at_);
-    }
-  }
-
   // In shared memory, a warp overwrites only its own rows of Q.
   __forceinline__ void write_output(const Tile& tile, const Strip& strip, float (&context)[CONTEXT_SUMS],
                                     const float (&factors)[2]) {
@@ -316,7 +225,7 @@ class Consumer {
     }
   }
 
-  __forceinline__ void fill_record(const Tile& tile, const Strip& strip, const OnlineSoftmax& softmax,
+  __forceinline__ void fill_record(const Tile& tile, const Strip& strip, const OnlineSoftmax<>& softmax,
                                    const float (&context)[CONTEXT_SUMS]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -338,23 +247,9 @@ class Consumer {
     if (STAGES_OUTPUT) q_at_.advance();
   }
 
-  // Warpgroups start their products in turn, so that one's softmax runs under another's products.
-  __forceinline__ void wait_turn() const {
-    named_barrier_sync<256>(1 + index_);
-  }
-
-  __forceinline__ void pass_turn() const {
-    named_barrier_arrive<256>(index_ == CONSUMERS - 1 ? 1 : 2 + index_);
-  }
-
-  Shared& shared_;
   const AttnProblem& problem_;
   const KeySplits& splits_;
-  const int index_;
-  unsigned queries_[KEY_BYTES / 8];
   Cursor<QUERY_STAGES> q_at_;
-  Cursor<STAGES> k_at_;
-  Cursor<STAGES> v_at_;
 };
 
 extern "C" __global__ void __launch_bounds__(128 * (1 + CONSUMERS), 1)

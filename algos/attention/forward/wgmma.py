@@ -14,6 +14,7 @@ from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavaila
 from ....opr.core.rules import Layouts
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
+from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import page_table_fields
 from ..shared.key_splits import KeySplits
@@ -21,21 +22,44 @@ from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
-from .wgmma_tiling import Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings
+from .wgmma_tiling import SEGMENT_BLOCKS, Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings, usual_tiling
 
 FEWEST_BOX_KEYS = 8
 
 
-class _Paging(IntEnum):
+class Paging(IntEnum):
     UNPAGED = 0
     BY_BOXES = 1
     BY_ROWS = 2
 
 
-def _paging(layouts: Layouts) -> _Paging:
+def paging_of(layouts: Layouts) -> Paging:
     if "page_table" not in layouts:
-        return _Paging.UNPAGED
-    return _Paging.BY_ROWS if layouts["k"].shape[1] % FEWEST_BOX_KEYS else _Paging.BY_BOXES
+        return Paging.UNPAGED
+    return Paging.BY_ROWS if layouts["k"].shape[1] % FEWEST_BOX_KEYS else Paging.BY_BOXES
+
+
+def keys_a_box(layouts: Layouts, block_keys: int) -> int:
+    return math.gcd(block_keys, layouts["k"].shape[1]) if "page_table" in layouts else block_keys
+
+
+def box_fields(layouts: Layouts, block_keys: int) -> dict[str, object] | None:
+    sizes = {"keys": keys_a_box(layouts, block_keys), "page_size": layouts["k"].shape[1]}
+    return {name: divisor_fields(size) for name, size in sizes.items()} if "page_table" in layouts else None
+
+
+def extras_of(args: Args[FusedAttnParam]) -> Extras:
+    if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
+        return Extras.MANY
+    return Extras.FEW if adjusts_scores(args, args.problem) or "draft_mask" in args.layouts else Extras.NONE
+
+
+def has_segments(args: Args[FusedAttnParam]) -> bool:
+    """Whether only `step` can give the bits that these queries have when they are decoded."""
+    can_be_decoded = not (args.param.has_dropout or args.layouts.keys() & {"bias", "key_windows"})
+    return (
+        can_be_decoded and args.problem.keys.bound > SEGMENT_BLOCKS * usual_tiling(args.problem, extras_of(args)).keys
+    )
 
 
 def _by_heads(ndim: int) -> tuple[int, ...]:
@@ -62,7 +86,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     """The Hopper kernel."""
 
     name = "wgmma"
-    takes = Takes(dtypes=UNQUANTIZED)
+    takes = Takes(inputs=(..., "draft_mask", "shared_prefix"), dtypes=UNQUANTIZED)
     steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
@@ -76,15 +100,12 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
-        shape = args.problem
-        extras = Extras.FEW if adjusts_scores(args, shape) else Extras.NONE
-        if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
-            extras = Extras.MANY
-        return tilings(args.param, shape, _packing(args), extras, args.cuda.gpu)
+        return tilings(args.param, args.problem, _packing(args), extras_of(args), args.cuda.gpu)
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         """The batch decides among the tilings, and only those that meet the same blocks of keys in turn round alike."""
-        is_usual = args.config.keys == max(tiling.keys for tiling in self.configs(args)) and not args.config.splits_keys
+        is_usual = args.config.keys == usual_tiling(args.problem, extras_of(args)).keys
+        is_usual = is_usual and not (args.config.splits_keys or has_segments(args))
         return self.attribute if is_usual else self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
@@ -96,7 +117,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         # Everything is compiled now, so that a later length that prefers another tiling compiles nothing.
         kernels, merge = {each: self._compile(args, shape, each) for each in self.configs(args)}, load_merge(args)
         slab, packing = slab_bytes(shape), config.narrow(_packing(args))
-        box_keys = math.gcd(config.keys, args.layouts["k"].shape[1]) if "page_table" in args.layouts else config.keys
+        box_keys = keys_a_box(args.layouts, config.keys)
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
         tiles, schedule = config.most_tiles(shape, packing), schedule_for(args.param, shape, packing, config, gpu)
         grid = maximum(minimum(tiles + (splits.shares if splits else 0), gpu.sm_count), 1)
@@ -122,7 +143,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 stream_state=args.cuda.stream_state,
                 **maps,
                 page_table=page_table_fields(tensors, "k"),
-                box_keys=box_keys,
+                boxes=box_fields(args.layouts, config.keys),
                 box_queries=box_queries,
                 head_start=head_start,
                 schedule=schedule._asdict(),
@@ -139,7 +160,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             args,
             "attention_wgmma",
             **problem_constants(args, shape),
-            PAGING=_paging(args.layouts).value,
+            PAGING=paging_of(args.layouts).value,
             CONSUMERS=tiling.consumers,
             HOLDS_QUERIES=tiling.holds_queries,
             BLOCK_KEYS=tiling.keys,

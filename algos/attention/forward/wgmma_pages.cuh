@@ -1,7 +1,8 @@
 // Loading a block of paged keys or values into a swizzled tile, by one whole warp. The page table is read before the
-// tile is free. Keys past the sequence's end, or in a bad page, load as zeros. The storing warp reports those pages.
-// Constants: Elem, BLOCK_KEYS, SLAB_BYTES.
+// tile is free, which `wait_free` waits for. Keys past the sequence's end or in a bad page load as zeros, and so do pages
+// behind a window, which may have been freed. Another warp reports the bad ones. Constants: Elem, BLOCK_KEYS, SLAB_BYTES.
 #pragma once
+#include <oprkit/divisor.cuh>
 #include "../shared/sequence_map.cuh"
 #include "../shared/sequences.cuh"
 
@@ -16,55 +17,125 @@ struct PagedBlock {
   int sequence;
   int head;
   int first_key;
-  int keys;  // of the sequence
+  int first_seen;  // by the tile
+  int keys;        // of the sequence
+
+  // Of `run` rows from `row` on.
+  __forceinline__ bool has(int row, int run = 1) const { return first_key + row < keys && first_key + row + run > first_seen; }
 
   __forceinline__ TokenPlace find(int row) const {
-    const bool exists = row < BLOCK_KEYS && first_key + row < keys;
-    return exists ? find_paged_token(table, sequence, first_key + row, StreamState{}) : TokenPlace{0, 0, false};
+    return row < BLOCK_KEYS && has(row) ? find_paged_token(table, sequence, first_key + row, StreamState{}) : TokenPlace{0, 0, false};
   }
 };
 
-// A lane loads a box of `box_keys`, which divides both a page and a block.
-template <class Buffer, int STAGES>
-__forceinline__ void load_by_boxes(Buffer& buffer, const SequenceMap& pool, const PagedBlock& block, int box_keys,
-                                   Ring<STAGES>& ring, const Cursor<STAGES>& at) {
-  static_assert(BLOCK_KEYS <= 32 * 8);
-  const int row = threadIdx.x % 32 * box_keys;
-  const TokenPlace place = block.find(row);
-  const int in_page = place.valid ? place.row + min(block.keys - block.first_key - row, box_keys) : 0;
-  const BoxCorner from = find_corner(pool, place.valid ? place.outer : 0, block.head, 0, in_page, place.row);
-  ring.wait_empty(at);
-  if (elect_one()) ring.full[at.stage].arrive_expecting(sizeof(buffer.slabs));
-  __syncwarp();
-  if (row < BLOCK_KEYS) buffer.template load<Elem>(pool.map, from, ring.full[at.stage], row);
-  __syncwarp();
+// Without pages, a block is one box.
+template <class Buffer, class WaitFree>
+__forceinline__ void load_whole_block(Buffer& buffer, const SequenceMap& tensor, const BoxCorner& from, Barrier& landed, WaitFree wait_free) {
+  wait_free();
+  if (elect_one()) {
+    landed.arrive_expecting(sizeof(buffer.slabs));
+    buffer.template load<Elem>(tensor.map, from, landed);
+  }
 }
 
-// A lane finds one of each 32 keys, and a slab's worth of lanes copies it. Every lane arrives at the ring.
-template <int SIZE, class Buffer, int STAGES>
-__forceinline__ void load_by_rows(Buffer& buffer, const TensorRef& pool, const PagedBlock& block, Ring<STAGES>& ring,
-                                  const Cursor<STAGES>& at) {
-  constexpr int ROW_BYTES = SIZE * bytes_of<Elem>, LANES_A_ROW = SLAB_BYTES / 16;
-  const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
-  unsigned long long found[ceil_div(BLOCK_KEYS, 32)];
-#pragma unroll
-  for (int i = 0; 32 * i < BLOCK_KEYS; ++i) {
-    const TokenPlace place = block.find(32 * i + lane);
-    found[i] = place.valid ? reinterpret_cast<unsigned long long>(element<Elem>(pool, place.outer, place.row, block.head)) : 0;
+struct BoxSizes {
+  Divisor keys;  // which divides both a page and a block
+  Divisor page_size;
+};
+
+// The boxes of a tile's blocks, last to first. A lane looks up one, so a read of the
+// table serves several blocks in turn, and the next read is in flight meanwhile: under load it takes as long as a block.
+class PagedBoxes {
+ public:
+  __forceinline__ PagedBoxes(const BoxSizes& sizes) : sizes_(sizes) { static_assert(BLOCK_KEYS <= 32 * 8); }
+
+  __forceinline__ void start(const PagedBlock& last) { turn_ = turns() - 1, next_page_ = look_up(last, own_row()); }
+
+  // Narrower elements fill the start of each row.
+  template <class T, int SIZE, class Buffer, class WaitFree>
+  __forceinline__ void load(Buffer& buffer, const SequenceMap& pool, const PagedBlock& block, Barrier& landed, WaitFree wait_free,
+                            Use use = ONGOING) {
+    constexpr int ROW_BYTES = round_up(SIZE * bytes_of<T>, SLAB_BYTES);
+    if (++turn_ == turns()) take_next_pages(block);
+    const BoxCorner from = find_corner(pool, page_, block.head, 0, end_in_page_, row_in_page_);
+    wait_free();
+    if (elect_one()) landed.arrive_expecting(BLOCK_KEYS * ROW_BYTES);
+    __syncwarp();
+    const unsigned row = own_row() + turn_ * BLOCK_KEYS;
+    if (row < BLOCK_KEYS) buffer.template load<T, ROW_BYTES>(pool.map, from, landed, row, use);
+    __syncwarp();
   }
-  ring.wait_empty(at);
+
+  // In the block that was loaded last, by a whole warp.
+  __forceinline__ TokenPlace find(const PagedBlock& block, int row) const {
+    const auto [lane, within] = divide(turn_ * BLOCK_KEYS + row, sizes_.keys);
+    const auto of_box = [lane = lane](int value) { return __shfl_sync(WHOLE_WARP, value, lane); };
+    const int in_page = of_box(row_in_page_) + within;
+    return {of_box(page_), in_page, in_page < of_box(end_in_page_) && block.has(row)};
+  }
+
+ private:
+  __forceinline__ int turns() const { return 32 * sizes_.keys.value / BLOCK_KEYS; }
+
+  // From the first key of the first turn's block, so it is negative in later turns.
+  __forceinline__ int own_row() const {
+    const int row = threadIdx.x % 32 * sizes_.keys.value;
+    return row - row / BLOCK_KEYS * 2 * BLOCK_KEYS;
+  }
+
+  __forceinline__ int look_up(const PagedBlock& block, int row) const {
+    const int slot = divide(block.first_key + row, sizes_.page_size).whole;
+    return block.has(row, sizes_.keys.value) ? *element<int>(block.table.entries, block.sequence, slot) : -1;
+  }
+
+  __forceinline__ void take_next_pages(const PagedBlock& block) {
+    const int key = block.first_key + own_row();
+    const bool is_valid = unsigned(next_page_) < unsigned(block.table.pages);
+    turn_ = 0, page_ = is_valid ? next_page_ : 0;
+    next_page_ = look_up(block, own_row() - turns() * BLOCK_KEYS);
+    row_in_page_ = is_valid ? divide(key, sizes_.page_size).rest : 0;
+    end_in_page_ = is_valid ? row_in_page_ + min(block.keys - key, sizes_.keys.value) : 0;
+  }
+
+  const BoxSizes& sizes_;
+  int turn_;
+  int page_;
+  int next_page_;
+  int row_in_page_;
+  int end_in_page_;
+};
+
+// A slab's worth of lanes copies each of up to 32 rows from `first_row` on, whose addresses the lanes have. Null gives zeros.
+template <int ROW_BYTES, int ROWS, int BUFFER_BYTES>
+__forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buffer, int first_row, const void* own_address) {
+  constexpr int LANES_A_ROW = SLAB_BYTES / 16;
+  const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
 #pragma unroll
-  for (int first = 0; first < BLOCK_KEYS; first += 32 / LANES_A_ROW) {
+  for (int first = 0; first < 32 && (ROWS % 32 == 0 || first_row + first < ROWS); first += 32 / LANES_A_ROW) {
     const int row = first + lane / LANES_A_ROW;
-    const char* const source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, found[first / 32], row % 32));
+    const auto source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, reinterpret_cast<unsigned long long>(own_address), row));
     // The swizzle repeats every 8 rows.
-    char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + first / 8 * 8 * SLAB_BYTES;
+    char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + (first_row + first / 8 * 8) * SLAB_BYTES;
 #pragma unroll
     for (int slab = 0; slab < ROW_BYTES; slab += SLAB_BYTES) {
-      copy_async(target + slab * BLOCK_KEYS, source + slab + own_byte, source && slab + own_byte < ROW_BYTES);
+      copy_async(target + slab * ROWS, source + slab + own_byte, source && slab + own_byte < ROW_BYTES);
     }
   }
-  ring.full[at.stage].arrive_after_copies();
+}
+
+// A lane finds one of each 32 keys. Every lane arrives at the barrier.
+template <class T, int SIZE, class Buffer, class WaitFree>
+__forceinline__ void load_by_rows(Buffer& buffer, const TensorRef& pool, const PagedBlock& block, Barrier& landed, WaitFree wait_free) {
+  const T* found[ceil_div(BLOCK_KEYS, 32)];
+#pragma unroll
+  for (int i = 0; 32 * i < BLOCK_KEYS; ++i) {
+    const TokenPlace place = block.find(32 * i + threadIdx.x % 32);
+    found[i] = place.valid ? element<T>(pool, place.outer, place.row, block.head) : nullptr;
+  }
+  wait_free();
+#pragma unroll
+  for (int i = 0; 32 * i < BLOCK_KEYS; ++i) copy_rows<SIZE * bytes_of<T>>(buffer, 32 * i, found[i]);
+  landed.arrive_after_copies();
 }
 
 }  // namespace ok

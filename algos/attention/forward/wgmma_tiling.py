@@ -12,6 +12,8 @@ from ..shared.key_splits import KeySplits, Work, count_shares, is_worth_splittin
 from ..shared.packing import STRIP_ROWS, Packing
 from ..shared.schedule import Schedule, l2_room
 
+SEGMENT_BLOCKS = 64
+"""Past so many blocks, the bits that a query has in any batch are those of step_problem.cuh's segments."""
 _BARRIER_BYTES = 2048
 # Measured, by warpgroups: a key's time beside that of two, and a tile's fixed cost in keys. More of them hide more of
 # one another's latency.
@@ -25,7 +27,7 @@ class Extras(Enum):
     """The registers that a thread needs beyond those of plain attention."""
 
     NONE = "plain scores"
-    FEW = "score rules"
+    FEW = "score rules, or a draft mask"
     MANY = "dropout, or a float32 bias"
 
 
@@ -82,6 +84,11 @@ def _whole_tilings(widest: int, extras: Extras) -> list[Tiling]:
     if extras is Extras.FEW:
         return [Tiling(3, 96, stages=4), Tiling(2, 128, stages=3)]
     return [Tiling(4, 64, stages=4), Tiling(3, 128 if widest > 32 else 96, stages=3), Tiling(2, 128, stages=3)]
+
+
+def usual_tiling(shape: AttnShape, extras: Extras) -> Tiling:
+    """Kernels that meet its blocks of keys in turn give a query the same bits."""
+    return _whole_tilings(max(shape.head_size, shape.value_size), extras)[-1]
 
 
 def tilings(param: FusedAttnParam, shape: AttnShape, packing: Packing, extras: Extras, gpu: Gpu) -> list[Tiling]:

@@ -21,8 +21,18 @@ template <class T, int N> __forceinline__ void pack_fragment(unsigned (&pairs)[N
   for (int i = 0; i < N / 2; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
-// Stores one of the thread's rows of those pairs, if it `exists`, by a whole warp. The row's four lanes trade pairs, so
-// that each has 16 adjacent bytes.
+// A row's four lanes trade four of those pairs, so that each has 16 adjacent bytes. A second trade undoes it.
+__forceinline__ void trade_pairs(unsigned (&words)[4]) {
+  const int lane = threadIdx.x % 4;
+#pragma unroll
+  for (int trade = 0; trade < 4; ++trade) {
+    const int apart = 1 + trade / 2, low = trade % 2 * (3 - apart), high = low + apart;
+    const unsigned got = __shfl_xor_sync(WHOLE_WARP, lane & apart ? words[low] : words[high], apart);
+    words[low] = lane & apart ? got : words[low], words[high] = lane & apart ? words[high] : got;
+  }
+}
+
+// Stores one of the thread's rows of pairs, if it `exists`, by a whole warp.
 template <int COLUMNS, int N> __forceinline__ void store_row(void* start, const unsigned (&pairs)[N], int row, bool exists) {
   const int lane = threadIdx.x % 4;
 #pragma unroll
@@ -30,12 +40,7 @@ template <int COLUMNS, int N> __forceinline__ void store_row(void* start, const 
     unsigned words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = pairs[2 * (first + i) + row];
-#pragma unroll
-    for (int trade = 0; trade < 4; ++trade) {
-      const int apart = 1 + trade / 2, low = trade % 2 * (3 - apart), high = low + apart;
-      const unsigned got = __shfl_xor_sync(WHOLE_WARP, lane & apart ? words[low] : words[high], apart);
-      words[low] = lane & apart ? got : words[low], words[high] = lane & apart ? words[high] : got;
-    }
+    trade_pairs(words);
     const uint4 run{words[0], words[1], words[2], words[3]};
     if (exists && 8 * (first + lane) < COLUMNS) __stcs(static_cast<uint4*>(start) + first + lane, run);
   }

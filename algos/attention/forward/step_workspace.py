@@ -1,0 +1,65 @@
+"""The room that a step needs for the rows that wait for a merge: the host side of step_problem.cuh."""
+
+from dataclasses import dataclass, replace
+
+from ....handle.cuda.handle import Gpu
+from ....handle.dtype import float32, int32
+from ....handle.layout import TensorLayout, ceil_div
+from ....handle.symbols import minimum
+from ....handle.workspace import WorkspaceBundle
+from ....opr.attention.forward import AttnShape
+from ....opr.attention.sequences import Storage
+from .wgmma_tiling import SEGMENT_BLOCKS
+
+TILE_ROWS, THIN_ROWS, MOST_PARTS = 128, 16, 128
+_SPLIT_TILE_WORDS = 9
+_WIDE_PARTS_AN_SM, _THIN_PARTS_AN_SM = 4, 12
+
+
+def count_tokens(shape: AttnShape) -> int:
+    queries = shape.queries
+    return queries.rows if queries.storage is Storage.PACKED else queries.batch * queries.rows
+
+
+@dataclass(frozen=True)
+class StepWorkspace:
+    value_size: int
+    wide_rows: int = 0
+    thin_rows: int = 0
+    prefix_rows: int = 0
+    folding_rows: int = 0
+
+    @classmethod
+    def of(cls, shape: AttnShape, block_keys: int, gpu: Gpu, has_prefix: bool) -> "StepWorkspace":
+        """It grows with every bound, so one that was sized at the bounds serves every step."""
+        rows, parts = count_tokens(shape) * shape.heads, ceil_div(shape.keys.bound, block_keys) // 2
+        most = rows * minimum(parts, MOST_PARTS) * (parts > 1)
+        of_a_sequence = (count_tokens(shape) if has_prefix else shape.queries.padded_length) * shape.group_size
+        wide, thin = (minimum(of_a_sequence, each) * gpu.sm_count for each in (TILE_ROWS, THIN_ROWS))
+        wide_rows = minimum(_WIDE_PARTS_AN_SM * wide * (of_a_sequence > THIN_ROWS), most)
+        return cls(shape.value_size, wide_rows, minimum(_THIN_PARTS_AN_SM * thin, most), rows * has_prefix)
+
+    @classmethod
+    def for_segments(cls, shape: AttnShape, block_keys: int, gpu: Gpu) -> "StepWorkspace":
+        """Empty where no sequence can have two."""
+        if shape.keys.bound <= SEGMENT_BLOCKS * block_keys:
+            return cls(shape.value_size)
+        return replace(cls.of(shape, block_keys, gpu, has_prefix=False), folding_rows=gpu.sm_count * TILE_ROWS)
+
+    def bundle(self) -> WorkspaceBundle:
+        rows = self.wide_rows + self.thin_rows + self.folding_rows
+        tiles = TensorLayout(((self.wide_rows + self.thin_rows) // 2, _SPLIT_TILE_WORDS), int32)
+        widths = (2, self.value_size)
+        partials = [TensorLayout((count, width), float32) for count in (rows, self.prefix_rows) for width in widths]
+        return WorkspaceBundle(None, [layout.nbytes for layout in (tiles, *partials)])
+
+    def splits_fields(self, bundle: WorkspaceBundle) -> dict[str, object]:
+        places = {"tiles": bundle.get(0), "partials": _partials(bundle, 1)}
+        return {"wide_rows": self.wide_rows, "thin_rows": self.thin_rows, **places}
+
+    def prefix_results(self, bundle: WorkspaceBundle) -> dict[str, object]:
+        return _partials(bundle, 3)
+
+
+def _partials(bundle: WorkspaceBundle, first: int) -> dict[str, object]:
+    return {"softmaxes": bundle.get(first), "contexts": bundle.get(first + 1)}
