@@ -1,0 +1,60 @@
+"""What a decoding step of Transformers skips, it skips only where nothing could tell."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch_helpers import Recorded
+
+from oprkit.torch import compact_mask
+from oprkit.torch.common import is_plain_inference
+from oprkit.torch.compact_mask import Pattern, TensorMask
+
+
+@pytest.fixture
+def x(monkeypatch):
+    """A tensor that says that it is on a GPU."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
+    return torch.ones(2)
+
+
+def test_plain_inference_has_plain_tensors_that_need_no_gradient(x):
+    learned = torch.ones(2, requires_grad=True)
+    assert is_plain_inference((x, x)) and not is_plain_inference((x, learned))
+    with torch.no_grad():
+        assert is_plain_inference((x, learned))
+        assert not is_plain_inference((x, x.as_subclass(type("Wrapped", (torch.Tensor,), {}))))
+
+
+@pytest.mark.parametrize("watcher", [Recorded, torch.autograd.forward_ad.dual_level, lambda: torch.autocast("cpu")])
+def test_a_call_that_is_watched_is_not_plain(x, watcher):
+    with watcher():
+        assert not is_plain_inference((x,))
+
+
+def test_a_call_that_is_transformed_is_not_plain(x):
+    def marked(y):
+        return y + is_plain_inference((y,))
+
+    assert marked(x).tolist() == [2, 2]
+    assert torch.vmap(marked)(x).tolist() == [1, 1]
+
+
+def causal_mask():
+    return TensorMask.of(Pattern((1, 1, 2, 2), torch.float32, torch.device("cpu"), (True, -1, -1)), True)
+
+
+@pytest.mark.parametrize("first_use", [nullcontext, torch.inference_mode, FakeTensorMode])
+def test_masks_share_a_nan_and_nothing_else(monkeypatch, first_use):
+    monkeypatch.setattr(compact_mask, "_NANS", {})
+    with first_use():
+        compact_mask._nan(torch.float32, torch.device("cpu"))
+    edited, other = causal_mask(), causal_mask()
+    edited.requires_grad = False
+    edited.zero_()
+    (nan,) = compact_mask._NANS.values()
+    assert type(nan) is torch.Tensor and not nan.is_inference() and nan.isnan()
+    assert other.untyped_storage().data_ptr() == nan.data_ptr()
+    assert edited.is_edited() and not other.is_edited()
+    assert (other == 0).tolist() == [[[[True, False], [True, True]]]]
