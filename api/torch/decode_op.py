@@ -22,7 +22,7 @@ from .declaration import Declaration
 from .no_gradient import call_without_gradient, refuse_gradient_now
 from .plain_values import present_tensors
 from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
-from .written_views import call_into
+from .written_views import call_into, fix_pool_shapes
 
 _FIELDS = ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved")
 _CACHES = ("k_cache", "v_cache")
@@ -80,6 +80,8 @@ def _(out: Tensor, q: Tensor, *rest: Any) -> Tensor:
 def _through_op(tensors: Arrays, settings: tuple[Any, ...], k_scale: Scale, v_scale: Scale) -> tuple[Tensor, ...]:
     scales = scales_for_append(k_scale, v_scale) if "k" in tensors else [tensor_of(k_scale), tensor_of(v_scale)]
     tensors = tensors | {name: x for name, x in zip(APPEND_SCALES, scales, strict=False) if x is not None}
+    if "page_table" in tensors:
+        fix_pool_shapes(tensors["k_cache"], tensors["v_cache"], *scales[2:])
     if "out" in tensors:
         refuse_gradient_now("out=", tensors)
     if all(name in _OP.tensors for name in tensors):

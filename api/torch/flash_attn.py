@@ -15,6 +15,7 @@ from .kvcache_op import attention_with_kvcache, has_decode_mask
 from .no_gradient import call_without_gradient
 from .plain_values import as_number, require_tensors
 from .signed_weights_op import padded_for_weights, signed_weights
+from .written_views import fix_pool_shapes
 
 __all__ = [
     "flash_attn_func",
@@ -249,6 +250,8 @@ def flash_attn_with_kvcache(
     require_tensors(0, cache_leftpad=cache_leftpad)
     if k_cache.dtype != torch.float32:  # as in decode_attention
         q, k, v = autocast(q, k, v)
+    if table is not None:
+        fix_pool_shapes(k_cache, v_cache)
     tensors = (q, k_cache, v_cache, cache_seqlens, k, v, table, rotary_cos, rotary_sin, alibi_slopes, cache_leftpad)
     fields = (scale, left, right, softcap, bool(rotary_interleaved))
     out, lse = call_without_gradient(attention_with_kvcache, *tensors, *fields)

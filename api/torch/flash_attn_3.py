@@ -34,6 +34,7 @@ from .merge_op import merge_attention
 from .no_gradient import call_without_gradient, refuse_gradient_now
 from .plain_values import as_number, as_optional_int, present_tensors, require_tensors
 from .scales import tensor_of
+from .written_views import fix_pool_shapes
 
 __all__ = [
     "flash_attn_combine",
@@ -273,6 +274,8 @@ def flash_attn_with_kvcache(
     q, k, v = _widened_for_append(tensors | {"q": scales.q}, k, v)
     if k_cache.dtype != torch.float32:  # as in decode_attention
         q, k, v = autocast(q, k, v)
+    if page_table is not None or cache_batch_idx is not None:
+        fix_pool_shapes(k_cache, v_cache)
     out, lse = call_without_gradient(
         attention_with_kvcache,
         *(q, tensors["k"], tensors["v"], lengths, k, v, table, rotary_cos, rotary_sin, None, cache_leftpad),

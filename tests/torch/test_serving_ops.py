@@ -261,6 +261,25 @@ def test_inductor_writes_to_the_right_part_of_a_buffer(make):
         torch.testing.assert_close(*seen, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("module", "table_name", "new_tokens"),
+    [(okt.flash_attn, "block_table", 1), (okt.flash_attn, "block_table", 2), (okt.flash_attn_3, "page_table", 2)],
+    ids=["decode_attention", "flash_attn", "flash_attn_3"],
+)
+def test_inductor_decodes_into_the_right_part_of_a_pool(make, module, table_name, new_tokens):
+    def call(pools, q, new, lengths, table):
+        given = {"cache_seqlens": lengths, table_name: table, "num_splits": 1}
+        return module.flash_attn_with_kvcache(q, pools[0, 1], pools[1, 1], new, -new, **given)
+
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True)
+    pools, q = make(2, 2, 6, PAGE, KV_HEADS, SIZE, grad=False), make(3, 1, HEADS, SIZE, grad=False)
+    given = q, make(3, new_tokens, KV_HEADS, SIZE, grad=False), make.ints(3, 20, 9), make.ints(*range(6)).view(3, 2)
+    with torch.inference_mode():
+        seen = [(function(own := pools.clone(), *given), own) for function in (call, compiled)]
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+
+
 def test_a_captured_layer_follows_new_lengths_slots_and_scales(cuda_handle):
     make = Maker(cuda_handle.device)
     given, later = layer_inputs(make, (1, 19, 3)), layer_inputs(make, (11, 2, 10), (40, 66, 10))
