@@ -54,7 +54,13 @@ def _by_token(descale: Tensor, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return factors[sequence_of_tokens(cu_seqlens, x.shape[0])]
 
 
+def stored_values(x: Tensor) -> Tensor:
+    """uint8 holds float8's bytes, as it does for the kernels."""
+    return x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x
+
+
 def _widen(x: Tensor, descale: Tensor | None, cu_seqlens: Tensor | None, dtype: torch.dtype) -> Tensor:
+    x = stored_values(x)
     return (x if descale is None else x.float() * _by_token(descale, x, cu_seqlens)).to(dtype)
 
 

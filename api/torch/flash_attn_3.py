@@ -16,7 +16,7 @@ from ..handle.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from . import flash_attn
 from .attention_op import attend
 from .common import autocast, refuse_forward_mode
-from .descales import PageScales, infer_with_descales, is_quantised, page_scales, widened
+from .descales import PageScales, infer_with_descales, is_quantised, page_scales, stored_values, widened
 from .flash_arguments import (
     cache_in_use,
     check_append,
@@ -199,9 +199,13 @@ def flash_attn_combine(
 def _widened_for_append(tensors: Arrays, k: Tensor | None, v: Tensor | None) -> list[Tensor | None]:
     """New fp8 tokens are stored as they are, which is what an append with no scale makes of their widened values."""
     dtype = next((tensors[name].dtype for name in "qkv" if tensors[name].itemsize > 1), torch.bfloat16)
-    if any(x is not None and x.itemsize > 1 and tensors[name].itemsize == 1 for name, x in (("k", k), ("v", v))):
-        raise ArgumentTypeError("new k and v must have the dtype of their quantised cache; append_kv quantises")
-    return [x.to(dtype) if x is not None and x.itemsize == 1 else x for x in (tensors["q"], k, v)]
+    for name, x in (("k", k), ("v", v)):
+        cache = tensors[name]
+        if x is not None and x.dtype != cache.dtype and 1 in (x.itemsize, cache.itemsize):
+            raise ArgumentTypeError(
+                f"{name} is {x.dtype}; it must be {cache.dtype}, as its cache is. append_kv quantises"
+            )
+    return [stored_values(x).to(dtype) if x is not None and x.itemsize == 1 else x for x in (tensors["q"], k, v)]
 
 
 def flash_attn_with_kvcache(

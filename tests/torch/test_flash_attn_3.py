@@ -224,6 +224,16 @@ def test_cache_steps(make, name, compiled):
     assert_cache_step(make, results, given, expected)
 
 
+@pytest.mark.parametrize("form", ["dense", "append"])
+def test_uint8_holds_the_bytes_of_float8(make, form):
+    given = cache_step(make, 2, 2, dtype=FP8, form="sequence")
+    function = fa3.flash_attn_with_kvcache
+    if form == "dense":
+        function, given = fa3.flash_attn_func, {name: given[name] for name in "qkv"}
+    as_bytes = {name: x.view(torch.uint8).clone() if x.dtype == FP8 else x for name, x in given.items()}
+    assert torch.equal(function(**as_bytes), function(**given))
+
+
 def test_the_op_of_a_ragged_append(make):
     with Recorded() as recorded:
         fa3.flash_attn_with_kvcache(**cache_step(make, **CACHE_STEPS["ragged"]))
@@ -255,6 +265,8 @@ def test_a_replayed_graph_follows_the_lengths(cuda_handle, name):
         ("ragged", {"rotary_seqlens": torch.ones(2).int()}, ok.ArgumentError, r"rotary_seqlens is \[2\]"),
         ("ragged", {"max_seqlen_q": 6}, ok.ArgumentError, "the length 7"),
         ("fp8 append", {"k": torch.ones(3, 2, KV_HEADS, SIZE)}, ok.ArgumentTypeError, "append_kv quantises"),
+        ("fp8 append", {"v": torch.ones(3, 2, KV_HEADS, SIZE).char()}, ok.ArgumentTypeError, "v is torch.int8"),
+        ("ragged", {"k": torch.ones(8, KV_HEADS, SIZE).to(FP8)}, ok.ArgumentTypeError, "must be torch.float32"),
     ],
 )
 def test_what_a_cache_step_does_not_take_raises(cpu_handle, name, change, error, message):
