@@ -63,7 +63,7 @@ def attention(
     fields |= {"window_left": window_left, "window_right": window_right, "dropout_prob": dropout_prob, "seed": seed}
     fields |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     results = call(FusedAttnForward, q, arrays, {} if return_lse else {"lse": None}, fields)
-    out = results["out"] if out is None else out
+    out = out if results["out"] is None else results["out"]
     return (out, results["lse"]) if return_lse else out
 
 
@@ -110,7 +110,7 @@ def decode_attention(
     fields = {"scale": scale, "causal": causal, "window_left": window_left, "sink_tokens": sink_tokens}
     fields |= {"cyclic": cyclic, "softcap": softcap, "rotary_interleaved": rotary_interleaved}
     results = call(DecodeAttn, q, arrays, {} if return_lse else {"lse": None}, fields)
-    out = results["out"] if out is None else out
+    out = out if results["out"] is None else results["out"]
     return (out, results["lse"]) if return_lse else out
 
 

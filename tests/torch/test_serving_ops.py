@@ -59,6 +59,12 @@ def test_a_draft_mask_and_a_shared_prefix(make, front):
     assert_results(make, results, expected_step(**given))
 
 
+def test_a_plain_function_returns_the_array_for_an_out_that_is_only_a_dtype(make):
+    given = step(make)
+    dtype = getattr(ok, str(make.dtype).removeprefix("torch."))
+    assert torch.equal(ok.functional.attention(**given, out=dtype), ok.functional.attention(**given))
+
+
 @fronts
 def test_out_may_be_a_view_and_nothing_around_it_changes(make, front):
     given = step(make)
