@@ -61,7 +61,13 @@ def apply_scales(arrays: dict[str, Any], keys: str, values: str, k_scale: Any, v
             if (storage := _storage(cache)) in ("int8", "float8_e4m3fn"):
                 raise ArgumentTypeError(f"{name} is {storage}, so it needs a scale; pass {scale_name}")
         elif type(scale) is float or isinstance(scale, Real):
-            arrays[name] = with_scale(cache, float(scale))
+            try:
+                arrays[name] = with_scale(cache, float(scale))
+            except ArgumentTypeError as error:
+                if (storage := _storage(cache)) in ("", "None", "int8", *_FLOAT8):
+                    raise
+                rule = "only int8 and float8_e4m3fn caches have scales"
+                raise ArgumentTypeError(f"{scale_name} is {scale}, but {name} is {storage}; {rule}") from error
         else:
             arrays[scale_name] = scale
             if _storage(cache) in ("int8", *_FLOAT8):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...handle.dtype import FLOATS, HALF_FLOATS, DType, bfloat16, float32
+from ...handle.errors import ArgumentTypeError
 from ...handle.layout import Shape, TensorLayout
 from ..basic.random_state import RandomOperator, SeededParam, check_rng_state
 from ..core.algorithm import Args, Tensors
@@ -97,8 +98,10 @@ def _result_dtype(layouts: Layouts, output_dtypes: Mapping[str, DType]) -> DType
     else:
         require_dtype(layouts, "q", *FLOATS)
     for name in ("k", "v"):
-        if not (is_paged and layouts[name].dtype.name in QUANTIZED_CACHES):
+        if layouts[name].dtype.name not in QUANTIZED_CACHES:
             require_dtype(layouts, name, dtype)
+        elif not is_paged:
+            raise ArgumentTypeError(f"{name} is {layouts[name]}; without page_table, its dtype must be {dtype}")
     return dtype
 
 
