@@ -16,7 +16,8 @@ import oprkit.testing
 import oprkit.torch
 from oprkit.cli import app
 
-MODULES = (oprkit.extend, oprkit, oprkit.functional, oprkit.torch, oprkit.torch.flash_attn, oprkit.testing)
+FLASH_MODULES = (oprkit.torch.flash_attn, oprkit.torch.flash_attn_3, oprkit.torch.vllm_flash_attn)
+MODULES = (oprkit.extend, oprkit, oprkit.functional, oprkit.torch, *FLASH_MODULES, oprkit.testing)
 HEADER = """\
 # What programs may rely on, as printed by tests/support/api_surface.py. In later releases:
 #   signatures  keep these parameters, and may gain some that have defaults
