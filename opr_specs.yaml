@@ -87,7 +87,7 @@ templates:
     cu_seqlens_q: "int32[8] lengths(80,5,1,1,0,0,30)"
     seqlens_k: "int32[7] values(80,133,380,1,90,0,290)"
     page_table: "int32[7,24] integers(0,59)"
-    available: [mma, proxy]
+    available: [step, mma, proxy]
   - &fp8_pages {k: "qfloat8(0.5)[60,16,2,64] normal(0,40)", v: "qfloat8(2)[60,16,2,64] normal(0,40)"}
   - &token_scales {k_scale: "float32[60,16,2] uniform(0.02,0.08)", v_scale: "float32[60,16,2] uniform(0.001,0.02)"}
   - &prefixed
@@ -652,7 +652,13 @@ FusedAttnForward:
       k_scale: "float32[60,16,2] order(2,0,1) uniform(0.02,0.08)"
       v_scale: "float32[2] strides(3) uniform(0.005,0.02)"
       sinks: "float32[8]"
-    step-scales-values-only: {<<: *mix, v: "qint8(1)[60,16,2,64]", v_scale: "float32[60,16,2] uniform(0.005,0.02)"}
+      available: [mma, proxy]
+      unavailable: {step: stored alike}
+    step-scales-values-only:
+      <<: *mix
+      v: "qint8(1)[60,16,2,64]"
+      v_scale: "float32[60,16,2] uniform(0.005,0.02)"
+      available: [mma, proxy]
     step-scales-one-query:
       <<: [*fp8_pages, *token_scales, *mix]
       q: "bfloat16[7,1,8,64]"
@@ -664,8 +670,8 @@ FusedAttnForward:
       <<: [*fp8_pages, *token_scales, *mix]
       q: "qfloat8(0.03)[120,8,64] normal(0,30)"
       out: T
-      available: [proxy]
-    step-fp8-queries-plain-pages: {<<: *mix, q: "qfloat8(0.03)[120,8,64] normal(0,30)", available: [proxy]}
+      available: [step, proxy]
+    step-fp8-queries-plain-pages: {<<: *mix, q: "qfloat8(0.03)[120,8,64] normal(0,30)", available: [step, proxy]}
     step-draft:
       sweep: {N C: [[1, true], [5, false], [8, true]]}
       <<: *mix

@@ -19,6 +19,8 @@ def problems() -> dict[str, tuple[str, dict[str, Any], dict[str, Any]]]:
     qkv, bias = dict.fromkeys("qkv", q), {"bias": ok.TensorLayout((1024, 1024), HALF)}
     gradients = qkv | {"diff": q, "out": q, "lse": lse}
     step = {"q": ok.TensorLayout((2, 1, 32, 128), HALF), "cache_seqlens": ok.TensorLayout((2,), ok.int32)}
+    serving = qkv | {"q": ok.TensorLayout((100, 32, 128), HALF), "cu_seqlens_q": ok.TensorLayout((3,), ok.int32)}
+    serving |= {"seqlens_k": step["cache_seqlens"], "page_table": ok.TensorLayout((2, 1), ok.int32)}
     image = {"src": ok.TensorLayout((64, 14, 14, 256), INT8), "filter": ok.TensorLayout((256, 3, 3, 256), INT8)}
     return {
         "prefill": ("FusedAttn", {}, qkv),
@@ -27,6 +29,7 @@ def problems() -> dict[str, tuple[str, dict[str, Any], dict[str, Any]]]:
         "backward": ("FusedAttnBackward", {}, gradients),
         "backward with a bias": ("FusedAttnBackward", {}, gradients | bias),
         "decode": ("DecodeAttn", {}, step | {"k_cache": q, "v_cache": q}),
+        "serving step": ("FusedAttn", {"causal": True}, serving),
         "conv": ("ConvBias", {"format": "NHWC"}, image | {"dst": INT8}),
     }
 

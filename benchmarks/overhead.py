@@ -13,11 +13,14 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import oprkit as ok
+from oprkit.torch import attention as our_attention
 from oprkit.torch import scaled_dot_product_attention as our_sdpa
+from oprkit.torch.vllm_flash_attn import flash_attn_varlen_func
 
 _CALLS, _ROUNDS = 300, 15  # few enough calls that the driver's queue never fills
 _FRESH = _CALLS * _ROUNDS
 _SHAPES_FOR_MEMORY = 20_000
+_LAYERS = 32
 
 Call = Callable[[], object]
 
@@ -92,6 +95,30 @@ def never_seen(handle: ok.Handle) -> dict[str, Iterator[Call]]:
     }
 
 
+def serving_layers() -> dict[str, Iterator[Call]]:
+    """Each call has a token count that no earlier one had, and the fp8 pages and the scales of another layer."""
+    counts, ints = list(range(2, 2 + _FRESH)), partial(torch.tensor, dtype=torch.int32, device="cuda")
+    random.Random(1).shuffle(counts)
+    queries = torch.randn(_FRESH + 2, 2, 64, device="cuda", dtype=torch.bfloat16)
+    pages = torch.ones(_LAYERS, 2, 64, 16, 1, 64, device="cuda").to(torch.float8_e4m3fn)
+    scales, table = torch.rand(_LAYERS, 2, device="cuda") + 0.5, ints([[*range(64)]] * 2)
+    offsets, lengths = ints([0, 1, 2]), ints([20, 30])
+
+    def ours(layer: int, count: int) -> Call:
+        arrays = {"cu_seqlens_q": offsets, "seqlens_k": lengths, "page_table": table}
+        arrays |= {"k_scale": scales[layer, 0], "v_scale": scales[layer, 1]}
+        return partial(our_attention, queries[:count], *pages[layer], causal=True, max_seqlen_q=count, **arrays)
+
+    def as_vllm(layer: int, count: int) -> Call:
+        arrays = {"seqused_k": lengths, "block_table": table, "out": torch.empty_like(queries[:count])}
+        arrays |= {"k_descale": scales[layer, 0].expand(2, 1), "v_descale": scales[layer, 1].expand(2, 1)}
+        sizes = count, offsets, 1024
+        return partial(flash_attn_varlen_func, queries[:count], *pages[layer], *sizes, causal=True, **arrays)
+
+    rows = {"a serving layer": ours, "the same, as vLLM calls it": as_vllm}
+    return {name: map(make, itertools.cycle(range(_LAYERS)), counts) for name, make in rows.items()}
+
+
 def resident_mebibytes() -> float:
     (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
     return int(line.split()[1]) / 1024
@@ -108,6 +135,7 @@ def memory_growth(handle: ok.Handle) -> float:
 def main() -> None:
     handle = ok.create_handle("cuda")
     calls = {name: itertools.repeat(call) for name, call in repeated(handle).items()} | never_seen(handle)
+    calls |= serving_layers()
     print(f"{torch.cuda.get_device_name()}; µs a call, as the median and the mean of {_ROUNDS} rounds of {_CALLS}")
     rounds = [[microseconds(each) for each in calls.values()] for _ in range(_ROUNDS)]
     for name, times in zip(calls, zip(*rounds, strict=True), strict=True):

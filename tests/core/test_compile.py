@@ -22,6 +22,7 @@ CASES = [case for case in load_specs() if not case.refused]
 KERNEL_NAMES = {
     entry for path in ALGOS.rglob("*.cuh") for entry in re.findall(r"(\w+)\(const __grid_constant__", path.read_text())
 }
+STREAM_BY_ROWS = ("decode_split_kv", "attention_step")
 SOURCE = """
 #include "factor.cuh"
 #include <oprkit/numeric.cuh>
@@ -159,6 +160,7 @@ def test_every_kernel_family_compiles(target):
     handle.load_kernel(ALGOS / "conv" / "conv_bias" / "cudnn.cuh", "conv_finish_sums", **constants)
     for_hopper = {
         "attention_wgmma",
+        "attention_step",
         "attention_backward_wgmma",
         "attention_backward_one_pass",
         "attention_merge_key_parts",
@@ -170,7 +172,7 @@ def test_every_kernel_family_compiles(target):
     }
     expected = KERNEL_NAMES - (for_hopper if target != "sm_90" else set())
     assert {compiled.entry for compiled in handle.kernels} == expected
-    assert not any(has_illegal_copy(each._cubin) for each in handle.kernels if each.entry == "decode_split_kv")
+    assert not any(has_illegal_copy(each._cubin) for each in handle.kernels if each.entry in STREAM_BY_ROWS)
 
 
 @pytest.mark.parametrize("size", [32, 64, 96, 128, 256])

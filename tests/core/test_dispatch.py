@@ -108,6 +108,19 @@ def one_query(draw):
     return "FusedAttn", {}, {"q": L((batch, 1, 32, 128), ok.bfloat16), "k": k, "v": k}
 
 
+def serving_step(draw):
+    batch, pool = draw.randint(1, 300), L((500, 16, 8, 128), ok.QuantizedF8(draw.uniform(0.01, 2)))
+    lengths = {"cu_seqlens_q": L((batch + 1,), ok.int32), "seqlens_k": L((batch,), ok.int32)}
+    layouts = {"q": L((length(draw), 32, 128), ok.bfloat16), "k": pool, "v": pool, **lengths}
+    layouts |= {"page_table": L((batch, length(draw)), ok.int32), "k_scale": L((8,), ok.float32)}
+    return "FusedAttn", {"causal": True, "max_seqlen_q": length(draw)}, layouts
+
+
+def shared_prefix(draw):
+    name, param, layouts = serving_step(draw)
+    return name, param, layouts | {"shared_prefix": L((1,), ok.int32)}
+
+
 def append(draw):
     tokens, pool = length(draw), L((500, 16, 8, 128), ok.QuantizedF8(draw.uniform(0.01, 2)))
     fresh, scales = L((tokens, 8, 128), ok.bfloat16), L((500, 16, 8), ok.float32)
@@ -132,7 +145,8 @@ def copy(draw):
     return "Relayout", {}, {"src": L((length(draw), length(draw), 3), ok.float32).permute(1, 0, 2)}
 
 
-PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, append, merge, convolution, copy]
+PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, serving_step, shared_prefix]
+PROBLEMS += [append, merge, convolution, copy]
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.__name__)
@@ -348,14 +362,19 @@ def test_interleaved_outputs_are_replayed_at_new_lengths(gpu, full_calls):
         operator.exec(**given | {"dk": given["dq"]}, workspace=workspace)
 
 
-def test_a_result_for_another_problem_does_not_split_a_class(gpu, cache, full_calls):
+def test_a_result_for_another_problem_does_not_split_a_class(gpu, cache, full_calls, monkeypatch):
+    def count_full_calls(handle):
+        operator, draw = handle.create_operator("FusedAttn"), random.Random(0)
+        full_calls.clear()
+        for _ in range(150):
+            _, param, layouts = prefill(draw)
+            operator.param = operator.Param(**param)
+            assert_exec_equals_a_fresh_bind(handle, operator, layouts)
+        return len(full_calls)
+
+    without = count_full_calls(RecordingGpu(monkeypatch))
     store_result(gpu, cache, L((1, 64, 2, 32), ok.float16))
-    operator, draw = gpu.create_operator("FusedAttn"), random.Random(0)
-    for _ in range(150):
-        _, param, layouts = prefill(draw)
-        operator.param = operator.Param(**param)
-        assert_exec_equals_a_fresh_bind(gpu, operator, layouts)
-    assert len(full_calls) < 25
+    assert count_full_calls(gpu) == without
 
 
 def test_an_imported_result_reaches_a_warm_class(gpu, cache, tmp_path):

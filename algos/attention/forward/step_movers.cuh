@@ -137,7 +137,7 @@ __forceinline__ void load_queries_and_check(Shared& shared, const Params& p) {
       wait_free();
 #pragma unroll 1
       for (int first = 0; first < round_up(uniform(tile.count), 64); first += 32) {
-        copy_rows<HEAD_SIZE * bytes_of<Elem>>(shared.q, first, find_query(p.step, tile, first + threadIdx.x % 32));
+        copy_rows<HEAD_SIZE * bytes_of<Elem>, FINAL>(shared.q, first, find_query(p.step, tile, first + threadIdx.x % 32));
       }
       shared.q_ring.full[0].arrive_after_copies();
     }

@@ -106,7 +106,7 @@ class PagedBoxes {
 };
 
 // A slab's worth of lanes copies each of up to 32 rows from `first_row` on, whose addresses the lanes have. Null gives zeros.
-template <int ROW_BYTES, int ROWS, int BUFFER_BYTES>
+template <int ROW_BYTES, Use USE = ONGOING, int ROWS, int BUFFER_BYTES>
 __forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buffer, int first_row, const void* own_address) {
   constexpr int LANES_A_ROW = SLAB_BYTES / 16;
   const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
@@ -118,7 +118,15 @@ __forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buf
     char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + (first_row + first / 8 * 8) * SLAB_BYTES;
 #pragma unroll
     for (int slab = 0; slab < ROW_BYTES; slab += SLAB_BYTES) {
-      copy_async(target + slab * ROWS, source + slab + own_byte, source && slab + own_byte < ROW_BYTES);
+      const bool exists = source && slab + own_byte < ROW_BYTES;
+      if constexpr (USE == FINAL) {
+        // NVRTC before 13.4 miscompiles this copy if it can put a part of the target's address in a uniform register.
+        unsigned odd = shared_address(target) + 1;
+        asm volatile("" : "+r"(odd));
+        stream_async<16>(__cvta_shared_to_generic((odd ^ 1) + slab * ROWS), source + slab + own_byte, exists);
+      } else {
+        copy_async(target + slab * ROWS, source + slab + own_byte, exists);
+      }
     }
   }
 }
