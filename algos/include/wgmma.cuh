@@ -105,7 +105,9 @@ __forceinline__ void start_product_nn_in_two(float (&sum)[B_BYTES / bytes_of<T> 
   wgmma_fence();
 #pragma unroll
   for (int row = 0; row < DEPTH; row += mma_depth<T>) {
-    const auto from = [&](int column) { return describe_operand<DEPTH, SLAB_BYTES>(&b, column * bytes_of<T> * DEPTH + row * SLAB_BYTES); };
+    const auto from = [&](int column) {
+      return describe_operand<DEPTH, SLAB_BYTES>(&b, column * bytes_of<T> * DEPTH + row * SLAB_BYTES);
+    };
     Wgmma<128>::template register_a<T>(reinterpret_cast<float(&)[64]>(sum), a + row / 4, from(0));
     Wgmma<REST>::template register_a<T>(reinterpret_cast<float(&)[REST / 2]>(sum[64]), a + row / 4, from(128));
   }

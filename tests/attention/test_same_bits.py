@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import ints, normal
+from recording_gpu import RecordingGpu
 from serving import bits, placed, step_inputs
 
 import oprkit as ok
@@ -78,6 +79,14 @@ def test_in_any_serving_step(model):
             model.assert_same(model.run("FusedAttn", **model.arrays | step), begin, end)
 
 
+def test_beside_a_draft(model):
+    begin, end = model.spans[3]
+    step = {"q": np.concatenate([model.q[:3], model.q[begin:end]]), "cu_seqlens_q": ints(0, 3, 3 + end - begin)}
+    step |= {"seqlens_k": ints(500, end), "page_table": model.arrays["page_table"][-2:]}
+    step["draft_mask"] = np.broadcast_to(np.tri(3, dtype=bool), (2, 3, 3)).copy()
+    model.assert_same(model.run("FusedAttn", **model.arrays | step), begin, end)
+
+
 def test_over_a_dense_cache(model):
     for begin, end in model.spans:
         model.assert_same(
@@ -93,3 +102,39 @@ def test_in_a_decoding_step_that_appends(model, is_paged):
         cache |= {"page_table": model.arrays["page_table"][-1:]} if is_paged else {}
         new = {name: model.whole[name][:, begin:end] for name in "kv"}
         model.assert_same(model.run("DecodeAttn", q=model.q[None, begin:end], **cache, **new), begin, end)
+
+
+def invariant_plan(monkeypatch, operator, limit=None, param=None, **layouts):
+    gpu = RecordingGpu(monkeypatch)
+    gpu.negative_attr, gpu.workspace_limit_in_bytes = ok.Attribute.ACCURACY_DEPEND_ON_BATCH, limit
+    return gpu.create_operator(operator, **param or {}).plan(**layouts)
+
+
+@pytest.mark.parametrize(
+    ("limit", "param", "config"),
+    [
+        (None, {"need_dbias": True}, "batch-invariant"),
+        (None, {"bias_type": "PRE_SCALE_BIAS"}, "batch-invariant"),
+        (9 << 20, {}, "unsplit"),
+    ],
+    ids=str,
+)
+def test_a_long_pass_keeps_its_bits_under_idle_settings_and_a_low_limit(monkeypatch, limit, param, config):
+    tensors = dict.fromkeys("qkv", ok.TensorLayout((1, 16384, 8, 128), ok.bfloat16))
+    plan = invariant_plan(monkeypatch, "FusedAttn", limit, param, **tensors, rng_state=ok.TensorLayout((2,), ok.int64))
+    assert (plan.algorithm, plan.config) == ("step", config)
+
+
+@pytest.mark.parametrize("batch", [1, 8, 256])
+def test_decoding_needs_no_more_workspace_than_split_kv_does(monkeypatch, batch):
+    layouts = dict.fromkeys(("k_cache", "v_cache"), ok.TensorLayout((batch, 32768, 8, 128), ok.bfloat16))
+    layouts |= {
+        "q": ok.TensorLayout((batch, 1, 32, 128), ok.bfloat16),
+        "cache_seqlens": ok.TensorLayout((batch,), ok.int32),
+    }
+    pinned = RecordingGpu(monkeypatch).create_operator("DecodeAttn")
+    pinned.execution_policy = ok.ExecutionPolicy("split_kv", config="batch-invariant")
+    assert (
+        invariant_plan(monkeypatch, "DecodeAttn", pinned.get_workspace_in_bytes(**layouts), **layouts).algorithm
+        == "wgmma"
+    )

@@ -28,7 +28,7 @@ def expect(arrays, param=CAUSAL):
 
 def check(handle, arrays, param=CAUSAL):
     expected = expect(arrays, param)
-    for config in ("balanced", "batch-invariant"):
+    for config in ("balanced", "batch-invariant", "unsplit"):
         operator = handle.create_operator("FusedAttn", **param)
         operator.execution_policy = ok.ExecutionPolicy("step", config=config)
         first, second = (operator(**placed(handle, arrays)) for _ in range(2))
@@ -177,6 +177,16 @@ def test_a_prefix_that_no_table_holds_is_reported(hopper, prefix):
     hopper.create_operator("FusedAttn", causal=True)(**placed(hopper, arrays))
     with pytest.raises(ok.ArgumentError, match="shared_prefix"):
         hopper.synchronize()
+
+
+def test_a_prefix_may_end_within_a_page_that_is_not_shared(hopper):
+    check(hopper, step_inputs(SHARING, page=512, shared=1024) | {"shared_prefix": ints(1090)})
+
+
+def test_a_token_scale_overflows_float16_only_if_the_real_value_does(hopper):
+    arrays = quantised(step_inputs(MIX, dtype=ok.float16), ok.QuantizedF8(1 / 64), "token")
+    arrays["v"] = ok.create_handle("cpu").tensor(arrays["v"].numpy(), ok.QuantizedF8(2**-16))
+    check(hopper, arrays | {"v_scale": arrays["v_scale"] * 1024})
 
 
 def test_bad_offsets_stay_in_bounds_and_leave_the_next_step_right(hopper):

@@ -12,7 +12,7 @@ from ....opr.core.selection import availability
 from ....opr.core.takes import Takes
 from ...toolkit.devices import is_hopper
 from ..forward.step import StepFusedAttn
-from ..forward.wgmma import WgmmaFusedAttn
+from ..forward.wgmma import WgmmaFusedAttn, has_segments
 from ..shared.kv_cache_fields import NEW_TOKENS
 
 _SAME_NAMES = ("page_table", "alibi_slopes", "sinks", "k_scale", "v_scale", "draft_mask")
@@ -24,7 +24,7 @@ _FORWARD_NAMES = {
     **{name: name for name in ("q", *_SAME_NAMES, "out", "lse")},
     **{"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqlens_k"},
 }
-_KERNELS = WgmmaFusedAttn(), StepFusedAttn()
+_WGMMA, _STEP = WgmmaFusedAttn(), StepFusedAttn()
 
 
 def appended(args: Args[DecodeAttnParam]) -> dict[str, TensorLayout]:
@@ -53,7 +53,8 @@ def suits_prefill(args: Args[DecodeAttnParam]) -> Availability:
     if "page_table" not in layouts and (layouts["k_cache"].dtype.is_quantized or layouts["v_cache"].dtype.is_quantized):
         return Unavailable("it takes a quantised cache only in pages")
     attention = _attention(args)
-    return availability(_KERNELS[0], attention) or availability(_KERNELS["page_table" in layouts], attention)
+    # Where `step` can be used it must be available, as the same bits may need it.
+    return availability(_STEP if "page_table" in layouts or has_segments(attention) else _WGMMA, attention)
 
 
 def has_prefill_bits(args: Args[DecodeAttnParam]) -> bool:
@@ -67,7 +68,7 @@ def prefill_kernel(args: Args[DecodeAttnParam], is_invariant: bool) -> tuple[Alg
     unwanted = Attribute.ACCURACY_DEPEND_ON_BATCH if is_invariant else Attribute.DEFAULT
     return next(
         (kernel, configured)
-        for kernel in _KERNELS
+        for kernel in ((_STEP, _WGMMA) if is_invariant else (_WGMMA, _STEP))
         if availability(kernel, attention)
         for configured in map(attention.configured, kernel.configs(attention))
         if not kernel.get_attribute(configured) & unwanted

@@ -24,7 +24,8 @@ class DraftRows {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const auto of_lanes = [&](int lane) {
-        return __byte_perm(__shfl_sync(WHOLE_WARP, hidden_, lane, 4), __shfl_sync(WHOLE_WARP, hidden_, lane + 1, 4), row ? 0x7632 : 0x5410);
+        return __byte_perm(__shfl_sync(WHOLE_WARP, hidden_, lane, 4), __shfl_sync(WHOLE_WARP, hidden_, lane + 1, 4),
+                           row ? 0x7632 : 0x5410);
       };
       const unsigned long long bits = of_lanes(0) | static_cast<unsigned long long>(of_lanes(2)) << 32;
 #pragma unroll

@@ -176,8 +176,8 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
 
   // So a large row has its largest score, `shift_`, subtracted here in every block, and its `largest_` is 0. The warp's
   // other rows get the same bits as without it.
-  template <int N>
-  __forceinline__ void raise_and_shift(float (&scores)[N], const float (&own_score)[2], float (&fall)[2], const float (&to_log2)[2]) {
+  template <int N> __forceinline__ void raise_and_shift(float (&scores)[N], const float (&own_score)[2], float (&fall)[2],
+                                                        const float (&to_log2)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const bool was_large = shift_[row] != 0.f;

@@ -45,7 +45,9 @@ __forceinline__ void clear_row(const AttnProblem& problem, int row) {
     __stcs(reinterpret_cast<uint4*>(element<Elem>(problem.out, 0, row, word / WORDS)) + word % WORDS, uint4{0, 0, 0, 0});
   }
 #pragma unroll 1
-  for (int head = threadIdx.x % 32; problem.lse.data && head < problem.heads; head += 32) *element<float>(problem.lse, 0, head, row) = minus_infinity();
+  for (int head = threadIdx.x % 32; problem.lse.data && head < problem.heads; head += 32) {
+    *element<float>(problem.lse, 0, head, row) = minus_infinity();
+  }
 }
 
 // One head's rows from `first` to before `end`, by a whole warp.

@@ -20,14 +20,15 @@ from .step_workspace import TILE_ROWS, StepWorkspace, count_tokens
 from .wgmma import WgmmaFusedAttn, box_fields, has_segments, keys_a_box, paging_of
 from .wgmma_tiling import SEGMENT_BLOCKS
 
-BALANCED, BATCH_INVARIANT = "balanced", "batch-invariant"
+BALANCED, BATCH_INVARIANT, UNSPLIT = "balanced", "batch-invariant", "unsplit"
+"""The last two give the same bits. The last needs the least workspace, as one SM meets all of a tile's keys."""
 
 _MOST_ROWS = 1 << 30
 
 
 def _workspace(args: Args[FusedAttnParam]) -> StepWorkspace:
-    if args.config == BATCH_INVARIANT:
-        return StepWorkspace.for_segments(args.problem, geometry_of(args).keys, args.cuda.gpu)
+    if args.config != BALANCED:
+        return StepWorkspace.for_segments(args.problem, geometry_of(args).keys, args.cuda.gpu, args.config != UNSPLIT)
     return StepWorkspace.of(args.problem, geometry_of(args).keys, args.cuda.gpu, can_share_prefix(args))
 
 
@@ -39,11 +40,11 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
     takes = Takes(
         inputs=(
             *("seqlens_q", "cu_seqlens_q", "seqlens_k", "cu_seqlens_k", "page_table", "alibi_slopes", "sinks"),
-            *("k_scale", "v_scale", "draft_mask", "shared_prefix"),
+            *("k_scale", "v_scale", "draft_mask", "shared_prefix", "rng_state"),
         ),
         params=(
             *("scale", "causal", "alignment=TOP_LEFT", "window_left", "window_right", "softcap"),
-            *("seed", "max_seqlen_q", "max_seqlen_k"),
+            *("seed", "max_seqlen_q", "max_seqlen_k", "need_dbias", "bias_type=PRE_SCALE_BIAS"),
         ),
         dtypes=(..., "qfloat8"),
     )
@@ -79,7 +80,7 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return None if is_mix or "shared_prefix" in args.layouts else WgmmaFusedAttn.name
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[str, ...]:
-        return (BALANCED, BATCH_INVARIANT) if "page_table" in args.layouts else (BATCH_INVARIANT,)
+        return (BALANCED, BATCH_INVARIANT, UNSPLIT)["page_table" not in args.layouts :]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH if args.config == BALANCED else self.attribute
@@ -124,6 +125,7 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 "tokens": tensors["shared_prefix"],
                 "all_queries": all_queries_fields(shape, tensors),
                 "sequences": shape.batch,
+                "page_size": args.layouts["k"].shape[1],
                 "most_tokens": shape.keys.bound,
                 "results": workspace.prefix_results(bundle),
             }
@@ -144,7 +146,7 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
             Stored=layouts["k"].dtype,
             PAGING=paging_of(layouts).value,
             HAS_PREFIX="shared_prefix" in layouts and args.config == BALANCED,
-            IS_INVARIANT=args.config == BATCH_INVARIANT,
+            IS_INVARIANT=args.config != BALANCED,
             CONSUMERS=2,
             BLOCK_KEYS=geometry.keys,
             SEGMENT_BLOCKS=SEGMENT_BLOCKS,

@@ -19,13 +19,12 @@ COSTS = {
     "to_leave": 2.7,
     "thin_parts": 4.0,
     "thin_speedup": 2.0,
-    "fewest_thin_blocks": 2,
     "to_merge": 0.015,
-    "least_wide_share": 0.3,
+    "spare_sms": 0.3,
 }
 BY_ITEMSIZE = {
-    2: {"thin_block": 0.7, "dram_block": 0.0148, "thin_depth": 2},
-    1: {"thin_block": 0.6, "dram_block": 0.0074, "thin_depth": 3},
+    2: {"thin_block": 0.7, "dram_block": 0.0148, "blocks_in_flight": 2},
+    1: {"thin_block": 0.6, "dram_block": 0.0074, "blocks_in_flight": 3},
 }
 
 

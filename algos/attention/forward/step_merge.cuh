@@ -20,7 +20,9 @@ template <class Visit> __forceinline__ void for_each_own_quad(Visit visit) {
 
 __forceinline__ RowPiece load_piece(const Partials& partials, long long at) {
   RowPiece piece{{}, __ldcg(partials.softmaxes + at)};
-  for_each_own_quad([&](int i, int quad) { piece.context[i] = __ldcg(reinterpret_cast<const float4*>(partials.contexts) + at * QUADS + quad); });
+  for_each_own_quad([&](int i, int quad) {
+    piece.context[i] = __ldcg(reinterpret_cast<const float4*>(partials.contexts) + at * QUADS + quad);
+  });
   return piece;
 }
 
@@ -57,20 +59,25 @@ __forceinline__ void merge_split_tiles(const Step& step, const MergeShare& share
   for (int item = share.block; item < tiles * slices; item += share.blocks) {
     const int slice = item / tiles;
     const SplitTile tile = step.splits.tiles[item - slice * tiles];
-    const int log_abreast = IS_INVARIANT ? 4 : min(32 - __clz(ceil_div(tile.rows.count, slices) - 1), 4), abreast = 1 << log_abreast;
+    const int log_abreast = IS_INVARIANT ? 4 : min(32 - __clz(ceil_div(tile.rows.count, slices) - 1), 4),
+              abreast = 1 << log_abreast;
     static_assert(CREWS == 1 << 4);
     const int crews = CREWS >> log_abreast, crew = half_warp >> log_abreast, run = tile.parts + crews - 1 >> 4 - log_abreast;
 #pragma unroll 1
     for (int first = slice * abreast; first < tile.rows.count; first += slices * abreast) {
       const int row = first + (half_warp & abreast - 1);
       const int parts = row < tile.rows.count ? min(tile.parts - crew * run, run) : 0;
-      const auto load = [&](int part) { return load_piece(step.splits.partials, tile.first_partial + (crew * run + part) * tile.rows.count + row); };
+      const auto load = [&](int part) {
+        return load_piece(step.splits.partials, tile.first_partial + (crew * run + part) * tile.rows.count + row);
+      };
       RowPiece whole = IS_INVARIANT ? fold_in_turn(parts, load) : merge_partials<8>(parts, load);
       __syncwarp();
       if (crews > 1) {
         exchange[thread] = whole;
         named_barrier_sync<MERGING_THREADS>(barrier);
-        if (crew == 0) whole = merge_partials<4>(crews, [&](int other) { return exchange[other * abreast * ROW_LANES + thread]; });
+        if (crew == 0) {
+          whole = merge_partials<4>(crews, [&](int other) { return exchange[other * abreast * ROW_LANES + thread]; });
+        }
         __syncwarp();
         named_barrier_sync<MERGING_THREADS>(barrier);
       }

@@ -21,7 +21,9 @@ __forceinline__ void pick_tiles(Shared& shared, const Params& p) {
   };
   unsigned loaded = 0;
   const auto share_out = [&](const StepTile& tile) {
-    if (const int lane = threadIdx.x % 32; lane < CONSUMERS) shared.work[&tile - shared.tiles.tiles][lane] = picker.work_of(tile, lane);
+    if (const int lane = threadIdx.x % 32; lane < CONSUMERS) {
+      shared.work[&tile - shared.tiles.tiles][lane] = picker.work_of(tile, lane);
+    }
   };
   shared.tiles.fill(pick, share_out, [&](const StepTile& tile) {
     picker.list_if_split(tile);
@@ -47,7 +49,9 @@ __forceinline__ void load_token_scales(float* target, const TensorRef& scales, c
     const int row = first + threadIdx.x % 32;
     const TokenPlace place = PAGING == BY_BOXES ? boxes.find(block, row) : block.find(row);
     const float* const source = place.valid ? element<float>(scales, place.outer, place.row, block.head) : &UNIT_SCALE;
-    if (row < BLOCK_KEYS) asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target + row)), "l"(source) : "memory");
+    if (row < BLOCK_KEYS) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target + row)), "l"(source) : "memory");
+    }
   }
   landed.arrive_after_copies();
 }
@@ -56,8 +60,9 @@ template <int SCALES> constexpr int LOADING_ARRIVALS = (PAGING == BY_ROWS ? 32 :
 
 // Blocks run last to first, so that the masked ones come at the start.
 template <int SIZE, bool GIVES_NOTICE, class Buffer, int SCALES>
-__forceinline__ void load_blocks(Shared& shared, const Params& p, const SequenceMap& map, const TensorRef& pool, const TensorRef& scales,
-                                 Buffer (&buffers)[STAGES], Ring<STAGES>& ring, Landing<SCALES>& landing) {
+__forceinline__ void load_blocks(Shared& shared, const Params& p, const SequenceMap& map, const TensorRef& pool,
+                                 const TensorRef& scales, Buffer (&buffers)[STAGES], Ring<STAGES>& ring,
+                                 Landing<SCALES>& landing) {
   Cursor<STAGES> at;
   shared.tiles.for_each_in_place([&](const StepTile& tile) {
     const Blocks blocks = tile.blocks.as_uniform();
@@ -74,14 +79,16 @@ __forceinline__ void load_blocks(Shared& shared, const Params& p, const Sequence
       const auto wait_free = [&] {
         ring.wait_empty(at);
         // More in flight would only lengthen DRAM's queues, in which every other read waits too.
-        if (tile.is_only && p.costs.thin_depth < STAGES) {
+        if (tile.is_only && p.costs.blocks_in_flight < STAGES) {
           Cursor<STAGES> earlier{at.stage, at.parity ^ 1};
-          earlier.advance(STAGES - p.costs.thin_depth);
+          earlier.advance(STAGES - p.costs.blocks_in_flight);
           (IS_QUANTIZED ? landing.landed[earlier.stage] : ring.full[earlier.stage]).wait(earlier.parity);
         }
       };
       if constexpr (PAGING == UNPAGED) {
-        load_whole_block(buffers[at.stage], map, find_corner(map, tile.batch, tile.kv_head, tile.key_start, tile.keys, paged.first_key), landed, wait_free);
+        load_whole_block(buffers[at.stage], map,
+                         find_corner(map, tile.batch, tile.kv_head, tile.key_start, tile.keys, paged.first_key), landed,
+                         wait_free);
       } else if constexpr (PAGING == BY_ROWS) {
         load_by_rows<Stored, SIZE>(buffers[at.stage], pool, paged, landed, wait_free);
       } else {
@@ -94,17 +101,13 @@ __forceinline__ void load_blocks(Shared& shared, const Params& p, const Sequence
 
 // Whether the sequence has pages of its own where the first launch read those of the table's first row. By a whole warp.
 __forceinline__ bool strays_from_prefix(const Params& p, int sequence) {
-  const int pages = keys_of_prefix_pass(p.step) / p.page_table.page_size;
+  const int pages = ceil_div(keys_of_prefix_pass(p.step), p.page_table.page_size);
   bool differs = false;
 #pragma unroll 4
   for (int slot = threadIdx.x % 32; slot < pages; slot += 32) {
     differs |= *element<int>(p.page_table.entries, sequence, slot) != *element<int>(p.page_table.entries, 0, slot);
   }
   return __any_sync(WHOLE_WARP, differs);
-}
-
-template <int SCALES> __forceinline__ float scale_of_head(const TensorRef& scales, const RowRun& rows, const StreamState& state) {
-  return SCALES == BY_HEAD ? checked_scale(*element<float>(scales, 0, 0, rows.kv_head), rows.batch, state) : 1.f;
 }
 
 __forceinline__ bool is_spoiled(const StepTile& tile, const Params& p) {
@@ -114,7 +117,8 @@ __forceinline__ bool is_spoiled(const StepTile& tile, const Params& p) {
     return true;
   }
   if (PAGING == UNPAGED || tile.seen.begin >= tile.seen.end) return false;
-  const float scales = scale_of_head<KEY_SCALES>(p.scales.k, tile, p.state) + scale_of_head<VALUE_SCALES>(p.scales.v, tile, p.state);
+  const float scales =
+      scale_of_head<KEY_SCALES>(p.scales.k, tile, p.state) + scale_of_head<VALUE_SCALES>(p.scales.v, tile, p.state);
   return finds_bad_page(p.page_table, tile.batch, tile.seen.begin, tile.seen.end, p.state) || scales != scales;
 }
 
@@ -131,7 +135,9 @@ __forceinline__ void load_queries_and_check(Shared& shared, const Params& p) {
     const bool is_staged = stages_queries(tile);
     const auto wait_free = [&] { shared.q_ring.wait_empty(at); };
 #pragma unroll 1
-    for (int row = threadIdx.x % 32; (!is_staged || !HOLDS_QUERIES) && row < tile.count; row += 32) prefetch_query(p.step, tile, row);
+    for (int row = threadIdx.x % 32; (!is_staged || !HOLDS_QUERIES) && row < tile.count; row += 32) {
+      prefetch_query(p.step, tile, row);
+    }
     __syncwarp();
     if (is_staged) {
       wait_free();
@@ -158,8 +164,15 @@ __forceinline__ void widen_block(const Params& p, const StepTile& tile, Buffer (
   landing.landed[at.stage].wait(at.parity);
   if (row < BLOCK_KEYS) {
     float scale = 1.f;
-    if (SCALES == BY_TOKEN) scale = landing.scales[at.stage][row] = checked_scale(landing.scales[at.stage][row], tile.batch, p.state);
-    if (!stays) widen_in_place(buffers[at.stage], row, [=](unsigned pair) { return ARE_VALUES ? scaled_values(pair, scale, scale) : pair; });
+    if (SCALES == BY_TOKEN) {
+      // With the dtype's own scale, so that a value overflows only if its real one does.
+      scale = checked_scale(landing.scales[at.stage][row], tile.batch, p.state) * (ARE_VALUES ? p.step.problem.value_scale : 1.f);
+      landing.scales[at.stage][row] = scale;
+    }
+    if (!stays) {
+      widen_in_place(buffers[at.stage], row,
+                     [=](unsigned pair) { return ARE_VALUES ? scaled_values(pair, scale, scale) : pair; });
+    }
   }
   if (!stays) fence_async_proxy();
   ring.full[at.stage].arrive();

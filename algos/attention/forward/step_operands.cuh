@@ -29,7 +29,8 @@ __forceinline__ void widen_in_place(SwizzledTile<BLOCK_KEYS, ROW_BYTES, SLAB_BYT
   asm volatile("" : "+r"(first));  // or each word's address would keep a register
   const auto word_at = [&](int index) -> uint4& {
     const int byte = 16 * index;
-    return *static_cast<uint4*>(__cvta_shared_to_generic((first ^ byte % SLAB_BYTES) + byte / SLAB_BYTES * sizeof(buffer.slabs[0])));
+    return *static_cast<uint4*>(
+        __cvta_shared_to_generic((first ^ byte % SLAB_BYTES) + byte / SLAB_BYTES * sizeof(buffer.slabs[0])));
   };
   const auto wide = [&](unsigned low, unsigned high) {
     const uint2 a = widen_in_order<float16_t>(low, Bytes{}), b = widen_in_order<float16_t>(high, Bytes{});

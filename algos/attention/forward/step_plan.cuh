@@ -3,24 +3,25 @@
 // Sequences of few rows are bound by memory, and form the thin queue. The others form the wide one. Each queue starts with
 // its share of the SMs, so that both kinds of work run side by side. Times count the blocks of keys that a full tile meets.
 #pragma once
+#include "../shared/key_splits.cuh"
 #include "step_problem.cuh"
 
 namespace ok {
 
-__forceinline__ int most_parts(int blocks) { return min(max(blocks / 2, 1), 128); }  // as in step_workspace.py
+__forceinline__ int most_parts(int blocks) { return min(max(blocks / FEWEST_BLOCKS, 1), MOST_PARTS); }  // as in step_workspace.py
 
+// The first five are times.
 struct StepCosts {
-  float thin_block;    // of a thin tile, on one SM
-  float dram_block;    // to read a block, for the whole GPU
-  float to_start;      // a wide tile
-  float to_leave;      // its rows for the merge, if it has them all
-  float to_merge;      // the rows of a full tile
-  float thin_parts;    // into which the thin queue's end is cut, for each SM
-  float thin_speedup;  // of an SM that has DRAM to itself
-  int fewest_thin_blocks;
-  int keys_in_l2;      // for each KV head
-  int thin_depth;
-  float least_wide_share;
+  float thin_block;      // of a thin tile, on one SM
+  float dram_block;      // to read a block, for the whole GPU
+  float to_start;        // a wide tile
+  float to_leave;        // a full tile's rows for the merge
+  float to_merge;        // those rows, for the whole GPU
+  float thin_parts;      // an SM's share of the keys, over a part at the thin queue's end
+  float thin_speedup;    // of an SM that has DRAM to itself
+  float spare_sms;       // the share that DRAM does not need, if it sets the pace
+  int keys_in_l2;        // for each KV head
+  int blocks_in_flight;  // of a tile whose keys no other reads
 };
 
 // For one KV head.
@@ -46,7 +47,9 @@ struct SequenceLoad {
   }
 
   // The most that a tile meets. A window may start within a block.
-  __forceinline__ int segments() const { return min(ceil_div(longest, SEGMENT_BLOCKS) + 1, ceil_div(keys, SEGMENT_BLOCKS * BLOCK_KEYS)); }
+  __forceinline__ int segments() const {
+    return min(ceil_div(longest, SEGMENT_BLOCKS) + 1, ceil_div(keys, SEGMENT_BLOCKS * BLOCK_KEYS));
+  }
 
   __forceinline__ bool is_thin() const { return rows <= THIN_ROWS; }
 };
@@ -92,14 +95,14 @@ struct Survey {
 };
 
 struct StepPlan {
-  int wide_sms;              // the first ones. The rest start with the thin queue
+  int wide_sms;  // the first ones. The rest start with the thin queue
   float wide_parts_a_block;
-  float thin_part_blocks;    // at that queue's end
+  float thin_part_blocks;  // at that queue's end
 
   // By a whole warp.
   static __forceinline__ StepPlan make(const Step& step, const Survey& survey, const StepCosts& costs) {
     const float sms = gridDim.x, heads = step.kv_heads.value, cached = survey.cached_blocks * heads;
-    StepPlan plan{0, 0.f, fmaxf(__fdividef(cached, sms * costs.thin_parts), costs.fewest_thin_blocks)};
+    StepPlan plan{0, 0.f, fmaxf(__fdividef(cached, sms * costs.thin_parts), FEWEST_BLOCKS)};
     if (survey.has(WIDE)) plan.cut_wide_tiles(step, survey, costs);
     return plan;
   }
@@ -130,20 +133,25 @@ struct StepPlan {
     const float parts = fmaxf(fminf(wanted, most_parts(longest)), 1.f), pieces = long_tiles * parts;
     const float fixed = costs.to_start + (parts > 1.f) * costs.to_leave * rows / TILE_ROWS;
     const float piece = ceilf(over(longest, parts) - 0.001f) + fixed, work = blocks + fmaxf(pieces, tiles) * fixed;
-    const float least = fmaxf(dram, over(work + thin, sms)), full_waves = ceilf(over(pieces, sms) - 0.001f) - 1.f;
-    const float in_waves = piece + full_waves * fmaxf(piece, over(dram * sms, pieces));
-    // Where DRAM sets the pace, the thin queue ends last.
+    const float least = fmaxf(dram, over(work + thin, sms));
+    // Equal pieces with little beside them run in waves. Compute and DRAM then overlap, but not wholly.
+    const float full_waves = ceilf(over(pieces, sms) - 0.001f) - 1.f;
+    const float waves = piece + full_waves * fmaxf(piece, over(dram * sms, pieces));
+    const float in_waves = fmaxf(least + fixed, waves) + 0.25f * fminf(dram + fixed, waves);
+    // Otherwise SMs idle for part of a piece at the end, unless DRAM sets the pace and the thin queue ends last.
     const float idle = dram * sms > 1.2f * (work + thin) && thin > work ? 0.05f : 0.3f;
-    const float time = are_even && thin < 0.1f * work ? fmaxf(least + fixed, in_waves) + 0.25f * fminf(dram + fixed, in_waves) : fmaxf(least + idle * piece, piece);
+    const float time = are_even && thin < 0.1f * work ? in_waves : fmaxf(least + idle * piece, piece);
     const bool fits = parts == 1.f || (are_even ? 1.f : 1.5f) * pieces * rows <= step.splits.wide_rows;
     const float merging = costs.to_start + (pieces + 2.f * long_tiles) * rows / TILE_ROWS * costs.to_merge;
     const unsigned rank = fits ? __float_as_uint(time + (parts > 1.f) * merging) & ~31u | lane : ~0u;
     const int best = __reduce_min_sync(WHOLE_WARP, rank) % 32;
 
     // Pieces that there is time for only once or twice must all start at once.
-    const float turns = floorf(over(time, piece) + 0.001f), share = fmaxf(over(sms * work, work + thin), turns <= 2.f ? over(pieces, turns) : 0.f);
-    const float spare = dram * sms > work + thin ? fminf(costs.least_wide_share * sms, fmaxf(pieces, tiles)) : 0.f;
-    wide_sms = __shfl_sync(WHOLE_WARP, survey.has(THIN) ? min(__float2int_ru(fmaxf(share, spare)), gridDim.x) : gridDim.x, best);
+    const float turns = floorf(over(time, piece) + 0.001f);
+    const float share = fmaxf(over(sms * work, work + thin), turns <= 2.f ? over(pieces, turns) : 0.f);
+    const float spare = dram * sms > work + thin ? fminf(costs.spare_sms * sms, fmaxf(pieces, tiles)) : 0.f;
+    const int beside_thin = min(__float2int_ru(fmaxf(share, spare)), gridDim.x);
+    wide_sms = survey.has(THIN) ? __shfl_sync(WHOLE_WARP, beside_thin, best) : gridDim.x;
     wide_parts_a_block = __shfl_sync(WHOLE_WARP, over(parts, longest), best);
   }
 };

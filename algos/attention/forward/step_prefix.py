@@ -13,7 +13,8 @@ from .step_workspace import count_tokens
 def can_share_prefix(args: Args[FusedAttnParam]) -> bool:
     """No rule may depend on a query's place, and dense queries must be evenly spaced."""
     param, q = args.param, args.layouts["q"]
-    if "shared_prefix" not in args.layouts or "alibi_slopes" in args.layouts or param.window_left >= 0:
+    has_window = param.window_left >= 0 or (param.window_right >= 0 and not param.causal)
+    if "shared_prefix" not in args.layouts or "alibi_slopes" in args.layouts or has_window:
         return False
     return q.ndim == 3 or q.shape[1] == 1 or q.strides[0] == q.shape[1] * q.strides[1]
 

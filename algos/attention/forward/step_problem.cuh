@@ -38,8 +38,9 @@ static_assert(sizeof(SplitTile) == 9 * sizeof(int), "as in step_workspace.py");
 struct StepSplits {
   int wide_rows;  // the room in `partials` for sequences of many rows, and after it for those of few. 0 not to split
   int thin_rows;
+  int folding_rows;  // and last, that of each SM for the segments that it has met
   SplitTile* tiles;
-  Partials partials;  // last, with IS_INVARIANT, a tile's rows for each SM
+  Partials partials;
 };
 
 // A first launch takes all the batch's queries as one sequence over the prefix. The second goes on from its results.
@@ -47,6 +48,7 @@ struct SharedPrefix {
   const int* tokens;  // null for no such launch
   Sequences all_queries;
   int sequences;
+  int page_size;
   int most_tokens;
   bool is_this_pass;
   Partials results;  // [token, head]
@@ -76,13 +78,13 @@ struct WarpRows {
 
 __forceinline__ bool is_prefix_pass(const Step& step) { return HAS_PREFIX && step.prefix.is_this_pass; }
 
-// The keys of the first launch: whole blocks, or none if they would not repay the rows that it has to leave.
+// The keys of the first launch: whole blocks within whole pages, or none if they would not repay the rows that it has to leave.
 __forceinline__ int keys_of_prefix_pass(const Step& step) {
   const SharedPrefix& prefix = step.prefix;
   if (!HAS_PREFIX || !prefix.tokens) return 0;
   const int tokens = *prefix.tokens, rows = find_sequence(prefix.all_queries, 0).length * step.group_size.value;
   const bool repays = tokens >= 2 * BLOCK_KEYS && float(tokens) * (prefix.sequences - 1) >= 2.f * rows;
-  return repays && rows > 0 && tokens <= prefix.most_tokens ? tokens / BLOCK_KEYS * BLOCK_KEYS : 0;
+  return repays && rows > 0 && tokens <= prefix.most_tokens ? (tokens - tokens % prefix.page_size) / BLOCK_KEYS * BLOCK_KEYS : 0;
 }
 
 struct StepSequence {

@@ -1,5 +1,6 @@
 // Where a row of a step goes once it has met its keys: to a later merge, or to the output.
 #pragma once
+#include "../shared/cache_scales.cuh"
 #include "../shared/partials.cuh"
 #include "step_problem.cuh"
 
@@ -19,13 +20,16 @@ struct Fold {
     return fold;
   }
 
-  __forceinline__ float operator()(float latest, float earlier) const { return fmaf(earlier, of_earlier, __fmul_rn(latest, of_latest)); }
+  __forceinline__ float operator()(float latest, float earlier) const {
+    return fmaf(earlier, of_earlier, __fmul_rn(latest, of_latest));
+  }
 };
 
 // It starts with a row's largest logit and its sum, which only the thread that `leads` the row stores.
 class RowTarget {
  public:
-  __forceinline__ RowTarget(float2 softmax = float2{0.f, 0.f}, float value_scale = 0.f) : softmax_(softmax), scale_(value_scale) {}
+  __forceinline__ RowTarget(float2 softmax = float2{0.f, 0.f}, float value_scale = 0.f)
+      : softmax_(softmax), scale_(value_scale) {}
 
   __forceinline__ void go_on_from(const Partials& partials, long long at) {
     fold_ = Fold::onto(softmax_, partials.softmaxes[at]);
@@ -42,11 +46,12 @@ class RowTarget {
     const AttnProblem& problem = step.problem;
     const auto [head, query] = find_row(step, rows, row);
     const int token = rows.query_start + query;
-    const long long in_prefix = (token + (problem.queries.packed ? 0ll : 1ll * rows.batch * problem.queries.rows)) * problem.heads + head;
+    const long long in_prefix =
+        (token + (problem.queries.packed ? 0ll : 1ll * rows.batch * problem.queries.rows)) * problem.heads + head;
     if (is_prefix_pass(step)) return leave_in(step.prefix.results, in_prefix, leads);
     if (HAS_PREFIX && rows.has_prefix && query < rows.queries) go_on_from(step.prefix.results, in_prefix);
     const Normalizer result = normalize(softmax_.x, softmax_.y, sink_logit(problem.rules.sinks, head));
-    factor_ = result.factor * problem.value_scale;
+    factor_ = result.factor * (VALUE_SCALES == BY_TOKEN ? 1.f : problem.value_scale);
     out = element<Elem>(problem.out, rows.batch, token, head);
     if (leads && problem.lse.data) *element<float>(problem.lse, rows.batch, head, token) = result.lse;
   }

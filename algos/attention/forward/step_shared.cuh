@@ -6,7 +6,10 @@
 
 namespace ok {
 
-constexpr int QUEUED_TILES = 3, CONSUMER_WARPS = 4 * CONSUMERS;
+static_assert(CONSUMERS == 2);
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WIDENING_WARPS = IS_QUANTIZED ? 4 : 0;
+constexpr int THREADS = 32 * (4 + CONSUMER_WARPS + WIDENING_WARPS);
+constexpr int QUEUED_TILES = 3;
 // The computing warps have the first to themselves, and share the second with the picking one.
 constexpr int EXCHANGE_BARRIER = 1 + CONSUMERS, MEETING_BARRIER = 2 + CONSUMERS;
 
@@ -63,6 +66,10 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __forceinline__ void meet_in_block() { named_barrier_sync<32 * (CONSUMER_WARPS + 1)>(MEETING_BARRIER); }
+
+template <int SCALES> __forceinline__ float scale_of_head(const TensorRef& scales, const RowRun& rows, const StreamState& state) {
+  return SCALES == BY_HEAD ? checked_scale(*element<float>(scales, 0, 0, rows.kv_head), rows.batch, state) : 1.f;
+}
 
 // Whether it runs on mma, which rounds otherwise than training does.
 __forceinline__ bool is_thin(const StepTile& tile) { return !IS_INVARIANT && uniform(tile.count) <= THIN_ROWS; }

@@ -9,7 +9,8 @@ namespace ok {
 constexpr int THIN_KEYS = 16, THIN_WARPS = BLOCK_KEYS / THIN_KEYS;
 
 // sum[16 x 16] += q * keysᵀ
-__forceinline__ void add_thin_scores(float (&scores)[8], const unsigned (&queries)[KEY_BYTES / 8], KeyBuffer& keys, int first_key) {
+__forceinline__ void add_thin_scores(float (&scores)[8], const unsigned (&queries)[KEY_BYTES / 8], KeyBuffer& keys,
+                                     int first_key) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int byte = 0; byte < HEAD_SIZE * bytes_of<Stored>; byte += 32) {
@@ -28,8 +29,8 @@ __forceinline__ void add_thin_scores(float (&scores)[8], const unsigned (&querie
 }
 
 // `scales` are those of the warp's keys.
-__forceinline__ void add_thin_values(float (&context)[CONTEXT_SUMS], const unsigned (&weights)[4], ValueBuffer& values, int first_key,
-                                     const float* scales) {
+__forceinline__ void add_thin_values(float (&context)[CONTEXT_SUMS], const unsigned (&weights)[4], ValueBuffer& values,
+                                     int first_key, const float* scales) {
   const int lane = threadIdx.x % 32;
   float own[4] = {};
 #pragma unroll

@@ -118,7 +118,8 @@ class StepPicker {
     int parts;
     if (queue_ == THIN) {
       const unsigned end_block = own.end_block = blocks_before + running_sum(tiles * load.longest);
-      parts = plan_.count_thin_parts(load.longest, __fdividef(float(survey_.blocks[THIN] - end_block) * heads, gridDim.x), costs_);
+      parts =
+          plan_.count_thin_parts(load.longest, __fdividef(float(survey_.blocks[THIN] - end_block) * heads, gridDim.x), costs_);
     } else {
       parts = plan_.count_wide_parts(load.longest);
     }
@@ -160,7 +161,8 @@ class StepPicker {
     if (tiles > 1 && min(sequence.keys.length, step_.problem.rules.keys_before) > costs_.keys_in_l2) {
       head = piece / (tiles * parts), within_head = piece - head * tiles * parts;
     }
-    const int turn = parts > 1 ? within_head / parts : within_head, end = rows - turn * TILE_ROWS, first = max(end - TILE_ROWS, 0);
+    const int turn = parts > 1 ? within_head / parts : within_head, end = rows - turn * TILE_ROWS,
+              first = max(end - TILE_ROWS, 0);
 
     StepTile tile{{batch, head, first, end - first, sequence.queries.start, sequence.queries.length, sequence.first_key > 0}};
     tile.key_start = sequence.keys.start, tile.keys = sequence.keys.length;
@@ -172,8 +174,10 @@ class StepPicker {
       const Blocks all = tile.blocks;
       tile.blocks = IS_INVARIANT ? segment_of(all, tile.part) : all.run(tile.part, parts);
       tile.has_segments_after = tile.blocks.first > all.first;
-      tile.seen = {max(tile.seen.begin, tile.blocks[tile.blocks.first].first_key), min(tile.seen.end, tile.blocks[tile.blocks.end].first_key)};
-      tile.first_partial = (queue_ == THIN) * step_.splits.wide_rows + entry.end_partial - ((heads - head) * rows - first) * parts;
+      tile.seen = {max(tile.seen.begin, tile.blocks[tile.blocks.first].first_key),
+                   min(tile.seen.end, tile.blocks[tile.blocks.end].first_key)};
+      tile.first_partial =
+          (queue_ == THIN) * step_.splits.wide_rows + entry.end_partial - ((heads - head) * rows - first) * parts;
     }
     tile.is_only = tiles == 1;
     tile.has_bad_length = !sequence.queries.valid || !sequence.keys.valid;

@@ -1,6 +1,6 @@
 """The room that a step needs for the rows that wait for a merge: the host side of step_problem.cuh."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ....handle.cuda.handle import Gpu
 from ....handle.dtype import float32, int32
@@ -21,6 +21,15 @@ def count_tokens(shape: AttnShape) -> int:
     return queries.rows if queries.storage is Storage.PACKED else queries.batch * queries.rows
 
 
+def _room(shape: AttnShape, tokens: int, parts: int, gpu: Gpu) -> tuple[int, int]:
+    """For the wide and the thin queue, if a sequence has at most so many tokens and a tile so many parts."""
+    most, of_a_sequence = count_tokens(shape) * shape.heads * parts, tokens * shape.group_size
+    wide, thin = (minimum(of_a_sequence, each) * gpu.sm_count for each in (TILE_ROWS, THIN_ROWS))
+    return minimum(_WIDE_PARTS_AN_SM * wide * (of_a_sequence > THIN_ROWS), most), minimum(
+        _THIN_PARTS_AN_SM * thin, most
+    )
+
+
 @dataclass(frozen=True)
 class StepWorkspace:
     value_size: int
@@ -28,26 +37,28 @@ class StepWorkspace:
     thin_rows: int = 0
     prefix_rows: int = 0
     folding_rows: int = 0
+    """For each of `sms`."""
+    sms: int = 0
 
     @classmethod
     def of(cls, shape: AttnShape, block_keys: int, gpu: Gpu, has_prefix: bool) -> "StepWorkspace":
         """It grows with every bound, so one that was sized at the bounds serves every step."""
-        rows, parts = count_tokens(shape) * shape.heads, ceil_div(shape.keys.bound, block_keys) // 2
-        most = rows * minimum(parts, MOST_PARTS) * (parts > 1)
-        of_a_sequence = (count_tokens(shape) if has_prefix else shape.queries.padded_length) * shape.group_size
-        wide, thin = (minimum(of_a_sequence, each) * gpu.sm_count for each in (TILE_ROWS, THIN_ROWS))
-        wide_rows = minimum(_WIDE_PARTS_AN_SM * wide * (of_a_sequence > THIN_ROWS), most)
-        return cls(shape.value_size, wide_rows, minimum(_THIN_PARTS_AN_SM * thin, most), rows * has_prefix)
+        parts = minimum(ceil_div(shape.keys.bound, block_keys) // 2, MOST_PARTS)
+        tokens = count_tokens(shape) if has_prefix else shape.queries.padded_length
+        prefix_rows = count_tokens(shape) * shape.heads * has_prefix
+        return cls(shape.value_size, *_room(shape, tokens, parts * (parts > 1), gpu), prefix_rows)
 
     @classmethod
-    def for_segments(cls, shape: AttnShape, block_keys: int, gpu: Gpu) -> "StepWorkspace":
+    def for_segments(cls, shape: AttnShape, block_keys: int, gpu: Gpu, splits: bool) -> "StepWorkspace":
         """Empty where no sequence can have two."""
-        if shape.keys.bound <= SEGMENT_BLOCKS * block_keys:
+        segments, tokens = ceil_div(shape.keys.bound, SEGMENT_BLOCKS * block_keys), shape.queries.padded_length
+        if segments <= 1:
             return cls(shape.value_size)
-        return replace(cls.of(shape, block_keys, gpu, has_prefix=False), folding_rows=gpu.sm_count * TILE_ROWS)
+        folding_rows = minimum(tokens * shape.group_size, TILE_ROWS)
+        return cls(shape.value_size, *_room(shape, tokens, segments * splits, gpu), 0, folding_rows, gpu.sm_count)
 
     def bundle(self) -> WorkspaceBundle:
-        rows = self.wide_rows + self.thin_rows + self.folding_rows
+        rows = self.wide_rows + self.thin_rows + self.folding_rows * self.sms
         tiles = TensorLayout(((self.wide_rows + self.thin_rows) // 2, _SPLIT_TILE_WORDS), int32)
         widths = (2, self.value_size)
         partials = [TensorLayout((count, width), float32) for count in (rows, self.prefix_rows) for width in widths]
@@ -55,7 +66,7 @@ class StepWorkspace:
 
     def splits_fields(self, bundle: WorkspaceBundle) -> dict[str, object]:
         places = {"tiles": bundle.get(0), "partials": _partials(bundle, 1)}
-        return {"wide_rows": self.wide_rows, "thin_rows": self.thin_rows, **places}
+        return {"wide_rows": self.wide_rows, "thin_rows": self.thin_rows, "folding_rows": self.folding_rows, **places}
 
     def prefix_results(self, bundle: WorkspaceBundle) -> dict[str, object]:
         return _partials(bundle, 3)

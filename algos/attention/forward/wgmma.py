@@ -51,7 +51,9 @@ def box_fields(layouts: Layouts, block_keys: int) -> dict[str, object] | None:
 def extras_of(args: Args[FusedAttnParam]) -> Extras:
     if args.param.has_dropout or ("bias" in args.layouts and args.layouts["bias"].dtype == float32):
         return Extras.MANY
-    return Extras.FEW if adjusts_scores(args, args.problem) or "draft_mask" in args.layouts else Extras.NONE
+    # The widest heads would get other blocks of keys, and so would the tokens beside a draft get other bits.
+    drafts = "draft_mask" in args.layouts and max(args.problem.head_size, args.problem.value_size) <= 192
+    return Extras.FEW if drafts or adjusts_scores(args, args.problem) else Extras.NONE
 
 
 def has_segments(args: Args[FusedAttnParam]) -> bool:

@@ -95,7 +95,9 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
   __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], Softmax& softmax, const Queries& q,
                                    const ScoreRules& rules, KeyBlock<BLOCK_KEYS> edge, int seen) {
     if constexpr (KEYS < BLOCK_KEYS) {
-      if (seen > KEYS) return absorb_edge<(KEYS + 32 < BLOCK_KEYS ? KEYS + 32 : BLOCK_KEYS)>(weights, softmax, q, rules, edge, seen);
+      if (seen > KEYS) {
+        return absorb_edge<(KEYS + 32 < BLOCK_KEYS ? KEYS + 32 : BLOCK_KEYS)>(weights, softmax, q, rules, edge, seen);
+      }
     }
     float scores[KEYS / 2];
     start_scores(scores, q);

@@ -24,13 +24,15 @@ struct PagedBlock {
   __forceinline__ bool has(int row, int run = 1) const { return first_key + row < keys && first_key + row + run > first_seen; }
 
   __forceinline__ TokenPlace find(int row) const {
-    return row < BLOCK_KEYS && has(row) ? find_paged_token(table, sequence, first_key + row, StreamState{}) : TokenPlace{0, 0, false};
+    return row < BLOCK_KEYS && has(row) ? find_paged_token(table, sequence, first_key + row, StreamState{})
+                                        : TokenPlace{0, 0, false};
   }
 };
 
 // Without pages, a block is one box.
-template <class Buffer, class WaitFree>
-__forceinline__ void load_whole_block(Buffer& buffer, const SequenceMap& tensor, const BoxCorner& from, Barrier& landed, WaitFree wait_free) {
+template <class Buffer, class WaitFree> __forceinline__ void load_whole_block(Buffer& buffer, const SequenceMap& tensor,
+                                                                              const BoxCorner& from, Barrier& landed,
+                                                                              WaitFree wait_free) {
   wait_free();
   if (elect_one()) {
     landed.arrive_expecting(sizeof(buffer.slabs));
@@ -113,7 +115,8 @@ __forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buf
 #pragma unroll
   for (int first = 0; first < 32 && (ROWS % 32 == 0 || first_row + first < ROWS); first += 32 / LANES_A_ROW) {
     const int row = first + lane / LANES_A_ROW;
-    const auto source = reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, reinterpret_cast<unsigned long long>(own_address), row));
+    const auto source =
+        reinterpret_cast<const char*>(__shfl_sync(WHOLE_WARP, reinterpret_cast<unsigned long long>(own_address), row));
     // The swizzle repeats every 8 rows.
     char* const target = static_cast<char*>(buffer.at(row % 8, own_byte)) + (first_row + first / 8 * 8) * SLAB_BYTES;
 #pragma unroll
@@ -133,7 +136,8 @@ __forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buf
 
 // A lane finds one of each 32 keys. Every lane arrives at the barrier.
 template <class T, int SIZE, class Buffer, class WaitFree>
-__forceinline__ void load_by_rows(Buffer& buffer, const TensorRef& pool, const PagedBlock& block, Barrier& landed, WaitFree wait_free) {
+__forceinline__ void load_by_rows(Buffer& buffer, const TensorRef& pool, const PagedBlock& block, Barrier& landed,
+                                  WaitFree wait_free) {
   const T* found[ceil_div(BLOCK_KEYS, 32)];
 #pragma unroll
   for (int i = 0; 32 * i < BLOCK_KEYS; ++i) {
