@@ -51,7 +51,9 @@ __forceinline__ void compute_and_merge(Shared& shared, const Params& p, int warp
   const int thread = threadIdx.x - 128;
   prefetch_page_table(p, thread);
   constexpr int COMPUTING = 32 * CONSUMER_WARPS;
-  if (!is_prefix_pass(p.step)) tend_to_batch(p.step.problem, p.state, blockIdx.x * COMPUTING + thread, gridDim.x * COMPUTING);
+  if (shared.survey.is_irregular && !is_prefix_pass(p.step)) {
+    tend_to_batch(p.step.problem, p.state, blockIdx.x * COMPUTING + thread, gridDim.x * COMPUTING);
+  }
   grow_registers<CONSUMER_REGISTERS>();
   prefetch_first_queries(shared, p, thread);
   Consumer consumer(shared, p, warp / 4 - 1);

@@ -11,13 +11,13 @@ from ....opr.core.takes import Takes
 from ...toolkit.devices import is_hopper
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
-from ..shared.fields import page_table_fields, scale_constants, scale_fields
+from ..shared.fields import scale_constants, scale_fields
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import MAX_HEAD_SIZE, problem_constants, problem_fields
 from .step_geometry import StepGeometry, cost_fields, geometry_of
 from .step_prefix import all_queries_fields, can_share_prefix, problem_of_prefix
 from .step_workspace import TILE_ROWS, StepWorkspace, count_tokens
-from .wgmma import WgmmaFusedAttn, box_fields, has_segments, keys_a_box, paging_of
+from .wgmma import WgmmaFusedAttn, has_segments, keys_a_box, paging_constants, paging_fields
 from .wgmma_tiling import SEGMENT_BLOCKS
 
 BALANCED, BATCH_INVARIANT, UNSPLIT = "balanced", "batch-invariant", "unsplit"
@@ -105,8 +105,7 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 **maps,
                 step=step,
                 scales=scale_fields(tensors),
-                page_table=page_table_fields(tensors, "k"),
-                boxes=box_fields(args.layouts, geometry.keys),
+                **paging_fields(tensors),
                 costs=cost_fields(args, geometry),
             )
 
@@ -144,11 +143,10 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
             **scale_constants(layouts),
             QueryElem=layouts["q"].dtype,
             Stored=layouts["k"].dtype,
-            PAGING=paging_of(layouts).value,
+            **paging_constants(layouts, geometry.keys),
             HAS_PREFIX="shared_prefix" in layouts and args.config == BALANCED,
             IS_INVARIANT=args.config != BALANCED,
             CONSUMERS=2,
-            BLOCK_KEYS=geometry.keys,
             SEGMENT_BLOCKS=SEGMENT_BLOCKS,
             HOLDS_QUERIES=geometry.holds_queries,
             STAGES=geometry.stages,

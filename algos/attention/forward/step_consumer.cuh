@@ -150,7 +150,7 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
     if (shared_.is_spoiled[slot().stage]) softmax.y = not_a_number();
     RowTarget target(softmax, softmax.y == 0.f ? 0.f : scale_of_head<VALUE_SCALES>(p_.scales.v, tile, StreamState{}));
     const StepSplits& splits = p_.step.splits;
-    const int of_sm = splits.wide_rows + splits.thin_rows + blockIdx.x * splits.folding_rows + row;
+    const int of_sm = splits.heavy_rows + splits.light_rows + blockIdx.x * splits.folding_rows + row;
     if (tile.follows_segment()) {
       target.go_on_from(splits.partials, of_sm);
       __syncwarp(0xfu << (threadIdx.x & 28));  // the row's lanes, one of which may now overwrite that

@@ -17,14 +17,14 @@ _MOST_STAGES = 6
 COSTS = {
     "to_start": 1.3,
     "to_leave": 2.7,
-    "thin_parts": 4.0,
-    "thin_speedup": 2.0,
+    "last_part": 0.43,
+    "light_speedup": 2.0,
     "to_merge": 0.015,
     "spare_sms": 0.3,
 }
 BY_ITEMSIZE = {
-    2: {"thin_block": 0.7, "dram_block": 0.0148, "blocks_in_flight": 2},
-    1: {"thin_block": 0.6, "dram_block": 0.0074, "blocks_in_flight": 3},
+    2: {"light_block": 0.7, "dram_block": 0.0148, "blocks_in_flight": 2},
+    1: {"light_block": 0.6, "dram_block": 0.0074, "blocks_in_flight": 3},
 }
 
 

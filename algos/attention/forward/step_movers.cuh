@@ -68,7 +68,7 @@ __forceinline__ void load_blocks(Shared& shared, const Params& p, const Sequence
     const Blocks blocks = tile.blocks.as_uniform();
     const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
     PagedBlock paged{p.page_table, tile.batch, tile.kv_head, blocks[blocks.last()].first_key, tile.seen.begin, tile.keys};
-    PagedBoxes boxes(p.boxes);
+    PagedBoxes boxes(p.page_size);
     if (PAGING == BY_BOXES) boxes.start(paged);
     if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1

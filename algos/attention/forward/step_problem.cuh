@@ -9,7 +9,8 @@
 
 namespace ok {
 
-constexpr int TILE_ROWS = 128, THIN_ROWS = 16;
+// A sequence is light if one warpgroup holds its rows, and a tile is thin if one warp does.
+constexpr int TILE_ROWS = 128, LIGHT_ROWS = 64, THIN_ROWS = 16;
 
 struct RowRun {
   int batch;  // negative if there is none
@@ -36,8 +37,8 @@ struct SplitTile {
 static_assert(sizeof(SplitTile) == 9 * sizeof(int), "as in step_workspace.py");
 
 struct StepSplits {
-  int wide_rows;  // the room in `partials` for sequences of many rows, and after it for those of few. 0 not to split
-  int thin_rows;
+  int heavy_rows;  // the room in `partials` for sequences of many rows, and after it for those of few. 0 not to split
+  int light_rows;
   int folding_rows;  // and last, that of each SM for the segments that it has met
   SplitTile* tiles;
   Partials partials;

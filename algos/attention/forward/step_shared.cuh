@@ -19,7 +19,7 @@ struct Params {
   Step step;
   CacheScales scales;
   PageTable page_table;
-  BoxSizes boxes;
+  Divisor page_size;
   StepCosts costs;
   StreamState state;
 };

@@ -46,7 +46,7 @@ class StepPicker {
   __forceinline__ StepPicker(const Step& step, const StepCosts& costs, const Survey& survey, const StepPlan& plan,
                              WindowEntry (&window)[32], StepCounters& counters)
       : step_(step), costs_(costs), survey_(survey), plan_(plan), window_(window), counters_(counters) {
-    enter(blockIdx.x < plan.wide_sms ? WIDE : THIN);
+    enter(blockIdx.x < plan.heavy_sms ? HEAVY : LIGHT);
   }
 
   // A block's first tile needs no counter. It stays with its queue until that is empty, and then helps with the other.
@@ -79,7 +79,7 @@ class StepPicker {
       const bool is_first = index_ < 0;
       index_ = 0;
       if (survey_.has(queue_)) {
-        index_ = is_first ? blockIdx.x - (queue_ == THIN) * plan_.wide_sms : draw();
+        index_ = is_first ? blockIdx.x - (queue_ == LIGHT) * plan_.heavy_sms : draw();
         if (const int owner = find_owner(); owner >= 0) return owner;
       }
       if (has_changed_queue_) return -1;
@@ -89,7 +89,7 @@ class StepPicker {
   }
 
   __forceinline__ int draw() const {
-    const int dealt = queue_ == WIDE ? plan_.wide_sms : gridDim.x - plan_.wide_sms;
+    const int dealt = queue_ == HEAVY ? plan_.heavy_sms : gridDim.x - plan_.heavy_sms;
     return dealt + uniform(threadIdx.x % 32 == 0 ? counters_.draw(queue_) : 0);
   }
 
@@ -114,20 +114,20 @@ class StepPicker {
     WindowEntry& own = window_[lane];
     const StepSequence sequence(step_, min(window_start_ + lane, end - 1));
     const SequenceLoad load(step_, own.sequence = sequence);
-    const int tiles = window_start_ + lane < end && load.is_thin() == queue_ ? load.tiles : 0;
+    const int tiles = window_start_ + lane < end && load.is_light() == queue_ ? load.tiles : 0;
     int parts;
-    if (queue_ == THIN) {
+    if (queue_ == LIGHT) {
       const unsigned end_block = own.end_block = blocks_before + running_sum(tiles * load.longest);
       parts =
-          plan_.count_thin_parts(load.longest, __fdividef(float(survey_.blocks[THIN] - end_block) * heads, gridDim.x), costs_);
+          plan_.count_light_parts(load, __fdividef(float(survey_.blocks[LIGHT] - end_block) * heads, gridDim.x), costs_);
     } else {
-      parts = plan_.count_wide_parts(load.longest);
+      parts = plan_.count_heavy_parts(load.longest);
     }
     if (IS_INVARIANT && parts > 1) parts = load.segments();
     int end_partial = partials_before;
     if (__any_sync(WHOLE_WARP, tiles && parts > 1)) {
       // A sequence that finds no room for its parts' rows stays whole.
-      const int room = queue_ == THIN ? step_.splits.thin_rows : step_.splits.wide_rows;
+      const int room = queue_ == LIGHT ? step_.splits.light_rows : step_.splits.heavy_rows;
       const int wanted = tiles && parts > 1 ? min(1ll * load.rows * heads * parts, room + 1ll) : 0;
       end_partial = min(partials_before, room + 1) + running_sum(wanted);
       if (end_partial > room) parts = 1;
@@ -177,7 +177,7 @@ class StepPicker {
       tile.seen = {max(tile.seen.begin, tile.blocks[tile.blocks.first].first_key),
                    min(tile.seen.end, tile.blocks[tile.blocks.end].first_key)};
       tile.first_partial =
-          (queue_ == THIN) * step_.splits.wide_rows + entry.end_partial - ((heads - head) * rows - first) * parts;
+          (queue_ == LIGHT) * step_.splits.heavy_rows + entry.end_partial - ((heads - head) * rows - first) * parts;
     }
     tile.is_only = tiles == 1;
     tile.has_bad_length = !sequence.queries.valid || !sequence.keys.valid;

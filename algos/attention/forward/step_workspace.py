@@ -11,9 +11,10 @@ from ....opr.attention.forward import AttnShape
 from ....opr.attention.sequences import Storage
 from .wgmma_tiling import SEGMENT_BLOCKS
 
-TILE_ROWS, THIN_ROWS, MOST_PARTS = 128, 16, 128
+TILE_ROWS, LIGHT_ROWS, MOST_PARTS = 128, 64, 128
 _SPLIT_TILE_WORDS = 9
-_WIDE_PARTS_AN_SM, _THIN_PARTS_AN_SM = 4, 12
+_PARTS_AN_SM = 4
+"""Of each queue."""
 
 
 def count_tokens(shape: AttnShape) -> int:
@@ -22,19 +23,17 @@ def count_tokens(shape: AttnShape) -> int:
 
 
 def _room(shape: AttnShape, tokens: int, parts: int, gpu: Gpu) -> tuple[int, int]:
-    """For the wide and the thin queue, if a sequence has at most so many tokens and a tile so many parts."""
+    """For the heavy and the light queue, if a sequence has at most so many tokens and a tile so many parts."""
     most, of_a_sequence = count_tokens(shape) * shape.heads * parts, tokens * shape.group_size
-    wide, thin = (minimum(of_a_sequence, each) * gpu.sm_count for each in (TILE_ROWS, THIN_ROWS))
-    return minimum(_WIDE_PARTS_AN_SM * wide * (of_a_sequence > THIN_ROWS), most), minimum(
-        _THIN_PARTS_AN_SM * thin, most
-    )
+    heavy, light = (minimum(of_a_sequence, each) * _PARTS_AN_SM * gpu.sm_count for each in (TILE_ROWS, LIGHT_ROWS))
+    return minimum(heavy * (of_a_sequence > LIGHT_ROWS), most), minimum(light, most)
 
 
 @dataclass(frozen=True)
 class StepWorkspace:
     value_size: int
-    wide_rows: int = 0
-    thin_rows: int = 0
+    heavy_rows: int = 0
+    light_rows: int = 0
     prefix_rows: int = 0
     folding_rows: int = 0
     """For each of `sms`."""
@@ -58,15 +57,20 @@ class StepWorkspace:
         return cls(shape.value_size, *_room(shape, tokens, segments * splits, gpu), 0, folding_rows, gpu.sm_count)
 
     def bundle(self) -> WorkspaceBundle:
-        rows = self.wide_rows + self.thin_rows + self.folding_rows * self.sms
-        tiles = TensorLayout(((self.wide_rows + self.thin_rows) // 2, _SPLIT_TILE_WORDS), int32)
+        rows = self.heavy_rows + self.light_rows + self.folding_rows * self.sms
+        tiles = TensorLayout(((self.heavy_rows + self.light_rows) // 2, _SPLIT_TILE_WORDS), int32)
         widths = (2, self.value_size)
         partials = [TensorLayout((count, width), float32) for count in (rows, self.prefix_rows) for width in widths]
         return WorkspaceBundle(None, [layout.nbytes for layout in (tiles, *partials)])
 
     def splits_fields(self, bundle: WorkspaceBundle) -> dict[str, object]:
         places = {"tiles": bundle.get(0), "partials": _partials(bundle, 1)}
-        return {"wide_rows": self.wide_rows, "thin_rows": self.thin_rows, "folding_rows": self.folding_rows, **places}
+        return {
+            "heavy_rows": self.heavy_rows,
+            "light_rows": self.light_rows,
+            "folding_rows": self.folding_rows,
+            **places,
+        }
 
     def prefix_results(self, bundle: WorkspaceBundle) -> dict[str, object]:
         return _partials(bundle, 3)

@@ -31,7 +31,7 @@ struct Params {
   SequenceMap out;
   AttnProblem problem;
   PageTable page_table;
-  BoxSizes boxes;
+  Divisor page_size;
   int box_queries;  // a warpgroup's 64, or a strip's 16 if heads are packed
   Packing packing;
   KeySplits splits;
@@ -120,7 +120,7 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
     const auto paged = [&](int block) {
       return PagedBlock{p.page_table, tile.batch, kv_head, blocks[block].first_key, tile.seen.begin, tile.keys};
     };
-    PagedBoxes boxes(p.boxes);
+    PagedBoxes boxes(p.page_size);
     if (PAGING == BY_BOXES) boxes.start(paged(blocks.last()));
     if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1

@@ -5,6 +5,7 @@ from typing import Any
 from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.cuda.kernel import Kernel
+from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import float32
 from ....handle.symbols import maximum, minimum
 from ....handle.tensor import Tensor
@@ -27,25 +28,30 @@ from .wgmma_tiling import SEGMENT_BLOCKS, Extras, Tiling, key_splits, schedule_f
 FEWEST_BOX_KEYS = 8
 
 
-class Paging(IntEnum):
+class _Paging(IntEnum):
     UNPAGED = 0
     BY_BOXES = 1
     BY_ROWS = 2
 
 
-def paging_of(layouts: Layouts) -> Paging:
+def _paging(layouts: Layouts) -> _Paging:
     if "page_table" not in layouts:
-        return Paging.UNPAGED
-    return Paging.BY_ROWS if layouts["k"].shape[1] % FEWEST_BOX_KEYS else Paging.BY_BOXES
+        return _Paging.UNPAGED
+    return _Paging.BY_ROWS if layouts["k"].shape[1] % FEWEST_BOX_KEYS else _Paging.BY_BOXES
 
 
 def keys_a_box(layouts: Layouts, block_keys: int) -> int:
-    return math.gcd(block_keys, layouts["k"].shape[1]) if "page_table" in layouts else block_keys
+    return math.gcd(block_keys, layouts["k"].shape[1]) if _paging(layouts) is _Paging.BY_BOXES else block_keys
 
 
-def box_fields(layouts: Layouts, block_keys: int) -> dict[str, object] | None:
-    sizes = {"keys": keys_a_box(layouts, block_keys), "page_size": layouts["k"].shape[1]}
-    return {name: divisor_fields(size) for name, size in sizes.items()} if "page_table" in layouts else None
+def paging_constants(layouts: Layouts, block_keys: int) -> dict[str, Constant]:
+    """Those of wgmma_pages.cuh."""
+    return {"PAGING": _paging(layouts).value, "BLOCK_KEYS": block_keys, "BOX_KEYS": keys_a_box(layouts, block_keys)}
+
+
+def paging_fields(tensors: Tensors) -> dict[str, Any]:
+    page_size = divisor_fields(tensors["k"].shape[1]) if "page_table" in tensors else None
+    return {"page_table": page_table_fields(tensors, "k"), "page_size": page_size}
 
 
 def extras_of(args: Args[FusedAttnParam]) -> Extras:
@@ -144,8 +150,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 shared_bytes=config.shared_bytes(shape),
                 stream_state=args.cuda.stream_state,
                 **maps,
-                page_table=page_table_fields(tensors, "k"),
-                boxes=box_fields(args.layouts, config.keys),
+                **paging_fields(tensors),
                 box_queries=box_queries,
                 head_start=head_start,
                 schedule=schedule._asdict(),
@@ -162,10 +167,9 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             args,
             "attention_wgmma",
             **problem_constants(args, shape),
-            PAGING=paging_of(args.layouts).value,
+            **paging_constants(args.layouts, tiling.keys),
             CONSUMERS=tiling.consumers,
             HOLDS_QUERIES=tiling.holds_queries,
-            BLOCK_KEYS=tiling.keys,
             STAGES=tiling.stages,
             QUERY_STAGES=tiling.query_stages,
             SLAB_BYTES=slab_bytes(shape),

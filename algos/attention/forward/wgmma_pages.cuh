@@ -1,6 +1,7 @@
 // Loading a block of paged keys or values into a swizzled tile, by one whole warp. The page table is read before the
 // tile is free, which `wait_free` waits for. Keys past the sequence's end or in a bad page load as zeros, and so do pages
-// behind a window, which may have been freed. Another warp reports the bad ones. Constants: Elem, BLOCK_KEYS, SLAB_BYTES.
+// behind a window, which may have been freed. Another warp reports the bad ones.
+// Constants: Elem, BLOCK_KEYS, SLAB_BYTES, and BOX_KEYS, which divides both a block and, with BY_BOXES, a page.
 #pragma once
 #include <oprkit/divisor.cuh>
 #include "../shared/sequence_map.cuh"
@@ -40,66 +41,68 @@ template <class Buffer, class WaitFree> __forceinline__ void load_whole_block(Bu
   }
 }
 
-struct BoxSizes {
-  Divisor keys;  // which divides both a page and a block
-  Divisor page_size;
-};
-
-// The boxes of a tile's blocks, last to first. A lane looks up one, so a read of the
-// table serves several blocks in turn, and the next read is in flight meanwhile: under load it takes as long as a block.
+// The boxes of a tile's blocks, last to first. A lane looks up one, so a read of the table serves several blocks in turn,
+// and the next read is in flight meanwhile: under load it takes as long as a block.
 class PagedBoxes {
  public:
-  __forceinline__ PagedBoxes(const BoxSizes& sizes) : sizes_(sizes) { static_assert(BLOCK_KEYS <= 32 * 8); }
+  __forceinline__ PagedBoxes(const Divisor& page_size) : page_size_(page_size) {}
 
-  __forceinline__ void start(const PagedBlock& last) { turn_ = turns() - 1, next_page_ = look_up(last, own_row()); }
+  __forceinline__ void start(const PagedBlock& last) { turn_ = TURNS - 1, next_page_ = look_up(last, own_row()); }
 
   // Narrower elements fill the start of each row.
   template <class T, int SIZE, class Buffer, class WaitFree>
   __forceinline__ void load(Buffer& buffer, const SequenceMap& pool, const PagedBlock& block, Barrier& landed, WaitFree wait_free,
                             Use use = ONGOING) {
     constexpr int ROW_BYTES = round_up(SIZE * bytes_of<T>, SLAB_BYTES);
-    if (++turn_ == turns()) take_next_pages(block);
-    const BoxCorner from = find_corner(pool, page_, block.head, 0, end_in_page_, row_in_page_);
+    if (++turn_ == TURNS) take_next_pages(block);
+    const BoxCorner own = find_corner(pool, page_, block.head, 0, end_in_page_, row_in_page_);
     wait_free();
     if (elect_one()) landed.arrive_expecting(BLOCK_KEYS * ROW_BYTES);
-    __syncwarp();
-    const unsigned row = own_row() + turn_ * BLOCK_KEYS;
-    if (row < BLOCK_KEYS) buffer.template load<T, ROW_BYTES>(pool.map, from, landed, row, use);
-    __syncwarp();
+    // One lane starts them all, several at once. Lanes that took turns would need a microsecond a block.
+#pragma unroll
+    for (int first = 0; first < BOXES; first += AT_ONCE) {
+      BoxCorner corners[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) corners[i] = {of_box(own.at[0], first + i), of_box(own.at[1], first + i), own.at[2]};
+      const auto start_boxes = [&](Use known) {
+#pragma unroll
+        for (int i = 0; i < AT_ONCE && first + i < BOXES; ++i) {
+          buffer.template load<T, ROW_BYTES>(pool.map, corners[i], landed, (first + i) * BOX_KEYS, known);
+        }
+      };
+      if (elect_one()) use == FINAL ? start_boxes(FINAL) : start_boxes(ONGOING);
+    }
   }
 
   // In the block that was loaded last, by a whole warp.
   __forceinline__ TokenPlace find(const PagedBlock& block, int row) const {
-    const auto [lane, within] = divide(turn_ * BLOCK_KEYS + row, sizes_.keys);
-    const auto of_box = [lane = lane](int value) { return __shfl_sync(WHOLE_WARP, value, lane); };
-    const int in_page = of_box(row_in_page_) + within;
-    return {of_box(page_), in_page, in_page < of_box(end_in_page_) && block.has(row)};
+    const int box = row / BOX_KEYS, in_page = of_box(row_in_page_, box) + row % BOX_KEYS;
+    return {of_box(page_, box), in_page, in_page < of_box(end_in_page_, box) && block.has(row)};
   }
 
  private:
-  __forceinline__ int turns() const { return 32 * sizes_.keys.value / BLOCK_KEYS; }
+  static constexpr int BOXES = BLOCK_KEYS / BOX_KEYS, TURNS = 32 / BOXES, AT_ONCE = 4;
+
+  __forceinline__ int of_box(int value, int box) const { return __shfl_sync(WHOLE_WARP, value, turn_ * BOXES + box); }
 
   // From the first key of the first turn's block, so it is negative in later turns.
-  __forceinline__ int own_row() const {
-    const int row = threadIdx.x % 32 * sizes_.keys.value;
-    return row - row / BLOCK_KEYS * 2 * BLOCK_KEYS;
-  }
+  static __forceinline__ int own_row() { return threadIdx.x % 32 % BOXES * BOX_KEYS - threadIdx.x % 32 / BOXES * BLOCK_KEYS; }
 
   __forceinline__ int look_up(const PagedBlock& block, int row) const {
-    const int slot = divide(block.first_key + row, sizes_.page_size).whole;
-    return block.has(row, sizes_.keys.value) ? *element<int>(block.table.entries, block.sequence, slot) : -1;
+    const int slot = divide(block.first_key + row, page_size_).whole;
+    return block.has(row, BOX_KEYS) ? *element<int>(block.table.entries, block.sequence, slot) : -1;
   }
 
   __forceinline__ void take_next_pages(const PagedBlock& block) {
     const int key = block.first_key + own_row();
     const bool is_valid = unsigned(next_page_) < unsigned(block.table.pages);
     turn_ = 0, page_ = is_valid ? next_page_ : 0;
-    next_page_ = look_up(block, own_row() - turns() * BLOCK_KEYS);
-    row_in_page_ = is_valid ? divide(key, sizes_.page_size).rest : 0;
-    end_in_page_ = is_valid ? row_in_page_ + min(block.keys - key, sizes_.keys.value) : 0;
+    next_page_ = look_up(block, own_row() - TURNS * BLOCK_KEYS);
+    row_in_page_ = is_valid ? divide(key, page_size_).rest : 0;
+    end_in_page_ = is_valid ? row_in_page_ + min(block.keys - key, BOX_KEYS) : 0;
   }
 
-  const BoxSizes& sizes_;
+  const Divisor& page_size_;
   int turn_;
   int page_;
   int next_page_;
