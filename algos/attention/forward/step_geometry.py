@@ -14,17 +14,10 @@ _SMALL_BYTES = 3072
 _EXCHANGE_BYTES_A_KEY = 148  # as ThinExchange has
 _MOST_STAGES = 6
 # Measured on an H100 at head size 128. StepCosts in step_plan.cuh has their units.
-COSTS = {
-    "to_start": 1.3,
-    "to_leave": 2.7,
-    "last_part": 0.43,
-    "light_speedup": 2.0,
-    "to_merge": 0.015,
-    "spare_sms": 0.3,
-}
-BY_ITEMSIZE = {
-    2: {"light_block": 0.7, "dram_block": 0.0148, "blocks_in_flight": 2},
-    1: {"light_block": 0.6, "dram_block": 0.0074, "blocks_in_flight": 3},
+COSTS = {"to_start": 1.3, "to_leave": 2.7, "to_merge": 0.015, "to_meet": 2.7, "last_part": 0.43, "spare_sms": 0.3}
+COSTS_BY_ITEMSIZE = {
+    2: {"light_block": 0.7, "dram_block": 0.0148, "light_in_flight": 2, "heavy_in_flight": 1},
+    1: {"light_block": 0.6, "dram_block": 0.0074, "light_in_flight": 2, "heavy_in_flight": 2},
 }
 
 
@@ -55,4 +48,4 @@ def geometry_of(args: Args[FusedAttnParam]) -> StepGeometry:
 def cost_fields(args: Args[FusedAttnParam], geometry: StepGeometry) -> dict[str, object]:
     itemsize = args.layouts["k"].dtype.itemsize
     token_bytes = args.problem.kv_heads * (args.problem.head_size + args.problem.value_size) * itemsize
-    return {**COSTS, **BY_ITEMSIZE[itemsize], "keys_in_l2": l2_room(args.cuda.gpu) // token_bytes}
+    return {**COSTS, **COSTS_BY_ITEMSIZE[itemsize], "keys_in_l2": l2_room(args.cuda.gpu) // token_bytes}

@@ -79,16 +79,16 @@ __forceinline__ void load_blocks(Shared& shared, const Params& p, const Sequence
       const auto wait_free = [&] {
         ring.wait_empty(at);
         // More in flight would only lengthen DRAM's queues, in which every other read waits too.
-        if (tile.is_only && p.costs.blocks_in_flight < STAGES) {
+        const int in_flight = tile.count > LIGHT_ROWS ? p.costs.heavy_in_flight : p.costs.light_in_flight;
+        if (tile.is_only && in_flight < STAGES) {
           Cursor<STAGES> earlier{at.stage, at.parity ^ 1};
-          earlier.advance(STAGES - p.costs.blocks_in_flight);
+          earlier.advance(STAGES - in_flight);
           (IS_QUANTIZED ? landing.landed[earlier.stage] : ring.full[earlier.stage]).wait(earlier.parity);
         }
       };
       if constexpr (PAGING == UNPAGED) {
-        load_whole_block(buffers[at.stage], map,
-                         find_corner(map, tile.batch, tile.kv_head, tile.key_start, tile.keys, paged.first_key), landed,
-                         wait_free);
+        const BoxCorner from = find_corner(map, tile.batch, tile.kv_head, tile.key_start, tile.keys, paged.first_key);
+        load_whole_block(buffers[at.stage], map, from, landed, wait_free);
       } else if constexpr (PAGING == BY_ROWS) {
         load_by_rows<Stored, SIZE>(buffers[at.stage], pool, paged, landed, wait_free);
       } else {
@@ -169,10 +169,8 @@ __forceinline__ void widen_block(const Params& p, const StepTile& tile, Buffer (
       scale = checked_scale(landing.scales[at.stage][row], tile.batch, p.state) * (ARE_VALUES ? p.step.problem.value_scale : 1.f);
       landing.scales[at.stage][row] = scale;
     }
-    if (!stays) {
-      widen_in_place(buffers[at.stage], row,
-                     [=](unsigned pair) { return ARE_VALUES ? scaled_values(pair, scale, scale) : pair; });
-    }
+    const auto scaled = [=](unsigned pair) { return ARE_VALUES ? scaled_values(pair, scale, scale) : pair; };
+    if (!stays) widen_in_place(buffers[at.stage], row, scaled);
   }
   if (!stays) fence_async_proxy();
   ring.full[at.stage].arrive();

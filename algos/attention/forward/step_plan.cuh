@@ -8,20 +8,22 @@
 
 namespace ok {
 
-__forceinline__ int most_parts(int blocks) { return min(max(blocks / FEWEST_BLOCKS, 1), MOST_PARTS); }  // as in step_workspace.py
+// As in step_workspace.py.
+__forceinline__ int most_parts(int blocks) { return min(max(blocks / FEWEST_BLOCKS, 1), MOST_PARTS); }
 
-// The first five are times.
+// The first six are times.
 struct StepCosts {
-  float light_block;      // of a light tile, on one SM
-  float dram_block;      // to read a block, for the whole GPU
-  float to_start;        // a heavy tile
-  float to_leave;        // a full tile's rows for the merge
-  float to_merge;        // those rows, for the whole GPU
-  float last_part;       // of the light queue, over an SM's share of the keys
-  float light_speedup;    // of an SM that has DRAM to itself
-  float spare_sms;       // the share that DRAM does not need, if it sets the pace
-  int keys_in_l2;        // for each KV head
-  int blocks_in_flight;  // of a tile whose keys no other reads
+  float light_block;    // of a light tile, on one SM
+  float dram_block;     // to read a block, for the whole GPU
+  float to_start;       // a tile
+  float to_leave;       // a full tile's rows for the merge
+  float to_merge;       // those rows, for the whole GPU
+  float to_meet;        // for a merge of any size
+  float last_part;      // of the light queue, over an SM's share of the keys
+  float spare_sms;      // the share that DRAM does not need, if it sets the pace
+  int keys_in_l2;       // for each KV head
+  int light_in_flight;  // blocks of a tile whose keys no other reads, as are the next
+  int heavy_in_flight;
 };
 
 // For one KV head.
@@ -62,12 +64,13 @@ struct Survey {
   unsigned first[2];  // of each queue's sequences
   unsigned end[2];
   unsigned cached_blocks;
+  unsigned light_tiles;
   unsigned heavy_tiles;
   unsigned heavy_rows;
   unsigned longest_heavy;
   unsigned is_irregular;  // a length is bad, or a packed row is in no sequence
 
-  __forceinline__ void clear() { *this = {{0, 0}, {~0u, ~0u}, {0, 0}, 0, 0, 0, 0, 0}; }
+  __forceinline__ void clear() { *this = {{0, 0}, {~0u, ~0u}, {0, 0}, 0, 0, 0, 0, 0, 0}; }
 
   // By a whole block, a thread a sequence.
   __forceinline__ void take(const Step& step) {
@@ -90,6 +93,7 @@ struct Survey {
         add(blocks[queue], is_in * unsigned(load.tiles) * load.typical);
         if (const unsigned members = __ballot_sync(WHOLE_WARP, is_in); members && leads) {
           atomicMin(&first[queue], index + __ffs(members) - 1), atomicMax(&end[queue], index + 32 - __clz(members));
+          if (queue == LIGHT) atomicAdd(&light_tiles, __popc(members));
         }
       }
       add(cached_blocks, exists * load.cached), add(heavy_tiles, is_heavy * load.tiles), add(heavy_rows, is_heavy * load.rows);
@@ -117,8 +121,9 @@ struct StepPlan {
   __forceinline__ int count_light_parts(const SequenceLoad& load, float blocks_after_for_an_sm, const StepCosts& costs) const {
     // More rows cost more to merge, so they get longer parts, up to an SM's whole share.
     const float fewest = fmaxf(fmaxf(share_of_blocks * costs.last_part, fminf(load.rows / 8, share_of_blocks)), FEWEST_BLOCKS);
-    const float most = fmaxf(fewest, blocks_after_for_an_sm * costs.light_speedup);
+    const float most = fmaxf(fewest, blocks_after_for_an_sm);
     const int blocks = load.longest;
+    if ((blocks - most) * costs.light_block <= costs.to_meet) return 1;
     return min(max(__float2int_ru(__fdividef(blocks, most) - 0.25f), 1), most_parts(blocks));
   }
 
@@ -133,7 +138,8 @@ struct StepPlan {
     const int lane = threadIdx.x % 32;
     const float sms = gridDim.x, heads = step.kv_heads.value, longest = max(survey.longest_heavy, 1u);
     const float tiles = max(survey.heavy_tiles, 1u) * heads, blocks = survey.blocks[HEAVY] * heads;
-    const float rows = over(survey.heavy_rows * heads, tiles), light = survey.blocks[LIGHT] * heads * costs.light_block;
+    const float rows = over(survey.heavy_rows * heads, tiles);
+    const float light = (survey.blocks[LIGHT] * costs.light_block + survey.light_tiles * costs.to_start) * heads;
     const float dram = survey.cached_blocks * heads * costs.dram_block;
     const bool are_even = blocks >= 0.8f * tiles * longest;
     const float long_tiles = are_even ? tiles : fmaxf(over(blocks, longest), 1.f);
@@ -151,7 +157,7 @@ struct StepPlan {
     const float idle = dram * sms > 1.2f * (work + light) && light > work ? 0.05f : 0.3f;
     const float time = are_even && light < 0.1f * work ? in_waves : fmaxf(least + idle * piece, piece);
     const bool fits = parts == 1.f || (are_even ? 1.f : 1.5f) * pieces * rows <= step.splits.heavy_rows;
-    const float merging = costs.to_start + (pieces + 2.f * long_tiles) * rows / TILE_ROWS * costs.to_merge;
+    const float merging = costs.to_meet + (pieces + 2.f * long_tiles) * rows / TILE_ROWS * costs.to_merge;
     const unsigned rank = fits ? __float_as_uint(time + (parts > 1.f) * merging) & ~31u | lane : ~0u;
     const int best = __reduce_min_sync(WHOLE_WARP, rank) % 32;
 

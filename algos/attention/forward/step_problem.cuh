@@ -1,4 +1,4 @@
-// A serving step, as its kernels see it. The rows of a sequence and a KV head are its queries' heads, token by token, with
+// A serving step, as its kernel sees it. The rows of a sequence and a KV head are its queries' heads, token by token, with
 // no gaps. A tile takes a run of them. Constants: BLOCK_KEYS, HAS_PREFIX, IS_INVARIANT, SEGMENT_BLOCKS.
 //
 // With IS_INVARIANT a row's bits depend on nothing but its own query and keys. Those are cut at fixed places, into segments,
@@ -37,7 +37,7 @@ struct SplitTile {
 static_assert(sizeof(SplitTile) == 9 * sizeof(int), "as in step_workspace.py");
 
 struct StepSplits {
-  int heavy_rows;  // the room in `partials` for sequences of many rows, and after it for those of few. 0 not to split
+  int heavy_rows;  // the room in `partials` for heavy sequences, and after it for light ones. 0 not to split
   int light_rows;
   int folding_rows;  // and last, that of each SM for the segments that it has met
   SplitTile* tiles;

@@ -118,8 +118,8 @@ class StepPicker {
     int parts;
     if (queue_ == LIGHT) {
       const unsigned end_block = own.end_block = blocks_before + running_sum(tiles * load.longest);
-      parts =
-          plan_.count_light_parts(load, __fdividef(float(survey_.blocks[LIGHT] - end_block) * heads, gridDim.x), costs_);
+      const float after = float(survey_.blocks[LIGHT] - end_block) * heads;
+      parts = plan_.count_light_parts(load, __fdividef(after, gridDim.x), costs_);
     } else {
       parts = plan_.count_heavy_parts(load.longest);
     }
