@@ -96,6 +96,7 @@ def test_over_a_dense_cache(model):
 
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_in_a_decoding_step_that_appends(model, is_paged):
+    is_paged = is_paged or "window_left" in model.param  # a window over a linear cache has split_kv's bits
     for begin, end in model.spans[4:]:
         source = model.arrays if is_paged else model.whole
         cache = {"k_cache": source["k"], "v_cache": source["v"], "cache_seqlens": ints(begin)}

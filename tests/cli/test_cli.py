@@ -53,7 +53,7 @@ def test_list_has_operators_params_and_algorithms():
 def test_explain_works_for_a_gpu_that_is_not_here():
     (found,) = oprkit("explain", *ATTENTION, "--device", "sm_80", "--workspace-limit", 0, "--json")
     statuses = {each["name"]: each["status"] for each in found["algorithms"]}
-    assert statuses == dict.fromkeys(("split_kv", "wgmma", "cudnn"), "unavailable") | {
+    assert statuses == dict.fromkeys(("step", "split_kv", "wgmma", "cudnn"), "unavailable") | {
         "mma": "chosen",
         "proxy": "excluded",
     }

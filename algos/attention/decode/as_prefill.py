@@ -52,6 +52,8 @@ def suits_prefill(args: Args[DecodeAttnParam]) -> Availability:
     layouts = args.layouts
     if "page_table" not in layouts and (layouts["k_cache"].dtype.is_quantized or layouts["v_cache"].dtype.is_quantized):
         return Unavailable("it takes a quantised cache only in pages")
+    if "page_table" not in layouts and args.param.window_left >= 0:
+        return Unavailable("it takes a window only over pages")
     attention = _attention(args)
     # Where `step` can be used it must be available, as the same bits may need it.
     return availability(_STEP if "page_table" in layouts or has_segments(attention) else _WGMMA, attention)

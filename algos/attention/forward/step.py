@@ -91,7 +91,7 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
     def prepare(self, args: Args[FusedAttnParam], config: str) -> Binder:
         shape: AttnShape = args.problem
         geometry, workspace, sms = geometry_of(args), _workspace(args), args.cuda.gpu.sm_count
-        kernel, box_keys = self._compile(args, geometry), keys_a_box(args.layouts, geometry.keys)
+        kernel, box_keys = self._compile(args, geometry), keys_a_box(args, geometry.keys)
         threads = 128 * (3 + args.layouts["k"].dtype.is_quantized)
 
         def launch(step: dict[str, Any], tensors: Tensors) -> Launch:
@@ -143,7 +143,7 @@ class StepFusedAttn(KernelAlgorithm[FusedAttnParam]):
             **scale_constants(layouts),
             QueryElem=layouts["q"].dtype,
             Stored=layouts["k"].dtype,
-            **paging_constants(layouts, geometry.keys),
+            **paging_constants(args, geometry.keys),
             HAS_PREFIX="shared_prefix" in layouts and args.config == BALANCED,
             IS_INVARIANT=args.config != BALANCED,
             CONSUMERS=2,

@@ -12,7 +12,6 @@ from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
-from ....opr.core.rules import Layouts
 from ....opr.core.takes import UNQUANTIZED, Takes
 from ...toolkit.devices import is_hopper
 from ...toolkit.divisor import divisor_fields
@@ -34,19 +33,21 @@ class _Paging(IntEnum):
     BY_ROWS = 2
 
 
-def _paging(layouts: Layouts) -> _Paging:
-    if "page_table" not in layouts:
+def _paging(args: Args[FusedAttnParam]) -> _Paging:
+    if "page_table" not in args.layouts:
         return _Paging.UNPAGED
-    return _Paging.BY_ROWS if layouts["k"].shape[1] % FEWEST_BOX_KEYS else _Paging.BY_BOXES
+    # DecodeAttn allows NaN in every slot behind a window, and a box would bring some.
+    is_cut_in_a_page = args.problem.keys.of_cache and args.param.window_left >= 0
+    return _Paging.BY_ROWS if is_cut_in_a_page or args.layouts["k"].shape[1] % FEWEST_BOX_KEYS else _Paging.BY_BOXES
 
 
-def keys_a_box(layouts: Layouts, block_keys: int) -> int:
-    return math.gcd(block_keys, layouts["k"].shape[1]) if _paging(layouts) is _Paging.BY_BOXES else block_keys
+def keys_a_box(args: Args[FusedAttnParam], block_keys: int) -> int:
+    return math.gcd(block_keys, args.layouts["k"].shape[1]) if _paging(args) is _Paging.BY_BOXES else block_keys
 
 
-def paging_constants(layouts: Layouts, block_keys: int) -> dict[str, Constant]:
+def paging_constants(args: Args[FusedAttnParam], block_keys: int) -> dict[str, Constant]:
     """Those of wgmma_pages.cuh."""
-    return {"PAGING": _paging(layouts).value, "BLOCK_KEYS": block_keys, "BOX_KEYS": keys_a_box(layouts, block_keys)}
+    return {"PAGING": _paging(args).value, "BLOCK_KEYS": block_keys, "BOX_KEYS": keys_a_box(args, block_keys)}
 
 
 def paging_fields(tensors: Tensors) -> dict[str, Any]:
@@ -125,7 +126,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         # Everything is compiled now, so that a later length that prefers another tiling compiles nothing.
         kernels, merge = {each: self._compile(args, shape, each) for each in self.configs(args)}, load_merge(args)
         slab, packing = slab_bytes(shape), config.narrow(_packing(args))
-        box_keys = keys_a_box(args.layouts, config.keys)
+        box_keys = keys_a_box(args, config.keys)
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
         tiles, schedule = config.most_tiles(shape, packing), schedule_for(args.param, shape, packing, config, gpu)
         grid = maximum(minimum(tiles + (splits.shares if splits else 0), gpu.sm_count), 1)
@@ -167,7 +168,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             args,
             "attention_wgmma",
             **problem_constants(args, shape),
-            **paging_constants(args.layouts, tiling.keys),
+            **paging_constants(args, tiling.keys),
             CONSUMERS=tiling.consumers,
             HOLDS_QUERIES=tiling.holds_queries,
             STAGES=tiling.stages,
