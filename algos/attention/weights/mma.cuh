@@ -60,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
   const KeyRange seen = policy.keys_seen_by(place.first_row, place.first_row + BLOCK_ROWS - 1);
   const auto blocks = KeyBlocks<BLOCK_KEYS>::covering(seen);
   shared.q.load(problem.q, batch, head, queries, place.first_row);
-  OnlineSoftmax softmax(problem, batch, {head, first_query}, queries.length, keys.length);
+  const Strip strip{head, first_query};
+  OnlineSoftmax softmax(problem, batch, strip, queries.length, keys.length);
 
   const auto sweep = [&](auto use) {
     const auto load = [&](int stage, int at) {
@@ -81,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
   };
   sweep([](auto&, int) {});
   float factor[2];
-  softmax.finish(factor, problem, batch, {head, first_query}, queries.start, queries.length);
+  softmax.finish(factor, problem, batch, strip, queries.start, queries.length);
   // The largest logits no longer change, so now every block comes out on one scale.
   sweep([&](auto& weights, int first_key) {
     softmax.drop(weights, problem.dropout, first_key);
