@@ -64,7 +64,7 @@ def _widen(x: Tensor, descale: Tensor | None, cu_seqlens: Tensor | None, dtype: 
     return (x if descale is None else x.float() * _by_token(descale, x, cu_seqlens)).to(dtype)
 
 
-def _wide_dtype(tensors: Arrays) -> torch.dtype:
+def wide_dtype(tensors: Arrays) -> torch.dtype:
     for name in ("q", "k", "v", "out"):
         if name in tensors and tensors[name].itemsize > 1:
             return tensors[name].dtype
@@ -79,7 +79,7 @@ def widened(tensors: Arrays, descales: Descales) -> Arrays:
     """The arguments of a call without pages, with real values in place of fp8 ones."""
     if not is_quantised(tensors):
         return tensors
-    dtype, tensors = _wide_dtype(tensors), {**tensors}
+    dtype, tensors = wide_dtype(tensors), {**tensors}
     for name, side, descale in zip("qkv", "qkk", _in_force(tensors, descales), strict=True):
         if tensors[name].itemsize == 1:
             tensors[name] = _widen(tensors[name], descale, tensors.get(f"cu_seqlens_{side}"), dtype)
@@ -117,7 +117,7 @@ def page_scales(tensors: Arrays, descales: Descales) -> PageScales:
     if k_unit and _is_shared(of_q) and _is_shared(of_k):
         k_scale = _product(_first_row(of_q), _first_row(of_k))
     else:
-        q, k_scale = _widen(q, _product(of_q, of_k), tensors.get("cu_seqlens_q"), _wide_dtype(tensors)), None
+        q, k_scale = _widen(q, _product(of_q, of_k), tensors.get("cu_seqlens_q"), wide_dtype(tensors)), None
     v_scale, of_out = (_first_row(of_v), None) if _is_shared(of_v) else (None, of_v)
     return PageScales(q, k_unit if k_scale is None else k_scale, v_unit if v_scale is None else v_scale, of_out)
 

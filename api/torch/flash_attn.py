@@ -10,7 +10,7 @@ from ..handle.errors import ArgumentError
 from .attention_op import attention
 from .common import autocast, draw_rng_state, refuse_forward_mode
 from .decode_op import decode_attention
-from .flash_arguments import cache_in_use, check_append, length_hint, page_table_of, score_fields
+from .flash_arguments import cache_in_use, check_append, length_hint, page_table_of, require_axes, score_fields
 from .kvcache_op import attention_with_kvcache, has_decode_mask
 from .no_gradient import call_without_gradient
 from .plain_values import as_number, require_tensors
@@ -213,8 +213,7 @@ def flash_attn_with_kvcache(
     # Decoding is bound by the host, so only what is looked at here is checked here.
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", q if k is None else k)):
         if not isinstance(tensor, Tensor) or tensor.ndim != 4:
-            require_tensors(1, **{name: tensor})
-            raise ArgumentError(f"{name} is {list(tensor.shape)}; it must be [batch, tokens, heads, head_size]")
+            require_axes(name, tensor, "batch", "tokens", "heads", "head_size")
     scale, left, right, softcap = score_fields(softmax_scale, causal, window_size, softcap)
     as_number("num_splits", num_splits, int)
     check_append(k, rotary_cos, cache_seqlens)

@@ -16,7 +16,7 @@ from ..handle.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from . import flash_attn
 from .attention_op import attend
 from .common import autocast, refuse_forward_mode
-from .descales import PageScales, infer_with_descales, is_quantised, page_scales, stored_values, widened
+from .descales import PageScales, infer_with_descales, is_quantised, page_scales, stored_values, wide_dtype, widened
 from .flash_arguments import (
     cache_in_use,
     check_append,
@@ -198,7 +198,7 @@ def flash_attn_combine(
 
 def _widened_for_append(tensors: Arrays, k: Tensor | None, v: Tensor | None) -> list[Tensor | None]:
     """New fp8 tokens are stored as they are, which is what an append with no scale makes of their widened values."""
-    dtype = next((tensors[name].dtype for name in "qkv" if tensors[name].itemsize > 1), torch.bfloat16)
+    dtype = wide_dtype(tensors)
     for name, x in (("k", k), ("v", v)):
         cache = tensors[name]
         if x is not None and x.dtype != cache.dtype and 1 in (x.itemsize, cache.itemsize):
