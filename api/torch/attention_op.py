@@ -25,19 +25,14 @@ from .common import (
 from .declaration import Declaration
 from .inference_op import infer
 from .options import Options as Options
-from .options import attention_site
-from .plain_values import present_tensors
+from .options import attention_site, forward_directly
+from .plain_values import as_optional_int, present_tensors
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
 _GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
 HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
 """What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
-
-
-def forward_directly(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
-    site, q = attention_site(False, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
-    return call_at(site, q, q.get_device() if q.is_cuda else q.device, options[:-1], tensors)
 
 
 def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
@@ -225,8 +220,9 @@ def attention(
     quantised pages, `draft_mask`, `shared_prefix` or `out` is for inference, and has none."""
     lengths = seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k
     given = present_tensors(3, _OP.tensors, (q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state))
-    scores = scale, causal, alignment, window_left, window_right, softcap, dropout_prob
-    options = Options(*_OP.check_settings(*scores, max_seqlen_q, max_seqlen_k, bool(deterministic)))
+    scores = _OP.check_settings(scale, causal, alignment, window_left, window_right, softcap, dropout_prob)
+    longest = as_optional_int("max_seqlen_q", max_seqlen_q), as_optional_int("max_seqlen_k", max_seqlen_k)
+    options = Options._make((*scores, *longest, bool(deterministic)))
     if draft_mask is not None or shared_prefix is not None or out is not None:
         given |= present_tensors(0, ("draft_mask", "shared_prefix", "out"), (draft_mask, shared_prefix, out))
     elif k_scale is None and v_scale is None and (page_table is None or 1 not in (q.itemsize, k.itemsize, v.itemsize)):

@@ -64,7 +64,7 @@ class Declaration:
         return named
 
     def check_settings(self, *given: Any) -> tuple[Any, ...]:
-        """As the schema takes them. Plain values come again in every layer, so their check is remembered."""
+        """The first so many, as the schema takes them. They come again in every layer, so their check is remembered."""
         if _is_compiling() or not _PLAIN.issuperset(kinds := (*map(type, given),)):
             return self._check_settings(given)
         if (checked := self._checked.get((given, kinds))) is None:
@@ -74,7 +74,7 @@ class Declaration:
         return checked
 
     def _check_settings(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple([check(name, value) for (name, check), value in zip(self._checks, given, strict=True)])
+        return tuple([check(name, value) for (name, check), value in zip(self._checks, given, strict=False)])
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
         """An op's arguments as the tensors that are present and the settings, by name."""

@@ -25,9 +25,9 @@ def _in_force(tensors: Arrays, descales: Descales) -> list[Tensor | None]:
     for name in "qkv":
         if tensors[name].ndim not in (3, 4):
             raise ArgumentError(f"{name} is {list(tensors[name].shape)}; it must be [..., tokens, heads, head_size]")
-    shape = _batch_of(tensors), tensors["k"].shape[-2]
-    if not shape[1] or tensors["q"].shape[-2] % shape[1]:
-        raise ArgumentError(f"k has {shape[1]} heads; they must divide q's {tensors['q'].shape[-2]}")
+    shape, heads = (_batch_of(tensors), tensors["k"].shape[-2]), tensors["q"].shape[-2]
+    if not shape[1] or heads % shape[1]:
+        raise ArgumentError(f"k has {shape[1]} heads; they must divide q's {heads}")
     found: list[Tensor | None] = []
     for name, descale in zip("qkv", descales, strict=True):
         if descale is None or tensors[name].itemsize > 1:
@@ -88,11 +88,15 @@ def widened(tensors: Arrays, descales: Descales) -> Arrays:
 
 def _is_shared(descale: Tensor | None) -> bool:
     """Whether its layout shows that all sequences have the same. Its values cannot be read without waiting."""
-    return descale is None or descale.stride(0) == 0 or descale.shape[0] == 1
+    return descale is None or descale.stride()[0] == 0 or descale.shape[0] == 1
 
 
 def _first_row(descale: Tensor | None) -> Tensor | None:
-    return None if descale is None else descale[0] if descale.stride(1) else descale[0, 0]
+    """One element if the heads share it too. Indexing would cost twice as much."""
+    if descale is None:
+        return None
+    step = descale.stride()[1]
+    return descale.as_strided(descale.shape[1:], (step,)) if step else descale.as_strided((), ())
 
 
 def _product(a: Tensor | None, b: Tensor | None) -> Tensor | None:
@@ -113,7 +117,7 @@ class PageScales(NamedTuple):
 
 def page_scales(tensors: Arrays, descales: Descales) -> PageScales:
     q, (of_q, of_k, of_v) = tensors["q"], _in_force(tensors, descales)
-    k_unit, v_unit = (1.0 if tensors[name].itemsize == 1 else None for name in "kv")
+    k_unit, v_unit = 1.0 if tensors["k"].itemsize == 1 else None, 1.0 if tensors["v"].itemsize == 1 else None
     if k_unit and _is_shared(of_q) and _is_shared(of_k):
         k_scale = _product(_first_row(of_q), _first_row(of_k))
     else:

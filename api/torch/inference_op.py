@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import Arrays, call_at
+from ..functional.calls import Arrays
 from ..functional.scales import apply_scales, as_queries
 from ..opr.attention.forward import FusedAttnForward
 from .common import (
@@ -19,7 +19,7 @@ from .common import (
 )
 from .declaration import Declaration
 from .no_gradient import call_without_gradient, refuse_gradient_now
-from .options import Options, attention_site
+from .options import Options, forward_directly
 from .scales import Scale, as_scale, number_of, take_scales, tensor_of
 from .written_views import call_into
 
@@ -42,8 +42,7 @@ def run_forward(tensors: Arrays, options: Options, k_scale: Scale, v_scale: Scal
     apply_scales(tensors, "k", "v", k_scale, v_scale)
     if q.itemsize == 1:
         tensors["q"] = as_queries(q)
-    site = attention_site(False, options[-1] or torch._C._get_deterministic_algorithms(), (), batch_invariant)
-    return call_at(site, q, q.device, options[:-1], tensors)
+    return forward_directly(tensors, options, (), batch_invariant, q)
 
 
 @torch.library.custom_op("oprkit::attention_into", mutates_args=_OP.written, schema=f"({_OP.arguments}) -> Tensor")

@@ -3,13 +3,17 @@
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
+
 from ..functional.arrays import allocate_torch, allocate_torch_workspace
-from ..functional.calls import shared_state
+from ..functional.calls import Arrays, call_at, shared_state
 from ..handle.attribute import Attribute
 from ..opr.attention.backward import FusedAttnBackward
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.core.call import Site
 from ..opr.core.selection import UNPINNED
+
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 class Options(NamedTuple):
@@ -39,3 +43,12 @@ def attention_site(
     return Site(
         operator, fields, allocate_torch, needs, axes, shared_state, UNPINNED, excludes, allocate_torch_workspace
     )
+
+
+def forward_directly(
+    tensors: Arrays, options: Options, turned: tuple[str, ...] = (), is_batch_invariant: bool = False, like: Any = None
+) -> Arrays:
+    """On real tensors, past torch's dispatcher. `like` is a torch tensor on their device, if `q` is not one."""
+    like, is_deterministic = tensors["q"] if like is None else like, options[-1] or _is_deterministic()
+    site = attention_site(False, is_deterministic, turned, is_batch_invariant)
+    return call_at(site, like, like.get_device() if like.is_cuda else like.device, options[:-1], tensors)

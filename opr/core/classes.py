@@ -34,13 +34,18 @@ Signature = tuple[Site, tuple[Any, ...], tuple[str, ...], tuple[Form, ...]]
 Numbers = tuple[Any, ...]
 
 
+def _kinds_of_settings(site: Site, settings: tuple[Any, ...]) -> list[Any]:
+    """Of a size or a scale its type, and of any other its value."""
+    return [
+        type(value) if is_number and type(value) in (int, float) else value
+        for value, is_number in zip(settings, site.numbers)  # noqa: B905 (a keyword makes it slower)
+    ]
+
+
 def classify(signature: Signature) -> tuple[Hashable, Numbers]:
     """The key of its class, and its settings, shapes, strides and scales in a row."""
     site, numbers, keywords, forms = signature
-    kinds: list[Any] = [
-        type(value) if is_number and type(value) in (int, float) else value
-        for value, is_number in zip(numbers, site.numbers)  # noqa: B905 (a keyword makes it slower)
-    ]
+    kinds = _kinds_of_settings(site, numbers)
     for form in forms:
         numbers += (*form[0], *form[1], form[2])
         kinds += len(form[0]), form[3:]
@@ -48,24 +53,23 @@ def classify(signature: Signature) -> tuple[Hashable, Numbers]:
 
 
 def _reader_like(signature: Signature) -> Callable[[Signature], Numbers | None]:
-    """It gives the numbers of a signature that has these settings and is of this class, much faster than `classify`."""
+    """It gives the numbers of a signature that is of this one's class, much faster than `classify`."""
     site, settings, keywords, forms = signature
     rows = [
         [[f"n{i}_{side}_{axis}," for axis in range(len(form[0]))] for side in (0, 1)] for i, form in enumerate(forms)
     ]
     targets = [f"(({''.join(shape)}), ({''.join(strides)}), s{i}, *k{i})," for i, (shape, strides) in enumerate(rows)]
     numbers = [f"{''.join(shape + strides)} s{i}," for i, (shape, strides) in enumerate(rows)]
+    kinds = _kinds_of_settings(site, settings)
+    found = [f"type(settings[{i}])," if kind in (int, float) else f"settings[{i}]," for i, kind in enumerate(kinds)]
+    found += [f"k{i}," for i in range(len(forms))]
     source = f"""def read(signature):
-    if signature[:3] == head:
-        try: ({"".join(targets)}) = signature[3]
+    site, settings, keywords, forms = signature
+    if (site, keywords) == head:
+        try: ({"".join(targets)}) = forms
         except ValueError: return None
-        if ({"".join(f"k{i}," for i in range(len(forms)))}) == kinds: return settings + ({"".join(numbers)})"""
-    scope = {
-        "__name__": __name__,
-        "head": (site, settings, keywords),
-        "settings": settings,
-        "kinds": tuple([*form[3:]] for form in forms),
-    }
+        if ({"".join(found)}) == kinds: return settings + ({"".join(numbers)})"""
+    scope = {"__name__": __name__, "head": (site, keywords), "kinds": (*kinds, *([*form[3:]] for form in forms))}
     exec(source, scope)
     return cast(Callable[[Signature], Numbers | None], scope["read"])
 

@@ -61,6 +61,8 @@ class Dispatcher:
         """An _Entry by signature, and by entry and addresses the Run of a call that was bound in full."""
         self._costly: dict[Hashable, Any] = {}
         """The part of the table that no replay made, the oldest first. A stream of new shapes does not evict it."""
+        self._evicted: dict[Hashable, Any] = {}
+        """Freed one for each new entry. While the count of objects is level, Python's collector does not run."""
         self._classes = SizeClasses(_KEPT)
         self._latest: tuple[Any, ...] = _NO_CALL
         """The signature, entry and addresses that were written last, and their Run."""
@@ -104,7 +106,7 @@ class Dispatcher:
         settings = handle.workspace_limit_in_bytes, handle.positive_attr, handle.negative_attr, handle._strategy
         conditions = settings, self._memos.retunings, registry.generation, TuningCache._imports
         if conditions != self._conditions:
-            self._table, self._costly, self._latest = {}, {}, _NO_CALL
+            self._table, self._costly, self._evicted, self._latest = {}, {}, {}, _NO_CALL
             self._classes, self._conditions = SizeClasses(_KEPT), conditions
         self._change_seen = seen
 
@@ -128,7 +130,9 @@ class Dispatcher:
     def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
         if resized := self._classes.resize(signature):
             if len(self._table) >= len(self._costly) + _KEPT // 4:
-                self._table = self._costly.copy()
+                self._evicted, self._table = self._table, self._costly.copy()
+            if self._evicted:
+                self._evicted.popitem()
             entry = self._table[signature] = _Entry(resized[0], resized[1], signature)
             return entry
         site, settings, keywords, _ = signature

@@ -423,3 +423,17 @@ def test_memory_stays_flat_over_new_shapes(gpu, monkeypatch):
         gc.collect()
         blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 2000
+
+
+def test_new_shapes_do_not_keep_pythons_collector_busy(gpu):
+    operator = gpu.create_operator("FusedAttn", causal=True)
+
+    def collections_over(token_counts):
+        before = sum(each["collections"] for each in gc.get_stats())
+        for tokens in token_counts:
+            operator.exec(**{name: gpu.place(L((40, tokens, 4, 64), ok.float16)) for name in ("q", "k", "v", "out")})
+            gpu.launches.clear()
+        return sum(each["collections"] for each in gc.get_stats()) - before
+
+    collections_over(range(1000, 1600))
+    assert collections_over(range(1600, 3600)) <= 3

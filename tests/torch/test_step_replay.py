@@ -46,7 +46,7 @@ def test_new_token_counts_and_scales_are_replayed(gpu, monkeypatch, form):
     def layer(tokens):
         own = {"k_scale": form(1 / tokens), "v_scale": form(2 / tokens)}
         okt.append_kv(q[:tokens, :8], q[:tokens, 8:16], *caches, slots[:tokens], **own)
-        okt.attention(q[:tokens], *caches, **lengths, **own, causal=True, out=out[:tokens])
+        okt.attention(q[:tokens], *caches, **lengths, **own, causal=True, max_seqlen_q=tokens, out=out[:tokens])
 
     for tokens in range(520, 560, 3):
         layer(tokens)
