@@ -52,7 +52,7 @@ class TensorLayout:
     """Shape, dtype, strides in elements (row-major by default), and the pointer's alignment in bytes.
 
     Strides that address nothing, those of length-1 axes and of empty tensors, are set to their row-major
-    values, so that equal memory gives equal layouts.
+    values, so that equal memory gives equal layouts. A tensor without axes is aligned as its element is.
     """
 
     shape: Shape
@@ -87,7 +87,7 @@ class TensorLayout:
             strides = tuple(step if n > 1 else usual for n, step, usual in zip(shape, given, dense, strict=True))
             reaches = [(n - 1) * step * dtype.itemsize for n, step in zip(shape, strides, strict=True)]
             span = Span(sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + dtype.itemsize)
-        key = (shape, dtype, strides, minimum(alignment, MAX_ALIGNMENT))
+        key = (shape, dtype, strides, minimum(alignment, MAX_ALIGNMENT) if shape else dtype.itemsize)
         for name, value in zip(self.__slots__, (*key, span, not current_trace.get() and hash(key)), strict=True):
             object.__setattr__(self, name, value)
 
@@ -102,7 +102,7 @@ class TensorLayout:
         text = f"{self.dtype}[{','.join(map(str, self.shape))}]"
         if not self.is_contiguous():
             text += f" strides({','.join(map(str, self.strides))})"
-        return text if self.alignment == MAX_ALIGNMENT else f"{text} alignment({self.alignment})"
+        return text if self.alignment == MAX_ALIGNMENT or not self.shape else f"{text} alignment({self.alignment})"
 
     @property
     def ndim(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...handle.dtype import DType
 from ...handle.interop import is_cupy_array, is_torch_tensor
-from ...handle.layout import MAX_ALIGNMENT, TensorLayout
+from ...handle.layout import MAX_ALIGNMENT, TensorLayout, alignment_of
 from ...handle.tensor import Tensor
 from ..preprocess import Preprocessed
 
@@ -15,16 +15,14 @@ Form = tuple[Any, ...]
 """An argument's shape, its strides in its library's unit and its scale; then all else but its address and contents."""
 
 _LOW_BITS = MAX_ALIGNMENT - 1
+_ALIGNMENTS = [alignment_of(low_bits) for low_bits in range(MAX_ALIGNMENT)]
 
 
 def _reader_for(value: object) -> Callable[[Any], tuple[int, Form]] | None:
     if is_torch_tensor(value):
-        return lambda x: (
-            at := x.data_ptr(),
-            (x.shape, x.stride(), None, at & _LOW_BITS, x.dtype, x.get_device(), x.is_neg()),
-        )
+        return _read_torch
     if is_cupy_array(value):
-        return lambda x: (at := x.data.ptr, (x.shape, x.strides, None, at & _LOW_BITS, x.dtype, x.data.device_id))
+        return _read_cupy
     if isinstance(value, np.ndarray):
         return lambda x: (x.ctypes.data, (x.shape, x.strides, None, x.dtype, x.flags.writeable))
     if isinstance(value, Tensor):
@@ -34,6 +32,18 @@ def _reader_for(value: object) -> Callable[[Any], tuple[int, Form]] | None:
     if isinstance(value, DType):
         return lambda x: (0, ((), (), x.scale, x.name))
     return (lambda x: (0, ((), (), None, x))) if isinstance(value, TensorLayout | None) else None
+
+
+def _read_torch(x: Any) -> tuple[int, Form]:
+    at, shape = x.data_ptr(), x.shape
+    alignment = _ALIGNMENTS[at & _LOW_BITS] if shape else at % x.itemsize
+    return at, (shape, x.stride(), None, alignment, x.dtype, x.get_device(), x.is_neg())
+
+
+def _read_cupy(x: Any) -> tuple[int, Form]:
+    at, shape = x.data.ptr, x.shape
+    alignment = _ALIGNMENTS[at & _LOW_BITS] if shape else at % x.itemsize
+    return at, (shape, x.strides, None, alignment, x.dtype, x.data.device_id)
 
 
 def _read_tensor(x: Tensor) -> tuple[int, Form]:

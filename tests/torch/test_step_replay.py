@@ -93,3 +93,13 @@ def test_one_split_runs_what_the_handles_attribute_would_and_leaves_other_calls_
     assert usual != invariant and kernels() == usual
     gpu.negative_attr = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
     assert kernels() == invariant
+
+
+def test_slices_of_one_tensor_differ_only_by_their_alignment():
+    scales = torch.ones(256)
+
+    def forms(views):
+        return {signature._reader_for(view)(view)[1] for view in views}
+
+    assert len(forms(scales.unbind())) == 1
+    assert len(forms(scales.split(4))) == len((16, 32, 64, 128, 256))
