@@ -1,0 +1,124 @@
+"""Function: a traced score or mask function."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from ....handle.errors import ArgumentError
+from ....handle.layout import TensorLayout
+from .operations import ARGUMENTS, LITERALS, NUMBERS, OPERAND_COUNTS, Graph, Node, operands_of
+from .program import Program, program_for
+
+MAX_TABLES = 8
+"""Of a score function and a mask function together."""
+MAX_OPERATIONS = 256
+MAX_NUMBERS = 128
+
+Number = int | float
+
+
+def kind_of_number(number: Number) -> str:
+    """The name of its node."""
+    if isinstance(number, float):
+        return "float"
+    return "int" if -(2**31) <= number < 2**31 else "long"
+
+
+@dataclass(frozen=True, repr=False)
+class Function:
+    """Only the graph reaches a kernel's source. The numbers and the tables are its run-time arguments."""
+
+    graph: Graph
+    numbers: tuple[Number, ...] = ()
+    """One for each use, so that the graph is the same whether or not two are equal."""
+    tables: tuple[str, ...] = ()
+    is_mask: bool = False
+    origin: str = field(default="", compare=False)
+    """The file and line where it was defined, for messages."""
+
+    def reads(self, argument: str) -> bool:
+        """One of score, batch, head, query and key."""
+        return (argument,) in self.graph
+
+    def with_zero_for(self, *arguments: str) -> "Function":
+        """The function that takes these positions to be 0."""
+        return replace(self, graph=tuple([("zero",) if node[0] in arguments else node for node in self.graph]))
+
+    def typed(self, layouts: Mapping[str, TensorLayout]) -> Program:
+        """Raises if the function makes no sense for tables of these dtypes and numbers of axes."""
+        try:
+            return program_for(self.graph, self.is_mask, self.tables, layouts)
+        except ArgumentError as error:
+            role = "mask_mod" if self.is_mask else "score_mod"
+            raise ArgumentError(f"{role}{f' ({self.origin})' if self.origin else ''}: {error}") from None
+
+    def encode(self) -> str:
+        """All but the numbers and the tables' names."""
+        nodes = [",".join([str(part) for part in node]) for node in self.graph]
+        return " ".join(["mask" if self.is_mask else "score", *nodes])
+
+    @staticmethod
+    def decode(text: str, numbers: Iterable[Number] = (), tables: Iterable[str] = ()) -> "Function":
+        """Integers may come as floats that hold them exactly."""
+        graph, is_mask, kinds, table_count = _parse(text)
+        numbers, tables = tuple(numbers), tuple(tables)
+        if len(numbers) != len(kinds) or len(tables) < table_count:
+            raise ArgumentError(
+                f"the function takes {len(kinds)} numbers and {table_count} tables, "
+                f"but got {len(numbers)} and {len(tables)}"
+            )
+        return Function(graph, tuple(map(_as_kind, numbers, kinds)), tables, is_mask)
+
+    def __str__(self) -> str:
+        return _digest(self.graph, self.is_mask)
+
+    def __repr__(self) -> str:
+        return f"Function({self}, numbers={self.numbers}, tables={self.tables})"
+
+
+@lru_cache(maxsize=1024)
+def _digest(graph: Graph, is_mask: bool) -> str:
+    return "fn-" + hashlib.sha256(Function(graph, is_mask=is_mask).encode().encode()).hexdigest()[:12]
+
+
+def _as_kind(number: Number, kind: str) -> Number:
+    if kind == "float":
+        return float(number) + 0.0  # -0.0 equals 0.0 as a key, so it must also act as 0.0
+    limit = 2**31 if kind == "int" else 2**63
+    if not (-limit <= number < limit and number == math.floor(number)):
+        raise ArgumentError(f"the function got the number {number} where it takes an int{limit.bit_length()}")
+    return int(number)
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> tuple[Graph, bool, tuple[str, ...], int]:
+    """The graph, whether it is a mask's, the kinds of its numbers, and how many tables it needs."""
+    problem = ArgumentError(f"{text[:60]!r} is not what Function.encode gives")
+    role, *words = text.split(" ")
+    try:
+        graph = tuple((name, *map(int, rest)) for name, *rest in (word.split(",") for word in words))
+    except ValueError:
+        raise problem from None
+    numbers = [node for node in graph if node[0] in NUMBERS]
+    if not (
+        role in ("score", "mask")
+        and all(map(_is_well_formed, graph, range(len(graph))))
+        and [node[1] for node in numbers] == list(range(len(numbers)))
+        and len(numbers) <= MAX_NUMBERS
+        and 0 < len(graph) <= len(numbers) + len(ARGUMENTS) + MAX_OPERATIONS
+        and not (role == "mask" and ("score",) in graph)
+    ):
+        raise problem
+    tables = max((node[1] + 1 for node in graph if node[0] in ("load", "length")), default=0)
+    return graph, role == "mask", tuple(node[0] for node in numbers), tables
+
+
+def _is_well_formed(node: Node, position: int) -> bool:
+    name, count = node[0], len(node) - 1
+    if name in ("load", "length"):
+        fits = (count >= 1 if name == "load" else count == 2) and 0 <= node[1] < MAX_TABLES
+    else:
+        fits = count == (0 if name in (*ARGUMENTS, *LITERALS) else 1 if name in NUMBERS else OPERAND_COUNTS.get(name))
+    return fits and all(0 <= operand < position for operand in operands_of(node))
