@@ -9,6 +9,29 @@ templates:
   - &qkv {q: "bfloat16[2,150,4,64]", k: "bfloat16[2,300,2,64]", v: "bfloat16[2,300,2,64]"}
   - &packed {q: "bfloat16[400,4,64]", k: "bfloat16[400,2,64]", v: "bfloat16[400,2,64]"}
   - &tiny {q: "float16[2,3,4,8]", k: "float16[2,5,2,8]", v: "float16[2,5,2,8]"}
+  - &functions {score_mod: capped_relative, mask_mod: documents}
+  - &tables
+    param: *functions
+    table0: "float32[3,4] uniform(0.5,1.5)"
+    table1: "float32[4,81]"
+    table2: "int32[3] values(300,70,1000)"
+    available: *own
+  - &dense_functions {<<: *tables, q: "bfloat16[2,410,4,64]", k: "bfloat16[2,530,2,64]", v: "bfloat16[2,530,2,64]"}
+  - &packed_functions
+    <<: *tables
+    q: "bfloat16[700,4,64]"
+    k: "bfloat16[800,2,64]"
+    v: "bfloat16[800,2,64]"
+    cu_seqlens_q: "int32[4] values(3,403,690,690)"
+    cu_seqlens_k: "int32[4] lengths(450,300,20)"
+  - &paged_functions
+    <<: *tables
+    q: "bfloat16[3,150,4,64]"
+    k: "bfloat16[84,16,2,64]"
+    v: "bfloat16[84,16,2,64]"
+    page_table: "int32[3,28] permutation"
+    seqlens_k: "int32[3] values(440,135,0)"
+  - &dtables {dtable0: float32, dtable1: float32}
   - &layer
     num_heads: 2
     embedding_size: 64
@@ -340,6 +363,104 @@ FusedAttnForward:
       key_windows: "int32[2,150] integers(-20,330)"
       seqlens_k: "int32[2] values(300,140)"
       available: *own
+    windows-by-sequence:
+      <<: *qkv
+      key_windows: "int32[2,2,150] integers(-20,330) order(1,2,0)"
+      seqlens_k: "int32[2] values(300,140)"
+      available: *own
+    windows-by-sequence-packed:
+      <<: *packed
+      key_windows: "int32[2,3,270] integers(-20,280)"
+      cu_seqlens_q: "int32[4] lengths(130,0,260)"
+      cu_seqlens_k: "int32[4] lengths(140,5,255)"
+      available: *own
+    windows-by-token:
+      sweep: {M: [null, 260]}
+      <<: *packed
+      param: {max_seqlen_q: M}
+      key_windows: "int32[2,400] integers(-20,280)"
+      cu_seqlens_q: "int32[4] values(4,134,134,394)"
+      cu_seqlens_k: "int32[4] lengths(140,5,255)"
+      available: *own
+    windows-by-token-paged:
+      q: "bfloat16[200,4,64]"
+      k: "bfloat16[40,16,2,64]"
+      v: "bfloat16[40,16,2,64]"
+      page_table: "int32[2,20] permutation"
+      seqlens_k: "int32[2] values(310,170)"
+      cu_seqlens_q: "int32[3] lengths(30,170)"
+      key_windows: "int32[2,200] integers(0,320) order(1,0)"
+      available: *own
+    windows-by-position-packed:
+      <<: *packed
+      key_windows: "int32[2,270] integers(-20,280)"
+      cu_seqlens_q: "int32[3] lengths(130,270)"
+      cu_seqlens_k: "int32[3] lengths(140,255)"
+      available: *own
+    windows-by-another-batch: {<<: *tiny, key_windows: "int32[2,3,3]", refused: "must be [2, 3] or [2, 2, 3]"}
+
+    # Score and mask functions. Most cases share one pair, since each pair is compiled anew.
+    function-dense: *dense_functions
+    function-head-size:
+      sweep: {T D: [[float16, 128], [bfloat16, 256]]}
+      <<: *tables
+      q: "T[1,390,2,D]"
+      k: "T[1,450,1,D]"
+      v: "T[1,450,1,D]"
+    function-band:
+      sweep: {A: [BOTTOM_RIGHT, TOP_LEFT]}
+      <<: *dense_functions
+      param: {<<: *functions, causal: true, window_left: 200, alignment: A}
+    function-padded:
+      <<: *dense_functions
+      param: {<<: *functions, softcap: 5}
+      seqlens_q: "int32[2] values(385,90)"
+      seqlens_k: "int32[2] values(290,530)"
+      alibi_slopes: "float32[4] uniform(0,0.02)"
+      sinks: "float32[4]"
+      key_windows: "int32[2,2,410] integers(0,530)"
+    function-packed: *packed_functions
+    function-paged: *paged_functions
+    function-one-query:
+      <<: *tables
+      q: "bfloat16[3,1,4,64]"
+      k: "bfloat16[3,1100,2,64]"
+      v: "bfloat16[3,1100,2,64]"
+    function-one-query-paged: {<<: *paged_functions, q: "bfloat16[3,1,4,64]"}
+    function-everything:
+      <<: *dense_functions
+      param: {<<: *functions, causal: true, dropout_prob: 0.2}
+      bias: "bfloat16[410,530] normal(0,0.5)"
+      sinks: "float32[4]"
+    function-score-alone:
+      <<: *qkv
+      param: {score_mod: distance}
+      table0: "float32[4] uniform(0,0.05)"
+      available: *own
+    function-mask-alone:
+      <<: *dense_functions
+      param: {mask_mod: stripes}
+      table0: null
+      table1: null
+      table2: null
+    function-mask-by-head:
+      <<: *dense_functions
+      param: {mask_mod: prefix}
+      table0: "int64[4] values(0,140,300,600) strides(3)"
+      table1: null
+      table2: null
+    function-float32:
+      <<: *tables
+      param: {<<: *functions, causal: true}
+      q: "float32[3,140,4,24]"
+      k: "float32[3,170,2,24]"
+      v: "float32[3,170,2,24]"
+      bias: "bool[140,170] bernoulli(0.8)"
+      available: [proxy]
+    function-without-table: {<<: *tiny, param: {score_mod: distance}, refused: "tables lacks 'slopes'"}
+    function-extra-table: {<<: *tiny, param: {mask_mod: stripes}, table0: "int32[2]", refused: "table0 is int32[2]"}
+    function-table-axes: {<<: *tiny, param: {score_mod: distance}, table0: "float32[4,2]", refused: slopes}
+    function-block-mask-alone: {<<: *tiny, block_mask: "int32[8]", refused: needs its mask_mod}
 
     # Lengths
     padded:
@@ -774,11 +895,11 @@ FusedAttnForward:
 FusedAttnBackward:
   # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
   forward_cases:
-    except: [low-logits, no-lse, step]
+    except: [low-logits, no-lse, step, function-dense, function-packed, function-paged, function-float32]
     gpu_only: [
       dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
       padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
-      bias-blocks, dropout-bfloat16,
+      bias-blocks, dropout-bfloat16, function-head-size, function-band,
     ]
     available: *own
   cases:
@@ -897,6 +1018,21 @@ FusedAttnBackward:
       dlse: "float32[3,4,100]"
       available: [proxy]
 
+    # The gradients of tables
+    function-dense: {<<: [*dense_functions, *dtables], dlse: "float32[2,4,410]"}
+    function-packed: {<<: [*packed_functions, *dtables]}
+    function-paged: {<<: [*paged_functions, *dtables]}
+    function-one-gradient: {<<: *dense_functions, dq: null, dk: null, dv: null, dtable1: "float32[4,81] order(1,0)"}
+    function-float32:
+      <<: [*tables, *dtables]
+      param: {<<: *functions, causal: true, softcap: 5, need_dbias: true, dropout_prob: 0.2}
+      q: "float32[3,140,4,24]"
+      k: "float32[3,170,2,24]"
+      v: "float32[3,170,2,24]"
+      bias: "float32[140,170] normal(0,0.5)"
+      sinks: "float32[4]"
+      available: [proxy]
+
     # Refused
     without-lse:
       <<: &tiny_backward {<<: *tiny, diff: "float16[2,3,4,8]", out: "float16[2,3,4,8]", lse: "float32[2,4,3]"}
@@ -913,6 +1049,12 @@ FusedAttnBackward:
       refused: "reservespace is uint8[32]"
     forgotten-dropout: {<<: *tiny_backward, reservespace: "uint8[16]", refused: dropout_prob}
     dbias-of-a-mask: {<<: *tiny_backward, param: {need_dbias: true}, bias: "bool[3,5]", refused: needs a float one}
+    function-gradient-of-a-mask:
+      <<: *tiny_backward
+      param: {mask_mod: prefix}
+      table0: "float32[4]"
+      dtable0: float32
+      refused: only mask_mod reads
     dbias-unrequested: {<<: *tiny_backward, bias: "float16[3,5]", dbias: "float16[3,5]", refused: does not produce it}
     bad-length: {<<: *tiny_backward, seqlens_k: "int32[2] values(5,6)", refused: length}
 
@@ -951,6 +1093,12 @@ AttnWeights:
       sinks: "float32[2]"
       rng_state: "int64[2] values(4,5)"
       key_windows: "int32[2,100] integers(0,144)"
+      available: [proxy]
+    function:
+      <<: *tables
+      q: "bfloat16[2,100,4,64]"
+      k: "bfloat16[2,144,2,64]"
+      key_windows: "int32[2,2,100] integers(0,144)"
       available: [proxy]
     packed: {q: "float16[3,4,8]", k: "float16[5,4,8]", refused: "[batch, tokens, heads, head_size]"}
     without-state:
@@ -1964,12 +2112,25 @@ AttnSoftmax:
       seqlens_q: "int32[2] values(6,4)"
       draft_mask: "bool[2,5,5]"
       available: [warp_rows]
+    function:
+      <<: &softmax_functions
+        <<: *tables
+        param: {<<: *functions, queries_before: 60, sequences_before: 1}
+        scores: "float32[2,4,20,90]"
+        available: [warp_rows]
+    windows-by-token:
+      param: {windows_by_token: true, queries_before: 3}
+      scores: "float32[2,3,10,50]"
+      cu_seqlens_q: "int32[3] values(2,15,22)"
+      key_windows: "int32[2,25] integers(0,50)"
+      available: [warp_rows]
     dropout-without-state: {param: {dropout_prob: 0.3}, scores: "float32[1,1,2,2]", refused: rng_state is absent}
     half-scores: {scores: "float16[1,1,2,2]", refused: dtype must be float32}
 
 AttnSoftmaxBackward:
-  forward_cases: {except: [chunk, draft], available: [warp_rows]}
+  forward_cases: {except: [chunk, draft, function], available: [warp_rows]}
   cases:
+    function: {<<: [*softmax_functions, *dtables]}
     everything:
       sweep: *floats
       param: {causal: true, scale: 0.5, softcap: 2, queries_before: 20, queries_after: 7}

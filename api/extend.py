@@ -27,7 +27,9 @@ from .handle.symbols import cheapest_first, gcd, lifted, maximum, minimum
 from .handle.tensor import Array
 from .opr.attention.cache_scales import SCALE_OF, SCALES, is_by_token
 from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
-from .opr.attention.forward import SERVING_INPUTS, AttnShape, keys_in_use
+from .opr.attention.forward import SERVING_INPUTS, AttnShape, keys_in_use, windows_are_by_token
+from .opr.attention.functions import Function
+from .opr.attention.key_windows import WINDOW_FORMS
 from .opr.attention.kv_cache import CACHE_OF, KVCache, locate_slots, table_of
 from .opr.attention.kv_cache_append import Append, SlotAppend
 from .opr.attention.layer import (
@@ -40,9 +42,10 @@ from .opr.attention.layer import (
     with_keys_and_values,
     with_parts_of_qkv,
 )
-from .opr.attention.scores import ScoreParam, has_float_bias
+from .opr.attention.scores import FUNCTION_PARAMS, TABLES, ScoreParam, has_float_bias, tables_of
 from .opr.attention.sequence_copy import tokens_in_use
 from .opr.attention.sequences import MAX_TOKENS, Sequences, Storage, locate_tokens
+from .opr.attention.tables import DTABLES, FUNCTION_INPUTS
 from .opr.attention.weights import as_attention
 from .opr.attention.window_starts import WindowStarts
 from .opr.basic.matrix_mul import transposed
@@ -79,7 +82,9 @@ __all__ = [  # noqa: RUF022 (by subject)
     "AttnShape", "Sequences", "Storage", "MAX_TOKENS", "ScoreParam", "has_float_bias", "as_attention", "KVCache",
     "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots", "locate_tokens",
     "keys_in_use", "tokens_in_use", "WindowStarts", "Append", "SlotAppend", "SERVING_INPUTS", "SCALES", "SCALE_OF",
-    "is_by_token",
+    "is_by_token", "WINDOW_FORMS", "windows_are_by_token",
+    # Score and mask functions
+    "Function", "FUNCTION_INPUTS", "FUNCTION_PARAMS", "TABLES", "DTABLES", "tables_of",
     # The attention layer
     "INPUT_OF", "with_keys_and_values", "in_input_order", "is_relabelled", "split_cudnn_mask", "saved_layouts",
     "split_reserve", "with_parts_of_qkv",

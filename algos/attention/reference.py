@@ -1,7 +1,8 @@
 """Attention's rules in NumPy, for the `naive` algorithms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ...opr.attention.softmax import AttnSoftmaxParam
 from ...opr.core.algorithm import Args, P, Tensors
 from ..toolkit.dropout import dropout_factors
 from ..toolkit.naive import NaiveAlgorithm, sum_to
+from .reference_functions import FunctionAt
 
 _SCORES_A_CHUNK = 1 << 22
 RECOMPUTED, AS_GIVEN = "recomputed", "as given"
@@ -74,7 +76,21 @@ def covering(bias: Array, sequence: int, rows: slice, columns: slice | Array) ->
     return np.asarray(of_rows[..., columns] if bias.shape[3] > 1 or isinstance(columns, slice) else of_rows)
 
 
+AddTableGradients = Callable[[Array, Mapping[str, Array]], None]
+"""Takes the logits' gradients, and float64 sums by the names of an operator's outputs."""
+
+
+class Logits(NamedTuple):
+    values: Array
+    """-inf where hidden."""
+    product_slopes: Array
+    """Of a logit by its product, as the next are by its bias."""
+    bias_slopes: Array
+    add_table_gradients: AddTableGradients | None
+
+
 class ScoreGradients(NamedTuple):
+    logits: Array
     products: Array
     bias: Array
     """Each score's share."""
@@ -90,9 +106,7 @@ class Weighting:
     lse: Array
     dropout: Array
     sinks: Array
-    product_slopes: Array
-    """Of a logit by its product, as the next are by its bias."""
-    bias_slopes: Array
+    logits: Logits
 
     @property
     def weights(self) -> Array:
@@ -105,8 +119,9 @@ class Weighting:
         delta = delta - (0 if dlse is None else dlse)
         dlogits = self.probabilities * (dprobabilities - delta[..., None])
         return ScoreGradients(
-            np.where(hidden, 0, dlogits * self.product_slopes),
-            np.where(hidden, 0, dlogits * self.bias_slopes),
+            np.where(hidden, 0, dlogits),
+            np.where(hidden, 0, dlogits * self.logits.product_slopes),
+            np.where(hidden, 0, dlogits * self.logits.bias_slopes),
             np.where(empty, 0, -np.exp(self.sinks - self.lse) * delta),
         )
 
@@ -127,10 +142,11 @@ class SequenceRules:
     seen: SeenTokens | None = None
     """Of a cache, the keys that are there. Their positions decide the mask and ALiBi, and their slots the bias."""
     sink_tokens: int = 0
+    first_token: int | None = None
+    """If `key_windows` is by token, the place there of the sequence's first query."""
 
-    def logits(self, products: Array, chunk: range, first_row: int) -> tuple[Array, Array, Array]:
-        """From q·k for the queries `chunk`: the logits, -inf where hidden, and their derivatives by the products and
-        by the bias. `first_row` is those queries' place in `bias` and `key_windows`."""
+    def logits(self, products: Array, chunk: range, first_row: int) -> Logits:
+        """From q·k for the queries `chunk`. `first_row` is their place in `bias`, and in `key_windows` by position."""
         param, tensors, columns = self.param, self.tensors, products.shape[2]
         rows = slice(first_row, first_row + len(chunk))
         i, j = np.array(chunk, int)[:, None], self.seen.positions if self.seen else np.arange(columns)
@@ -144,9 +160,12 @@ class SequenceRules:
         elif param.keys_after >= 0:
             visible = visible & (distance <= param.keys_after)
         if "key_windows" in tensors:
-            begin, end = tensors["key_windows"].numpy()[:, rows, None]
+            begin, end = self._key_windows(i, rows)
             visible = visible & (begin <= j) & (j < end)
         visible = (visible | (np.arange(columns) >= columns - self.appended_keys)) & (i < self.queries)
+        positions = np.array(self.sequences_before + self.sequence), np.arange(len(products))[:, None, None], i, j
+        if param.mask_mod:
+            visible = visible & FunctionAt(param, param.mask_mod, tensors, positions).shows()
 
         before, after, is_before = np.zeros(()), np.zeros(()), param.bias_type is BiasType.PRE_SCALE_BIAS
         if "bias" in tensors:
@@ -167,7 +186,23 @@ class SequenceRules:
         if "alibi_slopes" in tensors:
             alibi = tensors["alibi_slopes"].numpy()
             logits = logits - (alibi[self.sequence] if alibi.ndim == 2 else alibi)[:, None, None] * np.abs(distance)
-        return np.where(visible, logits + after, -np.inf), slopes, slopes if is_before else np.ones(())
+        logits, mod_slopes, add_table_gradients = logits + after, np.ones(()), None
+        if param.score_mod:
+            score_mod = FunctionAt(param, param.score_mod, tensors, positions)
+            add_table_gradients = partial(score_mod.add_table_gradients, logits)
+            logits, mod_slopes = score_mod.logits_and_slopes(logits)
+        slopes = slopes * mod_slopes
+        return Logits(
+            np.where(visible, logits, -np.inf), slopes, slopes if is_before else mod_slopes, add_table_gradients
+        )
+
+    def _key_windows(self, i: Array, rows: slice) -> Array:
+        """[2, queries, 1]"""
+        windows = self.tensors["key_windows"].numpy()
+        if self.first_token is None:
+            return (windows[:, self.sequence] if windows.ndim == 3 else windows)[:, rows, None]
+        own = windows[:, self.first_token : self.first_token + self.queries]
+        return np.pad(own, ((0, 0), (0, 1)))[:, i.clip(max=self.queries)]  # padding gets an empty window
 
     def _shown_by_draft(self, i: Array, j: Array) -> Array:
         mask, column = self.tensors["draft_mask"].numpy()[self.sequence], j - (self.keys - self.queries)
@@ -176,12 +211,12 @@ class SequenceRules:
         return np.asarray((column < 0) | mask[i.clip(0, len(mask) - 1), column.clip(0, len(mask) - 1)])
 
     def weigh(self, products: Array, chunk: range, first_row: int) -> Weighting:
-        (logits, *slopes), (heads, _, columns) = self.logits(products, chunk, first_row), products.shape
+        logits, (heads, _, columns) = self.logits(products, chunk, first_row), products.shape
         sinks = self.tensors["sinks"].numpy()[:, None] if "sinks" in self.tensors else np.array([-np.inf])
         first_plane = (self.sequences_before + self.sequence) * heads
         planes = range(first_plane, first_plane + heads)
         dropout = dropout_factors(self.param.dropout_prob, self.rng_state, planes, chunk, columns)
-        return Weighting(*softmax(logits, sinks[..., None]), dropout, sinks, *slopes)
+        return Weighting(*softmax(logits.values, sinks[..., None]), dropout, sinks, logits)
 
 
 @dataclass(frozen=True)
@@ -208,8 +243,9 @@ class SequenceAttention:
         dlse: Array | None = None,
         dbias: Array | None = None,
         dsinks: Array | None = None,
+        dtables: Mapping[str, Array] | None = None,
     ) -> tuple[Array, Array, Array]:
-        """Those of q, k and v. `out` may be None. The sequence's share is added to `dbias` and `dsinks`."""
+        """Those of q, k and v. `out` may be None. The sequence's share is added to the last three."""
         dq, dk, dv = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for rows, weighting in self.chunks():
             found = weighting.gradients(
@@ -225,4 +261,6 @@ class SequenceAttention:
                 share += sum_to(found.bias, share.shape)
             if dsinks is not None:
                 dsinks += found.sinks.sum(-1)
+            if dtables and weighting.logits.add_table_gradients:
+                weighting.logits.add_table_gradients(found.logits, dtables)
         return dq, dk, dv

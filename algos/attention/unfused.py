@@ -8,8 +8,8 @@ from typing import Any
 from ...handle.dtype import HALF_FLOATS, DType, float32
 from ...handle.layout import Shape
 from ...handle.tensor import Tensor
-from ...opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
-from ...opr.attention.scores import ScoreParam
+from ...opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, windows_are_by_token
+from ...opr.attention.scores import TABLES, ScoreParam
 from ...opr.attention.sequence_copy import SequenceGather, SequenceGatherParam, SequenceScatter
 from ...opr.attention.sequences import Sequences, Storage
 from ...opr.attention.softmax import AttnSoftmax, AttnSoftmaxParam
@@ -106,6 +106,7 @@ class ChunkedAttention:
         """The scores of a chunk, then `operator`, which is AttnSoftmax or its backward pass, on them and on `own`."""
         shape, tensors = self._shape, self._tensors
         scores, slopes = scratch["scores"][:, :, : rows.stop - rows.start], tensors.get("alibi_slopes")
+        by_token = windows_are_by_token(self._param, shape, layouts_of(tensors))
         self._recipe.call("scores", MatrixMul, a=scratch["q"][:, :, rows], b=transposed(scratch["k"]), c=scores)
         self._recipe.call(
             "softmax",
@@ -116,7 +117,8 @@ class ChunkedAttention:
                 queries_after=shape.queries.padded_length - rows.stop,
                 appended_keys=self._appended,
                 dropout_prob=self._param.dropout_prob,
-                sequences_before=items.start if self._param.has_dropout else 0,
+                sequences_before=items.start if self._param.has_dropout or self._param.has_functions else 0,
+                windows_by_token=by_token,
             ),
             scores=scores,
             bias=self._covering(tensors.get("bias"), items, rows),
@@ -124,11 +126,16 @@ class ChunkedAttention:
             **{f"{name}_k": tensor for name, tensor in self._lengths(shape.keys, items).items()},
             alibi_slopes=slopes[items] if slopes and slopes.ndim == 2 else slopes,
             sinks=tensors.get("sinks"),
-            key_windows=slice_if_present(tensors.get("key_windows"), 2, 1, rows),
+            key_windows=tensors["key_windows"] if by_token else self._windows_by_position(items, rows),
             rng_state=recorded_state(tensors.get("reservespace")),
             draft_mask=tensors["draft_mask"][items] if "draft_mask" in tensors else None,
+            **{name: tensors.get(name) for name in TABLES},
             **own,
         )
+
+    def _windows_by_position(self, items: slice, rows: slice) -> Tensor | None:
+        windows = self._tensors.get("key_windows")
+        return windows and (windows[:, items, rows] if windows.ndim == 3 else windows[:, rows])
 
     def _covering(self, bias: Tensor | None, items: slice, rows: slice) -> Tensor | None:
         """The part of a bias, or of its gradient, that broadcasts to a chunk's scores."""

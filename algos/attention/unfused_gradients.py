@@ -6,6 +6,7 @@ from ...handle.tensor import Tensor
 from ...opr.attention.sequence_copy import PageScatter
 from ...opr.attention.sequences import Storage
 from ...opr.attention.softmax import AttnSoftmaxBackward
+from ...opr.attention.tables import DTABLES
 from ...opr.basic.elementwise import Add, Fill
 from ...opr.basic.matrix_mul import MatrixMul, transposed
 from ...opr.basic.reduce import ReduceSum
@@ -53,7 +54,7 @@ class UnfusedGradients(ChunkedAttention):
         }
         # No chunk writes packed tokens outside the sequences, or what a bias covers beyond them.
         packed = [name for name in ("dq", "dk", "dv") if name in tensors and tensors[name].ndim == 3]
-        for name in (*packed, "dbias", "dsinks"):
+        for name in (*packed, "dbias", "dsinks", *DTABLES):
             if name in tensors:
                 recipe.call("clear", Fill, dst=self._sums.get(name, tensors[name]))
         for items, scratch in self._gather_sequences():
@@ -66,7 +67,7 @@ class UnfusedGradients(ChunkedAttention):
 
     def _shared_by_chunks(self) -> list[str]:
         is_bias_shared = "dbias" in self._tensors and (1, 1, *self._tensors["dbias"].shape)[-2] == 1
-        return ["dbias"] * is_bias_shared + ["dsinks"] * ("dsinks" in self._tensors)
+        return ["dbias"] * is_bias_shared + [name for name in ("dsinks", *DTABLES) if name in self._tensors]
 
     def _record_sequences(self, items: slice, scratch: Tensors) -> None:
         queries, tensors = self._shape.queries, self._tensors
@@ -89,7 +90,10 @@ class UnfusedGradients(ChunkedAttention):
         own = {name: scratch[name][:, :, : rows.stop - rows.start] for name in names if name in scratch}
         dweights, dlse = own.pop("dweights"), scratch["dlse"][:, :, rows] if "dlse" in scratch else None
         recipe.call("dweights", MatrixMul, a=diff, b=transposed(scratch["v"]), c=dweights)
-        self._record_softmax(AttnSoftmaxBackward, items, rows, scratch, diff=dweights, dlse=dlse, **own)
+        dtables = {name: share for name, share in self._shares.items() if name in DTABLES}
+        self._record_softmax(AttnSoftmaxBackward, items, rows, scratch, diff=dweights, dlse=dlse, **own, **dtables)
+        for name, table_share in dtables.items():
+            recipe.call("add", Add, a=self._sums[name], b=table_share, dst=self._sums[name])
         if "dq" in tensors:
             recipe.call("dq", MatrixMul, a=own["dscores"], b=scratch["k"], c=scratch["dq"][:, :, rows])
         for name, left, right in (("dk", own["dscores"], scratch["q"][:, :, rows]), ("dv", own["weights"], diff)):

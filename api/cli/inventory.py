@@ -102,9 +102,9 @@ def _describe(operator: type[Operator[Any]]) -> dict[str, Any]:
         "name": operator.name,
         "aliases": operator.aliases,
         "description": inspect.cleandoc(operator.__doc__ or ""),
-        "inputs": (*operator.inputs, *operator.keyword_inputs),
-        "outputs": operator.outputs,
-        "optional": (*operator.optional, *operator.keyword_inputs),
+        "inputs": operator.as_grouped((*operator.inputs, *operator.keyword_inputs)),
+        "outputs": operator.as_grouped(operator.all_outputs()),
+        "optional": operator.as_grouped((*operator.optional, *operator.keyword_inputs, *operator.keyword_outputs)),
         "param": {each.name: field(each) for each in dataclasses.fields(operator.Param)},
         "algorithms": {kind: [each.name for each in registry.algorithms(operator, kind)] for kind in ("cpu", "cuda")},
     }

@@ -1,5 +1,6 @@
 """Attention, its KV cache and the whole layer."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ..opr.attention.decode import DecodeAttn
@@ -8,7 +9,8 @@ from ..opr.attention.kv_cache_append import KVCacheAppend
 from ..opr.attention.layer import MultiHeadAttnForward
 from ..opr.attention.layer_param import MultiHeadAttnParam
 from ..opr.attention.merge import MergeAttn
-from ..opr.attention.scores import Alignment, BiasType
+from ..opr.attention.scores import Alignment, BiasType, ScoreParam
+from ..opr.core.groups import unfold_groups
 from .generic import call
 from .scales import apply_scales, as_queries
 
@@ -44,11 +46,19 @@ def attention(
     v_scale: A | float | None = None,
     draft_mask: A | None = None,
     shared_prefix: A | None = None,
+    key_windows: A | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    tables: Mapping[str, A] | None = None,
+    block_mask: A | None = None,
     out: A | None = None,
     return_lse: bool = False,
 ) -> Any:
     """FusedAttnForward's `out`, or with `return_lse` the pair `out, lse`. The scales are those of quantised pages:
-    numbers, or float32 arrays by tensor, KV head or token. A float8 `q` has the scale 1."""
+    numbers, or float32 arrays by tensor, KV head or token. A float8 `q` has the scale 1.
+
+    `score_mod(score, b, h, i, j)` and `mask_mod(b, h, i, j)` are written with NumPy's operators and functions. Any
+    further arguments of theirs name arrays in `tables`."""
     arrays = {"q": q if page_table is None else as_queries(q), "k": k, "v": v, "bias": bias, "rng_state": rng_state}
     arrays |= {
         "seqlens_q": seqlens_q,
@@ -59,9 +69,16 @@ def attention(
     arrays |= {"page_table": page_table, "alibi_slopes": alibi_slopes, "sinks": sinks}
     arrays |= {"draft_mask": draft_mask, "shared_prefix": shared_prefix, "out": out}
     apply_scales(arrays, "k", "v", k_scale, v_scale)
-    fields = {"scale": scale, "causal": causal, "alignment": alignment, "softcap": softcap, "bias_type": bias_type}
-    fields |= {"window_left": window_left, "window_right": window_right, "dropout_prob": dropout_prob, "seed": seed}
-    fields |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    fields: dict[str, Any] = {"scale": scale, "causal": causal, "alignment": alignment, "softcap": softcap}
+    fields |= {"bias_type": bias_type, "window_left": window_left, "window_right": window_right}
+    fields |= {"dropout_prob": dropout_prob, "seed": seed, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    if key_windows is not None:
+        arrays["key_windows"] = key_windows
+    if score_mod is not None or mask_mod is not None or tables is not None or block_mask is not None:
+        # Traced on every call, since the numbers that a function captured may have changed.
+        traced = ScoreParam(score_mod=score_mod, mask_mod=mask_mod)  # type: ignore[arg-type]
+        arrays |= unfold_groups(FusedAttnForward, traced, {"tables": tables, "block_mask": block_mask})
+        fields |= {"score_mod": traced.score_mod, "mask_mod": traced.mask_mod}
     results = call(FusedAttnForward, q, arrays, {} if return_lse else {"lse": None}, fields)
     out = out if results["out"] is None else results["out"]
     return (out, results["lse"]) if return_lse else out

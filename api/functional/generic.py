@@ -1,7 +1,7 @@
 """Any operator as a function."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 from ..handle.dtype import DType
 from ..handle.errors import ArgumentError, ArgumentTypeError
@@ -9,8 +9,9 @@ from ..handle.interop import is_torch_tensor
 from ..handle.layout import TensorLayout
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
+from ..opr.core.groups import fold_outputs, unfold_groups
 from ..opr.core.operator import Operator
-from ..opr.core.param import field_values
+from ..opr.core.param import Param, field_values
 from .calls import call_operator
 
 
@@ -33,7 +34,8 @@ def call(
     if param is not None:
         fields = field_values(param) | fields
     results = call_operator(operator, like, arrays, fields, outputs)
-    return {name: results.get(name) for name in operator.outputs}
+    results.pop("workspace", None)
+    return dict.fromkeys(operator.outputs) | results
 
 
 def run(operator: str | type[Operator[Any]], /, *inputs: object, **keywords: Any) -> dict[str, Any]:
@@ -43,10 +45,14 @@ def run(operator: str | type[Operator[Any]], /, *inputs: object, **keywords: Any
     kind = registry.operator(operator)
     if len(inputs) > len(kind.inputs):
         raise ArgumentTypeError(f"{kind.name} takes {len(kind.inputs)} inputs by position, not {len(inputs)}")
+    param = _param_with_groups(kind, keywords)
+    if param is not None:
+        arguments = {name: value for name, value in keywords.items() if name in _keywords_of(kind)}
+        keywords = unfold_groups(kind, param, arguments) | field_values(param)
     named = {name: keywords.pop(name) for name in (*kind.inputs, *kind.keyword_inputs) if name in keywords}
     arrays, outputs = (
         kind.name_arguments(inputs, named),
-        {name: keywords.pop(name) for name in kind.outputs if name in keywords},
+        {name: keywords.pop(name) for name in kind.all_outputs() if name in keywords},
     )
     for name, output in outputs.items():
         if not isinstance(output, DType | TensorLayout | None):
@@ -54,4 +60,18 @@ def run(operator: str | type[Operator[Any]], /, *inputs: object, **keywords: Any
     like = next((arrays[name] for name in kind.inputs if arrays.get(name) is not None), None)
     if like is None:
         raise ArgumentTypeError(f"{kind.name} has no input whose device it could follow")
-    return call(kind, like, arrays, outputs, keywords)
+    results = call(kind, like, arrays, outputs, keywords)
+    if results.keys().isdisjoint(kind.keyword_outputs):
+        return results
+    return {name: results[name] for name in kind.outputs} | fold_outputs(kind, param or kind.Param(**keywords), results)
+
+
+def _keywords_of(operator: type[Operator[Any]]) -> tuple[str, ...]:
+    return (*operator.inputs, *operator.keyword_inputs, *operator.all_outputs(), *operator.groups)
+
+
+def _param_with_groups(operator: type[Operator[Any]], keywords: dict[str, Any]) -> Param | None:
+    """It is made on each call that has a group, or a function: what that captured may have changed since the last."""
+    if operator.groups and any(name in operator.groups or callable(value) for name, value in keywords.items()):
+        return cast(Param, operator.Param(**{n: x for n, x in keywords.items() if n not in _keywords_of(operator)}))
+    return None

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def argument_names(operator: type[Operator[Any]]) -> tuple[str, ...]:
-    return (*operator.inputs, *operator.keyword_inputs, *operator.outputs)
+    return (*operator.inputs, *operator.keyword_inputs, *operator.all_outputs())
 
 
 def _only(names: Iterable[str], values: Mapping[str, T]) -> dict[str, T]:
@@ -61,7 +61,7 @@ class Case:
     def arguments(self) -> dict[str, Tensor | TensorLayout | DType | None]:
         """Inputs on the CPU, the same on every call, and the outputs' descriptions."""
         rng, forward = np.random.default_rng(zlib.crc32(str(self).encode())), self._forward()
-        layouts, written = self.layouts(), (*self.operator.outputs, *(forward.outputs if forward else ()))
+        layouts, written = self.layouts(), (*self.operator.all_outputs(), *(forward.outputs if forward else ()))
         require_host_memory((self._described() | layouts).values())
         inputs = {name: spec.generate(rng) for name, spec in self.tensors.items() if spec and name not in written}
         if forward:

@@ -13,6 +13,7 @@ from ..handle.dtype import DType, uint8
 from ..handle.errors import ArgumentTypeError, OprkitError
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Array, Tensor
+from ..opr.core.groups import unfold_groups
 from ..opr.core.operator import Operator
 from ..opr.core.policy import ExecutionPolicy
 from ..opr.core.rules import layouts_of
@@ -72,11 +73,11 @@ class Checker:
         """
         if not isinstance(algorithm, ExecutionPolicy | str | None):
             raise ArgumentTypeError(f"algorithm is {algorithm!r}; it must be a name or an ExecutionPolicy")
-        cpu, outputs = CpuHandle(), self._operator.outputs
+        cpu, outputs = CpuHandle(), self._operator.all_outputs()
         reference = self._fresh_operator(cpu, ExecutionPolicy("naive"))
         given = {
             name: value if isinstance(value, TensorLayout | DType | None) else cpu.tensor(value)
-            for name, value in arguments.items()
+            for name, value in unfold_groups(type(reference), reference.param, arguments).items()
         }
         inputs = {name: value for name, value in given.items() if isinstance(value, Tensor) and name not in outputs}
         layouts = reference.deduce_layout(**given)
@@ -103,7 +104,8 @@ class Checker:
             for name in self._operator.updated_inputs(layouts_of(inputs))
         }
         reference = self._fresh_operator(cpu, ExecutionPolicy("naive", config=config))
-        return {**reference(**{**layouts, **inputs, **updated})._asdict(), **updated}
+        named = {name: cpu.empty(x) for name, x in layouts.items() if x and name in reference.keyword_outputs}
+        return {**reference(**{**layouts, **inputs, **updated, **named})._asdict(), **updated, **named}
 
     def _fresh_operator(self, handle: Handle, policy: ExecutionPolicy) -> Operator[Any]:
         operator = handle.create_operator(type(self._operator), self._operator.param)
@@ -169,7 +171,7 @@ class Checker:
                 raise CheckError(f"{label} wrote outside {name}, {where}")
             if inspection.changed and name in inputs and name not in updated:
                 raise CheckError(f"{label} changed its input {name}")
-        return {name: found[name].values for name in (*self._operator.outputs, *updated) if name in found}
+        return {name: found[name].values for name in (*self._operator.all_outputs(), *updated) if name in found}
 
     def _fault(
         self, name: str, actual: Array, expected: Tensor, inputs: Mapping[str, Tensor], attribute: Attribute

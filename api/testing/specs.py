@@ -16,10 +16,12 @@ from ..handle.errors import ArgumentError, OprkitError, unknown_name
 from ..handle.plugins import load_plugins
 from ..handle.registry import registry
 from ..opr import __file__ as _opr_init
+from ..opr.attention.tables import TableOperator
 from ..opr.core.files import as_path, read_at_most
 from ..opr.core.operator import Operator
 from .case import Case, argument_names
 from .compare import as_tolerance
+from .named_functions import with_named_functions
 from .spec_yaml import MAX_CHARACTERS, MAX_FILE_BYTES, read_scalar, read_yaml
 from .tensor_spec import TensorSpec
 
@@ -215,13 +217,15 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
         try:
             if key not in _CASE_KEYS:
                 spec = fields["tensors"][key] = None if value is None else TensorSpec.parse(_typed(value, str))
-                if spec and not spec.layout and key not in operator.outputs and "refused" not in body:
+                if spec and not spec.layout and key not in operator.all_outputs() and "refused" not in body:
                     # Unquoted in braces, YAML ends the text at its bracket.
                     raise ArgumentError(f'an input needs a shape, in quotes: "{spec.dtype}[2,3]"')
             elif key == "param":
                 fields[key] = {_typed(field, str): each for field, each in _mapping(value).items()}
+                if issubclass(operator, TableOperator):
+                    fields[key] = with_named_functions(fields[key])
                 if "refused" not in body:
-                    operator.Param(**value)
+                    operator.Param(**fields[key])
             elif key in ("available", "unavailable"):
                 fields[key] = tuple(_typed(value, list)) if key == "available" else _mapping(value)
                 _require_algorithms(operator, fields[key])

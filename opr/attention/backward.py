@@ -1,7 +1,7 @@
 """FusedAttnBackward: the gradients of FusedAttnForward."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from ...handle.dtype import FLOATS, DType
 from ...handle.errors import ArgumentTypeError
@@ -9,9 +9,9 @@ from ...handle.layout import TensorLayout
 from ..core.algorithm import Tensors
 from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, require, require_dtype, require_like, require_reserve
-from .forward import SERVING_INPUTS, FusedAttnForward, FusedAttnParam
-from .operator import AttentionOperator
-from .scores import has_float_bias
+from .forward import SERVING_INPUTS, FusedAttnForward, FusedAttnParam, ScoringOperator
+from .scores import TABLES, has_float_bias
+from .tables import DTABLES, FUNCTION_INPUTS, table_gradients
 
 
 def _refuse_serving_inputs(arguments: Mapping[str, object]) -> None:
@@ -21,18 +21,18 @@ def _refuse_serving_inputs(arguments: Mapping[str, object]) -> None:
 
 
 @register_operator
-class FusedAttnBackward(AttentionOperator[FusedAttnParam]):
+class FusedAttnBackward(ScoringOperator):
     """Takes the gradient of `out` as `diff`, and optionally that of `lse` as `dlse`, with the Param and the arguments
     of the forward pass. Quantised pages get the gradient of their real values, in q's dtype."""
 
-    Param = FusedAttnParam
     forward = FusedAttnForward
     inputs = ("diff", *FusedAttnForward.inputs, *FusedAttnForward.outputs)
-    keyword_inputs = ("key_windows", "dlse")
+    keyword_inputs = ("key_windows", "dlse", *FUNCTION_INPUTS)
     outputs = ("dq", "dk", "dv", "dbias", "dsinks")
+    keyword_outputs = DTABLES
+    groups: ClassVar[Mapping[str, tuple[str, ...]]] = {"tables": TABLES, "dtables": DTABLES}
     optional = (*FusedAttnForward.optional, "reservespace", *outputs)
     reserves = ("reservespace",)
-    fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
     def name_arguments(
@@ -61,6 +61,7 @@ class FusedAttnBackward(AttentionOperator[FusedAttnParam]):
             **{f"d{name}": TensorLayout(layouts[name].shape, layouts["q"].dtype) for name in "qkv"},
             dbias=gradient("bias", param.need_dbias),
             dsinks=gradient("sinks", "sinks" in layouts),
+            **table_gradients(param, layouts, output_dtypes),
         )
 
     @classmethod

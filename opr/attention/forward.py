@@ -16,10 +16,12 @@ from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, layouts_of, require, require_dtype
 from ..core.selection import BindAll
 from .cache_scales import QUANTIZED_CACHES, SCALES, check_scale_values, check_scales, sample_scales
+from .key_windows import has_windows_by_token, spans_all_tokens, window_forms
 from .operator import AttentionOperator
 from .scores import ScoreParam, check_draft_alignment, check_score_inputs
 from .sequences import Sequences, Storage, find_sequences, locate_tokens
 from .shared_prefix import check_prefix_holds, check_shared_prefix
+from .tables import FUNCTION_INPUTS, TableOperator, check_tables
 
 SERVING_INPUTS = (*SCALES, "draft_mask", "shared_prefix")
 """Those of the forward pass that have no backward pass."""
@@ -82,11 +84,16 @@ def keys_in_use(param: ScoreParam, queries: int, keys: int) -> range:
     return range(param.window_start(queries, keys) if queries else keys, keys)
 
 
-def _covered(layouts: Layouts) -> tuple[int | None, int | None]:
+def windows_are_by_token(param: FusedAttnParam, shape: AttnShape, layouts: Layouts) -> bool:
+    """Whether `key_windows` is present, and indexed by the rows of a packed `q`."""
+    return has_windows_by_token(layouts, shape.queries, param.max_seqlen_q)
+
+
+def _covered(layouts: Layouts, windows_by_token: bool) -> tuple[int | None, int | None]:
     """The query and key positions that `bias` and `key_windows` cover; None where they cover any number."""
     rows, columns = (None if n == 1 else n for n in (1, 1, *(layouts["bias"].shape if "bias" in layouts else ()))[-2:])
-    if "key_windows" in layouts and layouts["key_windows"].ndim == 2:
-        rows = layouts["key_windows"].shape[1]
+    if "key_windows" in layouts and layouts["key_windows"].ndim >= 2 and not windows_by_token:
+        rows = layouts["key_windows"].shape[-1]
     return rows, columns
 
 
@@ -118,7 +125,7 @@ def _measure(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
     require(keys.batch == queries.batch, layouts, "k", f"its batch is {keys.batch}, and q's is {queries.batch}")
 
     # Where no tensor fixes the longest length, a bias or key_windows does, by how much it covers.
-    rows, columns = _covered(layouts)
+    rows, columns = _covered(layouts, has_windows_by_token(layouts, queries, param.max_seqlen_q))
     if queries.storage is not Storage.DENSE:
         queries = queries.bounded_by(rows)
     if keys.storage is not Storage.DENSE:
@@ -140,36 +147,59 @@ def _seems_indexed_by_token(shape: AttnShape, param: FusedAttnParam, extents: Sh
 
 
 def _warn_if_indexed_by_token(args: Args[FusedAttnParam]) -> None:
-    for name in sorted(args.layouts.keys() & {"bias", "key_windows"}):
-        sizes = args.layouts[name].shape
-        batch, _, rows, columns = (1, 1, 1, 1, *sizes)[-4:]
-        if _seems_indexed_by_token(
-            args.problem, args.param, (batch, rows, columns) if name == "bias" else (1, columns, 1)
-        ):
-            message = (
-                f"{name} is {list(sizes)}, as long as all {args.problem.batch} packed sequences together, but "
-                "it is indexed by position within a sequence: each one reads its top-left corner. If that is meant, "
-                "cut it to the longest sequence. A bias that differs by sequence needs a batch axis"
+    shape, param, layouts = args.problem, args.param, args.layouts
+
+    def warn(name: str, advice: str) -> None:
+        sizes = layouts[name].shape
+        message = (
+            f"{name} is {list(sizes)}, as long as all {shape.batch} packed sequences together, but "
+            f"it is indexed by position within a sequence{advice}"
+        )
+        memos_of(args.handle).warn_once((name, sizes, param, shape.batch), message)
+
+    if "bias" in layouts:
+        batch, _, rows, columns = (1, 1, 1, 1, *layouts["bias"].shape)[-4:]
+        if _seems_indexed_by_token(shape, param, (batch, rows, columns)):
+            warn(
+                "bias",
+                ": each one reads its top-left corner. If that is meant, cut it to the longest sequence. "
+                "A bias that differs by sequence needs a batch axis",
             )
-            memos_of(args.handle).warn_once((name, sizes, args.param, args.problem.batch), message)
+    is_ambiguous = spans_all_tokens(layouts, shape.queries) and shape.queries.rows > 1
+    if is_ambiguous and not windows_are_by_token(param, shape, layouts):
+        warn(
+            "key_windows",
+            ", because max_seqlen_q is as large. If that is meant, broadcast it to [2, batch, positions]. "
+            "To have it indexed by token, give a smaller max_seqlen_q, or none",
+        )
+
+
+class ScoringOperator(AttentionOperator[FusedAttnParam], TableOperator[FusedAttnParam]):
+    """One that has FusedAttnForward's Param, its rules for scores and its AttnShape."""
+
+    Param = FusedAttnParam
+    fixed_axes = dict.fromkeys("qkv", (-2, -1))
+    hints = ("block_mask",)
+
+    @classmethod
+    def later_forms(cls, args: Args[FusedAttnParam]) -> tuple[str, ...]:
+        return window_forms(args.layouts, windows_are_by_token(args.param, args.problem, args.layouts))
 
 
 @register_operator
-class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAttnParam]):
+class FusedAttnForward(ScoringOperator, RandomOperator[FusedAttnParam]):
     """softmax(scale * q·kᵀ + bias) · v for each head, without storing the weights."""
 
     aliases = ("FusedAttn",)
-    Param = FusedAttnParam
     inputs = (
         *("q", "k", "v", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k"),
         *("page_table", "alibi_slopes", "sinks", "rng_state"),
     )
-    keyword_inputs = ("key_windows", *SERVING_INPUTS)
+    keyword_inputs = ("key_windows", *SERVING_INPUTS, *FUNCTION_INPUTS)
     outputs = ("out", "lse", "reservespace")
     optional = (*inputs[3:], "lse")
     reserves = ("reservespace",)
     state_output = "reservespace"
-    fixed_axes = dict.fromkeys("qkv", (-2, -1))
     later_dtypes = (("q", "qfloat8"),)
 
     @classmethod
@@ -177,12 +207,14 @@ class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAt
         dtype, shape, q = _result_dtype(layouts, output_dtypes), _measure(param, layouts), layouts["q"]
         # Packed or paged, a bias or key_windows may cover more positions than any sequence has.
         batch, heads, queries, keys = shape.scores
-        rows, columns = _covered(layouts)
+        rows, columns = _covered(layouts, windows_by_token := windows_are_by_token(param, shape, layouts))
         if shape.queries.storage is not Storage.DENSE:
             queries = rows or queries
         if shape.keys.storage is not Storage.DENSE:
             keys = columns or keys
-        check_score_inputs(layouts, (batch, heads, queries, keys))
+        check_score_inputs(layouts, (batch, heads, queries, keys), windows_by_token)
+        check_tables(param, layouts)
+        require(param.mask_mod or "block_mask" not in layouts, layouts, "block_mask", "it needs its mask_mod")
         check_draft_alignment(param, layouts)
         check_scales(layouts, "k", "v")
         check_shared_prefix(layouts)
@@ -214,4 +246,6 @@ class FusedAttnForward(AttentionOperator[FusedAttnParam], RandomOperator[FusedAt
         values = shape.queries.full_lengths() | shape.keys.full_lengths() | sample_scales()
         if table := layouts.get("page_table"):
             values["page_table"] = np.arange(table.size).reshape(table.shape) % max(layouts["k"].shape[0], 1)
-        return values | {"key_windows": np.array([[0], [shape.keys.bound]]), "alibi_slopes": np.array(2**-8)}
+        if windows := layouts.get("key_windows"):
+            values["key_windows"] = np.array([0, shape.keys.bound]).reshape(2, *[1] * (windows.ndim - 1))
+        return values | {"alibi_slopes": np.array(2**-8)}

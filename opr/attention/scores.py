@@ -1,15 +1,23 @@
 """How attention turns q·k into weights: the settings and inputs that the attention operators share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any, TypeVar
 
 from ...handle.dtype import FLOATS, bool_, float32, int32
 from ...handle.errors import ArgumentError
 from ...handle.layout import Shape
 from ..core.param import Param
 from ..core.rules import Layouts, require, require_dtype, require_shape
+from .functions import MAX_TABLES, Function, trace_mask, trace_score
+
+T = TypeVar("T")
 
 MAX_DRAFT_TOKENS = 64
+FUNCTION_PARAMS = ("score_mod", "mask_mod")
+TABLES = tuple(f"table{index}" for index in range(MAX_TABLES))
+"""The arguments that a Param's `table_names` stand for."""
 
 
 class Alignment(Enum):
@@ -45,10 +53,33 @@ class ScoreParam(Param):
     softcap: float = 0.0
     """If not 0, a scaled score x becomes softcap * tanh(x / softcap), before ALiBi and a post-scale bias."""
     bias_type: BiasType = BiasType.POST_SCALE_BIAS
+    score_mod: Function | None = None
+    """Given as `f(score, b, h, i, j, **tables)`, which is traced once. It gives the logit, after the rules above."""
+    mask_mod: Function | None = None
+    """Given as `f(b, h, i, j, **tables)`: whether query i sees key j, if no other rule hides that."""
+
+    def __post_init__(self) -> None:
+        if self.score_mod is not None:
+            object.__setattr__(self, "score_mod", trace_score(self.score_mod))
+        if self.mask_mod is not None:
+            object.__setattr__(self, "mask_mod", trace_mask(self.mask_mod))
+        super().__post_init__()
 
     def check(self) -> None:
         self.require_range("window_left window_right", -1)
         check_softcap(self.softcap)
+        if len(self.table_names) > MAX_TABLES:
+            raise ArgumentError(f"the functions name {len(self.table_names)} tables; the limit is {MAX_TABLES} in all")
+
+    @property
+    def has_functions(self) -> bool:
+        return self.score_mod is not None or self.mask_mod is not None
+
+    @property
+    def table_names(self) -> tuple[str, ...]:
+        """Those of both functions, in order of first appearance."""
+        scored, masked = self.score_mod.tables if self.score_mod else (), self.mask_mod.tables if self.mask_mod else ()
+        return tuple(dict.fromkeys(scored + masked)) if scored and masked else scored or masked
 
     @property
     def keys_after(self) -> int:
@@ -63,6 +94,12 @@ class ScoreParam(Param):
         return max(self.level_key(queries, keys) - self.window_left, 0) if self.window_left >= 0 else 0
 
 
+def tables_of(param: Any, function: Function, arguments: Mapping[str, T]) -> dict[str, T]:
+    """Of one of the Param's functions, by its own names for them. `arguments` are an operator's."""
+    names = param.table_names
+    return {name: arguments[TABLES[names.index(name)]] for name in function.tables}
+
+
 def check_draft_alignment(param: ScoreParam, layouts: Layouts) -> None:
     if "draft_mask" in layouts:
         rule = "it covers the last keys, so it needs alignment=BOTTOM_RIGHT"
@@ -74,7 +111,7 @@ def has_float_bias(layouts: Layouts) -> bool:
     return "bias" in layouts and layouts["bias"].dtype != bool_
 
 
-def check_score_inputs(layouts: Layouts, scores: Shape) -> None:
+def check_score_inputs(layouts: Layouts, scores: Shape, windows_by_token: bool = False) -> None:
     """`scores` is [batch, heads, queries, keys]."""
     batch, heads, queries, _ = scores
     require_dtype(layouts, "bias", *FLOATS, bool_)
@@ -85,7 +122,9 @@ def check_score_inputs(layouts: Layouts, scores: Shape) -> None:
     require_shape(layouts, "alibi_slopes", "a slope a head", (heads,), (batch, heads))
     require_shape(layouts, "sinks", "a logit a head", (heads,))
     require_dtype(layouts, "key_windows", int32)
-    require_shape(layouts, "key_windows", "each query's first key, and the one past its last", (2, queries))
+    if not windows_by_token:
+        meaning = "each query's first key, and the one past its last"
+        require_shape(layouts, "key_windows", meaning, (2, queries), (2, batch, queries))
     if mask := layouts.get("draft_mask"):
         require_dtype(layouts, "draft_mask", bool_)
         fits = mask.ndim == 3 and mask.shape[0] == batch and 1 <= mask.shape[1] == mask.shape[2] <= MAX_DRAFT_TOKENS

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ...handle.dtype import FLOATS, DType, float32
 from ...handle.layout import TensorLayout
 from ..basic.random_state import check_rng_state
-from ..core.algorithm import Tensors
-from ..core.operator import Deduced, Operator, register_operator
+from ..core.algorithm import Args, Tensors
+from ..core.operator import Deduced, register_operator
 from ..core.rules import Layouts, layouts_of, require, require_dtype, require_like
-from .scores import ScoreParam, check_draft_alignment, check_score_inputs, has_float_bias
+from .key_windows import window_forms
+from .scores import TABLES, ScoreParam, check_draft_alignment, check_score_inputs, has_float_bias
 from .sequences import MAX_TOKENS, Sequences, Storage, find_lengths
+from .tables import DTABLES, TableOperator, check_tables, table_gradients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,9 @@ class AttnSoftmaxParam(ScoreParam):
     """The last keys stand outside the sequences: lengths, `causal` and windows never hide them."""
     dropout_prob: float = 0.0
     sequences_before: int = 0
-    """The batch is a chunk too. Only dropout depends on this."""
+    """The batch is a chunk too. Only dropout and the functions depend on this."""
+    windows_by_token: bool = False
+    """`key_windows` is [2, tokens], in which `cu_seqlens_q` says where each sequence's first query is."""
 
     def check(self) -> None:
         super().check()
@@ -31,14 +36,21 @@ class AttnSoftmaxParam(ScoreParam):
         self.require_probability("dropout_prob")
 
 
+class _SoftmaxOperator(TableOperator[AttnSoftmaxParam]):
+    Param = AttnSoftmaxParam
+
+    @classmethod
+    def later_forms(cls, args: Args[AttnSoftmaxParam]) -> tuple[str, ...]:
+        return window_forms(args.layouts, args.param.windows_by_token)
+
+
 @register_operator
-class AttnSoftmax(Operator[AttnSoftmaxParam]):
+class AttnSoftmax(_SoftmaxOperator):
     """Scales, caps, biases, masks, normalises and drops float32 `scores`, [batch, heads, queries, keys], by the rules
     of FusedAttnForward. A `scale` of None is 1. `weights` may be given any float dtype."""
 
-    Param = AttnSoftmaxParam
     inputs = ("scores", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
-    keyword_inputs = ("key_windows", "rng_state", "draft_mask")
+    keyword_inputs = ("key_windows", "rng_state", "draft_mask", *TABLES)
     outputs = ("weights", "lse")
     optional = (*inputs[1:], "lse")
     incidental_outputs = ("lse",)
@@ -48,8 +60,11 @@ class AttnSoftmax(Operator[AttnSoftmaxParam]):
         """The queries and the keys."""
         batch, _, rows, columns = layouts["scores"].shape
         queries, keys = param.queries_before + rows + param.queries_after, columns - param.appended_keys
+        storage, tokens = Storage.DENSE, queries
+        if param.windows_by_token and "key_windows" in layouts:
+            storage, tokens = Storage.PACKED, layouts["key_windows"].size // 2
         return (
-            Sequences(Storage.DENSE, batch, queries, queries, *find_lengths(layouts, "_q", batch)),
+            Sequences(storage, batch, tokens, queries, *find_lengths(layouts, "_q", batch)),
             Sequences(Storage.DENSE, batch, keys, keys, *find_lengths(layouts, "_k", batch)),
         )
 
@@ -59,9 +74,15 @@ class AttnSoftmax(Operator[AttnSoftmaxParam]):
         require_dtype(layouts, "scores", float32)
         require(scores.ndim == 4, layouts, "scores", "it must be [batch, heads, queries, keys]")
         require(scores.shape[3] >= param.appended_keys, layouts, "scores", f"appended_keys is {param.appended_keys}")
-        longest = max(side.rows for side in cls.sequences(param, layouts))
+        longest = max(max(side.rows, side.bound) for side in cls.sequences(param, layouts))
         require(longest <= MAX_TOKENS, layouts, "scores", f"{longest} tokens are over the limit of {MAX_TOKENS}")
-        check_score_inputs(layouts, scores.shape)
+        check_score_inputs(layouts, scores.shape, param.windows_by_token)
+        if param.windows_by_token:
+            windows = layouts.get("key_windows")
+            is_paired = windows and windows.ndim == 2 and windows.shape[0] == 2
+            require(is_paired, layouts, "key_windows", "windows_by_token needs it as [2, tokens]")
+            require("cu_seqlens_q" in layouts, layouts, "cu_seqlens_q", "windows_by_token needs it")
+        check_tables(param, layouts)
         check_draft_alignment(param, layouts)
         check_rng_state(layouts)
         require("rng_state" in layouts or not param.dropout_prob, layouts, "rng_state", "dropout_prob needs it")
@@ -75,15 +96,17 @@ class AttnSoftmax(Operator[AttnSoftmaxParam]):
 
 
 @register_operator
-class AttnSoftmaxBackward(Operator[AttnSoftmaxParam]):
+class AttnSoftmaxBackward(_SoftmaxOperator):
     """From the float32 gradients of AttnSoftmax's outputs to `dscores`, and to each score's share of `dbias` and each
-    row's share of `dsinks`. It also gives `weights` again. Those and `dscores` may be given any one float dtype."""
+    row's share of `dsinks`. It also gives `weights` again. Those and `dscores` may be given any one float dtype.
+    `dtables` are float32."""
 
-    Param = AttnSoftmaxParam
     forward = AttnSoftmax
     inputs = ("diff", *AttnSoftmax.inputs)
-    keyword_inputs = ("key_windows", "rng_state", "dlse")
+    keyword_inputs = ("key_windows", "rng_state", "dlse", *TABLES)
     outputs = ("dscores", "weights", "dbias", "dsinks")
+    keyword_outputs = DTABLES
+    groups: ClassVar[Mapping[str, tuple[str, ...]]] = {"tables": TABLES, "dtables": DTABLES}
     optional = (*inputs[2:], *outputs[1:])
 
     @classmethod
@@ -92,7 +115,9 @@ class AttnSoftmaxBackward(Operator[AttnSoftmaxParam]):
         each_score, each_row = (TensorLayout(layouts["scores"].shape[:ndim], float32) for ndim in (4, 3))
         require_like(layouts, "diff", each_score, "that of scores")
         require_like(layouts, "dlse", each_row, "batch, heads, queries")
+        dtables = table_gradients(param, layouts, output_dtypes)
         return {
+            **{name: TensorLayout(layout.shape, float32) for name, layout in dtables.items()},
             "dscores": weights,
             "weights": weights,
             "dbias": each_score if has_float_bias(layouts) else None,

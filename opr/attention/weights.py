@@ -8,8 +8,8 @@ from ...handle.layout import TensorLayout
 from ..core.algorithm import Tensors
 from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, require
-from .forward import FusedAttnForward, FusedAttnParam
-from .operator import AttentionOperator
+from .forward import FusedAttnForward, FusedAttnParam, ScoringOperator
+from .scores import TABLES
 
 T = TypeVar("T")
 
@@ -21,15 +21,13 @@ def as_attention(arguments: Mapping[str, T]) -> dict[str, T]:
 
 
 @register_operator
-class AttnWeights(AttentionOperator[FusedAttnParam]):
+class AttnWeights(ScoringOperator):
     """[batch, heads, queries, keys], after dropout, for dense or padded q and k."""
 
-    Param = FusedAttnParam
     inputs = ("q", "k", "bias", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks", "rng_state")
-    keyword_inputs = ("key_windows",)
+    keyword_inputs = ("key_windows", *TABLES)
     outputs = ("weights",)
     optional = inputs[2:]
-    fixed_axes = FusedAttnForward.fixed_axes
 
     @classmethod
     def deduce(cls, param: FusedAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:

@@ -62,7 +62,7 @@ class Args(Generic[P]):
     @cached_property
     def problem(self) -> Any:
         """What `deduce` measured, such as the numbers of heads and tokens. None if it passes nothing on."""
-        dtypes = {name: self.layouts[name].dtype for name in self.operator.outputs if name in self.layouts}
+        dtypes = {name: self.layouts[name].dtype for name in self.operator.all_outputs() if name in self.layouts}
         return getattr(self.operator.deduce(self.param, self.layouts, dtypes), "problem", None)
 
     def knowing(self, problem: object) -> "Args[P]":
@@ -90,7 +90,7 @@ class Args(Generic[P]):
     @property
     def written(self) -> tuple[str, ...]:
         """The outputs that are present, and the inputs that are updated in place."""
-        outputs = (name for name in self.operator.outputs if name in self.layouts)
+        outputs = (name for name in self.operator.all_outputs() if name in self.layouts)
         return (*outputs, *self.operator.updated_inputs(self.layouts))
 
     @property

@@ -77,7 +77,8 @@ def allocate_tensors(handle: Handle, dtype: DType) -> Allocate:
 
 def view_arguments(site: Site, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Any]:
     """The arrays as Tensors. What stands for an array is left as it is."""
-    target, outputs = handle.launch_stream(stream, given.values()), site.operator.outputs if site.allocator else ()
+    target = handle.launch_stream(stream, given.values())
+    outputs = site.operator.all_outputs() if site.allocator else ()
 
     def view(name: str, value: object) -> object:
         if value is None or (name in outputs and isinstance(value, DType | TensorLayout)):
@@ -103,7 +104,7 @@ class Call:
         arrays = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         self.tensors = {name: x.permute(*self._axes[name]) if name in self._axes else x for name, x in arrays.items()}
         self.tensors = {name: x for name, x in self.tensors.items() if name not in operator.reserves or x.layout.size}
-        described = {name: given[name] for name in operator.outputs if name in given and name not in arrays}
+        described = {name: given[name] for name in operator.all_outputs() if name in given and name not in arrays}
         self.choice = self._choose(described if site.allocator else dict.fromkeys(operator.outputs))
         self.missing = {name: x for name, x in self.choice.args.layouts.items() if name not in self.tensors}
         """What the call allocates."""

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import namedtuple
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
@@ -21,6 +21,7 @@ from .algorithm import Args, P, Tensors
 from .call import WHOLE_PARAM, allocate_tensors, site_of
 from .dispatch import dispatcher_of
 from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
+from .groups import fold_outputs, unfold_groups
 from .memos import memos_of
 from .param import field_values
 from .plan import Plan, make_plan
@@ -56,6 +57,12 @@ class Operator(ABC, Generic[P]):
     keyword_inputs: ClassVar[tuple[str, ...]] = ()
     """Optional inputs that have no position."""
     outputs: ClassVar[tuple[str, ...]]
+    keyword_outputs: ClassVar[tuple[str, ...]] = ()
+    """Outputs that have no position, and are produced only when a call names them."""
+    groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Keywords that take a mapping, each with the keyword inputs or outputs that the `member_names` stand for."""
+    hints: ClassVar[tuple[str, ...]] = ()
+    """Keyword inputs that only save time. Tuning does without them, as they might not suit inputs that it makes up."""
     optional: ClassVar[tuple[str, ...]] = ()
     """The inputs that may be absent and the outputs that may be unwanted."""
     incidental_outputs: ClassVar[tuple[str, ...]] = ()
@@ -107,6 +114,20 @@ class Operator(ABC, Generic[P]):
 
         `layouts` also holds those outputs that the caller gave in full. Return a Deduction to pass the problem on.
         """
+
+    @classmethod
+    def all_outputs(cls) -> tuple[str, ...]:
+        return cls.outputs + cls.keyword_outputs if cls.keyword_outputs else cls.outputs
+
+    @classmethod
+    def member_names(cls, param: P) -> tuple[str, ...]:
+        """The keys of the `groups`, in the order of their arguments."""
+        return ()
+
+    @classmethod
+    def later_forms(cls, args: Args[P]) -> tuple[str, ...]:
+        """Names for the forms of this problem's inputs that oprkit 0.1.0 lacked. To take one, `Takes` names it."""
+        return ()
 
     @classmethod
     def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
@@ -166,7 +187,7 @@ class Operator(ABC, Generic[P]):
 
     def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
         """The layouts of the inputs given and of every output. Preprocessed constants are handed back as they are."""
-        given = self.name_arguments(positional, keywords)
+        given = self._named(positional, keywords)
         ready = given.get(PREPROCESSED)
         unfold_preprocessed(self.param, given)
         layouts = self._complete(self.param, self._layouts(given))
@@ -180,7 +201,7 @@ class Operator(ABC, Generic[P]):
 
     def get_reservespace(self, /, *positional: object, **keywords: object) -> dict[str, int]:
         """The bytes of each output that carries state to the backward pass."""
-        given = self.name_arguments(positional, keywords)
+        given = self._named(positional, keywords)
         written = [name for name in self.reserves if name in self.outputs]
         layouts = self.deduce_layout(**{name: value for name, value in given.items() if name not in written})
         return {name: cast(TensorLayout, layouts[name]).nbytes for name in written}
@@ -235,16 +256,24 @@ class Operator(ABC, Generic[P]):
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
         unless it is a problem's first call and the handle's strategy is PROFILE."""
+        if keywords and not self._groups.isdisjoint(keywords):
+            keywords = unfold_groups(type(self), self._param, keywords)
         self._dispatcher.call(self._sites[0], self._settings, (*keywords,), (*positional, *keywords.values()), stream)
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
-        """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs."""
+        """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs.
+        A keyword output, or a group of them, is an attribute of that and none of its items."""
+        if keywords and not self._groups.isdisjoint(keywords):
+            keywords = unfold_groups(type(self), self._param, keywords)
         values = (*positional, *keywords.values())
         outputs = self._dispatcher.call(self._sites[1], self._settings, (*keywords,), values, stream)
         for name, given in (*zip(self.outputs, positional[len(self.inputs) :], strict=False), *keywords.items()):
-            if given is not None and name in self.outputs and not _is_description(given):
+            if given is not None and name in self._written and not _is_description(given):
                 outputs |= self.view_arguments(self.handle, {name: given}, stream)
-        return _result_type(type(self))._make(map(outputs.get, self.outputs))
+        result = _result_type(type(self))._make(map(outputs.get, self.outputs))
+        if self.keyword_outputs and not outputs.keys().isdisjoint(self.keyword_outputs):
+            vars(result).update(fold_outputs(type(self), self._param, outputs))
+        return result
 
     def _settle(self, param: P, policy: ExecutionPolicy) -> None:
         """Ready what the calls of this Param and policy have in common. There is a site for `exec`, and one for the
@@ -258,6 +287,10 @@ class Operator(ABC, Generic[P]):
         ]
         settings = tuple(x.name if isinstance(x, Enum) else x for x in fields.values())  # a name is quicker to hash
         self._param, self._policy, self._sites, self._settings = param, policy, sites, settings
+        self._groups, self._written = frozenset(self.groups), frozenset(self.all_outputs())
+
+    def _named(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> dict[str, object]:
+        return self.name_arguments(positional, unfold_groups(type(self), self._param, keywords))
 
     @classmethod
     def name_arguments(
@@ -273,9 +306,16 @@ class Operator(ABC, Generic[P]):
         for name in keywords:
             if name in named:
                 raise ArgumentTypeError(f"{name} is given twice, by position and by keyword")
-            if name not in order and name not in cls.keyword_inputs:
-                raise ArgumentTypeError(unknown_name(f"argument of {cls.name}", name, (*order, *cls.keyword_inputs)))
+            if name not in order and name not in cls.keyword_inputs and name not in cls.keyword_outputs:
+                known = (*order, *cls.keyword_inputs, *cls.keyword_outputs)
+                raise ArgumentTypeError(unknown_name(f"argument of {cls.name}", name, cls.as_grouped(known)))
         return named | dict(keywords)
+
+    @classmethod
+    def as_grouped(cls, arguments: Iterable[str]) -> tuple[str, ...]:
+        """As callers write them: a group's name stands for all its members."""
+        group_of = {member: group for group, members in cls.groups.items() for member in members}
+        return tuple(dict.fromkeys(group_of.get(name, name) for name in arguments))
 
     @classmethod
     def view_arguments(cls, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Tensor]:
@@ -303,7 +343,7 @@ class Operator(ABC, Generic[P]):
         for name in cls.inputs:
             if name not in layouts and name not in cls.optional:
                 raise ArgumentTypeError(f"{name} is missing; {cls.name} needs it")
-        dtypes = {name: getattr(value, "dtype", value) for name in cls.outputs if (value := given.get(name))}
+        dtypes = {name: getattr(value, "dtype", value) for name in cls.all_outputs() if (value := given.get(name))}
         deduced = cls.deduce(param, layouts, cast(Mapping[str, DType], dtypes))
         for name in cls.updated_inputs(layouts):
             require(
@@ -314,6 +354,9 @@ class Operator(ABC, Generic[P]):
         }
         for name in cls.outputs:
             complete[name] = cls._settle_output(name, given[name], deduced[name]) if name in given else deduced[name]
+        for name in cls.keyword_outputs:
+            if name in dtypes:
+                complete[name] = cls._settle_output(name, given[name], deduced.get(name))
         return Deduction(getattr(deduced, "problem", None), **complete)
 
     @classmethod
@@ -341,20 +384,20 @@ class Operator(ABC, Generic[P]):
     def _layouts(self, given: Mapping[str, object]) -> dict[str, TensorLayout | DType | None]:
         layouts: dict[str, TensorLayout | DType | None] = {}
         for name, value in given.items():
-            if isinstance(value, TensorLayout | None) or (isinstance(value, DType) and name in self.outputs):
+            if isinstance(value, TensorLayout | None) or (isinstance(value, DType) and name in self._written):
                 layouts[name] = value
             else:
                 layouts[name] = self.handle.view(name, value).layout
         return layouts
 
     def _query(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Args[P]:
-        given = self.name_arguments(positional, keywords)
+        given = self._named(positional, keywords)
         pinned = unfold_preprocessed(self.param, given)
         return self.make_args(self.handle, self.param, self._layouts(given), pinned)
 
     def _arrays(self, positional: tuple[object, ...], keywords: Mapping[str, object]) -> Tensors:
         """The arguments of a query that have contents."""
-        given = self.name_arguments(positional, keywords)
+        given = self._named(positional, keywords)
         unfold_preprocessed(self.param, given)
         return self.view_arguments(self.handle, {n: x for n, x in given.items() if not _is_description(x)}, None)
 
@@ -373,7 +416,9 @@ def _is_description(output: object) -> bool:
 
 @cache
 def _result_type(operator: type[Operator[Any]]) -> Any:
-    return namedtuple(f"{operator.__name__}Result", operator.outputs)
+    result: Any = namedtuple(f"{operator.__name__}Result", operator.outputs)  # type: ignore[misc]
+    absent = dict.fromkeys(operator.as_grouped(operator.keyword_outputs))
+    return type(result.__name__, (result,), absent) if absent else result
 
 
 def register_operator(operator: OperatorClass) -> OperatorClass:

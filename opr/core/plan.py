@@ -15,6 +15,7 @@ from ...handle.workspace import as_workspace
 from ..preprocess import PREPROCESSED, Preprocessed, dense, unfold_preprocessed, without_configs
 from .algorithm import Args, Tensors
 from .explain import describe
+from .groups import unfold_groups
 from .policy import Constraints, ExecutionPolicy
 from .rules import Layouts
 from .selection import Choice, choose, step_aside
@@ -77,6 +78,7 @@ class Plan:
     def bind(self, /, *positional: object, stream: object = None, **keywords: object) -> Step:
         """Take the arguments of `exec`. Their layouts must be the plan's, with at least its alignment."""
         choice, args = self._choice, self._choice.args
+        keywords = unfold_groups(args.operator, args.param, keywords)
         given = args.operator.name_arguments(positional, keywords, with_workspace=True)
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(args.param, given)
         tensors = args.operator.view_arguments(args.handle, given, stream)

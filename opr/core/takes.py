@@ -30,7 +30,9 @@ class Takes:
     """In each tuple, `...` stands for what the operator offered in oprkit 0.1.0, or for all that a plugin's offers."""
 
     inputs: Names = (...,)
-    """The optional ones."""
+    """The optional ones, and the operator's `later_forms` of them."""
+    outputs: Names = (...,)
+    """The keyword outputs."""
     params: Names = (...,)
     """The fields that may differ from their defaults. An enum's members go one by one, as "alignment=TOP_LEFT"."""
     dtypes: Names = (...,)
@@ -49,11 +51,12 @@ class Takes:
             f"{name}={value}" if isinstance(getattr(param, name), Enum) else name
             for name, value in param.changed_fields().items()
         )
-        refused = _beyond(optional, self.inputs, operator, "inputs") + _beyond(
-            settings, self.params, operator, "params"
-        )
+        outputs = (name for name in operator.keyword_outputs if name in args.layouts)
+        refused = _beyond((*optional, *operator.later_forms(args)), self.inputs, operator, "inputs")
+        refused += _beyond(outputs, self.outputs, operator, "outputs")
+        refused += _beyond(settings, self.params, operator, "params")
         if refused:
-            return f"it does not take {', '.join(refused)}"
+            return f"it does not take {', '.join(operator.as_grouped(refused))}"
         for name, layout in args.layouts.items():
             is_unnamed = (name, layout.dtype.name) in operator.later_dtypes and layout.dtype.name not in self.dtypes
             if is_unnamed or _beyond([layout.dtype.name], self.dtypes, operator, "dtypes"):

@@ -22,18 +22,18 @@ def reasons(handle, operator="FusedAttn", param=None, **layouts):
 
 
 @pytest.fixture
-def with_block_mask(monkeypatch):
-    monkeypatch.setattr(ok.FusedAttnForward, "keyword_inputs", (*ok.FusedAttnForward.keyword_inputs, "block_mask"))
+def with_tile_mask(monkeypatch):
+    monkeypatch.setattr(ok.FusedAttnForward, "keyword_inputs", (*ok.FusedAttnForward.keyword_inputs, "tile_mask"))
 
 
-@pytest.mark.usefixtures("with_block_mask")
+@pytest.mark.usefixtures("with_tile_mask")
 def test_a_new_input_is_declined_until_an_algorithm_declares_it(monkeypatch):
     for handle in (OfflineHandle(), ok.create_handle("cpu")):
-        assert set(reasons(handle, block_mask=MASK).values()) == {"it does not take block_mask"}
+        assert set(reasons(handle, tile_mask=MASK).values()) == {"it does not take tile_mask"}
     (mma,) = (each for each in registry.algorithms(ok.FusedAttnForward, "cuda") if each.name == "mma")
-    monkeypatch.setattr(type(mma), "takes", ok.Takes(inputs=(..., "block_mask")))
-    found = reasons(OfflineHandle(), block_mask=MASK, bias=ok.TensorLayout((256, 256), ok.bool_))
-    assert (found["mma"], found["wgmma"]) == (None, "it does not take block_mask")
+    monkeypatch.setattr(type(mma), "takes", ok.Takes(inputs=(..., "tile_mask")))
+    found = reasons(OfflineHandle(), tile_mask=MASK, bias=ok.TensorLayout((256, 256), ok.bool_))
+    assert (found["mma"], found["wgmma"]) == (None, "it does not take tile_mask")
 
 
 def test_a_new_field_is_declined_only_when_it_is_set(monkeypatch):

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from helpers import reference
+from torch_functions import IN_TORCH
 
 import oprkit as ok
 
@@ -47,6 +48,21 @@ def draft_keep(mask, rows, columns):
     return ones.tril(columns - rows) if rows > len(mask) else torch.cat([ones, mask[:rows, :rows]], 1)[:, rows:]
 
 
+def _windows(param, inputs, index, at_q):
+    """Of one sequence, by position."""
+    windows, tokens = inputs["key_windows"], len(inputs["q"])
+    if windows.ndim == 3:
+        return windows[:, index]
+    is_packed_batch = inputs["q"].ndim == 3 and len(inputs["cu_seqlens_q"]) > 2
+    is_by_token = is_packed_batch and windows.shape[1] == tokens and (param.max_seqlen_q or 0) < tokens
+    return windows[:, at_q[0]] if is_by_token else windows
+
+
+def _apply(function, param, inputs, *arguments):
+    tables = {name: inputs[f"table{param.table_names.index(name)}"] for name in function.tables}
+    return IN_TORCH[function](*arguments, **tables)
+
+
 def attention(param, inputs, dtype=torch.float64):
     """`out` and `lse` as float64 arrays, with every intermediate held in `dtype`, and the inputs it updated: none."""
     return *attend(param, {name: to_torch(tensor) for name, tensor in inputs.items()}, dtype), {}
@@ -56,6 +72,8 @@ def attention_gradients(param, inputs, dtype=torch.float64):
     """By autograd, as float64 arrays."""
     tensors = {name: to_torch(tensor) for name, tensor in inputs.items() if name != "reservespace"}
     names = ["q", "k", "v", *["bias"] * param.need_dbias, *["sinks"] * ("sinks" in tensors)]
+    names += [f"table{index}" for index in range(len(param.score_mod.tables) if param.score_mod else 0)]
+    names = [name for name in names if tensors[name].is_floating_point()]
     leaves = [tensors[name].requires_grad_() for name in names]
     out, lse = _attend(param, tensors, dtype)
     loss = (out * tensors["diff"]).sum() + (lse.where(lse > -torch.inf, 0) * tensors.get("dlse", 0)).sum()
@@ -88,7 +106,11 @@ def _attend(param, inputs, dtype):
             keep = keep.triu(shift - param.window_left)
         i, j = torch.arange(rows)[:, None], torch.arange(columns)
         if "key_windows" in inputs:
-            keep &= (j >= inputs["key_windows"][0][i]) & (j < inputs["key_windows"][1][i])
+            begin, end = _windows(param, inputs, index, at_q)
+            keep &= (j >= begin[i]) & (j < end[i])
+        place = torch.tensor(index), torch.arange(heads)[:, None, None], i, j
+        if param.mask_mod:
+            keep = keep & _apply(param.mask_mod, param, inputs, *place)
 
         bias = inputs.get("bias", torch.zeros((), dtype=torch.float64))
         bias = bias[(None,) * (4 - bias.ndim)]
@@ -102,7 +124,10 @@ def _attend(param, inputs, dtype):
         if "alibi_slopes" in inputs:
             slopes = inputs["alibi_slopes"].reshape(-1, heads, 1, 1)
             scores = scores - (slopes[index % len(slopes)] * (i + shift - j).abs()).to(dtype)
-        scores = (scores if before else scores + bias.to(dtype)).masked_fill(~keep, -torch.inf)
+        scores = scores if before else scores + bias.to(dtype)
+        if param.score_mod:
+            scores = _apply(param.score_mod, param, inputs, scores, *place).to(dtype)
+        scores = scores.masked_fill(~keep, -torch.inf)
 
         has_keys = (scores > -torch.inf).any(-1)
         sinks = inputs.get("sinks", torch.full((heads,), -torch.inf))[:, None, None].expand(heads, rows, 1)

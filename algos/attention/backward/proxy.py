@@ -3,6 +3,7 @@ from ....opr.attention.forward import FusedAttnParam
 from ....opr.basic.elementwise import Fill
 from ....opr.core.algorithm import Args, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
+from ..every_rule import EVERY_RULE
 from ..unfused import CHUNKINGS, Chunking
 from ..unfused_gradients import UnfusedGradients
 
@@ -12,6 +13,7 @@ class ProxyFusedAttnBackward(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    takes = EVERY_RULE
     traceable = True
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:

@@ -2,13 +2,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, keys_in_use
+from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, keys_in_use, windows_are_by_token
 from ....opr.attention.sequences import Storage
 from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
+from ....opr.core.rules import layouts_of
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
+from ..every_rule import EVERY_RULE
 from ..reference import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_scaled, read_tokens
-from ..shared.fields import SERVING_TAKES
 
 
 def each_sequence(
@@ -16,6 +17,7 @@ def each_sequence(
 ) -> Iterator[tuple[SequenceAttention, TokenIndex, TokenIndex]]:
     """With the places of its queries and of the keys in use. Zeros stand for any keys before those."""
     spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
+    by_token = windows_are_by_token(param, shape, layouts_of(tensors))
     for index, (queries, keys) in enumerate(spans):
         rules = SequenceRules(
             param=param,
@@ -25,6 +27,7 @@ def each_sequence(
             queries=len(queries),
             keys=len(keys),
             rng_state=recorded_state(tensors.get("reservespace")),
+            first_token=queries.start if by_token else None,
         )
         at_queries = find_tokens(tensors, "q", shape.queries, index, queries)
         used = keys_in_use(param, len(queries), len(keys)) if shape.keys.storage is Storage.PAGED else keys
@@ -40,7 +43,7 @@ def each_sequence(
 
 @register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
-    takes = SERVING_TAKES
+    takes = EVERY_RULE
 
     def compute(self, args: Args[FusedAttnParam], tensors: Tensors) -> None:
         shape, out = args.problem, tensors["out"].numpy()

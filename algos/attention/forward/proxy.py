@@ -1,7 +1,7 @@
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
-from ..shared.fields import SERVING_TAKES
+from ..every_rule import EVERY_RULE
 from ..unfused import CHUNKINGS, Chunking, UnfusedAttention
 
 
@@ -10,7 +10,7 @@ class ProxyFusedAttn(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
-    takes = SERVING_TAKES
+    takes = EVERY_RULE
     traceable = True
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:

@@ -26,4 +26,4 @@ class NaiveKVCacheRead(NaiveAlgorithm[KVCacheReadParam]):
                 np.zeros((window.heads, window.queries, len(seen.slots))),
                 rules_of(window, tensors, seen, 1, 0),
             )
-            mask[seen.sequence][..., seen.slots] = rules.logits(zeros, range(window.queries), 0)[0]
+            mask[seen.sequence][..., seen.slots] = rules.logits(zeros, range(window.queries), 0).values

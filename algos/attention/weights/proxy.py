@@ -2,6 +2,7 @@ from ....opr.attention.forward import FusedAttnParam
 from ....opr.attention.weights import AttnWeights, as_attention
 from ....opr.core.algorithm import Args, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
+from ..every_rule import EVERY_RULE
 from ..unfused import CHUNKINGS, Chunking, UnfusedAttention
 
 
@@ -10,6 +11,7 @@ class ProxyAttnWeights(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    takes = EVERY_RULE
     traceable = True
 
     def configs(self, args: Args[FusedAttnParam]) -> tuple[Chunking, ...]:

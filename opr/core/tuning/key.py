@@ -53,12 +53,14 @@ def problem_key(args: Args[Any]) -> str:
     for name, layout in args.layouts.items():
         if name in operator.incidental_outputs and name in operator.outputs:
             continue  # a query deduces it where `exec` leaves it out, and the two must agree
+        if name in operator.hints:
+            continue
         fixed = {axis % layout.ndim for axis in operator.fixed_axes.get(name, ()) if layout.ndim}
         if name in operator.reserves or name == PREPROCESSED:
             tensors.append(name)
         else:
             lengths = (place(n, axis not in fixed) for axis, n in enumerate(layout.shape))
-            shape = "" if name in operator.outputs else f"[{','.join(lengths)}]"  # an output's follows from the inputs
+            shape = "" if name in operator.all_outputs() else f"[{','.join(lengths)}]"  # the inputs fix an output's
             tensors.append(f"{name}={layout.dtype.name}{shape}{_form(layout, layout.ndim - 1 in fixed)}")
     parts = ", ".join(fields), ", ".join(tensors), args.pin and f"preprocessed for {place(args.pin.policy)}"
     return lifted(str.format)("; ".join(part for part in parts if part), *numbers)

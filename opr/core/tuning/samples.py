@@ -33,8 +33,8 @@ def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.G
 def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
     """The caller's inputs, and made-up ones for the rest: random data at full lengths, and a counter for dropout."""
     operator, rng = args.operator, np.random.default_rng(0)
-    tensors = {name: tensor for name, tensor in given.items() if name not in operator.outputs}
-    missing = [name for name in args.layouts if name not in tensors and name not in operator.outputs]
+    tensors = {name: tensor for name, tensor in given.items() if name not in operator.all_outputs()}
+    missing = [name for name in args.layouts if name not in tensors and name not in operator.all_outputs()]
     values = operator.sample_values(args.param, args.layouts) if missing else {}
     tensors |= {name: _sample(args, args.layouts[name], values.get(name), rng) for name in missing}
     counter = (

@@ -167,11 +167,21 @@ class _Search:
                 each.microseconds = fastest + gap
 
 
+def _without_hints(args: Args[Any]) -> Args[Any]:
+    operator = args.operator
+    if args.layouts.keys().isdisjoint(operator.hints):
+        return args
+    layouts = {name: layout for name, layout in args.layouts.items() if name not in operator.hints}
+    return operator.make_args(args.handle, args.param, dict.fromkeys(operator.outputs) | layouts, args.pin)
+
+
 def search(args: Args[Any], constraints: Constraints, given: Tensors, names: Collection[str] | None = None) -> Tuning:
     """Time the algorithms, or those with these names, that fit the constraints. `given` has the inputs that exist."""
+    args = _without_hints(args)
     heuristic = choose(args, UNPINNED, constraints)
     try:
-        tuning = _Search(args, constraints, given).run(heuristic, names)
+        kept = {name: tensor for name, tensor in given.items() if name not in args.operator.hints}
+        tuning = _Search(args, constraints, kept).run(heuristic, names)
     finally:
         rig_of(args.handle).release()
     logger.info("tuned %s: %s, of %d candidates", args, tuning.best.label, len(tuning.trials))
