@@ -18,12 +18,12 @@ class Kernel:
     """Made by `handle.load_kernel`. It takes one struct by value, whose fields `bind` fills by name."""
 
     def __init__(self, path: Path, entry: str, arch: str, declarations: str, ordinal: int) -> None:
-        source = nvrtc.read_source(path)
+        source = f"{declarations}\n{nvrtc.read_source(path)}"
         self.entry = entry
         self._ordinal, self._can_start_early = ordinal, int(arch.removeprefix("sm_").rstrip("a")) >= 90
         self._params = read_params(source, entry)
         size_check = f'static_assert(sizeof({self._params.name}) == {self._params.size}, "the host packs it so");'
-        self._cubin, self.log = nvrtc.compile_source(f"{declarations}\n{source}\n{size_check}\n", path.name, arch)
+        self._cubin, self.log = nvrtc.compile_source(f"{source}\n{size_check}\n", path.name, arch)
 
     @cached_property
     def _function(self) -> int:

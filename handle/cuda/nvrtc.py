@@ -19,7 +19,15 @@ from ..symbols import pinned
 
 logger = logging.getLogger("oprkit.compile")
 
-Constant = bool | int | DType
+
+class GeneratedSource(NamedTuple):
+    """Code that a generator wrote, from no caller's text. A kernel gets it as a macro, so it has no directives and no
+    `//` comments. A struct in it stands in for one of the same name in the kernel's files."""
+
+    text: str
+
+
+Constant = bool | int | DType | GeneratedSource
 
 _INCLUDE = re.compile(r'^#include (?:"(.+)"|<oprkit/(.+)>).*$', re.MULTILINE)
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -39,13 +47,15 @@ def add_include_folder(folder: Path) -> None:
 
 
 def declare(constants: Mapping[str, Constant]) -> str:
-    """Source that defines the constants. Only numbers and dtypes are taken, so no caller's text becomes code."""
+    """Source that defines the constants. A plain string is refused, so no caller's text becomes code."""
     lines = []
     for name, value in sorted(constants.items()):
-        if not (name.isidentifier() and isinstance(value, int | DType)):
+        if not (name.isidentifier() and isinstance(value, Constant)):
             raise ArgumentTypeError(f"kernel constant {name!r} is {value!r}; it must be an int, a bool or a dtype")
         if isinstance(value, DType):
             lines.append(f"#define {name} ok::{value.name}_t")  # a macro, because numeric.cuh comes later
+        elif isinstance(value, GeneratedSource):
+            lines.append(f"#define {name} " + value.text.replace("\n", "\\\n"))
         else:
             lines.append(f"[[maybe_unused]] constexpr auto {name} = {json.dumps(pinned(value))};")
     return "\n".join(lines)

@@ -89,8 +89,8 @@ class StructLayout:
 
 
 def read_params(source: str, entry: str) -> StructLayout:
-    """The layout of the one struct that the kernel `entry` takes."""
-    source = re.sub(r"//.*|(?s:/\*.*?\*/)", "", source)
+    """The layout of the one struct that the kernel `entry` takes. Of two structs of a name, the first counts."""
+    source = re.sub(r"//.*|(?s:/\*.*?\*/)|\\\n", "", source)
     signature = re.search(rf"\b{re.escape(entry)}\(\s*(?:const\s+)?(?:__grid_constant__\s+)?(\w+)\s+\w+\s*\)", source)
     if signature is None:
         raise CompileError(f"the source has no kernel {entry}(Params p); a kernel takes one struct by value")

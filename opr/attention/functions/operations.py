@@ -23,8 +23,8 @@ NUMBERS = ("int", "long", "float")
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
-REAL_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos",
-                  "arctan")  # fmt: skip
+REAL_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf",
+                  "sin", "cos", "arctan")  # fmt: skip
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 SHIFTS = ("left_shift", "right_shift")
 EXTREMES = ("minimum", "maximum", "clamp_min", "clamp_max")

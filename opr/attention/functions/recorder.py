@@ -109,8 +109,11 @@ class Value:
         return self.recorder.apply("to_int64" if dtype == np.int64 else _CAST_BY_KIND[dtype.kind], self)
 
     def __getattr__(self, name: str) -> Any:
+        """Operations are methods too, since NumPy has no function for some, such as `sigmoid` and `erf`."""
         if name.startswith("_"):
             raise AttributeError(name)
+        if name != "where" and (name in OPERAND_COUNTS or name in COMPOSITES or name in ALIASES):
+            return lambda *others: self.recorder.apply(name, self, *others)
         raise untraceable(f".{name}", _ONE_ELEMENT if self.load else "it is not among the scalar operations")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: object, **options: object) -> "Value":
