@@ -18,7 +18,10 @@ def score_mod_constants(param: Any, layouts: Layouts) -> dict[str, Constant]:
     """Empty without a function, for which functions.cuh has defaults."""
     if (function := getattr(param, "score_mod", None)) is None:
         return {}
-    return {"HAS_SCORE_MOD": True, "SCORE_MOD_SOURCE": written_for(function, tables_of(param, function, layouts)).source}
+    return {
+        "HAS_SCORE_MOD": True,
+        "SCORE_MOD_SOURCE": written_for(function, tables_of(param, function, layouts)).source,
+    }
 
 
 def mask_mod_constants(param: Any, layouts: Layouts) -> dict[str, Constant]:
@@ -61,4 +64,4 @@ def _byte_strides(layout: TensorLayout) -> list[int]:
 
 def _table_fields(table: Tensor) -> dict[str, object]:
     last = [length - 1 for length in table.shape]
-    return {"data": table, "stride": _byte_strides(table.layout), "length": table.shape, "last": last}
+    return {"address": table, "stride": _byte_strides(table.layout), "length": table.shape, "last": last}

@@ -7,7 +7,7 @@
 namespace ok {
 
 struct Table {
-  const char* data;
+  long long address;
   long long stride[5];  // in bytes
   int length[5];
   int last[5];  // length - 1
@@ -35,7 +35,17 @@ struct LongDivisor {
 
 namespace steps {
 
-// Single instructions.
+// Single instructions. The compiler would write some of these as three or four.
+
+__forceinline__ long long wide_fma(int a, int b, long long sum) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+__forceinline__ int unsigned_min(int a, int b) {
+  asm("min.u32 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 
 __forceinline__ float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -62,7 +72,7 @@ __forceinline__ int clamp_to_last(int index, int last) {
 }
 
 // Not volatile, so that scores share a load and loops shed it. A kernel must therefore not start before the table's writer ends.
-template <class T> __forceinline__ T read_only(const char* address) {
+template <class T> __forceinline__ T read_only(long long address) {
   Choose<sizeof(T) == 8, unsigned long long, unsigned> word;
   if constexpr (sizeof(T) == 1) asm("ld.global.nc.u8 %0, [%1];" : "=r"(word) : "l"(address));
   if constexpr (sizeof(T) == 2) asm("ld.global.nc.u16 %0, [%1];" : "=r"(word) : "l"(address));
@@ -73,7 +83,7 @@ template <class T> __forceinline__ T read_only(const char* address) {
 
 // Tables.
 
-template <class T> __forceinline__ auto load(const char* address) {
+template <class T> __forceinline__ auto load(long long address) {
   if constexpr (is_same<T, bool>) {
     return read_only<uint8_t>(address) != 0;
   } else if constexpr (is_half_float<T>) {
@@ -89,15 +99,15 @@ __forceinline__ int position_within(const Table& table, int axis, int position) 
 
 // As unsigned, the smaller of the two is the index itself if it is not negative, and else the one counted from the end.
 __forceinline__ int index_within(const Table& table, int axis, int index) {
-  return clamp_to_last(int(min(unsigned(index), unsigned(index) + table.length[axis])), table.last[axis]);
+  return clamp_to_last(unsigned_min(index, unsigned(index) + table.length[axis]), table.last[axis]);
 }
 
 __forceinline__ int index_within(const Table& table, int axis, long long index) {
   return index_within(table, axis, int(max(min(index, 0x7fffffffll), -0x7fffffffll)));
 }
 
-template <class Stride> __forceinline__ long long offset(const Table& table, int axis, int index) {
-  return static_cast<long long>(index) * static_cast<Stride>(table.stride[axis]);
+template <class Stride> __forceinline__ long long advance(long long address, const Table& table, int axis, int index) {
+  return is_same<Stride, int> ? wide_fma(index, int(table.stride[axis]), address) : address + index * table.stride[axis];
 }
 
 // Any kind.
@@ -148,13 +158,25 @@ template <class I, class Divide> __forceinline__ I floored(I x, I divisor_sign, 
   return I(by_magnitude(Bits<I>(moved ^ flip))) ^ flip ^ divisor_sign;
 }
 
+__forceinline__ unsigned quotient(unsigned a, unsigned b) { return a / b; }
+
+// `/` would be a call. Each estimate is a little low, and the second by at most 1.
+__forceinline__ unsigned long long quotient(unsigned long long a, unsigned long long b) {
+  double inverse = reciprocal(float(b));
+  inverse = fma(fma(-double(b), inverse, 1.), inverse, inverse);
+  inverse = fma(fma(-double(b), inverse, 1. - 0x1p-48), inverse, inverse);
+  unsigned long long whole = double(a) * inverse;
+  whole += static_cast<unsigned long long>(double(a - whole * b) * inverse);
+  return whole + (a - whole * b >= b);
+}
+
 template <class I> __forceinline__ I floor_divide(I a, I b) {
-  const auto by_magnitude = [&](Bits<I> x) { return x / max(Bits<I>(absolute(b)), Bits<I>(1)); };
+  const auto by_magnitude = [&](Bits<I> x) { return quotient(x, max(Bits<I>(absolute(b)), Bits<I>(1))); };
   return where(b == 0, I(0), floored(a, b >> (WIDTH<I> - 1), by_magnitude));
 }
 
 __forceinline__ int floor_divide(int position, const PositionDivisor& by) {
-  return int(static_cast<long long>(position) * by.multiplier >> (by.shift & 63));
+  return int(wide_fma(position, by.multiplier, 0) >> (by.shift & 63));
 }
 
 __forceinline__ int floor_divide(int x, const IntDivisor& by) {
@@ -199,7 +221,6 @@ __forceinline__ float exp(float x) { return fast_exp2(multiply(x, LOG2_E)); }
 __forceinline__ float expm1(float x) { return expm1f(x); }
 __forceinline__ float log2(float x) { return __log2f(x); }
 __forceinline__ float log(float x) { return multiply(__log2f(x), LN_2); }
-__forceinline__ float log1p(float x) { return log1pf(x); }
 __forceinline__ float rsqrt(float x) { return rsqrtf(x); }
 __forceinline__ float erf(float x) { return erff(x); }
 __forceinline__ float arctan(float x) { return atanf(x); }
@@ -215,6 +236,12 @@ template <class T> __forceinline__ T clamp_max(T x, T high) { return minimum(x, 
 // Within 3e-7. The exponential form cancels near 0, which a large cap would magnify; x itself is as close there.
 __forceinline__ float tanh(float x) {
   return where(fabsf(x) < 0x1p-7f, x, fmaf(reciprocal(add(fast_exp2(multiply(x, 2 * LOG2_E)), 1.f)), -2.f, 1.f));
+}
+
+// log1pf has a branch. The second term makes up for the rounding of the sum.
+__forceinline__ float log1p(float x) {
+  const float sum = add(x, 1.f);
+  return add(logf(sum), where(sum > 0.f && sum < infinity(), divide(subtract(x, subtract(sum, 1.f)), sum), 0.f));
 }
 
 // The hardware's sine is accurate only from -pi to pi. 2 pi is taken in two parts.

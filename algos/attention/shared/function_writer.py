@@ -154,15 +154,15 @@ class _Writer:
         return ("query" in operations) + 2 * ("key" in operations) + 4 * ("score" in operations)
 
     def _load(self, load: Step) -> str:
-        """The terms that vary least come first, so that the compiler shares their sum."""
+        """The indices that vary least come first, so that the compiler shares their part of the address."""
         table = self._table(load.detail)
-        terms = [f"{table}.data"]
+        address = f"{table}.address"
         for variation, axis in sorted((self._variation(index), axis) for axis, index in enumerate(load.operands)):
             if is_narrow := variation and not self.has_wide_strides:
                 self.narrow_axes.add((load.detail, axis))
             stride = "int" if is_narrow else "long long"
-            terms.append(f"steps::offset<{stride}>({table}, {axis}, {self._index(load, axis)})")
-        return f"steps::load<{self.program.tables[load.detail].dtype.name}_t>({' + '.join(terms)})"
+            address = f"steps::advance<{stride}>({address}, {table}, {axis}, {self._index(load, axis)})"
+        return f"steps::load<{self.program.tables[load.detail].dtype.name}_t>({address})"
 
     def _visit(self, read: int, position: int) -> str:
         load, element = self.steps[position], "0ll"
