@@ -1,4 +1,4 @@
-"""Writes a typed program as CUDA, over function_steps.cuh. Only integers and the program's fixed words reach the text."""
+"""Writes a typed program as CUDA, over function_steps.cuh. Only integers and fixed words reach the text."""
 
 from functools import lru_cache
 from typing import NamedTuple
