@@ -2,6 +2,7 @@
 
 from . import (
     backward,
+    block_mask,
     decode,
     forward,
     kv_cache_append,

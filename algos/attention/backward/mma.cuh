@@ -22,15 +22,14 @@ template <class Rows, class Columns> __forceinline__ const auto& terms_among(con
   }
 }
 
-template <class Sums, class Gradient, class Rows, class Columns>
-__forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows, const Columns& columns,
-                               KeyBlock<BLOCK_COLUMNS> block) {
+template <class Sums, class Gradient, class Rows, class Columns, class Block>
+__forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows, const Columns& columns, Block block) {
   float scores[BLOCK_COLUMNS / 2] = {};
   unsigned pairs[BLOCK_COLUMNS / 4];
   add_product_nt(scores, rows.for_scores, columns.for_scores);
   const bool meets_large = gradient.meets_large(terms_among(rows, columns));
   sums.has_totals |= meets_large;
-  gradient.weigh(scores, pairs, terms_among(rows, columns), block, meets_large);
+  gradient.weigh(scores, pairs, terms_among(rows, columns), block, gradient.load(block), meets_large);
   if constexpr (FOR_VALUES) add_product_nn(sums.dv, pairs, columns.for_dweights);
   if constexpr (FOR_SCORES) {
     float dweights[BLOCK_COLUMNS / 2] = {};
@@ -54,16 +53,17 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
   if (place.first_row >= rows_to_write(all_rows, rows.length)) return;
   const ScorePolicy policy = pass_policy(forward.rules, batch, place.head * column_heads, rows.length, columns.length);
   const KeyRange seen = columns_seen_by(policy, place.first_row, place.first_row + BLOCK_ROWS - 1);
-  const auto blocks = KeyBlocks<BLOCK_COLUMNS, DROPOUT_BLOCK>::covering(seen);
+  using Blocks = VisitedBlocks<BLOCK_COLUMNS, DROPOUT_BLOCK>;
 
   shared.rows.load<CAREFUL>(p.problem, batch, place.head, rows, place.first_row);
   RowGradients<round_up(HEAD_SIZE, 16) / 2, round_up(VALUE_SIZE, 16) / 2> sums;
   for (int head = place.head * column_heads; head < (place.head + 1) * column_heads; ++head) {
     ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS, CAREFUL> gradient(forward, batch, head, first_row, rows.length, columns.length);
+    const Blocks blocks = find_blocks<Blocks>(forward.rules, all_rows, batch, head, rows, place.first_row, seen);
     const auto load = [&](int stage, int at) {
       if (at >= blocks.end) return;
       const int column_head = KEY_ROWS ? head : head / forward.group_size;
-      shared.columns[stage].load<CAREFUL>(p.problem, batch, column_head, columns, blocks[at].first_key);
+      shared.columns[stage].load<CAREFUL>(p.problem, batch, column_head, columns, blocks.at(at, forward.rules).first_key);
     };
     __syncthreads();
     load(0, blocks.first);
@@ -71,7 +71,7 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
       wait_for_copies();
       __syncthreads();
       if (STAGES == 2) load(1 - stage, blocks.next(at));
-      add_block(sums, gradient, shared.rows, shared.columns[stage], blocks[at]);
+      add_block(sums, gradient, shared.rows, shared.columns[stage], blocks.at(at, forward.rules));
       if (STAGES == 1) {
         __syncthreads();
         load(0, blocks.next(at));

@@ -1,10 +1,12 @@
+from ....handle.attribute import Attribute
 from ....opr.attention.backward import FusedAttnBackward
-from ....opr.attention.forward import AttnShape, FusedAttnParam
+from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, register_algorithm
+from ..shared.listing import LISTED, Masking, listed_or_not, listing_attribute
 from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles
 from .bias import operands_bytes
 from .passes import BindKernels, PassesAlgorithm
-from .problem import Pass, gradient_fields, pass_constants
+from .problem import Pass, pass_constants, pass_fields
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=70)
@@ -16,7 +18,15 @@ class MmaFusedAttnBackward(PassesAlgorithm):
     def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
         return True
 
-    def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
+    def configs_in_place(self, args: Args[FusedAttnParam]) -> list[str | None]:
+        return listed_or_not(args, has_key_lists=True)
+
+    def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
+        return self.attribute | listing_attribute(args, args.config == LISTED)
+
+    def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
+        args, shape = masking.args, masking.args.problem
+
         def size(columns: int, stages: int) -> int:
             return operands_bytes(shape, BLOCK_ROWS + stages * columns)
 
@@ -29,7 +39,7 @@ class MmaFusedAttnBackward(PassesAlgorithm):
         kernel = self.load(
             args,
             "attention_backward_mma",
-            **pass_constants(args, shape, sweep),
+            **pass_constants(args, shape, sweep) | masking.constants(),
             BLOCK_COLUMNS=columns,
             STAGES=stages,
             SHARED_BYTES=size(columns, stages),
@@ -38,5 +48,5 @@ class MmaFusedAttnBackward(PassesAlgorithm):
             count_tiles(*sweep.rows(shape)),
             BLOCK_THREADS,
             shared_bytes=size(columns, stages),
-            problem=gradient_fields(args.param, shape, tensors),
+            problem=pass_fields(masking, sweep, tensors),
         )

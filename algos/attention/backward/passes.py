@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from ....opr.core.algorithm import Args, Binder, Tensors, in_sequence
 from ....opr.core.rules import Layouts
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
+from ..forward.problem import without_functions
 from ..forward.wgmma_tiling import is_banded
-from ..shared.fields import score_constants
+from ..shared.fields import FUNCTION_TAKES, score_constants
+from ..shared.listing import LISTED, Masking, carved, listed_or_not, masking_for
 from .bias import BiasGradient
 from .key_parts import key_parts_fields
 from .problem import Pass, gradient_fields, main_passes, outer_length
@@ -60,7 +63,7 @@ def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: 
                 *grids[entry],
                 state=args.cuda.fault_state,
                 starts_early=True,
-                problem=gradient_fields(args.param, shape, tensors),
+                problem=gradient_fields(without_functions(args.param), shape, tensors),
                 dsinks=tensors.get("dsinks"),
                 parts=key_parts_fields(tensors),
                 progress=tensors.get("progress"),
@@ -74,8 +77,15 @@ def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: 
 
 
 class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
+    takes = replace(FUNCTION_TAKES, outputs=())
+    steps_aside = True
+
     @abstractmethod
-    def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels: ...
+    def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels: ...
+
+    def masking(self, args: Args[FusedAttnParam]) -> Masking:
+        is_listed = args.config == LISTED or listed_or_not(args, has_key_lists=True) == [LISTED]
+        return masking_for(args, is_listed, has_key_lists=True)
 
     def passes(self, args: Args[FusedAttnParam]) -> list[Pass]:
         return main_passes(args, args.problem)
@@ -86,21 +96,26 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
         chunks["large_marks"] = TensorLayout((_LARGE_MARKS,), int32)
         if "dbias" in layouts:
             chunks["partial_sums"] = BiasGradient(args, shape).partial_sums
-        return chunks
+        return chunks | self.masking(args).chunks()
 
     def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         return WorkspaceBundle(None, [layout.nbytes for layout in self.chunks(args).values()])
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder:
-        shape, chunks = args.problem, self.chunks(args)
-        steps = [_prepare_small_kernels(args, shape, _grids_before(args, shape))]
-        steps += [self.prepare_pass(args, shape, sweep) for sweep in self.passes(args)]
+        shape, chunks, masking = args.problem, self.chunks(args), self.masking(args)
+        if len(listed_or_not(args, has_key_lists=True)) > 1:  # a later length may prefer the other way
+            self._prepare_passes(args, masking_for(args, not masking.is_listed, has_key_lists=True))
+        steps = self._prepare_passes(args, masking)
         if "dbias" in args.layouts:
             steps.append(BiasGradient(args, shape).prepare())
         steps.append(_prepare_small_kernels(args, shape, _grids_after(args, shape, chunks)))
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            own = {name: bundle.get_tensor(index, layout) for index, (name, layout) in enumerate(chunks.items())}
+            own = carved(chunks, bundle)
             return in_sequence(*(step({**tensors, **own}) for step in steps))
 
         return bind
+
+    def _prepare_passes(self, args: Args[FusedAttnParam], masking: Masking) -> list[BindKernels]:
+        first = [masking.prepare(), _prepare_small_kernels(args, args.problem, _grids_before(args, args.problem))]
+        return first + [self.prepare_pass(masking, sweep) for sweep in self.passes(args)]

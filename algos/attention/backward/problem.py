@@ -11,6 +11,7 @@ from ....opr.attention.sequences import Sequences
 from ....opr.core.algorithm import Args, Tensors
 from ..forward.problem import adjusts_scores, problem_constants, problem_fields
 from ..shared.fields import with_axes
+from ..shared.listing import Masking
 
 _WIDEST_JOINT_PASS = 256
 """Of dk and dv together. Their sums then take half of a thread's registers."""
@@ -25,10 +26,11 @@ class Pass(Enum):
     KEYS = ("dk",)
     VALUES = ("dv",)
     BIAS = ("dbias",)
+    TABLES = ("dtables",)
 
     @property
     def has_key_rows(self) -> bool:
-        return self not in (Pass.QUERIES, Pass.BIAS)
+        return self not in (Pass.QUERIES, Pass.BIAS, Pass.TABLES)
 
     def rows(self, shape: AttnShape) -> tuple[Sequences, int]:
         """The sequences along its rows, and their heads."""
@@ -63,6 +65,8 @@ def pass_constants(
         "FOR_VALUES": "dv" in sweep.value,
         "STARTS_FROM_TERMS": starts_from_terms,
         "FOR_BIAS": sweep is Pass.BIAS,
+        "FOR_TABLES": sweep is Pass.TABLES,
+        "HAS_KEY_WINDOWS": sweep.has_key_rows and "key_windows" in args.layouts,
     }
 
 
@@ -85,3 +89,9 @@ def gradient_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -
         "to_excess": (tensors["excess"].ptr - tensors["delta"].ptr) // 4,
         "large_marks": tensors["large_marks"],
     }
+
+
+def pass_fields(masking: Masking, sweep: Pass, tensors: Tensors) -> dict[str, Any]:
+    fields = gradient_fields(masking.args.param, masking.args.problem, tensors)
+    masking.complete(fields["forward"], tensors, of_keys=sweep.has_key_rows)
+    return fields

@@ -6,7 +6,8 @@
 //   FOR_SCORES   it needs the gradient of the scores, for dq, dk or dbias
 //   FOR_VALUES   it needs the weights, for dv
 //   FOR_BIAS     it wants the gradient of the bias, not of the products
-// Others: ADJUST_SCORES and DROPOUT, as in the forward pass, RENORMALIZE and STARTS_FROM_TERMS.
+//   FOR_TABLES   it wants that of the logits, for the tables of score_mod
+// Others: ADJUST_SCORES and DROPOUT, as in the forward pass, HAS_KEY_WINDOWS, RENORMALIZE and STARTS_FROM_TERMS.
 //
 // With STARTS_FROM_TERMS, the accumulators of plain scores start at minus their queries' terms, not at zero. Along a row
 // of keys each score has other terms, and reading those later would stall behind the products' own reads.
@@ -17,13 +18,13 @@
 // has it twice, and takes the CAREFUL one only if the batch has any. Both give the other rows the same bits.
 #pragma once
 #include <oprkit/early_start.cuh>
-#include "../shared/fragments.cuh"
+#include "../shared/bias_block.cuh"
 #include "problem.cuh"
 
 namespace ok {
 
-constexpr bool MEASURES_EXCESS = !KEY_ROWS && !FOR_BIAS;
-constexpr ScoreInput SCORE_INPUT = FOR_BIAS ? BY_BIAS : BY_PRODUCT;
+constexpr bool MEASURES_EXCESS = !KEY_ROWS && !FOR_BIAS && !FOR_TABLES;
+constexpr ScoreInput SCORE_INPUT = FOR_BIAS ? BY_BIAS : FOR_TABLES ? BY_LOGIT : BY_PRODUCT;
 // A large query's accumulators must start from nothing. Its excess times this is lost in the first product.
 constexpr float VANISHING = 0x1p-100f;
 
@@ -36,10 +37,7 @@ struct QueryTerm {
   float extra;
 };
 
-// Where scores have slopes of their own, `weigh` leaves no weights to sum.
-__forceinline__ bool has_excess(const ScoreRules& rules, float lse) {
-  return RENORMALIZE || (is_large(lse) && !(ADJUST_SCORES && ScorePolicy::has_own_slopes(rules)));
-}
+__forceinline__ bool has_excess(float lse) { return RENORMALIZE || is_large(lse); }
 
 // As global memory has it. Reading comes apart from `make_term`, so that several reads can be in flight.
 struct QueryRow {
@@ -126,9 +124,6 @@ __forceinline__ KeyRange columns_seen_by(const ScorePolicy& policy, int first, i
   return KEY_ROWS ? policy.queries_seeing(first, last) : policy.keys_seen_by(first, last);
 }
 
-// Among the columns of the thread that has accumulator e.
-constexpr int own_column_of(int e) { return e / 4 * 2 + e % 2; }
-
 // Gives both of a thread's rows the same value in each column.
 template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const float (&by_column)[N]) {
 #pragma unroll
@@ -181,54 +176,70 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
       }
       return __any_sync(WHOLE_WARP, bits);
     } else {
-      const ScoreRules& rules = problem_.rules;
-      return __any_sync(WHOLE_WARP, has_excess(rules, terms.base[term_of(0)]) || has_excess(rules, terms.base[term_of(2)]));
+      return __any_sync(WHOLE_WARP, has_excess(terms.base[term_of(0)]) || has_excess(terms.base[term_of(2)]));
     }
   }
 
+  // A block's bias and mask, which can arrive while its scores are computed.
+  template <template <int> class Block, int COLUMNS> __forceinline__ BlockTerms<COLUMNS / 2> load(Block<COLUMNS> columns) const {
+    const ScoreRules& rules = problem_.rules;
+    BlockTerms<COLUMNS / 2> loaded{};
+    loaded.shown.load(rules, columns, clamped_row(0), clamped_row(1), [&](int row, int unclamped) {
+      const int column = min(unclamped, columns_ - 1);
+      if (!KEY_ROWS) return masks_show(rules, own_[row], column);
+      const Query query = policy_.query(column);
+      return bool(query.sees(clamped_row(row)) & masks_show(rules, query, clamped_row(row)));
+    });
+    if constexpr (HAS_BIAS && KEY_ROWS) {
+      const BiasElem* const origin = policy_.query_seeing({}, 0, 0).bias;
+      loaded.bias.load_turned(rules, origin, own_row_ - own_row(0), rows_, columns.first_key, columns_);
+    } else if constexpr (HAS_BIAS) {
+      loaded.bias.load(rules, own_, columns.first_key, columns_);
+    }
+    return loaded;
+  }
+
   // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
-  // probability times its score's own slope, and negative if it is dropped. `bases`, if given, are from `read_columns`.
+  // probability times its score's own slope, marked if it is dropped. `bases`, if given, are from `read_columns`.
+  template <int N>
+  __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
+                             KeyBlock<2 * N> columns, BlockTerms<N> loaded, bool meets_large, const float* bases = nullptr) {
+    float row_bases[2] = {};
+    if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
+    if constexpr (ADJUST_SCORES) {
+      loaded.shown.keep_within(columns, own_[0].visible, own_[1].visible);
+      loaded.bias.finish_turning();
+      if (CAREFUL || loaded.shown.hides_any()) return exponentiate<true>(scores, weights, terms, columns, loaded, row_bases, bases);
+    } else {
+      if (meets_large) subtract_large_terms(scores, row_bases, terms);
+      hide_outside(scores, columns, own_[0].visible, own_[1].visible);
+      loaded.shown.hide(scores);
+    }
+    exponentiate<false>(scores, weights, terms, columns, loaded, row_bases, bases);
+    if (!ADJUST_SCORES && MEASURES_EXCESS && meets_large) {
+#pragma unroll
+      for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
+    }
+  }
+
   template <int N>
   __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
                              KeyBlock<2 * N> columns, bool meets_large, const float* bases = nullptr) {
-    constexpr bool SCALES_BASES = CAREFUL && !ADJUST_SCORES && !KEY_ROWS;
-    float row_bases[2] = {};
-    if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
-    if (!ADJUST_SCORES && meets_large) subtract_large_terms(scores, row_bases, terms);
-    if (!ADJUST_SCORES) hide_outside(scores, columns, own_[0].visible, own_[1].visible);
-    const float to_log2 = problem_.rules.log2_scale;
+    weigh(scores, weights, terms, columns, load(columns), meets_large, bases);
+  }
+
+  // From products to what score_mod is given.
+  template <int N> __forceinline__ void scores_before_mod(float (&scores)[N], KeyBlock<2 * N> columns) const {
+    const BlockTerms<N> loaded = load(columns);
 #pragma unroll
     for (int first = 0; first < N; first += 8) {
-      const int own_column = columns.first_key + column_of(first) + own_first_column();
-      float block[8], slopes[8];
-      bool kept[8];
+      float block[8];
+      ScoreTrail trails[8];
 #pragma unroll
-      for (int e = 0; e < 8; ++e) block[e] = scores[first + e], slopes[e] = 1.f, kept[e] = true;
-      if constexpr (ADJUST_SCORES) adjust(block, slopes, own_column);
-      if constexpr (DROPOUT) mask_.keeps_in_block<KEY_ROWS>(kept, problem_.dropout, own_row_, own_column);
+      for (int e = 0; e < 8; ++e) block[e] = scores[first + e];
+      adjust(block, trails, loaded, first, columns.first_key + column_of(first) + own_first_column());
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const int at = term_of(first + e);
-        const float base = bases ? bases[own_column_of(first + e)] : terms.base[at];
-        // A large lse from another algorithm may lie far below the logits as they are rounded here.
-        const float below_lse = CAREFUL ? min_or_nan(block[e] - base, 1.f) : block[e] - base;
-        const float power = STARTS_FROM_TERMS ? block[e] * to_log2
-                            : ADJUST_SCORES   ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
-                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -base);
-        block[e] = fast_exp2(power);
-        if (MEASURES_EXCESS && RENORMALIZE) totals_[row_of(e)] += block[e];
-        const float sloped =
-            ADJUST_SCORES ? ScorePolicy::times_own_slope<SCORE_INPUT>(block[e], problem_.rules, slopes[e]) : block[e];
-        scores[first + e] = kept[e] ? sloped : -sloped;
-      }
-#pragma unroll
-      for (int e = 0; FOR_VALUES && e < 8; e += 2) {
-        weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
-      }
-    }
-    if (MEASURES_EXCESS && meets_large) {
-#pragma unroll
-      for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
+      for (int e = 0; e < 8; ++e) scores[first + e] = trails[e].before_mod;
     }
   }
 
@@ -239,7 +250,10 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       const float delta = deltas ? deltas[own_column_of(e)] : terms.delta[term_of(e)];
-      if constexpr (DROPOUT) {
+      if constexpr (DROPOUT && HAS_MOD_SLOPES) {
+        const bool is_dropped = __float_as_uint(scores[e]) & 1;
+        scores[e] = marked(scores[e], true) * (is_dropped ? -delta : fmaf(dweights[e], problem_.dropout.keep_scale, -delta));
+      } else if constexpr (DROPOUT) {
         scores[e] *= scores[e] > 0.f ? fmaf(dweights[e], problem_.dropout.keep_scale, -delta) : delta;
       } else {
         scores[e] *= STARTS_FROM_TERMS ? dweights[e] : dweights[e] - delta;
@@ -251,6 +265,53 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   __forceinline__ float total(int row) const { return totals_[row]; }
 
  private:
+  static constexpr bool SCALES_BASES = CAREFUL && !ADJUST_SCORES && !KEY_ROWS;
+
+  // The sign marks a dropped weight, unless a slope may be negative. Then the lowest bit does.
+  static __forceinline__ float marked(float sloped, bool is_kept) {
+    if (DROPOUT && HAS_MOD_SLOPES) return __uint_as_float(__float_as_uint(sloped) & ~1u | !is_kept);
+    return is_kept ? sloped : -sloped;
+  }
+
+  // With MASKS, adjusted scores may be hidden. Plain ones have been.
+  template <bool MASKS, int N>
+  __forceinline__ void exponentiate(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
+                                    KeyBlock<2 * N> columns, const BlockTerms<N>& loaded, const float (&row_bases)[2],
+                                    const float* bases) {
+    const float to_log2 = problem_.rules.log2_scale;
+#pragma unroll
+    for (int first = 0; first < N; first += 8) {
+      const int own_column = columns.first_key + column_of(first) + own_first_column();
+      float block[8];
+      ScoreTrail trails[8];
+      bool kept[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) block[e] = scores[first + e], kept[e] = true;
+      if constexpr (ADJUST_SCORES) adjust(block, trails, loaded, first, own_column);
+      if constexpr (DROPOUT) mask_.keeps_in_block<KEY_ROWS>(kept, problem_.dropout, own_row_, own_column);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int at = term_of(first + e);
+        if (MASKS && !loaded.shown.shows(first + e)) block[e] = minus_infinity();
+        const float base = bases ? bases[own_column_of(first + e)] : terms.base[at];
+        // A large lse from another algorithm may lie far below the logits as they are rounded here.
+        const float below_lse = CAREFUL ? min_or_nan(block[e] - base, 1.f) : block[e] - base;
+        const float power = STARTS_FROM_TERMS ? block[e] * to_log2
+                            : ADJUST_SCORES   ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
+                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -base);
+        block[e] = fast_exp2(power);
+        if (MEASURES_EXCESS && ADJUST_SCORES && CAREFUL) totals_[row_of(e)] += block[e];
+        const float sloped =
+            ADJUST_SCORES ? ScorePolicy::times_own_slope<SCORE_INPUT>(block[e], problem_.rules, trails[e]) : block[e];
+        scores[first + e] = marked(sloped, kept[e]);
+      }
+#pragma unroll
+      for (int e = 0; FOR_VALUES && e < 8; e += 2) {
+        weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
+      }
+    }
+  }
+
   // Padding follows the last real row: that reads no bias out of bounds, and forces no masking.
   __forceinline__ int clamped_row(int row) const { return max(min(own_row_ + 8 * row, rows_ - 1), 0); }
 
@@ -274,24 +335,19 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     }
   }
 
-  // From products to logits, for a block of 16 columns.
-  __forceinline__ void adjust(float (&block)[8], float (&slopes)[8], int own_column) const {
-    const ScoreRules& rules = problem_.rules;
+  // From products to logits, for the 16 columns from accumulator `first` on.
+  template <int N>
+  __forceinline__ void adjust(float (&block)[8], ScoreTrail (&trails)[8], const BlockTerms<N>& loaded, int first, int own_column) const {
     const ScorePolicy policy = policy_;  // as in the constructor
-    Query queries[8];
-    int keys[8];
+    const auto column = [&](int e) { return own_column + column_of(e); };
+    const auto query_of = [&](int e) { return KEY_ROWS ? policy.query_seeing({}, column(e), 0) : own_[row_of(e)]; };
+    const auto key_of = [&](int e) { return KEY_ROWS ? own_row_ + 8 * row_of(e) : column(e); };
+    ScorePolicy::to_logits(block, problem_.rules, query_of, key_of, [&](int e) { return loaded.bias.at(first + e); }, trails);
+    // Along a row of keys, the queries' windows are not one span.
 #pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      const int column = own_column + column_of(e), query = min(column, columns_ - 1);
-      queries[e] = KEY_ROWS ? policy.query(query) : own_[row_of(e)];
-      keys[e] = KEY_ROWS ? clamped_row(row_of(e)) : column;
+    for (int e = 0; KEY_ROWS && HAS_KEY_WINDOWS && e < 8; ++e) {
+      block[e] = policy.query(min(column(e), columns_ - 1)).sees(key_of(e)) ? block[e] : minus_infinity();
     }
-    const int key_count = KEY_ROWS ? rows_ : columns_;
-    const auto bias_of = [&](int e) { return ScorePolicy::read_bias(rules, queries[e], keys[e], key_count); };
-    ScorePolicy::to_logits(
-        block, rules, [&](int e) -> const Query& { return queries[e]; }, [&](int e) { return keys[e]; }, bias_of, slopes);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) block[e] = queries[e].sees(keys[e]) ? block[e] : minus_infinity();
   }
 
   const AttnProblem& problem_;
@@ -325,7 +381,7 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
         const float of_keys = lanes_sum<4>(totals[row]);
         if (!is_real[row]) continue;
         const float lse = *element<float>(forward.lse, batch, head, start + index);
-        if (!has_excess(forward.rules, lse)) continue;
+        if (!has_excess(lse)) continue;
         const float total = of_keys == 0.f ? 1.f : of_keys + expf(sink_logit(forward.rules.sinks, head) - lse);
         // What rounding cannot explain belongs to keys outside this call, as in ring attention.
         if (!RENORMALIZE && fabsf(logf(total)) > 0x1p-20f * fabsf(lse)) continue;

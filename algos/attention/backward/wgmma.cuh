@@ -41,7 +41,8 @@ struct Params {
   StreamState state;
 };
 
-using Blocks = KeyBlocks<BLOCK_COLUMNS>;
+using Blocks = VisitedBlocks<BLOCK_COLUMNS>;
+static_assert(BLOCK_ROWS == MASK_SIDE);
 
 struct Tile {
   int batch;
@@ -53,7 +54,7 @@ struct Tile {
   int rows;
   int column_start;
   int columns;
-  Blocks blocks;  // of columns
+  Blocks blocks;  // of columns, for the first query head
 };
 
 // A pass for dv alone loads only k, and leaves dv in its place.
@@ -87,18 +88,29 @@ template <class Work> __forceinline__ void for_each_query_head(const Params& p, 
   while (++head < end);
 }
 
-template <class Work> __forceinline__ void for_each_block(const Params& p, const Tile& tile, Work work) {
-  const Blocks& blocks = tile.blocks;
-  for_each_query_head(p, tile, [&](int head) {
-#pragma unroll 1
-    for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) work(head, blocks[at].first_key);
-  });
-}
-
-// For `count` of a tile's rows. All the query heads that a tile of keys meets see the same.
+// For `count` of a tile's rows. But for a block mask, all the query heads that a tile of keys meets see the same.
 __forceinline__ KeyRange columns_seen_by(const AttnProblem& forward, const Tile& tile, int first_row, int count) {
   const ScorePolicy policy = pass_policy(forward.rules, tile.batch, tile.first_query_head, tile.rows, tile.columns);
   return columns_seen_by(policy, first_row, first_row + count - 1);
+}
+
+__forceinline__ Blocks find_columns(const Params& p, const Tile& tile, int head) {
+  const AttnProblem& forward = p.problem.forward;
+  const KeyRange seen = columns_seen_by(forward, tile, tile.first_row, BLOCK_ROWS);
+  const Blocks all = find_blocks<Blocks>(forward.rules, row_side(forward), tile.batch, head, {tile.row_start, tile.rows}, tile.first_row, seen);
+  return KEY_ROWS ? all.run(tile.part % p.runs, p.runs) : all;
+}
+
+__forceinline__ bool has_own_columns(const Params& p, const Tile& tile, int head) {
+  return HAS_BLOCK_MASK && KEY_ROWS && p.problem.forward.rules.lists.tiles_a_head && head != tile.first_query_head;
+}
+
+template <class Work> __forceinline__ void for_each_block(const Params& p, const Tile& tile, Work work) {
+  for_each_query_head(p, tile, [&](int head) {
+    const Blocks blocks = has_own_columns(p, tile, head) ? find_columns(p, tile, head) : tile.blocks;
+#pragma unroll 1
+    for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) work(head, blocks.at(at, p.problem.forward.rules));
+  });
 }
 
 __forceinline__ int count_parts(const Params& p) { return KEY_ROWS ? p.parts.count : 1; }
@@ -111,8 +123,11 @@ __forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
   const Sequence columns = find_sequence(KEY_ROWS ? forward.queries : forward.keys, batch);
   const int parts = count_parts(p), first_query_head = KEY_ROWS ? index / p.runs * p.heads_a_part : index;
   Tile tile{batch, index / parts, index % parts, first_query_head, first_row, rows.start, rows.length, columns.start, columns.length};
-  tile.blocks = Blocks::covering(columns_seen_by(forward, tile, first_row, BLOCK_ROWS));
-  if (KEY_ROWS) tile.blocks = tile.blocks.run(index % p.runs, p.runs);
+  if constexpr (HAS_BLOCK_MASK) {
+    const int first = first_tile(forward.rules.lists, row_side(forward), batch, first_query_head, rows.start);
+    tile.first_row = reordered(forward.rules.lists, first, first_row, rows.length);
+  }
+  tile.blocks = find_columns(p, tile, first_query_head);
   return tile;
 }
 
@@ -122,7 +137,7 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   Cursor<ROW_STAGES> at;
   const auto pick = [&] { return make_tile(p, scheduler.next(row_side(forward), heads, p.schedule, own_counters(p.state))); };
-  if (KEY_ROWS || has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_terms(p.problem);
+  if (KEY_ROWS || HAS_BLOCK_MASK || has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_terms(p.problem);
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
       const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
@@ -146,7 +161,9 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
   wait_for_terms(p.problem);
   shared.tiles.for_each([&](const Tile& tile) {
     const int kv_head = tile.head / forward.group_size;
-    for_each_block(p, tile, [&](int head, int first) {
+    for_each_block(p, tile, [&](int head, auto block) {
+      const int first = block.first_key;
+      prefetch_bits(forward.rules, block);
       const auto load = [&](auto& buffer, const SequenceMap& tensor) {
         const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
         buffer.template load<Elem>(tensor.map, from, shared.column_ring.full[at.stage]);
@@ -184,7 +201,7 @@ __forceinline__ void load_terms(Shared& shared, const Params& p, Ring<RING_STAGE
       ring.full[at.stage].arrive();
       at.advance();
     };
-    KEY_ROWS ? for_each_block(p, tile, load) : load(tile.head, tile.first_row);
+    KEY_ROWS ? for_each_block(p, tile, [&](int head, auto block) { load(head, block.first_key); }) : load(tile.head, tile.first_row);
   });
 }
 
@@ -218,15 +235,17 @@ template <bool CAREFUL> class Consumer {
     const AttnProblem& forward = problem_.forward;
     const int first_row = tile.first_row + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
     // These 64 rows may see fewer blocks than the tile does, or none.
-    const Blocks blocks = tile.blocks.within(columns_seen_by(forward, tile, first_row, 64)).as_uniform();
-    const int blocks_before = tile.blocks.count_before(blocks), blocks_after = tile.blocks.count_after(blocks);
+    const Blocks blocks = HAS_BLOCK_MASK ? tile.blocks : tile.blocks.within(columns_seen_by(forward, tile, first_row, 64)).as_uniform();
+    const int blocks_before = HAS_BLOCK_MASK ? 0 : tile.blocks.count_before(blocks);
+    const int blocks_after = HAS_BLOCK_MASK ? 0 : tile.blocks.count_after(blocks);
 
     Sums sums;
     shared_.row_ring.wait_full(row_at_);
     for_each_query_head(p_, tile, [&](int head) {
       ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
       skip_blocks(blocks_before);
-      if (!blocks.is_empty()) add_blocks(sums, gradient, blocks);
+      const Blocks own = has_own_columns(p_, tile, head) ? find_columns(p_, tile, head) : blocks;
+      if (const Blocks met = HAS_BLOCK_MASK ? own.as_uniform() : own; !met.is_empty()) add_blocks(sums, gradient, met);
       if (KEY_ROWS) skip_blocks(blocks_after);
       sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);
     });
@@ -244,6 +263,7 @@ template <bool CAREFUL> class Consumer {
     sums.has_totals |= has_large_row;
 #pragma unroll 1
     for (int block = blocks.first; block < blocks.end; block = blocks.next(block), at_.advance()) {
+      const auto columns = blocks.at(block, problem_.forward.rules);
       const auto& for_scores = shared_.for_scores[at_.stage];
       const auto& for_dweights = shared_.for_dweights[at_.stage];
       const auto& terms = shared_.terms[KEY_ROWS ? at_.stage : row_at_.stage];
@@ -265,9 +285,10 @@ template <bool CAREFUL> class Consumer {
         start_product_nt<Elem, round_up(VALUE_SIZE, mma_depth<Elem>), STARTS_FROM_TERMS>(
             dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
       }
+      const auto loaded = gradient.load(columns);
       wgmma_wait<FOR_SCORES>(scores);
       if (!DRAIN && block != blocks.first) release(finished);
-      gradient.weigh(scores, weights, terms, blocks[block], meets_large);
+      gradient.weigh(scores, weights, terms, columns, loaded, meets_large);
       if constexpr (FOR_VALUES) start_product_nn<Elem>(sums.dv, weights, for_dweights);
       if constexpr (FOR_SCORES) {
         // This wait passes at once, but its branch stops ptxas from hoisting the next one above the exponentials.

@@ -6,15 +6,17 @@ from ....handle.cuda.kernel import Kernel
 from ....handle.layout import TensorLayout
 from ....handle.symbols import gcd, minimum
 from ....opr.attention.backward import FusedAttnBackward
-from ....opr.attention.forward import AttnShape, FusedAttnParam
+from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, register_algorithm
 from ...toolkit.devices import is_hopper
-from ..forward.wgmma_tiling import most_tiles, slab_bytes
+from ..forward.wgmma_tiling import Extras, is_banded, most_tiles, slab_bytes
+from ..shared import listing
+from ..shared.listing import Masking
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
 from .one_pass import dq_sum_chunks, is_worth_one_pass, load_one_pass, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
-from .problem import Pass, applies_rules, gradient_fields, main_passes, pass_constants
+from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
 from .wgmma_tiling import ROWS, THREADS, Tiling, schedule_for, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
@@ -27,6 +29,8 @@ class Scheme(StrEnum):
     SEVEN_PRODUCTS = "seven-products"
     BATCH_INVARIANT = "batch-invariant"
     UNORDERED = "unordered"
+    LISTED = listing.LISTED
+    """Seven products, on a block mask that is made from a dense one."""
 
 
 _IN_ONE_PASS = (Scheme.FIVE_PRODUCTS, Scheme.UNORDERED)
@@ -40,12 +44,17 @@ def _key_parts(args: Args[FusedAttnParam]) -> int:
     return count_key_parts(args.param, args.problem, sm_count)
 
 
+def _extras(args: Args[FusedAttnParam]) -> Extras:
+    if args.param.has_dropout or args.param.mask_mod or args.layouts.keys() & {"bias", "key_windows"}:
+        return Extras.MANY
+    return Extras.FEW if applies_rules(args, args.problem) else Extras.NONE
+
+
 @register_algorithm(FusedAttnBackward, device="cuda", priority=80)
 class WgmmaFusedAttnBackward(PassesAlgorithm):
     """The Hopper kernels."""
 
     name = "wgmma"
-    steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return is_hopper(handle)
@@ -56,7 +65,9 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
 
     def configs_in_place(self, args: Args[FusedAttnParam]) -> list[Scheme]:
         if not takes_one_pass(args):
-            return [Scheme.SEVEN_PRODUCTS, Scheme.BATCH_INVARIANT]
+            ways = listing.listed_or_not(args, has_key_lists=True)
+            schemes = [Scheme.LISTED if way and len(ways) > 1 else Scheme.SEVEN_PRODUCTS for way in ways]
+            return [*schemes, Scheme.BATCH_INVARIANT]
         if is_worth_one_pass(args, _key_parts(args)):
             return [Scheme.FIVE_PRODUCTS, Scheme.SEVEN_PRODUCTS, Scheme.BATCH_INVARIANT, Scheme.UNORDERED]
         return [Scheme.SEVEN_PRODUCTS, Scheme.FIVE_PRODUCTS, Scheme.BATCH_INVARIANT, Scheme.UNORDERED]
@@ -80,27 +91,28 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         # A later length may prefer the other scheme, and should compile nothing.
         if takes_one_pass(args) and config is not Scheme.BATCH_INVARIANT:
             load_one_pass(args)
-            self._load(args, Pass.KEYS_AND_VALUES)
+            self._load(Masking(args), Pass.KEYS_AND_VALUES)
         return super().prepare_in_place(args, config)
 
-    def prepare_pass(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass) -> BindKernels:
+    def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
+        args = masking.args
         if sweep is Pass.ALL:
             return prepare_one_pass(args, _key_parts(args), keeps_order=args.config is not Scheme.UNORDERED)
-        bind = self._prepare_sweep(args, shape, sweep, _key_parts(args) if sweep.has_key_rows else 1)
+        bind = self._prepare_sweep(masking, sweep, _key_parts(args) if sweep.has_key_rows else 1)
         if args.config in _IN_ONE_PASS:  # without a dq, the pass only measures large rows
             return lambda tensors: bind({name: x for name, x in tensors.items() if name != "dq"})
         return bind
 
-    def _load(self, args: Args[FusedAttnParam], sweep: Pass) -> tuple[Kernel, Tiling]:
-        shape = args.problem
+    def _load(self, masking: Masking, sweep: Pass) -> tuple[Kernel, Tiling]:
+        args, shape = masking.args, masking.args.problem
         is_plain = not (applies_rules(args, shape) or args.param.has_dropout)
         # Narrow heads are bound by their arithmetic, not by shared memory.
         starts_from_terms = is_plain and sweep.has_key_rows and shape.head_size > 64
-        tiling = tiling_for(shape, sweep, not is_plain, args.cuda.gpu)
+        tiling = tiling_for(shape, sweep, _extras(args), masking.is_listed, args.cuda.gpu)
         kernel = self.load(
             args,
             "attention_backward_wgmma",
-            **pass_constants(args, shape, sweep, starts_from_terms),
+            **pass_constants(args, shape, sweep, starts_from_terms) | masking.constants(),
             BLOCK_COLUMNS=tiling.columns,
             STAGES=tiling.stages,
             ROW_STAGES=tiling.row_stages,
@@ -110,11 +122,13 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         )
         return kernel, tiling
 
-    def _prepare_sweep(self, args: Args[FusedAttnParam], shape: AttnShape, sweep: Pass, parts: int) -> BindKernels:
-        gpu, slab, (kernel, tiling) = args.cuda.gpu, slab_bytes(shape), self._load(args, sweep)
+    def _prepare_sweep(self, masking: Masking, sweep: Pass, parts: int) -> BindKernels:
+        args, shape = masking.args, masking.args.problem
+        gpu, slab, (kernel, tiling) = args.cuda.gpu, slab_bytes(shape), self._load(masking, sweep)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
         grid = minimum(parts * most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
-        schedule, head_parts = schedule_for(args.param, shape, sweep, parts, gpu), gcd(parts, shape.group_size)
+        schedule = schedule_for(is_banded(args.param) or masking.is_listed, shape, sweep, parts, gpu)
+        head_parts = gcd(parts, shape.group_size)
 
         def bind(tensors: Tensors) -> Launch:
             def side(names: tuple[str, str], box_rows: int) -> dict[str, object]:
@@ -132,7 +146,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 columns=side(columns, tiling.columns),
                 from_scores=results.get("dq") or results.get("dk"),
                 dv=results.get("dv"),
-                problem=gradient_fields(args.param, shape, tensors),
+                problem=pass_fields(masking, sweep, tensors),
                 parts=key_parts_fields(tensors),
                 heads_a_part=shape.group_size // head_parts,
                 runs=parts // head_parts,

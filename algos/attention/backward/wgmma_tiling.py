@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import maximum
-from ....opr.attention.forward import AttnShape, FusedAttnParam
-from ..forward.wgmma_tiling import heads_in_l2, is_banded, slab_bytes
+from ....opr.attention.block_mask import SIDE
+from ....opr.attention.forward import AttnShape
+from ..forward.wgmma_tiling import Extras, heads_in_l2, slab_bytes
 from ..shared.schedule import Schedule
 from .problem import Pass, terms_bytes
 
@@ -32,13 +33,13 @@ class Tiling:
         return for_rows + self.stages * self.columns * sum(widths) + round_up(for_terms + _BARRIER_BYTES, 1024)
 
 
-def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu) -> Tiling:
+def tiling_for(shape: AttnShape, sweep: Pass, extras: Extras, is_listed: bool, gpu: Gpu) -> Tiling:
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
     width = sweep.summed_width(shape)
     most = 128 if width <= 64 else 96 if width <= 128 else 64
-    if needs_registers:
-        most = 64 if width <= 128 else 32
-    for columns in range(most, 31, -16):
+    if extras is not Extras.NONE:
+        most = 64 if width <= 128 or extras is Extras.FEW else 32
+    for columns in (each for each in range(most, 31, -16) if not (is_listed and SIDE % each)):
         for stages, row_stages in ((4, 2), (3, 2), (4, 1), (3, 1), (2, 2), (2, 1)):
             tiling = Tiling(columns, stages, row_stages, drain=stages == 2 or width > 192)
             if tiling.shared_bytes(shape, sweep) <= gpu.shared_bytes:
@@ -46,9 +47,9 @@ def tiling_for(shape: AttnShape, sweep: Pass, needs_registers: bool, gpu: Gpu) -
     raise AssertionError("32 columns fit at every head size")
 
 
-def schedule_for(param: FusedAttnParam, shape: AttnShape, sweep: Pass, parts: int, gpu: Gpu) -> Schedule:
-    """Under a causal mask, tiles run longest first within sections of heads whose columns stay in L2."""
-    if not is_banded(param):
+def schedule_for(is_masked: bool, shape: AttnShape, sweep: Pass, parts: int, gpu: Gpu) -> Schedule:
+    """Under a mask, tiles run longest first within sections of heads whose columns stay in L2."""
+    if not is_masked:
         return Schedule(1, dynamic=shape.queries.is_ragged or shape.keys.is_ragged)
     if not sweep.has_key_rows:
         return Schedule(heads_in_l2(shape, shape.keys, ROWS, gpu) * shape.group_size)

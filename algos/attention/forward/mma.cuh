@@ -39,26 +39,27 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     const int first = first_query + warp_first_row(), end = min(first + 16, rows_to_write(problem.queries, queries.length));
     return spoil_rows(problem, batch, head, queries.start + first, queries.start + end);
   }
-  const auto blocks = KeyBlocks<BLOCK_KEYS, DROPOUT ? DROPOUT_BLOCK : 1>::covering(seen);
+  using Blocks = VisitedBlocks<BLOCK_KEYS, DROPOUT ? DROPOUT_BLOCK : 1>;
+  const Blocks blocks = find_blocks<Blocks>(problem.rules, problem.queries, batch, head, queries, first_query, seen);
 
   // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
   const int kv_head = head / problem.group_size;
-  const auto is_unseen = [&](int key) { return key >= seen.end || (DROPOUT && key < seen.begin); };
+  const auto is_unseen = [&](int key) { return key >= seen.end || ((DROPOUT || HAS_BLOCK_MASK) && key < seen.begin); };
   const auto find_key = [&](int key) {
     return PAGED ? find_paged_token(p.page_table, batch, key, StreamState{}) : TokenPlace{batch, keys.start + key, true};
   };
-  const auto load_tile = [&](auto& tile, const TensorRef& tensor, auto stored, int at, auto... row_scale) {
+  const auto load_tile = [&](auto& tile, const TensorRef& tensor, auto stored, int first_key, auto... row_scale) {
     using Stored = decltype(stored);
     const auto row_address = [&](int row) -> const Stored* {
-      const int key = blocks[at].first_key + row;
+      const int key = first_key + row;
       if (is_unseen(key)) return nullptr;
       const TokenPlace token = find_key(key);
       return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head) : nullptr;
     };
     tile.template load<Stored>(row_address, row_scale...);
   };
-  const auto scale_of = [&](const TensorRef& scales, int at, int row) {
-    const int key = blocks[at].first_key + row;
+  const auto scale_of = [&](const TensorRef& scales, int first_key, int row) {
+    const int key = first_key + row;
     if (is_unseen(key)) return 1.f;
     const TokenPlace token = find_key(key);
     return token.valid ? read_scale(scales, token.outer, token.row, kv_head, batch, p.state) : 1.f;
@@ -66,19 +67,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
   // The keys' scales multiply the products, which rounds nothing.
   __shared__ float key_scales[BLOCK_KEYS];
   const auto load_keys = [&](int at) {
-    load_tile(shared.k, problem.k, KeyElem{}, at);
-    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) key_scales[threadIdx.x] = scale_of(p.scales.k, at, threadIdx.x);
+    const int first_key = blocks.at(at, problem.rules).first_key;
+    load_tile(shared.k, problem.k, KeyElem{}, first_key);
+    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) key_scales[threadIdx.x] = scale_of(p.scales.k, first_key, threadIdx.x);
   };
   // Values with a scale each become real values, which unlike scaled weights are sure to be within Elem's range.
-  const auto load_values = [&](int at) {
+  const auto load_values = [&](int first_key) {
     if constexpr (VALUE_SCALES == BY_TOKEN) {
-      load_tile(shared.v, problem.v, ValueElem{}, at, [&](int row) { return scale_of(p.scales.v, at, row) * p.value_unit; });
+      load_tile(shared.v, problem.v, ValueElem{}, first_key, [&](int row) { return scale_of(p.scales.v, first_key, row) * p.value_unit; });
     } else {
-      load_tile(shared.v, problem.v, ValueElem{}, at);
+      load_tile(shared.v, problem.v, ValueElem{}, first_key);
     }
   };
   shared.q.load(problem.q, batch, head, queries, first_query);
-  load_keys(blocks.first);
+  if (!HAS_BLOCK_MASK || !blocks.is_empty()) load_keys(blocks.first);
 
   const Strip strip{head, first_query + warp_first_row()};
   OnlineSoftmax softmax(problem, batch, strip, queries.length, keys.length);
@@ -86,9 +88,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
 
   // V loads while the scores are computed, and the next K while they are used.
   for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
+    const auto block = blocks.at(at, problem.rules);
     wait_for_copies();
     __syncthreads();
-    load_values(at);
+    load_values(block.first_key);
     float scores[BLOCK_KEYS / 2] = {};
     add_product_nt(scores, shared.q, shared.k);
     if constexpr (KEY_SCALES != UNSCALED) {
@@ -101,9 +104,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     if (blocks.next(at) < blocks.end) load_keys(blocks.next(at));
     float rescale[2];
     unsigned weights[BLOCK_KEYS / 4];
-    softmax.apply_rules(scores, softmax.load_bias(problem.rules, blocks[at]), problem.rules, blocks[at]);
+    softmax.apply_rules(scores, softmax.load_terms(problem.rules, block), problem.rules, block);
     softmax.absorb(scores, weights, rescale, problem.rules);
-    softmax.drop(weights, problem.dropout, blocks[at].first_key);
+    softmax.drop(weights, problem.dropout, block.first_key);
     scale_rows(context, rescale);
     add_product_nn(context, weights, shared.v);
   }

@@ -1,10 +1,9 @@
 // Softmax one block of keys at a time, on MMA accumulators whose rows are a warp's 16 queries.
 // Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
 #pragma once
-#include "../shared/fragments.cuh"
+#include "../shared/bias_block.cuh"
 #include "../shared/packing.cuh"
 #include "../../toolkit/row_softmax.cuh"
-#include "bias_block.cuh"
 #include "draft_rows.cuh"
 #include "problem.cuh"
 
@@ -40,24 +39,28 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
     row_factor_[row] = ADJUST_SCORES ? factor : fmaxf(factor * rules.log2_scale, 1e-30f);
   }
 
-  template <int KEYS> __forceinline__ BiasBlock<KEYS / 2> load_bias(const ScoreRules& rules, KeyBlock<KEYS> block) const {
-    BiasBlock<KEYS / 2> bias{};
-    if constexpr (HAS_BIAS) bias.load(rules, queries_, block.first_key, keys_);
-    return bias;
+  template <template <int> class Block, int KEYS>
+  __forceinline__ BlockTerms<KEYS / 2> load_terms(const ScoreRules& rules, Block<KEYS> block) const {
+    BlockTerms<KEYS / 2> terms{};
+    terms.shown.load(rules, block, queries_[0].index, queries_[1].index,
+                     [&](int row, int key) { return masks_show(rules, queries_[row], min(key, keys_ - 1)); });
+    if constexpr (HAS_BIAS) terms.bias.load(rules, queries_, block.first_key, keys_);
+    return terms;
   }
 
   // Turns a block's products into logits, which plain scores are but for their scale.
-  template <int N, class Bias>
-  __forceinline__ void apply_rules(float (&scores)[N], const Bias& bias, const ScoreRules& rules,
+  template <int N>
+  __forceinline__ void apply_rules(float (&scores)[N], const BlockTerms<N>& terms, const ScoreRules& rules,
                                    KeyBlock<2 * N> block) const {
     if constexpr (ADJUST_SCORES) {
       if (SCALES_ROWS) scale_rows(scores, row_factor_);
       const int own_key = block.first_key + own_first_column();
       ScorePolicy::to_logits(
           scores, rules, [&](int e) -> const Query& { return queries_[row_of(e)]; },
-          [&](int e) { return own_key + column_of(e); }, [&](int e) { return bias.at(e); });
+          [&](int e) { return own_key + column_of(e); }, [&](int e) { return terms.bias.at(e); });
     }
     if (!block.is_full(seen_by_all_)) hide_outside(scores, block, queries_[0].visible, queries_[1].visible);
+    terms.shown.hide(scores);
     if (HAS_DRAFT_MASK) drafts_.hide(scores, block);
   }
 

@@ -1,6 +1,7 @@
 """The host side of problem.cuh, and the limits that the tensor-core algorithms share."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import HALF_FLOATS
@@ -8,7 +9,7 @@ from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable
 from ...toolkit.dropout import dropout_fields
-from ..shared.fields import score_constants, score_fields, sequences_fields, with_axes
+from ..shared.fields import score_constants, score_fields, sequences_fields, window_fields, with_axes
 
 MAX_HEAD_SIZE = 256
 # Under this, the product of scale and log2(e) may be flushed to zero, and -inf times that is NaN.
@@ -31,10 +32,15 @@ def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "
     return True
 
 
+def without_functions(param: FusedAttnParam) -> FusedAttnParam:
+    """For the fields of a kernel that meets no score, and so is compiled without them."""
+    return replace(param, score_mod=None, mask_mod=None) if param.has_functions else param
+
+
 def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
     """Whether anything but a positive scale and a mask acts on the scores."""
     scale = shape.scale * args.layouts["q"].dtype.unit * args.layouts["k"].dtype.unit
-    has_terms = "bias" in args.layouts or "alibi_slopes" in args.layouts
+    has_terms = "bias" in args.layouts or "alibi_slopes" in args.layouts or args.param.has_functions
     return has_terms or args.param.softcap > 0 or scale < _SMALLEST_PLAIN_SCALE
 
 
@@ -45,7 +51,7 @@ def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str,
         "VALUE_SIZE": shape.value_size,
         "ADJUST_SCORES": adjusts_scores(args, shape),
         "DROPOUT": args.param.has_dropout,
-        **score_constants(args.layouts),
+        **score_constants(args.layouts, args.param),
     }
 
 
@@ -55,7 +61,8 @@ def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) ->
         "lse": with_axes(tensors.get("lse"), 3),
         "queries": sequences_fields(shape.queries, tensors),
         "keys": sequences_fields(shape.keys, tensors),
-        "rules": score_fields(param, tensors, shape.scale, tensors["q"].dtype.unit * tensors["k"].dtype.unit),
+        "rules": score_fields(param, tensors, shape.scale, tensors["q"].dtype.unit * tensors["k"].dtype.unit)
+        | window_fields(param, shape.queries, tensors),
         "dropout": dropout_fields(param.dropout_prob, recorded_state(tensors.get("reservespace"))),
         "heads": shape.heads,
         "group_size": shape.group_size,

@@ -108,7 +108,7 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
       if (warp < THIN_WARPS) add_thin_scores(scores, queries_, shared_.k[k_at_.stage], first_key);
       __syncwarp();
       release_keys(scores, warp < THIN_WARPS ? first_key : 0);
-      softmax.apply_rules(scores, softmax.load_bias(rules, own), rules, own);
+      softmax.apply_rules(scores, softmax.load_terms(rules, own), rules, own);
       if (softmax.raise_largest(scores, rescale, rules)) scale_rows(context, rescale);
       softmax.weigh(scores, weights, rules);
       shared_.v_ring.wait_full(v_at_);

@@ -117,22 +117,25 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
     const Blocks& blocks = tile.blocks;
     const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
     wait_for_previous_kernel();
+    const auto at_cursor = [&](int block) { return blocks.at(block, p.problem.rules); };
     const auto paged = [&](int block) {
-      return PagedBlock{p.page_table, tile.batch, kv_head, blocks[block].first_key, tile.seen.begin, tile.keys};
+      return PagedBlock{p.page_table, tile.batch, kv_head, at_cursor(block).first_key, tile.seen.begin, tile.keys};
     };
     PagedBoxes boxes(p.page_size);
-    if (PAGING == BY_BOXES) boxes.start(paged(blocks.last()));
+    if (PAGING == BY_BOXES && !HAS_BLOCK_MASK) boxes.start(paged(blocks.last()));
     if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1
     for (int block = blocks.last(); block >= blocks.first; block = blocks.previous(block), at.advance()) {
       if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
+      if (GIVES_NOTICE) prefetch_bits(p.problem.rules, at_cursor(block));
       const auto wait_free = [&] { ring.wait_empty(at); };
       if constexpr (PAGING == BY_ROWS) {
         load_by_rows<Elem, SIZE>(buffers[at.stage], pool, paged(block), ring.full[at.stage], wait_free);
       } else if constexpr (PAGING == BY_BOXES) {
+        if (HAS_BLOCK_MASK) boxes.start(paged(block));  // it need not be next to the one before
         boxes.load<Elem, SIZE>(buffers[at.stage], tensor, paged(block), ring.full[at.stage], wait_free);
       } else {
-        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, blocks[block].first_key);
+        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, at_cursor(block).first_key);
         load_whole_block(buffers[at.stage], tensor, from, ring.full[at.stage], wait_free);
       }
     }

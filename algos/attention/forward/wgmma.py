@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -10,17 +11,19 @@ from ....handle.dtype import float32
 from ....handle.symbols import maximum, minimum
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam
+from ....opr.attention.block_mask import SIDE
+from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
-from ....opr.core.takes import UNQUANTIZED, Takes
+from ....opr.core.takes import UNQUANTIZED
 from ...toolkit.devices import is_hopper
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
-from ..shared.fields import page_table_fields
+from ..shared.fields import FUNCTION_TAKES, page_table_fields
 from ..shared.key_splits import KeySplits
+from ..shared.listing import LISTED, Listing, Masking, carved, listed_or_not, listing_attribute, masking_for
 from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
-from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
+from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields, without_functions
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
 from .wgmma_tiling import SEGMENT_BLOCKS, Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings, usual_tiling
 
@@ -65,7 +68,9 @@ def extras_of(args: Args[FusedAttnParam]) -> Extras:
 
 def has_segments(args: Args[FusedAttnParam]) -> bool:
     """Whether only `step` can give the bits that these queries have when they are decoded."""
-    can_be_decoded = not (args.param.has_dropout or args.layouts.keys() & {"bias", "key_windows"})
+    can_be_decoded = not (
+        args.param.has_dropout or args.param.has_functions or args.layouts.keys() & {"bias", "key_windows"}
+    )
     return (
         can_be_decoded and args.problem.keys.bound > SEGMENT_BLOCKS * usual_tiling(args.problem, extras_of(args)).keys
     )
@@ -76,7 +81,10 @@ def _by_heads(ndim: int) -> tuple[int, ...]:
     return (0, 2, 1, 3) if ndim == 4 else (1, 0, 2)
 
 
-def _packing(args: Args[FusedAttnParam]) -> Packing:
+def _packing(masking: Masking) -> Packing:
+    args = masking.args
+    if isinstance(masking, Listing) and (masking.geometry.heads > 1 or args.problem.queries.padded_length > SIDE):
+        return Packing(1)  # a tile has one list
     packing = choose_packing(args.problem, allows_rows_of_heads=not args.param.has_dropout)
     if not packing.rows_are_heads:
         return packing
@@ -84,10 +92,20 @@ def _packing(args: Args[FusedAttnParam]) -> Packing:
     return packing if fit_sequence_maps(turned, turned) else Packing(packing.heads)
 
 
-def _key_splits(args: Args[FusedAttnParam]) -> KeySplits | None:
-    if not args.config.splits_keys:
-        return None
-    return key_splits(args.param, args.problem, _packing(args), args.config, args.cuda.gpu)
+def _masking(args: Args[FusedAttnParam], is_listed: bool) -> Masking:
+    return masking_for(args, is_listed, has_key_lists=False)
+
+
+def _tilings(masking: Masking) -> list[Tiling]:
+    args = masking.args
+    return tilings(args.param, args.problem, _packing(masking), extras_of(args), masking.is_listed, args.cuda.gpu)
+
+
+def _key_splits(masking: Masking, tiling: Tiling) -> KeySplits | None:
+    args = masking.args
+    return (
+        key_splits(args.param, args.problem, _packing(masking), tiling, args.cuda.gpu) if tiling.splits_keys else None
+    )
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=80)
@@ -95,7 +113,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     """The Hopper kernel."""
 
     name = "wgmma"
-    takes = Takes(inputs=(..., "draft_mask", "shared_prefix"), dtypes=UNQUANTIZED)
+    takes = replace(FUNCTION_TAKES, inputs=(*FUNCTION_TAKES.inputs, "draft_mask", "shared_prefix"), dtypes=UNQUANTIZED)
     steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
@@ -109,23 +127,30 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
-        return tilings(args.param, args.problem, _packing(args), extras_of(args), args.cuda.gpu)
+        return [each for way in listed_or_not(args, False) for each in _tilings(_masking(args, way == LISTED))]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         """The batch decides among the tilings, and only those that meet the same blocks of keys in turn round alike."""
-        is_usual = args.config.keys == usual_tiling(args.problem, extras_of(args)).keys
-        is_usual = is_usual and not (args.config.splits_keys or has_segments(args))
-        return self.attribute if is_usual else self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
+        tiling: Tiling = args.config
+        is_usual = tiling.is_listed or tiling.keys == usual_tiling(args.problem, extras_of(args)).keys
+        if is_usual and not (tiling.splits_keys or has_segments(args)):
+            return self.attribute | listing_attribute(args, tiling.is_listed)
+        return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
-        splits = _key_splits(args)
-        return WorkspaceBundle(None, [layout.nbytes for layout in splits.chunks.values()] if splits else ())
+        masking = _masking(args, args.config.is_listed)
+        splits = _key_splits(masking, args.config)
+        chunks = [*(splits.chunks.values() if splits else ()), *masking.chunks().values()]
+        return WorkspaceBundle(None, [layout.nbytes for layout in chunks])
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
-        shape, gpu, splits = args.problem, args.cuda.gpu, _key_splits(args)
         # Everything is compiled now, so that a later length that prefers another tiling compiles nothing.
-        kernels, merge = {each: self._compile(args, shape, each) for each in self.configs(args)}, load_merge(args)
-        slab, packing = slab_bytes(shape), config.narrow(_packing(args))
+        ways = {way == LISTED: _masking(args, way == LISTED) for way in listed_or_not(args, False)}
+        kernels = {each: self._compile(way, each) for way in ways.values() for each in _tilings(way)}
+        builds, merge = {is_listed: way.prepare() for is_listed, way in ways.items()}, load_merge(args)
+        masking, build, has_tables = ways[config.is_listed], builds[config.is_listed], bool(args.param.table_names)
+        args, shape, gpu, splits = masking.args, args.problem, args.cuda.gpu, _key_splits(masking, config)
+        slab, packing = slab_bytes(shape), config.narrow(_packing(masking))
         box_keys = keys_a_box(args, config.keys)
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
         tiles, schedule = config.most_tiles(shape, packing), schedule_for(args.param, shape, packing, config, gpu)
@@ -137,12 +162,10 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return sequence_map_fields(rows, slab, box_queries)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            common: dict[str, Any] = {
-                "starts_early": True,
-                "problem": problem_fields(args.param, shape, tensors),
-                "packing": packing.fields(),
-                "splits": splits and splits.fields(bundle),
-            }
+            tensors = {**tensors, **carved(masking.chunks(), bundle, len(splits.chunks) if splits else 0)}
+            problem = problem_fields(args.param, shape, tensors)
+            masking.complete(problem, tensors)
+            common: dict[str, Any] = {"packing": packing.fields(), "splits": splits and splits.fields(bundle)}
             maps: dict[str, Any] = {name: query_map(tensors[name]) for name in ("q", "out")}
             maps |= {name: sequence_map_fields(tensors[name], slab, box_keys) for name in "kv"}
             launch = kernels[config].bind(
@@ -150,6 +173,8 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 128 * (1 + config.consumers),
                 shared_bytes=config.shared_bytes(shape),
                 stream_state=args.cuda.stream_state,
+                starts_early=not has_tables,  # the compiler may move their loads above the wait
+                problem=problem,
                 **maps,
                 **paging_fields(tensors),
                 box_queries=box_queries,
@@ -158,16 +183,20 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 **common,
             )
             if not splits:
-                return launch
-            return in_sequence(launch, merge.bind(splits.most_records, merging_threads(splits), **common))
+                return in_sequence(build(tensors), launch)
+            common |= {"starts_early": True, "problem": problem_fields(without_functions(args.param), shape, tensors)}
+            return in_sequence(
+                build(tensors), launch, merge.bind(splits.most_records, merging_threads(splits), **common)
+            )
 
         return bind
 
-    def _compile(self, args: Args[FusedAttnParam], shape: AttnShape, tiling: Tiling) -> Kernel:
+    def _compile(self, masking: Masking, tiling: Tiling) -> Kernel:
+        args, shape = masking.args, masking.args.problem
         return self.load(
             args,
             "attention_wgmma",
-            **problem_constants(args, shape),
+            **problem_constants(args, shape) | masking.constants(),
             **paging_constants(args, tiling.keys),
             CONSUMERS=tiling.consumers,
             HOLDS_QUERIES=tiling.holds_queries,

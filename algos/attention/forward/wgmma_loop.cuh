@@ -29,33 +29,34 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
 
   // A turn on the tensor cores is one block's scores and the values of the block before. `q` is read only if the
   // queries are not held. `meanwhile` runs under the last product.
-  template <class Softmax, class Queries, class Meanwhile>
+  template <class Softmax, class Queries, class Blocks, class Meanwhile>
   __forceinline__ void attend(float (&context)[CONTEXT_SUMS], Softmax& softmax, const Queries& q, const ScoreRules& rules,
-                              const DropoutRule& dropout, const KeyBlocks<BLOCK_KEYS>& blocks, int end_key, Meanwhile meanwhile) {
+                              const DropoutRule& dropout, const Blocks& blocks, int end_key, Meanwhile meanwhile) {
     float scores[BLOCK_KEYS / 2];
     unsigned weights[BLOCK_KEYS / 4];
-    const int edge = blocks.last();
-    absorb_edge(weights, softmax, q, rules, blocks[edge], end_key - blocks[edge].first_key);
-    softmax.drop(weights, dropout, blocks[edge].first_key);
+    const auto edge = blocks.at(blocks.last(), rules);
+    absorb_edge(weights, softmax, q, rules, edge, end_key - (HAS_BLOCK_MASK ? uniform(edge.first_key) : edge.first_key));
+    softmax.drop(weights, dropout, edge.first_key);
 
     // The context is rescaled a turn late, under the next block's scores.
     float rescale[2];
     bool was_raised = false;
 #pragma unroll 1
-    for (int block = blocks.previous(edge); block >= blocks.first; block = blocks.previous(block)) {
+    for (int at = blocks.previous(blocks.last()); at >= blocks.first; at = blocks.previous(at)) {
+      const auto block = blocks.at(at, rules);
       start_scores(scores, q);
       if (was_raised) scale_rows(context, rescale);
       start_values(context, weights);
       pass_turn();
-      const auto bias = softmax.load_bias(rules, blocks[block]);
+      const auto terms = softmax.load_terms(rules, block);
       wgmma_wait<1>(scores);
       release_keys(scores);
-      softmax.apply_rules(scores, bias, rules, blocks[block]);
+      softmax.apply_rules(scores, terms, rules, block);
       was_raised = softmax.raise_largest(scores, rescale, rules);
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
       softmax.weigh(scores, weights, rules);
-      softmax.drop(weights, dropout, blocks[block].first_key);
+      softmax.drop(weights, dropout, block.first_key);
     }
 
     if (was_raised) scale_rows(context, rescale);
@@ -91,9 +92,9 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
 
  private:
   // Of the last block, only the keys that some query sees are multiplied, in runs of 32.
-  template <int KEYS = (ADJUST_SCORES ? BLOCK_KEYS : 32), class Softmax, class Queries>
+  template <int KEYS = (ADJUST_SCORES ? BLOCK_KEYS : 32), class Softmax, class Queries, class Block>
   __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], Softmax& softmax, const Queries& q,
-                                   const ScoreRules& rules, KeyBlock<BLOCK_KEYS> edge, int seen) {
+                                   const ScoreRules& rules, Block edge, int seen) {
     if constexpr (KEYS < BLOCK_KEYS) {
       if (seen > KEYS) {
         return absorb_edge<(KEYS + 32 < BLOCK_KEYS ? KEYS + 32 : BLOCK_KEYS)>(weights, softmax, q, rules, edge, seen);
@@ -102,11 +103,12 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
     float scores[KEYS / 2];
     start_scores(scores, q);
     pass_turn();
-    const auto bias = softmax.load_bias(rules, edge.front<KEYS>());
+    const auto front = edge.template front<KEYS>();
+    const auto terms = softmax.load_terms(rules, front);
     wgmma_wait<0>(scores);
     release_keys(scores);
     float rescale[2];
-    softmax.apply_rules(scores, bias, rules, edge.front<KEYS>());
+    softmax.apply_rules(scores, terms, rules, front);
     softmax.absorb(scores, weights, rescale, rules);
 #pragma unroll
     for (int pair = KEYS / 4; pair < BLOCK_KEYS / 4; ++pair) weights[pair] = 0;

@@ -1,7 +1,7 @@
 // The tiles of wgmma.cuh: which rows and which blocks of keys each has. Constants: CONSUMERS, BLOCK_KEYS.
 #pragma once
 #include <oprkit/early_start.cuh>
-#include "../shared/key_blocks.cuh"
+#include "../shared/block_mask.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include "problem.cuh"
 
@@ -18,7 +18,8 @@ __forceinline__ Packing narrowed(const Packing& packing) {
   return {packing.heads, packing.abreast, MAY_CUT_FINER && packing.rows_are_heads};
 }
 
-using Blocks = KeyBlocks<BLOCK_KEYS>;
+using Blocks = VisitedBlocks<BLOCK_KEYS>;
+static_assert(!HAS_BLOCK_MASK || BLOCK_QUERIES == MASK_SIDE);
 
 struct Tile : TileRows {
   int key_start;
@@ -44,7 +45,7 @@ class TilePicker {
   __forceinline__ TilePicker(const AttnProblem& problem, const Packing& packing, const KeySplits& splits)
       : problem_(problem), packing_(packing), splits_(splits) {
     // Otherwise the first tile is picked without global memory.
-    if (has_lengths(problem.queries) || has_lengths(problem.keys) || splits_keys()) wait_for_previous_kernel();
+    if (HAS_BLOCK_MASK || has_lengths(problem.queries) || has_lengths(problem.keys) || splits_keys()) wait_for_previous_kernel();
     if (splits_keys()) shares_.deal(splits, problem.queries.batch, [this](int sequence) { return measure(sequence); });
   }
 
@@ -95,13 +96,22 @@ class TilePicker {
 
   __forceinline__ Tile make_tile(const TilePlace& place) const {
     const Sequence queries = find_sequence(problem_.queries, place.batch), keys = find_sequence(problem_.keys, place.batch);
-    // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
     const int strips = count_strips(narrowed(packing_), rows_to_write(problem_.queries, queries.length));
-    const int start = place.first_row / STRIP_ROWS - (round_up(strips, CONSUMER_WARPS) - round_up(strips, 4));
-    const int first_head = place.head * packing_.heads.value, end = min(start + CONSUMER_WARPS, strips);
+    const int first_head = place.head * packing_.heads.value;
+    // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
+    int start = place.first_row / STRIP_ROWS - (round_up(strips, CONSUMER_WARPS) - round_up(strips, 4)), first_query = 0;
+    if constexpr (HAS_BLOCK_MASK) {
+      // Heads are packed only if a sequence has a single list.
+      const BlockLists& lists = problem_.rules.lists;
+      const int first = first_tile(lists, problem_.queries, place.batch, first_head, queries.start);
+      if (packing_.heads.value == 1) first_query = reordered(lists, first, place.first_row, queries.length);
+      start = (packing_.heads.value == 1 ? first_query : place.first_row) / STRIP_ROWS;
+    }
+    const int end = min(start + CONSUMER_WARPS, strips);
     Tile tile{{place.batch, first_head, max(start, 0), end, queries.start, queries.length}, keys.start, keys.length};
     tile.seen = keys_seen_by(tile, 0, CONSUMER_WARPS);
-    tile.blocks = Blocks::covering(tile.seen);
+    tile.blocks = find_blocks<Blocks>(problem_.rules, problem_.queries, place.batch, first_head, queries, first_query, tile.seen);
+    if (HAS_BLOCK_MASK && tile.seen.end == 0) tile.blocks.end = tile.blocks.first;
     tile.part = scheduler_.part();
     tile.has_bad_length = !queries.valid || !keys.valid;
     return tile;
@@ -114,7 +124,8 @@ class TilePicker {
     tile.part.count = max(needed, 1);
     if (tile.part.index >= tile.part.count) return false;
     const Blocks own = tile.blocks = tile.blocks.run(tile.part.index, tile.part.count);
-    tile.seen = {max(tile.seen.begin, own[own.first].first_key), min(tile.seen.end, own[own.end].first_key)};
+    const auto first_key = [&](int at) { return own.at(at, problem_.rules).first_key; };
+    if (!HAS_BLOCK_MASK) tile.seen = {max(tile.seen.begin, first_key(own.first)), min(tile.seen.end, first_key(own.end))};
     return true;
   }
 

@@ -6,6 +6,7 @@ from enum import Enum
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import maximum, minimum
+from ....opr.attention.block_mask import SIDE
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
 from ..shared.key_splits import KeySplits, Work, count_shares, is_worth_splitting
@@ -40,13 +41,15 @@ class Tiling:
     query_stages: int = 2
     holds_queries: bool = False
     splits_keys: bool = False
+    is_listed: bool = False
+    """Whether it runs on a block mask."""
 
     @property
     def queries(self) -> int:
         return 64 * self.consumers
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}" + "-split" * self.splits_keys
+        return f"{self.queries}x{self.keys}" + "-listed" * self.is_listed + "-split" * self.splits_keys
 
     def narrow(self, packing: Packing) -> Packing:
         """Only the smallest tiles have strips of heads."""
@@ -91,9 +94,19 @@ def usual_tiling(shape: AttnShape, extras: Extras) -> Tiling:
     return _whole_tilings(max(shape.head_size, shape.value_size), extras)[-1]
 
 
-def tilings(param: FusedAttnParam, shape: AttnShape, packing: Packing, extras: Extras, gpu: Gpu) -> list[Tiling]:
+def listed_tiling(shape: AttnShape, extras: Extras) -> Tiling:
+    """Its blocks of keys are those of a block mask, or their halves."""
+    usual = usual_tiling(shape, extras)
+    return replace(usual, keys=SIDE if usual.keys == SIDE else SIDE // 2, is_listed=True)
+
+
+def tilings(
+    param: FusedAttnParam, shape: AttnShape, packing: Packing, extras: Extras, is_listed: bool, gpu: Gpu
+) -> list[Tiling]:
     """The best guess first. Lengths change their order, and never which there are."""
     whole = _whole_tilings(max(shape.head_size, shape.value_size), extras)
+    if is_listed or param.has_functions:  # each new function would wait for all of them to compile
+        whole = [listed_tiling(shape, extras) if is_listed else whole[-1]]
     split = replace(whole[-1], splits_keys=True)
     whole.sort(key=lambda each: _time(param, shape, packing, each, gpu))
     work, unsplit = _work(param, shape, packing, split), _time(param, shape, packing, whole[0], gpu)
@@ -150,11 +163,11 @@ def heads_in_l2(shape: AttnShape, streamed: Sequences, tile_rows: int, gpu: Gpu)
 
 
 def schedule_for(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> Schedule:
-    """Under a causal mask, tiles run longest first within sections of heads whose K and V stay in L2."""
+    """Under a mask, tiles run longest first within sections of heads whose K and V stay in L2."""
     if tiling.splits_keys:
         return Schedule(1)
     tiles, packing = tiling.most_tiles(shape, packing), tiling.narrow(packing)
-    if not is_banded(param):
+    if not (is_banded(param) or tiling.is_listed):
         # In a fixed stride, the tiles that are not full could all fall to the same SMs.
         rows = STRIP_ROWS * packing.count_strips(shape.queries.padded_length)
         full_tiles, leftover = divmod(round_up(rows, 64), tiling.queries)

@@ -11,6 +11,9 @@ constexpr int sums_a_thread(int columns) { return columns / 2; }
 constexpr int row_of(int e) { return e / 2 % 2; }
 constexpr int column_of(int e) { return e / 4 * 8 + e % 2; }
 
+// Its place among the thread's own columns.
+constexpr int own_column_of(int e) { return e / 4 * 2 + e % 2; }
+
 // Within the warp's block.
 __forceinline__ int own_row(int row) { return threadIdx.x % 32 / 4 + 8 * row; }
 __forceinline__ int own_first_column() { return threadIdx.x % 4 * 2; }

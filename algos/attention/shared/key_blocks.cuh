@@ -31,6 +31,8 @@ template <int SIZE, int ALIGNMENT = SIZE> struct KeyBlocks {
   }
 
   __forceinline__ KeyBlock<SIZE> operator[](int at) const { return {at * UNIT}; }
+  // The same, in a kernel that may have the ListedBlocks of block_mask.cuh.
+  __forceinline__ KeyBlock<SIZE> at(int cursor, const ScoreRules&) const { return (*this)[cursor]; }
   static __forceinline__ int next(int at, int steps = 1) { return at + steps * STEP; }
   static __forceinline__ int previous(int at) { return at - STEP; }
   __forceinline__ int count() const { return ceil_div(end - first, STEP); }

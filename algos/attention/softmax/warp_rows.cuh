@@ -57,13 +57,13 @@ struct Row {
     return *element<T>(tensor, batch, head, row, key);
   }
 
-  __forceinline__ float logit(int key, float* slope = nullptr) const {
+  __forceinline__ float logit(int key, ScoreTrail* trail = nullptr) const {
     const bool visible = key >= p.keys.rows || query.sees(key);
     if (is_spoiled) return not_a_number();
     if (!visible || is_padding || policy().draft_hides(p.queries_before + row, key)) return minus_infinity();
     float score[1] = {at<float>(p.scores, key)};
     const auto bias_of = [&](int) { return ScorePolicy::read_bias(p.rules, query, key, p.columns); };
-    ScorePolicy::to_logits(score, p.rules, [&](int) { return query; }, [&](int) { return key; }, bias_of, slope);
+    ScorePolicy::to_logits(score, p.rules, [&](int) { return query; }, [&](int) { return key; }, bias_of, trail);
     return score[0];
   }
 
@@ -91,8 +91,8 @@ extern "C" __global__ void attn_softmax_warp(const __grid_constant__ Params p) {
   });
 }
 
-template <ScoreInput INPUT> __forceinline__ float gradient(float dlogit, const ScoreRules& rules, float slope) {
-  return ScorePolicy::times_own_slope<INPUT>(dlogit, rules, slope) * ScorePolicy::shared_slope<INPUT>(rules);
+template <ScoreInput INPUT> __forceinline__ float gradient(float dlogit, const ScoreRules& rules, const ScoreTrail& trail) {
+  return ScorePolicy::times_own_slope<INPUT>(dlogit, rules, trail) * ScorePolicy::shared_slope<INPUT>(rules);
 }
 
 extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Params p) {
@@ -107,15 +107,16 @@ extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Pa
     delta = lanes_sum<32>(delta) - (p.dlse.data ? row.at<float>(p.dlse) : 0.f);
 
     for (int key = threadIdx.x % 32; key < p.columns; key += 32) {
-      float slope = 1.f, dlogit = 0.f, dscore = 0.f;
-      const float probability = softmax.probability(row.logit(key, &slope)), factor = row.dropout_factor(key);
+      ScoreTrail trail;
+      float dlogit = 0.f, dscore = 0.f;
+      const float probability = softmax.probability(row.logit(key, &trail)), factor = row.dropout_factor(key);
       if (probability != 0.f) {
         dlogit = probability * (__fmul_rn(factor, row.at<float>(p.diff, key)) - delta);
-        dscore = gradient<BY_PRODUCT>(dlogit, p.rules, slope);
+        dscore = gradient<BY_PRODUCT>(dlogit, p.rules, trail);
       }
       row.at<Elem>(p.dscores, key) = from_float<Elem>(dscore);
       if (p.weights.data) row.at<Elem>(p.weights, key) = from_float<Elem>(probability * factor);
-      if (p.dbias.data) row.at<float>(p.dbias, key) = gradient<BY_BIAS>(dlogit, p.rules, slope);
+      if (p.dbias.data) row.at<float>(p.dbias, key) = gradient<BY_BIAS>(dlogit, p.rules, trail);
     }
     if (p.dsinks.data && threadIdx.x % 32 == 0) {
       row.at<float>(p.dsinks) = is_empty ? 0.f : -expf(sink_logit(p.rules.sinks, row.head) - softmax.normalizer.lse) * delta;

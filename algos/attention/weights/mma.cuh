@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_weights_mm
       load(stage ^ 1, blocks.next(at));
       float scores[BLOCK_KEYS / 2] = {}, rescale[2];
       add_product_nt(scores, shared.q, shared.k[stage]);
-      softmax.apply_rules(scores, softmax.load_bias(problem.rules, blocks[at]), problem.rules, blocks[at]);
+      softmax.apply_rules(scores, softmax.load_terms(problem.rules, blocks[at]), problem.rules, blocks[at]);
       softmax.absorb(scores, scores, rescale, problem.rules);
       use(scores, blocks[at].first_key);
     }

@@ -1,0 +1,3 @@
+"""Algorithms of CreateBlockMask."""
+
+from . import blocks, naive
