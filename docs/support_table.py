@@ -40,6 +40,11 @@ ATTENTION = {
     "int8 pages": PAGED | tensors("k v", 32, 16, 8, 64, dtype=INT8),
     "Bias or boolean mask": QKV | tensors("bias", 256, 256),
     "Softcap, ALiBi, sinks": QKV | tensors("alibi_slopes sinks", 8, dtype=ok.float32) | {"softcap": 30},
+    "Key windows by sequence": QKV | lengths("key_windows", 2, 2, 256),
+    "Score function": QKV
+    | tensors("table0", 8, dtype=ok.float32)
+    | {"score_mod": lambda score, b, h, i, j, slopes: score - slopes[h] * abs(i - j)},
+    "Mask function": QKV | lengths("table0", 2, 256) | {"mask_mod": lambda b, h, i, j, ids: ids[b, i] == ids[b, j]},
     "Dropout": QKV | {"dropout_prob": 0.1},
     "Unaligned heads": QKV | tensors("k", 2, 256, 8, 64, alignment=2),
     "One query a sequence": QKV | tensors("q", 2, 1, 8, 64),
@@ -126,7 +131,8 @@ def explain(target: str, kind: type[ok.Operator], problem: dict[str, object]) ->
     handle, fields = OfflineHandle(target), {name: value for name, value in problem.items() if name not in layouts}
     if kind.forward:
         layouts = handle.create_operator(kind.forward, **fields).deduce_layout(**layouts)
-        layouts = {name: value for name, value in (layouts | {"diff": layouts["out"]}).items() if name in kind.inputs}
+        inputs = (*kind.inputs, *kind.keyword_inputs)
+        layouts = {name: value for name, value in (layouts | {"diff": layouts["out"]}).items() if name in inputs}
     return handle.create_operator(kind, **fields).explain(**layouts)
 
 

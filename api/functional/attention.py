@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from ..handle.errors import OprkitError
 from ..opr.attention.decode import DecodeAttn
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.kv_cache_append import KVCacheAppend
@@ -10,7 +11,7 @@ from ..opr.attention.layer import MultiHeadAttnForward
 from ..opr.attention.layer_param import MultiHeadAttnParam
 from ..opr.attention.merge import MergeAttn
 from ..opr.attention.scores import Alignment, BiasType, ScoreParam
-from ..opr.core.groups import unfold_groups
+from ..opr.core.groups import name_members, unfold_groups
 from .generic import call
 from .scales import apply_scales, as_queries
 
@@ -74,14 +75,28 @@ def attention(
     fields |= {"dropout_prob": dropout_prob, "seed": seed, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     if key_windows is not None:
         arrays["key_windows"] = key_windows
-    if score_mod is not None or mask_mod is not None or tables is not None or block_mask is not None:
-        # Traced on every call, since the numbers that a function captured may have changed.
-        traced = ScoreParam(score_mod=score_mod, mask_mod=mask_mod)  # type: ignore[arg-type]
-        arrays |= unfold_groups(FusedAttnForward, traced, {"tables": tables, "block_mask": block_mask})
-        fields |= {"score_mod": traced.score_mod, "mask_mod": traced.mask_mod}
-    results = call(FusedAttnForward, q, arrays, {} if return_lse else {"lse": None}, fields)
+    outputs: dict[str, Any] = {} if return_lse else {"lse": None}
+    if score_mod is None and mask_mod is None and tables is None and block_mask is None:
+        results = call(FusedAttnForward, q, arrays, outputs, fields)
+    else:
+        arrays |= {"tables": tables, "block_mask": block_mask}  # type: ignore[dict-item]
+        results = _call_with_functions(q, arrays, outputs, fields, score_mod, mask_mod)
     out = out if results["out"] is None else results["out"]
     return (out, results["lse"]) if return_lse else out
+
+
+def _call_with_functions(
+    q: object, arrays: dict[str, Any], outputs: dict[str, Any], fields: dict[str, Any], score_mod: Any, mask_mod: Any
+) -> dict[str, Any]:
+    """They are traced on every call, since the numbers that they captured may have changed."""
+    traced = ScoreParam(score_mod=score_mod, mask_mod=mask_mod)
+    arrays = unfold_groups(FusedAttnForward, traced, arrays)
+    fields = fields | {"score_mod": traced.score_mod, "mask_mod": traced.mask_mod}
+    try:
+        return call(FusedAttnForward, q, arrays, outputs, fields)
+    except OprkitError as error:
+        name_members(error, FusedAttnForward, traced)
+        raise
 
 
 def decode_attention(

@@ -43,6 +43,8 @@ def check_softcap(softcap: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreParam(Param):
+    holders = FUNCTION_PARAMS
+
     scale: float | None = None
     causal: bool = False
     alignment: Alignment = Alignment.BOTTOM_RIGHT

@@ -59,6 +59,11 @@ class Site:
         """For each field, whether it is a size or a scale."""
         return tuple(name in number_fields(self.operator.Param) for name in self.fields)
 
+    @cached_property
+    def holders(self) -> tuple[int, ...]:
+        """The places of the fields whose values hold such numbers."""
+        return tuple(index for index, name in enumerate(self.fields) if name in self.operator.Param.holders)
+
 
 @lru_cache(maxsize=1024)
 def site_of(*properties: Any, types: tuple[type, ...] = ()) -> Site:

@@ -17,6 +17,7 @@ from ...handle.layout import TensorLayout
 from ...handle.symbols import Trace, UntraceableError, current_trace, example, pinned
 from ...handle.tensor import Tensor
 from .call import Call, Site
+from .held_numbers import put_numbers, take_numbers
 from .memos import LruCache
 from .replay import Move, Replay
 from .selection import Choice
@@ -43,32 +44,36 @@ def _kinds_of_settings(site: Site, settings: tuple[Any, ...]) -> list[Any]:
 
 
 def classify(signature: Signature) -> tuple[Hashable, Numbers]:
-    """The key of its class, and its settings, shapes, strides and scales in a row."""
-    site, numbers, keywords, forms = signature
+    """The key of its class, and its settings, shapes, strides, scales and the settings' held numbers in a row."""
+    site, settings, keywords, forms = signature
+    numbers, held = take_numbers(site, settings)
     kinds = _kinds_of_settings(site, numbers)
     for form in forms:
         numbers += (*form[0], *form[1], form[2])
         kinds += len(form[0]), form[3:]
-    return (site, keywords, *kinds), numbers
+    return (site, keywords, *kinds), numbers + held
 
 
 def _reader_like(signature: Signature) -> Callable[[Signature], Numbers | None]:
     """It gives the numbers of a signature that is of this one's class, much faster than `classify`."""
     site, settings, keywords, forms = signature
+    if take_numbers(site, settings)[1]:
+        key = classify(signature)[0]
+        return lambda other: found[1] if other[0] is site and (found := classify(other))[0] == key else None
     rows = [
         [[f"n{i}_{side}_{axis}," for axis in range(len(form[0]))] for side in (0, 1)] for i, form in enumerate(forms)
     ]
     targets = [f"(({''.join(shape)}), ({''.join(strides)}), s{i}, *k{i})," for i, (shape, strides) in enumerate(rows)]
     numbers = [f"{''.join(shape + strides)} s{i}," for i, (shape, strides) in enumerate(rows)]
     kinds = _kinds_of_settings(site, settings)
-    found = [f"type(settings[{i}])," if kind in (int, float) else f"settings[{i}]," for i, kind in enumerate(kinds)]
-    found += [f"k{i}," for i in range(len(forms))]
+    seen = [f"type(settings[{i}])," if kind in (int, float) else f"settings[{i}]," for i, kind in enumerate(kinds)]
+    seen += [f"k{i}," for i in range(len(forms))]
     source = f"""def read(signature):
     site, settings, keywords, forms = signature
     if (site, keywords) == head:
         try: ({"".join(targets)}) = forms
         except ValueError: return None
-        if ({"".join(found)}) == kinds: return settings + ({"".join(numbers)})"""
+        if ({"".join(seen)}) == kinds: return settings + ({"".join(numbers)})"""
     scope = {"__name__": __name__, "head": (site, keywords), "kinds": (*kinds, *([*form[3:]] for form in forms))}
     exec(source, scope)
     return cast(Callable[[Signature], Numbers | None], scope["read"])
@@ -112,6 +117,8 @@ class Example:
         ):
             own = [next(symbols) for _ in range(2 * len(form[0]) + 1)] if numbers else []
             given[name] = _with_symbols(viewed, value, address, own)
+        if numbers:
+            settings = put_numbers(site, settings, self.signature[1], symbols)
         for size in fixed_sizes(site, given):
             pinned(size)
         call = Call(site, self.handle, settings, given, None)

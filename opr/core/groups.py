@@ -1,9 +1,10 @@
 """Groups: arguments that a caller gives as one mapping, under names that come from the Param."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...handle.errors import ArgumentTypeError, unknown_name
+from ...handle.errors import ArgumentTypeError, OprkitError, unknown_name
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -27,6 +28,15 @@ def unfold_groups(operator: "type[Operator[Any]]", param: Any, keywords: Mapping
                 raise ArgumentTypeError(f"{group}[{name!r}] is given twice, there and as {argument}")
             unfolded[argument] = member
     return unfolded
+
+
+def name_members(error: OprkitError, operator: "type[Operator[Any]]", param: Any) -> None:
+    """Reword an error, so that it calls each member of a group as its caller did."""
+    names, message = operator.member_names(param), str(error)
+    for group, arguments in operator.groups.items():
+        for name, argument in zip(names, arguments, strict=False):
+            message = f"{group}[{name!r}]".join(re.split(rf"(?<![\w']){argument}\b", message))
+    error.args = (message,)
 
 
 def fold_outputs(operator: "type[Operator[Any]]", param: Any, outputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import namedtuple
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, TypeVar, cast
@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 from ...handle.attribute import Attribute
 from ...handle.base import Handle
 from ...handle.dtype import DType
-from ...handle.errors import ArgumentError, ArgumentTypeError, UnknownNameError, unknown_name
+from ...handle.errors import ArgumentError, ArgumentTypeError, OprkitError, UnknownNameError, unknown_name
 from ...handle.layout import TensorLayout
 from ...handle.registry import is_built_in, registry
 from ...handle.tensor import Tensor
@@ -21,7 +21,7 @@ from .algorithm import Args, P, Tensors
 from .call import WHOLE_PARAM, allocate_tensors, site_of
 from .dispatch import dispatcher_of
 from .explain import AlgorithmInfo, Explanation, describe, explain, with_tuning
-from .groups import fold_outputs, unfold_groups
+from .groups import fold_outputs, name_members, unfold_groups
 from .memos import memos_of
 from .param import field_values
 from .plan import Plan, make_plan
@@ -257,14 +257,16 @@ class Operator(ABC, Generic[P]):
         """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
         unless it is a problem's first call and the handle's strategy is PROFILE."""
         if keywords and not self._groups.isdisjoint(keywords):
-            keywords = unfold_groups(type(self), self._param, keywords)
-        self._dispatcher.call(self._sites[0], self._settings, (*keywords,), (*positional, *keywords.values()), stream)
+            self._with_groups(Operator.exec, positional, stream, keywords)
+        else:
+            values = (*positional, *keywords.values())
+            self._dispatcher.call(self._sites[0], self._settings, (*keywords,), values, stream)
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
         """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs.
         A keyword output, or a group of them, is an attribute of that and none of its items."""
         if keywords and not self._groups.isdisjoint(keywords):
-            keywords = unfold_groups(type(self), self._param, keywords)
+            return self._with_groups(Operator.__call__, positional, stream, keywords)
         values = (*positional, *keywords.values())
         outputs = self._dispatcher.call(self._sites[1], self._settings, (*keywords,), values, stream)
         for name, given in (*zip(self.outputs, positional[len(self.inputs) :], strict=False), *keywords.items()):
@@ -274,6 +276,16 @@ class Operator(ABC, Generic[P]):
         if self.keyword_outputs and not outputs.keys().isdisjoint(self.keyword_outputs):
             vars(result).update(fold_outputs(type(self), self._param, outputs))
         return result
+
+    def _with_groups(
+        self, call: Callable[..., Any], positional: tuple[object, ...], stream: object, keywords: Mapping[str, object]
+    ) -> Any:
+        unfolded = unfold_groups(type(self), self._param, keywords)
+        try:
+            return call(self, *positional, stream=stream, **unfolded)
+        except OprkitError as error:
+            name_members(error, type(self), self._param)
+            raise
 
     def _settle(self, param: P, policy: ExecutionPolicy) -> None:
         """Ready what the calls of this Param and policy have in common. There is a site for `exec`, and one for the

@@ -79,6 +79,8 @@ class Param(metaclass=_ParamType):
     may_be_infinite: ClassVar[tuple[str, ...]] = ()
     lengths: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a length. Problems whose lengths are near share a tuned result."""
+    holders: ClassVar[tuple[str, ...]] = ()
+    """The fields whose values are frozen dataclasses with a tuple `numbers`, which kernels take at run time."""
 
     def __post_init__(self) -> None:
         for name, annotation in _field_types(type(self)).items():

@@ -62,7 +62,24 @@ def test_only_a_bias_that_spans_the_tokens_warns(handle, make, shape, offsets, l
     assert len(warnings_of(lambda: operator(**packed(make, *offsets), bias=make(*shape, grad=False)))) == warns
 
 
-def test_key_windows_that_span_the_tokens_warn_too(handle, make):
-    windows = make.ints(*[0] * 10, *range(1, 11)).view(2, 10)
-    with pytest.warns(UserWarning, match=r"key_windows is \[2, 10\]"):
-        handle.create_operator("FusedAttn")(**packed(make, 0, 4, 10), key_windows=windows)
+@pytest.mark.parametrize(
+    ("offsets", "longest", "ends", "warns"),
+    [
+        ((0, 4, 10), None, range(1, 11), False),
+        ((0, 4, 10), 6, range(1, 11), False),
+        ((0, 4, 10), 10, [1, 2, 3, 4, 1, 2, 3, 4, 5, 6], True),
+        ((0, 10), 10, range(1, 11), False),
+    ],
+)
+def test_key_windows_that_span_the_tokens_are_by_token_unless_a_hint_is_as_long(
+    handle, make, offsets, longest, ends, warns
+):
+    given, windows = packed(make, *offsets), make.ints(*[0] * 10, *range(1, 11)).view(2, 10)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        out = functional.attention(**given, key_windows=windows, max_seqlen_q=longest)
+    assert sum("key_windows is [2, 10]" in str(each.message) for each in caught) == warns
+    last = slice(offsets[-2], None)
+    hidden = torch.arange(10 - last.start) >= torch.tensor(ends)[last, None]
+    bias = torch.zeros(hidden.shape).masked_fill(hidden, -torch.inf).double()
+    make.assert_close(out[last], plain_attention(*(given[name][None, last].cpu().double() for name in "qkv"), bias)[0])

@@ -1,6 +1,8 @@
-// Attention's masked softmax and its gradients, a warp a query. Constant: Elem, of `weights` and `dscores`.
+// Attention's masked softmax and its gradients, a warp a query. Constants: Elem, of `weights` and `dscores`,
+// and SUMS_TABLES: whether a table's gradient is wanted.
 #include "../../toolkit/dropout.cuh"
 #include "../../toolkit/row_softmax.cuh"
+#include "../shared/exact_sums.cuh"
 #include "../shared/scores.cuh"
 #include "../shared/sequences.cuh"
 
@@ -20,6 +22,7 @@ struct Params {
   Sequences keys;
   ScoreRules rules;
   DropoutRule dropout;
+  ExactSums table_sums;
   int heads;
   int rows;
   int columns;  // keys.rows, and the appended keys
@@ -47,6 +50,7 @@ struct Row {
     is_spoiled = !queries.valid || !keys.valid;
     query_count = queries.length, key_count = keys.length;
     query = policy().query(p.queries_before + row, row);
+    query.batch += p.sequences_before;
     const long long sequence = static_cast<long long>(p.sequences_before) + batch;
     if (p.dropout.state.data) mask = DropoutMask(p.dropout, sequence * p.heads + head);
   }
@@ -95,7 +99,7 @@ template <ScoreInput INPUT> __forceinline__ float gradient(float dlogit, const S
   return ScorePolicy::times_own_slope<INPUT>(dlogit, rules, trail) * ScorePolicy::shared_slope<INPUT>(rules);
 }
 
-extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Params p) {
+template <class AddToTables> __forceinline__ void write_gradients(const Params& p, AddToTables add_to_tables) {
   for_each_row(p, [&](const Row& row, const RowSoftmax& softmax) {
     // What belongs to a hidden key or an empty row may be NaN, so it is skipped, not multiplied by zero.
     const bool is_empty = softmax.normalizer.lse == minus_infinity();
@@ -113,6 +117,7 @@ extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Pa
       if (probability != 0.f) {
         dlogit = probability * (__fmul_rn(factor, row.at<float>(p.diff, key)) - delta);
         dscore = gradient<BY_PRODUCT>(dlogit, p.rules, trail);
+        add_to_tables(dlogit, trail.before_mod, row.query, key);
       }
       row.at<Elem>(p.dscores, key) = from_float<Elem>(dscore);
       if (p.weights.data) row.at<Elem>(p.weights, key) = from_float<Elem>(probability * factor);
@@ -122,4 +127,16 @@ extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Pa
       row.at<float>(p.dsinks) = is_empty ? 0.f : -expf(sink_logit(p.rules.sinks, row.head) - softmax.normalizer.lse) * delta;
     }
   });
+}
+
+extern "C" __global__ void attn_softmax_backward_warp(const __grid_constant__ Params p) {
+  if constexpr (SUMS_TABLES) {
+    TableGradients tables(p.table_sums, p.rules.score_inputs);
+    write_gradients(p, [&](float dlogit, float score, const Query& query, int key) {
+      tables.add(dlogit, score, query.batch, query.head, query.index, key);
+    });
+    tables.finish();
+  } else {
+    write_gradients(p, [](float, float, const Query&, int) {});
+  }
 }
