@@ -460,7 +460,12 @@ FusedAttnForward:
     function-without-table: {<<: *tiny, param: {score_mod: distance}, refused: "tables lacks 'slopes'"}
     function-extra-table: {<<: *tiny, param: {mask_mod: stripes}, table0: "int32[2]", refused: "table0 is int32[2]"}
     function-table-axes: {<<: *tiny, param: {score_mod: distance}, table0: "float32[4,2]", refused: slopes}
-    function-block-mask-alone: {<<: *tiny, block_mask: "int32[8]", refused: needs its mask_mod}
+    function-block-mask-alone: {<<: *tiny, block_mask: "int32[8]", refused: needs the mask_mod}
+    function-block-mask-size:
+      <<: *tiny
+      param: {mask_mod: stripes}
+      block_mask: "int32[8]"
+      refused: "from CreateBlockMask with batch=2, heads=4, queries=3, keys=5"
 
     # Lengths
     padded:

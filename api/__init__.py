@@ -44,6 +44,7 @@ from .handle.strategy import Strategy
 from .handle.tensor import Tensor
 from .handle.workspace import WorkspaceBundle
 from .opr.attention.backward import FusedAttnBackward
+from .opr.attention.block_mask import CreateBlockMask
 from .opr.attention.decode import DecodeAttn
 from .opr.attention.forward import FusedAttnForward
 from .opr.attention.kv_cache_append import KVCacheAppend
@@ -100,6 +101,7 @@ __all__ = [
     "ComputeMode",
     "ConvBiasForward",
     "ConvMode",
+    "CreateBlockMask",
     "CudaHandle",
     "DType",
     "DecodeAttn",

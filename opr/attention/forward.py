@@ -15,6 +15,7 @@ from ..core.memos import memos_of
 from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts, layouts_of, require, require_dtype
 from ..core.selection import BindAll
+from .block_mask import check_block_mask
 from .cache_scales import QUANTIZED_CACHES, SCALES, check_scale_values, check_scales, sample_scales
 from .key_windows import has_windows_by_token, spans_all_tokens, window_forms
 from .operator import AttentionOperator
@@ -214,7 +215,7 @@ class FusedAttnForward(ScoringOperator, RandomOperator[FusedAttnParam]):
             keys = columns or keys
         check_score_inputs(layouts, (batch, heads, queries, keys), windows_by_token)
         check_tables(param, layouts)
-        require(param.mask_mod or "block_mask" not in layouts, layouts, "block_mask", "it needs its mask_mod")
+        check_block_mask(param, shape, layouts)
         check_draft_alignment(param, layouts)
         check_scales(layouts, "k", "v")
         check_shared_prefix(layouts)

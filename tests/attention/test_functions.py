@@ -191,7 +191,7 @@ SLOPES = floats(2)
         ({"score_mod": distance}, {"tables": {"slopes": 0.5}}, TypeError, r"tables\['slopes'\]"),
         ({}, {"tables": {"slopes": SLOPES}}, TypeError, "this Param names none"),
         ({}, {"dtables": {}}, TypeError, "unknown argument of FusedAttnForward 'dtables'"),
-        ({}, {"block_mask": ints(0)}, ValueError, "needs its mask_mod"),
+        ({}, {"block_mask": ints(0)}, ValueError, "needs the mask_mod"),
         ({"score_mod": "distance"}, {}, TypeError, "must be a function"),
         ({"mask_mod": lambda b, h, i, j: i - j}, {}, ValueError, "must return a bool"),
         (
@@ -317,6 +317,15 @@ def test_tuning_makes_up_tables_and_leaves_out_the_block_mask(monkeypatch, cache
     assert "block_mask" not in seen
     assert backward.explain(**layouts).tuned
     assert backward.explain(**layouts, **hint).tuned
+
+
+def test_a_block_mask_changes_no_result(handle):
+    arrays = on(handle, qkv(queries=300, keys=400, heads=4, dtype=ok.bfloat16))
+    tables = on(handle, own_tables(ok.FusedAttnForward.Param(**FUNCTIONS), heads=4) | {"sizes": ints(260, 70)})
+    creation = handle.create_operator(ok.CreateBlockMask, mask_mod=documents, batch=2, heads=4, queries=300, keys=400)
+    (block_mask,) = creation(tables={"sizes": tables["sizes"]})
+    call = partial(functional.attention, **arrays, **FUNCTIONS, tables=tables)
+    assert np.array_equal(call(block_mask=block_mask).numpy(), call().numpy())
 
 
 def test_a_spec_file_names_its_functions_and_holds_no_code(tmp_path):
