@@ -37,8 +37,11 @@ namespace steps {
 
 // Single instructions. The compiler would write some of these as three or four.
 
+// ptxas splits a mad.wide whose sum others share, but joins this pair.
 __forceinline__ long long wide_fma(int a, int b, long long sum) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sum) : "r"(a), "r"(b));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;"
+      "  mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(sum) : "r"(a), "r"(b));
   return sum;
 }
 

@@ -22,7 +22,7 @@ def _logaddexp(apply: Apply, x: Any, y: Any) -> Any:
 
 
 def _logical(name: str) -> Apply:
-    return lambda apply, *operands: apply(name, *[apply("to_bool", each) for each in operands])
+    return lambda apply, x, y: apply(name, apply("to_bool", x), apply("to_bool", y))
 
 
 COMPOSITES: dict[str, Apply] = {
@@ -32,7 +32,7 @@ COMPOSITES: dict[str, Apply] = {
     "logical_and": _logical("bitwise_and"),
     "logical_or": _logical("bitwise_or"),
     "logical_xor": _logical("bitwise_xor"),
-    "logical_not": _logical("invert"),
+    "logical_not": lambda apply, x: ~apply("to_bool", x),
     "positive": lambda apply, x: x,
     "square": lambda apply, x: x * x,
     "reciprocal": lambda apply, x: 1.0 / x,

@@ -113,27 +113,22 @@ class Value:
         if name.startswith("_"):
             raise AttributeError(name)
         if name != "where" and (name in OPERAND_COUNTS or name in COMPOSITES or name in ALIASES):
-            return lambda *others: self.recorder.apply(name, self, *others)
+            return lambda *others, **options: self._call(name, (self, *others), options)
         raise untraceable(f".{name}", _ONE_ELEMENT if self.load else "it is not among the scalar operations")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: object, **options: object) -> "Value":
-        if method != "__call__" or options:
-            what = f"with {', '.join(options)}" if method == "__call__" else f"as {method}"
-            raise untraceable(f"{ufunc.__name__} {what}", "only plain calls on scalars are recorded")
-        return self.recorder.apply(ufunc.__name__, *operands)
+        return self._call(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", operands, options)
 
     def __array_function__(self, function: Any, types: object, operands: Any, options: dict[str, Any]) -> "Value":
-        name = function.__name__
-        if name == "astype":
+        if function.__name__ == "astype":
             return self.astype(operands[1])
-        if name == "clip" and options.keys() <= {"a_min", "a_max", "min", "max"}:
-            low, high = (*operands[1:], None, None)[:2]
-            return self.recorder.apply(
-                name,
-                operands[0],
-                options.get("a_min", options.get("min", low)),
-                options.get("a_max", options.get("max", high)),
-            )
+        return self._call(function.__name__, operands, options)
+
+    def _call(self, name: str, operands: tuple[object, ...], options: dict[str, Any]) -> "Value":
+        if name in ("clip", "clamp") and options.keys() <= {"a_min", "a_max", "min", "max"}:
+            x, low, high = (*operands, None, None)[:3]
+            low, high = options.get("a_min", options.get("min", low)), options.get("a_max", options.get("max", high))
+            return self.recorder.apply("clip", x, low, high)
         if options:
             raise untraceable(f"{name} with {', '.join(options)}", "only plain calls on scalars are recorded")
         return self.recorder.apply(name, *operands)
@@ -198,11 +193,12 @@ class Recorder:
             return self.record((name, *[self.position_of(each) for each in operands]), name)
         if name in ALIASES:
             return self.apply(ALIASES[name], *operands)
-        if name in COMPOSITES:
+        count = COMPOSITES[name].__code__.co_argcount - 1 if name in COMPOSITES else OPERAND_COUNTS.get(name)
+        if count == len(operands) or name == "clip":
             values = [each if each is None else self.constant(each) for each in operands]
             return self.constant(COMPOSITES[name](self.apply, *values))
-        if name in OPERAND_COUNTS:
-            raise untraceable(f"{name} with {len(operands)} arguments", f"it takes {OPERAND_COUNTS[name]}")
+        if count is not None:
+            raise untraceable(f"{name} with {len(operands)} arguments", f"it takes {count}")
         raise untraceable(name, "it is not among the scalar operations")
 
     def record(self, node: Node, operation: str = "a table's element") -> Value:
