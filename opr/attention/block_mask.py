@@ -50,15 +50,15 @@ class MaskGeometry:
     heads: int
     """That have lists of their own, as the next are sequences."""
     sequences: int
+    most_slots: int
     has_key_lists: bool = True
-    most_slots: int = MOST_SLOTS
 
     @classmethod
     def of(cls, mask_mod: Function | None, queries: Sequences, keys: Sequences, heads: int) -> "MaskGeometry":
         """What the function does not tell apart is shared."""
         by_batch = queries.is_ragged or keys.is_ragged or (mask_mod is not None and mask_mod.reads("batch"))
         by_head = mask_mod is not None and mask_mod.reads("head")
-        return cls(queries, keys, heads if by_head else 1, queries.batch if by_batch else 1)
+        return cls(queries, keys, heads if by_head else 1, queries.batch if by_batch else 1, MOST_SLOTS)
 
     def tiles(self, rows: Sequences) -> int:
         """Of one head."""

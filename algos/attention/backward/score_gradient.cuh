@@ -209,16 +209,17 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     if constexpr (ADJUST_SCORES) {
       loaded.shown.keep_within(columns, own_[0].visible, own_[1].visible);
       loaded.bias.finish_turning();
-      if (CAREFUL || loaded.shown.hides_any()) return exponentiate<true>(scores, weights, terms, columns, loaded, row_bases, bases);
+      const auto go_on = [&](auto masks) { exponentiate<decltype(masks)::IS_SET>(scores, weights, terms, columns, loaded, row_bases, bases); };
+      CAREFUL || loaded.shown.hides_any() ? go_on(Flag<true>{}) : go_on(Flag<false>{});
     } else {
       if (meets_large) subtract_large_terms(scores, row_bases, terms);
       hide_outside(scores, columns, own_[0].visible, own_[1].visible);
       loaded.shown.hide(scores);
-    }
-    exponentiate<false>(scores, weights, terms, columns, loaded, row_bases, bases);
-    if (!ADJUST_SCORES && MEASURES_EXCESS && meets_large) {
+      exponentiate<false>(scores, weights, terms, columns, loaded, row_bases, bases);
+      if (MEASURES_EXCESS && meets_large) {
 #pragma unroll
-      for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
+        for (int e = 0; e < N; ++e) totals_[row_of(e)] += fabsf(scores[e]);
+      }
     }
   }
 

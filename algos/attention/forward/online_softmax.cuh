@@ -1,5 +1,5 @@
 // Softmax one block of keys at a time, on MMA accumulators whose rows are a warp's 16 queries.
-// Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale is the only rule besides masking.
+// Constants: DROPOUT, and ADJUST_SCORES, which is false when a positive scale and a softcap are the only rules besides masking.
 #pragma once
 #include "../shared/bias_block.cuh"
 #include "../shared/packing.cuh"
@@ -58,6 +58,8 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
       ScorePolicy::to_logits(
           scores, rules, [&](int e) -> const Query& { return queries_[row_of(e)]; },
           [&](int e) { return own_key + column_of(e); }, [&](int e) { return terms.bias.at(e); });
+    } else if constexpr (HAS_SOFTCAP) {
+      ScorePolicy::cap_products(scores, rules);
     }
     if (!block.is_full(seen_by_all_)) hide_outside(scores, block, queries_[0].visible, queries_[1].visible);
     terms.shown.hide(scores);

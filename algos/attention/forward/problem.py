@@ -14,6 +14,8 @@ from ..shared.fields import score_constants, score_fields, sequences_fields, win
 MAX_HEAD_SIZE = 256
 # Under this, the product of scale and log2(e) may be flushed to zero, and -inf times that is NaN.
 _SMALLEST_PLAIN_SCALE = 1e-30
+_WIDEST_CAP = 1e6
+"""In units of the products. Its fourth power, and that of its reciprocal, fit a float."""
 
 
 def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "k", "v", "out")) -> Availability:
@@ -37,11 +39,23 @@ def without_functions(param: FusedAttnParam) -> FusedAttnParam:
     return replace(param, score_mod=None, mask_mod=None) if param.has_functions else param
 
 
+def _has_terms(args: Args[FusedAttnParam]) -> bool:
+    return "bias" in args.layouts or "alibi_slopes" in args.layouts or args.param.has_functions
+
+
+def only_caps(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
+    """Whether the forward pass can apply its softcap to the products, and go on as with plain scores."""
+    softcap = args.param.softcap
+    if not softcap > 0 or _has_terms(args) or "k_scale" in args.layouts or args.layouts["k"].dtype.is_quantized:
+        return False
+    is_plain = not args.layouts["q"].dtype.is_quantized and shape.scale >= _SMALLEST_PLAIN_SCALE
+    return bool(is_plain and softcap / _WIDEST_CAP < shape.scale < softcap * _WIDEST_CAP)
+
+
 def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
     """Whether anything but a positive scale and a mask acts on the scores."""
     scale = shape.scale * args.layouts["q"].dtype.unit * args.layouts["k"].dtype.unit
-    has_terms = "bias" in args.layouts or "alibi_slopes" in args.layouts or args.param.has_functions
-    return has_terms or args.param.softcap > 0 or scale < _SMALLEST_PLAIN_SCALE
+    return _has_terms(args) or args.param.softcap > 0 or scale < _SMALLEST_PLAIN_SCALE
 
 
 def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str, Constant]:
@@ -49,7 +63,7 @@ def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str,
         "Elem": args.layouts["q"].dtype,
         "HEAD_SIZE": shape.head_size,
         "VALUE_SIZE": shape.value_size,
-        "ADJUST_SCORES": adjusts_scores(args, shape),
+        "ADJUST_SCORES": adjusts_scores(args, shape) and not only_caps(args, shape),
         "DROPOUT": args.param.has_dropout,
         **score_constants(args.layouts, args.param),
     }

@@ -35,7 +35,7 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
     float scores[BLOCK_KEYS / 2];
     unsigned weights[BLOCK_KEYS / 4];
     const auto edge = blocks.at(blocks.last(), rules);
-    absorb_edge(weights, softmax, q, rules, edge, end_key - (HAS_BLOCK_MASK ? uniform(edge.first_key) : edge.first_key));
+    absorb_edge(weights, softmax, q, rules, edge, end_key - edge.first_key);
     softmax.drop(weights, dropout, edge.first_key);
 
     // The context is rescaled a turn late, under the next block's scores.
@@ -91,8 +91,8 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
   Cursor<STAGES> v_at_;
 
  private:
-  // Of the last block, only the keys that some query sees are multiplied, in runs of 32.
-  template <int KEYS = (ADJUST_SCORES ? BLOCK_KEYS : 32), class Softmax, class Queries, class Block>
+  // Of the last block of plain scores, only the keys that some query sees are multiplied, in runs of 32.
+  template <int KEYS = (ADJUST_SCORES || HAS_SOFTCAP || HAS_BLOCK_MASK ? BLOCK_KEYS : 32), class Softmax, class Queries, class Block>
   __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], Softmax& softmax, const Queries& q,
                                    const ScoreRules& rules, Block edge, int seen) {
     if constexpr (KEYS < BLOCK_KEYS) {

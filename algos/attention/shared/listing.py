@@ -11,7 +11,7 @@ from ....handle.cuda.nvrtc import Constant
 from ....handle.layout import TensorLayout
 from ....handle.symbols import maximum
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.block_mask import MOST_SLOTS, SIDE, MaskGeometry
+from ....opr.attention.block_mask import SIDE, MaskGeometry
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Tensors, in_sequence
 from ....opr.core.rules import Layouts
@@ -35,7 +35,7 @@ def _geometry(args: Args[FusedAttnParam], has_key_lists: bool) -> MaskGeometry:
     geometry = MaskGeometry.of(args.param.mask_mod, shape.queries, shape.keys, shape.heads)
     if _is_given(args):
         return geometry
-    batch, heads, slots = 1, 1, MOST_SLOTS
+    batch, heads, slots = 1, 1, geometry.most_slots
     if has_mask_bias(args.layouts):
         bias = args.layouts["bias"]
         sizes = [size if step else 1 for size, step in zip(bias.shape, bias.strides, strict=True)]
