@@ -49,7 +49,7 @@ template <int N> class BiasBlock {
 
   // After `load_turned` and before `at`, as late as can be, since it waits for the loads.
   __forceinline__ void finish_turning() {
-    if (sizeof(Bits) != 2 || !is_unturned_) return;
+    if (!is_unturned_) return;
 #pragma unroll
     for (Pair& pair : pairs_) pair = transpose_matrix(pair);
   }
