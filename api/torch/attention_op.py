@@ -1,5 +1,6 @@
 """`oprkit::attention` and its backward op, and the way round both where only autograd is watching."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from .common import (
     autocast,
     draw_rng_state,
     has_dispatch_mode,
+    has_plain_memory,
     is_eager,
     lse_like,
     needs_gradient,
@@ -23,6 +25,8 @@ from .common import (
     require_one_device,
 )
 from .declaration import Declaration
+from .flex.functions import attend_with_functions
+from .flex.values import require_functions
 from .inference_op import infer
 from .options import Options as Options
 from .options import attention_site, forward_directly
@@ -31,8 +35,6 @@ from .plain_values import as_optional_int, present_tensors
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
 _GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
-HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
-"""What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 
 
 def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
@@ -78,16 +80,6 @@ def _(diff: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[
     return [source.new_empty(source.shape) for source in sources]
 
 
-def _has_plain_memory(*tensors: Tensor | None) -> bool:
-    """Autograd also makes lazy zeros and negations, and batched gradients, which only the dispatcher resolves."""
-    for each in tensors:
-        if each is not None and (
-            each.is_neg() or each._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(each)
-        ):
-            return False
-    return True
-
-
 def _turn(tensors: Arrays, turned: tuple[str, ...]) -> Arrays:
     return {name: each.transpose(1, 2) if name in turned else each for name, each in tensors.items()}
 
@@ -120,7 +112,7 @@ def _gradients(ctx: Any, unwanted: dict[str, None], diff: Tensor | None, dlse: T
     tensors["diff"] = diff = torch.zeros_like(tensors["out"]) if diff is None else diff
     tensors["dlse"] = dlse
     is_watched = torch.is_grad_enabled() or not is_eager(diff, dlse, tensors["out"]) or has_dispatch_mode()
-    if not is_watched and (_has_plain_memory(diff, dlse) if is_plain else _has_plain_memory(*tensors.values())):
+    if not is_watched and (has_plain_memory(diff, dlse) if is_plain else has_plain_memory(*tensors.values())):
         return _backward(tensors | unwanted, options, turned)
     given, wanted = _turn(tensors, turned), [gradient for gradient in _GRADIENT_OF if gradient not in unwanted]
     results, flags = (given[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
@@ -147,7 +139,7 @@ class _EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], wants_lse: bool, *values: Tensor) -> Any:
-        ctx.is_plain = is_plain = not has_dispatch_mode() and _has_plain_memory(*values)
+        ctx.is_plain = is_plain = not has_dispatch_mode() and has_plain_memory(*values)
         if is_plain:
             out, lse = (results := forward_directly(*call))["out"], results["lse"]
         else:
@@ -212,17 +204,30 @@ def attention(
     v_scale: Tensor | float | None = None,
     draft_mask: Tensor | None = None,
     shared_prefix: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
     """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`. A call with
-    quantised pages, `draft_mask`, `shared_prefix` or `out` is for inference, and has none."""
+    quantised pages, `draft_mask`, `shared_prefix` or `out` is for inference, and has none.
+
+    `score_mod` and `mask_mod` are functions as `flex_attention` takes them, and apply after the other rules."""
     lengths = seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k
     given = present_tensors(3, _OP.tensors, (q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state))
     scores = _OP.check_settings(scale, causal, alignment, window_left, window_right, softcap, dropout_prob)
     longest = as_optional_int("max_seqlen_q", max_seqlen_q), as_optional_int("max_seqlen_k", max_seqlen_k)
     options = Options._make((*scores, *longest, bool(deterministic)))
+    if score_mod is not None or mask_mod is not None:
+        if not (k_scale is v_scale is draft_mask is shared_prefix is out is None):
+            raise UnsupportedError(
+                "score_mod and mask_mod do not combine with k_scale, v_scale, draft_mask, shared_prefix or out here; "
+                "use oprkit.functional.attention"
+            )
+        require_functions(score_mod, mask_mod)
+        results = attend_with_functions(given, options, (), score_mod, mask_mod, None, bool(return_lse))
+        return results if return_lse else results[0]
     if draft_mask is not None or shared_prefix is not None or out is not None:
         given |= present_tensors(0, ("draft_mask", "shared_prefix", "out"), (draft_mask, shared_prefix, out))
     elif k_scale is None and v_scale is None and (page_table is None or 1 not in (q.itemsize, k.itemsize, v.itemsize)):

@@ -40,6 +40,16 @@ has_dispatch_mode = torch._C._len_torch_dispatch_stack
 """Without one, an eager call may skip the dispatcher, which costs more than the call itself."""
 
 
+def has_plain_memory(*tensors: Tensor | None) -> bool:
+    """Autograd also makes lazy zeros and negations, and batched gradients, which only the dispatcher resolves."""
+    for each in tensors:
+        if each is not None and (
+            each.is_neg() or each._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(each)
+        ):
+            return False
+    return True
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:

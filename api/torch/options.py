@@ -13,6 +13,8 @@ from ..opr.attention.forward import FusedAttnForward
 from ..opr.core.call import Site
 from ..opr.core.selection import UNPINNED
 
+HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
+"""What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 _is_deterministic = torch._C._get_deterministic_algorithms
 
 
@@ -33,10 +35,14 @@ class Options(NamedTuple):
 
 @cache
 def attention_site(
-    is_backward: bool, is_deterministic: bool, turned: tuple[str, ...], is_batch_invariant: bool = False
+    is_backward: bool,
+    is_deterministic: bool,
+    turned: tuple[str, ...],
+    is_batch_invariant: bool = False,
+    last_fields: tuple[str, ...] = (),
 ) -> Site:
     operator: Any = FusedAttnBackward if is_backward else FusedAttnForward
-    fields = (*Options._fields[:-1], *["need_dbias"] * is_backward)
+    fields = (*Options._fields[:-1], *["need_dbias"] * is_backward, *last_fields)
     needs = Attribute.REPRODUCIBLE if is_deterministic else Attribute.DEFAULT
     axes = tuple((name, (0, 2, 1, 3)) for name in turned)
     excludes = Attribute.ACCURACY_DEPEND_ON_BATCH if is_batch_invariant else Attribute.DEFAULT

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..handle.errors import ArgumentError, ArgumentTypeError
-from .attention_op import HEADS_FIRST, Options, attend
+from .attention_op import attend
+from .options import HEADS_FIRST, Options
 from .plain_values import as_flag, as_number, as_optional_float, require_tensors
 
 _TURNED = (*HEADS_FIRST, "out", "diff")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...handle.errors import ArgumentError
-from ..attention_op import HEADS_FIRST, attend
+from ..attention_op import attend
 from ..common import draw_rng_state, is_plain_inference
 from ..compact_mask import CompactMask, Documents, Pattern
 from ..module import combine_biases
-from ..options import Options, forward_directly
+from ..options import HEADS_FIRST, Options, forward_directly
 from ..plain_values import as_number, as_optional_float
 from ..weights_op import attention_weights
 from .calls import running
