@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import backward
 import conv
 import decode
+import dense_masks
 import layer
 import prefill
 import relayout
+import rules
 import step
 import torch
 import training
@@ -23,20 +25,27 @@ from timing import Call, Workload
 import oprkit as ok
 
 GROUPS = {
-    "prefill": (prefill, "TFLOP/s"),
-    "backward": (backward, "TFLOP/s"),
-    "decode": (decode, "TB/s"),
-    "step": (step, "TB/s"),
-    "layer": (layer, "TFLOP/s"),
-    "training": (training, "TFLOP/s"),
-    "conv": (conv, "TOP/s"),
-    "relayout": (relayout, "TB/s"),
+    "prefill": (prefill.workload, "TFLOP/s"),
+    "backward": (backward.workload, "TFLOP/s"),
+    "decode": (decode.workload, "TB/s"),
+    "step": (step.workload, "TB/s"),
+    "rules": (partial(rules.workload, False), "TFLOP/s"),
+    "rules-backward": (partial(rules.workload, True), "TFLOP/s"),
+    "more-rules": (partial(rules.workload, False), "TFLOP/s"),
+    "more-rules-backward": (partial(rules.workload, True), "TFLOP/s"),
+    "dense-masks": (dense_masks.workload, "TFLOP/s"),
+    "layer": (layer.workload, "TFLOP/s"),
+    "training": (training.workload, "TFLOP/s"),
+    "conv": (conv.workload, "TOP/s"),
+    "relayout": (relayout.workload, "TB/s"),
 }
 VARIANTS = prefill.VARIANTS + decode.VARIANTS + step.VARIANTS
-DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed"]
-# These compile for minutes on first use.
-FLASHINFER_PEERS = ["flashinfer-fa3", "flashinfer", "xqa"]
-PEERS = [*DEFAULT_PEERS, "fa3", "fa3-planned", "fa3-deterministic", *FLASHINFER_PEERS]
+DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed", "sdpa"]
+# These compile for up to minutes on first use.
+COMPILED_PEERS = ["flashinfer-fa3", "flashinfer", "xqa", "flex"]
+PEERS = [*DEFAULT_PEERS, "fa3", "fa3-planned", "fa3-deterministic", "efficient", *COMPILED_PEERS]
+
+_OWN_RIVALS = (("heuristic", "tuned"), ("heuristic", "profile"), ("profile", "cudnn"), ("functions", "built-in"))
 
 
 class Contender(NamedTuple):
@@ -49,7 +58,9 @@ class Contender(NamedTuple):
 def cases_of(group: str) -> dict[str, dict[str, Any]]:
     suite = yaml.safe_load(Path(__file__).with_name("suite.yaml").read_text())
     suite["backward"] = {name: case for name, case in suite["prefill"].items() if "min_len" not in case}
-    return suite["layer" if group == "training" else group]
+    for name in ("rules", "more-rules", "dense-masks"):
+        suite[name] = {label: {"rule": label} | case for label, case in suite[name].items()}
+    return suite["layer" if group == "training" else group.removesuffix("-backward")]
 
 
 @cache
@@ -59,7 +70,7 @@ def _handle(checkout: Path | None) -> ok.Handle:
 
 def line_up(case: str, options: Namespace) -> dict[str, Contender]:
     torch.manual_seed(0)
-    workload = GROUPS[options.group][0].workload(**options.cases[case])
+    workload = GROUPS[options.group][0](**options.cases[case])
 
     @cache
     def algorithms(checkout: Path | None) -> Any:
@@ -75,7 +86,7 @@ def line_up(case: str, options: Namespace) -> dict[str, Contender]:
         if options.baseline:
             ours[f"baseline.{name}"] = Contender(partial(calls, options.baseline, name), workload, [])
             ours[f"oprkit.{name}"].rivals.append(f"baseline.{name}")
-    for name, rival in (("heuristic", "tuned"), ("heuristic", "profile"), ("profile", "cudnn")):
+    for name, rival in _OWN_RIVALS:
         if name in chosen:
             ours[f"oprkit.{name}"].rivals.append(f"oprkit.{rival}")
     for label in (label for label in workload.variants if label in options.variants):

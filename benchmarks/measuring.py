@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lineup import FLASHINFER_PEERS, Contender, line_up
+from lineup import COMPILED_PEERS, Contender, line_up
 from report import Report
 from timing import Call, Replay, alternate
 
@@ -99,8 +100,8 @@ def _release_memory() -> None:
 
 def compile_ahead(options: Namespace, report: Report) -> None:
     """Calls each contender that compiles once, which fills its cache on disk."""
-    # FlashInfer's take longest, so they start first. None stands for oprkit's.
-    jobs = [(case, peer) for case in options.cases for peer in options.peers if peer in FLASHINFER_PEERS]
+    # The peers' take longest, so they start first. None stands for oprkit's.
+    jobs = [(case, peer) for case in options.cases for peer in options.peers if peer in COMPILED_PEERS]
     jobs += [(case, None) for case in options.cases]
     with ProcessPoolExecutor(options.compile, _PROCESSES) as pool:
         futures = [pool.submit(_call_once, options, *job) for job in jobs]
@@ -111,6 +112,7 @@ def compile_ahead(options: Namespace, report: Report) -> None:
 
 def _call_once(options: Namespace, case: str, peer: str | None) -> None:
     _release_memory()
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process would start a pool of its own
     with torch.cuda.stream(torch.cuda.Stream()):
         for name, contender in line_up(case, options).items():
             if name == peer or (peer is None and name not in options.peers):

@@ -4,7 +4,9 @@ import math
 import random
 from typing import Any
 
-RANDOM_GROUPS = ("prefill", "backward", "decode", "step")
+from rule_functions import RULES
+
+RANDOM_GROUPS = ("prefill", "backward", "decode", "step", "rules", "rules-backward")
 _HEADS = (1, 2, 4, 6, 8, 8, 12, 12, 14, 16, 16, 20, 24, 28, 32, 32, 32, 40, 48, 64, 64)
 _HEAD_SIZES = (64, 64, 64, 80, 96, 128, 128, 128, 128, 128, 192, 256, 256)
 _SERVED_HEADS = ((32, 8), (32, 8), (64, 8), (28, 4), (40, 8), (16, 4), (16, 2), (8, 1), (32, 4), (24, 8))
@@ -56,12 +58,23 @@ def _draw_step(draw: random.Random) -> tuple[str, dict[str, Any]]:
     return name, {"heads": heads, "kv_heads": kv_heads, "head_size": 128, "requests": requests}
 
 
+def _draw_rule(draw: random.Random) -> tuple[str, dict[str, Any]]:
+    """Any of the functions, on up to 32k tokens in all. Both directions draw the same cases."""
+    rule, (heads, kv_heads) = draw.choice(RULES), draw.choice((*_SERVED_HEADS, (12, 12), (16, 16), (24, 24), (32, 32)))
+    length = draw.choice((_log_uniform(draw, 512, 16384), 2 ** draw.randint(9, 14)))
+    case = {"batch": max(_log_uniform(draw, 8192, 32768) // length, 1), "len": length}
+    case |= {"heads": heads, "kv_heads": kv_heads, "head_size": draw.choice((64, 64, 128, 128, 128, 256))}
+    return f"{rule}-{_name(case)}", case | {"rule": rule}
+
+
 def draw_cases(group: str, count: int, seed: int) -> dict[str, dict[str, Any]]:
     """A larger count gives the same cases, and then more."""
-    draw, cases = random.Random(f"{group} {seed}"), {}
+    draw, cases = random.Random(f"{group.removesuffix('-backward')} {seed}"), {}
     while len(cases) < count:
         if group == "step":
             cases.update([_draw_step(draw)])
+        elif group.startswith("rules"):
+            cases.update([_draw_rule(draw)])
         elif _fits(case := _draw_case(draw, group), group):
             cases[_name(case)] = case
     return cases

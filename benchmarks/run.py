@@ -28,7 +28,7 @@ def read_options() -> argparse.Namespace:
     add("--apart", action="store_true", help="put a tiny kernel before each call, to part it from the last")
     add("--rounds", type=int, default=ROUNDS, help="turns that each contender takes; default: %(default)s")
     add("--json", type=Path, metavar="FILE", help="append each result to it, as a line of JSON")
-    add("--compile", type=int, metavar="PROCESSES", help="time nothing: compile oprkit's and FlashInfer's kernels")
+    add("--compile", type=int, metavar="PROCESSES", help="time nothing: compile oprkit's and the peers' kernels")
     options = parser.parse_args()
     if options.random is not None and not (options.group in RANDOM_GROUPS and 1 <= options.random <= _MOST_RANDOM):
         parser.error(f"--random draws 1 to {_MOST_RANDOM} cases, for {', '.join(RANDOM_GROUPS)}")

@@ -31,3 +31,15 @@ def test_random_cases_follow_their_seed_and_span_the_shapes_of_models(group, mon
         assert low <= min(drawn) <= 1.2 * low and 0.8 * high <= max(drawn) <= high
     assert all(case["heads"] % case["kv_heads"] == 0 for case in cases.values())
     assert any("min_len" in case for case in cases.values()) == (group != "backward")
+
+
+def test_random_rules_are_the_same_in_both_directions_and_cover_every_function(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from lineup import cases_of
+    from random_cases import draw_cases
+    from rule_functions import RULES
+
+    drawn = draw_cases("rules", 200, seed=0)
+    assert drawn == draw_cases("rules-backward", 200, seed=0)
+    fixed = cases_of("rules") | cases_of("more-rules-backward")
+    assert {case["rule"] for case in drawn.values()} == {case["rule"] for case in fixed.values()} == set(RULES)
