@@ -98,7 +98,7 @@ def _parse(text: str) -> tuple[Graph, bool, tuple[str, ...], int]:
     problem = ArgumentError(f"{text[:60]!r} is not what Function.encode gives")
     role, *words = text.split(" ")
     try:
-        graph = tuple((name, *map(int, rest)) for name, *rest in (word.split(",") for word in words))
+        graph: Graph = tuple((name, *map(int, rest)) for name, *rest in (word.split(",") for word in words))
     except ValueError:
         raise problem from None
     numbers = [node for node in graph if node[0] in NUMBERS]
