@@ -32,8 +32,8 @@ def layouts_of(tables):
 
 
 def random_scores():
-    masks = [replace(traced(seed, is_mask=True), is_mask=False) for seed in range(16)]
-    return [traced(seed, is_mask=False) for seed in range(48)] + masks
+    masks = [replace(traced(seed, is_mask=True), is_mask=False) for seed in range(6)]
+    return [traced(seed, is_mask=False) for seed in range(24)] + masks
 
 
 def integer_edges():

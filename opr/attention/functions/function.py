@@ -26,6 +26,11 @@ def kind_of_number(number: Number) -> str:
     return "int" if -(2**31) <= number < 2**31 else "long"
 
 
+def plain_float(number: Number) -> float:
+    """So that functions are equal just when they act alike: one NaN, which equals itself in a tuple, and one zero."""
+    return math.nan if number != number else float(number) + 0.0
+
+
 @dataclass(frozen=True, repr=False)
 class Function:
     """Only the graph reaches a kernel's source. The numbers and the tables are its run-time arguments."""
@@ -85,7 +90,7 @@ def _digest(graph: Graph, is_mask: bool) -> str:
 
 def _as_kind(number: Number, kind: str) -> Number:
     if kind == "float":
-        return float(number) + 0.0  # -0.0 equals 0.0 as a key, so it must also act as 0.0
+        return plain_float(number)
     limit = 2**31 if kind == "int" else 2**63
     if not (-limit <= number < limit and number == math.floor(number)):
         raise ArgumentError(f"the function got the number {number} where it takes an int{limit.bit_length()}")

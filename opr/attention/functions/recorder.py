@@ -1,7 +1,6 @@
 """The stand-ins that a function is called with, and the graph that they leave."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from ....handle.errors import ArgumentError
 from .composites import ALIASES, COMPOSITES, SMALL_POWERS
-from .function import MAX_NUMBERS, MAX_OPERATIONS, MAX_TABLES, Function, Number, kind_of_number
+from .function import MAX_NUMBERS, MAX_OPERATIONS, MAX_TABLES, Function, Number, kind_of_number, plain_float
 from .operations import ARGUMENTS, NUMBERS, OPERAND_COUNTS, Node, operands_of
 
 _NAME_THE_ARRAY = "name the array after the function's other arguments, and pass it in `tables`"
@@ -221,7 +220,9 @@ class Recorder:
             return self.position_of(self.capture(operand))
         if len(self.numbers) == MAX_NUMBERS:
             raise untraceable(f"the number {operand}", f"a function may use at most {MAX_NUMBERS}; put them in a table")
-        number = _plain(operand)
+        if isinstance(operand, int) and not -(2**63) <= operand < 2**63:
+            raise untraceable(f"the number {operand}", "an integer must fit an int64")
+        number = plain_float(operand) if isinstance(operand, float) else operand + 0
         self.nodes.append((kind_of_number(number), len(self.numbers)))
         self.numbers.append(number)
         return len(self.nodes) - 1
@@ -248,12 +249,3 @@ class Recorder:
                     operands = operands_of(node)
                     graph.append((*node[: len(node) - len(operands)], *[moved_to[each] for each in operands]))
         return Function(tuple(graph), tuple(numbers), tuple(self.tables), is_mask, origin)
-
-
-def _plain(number: Any) -> Number:
-    """So that functions are equal just when they act alike: one NaN, which equals itself in a tuple, and one zero."""
-    if isinstance(number, float):
-        return math.nan if number != number else float(number) + 0.0
-    if not -(2**63) <= number < 2**63:
-        raise untraceable(f"the number {number}", "an integer must fit an int64")
-    return number + 0  # type: ignore[no-any-return]
