@@ -126,7 +126,8 @@ def inputs(form="dense", size=128, queries=QUERIES, batch=BATCH):
     return arrays
 
 
-def check_both_passes(handle, algorithm, param, arrays, **keywords):
+def check_both_passes(handle, algorithm, fields, arrays, **keywords):
+    param = ok.FusedAttnForward.Param(**fields)
     if algorithm == "wgmma" and handle.gpu.sm != 90:
         pytest.skip("wgmma needs sm_90")
     Checker(handle, "FusedAttnForward", param).check(algorithm, **arrays, **keywords)
@@ -194,9 +195,8 @@ def test_a_mask_made_beforehand_gives_the_same_bits_and_hidden_blocks_are_never_
     kinds[..., 3] = 0
     tables = on(hopper, {"blocks": kinds})
     expected = run_both_passes(hopper, algorithm, arrays, tables=tables)
-    assert_close(
-        expected[0], reference("FusedAttn", {"mask_mod": by_table}, **arrays, tables={"blocks": kinds}).out, 2e-2
-    )
+    param = ok.FusedAttnForward.Param(mask_mod=by_table)
+    assert_close(expected[0], reference("FusedAttn", param, **arrays, tables={"blocks": kinds}).out, 2e-2)
     arrays["k"][:, 384:512] = arrays["v"][:, 384:512] = np.nan
     found = run_both_passes(hopper, algorithm, arrays, tables=tables, block_mask=made_mask(hopper, tables))
     assert [each.tobytes() for each in found] == [each.tobytes() for each in expected]
