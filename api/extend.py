@@ -18,18 +18,19 @@ from .algos.toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values, su
 from .algos.toolkit.rounding import round_and_saturate
 from .algos.toolkit.strided import THREADS, Walk, grid_for
 from .algos.toolkit.vendor import kept_plan, or_unavailable, raising_device_errors, register_library
-from .handle.cuda.nvrtc import Constant, add_include_folder
+from .handle.cuda.nvrtc import Constant, GeneratedSource, add_include_folder
 from .handle.cuda.stream_state import COUNTERS
 from .handle.cuda.tensor_map import TensorMap, encode_im2col, encode_tiled
 from .handle.dtype import HALF_FLOATS
 from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
 from .handle.symbols import cheapest_first, gcd, lifted, maximum, minimum
 from .handle.tensor import Array
+from .opr.attention.block_mask import BLOCK_WITHOUT_BITS, FULL_BLOCK, SIDE, WORDS_A_SLOT, Lists, MaskGeometry
 from .opr.attention.cache_scales import SCALE_OF, SCALES, is_by_token
 from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
 from .opr.attention.forward import SERVING_INPUTS, AttnShape, keys_in_use, windows_are_by_token
-from .opr.attention.functions import Function
-from .opr.attention.key_windows import WINDOW_FORMS
+from .opr.attention.functions import Function, Kind, Program
+from .opr.attention.key_windows import WINDOW_FORMS, has_windows_by_token
 from .opr.attention.kv_cache import CACHE_OF, KVCache, locate_slots, table_of
 from .opr.attention.kv_cache_append import Append, SlotAppend
 from .opr.attention.layer import (
@@ -82,9 +83,12 @@ __all__ = [  # noqa: RUF022 (by subject)
     "AttnShape", "Sequences", "Storage", "MAX_TOKENS", "ScoreParam", "has_float_bias", "as_attention", "KVCache",
     "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots", "locate_tokens",
     "keys_in_use", "tokens_in_use", "WindowStarts", "Append", "SlotAppend", "SERVING_INPUTS", "SCALES", "SCALE_OF",
-    "is_by_token", "WINDOW_FORMS", "windows_are_by_token",
+    "is_by_token", "WINDOW_FORMS", "windows_are_by_token", "has_windows_by_token",
     # Score and mask functions
-    "Function", "FUNCTION_INPUTS", "FUNCTION_PARAMS", "TABLES", "DTABLES", "tables_of",
+    "Function", "FUNCTION_INPUTS", "FUNCTION_PARAMS", "TABLES", "DTABLES", "tables_of", "Program", "Kind",
+    "GeneratedSource",
+    # Block masks
+    "MaskGeometry", "Lists", "SIDE", "WORDS_A_SLOT", "FULL_BLOCK", "BLOCK_WITHOUT_BITS",
     # The attention layer
     "INPUT_OF", "with_keys_and_values", "in_input_order", "is_relabelled", "split_cudnn_mask", "saved_layouts",
     "split_reserve", "with_parts_of_qkv",

@@ -79,7 +79,7 @@ def attention(
     if score_mod is None and mask_mod is None and tables is None and block_mask is None:
         results = call(FusedAttnForward, q, arrays, outputs, fields)
     else:
-        arrays |= {"tables": tables, "block_mask": block_mask}  # type: ignore[dict-item]
+        arrays |= {"tables": tables, "block_mask": block_mask}
         results = _call_with_functions(q, arrays, outputs, fields, score_mod, mask_mod)
     out = out if results["out"] is None else results["out"]
     return (out, results["lse"]) if return_lse else out

@@ -57,7 +57,7 @@ def run(operator: str | type[Operator[Any]], /, *inputs: object, **keywords: Any
     for name, output in outputs.items():
         if not isinstance(output, DType | TensorLayout | None):
             raise ArgumentTypeError(f"{name} is allocated here; give None, a dtype or a layout")
-    like = next((arrays[name] for name in kind.inputs if arrays.get(name) is not None), None)
+    like = next((arrays[name] for name in (*kind.inputs, *kind.keyword_inputs) if arrays.get(name) is not None), None)
     if like is None:
         raise ArgumentTypeError(f"{kind.name} has no input whose device it could follow")
     results = call(kind, like, arrays, outputs, keywords)

@@ -305,7 +305,9 @@ def test_a_tuned_result_is_kept_by_the_operations_and_not_the_numbers():
 
 def test_tuning_makes_up_tables_and_leaves_out_the_block_mask(monkeypatch, cache):
     handle, x, seen, complete = ok.create_handle("cpu"), L((2, 20, 2, 8), ok.float32), [], trials.complete_inputs
-    monkeypatch.setattr(trials, "complete_inputs", lambda args, given: seen.extend(args.layouts) or complete(args, given))
+    monkeypatch.setattr(
+        trials, "complete_inputs", lambda args, given: seen.extend(args.layouts) or complete(args, given)
+    )
     backward = handle.create_operator("FusedAttnBackward", **FUNCTIONS)
     tables = {name: handle.tensor(table).layout for name, table in own_tables(backward.param).items()}
     creation = handle.create_operator("CreateBlockMask", mask_mod=documents, batch=2, heads=2, queries=20, keys=20)
@@ -324,6 +326,11 @@ def test_a_block_mask_changes_no_result(handle):
     tables = on(handle, own_tables(ok.FusedAttnForward.Param(**FUNCTIONS), heads=4) | {"sizes": ints(260, 70)})
     creation = handle.create_operator(ok.CreateBlockMask, mask_mod=documents, batch=2, heads=4, queries=300, keys=400)
     (block_mask,) = creation(tables={"sizes": tables["sizes"]})
+    fields = creation.param.changed_fields()
+    assert (
+        functional.run("CreateBlockMask", **fields, tables={"sizes": tables["sizes"]})["block_mask"].shape
+        == block_mask.shape
+    )
     call = partial(functional.attention, **arrays, **FUNCTIONS, tables=tables)
     assert np.array_equal(call(block_mask=block_mask).numpy(), call().numpy())
 
