@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import random_functions
+from helpers import assert_close, backward_arguments, normal, on, qkv
 from random_functions import FLOAT_TABLES, GRID, TABLES, grid, traced
 
 import oprkit as ok
@@ -147,6 +148,37 @@ def test_every_operation_compiles_with_no_call_and_no_stack(target):
     kernel = load_probe(OfflineHandle(target), [*integer_edges(), *float_edges()], layouts_of(EDGE_TABLES))
     assert kernel.log.count("Function properties") == 1
     assert " 0 bytes stack frame" in kernel.log
+
+
+def long_function(s, b, h, i, j, gains):
+    for power in (1.1, 1.3, 1.7):
+        s = s * gains[h] + np.sin(s + (i - j) % 5) * (abs(s) + 1) ** -power
+    return s
+
+
+def test_only_a_long_function_is_called_rather_than_inlined():
+    def is_called(function):
+        return (
+            "__noinline__"
+            in written_for(trace_score(function), {"gains": ok.TensorLayout((2,), ok.float32)}).source.text
+        )
+
+    assert is_called(long_function)
+    assert not is_called(lambda s, b, h, i, j, gains: 50 * np.tanh(s / 50) + gains[(i - j) // 3] * 2 ** (h**1.5) ** 0.3)
+
+
+def test_a_long_function_gives_the_references_results(cuda_handle):
+    def run(handle):
+        arrays = qkv(queries=200, keys=300) | {"table0": np.array([0.9, 1.1], np.float32)}
+        forward, backward = (
+            handle.create_operator(name, score_mod=long_function) for name in ("FusedAttnForward", "FusedAttnBackward")
+        )
+        results = forward(**on(handle, arrays))
+        arguments = backward_arguments(backward, arrays, results, normal(*arrays["q"].shape, seed=5))
+        return results.out, results.lse, *backward(**on(handle, arguments))[:3]
+
+    for found, expected in zip(run(cuda_handle), run(ok.create_handle("cpu")), strict=True):
+        assert_close(found, expected, 1e-2)
 
 
 def test_the_source_has_no_name_and_no_number_of_the_users():

@@ -12,6 +12,15 @@ _PLAIN_FORMS = {Kind.INT32: forms.INT, Kind.INT64: forms.LONG, Kind.FLOAT32: for
 _POSITIONS = ("batch", "head", "query", "key")
 _PARAMETERS = ", ".join(f"int {name}" for name in _POSITIONS)
 _HAVE_PRECISE_FORMS = ("divide", "sqrt", "exp", "log", "log2", "power")
+_INSTRUCTIONS = {
+    **dict.fromkeys(("load", "tanh", "sin", "cos", "sigmoid", "sqrt", "log", "log2", "divide"), 6),
+    **dict.fromkeys(("floor_divide", "remainder"), 15),
+    **dict.fromkeys(("erf", "arctan", "expm1", "log1p"), 30),
+    "power": 50,
+}
+"""Roughly, for the steps that take more than one or two."""
+_MOST_INLINED_INSTRUCTIONS = 128
+"""A kernel has a copy for each of a thread's scores. Beyond this they take over ten seconds to compile, and spill."""
 
 
 class Written(NamedTuple):
@@ -55,7 +64,8 @@ class _Writer:
 
     def score_functions(self) -> list[str]:
         program, parameters = self.program, f"const ScoreInputs& in, float score, {_PARAMETERS}"
-        head = f"__forceinline__ float score_mod({parameters}"
+        inlining = "__noinline__" if self._instructions() > _MOST_INLINED_INSTRUCTIONS else "__forceinline__"
+        head = f"{inlining} float score_mod({parameters}"
         return [
             f"[[maybe_unused]] constexpr bool SCORE_MOD_ONLY_ADDS = {str(program.only_adds).lower()};",
             f"[[maybe_unused]] constexpr int TABLE_READS = {len(program.load_slopes)};",
@@ -69,6 +79,11 @@ class _Writer:
                 [self._visit(read, load) for read, load in enumerate(program.load_slopes)],
             ),
         ]
+
+    def _instructions(self) -> int:
+        """That a score takes, beside those that its row shares."""
+        varying = [each for each in self.program.needed_for(self.program.result) if self._variation(each) > 1]
+        return sum(_INSTRUCTIONS.get(self.steps[each].operation, 1) for each in varying)
 
     def _function(self, head: str, ending: list[str]) -> str:
         """With the statements that `ending` was found to need."""
