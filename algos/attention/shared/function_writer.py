@@ -1,11 +1,16 @@
 """Writes a typed program as CUDA, over function_steps.cuh. Only integers and fixed words reach the text."""
 
+from __future__ import annotations
+
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ....handle.cuda.nvrtc import GeneratedSource
-from ....opr.attention.functions import Kind, Program, Step
+from ....opr.attention.functions import Kind, Program
 from . import function_numbers as forms
+
+if TYPE_CHECKING:
+    from ....opr.attention.functions import Step
 
 _TYPES = {Kind.BOOL: "bool", Kind.INT32: "int", Kind.INT64: "long long", Kind.FLOAT32: "float"}
 _PLAIN_FORMS = {Kind.INT32: forms.INT, Kind.INT64: forms.LONG, Kind.FLOAT32: forms.FLOAT}
