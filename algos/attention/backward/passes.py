@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from ....handle.dtype import float32, int32
 from ....handle.layout import TensorLayout
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.forward import AttnShape, FusedAttnParam
+from ....opr.attention.tables import DTABLES
 from ....opr.core.algorithm import Args, Binder, Tensors, in_sequence
 from ....opr.core.rules import Layouts
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -23,6 +23,7 @@ from .bias import BiasGradient
 from .key_parts import key_parts_fields
 from .problem import Pass, gradient_fields, main_passes, outer_length
 from .staging import StagingAlgorithm
+from .tables import TableGradients
 
 _LARGE_MARKS = 128  # as in problem.cuh
 
@@ -77,7 +78,7 @@ def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: 
 
 
 class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
-    takes = replace(FUNCTION_TAKES, outputs=())
+    takes = FUNCTION_TAKES
     steps_aside = True
 
     @abstractmethod
@@ -96,6 +97,8 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
         chunks["large_marks"] = TensorLayout((_LARGE_MARKS,), int32)
         if "dbias" in layouts:
             chunks["partial_sums"] = BiasGradient(args, shape).partial_sums
+        if not layouts.keys().isdisjoint(DTABLES):
+            chunks |= TableGradients(args, shape).chunks
         return chunks | self.masking(args).chunks()
 
     def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
@@ -118,4 +121,7 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
 
     def _prepare_passes(self, args: Args[FusedAttnParam], masking: Masking) -> list[BindKernels]:
         first = [masking.prepare(), _prepare_small_kernels(args, args.problem, _grids_before(args, args.problem))]
-        return first + [self.prepare_pass(masking, sweep) for sweep in self.passes(args)]
+        steps = first + [self.prepare_pass(masking, sweep) for sweep in self.passes(args)]
+        if not args.layouts.keys().isdisjoint(DTABLES):
+            steps.append(TableGradients(args, args.problem).prepare(masking))
+        return steps
