@@ -129,6 +129,7 @@ def _require_whole_words(layouts: Layouts) -> None:
 @dataclass(frozen=True, kw_only=True)
 class CreateBlockMaskParam(Param):
     lengths = ("batch", "queries", "keys")
+    holders = ("mask_mod",)
 
     mask_mod: Function | None = None
     batch: int = 1

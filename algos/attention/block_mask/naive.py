@@ -1,4 +1,5 @@
 import itertools
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ....opr.attention.block_mask import (
     Lists,
     MaskGeometry,
 )
+from ....opr.attention.functions import Function
 from ....opr.attention.scores import TABLES, tables_of
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.takes import Takes
@@ -45,7 +47,7 @@ class NaiveCreateBlockMask(NaiveAlgorithm[CreateBlockMaskParam]):
     def compute(self, args: Args[CreateBlockMaskParam], tensors: Tensors) -> None:
         geometry: MaskGeometry = args.problem
         param, buffer, (sides, _) = args.param, tensors["block_mask"].numpy(), geometry.lay_out()
-        function, drawn = param.mask_mod, itertools.count()
+        function, drawn = cast(Function, param.mask_mod), itertools.count()
         program = function.typed(tables_of(param, function, args.layouts))
         tables = {name: each.numpy() for name, each in tables_of(param, function, tensors).items()}
         buffer[...] = 0

@@ -112,8 +112,7 @@ class Listing(Masking):
     def __init__(self, args: Args[FusedAttnParam], has_key_lists: bool) -> None:
         super().__init__(without_masks(args))
         self._whole, self.geometry = args, _geometry(args, has_key_lists)
-        # Where every block has its bits, all functions share one kernel.
-        self._may_lack_bits = args.param.mask_mod is None or self.geometry.may_lack_bits
+        self._may_lack_bits = self.geometry.may_lack_bits  # if not, all masks share one kernel
 
     def chunks(self) -> dict[str, TensorLayout]:
         return {} if _is_given(self._whole) else {"lists": self.geometry.lay_out()[1]}
