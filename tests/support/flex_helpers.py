@@ -66,6 +66,7 @@ def masks(batch, heads, tokens, device):
         kept = torch.zeros((), dtype=torch.bool, device=i.device)
         for gap in (0, 3, 70):
             kept = kept | (i - j == gap)
+        kept &= j != 5
         return kept
 
     return {
@@ -90,7 +91,16 @@ def _t5(s, b, h, i, j, table):
     return s + table[h, torch.where(distance < 8, distance, torch.min(far, torch.full_like(far, 15)))]
 
 
+def _in_place(s, b, h, i, j, table):
+    changed = s.clone()
+    changed += table[h, j % 16]
+    changed.mul_(0.5)
+    return changed + s
+
+
 SCORES = {
+    "in place": _in_place,
+    "embedding": lambda s, b, h, i, j, table: s + F.embedding((i - j) % 4, table).sum(),
     "table": lambda s, b, h, i, j, table: s + table[h, (i - j).clamp(-8, 7)],
     "softcap": lambda s, b, h, i, j, table: 2 * torch.tanh(s / 2),
     "alibi": lambda s, b, h, i, j, table: s + (j - i) * torch.exp2(-((h + 1) * 8.0 / 4)),

@@ -359,7 +359,7 @@ def test_a_cuda_graph_builds_the_mask_and_runs_both_passes(cuda_handle):
         (lambda s, b, h, i, j: s if i > j else -s, "a branch on a value"),
         (lambda s, b, h, i, j: torch.lgamma(s), "lgamma"),
         (lambda s, b, h, i, j: s.cumsum(0), ".cumsum"),
-        (lambda s, b, h, i, j: s.add_(1), ".add_"),
+        (lambda s, b, h, i, j: s.detach(), ".detach"),
         (lambda s, b, h, i, j: math.exp(s), "a function of `math`"),
         (lambda s, b, h, i, j: torch.round(s, decimals=2), "round with these arguments"),
         (lambda s, b, h, i, j: s + torch.ones(4, 9, 9)[h], r"\[9, 9\] elements"),
@@ -377,6 +377,11 @@ def test_what_cannot_be_traced_is_named_with_its_line(cpu, score_mod, named):
 def test_compile_names_what_cannot_be_traced(cpu):
     with pytest.raises(Exception, match=r"(?s)cannot trace lgamma.*test_flex_attention.py"):
         torch.compile(our_flex, backend="aot_eager")(*qkv(cpu, 9, 9), lambda s, b, h, i, j: torch.lgamma(s))
+
+
+def test_after_a_graph_break_a_branch_is_named_as_in_eager(cpu):
+    with pytest.raises(ok.ArgumentError, match="a branch on a value"):
+        torch.compile(our_flex, backend="aot_eager")(*qkv(cpu, 9, 9), lambda s, b, h, i, j: s if i > j else -s)
 
 
 def test_bad_arguments(cpu):
@@ -403,3 +408,41 @@ def test_bad_arguments(cpu):
         okt.create_block_mask(causal, 1, 1, -9, 9, "cpu")
     with pytest.raises(ok.UnsupportedError, match="do not combine"):
         okt.attention(q, q, q, mask_mod=causal, out=torch.empty_like(q))
+
+
+ON_FLOATS = (
+    "abs absolute neg negative positive sign sgn floor ceil trunc fix round exp exp2 expm1 square reciprocal tanh sigmoid "
+    "erf erfc sin cos tan atan arctan sinh cosh relu isnan isinf isfinite isneginf isposinf logical_not clone"
+)
+ON_TWO_FLOATS = (
+    "add sub subtract mul multiply div divide true_divide floor_divide remainder fmod minimum maximum min max lt le gt "
+    "ge eq ne less less_equal greater greater_equal not_equal logical_and logical_or logical_xor logaddexp hypot "
+    "clamp_min clamp_max"
+)
+ON_TWO_INTEGERS = (
+    "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift fmod remainder floor_divide"
+)
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+@pytest.mark.parametrize(
+    ("names", "operands"),
+    [
+        (ON_FLOATS, lambda s, i, j: (s / 4,)),
+        ("log log2 log10 log1p sqrt rsqrt", lambda s, i, j: (s * s + 1,)),
+        (ON_TWO_FLOATS, lambda s, i, j: (s, (j - 4.5) / 3)),
+        (ON_TWO_INTEGERS, lambda s, i, j: (i - 5, j % 2 + 1)),
+        ("pow", lambda s, i, j: (s.abs() + 0.5, j / 7)),
+        ("lerp", lambda s, i, j: (s, i.to(s.dtype), 0.3)),
+    ],
+    ids=["unary", "positive", "binary", "integers", "pow", "lerp"],
+)
+def test_each_spelling_means_what_it_does_in_torch(cpu, names, operands, as_method):
+    inputs = qkv(cpu, 9, 9, grad=False)
+    for name in names.split():
+
+        def score_mod(s, b, h, i, j, name=name):
+            first, *others = operands(s, i, j)
+            return s + (getattr(first, name)(*others) if as_method else getattr(torch, name)(first, *others))
+
+        cpu.assert_close(our_flex(*inputs, score_mod)[0], plain_flex(*in_float64(inputs), score_mod)[0])

@@ -71,7 +71,8 @@ def _replaying(subgraph: Any) -> Callable[..., Any]:
         try:
             return subgraph(*inputs)
         except ArgumentError:
-            torch.fx.Interpreter(subgraph).run(*inputs)  # which adds the user's line to the message
+            if isinstance(subgraph, torch.fx.GraphModule):  # after a graph break it is the body itself
+                torch.fx.Interpreter(subgraph).run(*inputs)  # which adds the user's line to the message
             raise
         finally:
             is_replaying.reset(token)

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from copy import copy
 from functools import reduce
 from typing import Any
 
@@ -79,6 +80,12 @@ def _sum(recorder: Any, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return reduce(operator.add, terms[1:], terms[0].int() if terms[0].dtype is torch.bool else terms[0])
 
 
+def _embedding(recorder: Any, input: Any, weight: Any, **options: Any) -> Any:
+    if any(options.get(name) is not None for name in ("padding_idx", "max_norm")) or options.get("scale_grad_by_freq"):
+        raise untraceable("an embedding with padding_idx, max_norm or scale_grad_by_freq", "index its weight")
+    return weight[input]
+
+
 def _unary(name: str) -> Spelling:
     return lambda recorder, input: recorder.apply(name, input)
 
@@ -105,7 +112,7 @@ _BINARY = (
 )
 _RENAMED = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"}
 _RENAMED |= {"mul": "multiply", "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift"}
-_ONLY_MOVING = "clone contiguous cpu cuda squeeze unsqueeze view reshape flatten expand expand_as view_as"
+_ONLY_MOVING = "contiguous cpu cuda squeeze unsqueeze view reshape flatten expand expand_as view_as"
 _CAST_METHODS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64}
 _CAST_METHODS |= dict.fromkeys(("float", "double", "half", "bfloat16"), torch.float32)
 
@@ -115,6 +122,8 @@ SPELLINGS: dict[str, Spelling] = {
     **{name: _binary(ours) for name, ours in _RENAMED.items()},
     **{name: _cast_to(dtype) for name, dtype in _CAST_METHODS.items()},
     **dict.fromkeys(_ONLY_MOVING.split(), lambda recorder, x, *_, **__: x),
+    "clone": lambda recorder, x: copy(x),
+    "embedding": _embedding,
     "neg": _unary("negative"),
     "sgn": _unary("sign"),
     "bitwise_not": _unary("invert"),

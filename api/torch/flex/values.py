@@ -28,8 +28,7 @@ _KIND_OF_LEAF = {
     "true": Kind.BOOL,
     "false": Kind.BOOL,
 }
-_UPDATES = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor")}
-_OPERATORS = _UPDATES | {"__rdiv__": "__rtruediv__", "__div__": "__truediv__"}
+_OPERATORS = {"__rdiv__": "__rtruediv__", "__div__": "__truediv__"}
 
 
 class Traced(NamedTuple):
@@ -79,9 +78,18 @@ class Scalar(Value):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name.endswith("_") and name[:-1] in SPELLINGS and type(self) is Scalar:
+            return partial(self._update, name[:-1])
         if name not in SPELLINGS:
             raise untraceable(f".{name}", "it is not among the scalar operations")
         return partial(_call, "Tensor.where" if name == "where" else name, self.recorder, self)
+
+    def _update(self, name: str, *operands: Any, **options: Any) -> "Scalar":
+        self.position = self.recorder.position_of(_call(name, self.recorder, self, *operands, **options))
+        return self
+
+    # A compiled graph calls these by name.
+    __iand__, __ior__, __ixor__ = Value.__and__, Value.__or__, Value.__xor__
 
     def __getitem__(self, index: object) -> Any:
         if any(each is not None and each is not ... for each in (index if isinstance(index, tuple) else (index,))):
