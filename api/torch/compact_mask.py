@@ -1,5 +1,6 @@
 """CompactMask: an attention mask in memory that is linear in length, which stands in for eager's additive one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -32,10 +33,21 @@ class Documents(NamedTuple):
         before, numbers = counted.cumsum(1) - counted, self.numbers.contiguous()
         return before - before.gather(1, torch.searchsorted(numbers, numbers))
 
+    def of_keys(self, keys: int) -> Tensor:
+        """[batch, keys]. A static cache has more keys than there are tokens."""
+        return pad(self.numbers, (0, keys - self.numbers.shape[1]), value=-1)
+
     def pairs(self, keys: int) -> Tensor:
-        """Boolean, [batch, 1, tokens, keys]. A static cache has more keys than there are tokens."""
-        of_keys = pad(self.numbers, (0, keys - self.numbers.shape[1]), value=-1)
-        return self.numbers[:, None, :, None] == of_keys[:, None, None]
+        """Boolean, [batch, 1, tokens, keys]."""
+        return self.numbers[:, None, :, None] == self.of_keys(keys)[:, None, None]
+
+
+class MaskFunction(NamedTuple):
+    """A pattern that is no band."""
+
+    mask_mod: Callable[..., Any]
+    write_out: Callable[[], Tensor]
+    """Gives it as a boolean [batch, 1, queries, keys], with the padding."""
 
 
 @dataclass
@@ -52,13 +64,32 @@ class Pattern:
     kept_keys: Tensor | None = None
     """Boolean, for what the rest cannot express: [batch, 1, 1, keys] for padding, or [batch, 1, queries, keys]."""
     documents: Documents | None = None
+    function: MaskFunction | None = None
+    built: Any = None
+    """The blocks of `mask_mod()`, which the layers share."""
+
+    def _kept(self) -> Tensor | None:
+        return self.kept_keys if self.function is None else self.function.write_out()
 
     def bias(self) -> Tensor | None:
         """Boolean: all but the band and the lengths."""
         if self.documents is None:
-            return self.kept_keys
-        pairs = self.documents.pairs(self.shape[3])
-        return pairs if self.kept_keys is None else pairs & self.kept_keys
+            return self._kept()
+        pairs, kept = self.documents.pairs(self.shape[3]), self._kept()
+        return pairs if kept is None else pairs & kept
+
+    def mask_mod(self) -> Callable[..., Any]:
+        """The same as a function."""
+        function, kept = self.function, self.kept_keys
+        numbers = None if self.documents is None else self.documents.of_keys(self.shape[3])
+
+        def shows(b: Any, h: Any, i: Any, j: Any) -> Any:
+            seen = True if function is None else function.mask_mod(b, h, i, j)
+            if kept is not None:
+                seen = kept[b, 0, i if kept.shape[2] > 1 else 0, j] & seen
+            return seen if numbers is None else (numbers[b, i] == numbers[b, j]) & seen
+
+        return shows
 
     def additive(self) -> Tensor:
         (causal, left, right), (*_, queries, keys) = self.band, self.shape
@@ -81,9 +112,11 @@ class Pattern:
 
         found = self.documents
         documents = found and Documents(moved(found.numbers), moved(found.offsets), found.longest)
-        return replace(
-            self, device=device, lengths=moved(self.lengths), kept_keys=moved(self.kept_keys), documents=documents
-        )
+        pattern = replace(self, device=device, lengths=moved(self.lengths), documents=documents, built=None)
+        if self.function is not None and torch.empty(0, device=self.device).device != device:
+            # What a function captured cannot be moved.
+            return replace(pattern, kept_keys=moved(self._kept()), function=None)
+        return replace(pattern, kept_keys=moved(self.kept_keys))
 
 
 class CompactMask:

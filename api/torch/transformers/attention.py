@@ -12,6 +12,7 @@ from ...handle.errors import ArgumentError
 from ..attention_op import attend
 from ..common import draw_rng_state, is_plain_inference
 from ..compact_mask import CompactMask, Documents, Pattern
+from ..flex.functions import attend_with_functions
 from ..module import combine_biases
 from ..options import HEADS_FIRST, Options, forward_directly
 from ..plain_values import as_number, as_optional_float
@@ -42,7 +43,9 @@ def _learn_documents(module: Any, mask: CompactMask, keywords: Mapping[str, Any]
     if marker is None or keys < queries or (marker != "cu_seq_lens_q" and not can_read(keywords[marker])):
         return pattern
     is_dense = pattern.kept_keys is not None and pattern.kept_keys.shape[2] > 1
-    real = pattern.kept_keys[:, 0, :, :queries].any(1) if is_dense else _real_queries(pattern)  # type: ignore[index]
+    is_dense = is_dense or pattern.function is not None
+    kept = pattern.kept_keys if is_dense else None
+    real = _real_queries(pattern) if kept is None else kept[:, 0, :, :queries].any(1)
     if (documents := find_documents(marker, keywords, (batch, queries), real, pattern.device)) is not None:
         if pattern.alignment != "TOP_LEFT" or (is_dense and keys > queries):
             raise refusal("they continue a cache")
@@ -50,7 +53,7 @@ def _learn_documents(module: Any, mask: CompactMask, keywords: Mapping[str, Any]
             raise refusal("the model also mixes tokens outside attention")
         if running.call is None and marker != "position_ids" and keywords.get("position_ids") is None:
             raise refusal("the model's call was not seen, so position_ids could not be filled in")
-        pattern = replace(pattern, documents=documents._replace(offsets=None) if is_dense else documents)
+        pattern = replace(pattern, documents=documents._replace(offsets=None) if is_dense else documents, built=None)
     if not torch.compiler.is_compiling():
         mask.pattern, mask.knows_documents = pattern, True
     return pattern
@@ -166,7 +169,12 @@ def attend_in_model(
         return _attend_packed(tensors, options, documents), None
     if pattern.lengths is not None:
         tensors["seqlens_k"] = pattern.lengths
-    is_plain = bias is None and documents is None
+    if (documents is not None or pattern.function is not None) and not output_attentions:
+        if bias is not None:
+            tensors["bias"] = bias
+        built = pattern.built if bias is None else None
+        return attend_with_functions(tensors, options, HEADS_FIRST, None, pattern.mask_mod(), built)[0], None
+    is_plain = bias is None and documents is None and pattern.function is None
     if (bias := pattern.kept_keys if is_plain else combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
     if not output_attentions and is_plain_inference((*tensors.values(),)):

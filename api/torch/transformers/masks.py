@@ -1,14 +1,19 @@
-"""The mask function: what Transformers asks for, as a band, lengths and documents wherever those can express it."""
+"""The mask function: what Transformers asks for, as a band, lengths and documents wherever those can express it, and
+otherwise as the function that it is."""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from ..compact_mask import UNBOUNDED, Band, CompactMask, Documents, Pattern, TensorMask, TraceableMask
+from ...handle.errors import CompileError, DeviceError
+from ..common import is_eager
+from ..compact_mask import UNBOUNDED, Band, CompactMask, Documents, MaskFunction, Pattern, TensorMask, TraceableMask
+from ..flex import create_block_mask
 from .calls import running
 from .documents import can_read, refusal
 
@@ -76,6 +81,28 @@ def _documents_for(batch: int, queries: int, keys: int) -> Documents | None:
     return packing.documents
 
 
+def _as_function(
+    mask_function: Callable[..., Any], q_offset: Any, kv_offset: int, write_out: Callable[[Any], Tensor]
+) -> MaskFunction:
+    # A static cache advances its offset in place, before the first layer attends.
+    first = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
+    return MaskFunction(
+        lambda b, h, i, j: mask_function(b, h.new_zeros(()), i + first, j + kv_offset), lambda: write_out(first)
+    )
+
+
+def _if_traceable(pattern: Pattern, is_transformers_own: bool) -> Pattern | None:
+    """With its blocks. A compiler cannot try a function and go back, so it takes only those that are known to trace."""
+    if not is_eager(torch.empty(0, device=pattern.device)):
+        return pattern if is_transformers_own and torch.compiler.is_dynamo_compiling() else None
+    try:
+        return replace(pattern, built=create_block_mask(pattern.mask_mod(), *pattern.shape, pattern.device).built)
+    except (CompileError, DeviceError):
+        raise
+    except Exception:  # given stand-ins for tensors, a model's own function may raise anything
+        return None
+
+
 def _as_mask(pattern: Pattern, config: Any) -> CompactMask | Tensor:
     """A mask made outside a model's call, as `generate` makes them, may be on its way into a compiled one."""
     is_in_call = running.call is not None
@@ -123,11 +150,21 @@ def make_mask(
             pattern.documents = Documents(documents.numbers, None, documents.longest)
             if kept is not None and others.get("local_size", 0) == getattr(config, "attention_chunk_size", None):
                 mask_function = _in_each_document(mask_function, documents, kept)
-        sizes, others = (batch_size, q_length, kv_length, q_offset, kv_offset), others | {"allow_is_causal_skip": False}
-        pattern.kept_keys = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, device=device, **others)
-        if config is not None and config.model_type in NEGATE_THEIR_MASK:
-            return pattern.bias()
-        return _as_mask(pattern, config)
+        options = others | {"allow_is_causal_skip": False, "device": device}
+
+        def write_out(first: Any) -> Tensor:
+            sizes = batch_size, q_length, kv_length, first, kv_offset
+            return masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)
+
+        is_negated = config is not None and config.model_type in NEGATE_THEIR_MASK
+        if q_length > 1 and kv_length and not is_negated:  # one query's dense mask is small, and decoding reads it free
+            function = _as_function(mask_function, q_offset, kv_offset, write_out)
+            lean = replace(pattern, function=function, kept_keys=None if kept is None else kept[:, None, None])
+            is_own = getattr(mask_function, "__module__", None) == masking_utils.__name__ and not others.get("use_vmap")
+            if (traceable := _if_traceable(lean, is_own)) is not None:
+                return _as_mask(traceable, config)
+        pattern.kept_keys = write_out(q_offset)
+        return pattern.bias() if is_negated else _as_mask(pattern, config)
 
     pattern.band = band
     if not is_top_left:
