@@ -411,8 +411,8 @@ def test_bad_arguments(cpu):
 
 
 ON_FLOATS = (
-    "abs absolute neg negative positive sign sgn floor ceil trunc fix round exp exp2 expm1 square reciprocal tanh sigmoid "
-    "erf erfc sin cos tan atan arctan sinh cosh relu isnan isinf isfinite isneginf isposinf logical_not clone"
+    "abs absolute neg negative positive sign sgn floor ceil trunc fix round exp exp2 expm1 square reciprocal tanh "
+    "sigmoid erf erfc sin cos tan atan arctan sinh cosh relu isnan isinf isfinite isneginf isposinf logical_not clone"
 )
 ON_TWO_FLOATS = (
     "add sub subtract mul multiply div divide true_divide floor_divide remainder fmod minimum maximum min max lt le gt "

@@ -260,6 +260,7 @@ class TorchRecorder(Recorder):
             role = "mask_mod" if self._is_mask else "score_mod"
             raise ArgumentTypeError(f"{role} returned a {type(result).__name__}; it must return one value")
         function = self.finish(result, self._is_mask, origin)
+        self._places.clear()  # they refer back to this, which would keep the tensors alive until a collection
         return Traced(function, tuple([x.to(_WIDENED[x.dtype]) if x.dtype in _WIDENED else x for x in self._captured]))
 
 
