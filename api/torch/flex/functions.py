@@ -27,7 +27,7 @@ def _with_blocks(tensors: Arrays, turned: tuple[str, ...], mask: Traced, blocks:
 @torch.compiler.allow_in_graph
 def _attend_followed(
     tensors: Arrays, options: Any, turned: Any, score: Any, mask: Any, encoded: Any, blocks: Any
-) -> tuple[Tensor, Tensor]:
+) -> Any:
     if not is_replaying.get():
         # The sum only tells Dynamo whether they need gradients.
         sources = (*tensors.values(), *(score[1:] if score else ()))
