@@ -210,7 +210,8 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
       loaded.shown.keep_within(columns, own_[0].visible, own_[1].visible);
       loaded.bias.finish_turning();
       const auto go_on = [&](auto masks) { exponentiate<decltype(masks)::IS_SET>(scores, weights, terms, columns, loaded, row_bases, bases); };
-      CAREFUL || loaded.shown.hides_any() ? go_on(Flag<true>{}) : go_on(Flag<false>{});
+      // A rare loop is not worth a second copy.
+      (CAREFUL && !RENORMALIZE) || loaded.shown.hides_any() ? go_on(Flag<true>{}) : go_on(Flag<false>{});
     } else {
       if (meets_large) subtract_large_terms(scores, row_bases, terms);
       hide_outside(scores, columns, own_[0].visible, own_[1].visible);

@@ -21,6 +21,8 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int TERMS = KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS;
+// A bias takes longer to arrive than a block's scores do. Wide sums leave no registers for it.
+constexpr bool LOADS_AHEAD = HAS_BIAS && FOR_SCORES * HEAD_SIZE + FOR_VALUES * VALUE_SIZE <= 128;
 
 // q and diff, or k and v.
 struct SideMaps {
@@ -261,6 +263,11 @@ template <bool CAREFUL> class Consumer {
     Cursor<STAGES> finished = at_;
     const bool has_large_row = !KEY_ROWS && gradient.meets_large(shared_.terms[KEY_ROWS ? 0 : row_at_.stage]);
     sums.has_totals |= has_large_row;
+    BlockTerms<BLOCK_COLUMNS / 2> loaded{};
+    const auto load_ahead = [&](int block) {
+      if (LOADS_AHEAD && block < blocks.end) loaded = gradient.load(blocks.at(block, problem_.forward.rules));
+    };
+    load_ahead(blocks.first);
 #pragma unroll 1
     for (int block = blocks.first; block < blocks.end; block = blocks.next(block), at_.advance()) {
       const auto columns = blocks.at(block, problem_.forward.rules);
@@ -285,7 +292,7 @@ template <bool CAREFUL> class Consumer {
         start_product_nt<Elem, round_up(VALUE_SIZE, mma_depth<Elem>), STARTS_FROM_TERMS>(
             dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
       }
-      const auto loaded = gradient.load(columns);
+      if (!LOADS_AHEAD) loaded = gradient.load(columns);
       wgmma_wait<FOR_SCORES>(scores);
       if (!DRAIN && block != blocks.first) release(finished);
       gradient.weigh(scores, weights, terms, columns, loaded, meets_large);
@@ -300,6 +307,7 @@ template <bool CAREFUL> class Consumer {
         start_product_nn<Elem>(sums.from_scores, dscores, for_scores);
         if constexpr (FOR_VALUES) wgmma_wait<1>(sums.dv);
       }
+      load_ahead(blocks.next(block));
       if (DRAIN) drain(sums, finished);
     }
     if (!DRAIN) drain(sums, finished);

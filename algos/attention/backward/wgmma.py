@@ -45,7 +45,9 @@ def _key_parts(args: Args[FusedAttnParam]) -> int:
 
 
 def _extras(args: Args[FusedAttnParam]) -> Extras:
-    if args.param.has_dropout or args.param.mask_mod or args.layouts.keys() & {"bias", "key_windows"}:
+    bias = args.layouts.get("bias")
+    has_odd_bias = bias is not None and (bias.dtype.itemsize != 2 or args.param.has_functions or args.param.softcap > 0)
+    if args.param.has_dropout or args.param.mask_mod or has_odd_bias or "key_windows" in args.layouts:
         return Extras.MANY
     return Extras.FEW if applies_rules(args, args.problem) else Extras.NONE
 

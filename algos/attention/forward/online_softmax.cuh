@@ -48,7 +48,7 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
     return terms;
   }
 
-  // Turns a block's products into logits, which plain scores are but for their scale.
+  // Turns a block's products into logits, which plain scores are but for their scale and cap.
   template <int N>
   __forceinline__ void apply_rules(float (&scores)[N], const BlockTerms<N>& terms, const ScoreRules& rules,
                                    KeyBlock<2 * N> block) const {
@@ -58,8 +58,6 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
       ScorePolicy::to_logits(
           scores, rules, [&](int e) -> const Query& { return queries_[row_of(e)]; },
           [&](int e) { return own_key + column_of(e); }, [&](int e) { return terms.bias.at(e); });
-    } else if constexpr (HAS_SOFTCAP) {
-      ScorePolicy::cap_products(scores, rules);
     }
     if (!block.is_full(seen_by_all_)) hide_outside(scores, block, queries_[0].visible, queries_[1].visible);
     terms.shown.hide(scores);
@@ -77,7 +75,8 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       own_score[row] = fmaxf(chains[2 * row], chains[2 * row + 1]);
-      own_top[row] = fmaxf(before[row], ADJUST_SCORES ? own_score[row] : fmaf(own_score[row], to_log2[row], alarm_));
+      const float plain = CAPS_PRODUCTS ? capped(rules.product_cap, own_score[row], 0.f) : fmaf(own_score[row], to_log2[row], alarm_);
+      own_top[row] = fmaxf(before[row], ADJUST_SCORES ? own_score[row] : plain);
       top[row] = lanes_max<4>(own_top[row]);
     }
     float fall[2];  // of the weights so far, in powers of two
@@ -85,7 +84,9 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
     for (int row = 0; row < 2; ++row) fall[row] = (before[row] - top[row]) * (ADJUST_SCORES ? LOG2_E : 1.f);
     // Both votes hide under the shuffles. A branch that skips those costs more than it saves.
     bool raises = __any_sync(WHOLE_WARP, own_top[0] > before[0] || own_top[1] > before[1]);
-    if (!ADJUST_SCORES && __builtin_expect(__any_sync(WHOLE_WARP, fmaxf(fabsf(own_top[0]), fabsf(own_top[1])) > LARGE), 0)) {
+    if (CAPS_PRODUCTS) is_far_above_ = __any_sync(WHOLE_WARP, fmaxf(own_score[0], own_score[1]) >= rules.product_cap.reach);
+    if (!ADJUST_SCORES && !CAPS_PRODUCTS &&
+        __builtin_expect(__any_sync(WHOLE_WARP, fmaxf(fabsf(own_top[0]), fabsf(own_top[1])) > LARGE), 0)) {
       raise_and_shift(logits, own_score, fall, to_log2);
       top[0] = largest_[0], top[1] = largest_[1], raises = true;
     }
@@ -99,21 +100,15 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
   // against the true largest logit so far, so that the weight that counts most is 1 and loses nothing to rounding.
   template <int N, class Weight>
   __forceinline__ void weigh(const float (&logits)[N], Weight* weights, const ScoreRules& rules) {
-    const auto weight_of = [&](int e) {
-      // A bias may be as low as float32 goes, so there the difference must come before the product.
-      const float base = largest_[row_of(e)], to_log2 = log2_factor(row_of(e), rules);
-      return fast_exp2(ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base));
-    };
     float sums[2];  // apart from the running sums, which would round small weights away
-#pragma unroll
-    for (int e = 0; e < N; e += 2) {
-      const float low = weight_of(e), high = weight_of(e + 1);
-      sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
-      if constexpr (is_same<Weight, float>) {
-        weights[e] = low, weights[e + 1] = high;
-      } else {
-        weights[e / 2] = pack_pair<WeightElem>(low, high);
-      }
+    if constexpr (CAPS_PRODUCTS) {
+      weigh_capped(logits, weights, sums, rules.product_cap);
+    } else {
+      exponentiate<N>(weights, sums, [&](int e) {
+        // A bias may be as low as float32 goes, so there the difference must come before the product.
+        const float base = largest_[row_of(e)], to_log2 = log2_factor(row_of(e), rules);
+        return ADJUST_SCORES ? (logits[e] - base) * to_log2 : fmaf(logits[e], to_log2, -base);
+      });
     }
     sum_[0] += sums[0], sum_[1] += sums[1];
   }
@@ -168,6 +163,39 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
   }
 
  private:
+  static constexpr bool CAPS_PRODUCTS = HAS_SOFTCAP && !ADJUST_SCORES;
+
+  template <int N, class Weight, class Power> __forceinline__ void exponentiate(Weight* weights, float (&sums)[2], Power power) const {
+#pragma unroll
+    for (int e = 0; e < N; e += 2) {
+      const float low = fast_exp2(power(e)), high = fast_exp2(power(e + 1));
+      sums[row_of(e)] = (e < 4 ? low : sums[row_of(e)] + low) + high;
+      if constexpr (is_same<Weight, float>) {
+        weights[e] = low, weights[e + 1] = high;
+      } else {
+        weights[e / 2] = pack_pair<WeightElem>(low, high);
+      }
+    }
+  }
+
+  // It tries the polynomial, and learns meanwhile whether a product lay below its reach. Either way gives the others the same bits.
+  template <int N, class Weight>
+  __forceinline__ void weigh_capped(const float (&products)[N], Weight* weights, float (&sums)[2], const ProductCap& cap) const {
+    if (!is_same<Weight, float> && !is_far_above_) {
+      unsigned deepest[2] = {};
+      exponentiate<N>(weights, sums, [&](int e) {
+        deepest[e % 2] = max(deepest[e % 2], depth_of(products[e]));
+        return capped_near(cap, products[e], largest_[row_of(e)]);
+      });
+      if (__builtin_expect(__all_sync(WHOLE_WARP, max(deepest[0], deepest[1]) < depth_of(-cap.reach)), 1)) return;
+    }
+    exponentiate<N>(weights, sums, [&](int e) {
+      float product = products[e];
+      asm volatile("" : "+f"(product));  // or the first attempt would keep its terms in registers for this one
+      return capped(cap, product, largest_[row_of(e)]);
+    });
+  }
+
   // The largest logit starts finite, so that a row that has seen no key has weights of 0 and not NaN.
   static constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
 
@@ -205,6 +233,7 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
   float row_factor_[2];
   float alarm_ = 0.f;  // infinite beside a large row, so that every block looks large
   float sum_[2];       // over the thread's own columns
+  bool is_far_above_;   // whether a product of this block is, for the cap's polynomial
   int keys_;
   int own_query_;
   DropoutMask mask_;

@@ -10,12 +10,11 @@ from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable
 from ...toolkit.dropout import dropout_fields
 from ..shared.fields import score_constants, score_fields, sequences_fields, window_fields, with_axes
+from ..shared.product_cap import fits_product_cap
 
 MAX_HEAD_SIZE = 256
 # Under this, the product of scale and log2(e) may be flushed to zero, and -inf times that is NaN.
 _SMALLEST_PLAIN_SCALE = 1e-30
-_WIDEST_CAP = 1e6
-"""In units of the products. Its fourth power, and that of its reciprocal, fit a float."""
 
 
 def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "k", "v", "out")) -> Availability:
@@ -44,12 +43,10 @@ def _has_terms(args: Args[FusedAttnParam]) -> bool:
 
 
 def only_caps(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
-    """Whether the forward pass can apply its softcap to the products, and go on as with plain scores."""
-    softcap = args.param.softcap
-    if not softcap > 0 or _has_terms(args) or "k_scale" in args.layouts or args.layouts["k"].dtype.is_quantized:
-        return False
-    is_plain = not args.layouts["q"].dtype.is_quantized and shape.scale >= _SMALLEST_PLAIN_SCALE
-    return bool(is_plain and softcap / _WIDEST_CAP < shape.scale < softcap * _WIDEST_CAP)
+    """Whether the forward pass can treat its scores as plain ones, and cap them in the exponential."""
+    layouts = args.layouts
+    is_scaled = "k_scale" in layouts or layouts["q"].dtype.is_quantized or layouts["k"].dtype.is_quantized
+    return not (is_scaled or _has_terms(args)) and fits_product_cap(args.param.softcap, shape.scale)
 
 
 def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:

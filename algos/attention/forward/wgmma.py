@@ -23,7 +23,7 @@ from ..shared.key_splits import KeySplits
 from ..shared.listing import LISTED, Listing, Masking, carved, listed_or_not, listing_attribute, masking_for
 from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
-from .problem import adjusts_scores, fits_tensor_cores, problem_constants, problem_fields, without_functions
+from .problem import adjusts_scores, fits_tensor_cores, only_caps, problem_constants, problem_fields, without_functions
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
 from .wgmma_tiling import SEGMENT_BLOCKS, Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings, usual_tiling
 
@@ -63,7 +63,9 @@ def extras_of(args: Args[FusedAttnParam]) -> Extras:
         return Extras.MANY
     # The widest heads would get other blocks of keys, and so would the tokens beside a draft get other bits.
     drafts = "draft_mask" in args.layouts and max(args.problem.head_size, args.problem.value_size) <= 192
-    return Extras.FEW if drafts or adjusts_scores(args, args.problem) else Extras.NONE
+    if drafts or (adjusts_scores(args, args.problem) and not only_caps(args, args.problem)):
+        return Extras.FEW
+    return Extras.NONE
 
 
 def has_segments(args: Args[FusedAttnParam]) -> bool:

@@ -12,6 +12,9 @@ constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int CONTEXT_SUMS = sums_a_thread(VALUE_BYTES / bytes_of<Elem>);
 
+// A bias takes longer to arrive than a block's scores do. Wide heads have no registers for it.
+constexpr bool LOADS_AHEAD = HAS_BIAS && VALUE_SIZE <= 128;
+
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
 using KeyBuffer = SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES>;
@@ -41,6 +44,11 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
     // The context is rescaled a turn late, under the next block's scores.
     float rescale[2];
     bool was_raised = false;
+    BlockTerms<BLOCK_KEYS / 2> terms{};
+    const auto load_ahead = [&](int at) {
+      if (LOADS_AHEAD && at >= blocks.first) terms = softmax.load_terms(rules, blocks.at(at, rules));
+    };
+    load_ahead(blocks.previous(blocks.last()));
 #pragma unroll 1
     for (int at = blocks.previous(blocks.last()); at >= blocks.first; at = blocks.previous(at)) {
       const auto block = blocks.at(at, rules);
@@ -48,11 +56,12 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
       if (was_raised) scale_rows(context, rescale);
       start_values(context, weights);
       pass_turn();
-      const auto terms = softmax.load_terms(rules, block);
+      if (!LOADS_AHEAD) terms = softmax.load_terms(rules, block);
       wgmma_wait<1>(scores);
       release_keys(scores);
       softmax.apply_rules(scores, terms, rules, block);
       was_raised = softmax.raise_largest(scores, rescale, rules);
+      load_ahead(blocks.previous(at));
       wgmma_wait<0>(context);
       shared_.v_ring.release(v_at_);
       softmax.weigh(scores, weights, rules);

@@ -14,6 +14,7 @@ from ....opr.core.algorithm import Tensors
 from ....opr.core.rules import Layouts, layouts_of
 from ....opr.core.takes import Takes
 from .function_source import mask_mod_constants, mask_mod_fields, score_mod_constants, score_mod_fields
+from .product_cap import product_cap_fields
 
 SERVING_TAKES = Takes(inputs=(..., *SERVING_INPUTS), dtypes=(..., "qfloat8"))
 """All that FusedAttnForward offers."""
@@ -123,4 +124,5 @@ def score_fields(param: ScoreParam, tensors: Tensors, scale: float, key_scale: f
         "score_inputs": score_mod_fields(param, tensors),
         "mask_inputs": mask_mod_fields(param, tensors),
         "lists": None,
+        "product_cap": product_cap_fields(param.softcap, scale * key_scale),
     }

@@ -5,6 +5,7 @@
 #include <oprkit/numeric.cuh>
 #include <oprkit/params.cuh>
 #include "functions.cuh"
+#include "product_cap.cuh"
 
 namespace ok {
 
@@ -39,6 +40,7 @@ struct ScoreRules {
   ScoreInputs score_inputs;
   MaskInputs mask_inputs;
   BlockLists lists;
+  ProductCap product_cap;
 };
 
 struct KeyRange {
@@ -140,27 +142,6 @@ class ScorePolicy {
 
   // The logit if the scale is the only rule. Never fused with the subtraction of the largest, which would then not cancel.
   static __forceinline__ float scaled(float product, const ScoreRules& rules) { return __fmul_rn(product, rules.scale); }
-
-  // Where the softcap is the only other rule, it can bend the products, which then are plain ones. By a whole warp.
-  template <int N> static __forceinline__ void cap_products(float (&products)[N], const ScoreRules& rules) {
-    constexpr float REACH = 0.3f, CUBIC = -0.33312107f, QUINTIC = 0.1264064f;  // tanh there, to 3e-7
-    const float to_unit = __fdividef(rules.scale, rules.softcap), cap = __fdividef(rules.softcap, rules.scale);
-    const float square = to_unit * to_unit, cubic = CUBIC * square, quintic = QUINTIC * square * square;
-    const auto near = [&](float x) { return __fmul_rn(x, fmaf(x * x, fmaf(x * x, quintic, cubic), 1.f)); };
-    float farthest[2] = {};
-#pragma unroll
-    for (int e = 0; e < N; ++e) farthest[e % 2] = fmaxf(farthest[e % 2], fabsf(products[e]));
-    if (__all_sync(WHOLE_WARP, fmaxf(farthest[0], farthest[1]) < REACH * cap)) {
-#pragma unroll
-      for (float& x : products) x = near(x);
-      return;
-    }
-#pragma unroll
-    for (float& x : products) {
-      const float far = fmaf(__fdividef(1.f, fast_exp2(x * (2.f * LOG2_E * to_unit)) + 1.f), -2.f * cap, cap);
-      x = fabsf(x) < REACH * cap ? near(x) : far;
-    }
-  }
 
   // Turns products into logits in place. Score e has query_of(e), key_of(e) and bias_of(e). The caller then sets what a
   // query does not see to -inf, whatever came out. `trails`, if given, get what `times_own_slope` needs.
