@@ -70,6 +70,8 @@ def make_rule(name: str, batch: int, length: int, heads: int) -> Rule:
             return rule._replace(learned=(table,) * table.requires_grad)
         case "causal":
             return Rule(None, causal, built_in={"causal": True}, fa3={"causal": True})
+        case "causal-listed":  # in a spelling that is not recognised, so that it runs as any other mask does
+            return Rule(None, lambda b, h, i, j: j < i + 1, built_in={"causal": True})
         case "dilated":  # every other key of a window: no block is full
             return Rule(None, lambda b, h, i, j: ((i - j).abs() <= 768) & ((i - j) % 2 == 0))
         case "chunks":

@@ -39,7 +39,10 @@ _OP = Declaration(
 def run_forward(tensors: Arrays, options: Options, k_scale: Scale, v_scale: Scale, batch_invariant: bool) -> Arrays:
     """On real tensors, past torch's dispatcher. It changes the dict."""
     q = tensors["q"]
-    apply_scales(tensors, "k", "v", k_scale, v_scale)
+    if type(k_scale) is type(v_scale) is Tensor:
+        tensors["k_scale"], tensors["v_scale"] = k_scale, v_scale
+    else:
+        apply_scales(tensors, "k", "v", k_scale, v_scale)
     if q.itemsize == 1:
         tensors["q"] = as_queries(q)
     return forward_directly(tensors, options, (), batch_invariant, q)

@@ -1,5 +1,6 @@
 """The settings of attention's ops, and the sites from which they call the dispatcher."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from ..functional.arrays import allocate_torch, allocate_torch_workspace
 from ..functional.calls import Arrays, call_at, shared_state
+from ..functional.scales import apply_scales
 from ..handle.attribute import Attribute
 from ..opr.attention.backward import FusedAttnBackward
 from ..opr.attention.forward import FusedAttnForward
@@ -33,6 +35,14 @@ class Options(NamedTuple):
     deterministic: bool = False
 
 
+def _label_pages(given: Mapping[str, Any]) -> Arrays:
+    """Beside arrays of scales, quantised pages may come as bare torch tensors."""
+    labelled = {**given}
+    if "k_scale" in given and "v_scale" in given:
+        apply_scales(labelled, "k", "v", given["k_scale"], given["v_scale"])
+    return labelled
+
+
 @cache
 def attention_site(
     is_backward: bool,
@@ -46,9 +56,8 @@ def attention_site(
     needs = Attribute.REPRODUCIBLE if is_deterministic else Attribute.DEFAULT
     axes = tuple((name, (0, 2, 1, 3)) for name in turned)
     excludes = Attribute.ACCURACY_DEPEND_ON_BATCH if is_batch_invariant else Attribute.DEFAULT
-    return Site(
-        operator, fields, allocate_torch, needs, axes, shared_state, UNPINNED, excludes, allocate_torch_workspace
-    )
+    steering = UNPINNED, excludes, allocate_torch_workspace, _label_pages
+    return Site(operator, fields, allocate_torch, needs, axes, shared_state, *steering)
 
 
 def forward_directly(

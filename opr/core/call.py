@@ -53,6 +53,8 @@ class Site:
     """What an algorithm must lack, as it must have `needs`."""
     workspace_allocator: Allocator | None = None
     """In place of `allocator`."""
+    relabel: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    """Gives arguments the dtypes that their forms imply, so that a caller need not do so on every call."""
 
     @cached_property
     def numbers(self) -> tuple[bool, ...]:
@@ -82,7 +84,7 @@ def allocate_tensors(handle: Handle, dtype: DType) -> Allocate:
 
 def view_arguments(site: Site, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Any]:
     """The arrays as Tensors. What stands for an array is left as it is."""
-    target = handle.launch_stream(stream, given.values())
+    target, given = handle.launch_stream(stream, given.values()), site.relabel(given) if site.relabel else given
     outputs = site.operator.all_outputs() if site.allocator else ()
 
     def view(name: str, value: object) -> object:

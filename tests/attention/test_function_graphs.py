@@ -172,12 +172,6 @@ def test_what_the_result_does_not_need_is_left_out():
     assert [function.reads(name) for name in ("batch", "head", "query", "key")] == [False, False, True, True]
 
 
-def test_a_position_can_be_pinned_to_zero():
-    function = trace_mask(lambda b, h, i, j: b + h == j).with_zero_for("batch")
-    assert not function.reads("batch")
-    assert function.typed({}).evaluate((), {}, 5, 1, 0, np.arange(3)).tolist() == [False, True, False]
-
-
 def test_only_a_sum_with_the_score_counts_as_adding():
     def only_adds(function):
         return trace_score(function).typed({}).only_adds

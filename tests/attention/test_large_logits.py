@@ -6,6 +6,7 @@ import torch
 from helpers import assert_close, backward_arguments, decode_inputs, each_policy, normal, on, qkv, reference
 
 import oprkit as ok
+from oprkit.testing import Checker
 
 OWN_KERNELS = ("wgmma", "mma", "split_kv")
 
@@ -172,3 +173,12 @@ def test_large_rows_among_more_tiles_than_the_gpu_has_blocks(cuda_handle, every,
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
     for result in results_of(operator, arrays).values():
         assert (torch.from_dlpack(result.out) - expected).abs().max() < 2e-2
+
+
+@pytest.mark.parametrize("algorithm", ["wgmma", "mma"])
+@pytest.mark.parametrize("outlier", [0, -300, 300, -6e4])
+def test_a_softcap_bends_a_few_far_scores_among_near_ones(hopper, algorithm, outlier):
+    arrays = qkv(1, 300, 500, 2, 128)
+    arrays["q"][..., 0], arrays["k"][:, 7::90, :, 0] = 2, outlier
+    arrays["v"][:, 7::90] *= 20
+    Checker(hopper, "FusedAttn", softcap=3, scale=0.01, causal=True).check(algorithm, **arrays)

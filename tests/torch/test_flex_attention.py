@@ -17,6 +17,7 @@ import oprkit as ok
 import oprkit.torch as okt
 from oprkit.handle.device import CPU
 from oprkit.torch.flex import block_mask as block_masks
+from oprkit.torch.flex.values import trace
 
 B, H, S, D = 2, 4, 200, 64
 MASKS = list(masks(B, H, S, "cpu"))
@@ -82,6 +83,31 @@ def test_score_functions_and_the_gradients_of_their_tables(cpu, name):
         return out, lse + 0 * inputs[3].sum()
 
     cpu.assert_same_function(partial(run, our_flex), partial(run, plain_flex), *qkv(cpu, 40, 50), learned(cpu))
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "is_causal"),
+    [
+        (lambda b, h, i, j: j <= i, True),
+        (okt.and_masks(lambda b, h, i, j: i >= j), True),
+        (lambda b, h, i, j: j >= i, False),
+        (lambda b, h, i, j: j < i, False),
+        (lambda b, h, i, j: (j <= i) & (j > 2), False),
+        (lambda b, h, i, j: (j <= i) | (j > 40), False),
+        (okt.and_masks(), False),
+    ],
+)
+def test_only_a_causal_function_runs_as_the_built_in_rule(cpu, mask_mod, is_causal):
+    assert trace(mask_mod, torch.device("cpu"), is_mask=True).function.is_causal == is_causal
+    cpu.assert_same_function(
+        partial(our_flex, mask_mod=mask_mod), partial(plain_flex, mask_mod=mask_mod), *qkv(cpu, 30, 50)
+    )
+
+
+def test_a_causal_function_leaves_the_alignment_of_a_window_alone(cpu):
+    q, k, v = (each.transpose(1, 2) for each in qkv(cpu, 30, 50, grad=False))
+    expected = okt.attention(q, k, v, torch.ones(30, 50, dtype=torch.bool).tril(), window_left=25)
+    cpu.assert_close(okt.attention(q, k, v, mask_mod=causal, window_left=25), expected)
 
 
 def test_both_functions(make):

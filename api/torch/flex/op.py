@@ -191,6 +191,11 @@ class _EagerAttention(torch.autograd.Function):
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 
+def _has_no_diagonal(tensors: Arrays, options: Options) -> bool:
+    """Whether no rule depends on the alignment."""
+    return not (options.causal or options.window_left >= 0 or options.window_right >= 0 or "alibi_slopes" in tensors)
+
+
 def attend_traced(
     tensors: Arrays,
     options: Options,
@@ -200,6 +205,10 @@ def attend_traced(
     wants_lse: bool,
 ) -> Any:
     """`out`, and `lse` or perhaps None."""
+    if mask and mask.function.is_causal and _has_no_diagonal(tensors, options):
+        # The built-in rule has finer tiles, and a backward pass of fewer products.
+        tensors = {name: each for name, each in tensors.items() if name != "block_mask"}
+        options, mask = options._replace(causal=True, alignment="TOP_LEFT"), None
     tables = (*(score.tables if score else ()), *(mask.tables if mask else ()))
     if len(tables) > MAX_TABLES:
         raise ArgumentError(f"score_mod and mask_mod read {len(tables)} tensors; the limit is {MAX_TABLES} in all")

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ....handle.errors import ArgumentError
@@ -47,9 +47,10 @@ class Function:
         """One of score, batch, head, query and key."""
         return (argument,) in self.graph
 
-    def with_zero_for(self, *arguments: str) -> "Function":
-        """The function that takes these positions to be 0."""
-        return replace(self, graph=tuple([("zero",) if node[0] in arguments else node for node in self.graph]))
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is the mask `j <= i`, in one of the usual spellings."""
+        return self.is_mask and _conjuncts(self.graph, len(self.graph) - 1) == {"causal"}
 
     def typed(self, layouts: Mapping[str, TensorLayout]) -> Program:
         """Raises if the function makes no sense for tables of these dtypes and numbers of axes."""
@@ -86,6 +87,17 @@ class Function:
 @lru_cache(maxsize=1024)
 def _digest(graph: Graph, is_mask: bool) -> str:
     return "fn-" + hashlib.sha256(Function(graph, is_mask=is_mask).encode().encode()).hexdigest()[:12]
+
+
+@lru_cache(maxsize=1024)
+def _conjuncts(graph: Graph, position: int) -> frozenset[str]:
+    """The kinds of the terms that must all hold for this node to be true."""
+    name, operands = graph[position][0], operands_of(graph[position])
+    if name in ("bitwise_and", "to_bool", "true"):
+        return frozenset().union(*(_conjuncts(graph, each) for each in operands))
+    comparison = (name, *(graph[each][0] for each in operands))
+    is_causal = comparison in (("less_equal", "key", "query"), ("greater_equal", "query", "key"))
+    return frozenset(["causal" if is_causal else "other"])
 
 
 def _as_kind(number: Number, kind: str) -> Number:

@@ -18,7 +18,7 @@ Graph = tuple[Node, ...]
 
 POSITIONS = ("batch", "head", "query", "key")
 ARGUMENTS = ("score", *POSITIONS)
-LITERALS = {"false": False, "true": True, "zero": 0}
+LITERALS = {"false": False, "true": True}
 NUMBERS = ("int", "long", "float")
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")

@@ -154,7 +154,7 @@ def _lower_node(steps: StepList, node: Node, operands: list[int], tables: Sequen
     if name in ARGUMENTS:
         return steps.add(Step(name, Kind.FLOAT32 if name == "score" else Kind.INT32))
     if name in LITERALS:
-        return steps.add(Step("literal", Kind.INT32 if name == "zero" else Kind.BOOL, detail=LITERALS[name]))
+        return steps.add(Step("literal", Kind.BOOL, detail=LITERALS[name]))
     if name in _KIND_OF_NUMBER:
         return steps.add(Step("number", _KIND_OF_NUMBER[name], detail=node[1]))
     if name not in ("load", "length"):
