@@ -233,3 +233,14 @@ def test_a_dense_mask_is_listed_only_where_that_pays(monkeypatch, operator):
         return "listed" in str(attention.plan(**layouts).config)
 
     assert is_listed(2048) and not is_listed(16)
+
+
+def test_an_empty_batch_builds_no_lists_from_its_empty_mask(monkeypatch):
+    gpu, q = RecordingGpu(monkeypatch), L((0, QUERIES, HEADS, 64), ok.float16)
+    layouts = dict.fromkeys(("diff", "q", "k", "v", "out"), q) | {"lse": L((0, HEADS, QUERIES), ok.float32)}
+    layouts |= {"bias": L((0, HEADS, QUERIES, QUERIES), ok.bool_), "sinks": L((HEADS,), ok.float32)}
+    backward = gpu.create_operator("FusedAttnBackward", mask_mod=shared_by_all)
+    launches = gpu.recorded(lambda: backward(**{name: gpu.place(layout) for name, layout in layouts.items()}))
+    launched = {function for function, _, _ in launches}
+    entries = {kernel.entry for kernel in gpu.kernels if kernel._function in launched}
+    assert entries == {"attention_deltas", "attention_dsinks"}

@@ -134,6 +134,8 @@ class Listing(Masking):
         if _is_given(self._whole):
             return super().prepare()
         build = prepare_building(self._whole.cuda, self._whole.param, self._whole.layouts, self.geometry)
+        if not self._whole.problem.batch:  # the lists that sequences share would be read from the first one's masks
+            return super().prepare()
         return lambda tensors: build(tensors, tensors["lists"])
 
 
