@@ -244,3 +244,19 @@ def test_an_empty_batch_builds_no_lists_from_its_empty_mask(monkeypatch):
     launched = {function for function, _, _ in launches}
     entries = {kernel.entry for kernel in gpu.kernels if kernel._function in launched}
     assert entries == {"attention_deltas", "attention_dsinks"}
+
+
+@pytest.mark.parametrize("operator", ["FusedAttnForward", "FusedAttnBackward"])
+def test_the_policy_of_a_plan_without_lists_pins_that(monkeypatch, operator):
+    gpu, q = RecordingGpu(monkeypatch), L((8, 2048, 16, 64), ok.float16)
+    layouts = {"q": q, "k": q, "v": q, "bias": L((2048, 2048), ok.bool_)}
+    if operator == "FusedAttnBackward":
+        layouts |= {"diff": q, "out": q, "lse": L((8, 16, 2048), ok.float32)}
+    attention = gpu.create_operator(operator)
+    attention.execution_policy = "mma"
+    depends = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
+    assert attention.plan(**layouts).attribute & depends
+    gpu.negative_attr = depends
+    attention.execution_policy = attention.plan(**layouts).policy
+    gpu.negative_attr = ok.Attribute.DEFAULT
+    assert not attention.plan(**layouts).attribute & depends

@@ -2,7 +2,7 @@ from ....handle.attribute import Attribute
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, register_algorithm
-from ..shared.listing import LISTED, Masking, listed_or_not, listing_attribute
+from ..shared.listing import LISTED, Masking, listing_attribute, listing_configs
 from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles
 from .bias import operands_bytes
 from .passes import BindKernels, PassesAlgorithm
@@ -19,7 +19,7 @@ class MmaFusedAttnBackward(PassesAlgorithm):
         return True
 
     def configs_in_place(self, args: Args[FusedAttnParam]) -> list[str | None]:
-        return listed_or_not(args, has_key_lists=True)
+        return listing_configs(args, has_key_lists=True)
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         return self.attribute | listing_attribute(args, args.config == LISTED)

@@ -9,7 +9,7 @@ from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, in_sequence, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import FUNCTION_TAKES, page_table_fields, scale_constants, scale_fields
-from ..shared.listing import LISTED, Masking, carved, listed_or_not, listing_attribute, masking_for
+from ..shared.listing import LISTED, Masking, carved, listing_attribute, listing_configs, masking_for
 from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles, tile_bytes
 from .problem import fits_tensor_cores, problem_constants, problem_fields
 
@@ -26,7 +26,7 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return fits_tensor_cores(args)
 
     def configs(self, args: Args[FusedAttnParam]) -> list[str | None]:
-        return listed_or_not(args, has_key_lists=False)
+        return listing_configs(args, has_key_lists=False)
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         return self.attribute | listing_attribute(args, args.config == LISTED)
