@@ -259,6 +259,30 @@ def test_a_function_that_does_not_suit_its_tables_is_refused(function, message):
     assert f"{__file__}, line {function.__code__.co_firstlineno}" in str(error.value)
 
 
+def float_index(b, h, i, j, ids):
+    half = i / 2
+    mine = ids[b, half]
+    return mine > 0
+
+
+def row_in_arithmetic(b, h, i, j, ids):
+    gap = i - j
+    total = ids + gap
+    return total > 0
+
+
+def bits_of_a_float(b, h, i, j, gain):
+    scaled = gain * j
+    low = scaled & 1
+    return low > 0
+
+
+@pytest.mark.parametrize("function", [float_index, row_in_arithmetic, bits_of_a_float])
+def test_a_typing_error_names_the_line_of_its_operation(function):
+    with pytest.raises(ok.ArgumentError, match=rf"graphs.py, line {function.__code__.co_firstlineno + 2}\)"):
+        program_of(trace_mask(function), TABLES)
+
+
 @pytest.mark.parametrize("function", [3, lambda i, j: i > j, lambda b, h, i, j: None, trace_score(lambda s, *_: s)])
 def test_what_is_no_mask_function_is_refused(function):
     with pytest.raises(ok.ArgumentTypeError, match="mask_mod"):

@@ -9,7 +9,7 @@ from functools import lru_cache
 from ....handle.errors import ArgumentError
 from ....handle.layout import TensorLayout
 from .operations import ARGUMENTS, LITERALS, NUMBERS, OPERAND_COUNTS, Graph, Node, operands_of
-from .program import Program, program_for
+from .program import MistypedNode, Program, program_for
 
 MAX_TABLES = 8
 """Of a score function and a mask function together."""
@@ -42,6 +42,8 @@ class Function:
     is_mask: bool = False
     origin: str = field(default="", compare=False)
     """The file and line where it was defined, for messages."""
+    lines: tuple[str, ...] = field(default=(), compare=False)
+    """Likewise for each node, or an empty string. A decoded function has none."""
 
     def reads(self, argument: str) -> bool:
         """One of score, batch, head, query and key."""
@@ -58,7 +60,8 @@ class Function:
             return program_for(self.graph, self.is_mask, self.tables, layouts)
         except ArgumentError as error:
             role = "mask_mod" if self.is_mask else "score_mod"
-            raise ArgumentError(f"{role}{f' ({self.origin})' if self.origin else ''}: {error}") from None
+            line = (isinstance(error, MistypedNode) and self.lines and self.lines[error.position]) or self.origin
+            raise ArgumentError(f"{role}{line and f' ({line})'}: {error}") from None
 
     def encode(self) -> str:
         """All but the numbers and the tables' names."""

@@ -26,6 +26,12 @@ _KIND_OF_NUMBER = {"int": Kind.INT32, "long": Kind.INT64, "float": Kind.FLOAT32}
 _JUMPS = (*COMPARISONS, *ROUNDINGS, "sign", "cast", "floor_divide", "remainder")
 
 
+class MistypedNode(ArgumentError):
+    def __init__(self, message: str, position: int) -> None:
+        super().__init__(message)
+        self.position = position
+
+
 class TableType(NamedTuple):
     name: str
     dtype: DType
@@ -139,7 +145,10 @@ def _lower(graph: Graph, is_mask: bool, tables: tuple[TableType, ...]) -> Progra
     steps = StepList()
     step_of: list[int] = []
     for node in graph:
-        step_of.append(_lower_node(steps, node, [step_of[each] for each in operands_of(node)], tables))
+        try:
+            step_of.append(_lower_node(steps, node, [step_of[each] for each in operands_of(node)], tables))
+        except ArgumentError as error:
+            raise MistypedNode(str(error), len(step_of)) from None
     if is_mask and (kind := steps.steps[step_of[-1]].kind) is not Kind.BOOL:
         raise ArgumentError(f"it returns {kind.name.lower()}, but must return a bool, such as a comparison")
     result = step_of[-1] if is_mask else steps.cast(step_of[-1], Kind.FLOAT32)

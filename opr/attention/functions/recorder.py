@@ -9,20 +9,27 @@ import numpy as np
 from ....handle.errors import ArgumentError
 from .composites import ALIASES, COMPOSITES, SMALL_POWERS
 from .function import MAX_NUMBERS, MAX_OPERATIONS, MAX_TABLES, Function, Number, kind_of_number, plain_float
-from .operations import ARGUMENTS, NUMBERS, OPERAND_COUNTS, Node, operands_of
+from .operations import ARGUMENTS, BITWISE, NUMBERS, OPERAND_COUNTS, SHIFTS, Node, operands_of
 
 _NAME_THE_ARRAY = "name the array after the function's other arguments, and pass it in `tables`"
 _ONE_ELEMENT = "a function reads one element of a table at a time, with an integer for each axis"
 _CAST_BY_KIND = {"b": "to_bool", "i": "to_int32", "u": "to_int32", "f": "to_float32"}
+_LIBRARIES = frozenset(("oprkit", "numpy", "torch"))
+_MAY_BE_MISTYPED = frozenset(("load", "length", *BITWISE, *SHIFTS))
 
 
-def untraceable(operation: str, advice: str) -> ArgumentError:
-    """The error for something that the function being traced does, with the user's line that does it."""
+def users_line() -> str:
+    """The file and line of the innermost call that is not a library's."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("oprkit", "numpy", "torch"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
-    place = f" at {frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
-    return ArgumentError(f"cannot trace {operation}{place}: {advice}")
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
+
+
+def untraceable(operation: str, advice: str, line: str = "") -> ArgumentError:
+    """The error for something that the function being traced does, with the user's line that does it."""
+    line = line or users_line()
+    return ArgumentError(f"cannot trace {operation}{line and f' at {line}'}: {advice}")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -78,7 +85,11 @@ class Value:
     __iter__ = _refusal("a loop over a table", _ONE_ELEMENT)
     __matmul__ = __rmatmul__ = _refusal("matmul (@)", _ONE_ELEMENT)
     __setitem__ = _refusal("an assignment to an element", "tables are only read")
-    __len__ = _refusal("len() of a table", "use shape[0]")
+
+    def __len__(self) -> NoReturn:
+        if self.load:
+            raise untraceable("len() of a table", "use shape[0]")
+        raise untraceable("a value as a sequence, or as the index of a captured tensor", _NAME_THE_ARRAY)
 
     def __divmod__(self, other: object) -> tuple["Value", "Value"]:
         return self // other, self % other
@@ -91,6 +102,7 @@ class Value:
             if each is None or each is Ellipsis or isinstance(each, slice | list):
                 raise untraceable("a slice of a table", _ONE_ELEMENT)
             load = (*load, self.recorder.position_of(each))
+        self.recorder.note_line(load)
         return type(self)(self.recorder, -1, load)
 
     @property
@@ -155,6 +167,7 @@ class Recorder:
         self.numbers: list[Number] = []
         self.tables: list[str] = []
         self._positions: dict[Node, int] = {}
+        self._lines: dict[Node, str] = {}
 
     def arguments(self, is_mask: bool) -> list[Value]:
         """The score, unless for a mask, then b, h, i and j."""
@@ -207,7 +220,14 @@ class Recorder:
                 raise untraceable(operation, f"a function may have at most {MAX_OPERATIONS} operations")
             position = self._positions[node] = len(self.nodes)
             self.nodes.append(node)
+            if node[0] in _MAY_BE_MISTYPED:
+                self.note_line(node)
         return self.value_class(self, position)
+
+    def note_line(self, node: Node) -> None:
+        """Types are checked once the tables are known, when the function has long returned."""
+        if node not in self._lines:
+            self._lines[node] = users_line()
 
     def position_of(self, operand: Any) -> int:
         if isinstance(operand, Value):
@@ -229,6 +249,8 @@ class Recorder:
 
     def finish(self, result: object, is_mask: bool, origin: str = "") -> Function:
         """The function that gives `result`, without what that does not need."""
+        if isinstance(result, Value) and result.load:  # by now the user's line is the caller's
+            self._lines.setdefault(result.load, origin)
         last = self.position_of(result)
         is_needed = [False] * last + [True]
         for position in range(last, -1, -1):
@@ -237,15 +259,16 @@ class Recorder:
                     is_needed[operand] = True
         graph: list[Node] = []
         numbers: list[Number] = []
-        moved_to = []
+        lines, moved_to = [], []
         for position in range(last + 1):
             moved_to.append(len(graph))
             if is_needed[position]:
                 node = self.nodes[position]
+                lines.append(self._lines.get(node, ""))
                 if node[0] in NUMBERS:
                     graph.append((node[0], len(numbers)))
                     numbers.append(self.numbers[node[1]])
                 else:
                     operands = operands_of(node)
                     graph.append((*node[: len(node) - len(operands)], *[moved_to[each] for each in operands]))
-        return Function(tuple(graph), tuple(numbers), tuple(self.tables), is_mask, origin)
+        return Function(tuple(graph), tuple(numbers), tuple(self.tables), is_mask, origin, tuple(lines))
