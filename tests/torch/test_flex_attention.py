@@ -21,6 +21,7 @@ from oprkit.torch.flex.values import trace
 
 B, H, S, D = 2, 4, 200, 64
 MASKS = list(masks(B, H, S, "cpu"))
+TAGS = torch.randint(8, (9, 3), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture
@@ -391,6 +392,13 @@ def test_a_cuda_graph_builds_the_mask_and_runs_both_passes(cuda_handle):
         (lambda s, b, h, i, j: s + torch.ones(4, 9, 9)[h], r"\[9, 9\] elements"),
         (lambda s, b, h, i, j: s + torch.ones(4)[h, i], "2 indices"),
         (lambda s, b, h, i, j: s + i.to(torch.int8), "a cast to torch.int8"),
+        (lambda s, b, h, i, j: s + torch.tensor(j), r"torch.tensor\(\) of a value"),
+        (lambda s, b, h, i, j: s + TAGS[i], "a row of 3 elements as one value"),
+        (lambda s, b, h, i, j: TAGS[i], r"a result of \[3\] elements"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 9, 5)[h].view(5, 9)[i, j], "indexing of a reshaped row"),
+        (lambda s, b, h, i, j: s + (TAGS[i][:, None] == TAGS[j][None, :]).any(), "rows that are reshaped"),
+        (lambda s, b, h, i, j: s + ((TAGS[i] + 1).unsqueeze(-1) == TAGS[j]).any(), "rows that are reshaped"),
+        (lambda s, b, h, i, j: s + (TAGS[:, :, None][i] == TAGS[j]).any(), "along different axes"),
     ],
 )
 def test_what_cannot_be_traced_is_named_with_its_line(cpu, score_mod, named):
@@ -398,6 +406,16 @@ def test_what_cannot_be_traced_is_named_with_its_line(cpu, score_mod, named):
         ok.ArgumentError, match=f"{named}.*test_flex_attention.py, line {score_mod.__code__.co_firstlineno}:"
     ):
         our_flex(*qkv(cpu, 9, 9), score_mod)
+
+
+def test_a_row_keeps_its_meaning(cpu):
+    def score_mod(s, b, h, i, j):
+        return s * TAGS[i].ndim + torch.isin(TAGS[i], TAGS[j]).sum() + (TAGS[i].unsqueeze(0) == j).any()
+
+    counts = (TAGS[:, None, :, None] == TAGS[None, :, None]).any(3).sum(2) + (TAGS[..., None] == torch.arange(9)).any(1)
+    inputs = qkv(cpu, 9, 9, grad=False)
+    expected = plain_flex(*in_float64(inputs), lambda s, b, h, i, j: s + counts[i, j])[0]
+    cpu.assert_close(our_flex(*inputs, score_mod)[0], expected)
 
 
 def test_compile_names_what_cannot_be_traced(cpu):

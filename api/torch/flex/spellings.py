@@ -80,6 +80,11 @@ def _sum(recorder: Any, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return reduce(operator.add, terms[1:], terms[0].int() if terms[0].dtype is torch.bool else terms[0])
 
 
+def _isin(recorder: Any, elements: Any, test_elements: Any) -> Any:
+    tested = recorder.elements(test_elements)
+    return reduce(operator.or_, [recorder.apply("equal", elements, each) for each in tested])
+
+
 def _embedding(recorder: Any, input: Any, weight: Any, **options: Any) -> Any:
     if any(options.get(name) is not None for name in ("padding_idx", "max_norm")) or options.get("scale_grad_by_freq"):
         raise untraceable("an embedding with padding_idx, max_norm or scale_grad_by_freq", "index its weight")
@@ -112,7 +117,7 @@ _BINARY = (
 )
 _RENAMED = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"}
 _RENAMED |= {"mul": "multiply", "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift"}
-_ONLY_MOVING = "contiguous cpu cuda squeeze unsqueeze view reshape flatten expand expand_as view_as"
+_RESHAPES = "squeeze unsqueeze view reshape flatten expand expand_as view_as"
 _CAST_METHODS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64}
 _CAST_METHODS |= dict.fromkeys(("float", "double", "half", "bfloat16"), torch.float32)
 
@@ -121,7 +126,8 @@ SPELLINGS: dict[str, Spelling] = {
     **{name: _binary(name) for name in _BINARY.split()},
     **{name: _binary(ours) for name, ours in _RENAMED.items()},
     **{name: _cast_to(dtype) for name, dtype in _CAST_METHODS.items()},
-    **dict.fromkeys(_ONLY_MOVING.split(), lambda recorder, x, *_, **__: x),
+    **dict.fromkeys(("contiguous", "cpu", "cuda"), lambda recorder, x, *_, **__: x),
+    **dict.fromkeys(_RESHAPES.split(), lambda recorder, x, *_, **__: x.reshaped()),
     "clone": lambda recorder, x: copy(x),
     "embedding": _embedding,
     "neg": _unary("negative"),
@@ -169,5 +175,5 @@ SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(
         ("dot", "inner", "matmul"), lambda recorder, a, b: _sum(recorder, recorder.apply("multiply", a, b))
     ),
-    "isin": lambda recorder, x, test_elements: recorder.apply("equal", x, test_elements).any(),
+    "isin": _isin,
 }

@@ -1,15 +1,18 @@
 """The stand-ins that a function of torch's is called with. The tensors that it captured become its tables."""
 
+import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from inspect import CO_VARARGS
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...handle.errors import ArgumentTypeError
-from ...opr.attention.functions import MAX_TABLES, Function, Kind, Recorder, Value, untraceable
+from ...opr.attention.functions import MAX_TABLES, Function, Kind, Recorder, Value, untraceable, users_line
 from ...opr.attention.functions.operations import operands_of
 from ...opr.attention.functions.steps import Step, StepList
 from ..common import has_dispatch_mode, is_eager
@@ -65,7 +68,10 @@ class Scalar(Value):
     """It passes for a tensor with no axes."""
 
     recorder: "TorchRecorder"
-    ndim = 0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,13 +94,22 @@ class Scalar(Value):
         self.position = self.recorder.position_of(_call(name, self.recorder, self, *operands, **options))
         return self
 
+    def reshaped(self) -> Any:
+        return self
+
+    def __index__(self) -> NoReturn:
+        raise untraceable("a value as the index of a list or a range", "for a look-up, index a tensor")
+
+    def __len__(self) -> NoReturn:
+        raise untraceable("len() or torch.tensor() of a value", "it passes for a tensor already, and has a shape")
+
     # A compiled graph calls these by name.
     __iand__, __ior__, __ixor__ = Value.__and__, Value.__or__, Value.__xor__
 
     def __getitem__(self, index: object) -> Any:
         if any(each is not None and each is not ... for each in (index if isinstance(index, tuple) else (index,))):
             raise untraceable("indexing of a value", "only a captured tensor has elements")
-        return self
+        return self if index is ... else self.reshaped()
 
     def __matmul__(self, other: object) -> Any:
         return self.dot(other)
@@ -115,15 +130,39 @@ class Scalar(Value):
 class Row(Scalar):
     """A few values side by side. Operations apply to each, until one reduces them."""
 
-    def __init__(self, recorder: "TorchRecorder", values: Sequence[Scalar] = ()) -> None:
+    is_reshaped = False
+    """Reshapes are not followed, so after one, whatever depends on the shape is refused."""
+
+    def __init__(
+        self, recorder: "TorchRecorder", values: Sequence[Scalar] = (), shape: Sequence[int] = (), line: str = ""
+    ) -> None:
         super().__init__(recorder, -1)
-        self._values = values
+        self._values, self.sizes = values, shape
+        self.line = line
+        """Of an operation that first used a slice's elements."""
+
+    @property
+    def shape(self) -> torch.Size:
+        self._require_shape("the shape")
+        return torch.Size(self.sizes)
+
+    def reshaped(self) -> "Row":
+        row = copy(self)
+        row.is_reshaped = True
+        return row
+
+    def _require_shape(self, operation: str) -> None:
+        if self.is_reshaped:
+            raise untraceable(f"{operation} of a reshaped row", "reshape the captured tensor before indexing it")
 
     def values(self) -> Sequence[Scalar]:
         return self._values
 
     def __getitem__(self, index: object) -> Any:
-        return self._values[index] if type(index) is int else super().__getitem__(index)
+        if type(index) is not int or len(self.sizes) > 1:
+            return super().__getitem__(index)
+        self._require_shape("indexing")
+        return self._values[index]
 
     def __iter__(self) -> Any:
         return iter(self.values())
@@ -133,26 +172,31 @@ class Slice(Row):
     """A captured tensor that still lacks some indices, which are None."""
 
     def __init__(self, recorder: "TorchRecorder", tensor: Tensor, indices: tuple[Any, ...]) -> None:
-        super().__init__(recorder)
+        self.recorder, self.position, self.load, self.line = recorder, -1, (), ""
         self._tensor, self._indices = tensor, indices
 
     @property
-    def shape(self) -> torch.Size:
-        return torch.Size([n for n, index in zip(self._tensor.shape, self._indices, strict=True) if index is None])
+    def sizes(self) -> Sequence[int]:  # type: ignore[override]
+        return [n for n, index in zip(self._tensor.shape, self._indices, strict=True) if index is None]
 
     @property
     def dtype(self) -> torch.dtype:
         return self._tensor.dtype
 
     def values(self) -> Sequence[Scalar]:
-        shape = self.shape
+        shape = torch.Size(self.sizes)
         if (count := int(shape.numel())) != max(shape) or not 0 < count <= _LONGEST_ROW:
             raise untraceable(f"an operation on {list(shape)} elements", f"{_ONE_ROW}; it may have {_LONGEST_ROW}")
         place = self.recorder.place
-        return [self[tuple(place(at if n == count else 0) for n in shape)] for at in range(count)]
+        return [self._take([place(at if n == count else 0) for n in shape]) for at in range(count)]
 
     def __getitem__(self, index: object) -> Any:
-        given = [each for each in (index if isinstance(index, tuple) else (index,)) if each is not None]
+        self._require_shape("indexing")
+        parts = index if isinstance(index, tuple) else (index,)
+        given = [each for each in parts if each is not None]
+        return self._take(given) if len(given) == len(parts) else self._take(given).reshaped()
+
+    def _take(self, given: list[Any]) -> Any:
         indices, recorder = list(self._indices), self.recorder
         free = [axis for axis, each in enumerate(indices) if each is None]
         for place, each in enumerate(given):
@@ -212,20 +256,27 @@ class TorchRecorder(Recorder):
     def apply(self, name: str, *operands: Any) -> Any:
         for each in operands:
             if isinstance(each, Row) or (isinstance(each, Tensor) and each.ndim):
-                return self._apply_to_rows(name, [self.elements(operand) for operand in operands])
+                return self._apply_to_rows(name, [self.lift(x) if isinstance(x, Tensor) else x for x in operands])
         return super().apply(name, *operands)
 
-    def _apply_to_rows(self, name: str, rows: list[Sequence[Any]]) -> Any:
+    def _apply_to_rows(self, name: str, operands: list[Any]) -> Any:
+        rows, given = [self.elements(each) for each in operands], [each for each in operands if isinstance(each, Row)]
         count = max(map(len, rows))
         if any(len(row) not in (1, count) for row in rows):
             raise untraceable(f"{name} of rows of {[len(row) for row in rows]} elements", "they must be equally long")
+        shape = np.broadcast_shapes(*[tuple(map(int, each.sizes)) for each in given])
+        are_reshaped = [each.is_reshaped for each, row in zip(operands, rows, strict=True) if len(row) > 1]
+        if math.prod(shape) != count or (len(are_reshaped) > 1 and any(are_reshaped)):
+            raise untraceable(f"{name} of rows that are reshaped, or lie along different axes", _ONE_ROW)
         rows = [[self.constant(x) if type(x) in (int, float) else x for x in row] for row in rows]
-        return Row(self, [self.apply(name, *[row[at % len(row)] for row in rows]) for at in range(count)])
+        values = [self.apply(name, *[row[at % len(row)] for row in rows]) for at in range(count)]
+        result = Row(self, values, shape, max(each.line for each in given) or users_line())
+        return result.reshaped() if any(each.is_reshaped for each in given) else result
 
     def position_of(self, operand: Any) -> int:
         if isinstance(operand, Row):
             if len(values := operand.values()) != 1:
-                raise untraceable(f"a row of {len(values)} elements as one value", _ONE_ROW)
+                raise untraceable(f"a row of {len(values)} elements as one value", _ONE_ROW, operand.line)
             operand = values[0]
         return super().position_of(operand)
 
@@ -259,6 +310,8 @@ class TorchRecorder(Recorder):
         if result is None or isinstance(result, tuple | list):
             role = "mask_mod" if self._is_mask else "score_mod"
             raise ArgumentTypeError(f"{role} returned a {type(result).__name__}; it must return one value")
+        if isinstance(result, Slice) and math.prod(result.sizes) != 1:
+            raise untraceable(f"a result of {result.sizes} elements", _ONE_ROW, origin)
         function = self.finish(result, self._is_mask, origin)
         self._places.clear()  # they refer back to this, which would keep the tensors alive until a collection
         return Traced(function, tuple([x.to(_WIDENED[x.dtype]) if x.dtype in _WIDENED else x for x in self._captured]))

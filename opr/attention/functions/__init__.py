@@ -2,7 +2,7 @@
 
 from .function import MAX_NUMBERS, MAX_OPERATIONS, MAX_TABLES, Function
 from .program import MAX_TABLE_AXES, Program
-from .recorder import Recorder, Value, untraceable
+from .recorder import Recorder, Value, untraceable, users_line
 from .steps import Kind, Step
 from .tracing import trace_mask, trace_score
 
@@ -20,4 +20,5 @@ __all__ = [
     "trace_mask",
     "trace_score",
     "untraceable",
+    "users_line",
 ]
