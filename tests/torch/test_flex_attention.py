@@ -190,6 +190,30 @@ def test_a_mask_is_built_once_and_again_when_its_tensor_changes(make, builds):
         ids[1, 20:] += 1
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float64])
+def test_a_mask_follows_a_tensor_that_has_to_be_converted(cpu, dtype):
+    inputs, ids = qkv(cpu, 9, 9, grad=False), torch.zeros(9, dtype=dtype)
+    mask = okt.create_block_mask(lambda b, h, i, j: ids[i] == ids[j], None, None, 9, 9, "cpu")
+    ours = partial(our_flex, block_mask=mask)
+    for each in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        ids[4:] = ids[4:].cumsum(0) + 1
+        cpu.assert_close(each(*inputs)[0], plain_flex(*inputs, mask_mod=mask.mask_mod)[0])
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_our_masks_lists_may_be_edited(cpu, builds, is_in_place):
+    inputs, mask = qkv(cpu, 8, 8, grad=False), okt.create_block_mask(causal, 1, 1, 8, 8, "cpu", 4)
+    counts = mask.full_kv_num_blocks
+    our_flex(*inputs, block_mask=mask)
+    assert len(builds) == 1
+    if is_in_place:
+        counts.zero_()
+    else:
+        mask.full_kv_num_blocks = torch.zeros_like(counts)
+    expected = plain_flex(*inputs, mask_mod=lambda b, h, i, j: (j <= i) & (i // 4 == j // 4))[0]
+    cpu.assert_close(our_flex(*inputs, block_mask=mask)[0], expected)
+
+
 def test_a_mask_made_for_one_head_follows_a_function_that_reads_the_head(cpu):
     mask_mod = masks(B, H, S, "cpu")["window"]
     ours = partial(our_flex, block_mask=okt.create_block_mask(mask_mod, None, None, S, S, "cpu"))
@@ -442,6 +466,7 @@ def test_bad_arguments(cpu):
         ({"score_mod": lambda *_: None}, ok.ArgumentTypeError, "returned a NoneType"),
         ({"score_mod": lambda s, b, h, i, j: sum(t[i] for t in tables)}, ok.ArgumentError, "at most 8"),
         ({"return_lse": True, "return_aux": okt.AuxRequest()}, ok.ArgumentError, "both given"),
+        ({"return_aux": True}, ok.ArgumentTypeError, "must be an AuxRequest"),
         ({"query": q[0]}, ok.ArgumentError, r"each must be \[batch, heads"),
     ]:
         with pytest.raises(error, match=message):

@@ -58,6 +58,8 @@ def flex_attention(
     """On [batch, heads, tokens, channels], with gradients for the three and for the tensors that `score_mod` reads.
     `kernel_options` are hints for Triton, and change nothing here. `max_scores` costs a second pass."""
     _check_tensors(query, key, value, enable_gqa)
+    if not (return_aux is None or isinstance(return_aux, AuxRequest)):
+        raise ArgumentTypeError(f"return_aux is {return_aux!r}; it must be an AuxRequest")
     if return_lse and return_aux is not None:
         raise ArgumentError("return_lse and return_aux are both given; use return_aux=AuxRequest(lse=True) alone")
     require_functions(score_mod)

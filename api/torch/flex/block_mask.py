@@ -71,7 +71,15 @@ class BuiltBlockMask(BlockMask):
 
     @cached_property
     def _listed(self) -> BlockMask:
-        return list_blocks(self.made_from, self.made_for, self.BLOCK_SIZE, self.built.blocks.device)
+        with torch.inference_mode(False):
+            listed = list_blocks(self.made_from, self.made_for, self.BLOCK_SIZE, self.built.blocks.device)
+        self._listed_versions = _versions(lists_of(listed))
+        return listed
+
+    def has_edited_lists(self) -> bool:
+        if not (own := vars(self)).keys().isdisjoint(_LISTS):
+            return True
+        return "_listed" in own and _versions(lists_of(self._listed)) != self._listed_versions
 
     def __getattr__(self, name: str) -> Any:
         if name not in _LISTS:
@@ -93,7 +101,9 @@ class BuiltBlockMask(BlockMask):
 
 def _is_as_made(mask: BlockMask) -> bool:
     """Users do replace these, and then the lists are meant."""
-    return type(mask) is BuiltBlockMask and mask.mask_mod is mask.made_from and mask.seq_lengths == mask.made_for[2:]
+    if type(mask) is not BuiltBlockMask or mask.mask_mod is not mask.made_from or mask.seq_lengths != mask.made_for[2:]:
+        return False
+    return torch.compiler.is_dynamo_compiling() or not mask.has_edited_lists()
 
 
 def _as_device(device: Any) -> torch.device:

@@ -34,7 +34,7 @@ def _empty_blocks(like: Tensor, function: Function, sizes: Sizes) -> Tensor:
 
 def _build(like: Tensor, mask: Traced, sizes: Sizes) -> Tensor:
     blocks = _empty_blocks(like, mask.function, sizes)
-    arrays = dict(zip(TABLES, mask.tables, strict=False)) | {"block_mask": blocks}
+    arrays = dict(zip(TABLES, mask.readable_tables(), strict=False)) | {"block_mask": blocks}
     call_at(_SITE, like, like.device, (mask.function, *sizes), arrays)
     return blocks
 
@@ -65,7 +65,7 @@ def build_blocks(mask: Traced, sizes: Sizes, device: torch.device) -> Tensor:
         like = torch.empty(0, device=device)
         if is_eager(like, *mask.tables) and not has_dispatch_mode():
             return _build(like, mask, sizes)
-        tables = [table.detach() for table in mask.tables]
+        tables = [table.detach() for table in mask.readable_tables()]
         return _create(like, mask.function.encode(), list(mask.function.numbers), tables, sizes)
 
 

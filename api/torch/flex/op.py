@@ -209,7 +209,7 @@ def attend_traced(
         # The built-in rule has finer tiles, and a backward pass of fewer products.
         tensors = {name: each for name, each in tensors.items() if name != "block_mask"}
         options, mask = options._replace(causal=True, alignment="TOP_LEFT"), None
-    tables = (*(score.tables if score else ()), *(mask.tables if mask else ()))
+    tables = (*(score.readable_tables() if score else ()), *(mask.readable_tables() if mask else ()))
     if len(tables) > MAX_TABLES:
         raise ArgumentError(f"score_mod and mask_mod read {len(tables)} tensors; the limit is {MAX_TABLES} in all")
     tensors = tensors | dict(zip(TABLES, tables, strict=False))

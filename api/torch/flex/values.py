@@ -37,6 +37,11 @@ _OPERATORS = {"__rdiv__": "__rtruediv__", "__div__": "__truediv__"}
 class Traced(NamedTuple):
     function: Function
     tables: tuple[Tensor, ...]
+    """The captured tensors themselves, so that a block mask notices when one changes."""
+
+    def readable_tables(self) -> list[Tensor]:
+        """In dtypes that the kernels take."""
+        return [each.to(_WIDENED[each.dtype]) if each.dtype in _WIDENED else each for each in self.tables]
 
 
 def _call(name: str, recorder: "TorchRecorder", *operands: Any, **options: Any) -> Any:
@@ -314,7 +319,7 @@ class TorchRecorder(Recorder):
             raise untraceable(f"a result of {result.sizes} elements", _ONE_ROW, origin)
         function = self.finish(result, self._is_mask, origin)
         self._places.clear()  # they refer back to this, which would keep the tensors alive until a collection
-        return Traced(function, tuple([x.to(_WIDENED[x.dtype]) if x.dtype in _WIDENED else x for x in self._captured]))
+        return Traced(function, tuple(self._captured))
 
 
 def _require_function(role: str, function: Any, arguments: tuple[str, ...]) -> None:
