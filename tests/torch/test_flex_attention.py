@@ -4,6 +4,8 @@ spellings are tried on the CPU alone."""
 import copy
 import inspect
 import math
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -362,6 +364,29 @@ def test_compile_traces_each_mask_as_eager_does(cpu, name):
 def test_compile_traces_each_score_function_as_eager_does(cpu, name):
     ours, inputs = partial(with_table, our_flex, name=name), (*qkv(cpu, 9, 9, grad=False), learned(cpu))
     assert torch.equal(torch.compile(ours, fullgraph=True, backend="aot_eager")(*inputs)[0], ours(*inputs)[0])
+
+
+WITHOUT_PRIVATE_HELPERS = """
+import torch, torch._dynamo, torch._higher_order_ops.wrap as wrap
+helper = wrap.dynamo_bypassing_wrapper
+del wrap.dynamo_bypassing_wrapper
+import oprkit.torch as okt
+wrap.dynamo_bypassing_wrapper = helper  # this torch needs it itself
+assert not okt.flex.dynamo.CAN_FOLLOW
+
+def attend(q, table):
+    mask = okt.create_block_mask(lambda b, h, i, j: j <= i + 1, 1, 1, 9, 9, "cpu")
+    return okt.flex_attention(q, q, q, lambda s, b, h, i, j: s + table[j], mask)
+
+q, table = torch.randn(1, 2, 9, 16), torch.randn(9)
+bias = table.masked_fill(torch.ones(9, 9).triu(2).bool(), -torch.inf)
+for each in (attend, torch.compile(attend, backend="aot_eager")):
+    torch.testing.assert_close(each(q, table), torch.nn.functional.scaled_dot_product_attention(q, q, q, bias))
+"""
+
+
+def test_a_torch_without_the_private_helpers_only_breaks_the_graph():
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_HELPERS], check=True)
 
 
 def test_compile_takes_torchs_block_mask(cpu):

@@ -14,7 +14,7 @@ from ..common import is_eager
 from ..plain_values import as_int_pair, as_number
 from .block_lists import MaskMod, block_states, list_blocks, lists_of, obeying
 from .block_op import Sizes, build_blocks, serves
-from .dynamo import finish, follow, in_subgraph, is_replaying
+from .dynamo import CAN_FOLLOW, finish, follow, in_subgraph, is_replaying
 from .values import Traced, require_mask_mod, trace
 
 _LISTS = [
@@ -134,9 +134,14 @@ def create_block_mask(
         raise ArgumentError(f"B, H, Q_LEN and KV_LEN are {sizes}, and BLOCK_SIZE {block}; they must be positive")
     place = _as_device(device)
     if torch.compiler.is_dynamo_compiling():
+        if not CAN_FOLLOW:
+            return _create_outside_graph(mask_mod, *sizes, place, block)
         blocks = in_subgraph(lambda: _build_followed(follow(mask_mod, place, True), sizes, place))
         return BuiltBlockMask(mask_mod, Built(blocks, sizes), block)
     return BuiltBlockMask(mask_mod, _build(trace(mask_mod, place, is_mask=True), sizes, place), block)
+
+
+_create_outside_graph = torch.compiler.disable(create_block_mask)
 
 
 @dataclass

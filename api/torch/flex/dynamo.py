@@ -10,12 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
-from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.overrides import TorchFunctionMode
 
 from ...handle.errors import ArgumentError
 from .values import Scalar, TorchRecorder, Traced
+
+try:
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    CAN_FOLLOW = True
+except ImportError:  # they are private, and without them a call breaks the graph and runs eagerly
+    CAN_FOLLOW = False
 
 is_replaying = ContextVar("is_replaying", default=False)
 """False while Dynamo only wants to know the shapes of a call's results."""

@@ -11,7 +11,7 @@ from ..common import autocast, draw_rng_state, refuse_forward_mode
 from ..options import Options
 from .block_mask import Built
 from .block_op import Sizes, decode_mask, serves
-from .dynamo import finish, follow, in_subgraph, is_replaying
+from .dynamo import CAN_FOLLOW, finish, follow, in_subgraph, is_replaying
 from .op import attend_traced, empty_results
 from .values import Traced, trace
 
@@ -56,6 +56,8 @@ def attend_with_functions(
         tensors = tensors | {"rng_state": draw_rng_state(tensors["q"])}
     device, mask = tensors["q"].device, None if built is None else built.traced
     if torch.compiler.is_dynamo_compiling():
+        if not CAN_FOLLOW:
+            return _attend_outside_graph(tensors, options, turned, score_mod, mask_mod, built, wants_lse)
         encoded = None if built is None or mask is None else (built.text, mask.function.numbers, mask.tables)
         blocks = None if built is None else (built.blocks, built.sizes)
 
@@ -71,3 +73,6 @@ def attend_with_functions(
         tensors = _with_blocks(tensors, turned, mask, built.blocks, built.sizes)
     score = None if score_mod is None else trace(score_mod, device, is_mask=False)
     return attend_traced(tensors, options, turned, score, mask, wants_lse)
+
+
+_attend_outside_graph = torch.compiler.disable(attend_with_functions)
