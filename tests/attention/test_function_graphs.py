@@ -172,6 +172,19 @@ def test_what_the_result_does_not_need_is_left_out():
     assert [function.reads(name) for name in ("batch", "head", "query", "key")] == [False, False, True, True]
 
 
+def test_the_longest_conjunction_needs_no_deep_stack():
+    def chain(b, h, i, j):
+        kept = j <= i
+        for _ in range(MAX_OPERATIONS - 1):
+            kept = kept & kept
+        return kept
+
+    def from_depth(depth):
+        return from_depth(depth - 1) if depth else trace_mask(chain).is_causal
+
+    assert from_depth(600)
+
+
 def test_only_a_sum_with_the_score_counts_as_adding():
     def only_adds(function):
         return trace_score(function).typed({}).only_adds

@@ -52,7 +52,7 @@ class Function:
     @property
     def is_causal(self) -> bool:
         """Whether it is the mask `j <= i`, in one of the usual spellings."""
-        return self.is_mask and _conjuncts(self.graph, len(self.graph) - 1) == {"causal"}
+        return self.is_mask and _is_causal(self.graph)
 
     def typed(self, layouts: Mapping[str, TensorLayout]) -> Program:
         """Raises if the function makes no sense for tables of these dtypes and numbers of axes."""
@@ -93,14 +93,17 @@ def _digest(graph: Graph, is_mask: bool) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _conjuncts(graph: Graph, position: int) -> frozenset[str]:
-    """The kinds of the terms that must all hold for this node to be true."""
-    name, operands = graph[position][0], operands_of(graph[position])
-    if name in ("bitwise_and", "to_bool", "true"):
-        return frozenset().union(*(_conjuncts(graph, each) for each in operands))
-    comparison = (name, *(graph[each][0] for each in operands))
-    is_causal = comparison in (("less_equal", "key", "query"), ("greater_equal", "query", "key"))
-    return frozenset(["causal" if is_causal else "other"])
+def _is_causal(graph: Graph) -> bool:
+    """Whether the result is a conjunction of causal comparisons alone."""
+    terms, comparisons = {len(graph) - 1}, set()
+    for position in reversed(range(len(graph))):
+        if position in terms:
+            name, operands = graph[position][0], operands_of(graph[position])
+            if name in ("bitwise_and", "to_bool", "true"):
+                terms.update(operands)
+            else:
+                comparisons.add((name, *(graph[each][0] for each in operands)))
+    return bool(comparisons) and comparisons <= {("less_equal", "key", "query"), ("greater_equal", "query", "key")}
 
 
 def _as_kind(number: Number, kind: str) -> Number:
