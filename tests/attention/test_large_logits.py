@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, backward_arguments, decode_inputs, each_policy, normal, on, qkv, reference
+from recording_gpu import RecordingGpu
 
 import oprkit as ok
 from oprkit.testing import Checker
@@ -182,3 +183,13 @@ def test_a_softcap_bends_a_few_far_scores_among_near_ones(hopper, algorithm, out
     arrays["q"][..., 0], arrays["k"][:, 7::90, :, 0] = 2, outlier
     arrays["v"][:, 7::90] *= 20
     Checker(hopper, "FusedAttn", softcap=3, scale=0.01, causal=True).check(algorithm, **arrays)
+
+
+@pytest.mark.parametrize(("size", "tiling"), [(64, "192x96"), (128, "192x64"), (256, "128x64")])
+def test_the_released_tilings_for_a_softcap_can_be_pinned(monkeypatch, size, tiling):
+    operator, layout = (
+        RecordingGpu(monkeypatch).create_operator("FusedAttn", softcap=50),
+        ok.TensorLayout((1, 99, 2, size), ok.float16),
+    )
+    operator.execution_policy = ok.ExecutionPolicy("wgmma", config=tiling)
+    assert str(operator.plan(layout, layout, layout).config) == tiling

@@ -25,7 +25,17 @@ from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from .problem import adjusts_scores, fits_tensor_cores, only_caps, problem_constants, problem_fields, without_functions
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
-from .wgmma_tiling import SEGMENT_BLOCKS, Extras, Tiling, key_splits, schedule_for, slab_bytes, tilings, usual_tiling
+from .wgmma_tiling import (
+    SEGMENT_BLOCKS,
+    Extras,
+    Tiling,
+    key_splits,
+    schedule_for,
+    slab_bytes,
+    tilings,
+    usual_tiling,
+    whole_tilings,
+)
 
 FEWEST_BOX_KEYS = 8
 
@@ -129,7 +139,11 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return fit_sequence_maps(args.layouts, ("q", "k", "v", "out"))
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Tiling]:
-        return [each for way in listed_or_not(args, False) for each in _tilings(_masking(args, way == LISTED))]
+        found = [each for way in listed_or_not(args, False) for each in _tilings(_masking(args, way == LISTED))]
+        if only_caps(args, args.problem):  # programs may have pinned those of the other score rules
+            names = set(map(str, found))
+            found += [each for each in whole_tilings(args.problem, Extras.FEW) if str(each) not in names]
+        return found
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         """The batch decides among the tilings, and only those that meet the same blocks of keys in turn round alike."""
@@ -152,6 +166,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         builds, merge = {is_listed: way.prepare() for is_listed, way in ways.items()}, load_merge(args)
         masking, build, has_tables = ways[config.is_listed], builds[config.is_listed], bool(args.param.table_names)
         args, shape, gpu, splits = masking.args, args.problem, args.cuda.gpu, _key_splits(masking, config)
+        kernel = kernels.get(config) or self._compile(masking, config)
         slab, packing = slab_bytes(shape), config.narrow(_packing(masking))
         box_keys = keys_a_box(args, config.keys)
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
@@ -170,7 +185,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             common: dict[str, Any] = {"packing": packing.fields(), "splits": splits and splits.fields(bundle)}
             maps: dict[str, Any] = {name: query_map(tensors[name]) for name in ("q", "out")}
             maps |= {name: sequence_map_fields(tensors[name], slab, box_keys) for name in "kv"}
-            launch = kernels[config].bind(
+            launch = kernel.bind(
                 grid,
                 128 * (1 + config.consumers),
                 shared_bytes=config.shared_bytes(shape),

@@ -73,8 +73,9 @@ def is_banded(param: FusedAttnParam) -> bool:
     return param.window_left >= 0 or param.keys_after >= 0
 
 
-def _whole_tilings(widest: int, extras: Extras) -> list[Tiling]:
+def whole_tilings(shape: AttnShape, extras: Extras) -> list[Tiling]:
     """The last has two warpgroups. Each has the most keys that spill no register."""
+    widest = max(shape.head_size, shape.value_size)
     if widest > 192:
         return [Tiling(2, 80 if extras is Extras.NONE else 64, query_stages=1)]
     if widest > 128:
@@ -91,7 +92,7 @@ def _whole_tilings(widest: int, extras: Extras) -> list[Tiling]:
 
 def usual_tiling(shape: AttnShape, extras: Extras) -> Tiling:
     """Kernels that meet its blocks of keys in turn give a query the same bits."""
-    return _whole_tilings(max(shape.head_size, shape.value_size), extras)[-1]
+    return whole_tilings(shape, extras)[-1]
 
 
 def listed_tiling(shape: AttnShape, extras: Extras) -> Tiling:
@@ -104,7 +105,7 @@ def tilings(
     param: FusedAttnParam, shape: AttnShape, packing: Packing, extras: Extras, is_listed: bool, gpu: Gpu
 ) -> list[Tiling]:
     """The best guess first. Lengths change their order, and never which there are."""
-    whole = _whole_tilings(max(shape.head_size, shape.value_size), extras)
+    whole = whole_tilings(shape, extras)
     if is_listed or param.has_functions:  # each new function would wait for all of them to compile
         whole = [listed_tiling(shape, extras) if is_listed else whole[-1]]
     split = replace(whole[-1], splits_keys=True)
