@@ -107,7 +107,10 @@ def decode(param, tensors, dtype=torch.float64):
         dense |= {"q": _as_stored(q, tensors["q"].dtype)[None], "bias": bias[..., slots]}
         dense |= {"sinks": inputs["sinks"]} if "sinks" in inputs else {}
         out[row], lse[row] = (
-            torch.tensor(x[0]) for x in attend(SimpleNamespace(**unmasked, **enums, dropout_prob=0), dense, dtype)
+            torch.tensor(x[0])
+            for x in attend(
+                SimpleNamespace(**unmasked, **enums, dropout_prob=0, score_mod=None, mask_mod=None), dense, dtype
+            )
         )
     return out.numpy(), lse.numpy(), _caches(inputs)
 
