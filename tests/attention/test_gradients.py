@@ -176,7 +176,9 @@ def largest_errors(handle, case, diff):
     found = {"torch": attention_gradients(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))}
     arguments |= on(handle, inputs)
     for algorithm in (name for name in each_algorithm(operator, **arguments) if name in OWN_KERNELS):
-        found[algorithm] = {name: to_torch(x).numpy() for name, x in operator(**arguments)._asdict().items() if x}
+        results, names = operator(**arguments), operator.param.table_names
+        of_tables = {f"dtable{names.index(name)}": x for name, x in (results.dtables or {}).items()}
+        found[algorithm] = {name: to_torch(x).numpy() for name, x in (results._asdict() | of_tables).items() if x}
     return {
         (name, algorithm): np.abs(gradient - exact[name]).max(initial=0)
         for algorithm, gradients in found.items()

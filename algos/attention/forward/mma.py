@@ -72,6 +72,6 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 scales=scale_fields(tensors),
                 value_unit=tensors["v"].dtype.unit,
             )
-            return in_sequence(build(tensors), launch)
+            return in_sequence(build(tensors), launch) if masking.is_listed else launch
 
         return bind

@@ -200,7 +200,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 **common,
             )
             if not splits:
-                return in_sequence(build(tensors), launch)
+                return in_sequence(build(tensors), launch) if masking.is_listed else launch
             common |= {"starts_early": True, "problem": problem_fields(without_functions(args.param), shape, tensors)}
             return in_sequence(
                 build(tensors), launch, merge.bind(splits.most_records, merging_threads(splits), **common)
