@@ -26,6 +26,7 @@ FULL_BLOCK, BLOCK_WITHOUT_BITS = -1, -2
 MOST_SLOTS = 1 << 14
 """The blocks that get bits, unless there is room for all. They take 32 MiB for each kind of list."""
 MOST_ENTRIES = 1 << 27
+_COUNTER_WORDS = 4
 
 
 class Lists(NamedTuple):
@@ -90,13 +91,23 @@ class MaskGeometry:
     def fits(self) -> bool:
         return all(self.entries(*side) <= MOST_ENTRIES for side in self.sides)
 
+    def _parts(self, rows: Sequences, columns: Sequences) -> list[int]:
+        """The words of one kind of list's bits, entries, counts and order."""
+        parts = self.slots * WORDS_A_SLOT, 2 * self.entries(rows, columns), *[self.heads * self.tiles(rows)] * 2
+        return [round_up(words, 4) for words in parts]
+
+    @property
+    def words(self) -> int:
+        """Unlike `lay_out`, it takes sizes that are torch's symbols."""
+        return _COUNTER_WORDS + sum(words for side in self.sides for words in self._parts(*side))
+
     def lay_out(self) -> tuple[list[Lists], TensorLayout]:
-        found, end = [], 4
+        found, end = [], _COUNTER_WORDS
         for rows, columns in self.sides:
             tiles, offsets = self.tiles(rows), []
-            for words in (self.slots * WORDS_A_SLOT, 2 * self.entries(rows, columns), *[self.heads * tiles] * 2):
+            for words in self._parts(rows, columns):
                 offsets.append(end)
-                end = end + round_up(words, 4)
+                end = end + words
             is_apart = rows.storage is not Storage.PACKED and self.sequences > 1
             found.append(Lists._make((*offsets, _capacity(columns), tiles, ceil_div(rows.rows, SIDE) * is_apart)))
         return found, TensorLayout((end,), int32)

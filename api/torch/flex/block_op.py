@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ...functional.arrays import allocate_torch
 from ...functional.calls import call_at
-from ...handle.layout import round_up
-from ...opr.attention.block_mask import WORDS_A_SLOT, CreateBlockMask, MaskGeometry
+from ...opr.attention.block_mask import CreateBlockMask, MaskGeometry
 from ...opr.attention.functions import Function
 from ...opr.attention.scores import TABLES
 from ...opr.attention.sequences import Sequences, Storage
@@ -23,13 +22,9 @@ _SITE = Site(CreateBlockMask, ("mask_mod", "batch", "heads", "queries", "keys"),
 
 
 def _empty_blocks(like: Tensor, function: Function, sizes: Sizes) -> Tensor:
-    """As `MaskGeometry.lay_out` has it, but for sizes that may be a compiler's symbols."""
     queries, keys = (Sequences(Storage.DENSE, sizes[0], count, count) for count in sizes[2:])
-    geometry, words = MaskGeometry.of(function, queries, keys, sizes[1]), 4
-    for rows, columns in geometry.sides:
-        words += geometry.slots * WORDS_A_SLOT + round_up(2 * geometry.entries(rows, columns), 4)
-        words += 2 * round_up(geometry.heads * geometry.tiles(rows), 4)
-    return like.new_empty(words if geometry.fits else 0, dtype=torch.int32)
+    geometry = MaskGeometry.of(function, queries, keys, sizes[1])
+    return like.new_empty(geometry.words if geometry.fits else 0, dtype=torch.int32)
 
 
 def _build(like: Tensor, mask: Traced, sizes: Sizes) -> Tensor:
