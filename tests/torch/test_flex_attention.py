@@ -271,6 +271,13 @@ def test_our_mask_has_torchs_lists(cpu):
     assert torch.equal(*(our_flex(*inputs, block_mask=each)[0] for each in (ours, copy.deepcopy(ours))))
 
 
+@pytest.mark.parametrize("sizes", [(1, 1, 0, 9), (1, 1, 9, 0), (1, 1, 0, 0), (0, 1, 9, 9), (1, 0, 9, 9)])
+def test_an_empty_mask_has_torchs_lists(sizes):
+    ours, expected = (module.create_block_mask(causal, *sizes, "cpu") for module in (okt, theirs))
+    for name in ("kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"):
+        assert torch.equal(getattr(ours, name), getattr(expected, name))
+
+
 def test_decoding_with_a_slice_of_the_mask(cpu):
     q, k, v = qkv(cpu, grad=False)
     row, place = okt.create_block_mask(causal, 1, 1, S, S, "cpu")[:, :, 1], torch.tensor([150])
@@ -448,6 +455,11 @@ def test_a_cuda_graph_builds_the_mask_and_runs_both_passes(cuda_handle):
         (lambda s, b, h, i, j: s + (TAGS[i][:, None] == TAGS[j][None, :]).any(), "rows that are reshaped"),
         (lambda s, b, h, i, j: s + ((TAGS[i] + 1).unsqueeze(-1) == TAGS[j]).any(), "rows that are reshaped"),
         (lambda s, b, h, i, j: s + (TAGS[:, :, None][i] == TAGS[j]).any(), "along different axes"),
+        (lambda s, b, h, i, j: s + TAGS.to(torch.float8_e4m3fn)[i, 0], "a captured tensor of torch.float8_e4m3fn"),
+        (lambda s, b, h, i, j: s + TAGS.to(torch.uint16)[i, 0], "a captured tensor of torch.uint16"),
+        (lambda s, b, h, i, j: s + TAGS.to_sparse()[i, 0], "a captured tensor of torch.sparse_coo"),
+        (lambda s, b, h, i, j: s + torch.ones(0)[j], r"a captured tensor of shape \[0\]"),
+        (lambda s, b, h, i, j: s + torch.ones([2] * 6)[b, h, i, j, 0, 0], r"shape \[2, 2, 2, 2, 2, 2\]"),
     ],
 )
 def test_what_cannot_be_traced_is_named_with_its_line(cpu, score_mod, named):
@@ -455,6 +467,15 @@ def test_what_cannot_be_traced_is_named_with_its_line(cpu, score_mod, named):
         ok.ArgumentError, match=f"{named}.*test_flex_attention.py, line {score_mod.__code__.co_firstlineno}:"
     ):
         our_flex(*qkv(cpu, 9, 9), score_mod)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+)
+def test_each_dtype_of_a_captured_tensor(cpu, dtype):
+    table, inputs = TAGS.to(getattr(torch, dtype)), qkv(cpu, 9, 9, grad=False)
+    expected = plain_flex(*in_float64(inputs), lambda s, b, h, i, j: s + table.double()[j, 0])[0]
+    cpu.assert_close(our_flex(*inputs, lambda s, b, h, i, j: s + table[j, 0])[0], expected)
 
 
 def test_a_row_keeps_its_meaning(cpu):

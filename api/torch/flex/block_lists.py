@@ -52,7 +52,10 @@ def list_blocks(mask_mod: MaskMod, sizes: tuple[int, ...], block: tuple[int, int
         kept = create_mask(lambda b, h, i, j: mask_mod(b, h, i + first, j), batch, heads, rows, keys, device)
         return pad(kept.sum(2), (0, -keys % block[1])).unflatten(2, (-1, block[1])).sum(3)
 
-    counts, area = torch.stack([count_kept(first) for first in range(0, queries, block[0])], 2), block[0] * block[1]
+    shape, area = (batch, heads, ceil_div(queries, block[0]), ceil_div(keys, block[1])), block[0] * block[1]
+    counts = torch.empty(shape, dtype=torch.int64, device=device)
+    for row in range(shape[2]):
+        counts[:, :, row] = count_kept(row * block[0])
     lists: list[Tensor] = []
     for chosen in ((counts > 0) & (counts < area), counts == area):
         lists += chosen.sum(3).int(), chosen.int().argsort(dim=3, descending=True, stable=True).int()

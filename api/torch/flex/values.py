@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from ...handle.errors import ArgumentTypeError
-from ...opr.attention.functions import MAX_TABLES, Function, Kind, Recorder, Value, untraceable, users_line
+from ...opr.attention.functions import (
+    MAX_TABLE_AXES,
+    MAX_TABLES,
+    Function,
+    Kind,
+    Recorder,
+    Value,
+    untraceable,
+    users_line,
+)
 from ...opr.attention.functions.operations import operands_of
 from ...opr.attention.functions.steps import Step, StepList
 from ..common import has_dispatch_mode, is_eager
@@ -24,6 +33,7 @@ _LONGEST_ROW = 64
 _ONE_ROW = "index every axis of a captured tensor, or reduce one short row with any, all, sum or dot"
 _WIDENED = {torch.int8: torch.int32, torch.int16: torch.int32, torch.float64: torch.float32}
 _DTYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
+_TABLE_DTYPES = {*_DTYPES, *_WIDENED, torch.uint8, torch.float16, torch.bfloat16}
 _KIND_OF_LEAF = {
     "score": Kind.FLOAT32,
     "float": Kind.FLOAT32,
@@ -42,6 +52,18 @@ class Traced(NamedTuple):
     def readable_tables(self) -> list[Tensor]:
         """In dtypes that the kernels take."""
         return [each.to(_WIDENED[each.dtype]) if each.dtype in _WIDENED else each for each in self.tables]
+
+
+def _require_readable(tensor: Tensor) -> None:
+    """The operator checks its tables too, but knows neither the user's line nor their names for them."""
+    if tensor.dtype not in _TABLE_DTYPES:
+        raise untraceable(f"a captured tensor of {tensor.dtype}", "cast it to bool, int32, int64 or float32")
+    if tensor.layout is not torch.strided:
+        raise untraceable(f"a captured tensor of {tensor.layout}", "make it dense")
+    # To compare a size that is a compiler's symbol would put a guard on it.
+    if tensor.ndim > MAX_TABLE_AXES or any(type(size) is int and not size for size in tensor.shape):
+        rule = f"it may have at most {MAX_TABLE_AXES} axes, and none empty"
+        raise untraceable(f"a captured tensor of shape {list(tensor.shape)}", rule)
 
 
 def _call(name: str, recorder: "TorchRecorder", *operands: Any, **options: Any) -> Any:
@@ -244,6 +266,7 @@ class TorchRecorder(Recorder):
                 return self.record(("load", table, *indices))
         if (table := len(self._captured)) == MAX_TABLES:
             raise untraceable("another captured tensor", f"the functions may read at most {MAX_TABLES} in all")
+        _require_readable(tensor)
         self._captured.append(tensor)
         self.tables.append((MASK_TABLES if self._is_mask else SCORE_TABLES)[table])
         return self.record(("load", table, *indices))
