@@ -15,13 +15,12 @@ from .problem import Pass, pass_constants, pass_fields
 
 class TableGradients:
     def __init__(self, args: Args[FusedAttnParam], shape: AttnShape) -> None:
-        self._args, self._shape, self._sums = args, shape, TableSums(args)
+        self._shape, self._sums = shape, TableSums(args)
         self.chunks = {"table_sums": self._sums.layout}
         """Of workspace."""
 
-    def prepare(self, masking: Masking | None = None) -> Callable[[Tensors], Launch]:
-        """With the main passes' `masking`, it skips the blocks that they skip."""
-        masking = masking or Masking(self._args)
+    def prepare(self, masking: Masking) -> Callable[[Tensors], Launch]:
+        """By the main passes' `masking`, it skips the blocks that they skip."""
         args, shape = masking.args, self._shape
         columns = 32 if operands_bytes(shape, BLOCK_ROWS + 32) <= args.cuda.gpu.shared_bytes else 16
         shared_bytes = operands_bytes(shape, BLOCK_ROWS + columns)

@@ -5,7 +5,7 @@ import math
 from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import bool_, float32
 from ....handle.tensor import Tensor
-from ....opr.attention.forward import SERVING_INPUTS, FusedAttnParam
+from ....opr.attention.forward import FusedAttnParam
 from ....opr.attention.key_windows import WINDOW_FORMS, has_windows_by_token
 from ....opr.attention.scores import FUNCTION_PARAMS, Alignment, BiasType, ScoreParam
 from ....opr.attention.sequences import MAX_TOKENS, Sequences, Storage
@@ -16,8 +16,6 @@ from ....opr.core.takes import Takes
 from .function_source import mask_mod_constants, mask_mod_fields, score_mod_constants, score_mod_fields
 from .product_cap import product_cap_fields
 
-SERVING_TAKES = Takes(inputs=(..., *SERVING_INPUTS), dtypes=(..., "qfloat8"))
-"""All that FusedAttnForward offers."""
 FUNCTION_TAKES = Takes(inputs=(..., *FUNCTION_INPUTS, *WINDOW_FORMS), params=(..., *FUNCTION_PARAMS), outputs=DTABLES)
 """All that FusedAttnBackward offers."""
 _UNBOUNDED = 2 * MAX_TOKENS

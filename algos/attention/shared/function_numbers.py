@@ -29,7 +29,6 @@ def _reciprocal(number: float) -> float:
 
 
 @lifted
-@lifted
 def _shift(divisor: int) -> int:
     return max(abs(divisor) - 1, 0).bit_length()
 
