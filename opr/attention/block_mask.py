@@ -61,6 +61,12 @@ class MaskGeometry:
         by_head = mask_mod is not None and mask_mod.reads("head")
         return cls(queries, keys, heads if by_head else 1, queries.batch if by_batch else 1, MOST_SLOTS)
 
+    @classmethod
+    def of_sizes(cls, mask_mod: Function, batch: int, heads: int, queries: int, keys: int) -> "MaskGeometry":
+        """For dense sequences."""
+        rows, columns = (Sequences(Storage.DENSE, batch, count, count) for count in (queries, keys))
+        return cls.of(mask_mod, rows, columns, heads)
+
     def tiles(self, rows: Sequences) -> int:
         """Of one head."""
         if rows.storage is Storage.PACKED:
@@ -178,8 +184,7 @@ class CreateBlockMask(TableOperator[CreateBlockMaskParam]):
             raise ArgumentError("mask_mod is None; CreateBlockMask needs one")
         check_tables(param, layouts)
         _require_whole_words(layouts)
-        queries, keys = (Sequences(Storage.DENSE, param.batch, count, count) for count in (param.queries, param.keys))
-        geometry = MaskGeometry.of(param.mask_mod, queries, keys, param.heads)
+        geometry = MaskGeometry.of_sizes(param.mask_mod, param.batch, param.heads, param.queries, param.keys)
         if not geometry.fits:
             raise ArgumentError(
                 f"the mask has {geometry.blocks} blocks of {SIDE} x {SIDE}; the limit is {MOST_ENTRIES}"

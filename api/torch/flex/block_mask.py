@@ -44,8 +44,12 @@ def _places(tensors: tuple[Tensor, ...]) -> list[Any]:
     return [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors]
 
 
+def _describe(blocks: Tensor, sizes: Sizes, traced: Traced) -> Built:
+    return Built(blocks, sizes, traced, traced.function.encode(), _versions(traced.tables))
+
+
 def _build(traced: Traced, sizes: Sizes, device: torch.device) -> Built:
-    return Built(build_blocks(traced, sizes, device), sizes, traced, traced.function.encode(), _versions(traced.tables))
+    return _describe(build_blocks(traced, sizes, device), sizes, traced)
 
 
 @torch.compiler.allow_in_graph
@@ -178,8 +182,7 @@ def prepare(mask: BlockMask, sizes: Sizes, q: Tensor) -> tuple[MaskMod, Built | 
     if is_ours:
         holder, mask_mod = mask, mask.mask_mod
         if (built := mask.built).traced is None:
-            traced = trace(mask_mod, q.device, is_mask=True)
-            mask.built = Built(built.blocks, built.sizes, traced, traced.function.encode(), _versions(traced.tables))
+            mask.built = _describe(built.blocks, built.sizes, trace(mask_mod, q.device, is_mask=True))
         traced = mask.built.traced
     else:
         holder = _convert(mask, may_keep=not is_capturing)

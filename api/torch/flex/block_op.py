@@ -10,7 +10,6 @@ from ...functional.calls import call_at
 from ...opr.attention.block_mask import CreateBlockMask, MaskGeometry
 from ...opr.attention.functions import Function
 from ...opr.attention.scores import TABLES
-from ...opr.attention.sequences import Sequences, Storage
 from ...opr.core.call import Site
 from ..common import has_dispatch_mode, is_eager, require_one_device
 from .values import MASK_TABLES, Traced
@@ -22,8 +21,7 @@ _SITE = Site(CreateBlockMask, ("mask_mod", "batch", "heads", "queries", "keys"),
 
 
 def _empty_blocks(like: Tensor, function: Function, sizes: Sizes) -> Tensor:
-    queries, keys = (Sequences(Storage.DENSE, sizes[0], count, count) for count in sizes[2:])
-    geometry = MaskGeometry.of(function, queries, keys, sizes[1])
+    geometry = MaskGeometry.of_sizes(function, *sizes)
     return like.new_empty(geometry.words if geometry.fits else 0, dtype=torch.int32)
 
 

@@ -213,10 +213,8 @@ def attend_traced(
     if len(tables) > MAX_TABLES:
         raise ArgumentError(f"score_mod and mask_mod read {len(tables)} tensors; the limit is {MAX_TABLES} in all")
     tensors = tensors | dict(zip(TABLES, tables, strict=False))
-    settings, values = (
-        _Settings(options, score and score.function, mask and mask.function, turned),
-        (*tensors.values(),),
-    )
+    settings = _Settings(options, score and score.function, mask and mask.function, turned)
+    values = (*tensors.values(),)
     if is_eager(*values):
         if needs_gradient(*values):
             return _apply_eagerly((tensors, settings), *values)

@@ -19,6 +19,7 @@ from ...opr.attention.functions import (
     Kind,
     Recorder,
     Value,
+    origin_of,
     untraceable,
     users_line,
 )
@@ -335,9 +336,6 @@ class TorchRecorder(Recorder):
         return steps.steps[step_of[-1]].kind
 
     def traced(self, result: object, origin: str = "") -> Traced:
-        if result is None or isinstance(result, tuple | list):
-            role = "mask_mod" if self._is_mask else "score_mod"
-            raise ArgumentTypeError(f"{role} returned a {type(result).__name__}; it must return one value")
         if isinstance(result, Slice) and math.prod(result.sizes) != 1:
             raise untraceable(f"a result of {result.sizes} elements", _ONE_ROW, origin)
         function = self.finish(result, self._is_mask, origin)
@@ -367,6 +365,5 @@ def require_functions(score_mod: Any, mask_mod: Any = None) -> None:
 
 
 def trace(function: Callable[..., Any], device: torch.device, is_mask: bool) -> Traced:
-    recorder, code = TorchRecorder(device, is_mask), getattr(function, "__code__", None)
-    result = function(*recorder.arguments(is_mask))
-    return recorder.traced(result, f"{code.co_filename}, line {code.co_firstlineno}" if code else "")
+    recorder = TorchRecorder(device, is_mask)
+    return recorder.traced(function(*recorder.arguments(is_mask)), origin_of(function))

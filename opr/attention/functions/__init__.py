@@ -2,7 +2,7 @@
 
 from .function import MAX_NUMBERS, MAX_OPERATIONS, MAX_TABLES, Function
 from .program import MAX_TABLE_AXES, Program
-from .recorder import Recorder, Value, untraceable, users_line
+from .recorder import Recorder, Value, origin_of, untraceable, users_line
 from .steps import Kind, Step
 from .tracing import trace_mask, trace_score
 
@@ -17,6 +17,7 @@ __all__ = [
     "Recorder",
     "Step",
     "Value",
+    "origin_of",
     "trace_mask",
     "trace_score",
     "untraceable",

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ....handle.errors import ArgumentError
+from ....handle.errors import ArgumentError, ArgumentTypeError
 from .composites import ALIASES, COMPOSITES, SMALL_POWERS
 from .function import MAX_NUMBERS, MAX_OPERATIONS, MAX_TABLES, Function, Number, kind_of_number, plain_float
 from .operations import ARGUMENTS, BITWISE, NUMBERS, OPERAND_COUNTS, SHIFTS, Node, operands_of
@@ -24,6 +24,12 @@ def users_line() -> str:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
+
+
+def origin_of(function: Callable[..., Any]) -> str:
+    """The file and line of its definition."""
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}, line {code.co_firstlineno}" if code else ""
 
 
 def untraceable(operation: str, advice: str, line: str = "") -> ArgumentError:
@@ -249,6 +255,9 @@ class Recorder:
 
     def finish(self, result: object, is_mask: bool, origin: str = "") -> Function:
         """The function that gives `result`, without what that does not need."""
+        if result is None or isinstance(result, tuple | list):
+            role = "mask_mod" if is_mask else "score_mod"
+            raise ArgumentTypeError(f"{role} returned a {type(result).__name__}; it must return one value")
         if isinstance(result, Value) and result.load:  # by now the user's line is the caller's
             self._lines.setdefault(result.load, origin)
         last = self.position_of(result)

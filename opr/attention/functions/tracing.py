@@ -7,7 +7,7 @@ from typing import Any
 
 from ....handle.errors import ArgumentTypeError
 from .function import Function
-from .recorder import Recorder
+from .recorder import Recorder, origin_of
 
 
 def trace_score(function: Callable[..., Any] | Function) -> Function:
@@ -32,10 +32,7 @@ def _trace(function: Callable[..., Any] | Function, is_mask: bool) -> Function:
     if names is None:
         raise ArgumentTypeError(f"{role} is {function!r}; it must be a function of ({usual}), then of its tables")
     result = function(*arguments, **{name: recorder.table(name) for name in names})
-    if result is None or isinstance(result, tuple | list):
-        raise ArgumentTypeError(f"{role} returned a {type(result).__name__}; it must return one value")
-    code = getattr(function, "__code__", None)
-    return recorder.finish(result, is_mask, f"{code.co_filename}, line {code.co_firstlineno}" if code else "")
+    return recorder.finish(result, is_mask, origin_of(function))
 
 
 def _table_names(function: Callable[..., Any], count: int) -> tuple[str, ...] | None:
