@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, backward_arguments, ints, normal, on, reference
+from helpers import assert_close, backward_arguments, in_form, ints, normal, on, reference
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
@@ -114,16 +114,7 @@ def inputs(form="dense", size=128, queries=QUERIES, batch=BATCH):
     shapes = {"q": (queries, HEADS), "k": (KEYS, 2), "v": (KEYS, 2)}
     arrays = {name: normal(batch, *shape, size, dtype=ok.bfloat16, seed=ord(name)) for name, shape in shapes.items()}
     lengths = {"q": ints(queries, 0, min(queries, 129)), "k": ints(KEYS - 130, 77, KEYS)}
-    if form == "padded":
-        arrays |= {f"seqlens_{side}": each for side, each in lengths.items()}
-    if form == "packed":
-        arrays = {name: np.concatenate(x)[: lengths[name.replace("v", "k")].sum() + 9] for name, x in arrays.items()}
-        arrays |= {f"cu_seqlens_{side}": ints(0, *each.cumsum()) for side, each in lengths.items()}
-    if form == "paged":
-        arrays |= {name: arrays[name][:, :688].reshape(-1, 16, 2, size) for name in "kv"}
-        table = np.random.default_rng(0).permutation(batch * 43).astype(np.int32).reshape(batch, 43)
-        arrays |= {"page_table": table, "seqlens_k": ints(688, 1, 391)}
-    return arrays
+    return in_form(form, arrays, lengths, ints(688, 1, 391))
 
 
 def check_both_passes(handle, algorithm, fields, arrays, **keywords):

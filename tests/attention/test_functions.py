@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import assert_close, backward_arguments, each_policy, ints, normal, on, qkv
+from helpers import assert_close, backward_arguments, each_policy, floats, in_drawn_form, ints, on, qkv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recording_gpu import RecordingGpu
@@ -25,10 +25,6 @@ CPU = ok.create_handle("cpu")
 L = ok.TensorLayout
 X = L((2, 256, 4, 64), ok.bfloat16)
 FUNCTIONS = {"score_mod": capped_relative, "mask_mod": documents}
-
-
-def floats(*shape, seed=0):
-    return normal(*shape, dtype=ok.float32, seed=seed)
 
 
 def tables_for(batch=2, heads=2):
@@ -50,22 +46,11 @@ def problems(draw):
     def some(*options):
         return draw(st.sampled_from(options))
 
-    def lengths(most):
-        return ints(*draw(st.lists(st.integers(0, most), min_size=batch, max_size=batch)))
-
     batch, queries, keys, kv_heads = some(1, 2, 3), some(1, 9, 35), some(1, 12, 50), some(1, 2)
     heads = kv_heads * some(1, 3)
     arrays = {"q": floats(batch, queries, heads, 4)}
     arrays |= {name: floats(batch, keys, kv_heads, 4, seed=ord(name)) for name in "kv"}
-    for side, names, most in (("q", "q", queries), ("k", "kv", keys)):
-        storage = some("dense", "padded", "packed", *["paged"] * (side == "k"))
-        if storage == "packed":
-            arrays |= {name: arrays[name].reshape(-1, *arrays[name].shape[2:]) for name in names}
-            arrays[f"cu_seqlens_{side}"] = ints(0, *lengths(most).cumsum())
-        elif storage != "dense":
-            arrays[f"seqlens_{side}"] = lengths(most)
-        if storage == "paged":
-            arrays["page_table"] = lengths(batch - 1)[:, None]
+    arrays = in_drawn_form(draw, arrays)
     if bias := some(None, "float", "bool"):
         values = floats(batch, 1, queries, keys, seed=3)
         arrays["bias"] = values > -0.5 if bias == "bool" else values

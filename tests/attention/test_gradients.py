@@ -9,6 +9,8 @@ from helpers import (
     assert_close,
     backward_arguments,
     each_algorithm,
+    floats,
+    in_drawn_form,
     ints,
     layer_inputs,
     layer_param,
@@ -37,10 +39,6 @@ OWN_KERNELS = ("wgmma", "mma")
 CPU = ok.create_handle("cpu")
 
 
-def floats(*shape, seed=0):
-    return normal(*shape, dtype=ok.float32, seed=seed)
-
-
 def naive(name, param):
     operator = CPU.create_operator(name, param)
     operator.execution_policy = "naive"
@@ -52,9 +50,6 @@ def attention_problems(draw):
     def some(*options):
         return draw(st.sampled_from(options))
 
-    def lengths(most):
-        return ints(*draw(st.lists(st.integers(0, most), min_size=batch, max_size=batch)))
-
     batch, queries, keys, kv_heads, size, value_size = (draw(st.integers(1, most)) for most in (3, 20, 20, 2, 5, 5))
     heads = kv_heads * some(1, 3)
     arrays = {
@@ -62,15 +57,7 @@ def attention_problems(draw):
         "k": floats(batch, keys, kv_heads, size, seed=1),
         "v": floats(batch, keys, kv_heads, value_size, seed=2),
     }
-    for side, names, most in (("q", "q", queries), ("k", "kv", keys)):
-        storage = some("dense", "padded", "packed", *["paged"] * (side == "k"))
-        if storage == "packed":
-            arrays |= {name: arrays[name].reshape(-1, *arrays[name].shape[2:]) for name in names}
-            arrays[f"cu_seqlens_{side}"] = ints(0, *lengths(most).cumsum())
-        elif storage != "dense":
-            arrays[f"seqlens_{side}"] = lengths(most)
-        if storage == "paged":
-            arrays["page_table"] = (lengths(batch - 1))[:, None]
+    arrays = in_drawn_form(draw, arrays)
     bias = some(None, "float", "bool")
     if bias:
         arrays["bias"] = floats(some(1, batch), some(1, heads), some(1, queries), some(1, keys), seed=3)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import assert_close, decode_inputs, ints, normal, on, reference
+from helpers import assert_close, decode_inputs, in_form, ints, normal, on, reference
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
@@ -31,16 +31,7 @@ def attention_inputs(form, queries, heads, size, dtype=ok.bfloat16):
     shapes = {"q": (queries, heads), "k": (KEYS, 2), "v": (KEYS, 2)}
     arrays = {name: normal(batch, *shape, size, dtype=dtype, seed=ord(name)) for name, shape in shapes.items()}
     lengths = {"q": ints(queries, 1, 0, queries - queries // 3), "k": ints(KEYS, 1100, 900, 0)}
-    if form == "padded":
-        arrays |= {f"seqlens_{side}": each for side, each in lengths.items()}
-    if form == "packed":
-        arrays = {name: np.concatenate(x)[: lengths[name.replace("v", "k")].sum() + 9] for name, x in arrays.items()}
-        arrays |= {f"cu_seqlens_{side}": ints(0, *each.cumsum()) for side, each in lengths.items()}
-    if form == "paged":
-        arrays |= {name: arrays[name][:, :1488].reshape(-1, 16, 2, size) for name in "kv"}
-        table = np.random.default_rng(0).permutation(4 * 93).astype(np.int32).reshape(4, 93)
-        arrays |= {"page_table": table, "seqlens_k": ints(1488, 1, 777, 0)}
-    return arrays
+    return in_form(form, arrays, lengths, ints(1488, 1, 777, 0))
 
 
 def split_policy(operator, **arguments):

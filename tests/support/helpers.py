@@ -3,12 +3,17 @@ import sys
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 
 import oprkit as ok
 
 
 def normal(*shape, dtype=ok.float16, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype.storage)
+
+
+def floats(*shape, seed=0):
+    return normal(*shape, dtype=ok.float32, seed=seed)
 
 
 def ints(*values):
@@ -18,6 +23,41 @@ def ints(*values):
 def qkv(batch=2, queries=5, keys=7, heads=2, size=64, dtype=ok.float16):
     lengths = {"q": queries, "k": keys, "v": keys}
     return {name: normal(batch, n, heads, size, dtype=dtype, seed=ord(name)) for name, n in lengths.items()}
+
+
+def in_form(form, arrays, lengths, paged_lengths):
+    """Dense q, k and v as they are, padded or packed to the `lengths` of "q" and "k", or in shuffled pages of 16."""
+    if form == "padded":
+        return arrays | {f"seqlens_{side}": each for side, each in lengths.items()}
+    if form == "packed":
+        arrays = {name: np.concatenate(x)[: lengths[name.replace("v", "k")].sum() + 9] for name, x in arrays.items()}
+        return arrays | {f"cu_seqlens_{side}": ints(0, *each.cumsum()) for side, each in lengths.items()}
+    if form == "paged":
+        batch, keys, *token = arrays["k"].shape
+        pools = {name: arrays[name][:, : keys // 16 * 16].reshape(-1, 16, *token) for name in "kv"}
+        table = np.random.default_rng(0).permutation(len(pools["k"])).astype(np.int32).reshape(batch, -1)
+        return arrays | pools | {"page_table": table, "seqlens_k": paged_lengths}
+    return arrays
+
+
+def in_drawn_form(draw, dense):
+    """For a Hypothesis strategy: each side of dense q, k and v in any storage, with any lengths."""
+    arrays, batch = dict(dense), len(dense["q"])
+
+    def lengths(most):
+        return ints(*draw(st.lists(st.integers(0, most), min_size=batch, max_size=batch)))
+
+    for side, names in (("q", "q"), ("k", "kv")):
+        most = dense[side].shape[1]
+        storage = draw(st.sampled_from(("dense", "padded", "packed", *["paged"] * (side == "k"))))
+        if storage == "packed":
+            arrays |= {name: arrays[name].reshape(-1, *arrays[name].shape[2:]) for name in names}
+            arrays[f"cu_seqlens_{side}"] = ints(0, *lengths(most).cumsum())
+        elif storage != "dense":
+            arrays[f"seqlens_{side}"] = lengths(most)
+        if storage == "paged":
+            arrays["page_table"] = lengths(batch - 1)[:, None]
+    return arrays
 
 
 def on(handle, arrays):
