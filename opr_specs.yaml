@@ -614,6 +614,41 @@ FusedAttnForward:
       v: "bfloat16[1,270,2,D]"
       bias: "B[2,70,270] normal(0,5)"
       available: *own
+    # Rows of whole 16-byte words, which TMA reads.
+    bias-staged:
+      sweep:
+        Q H D B: [
+          [150, 4, 64, "2,4,150,312"], [410, 2, 64, "410,312"], [410, 2, 128, "2,1,410,312"], [70, 6, 96, "6,70,312"],
+          [1, 8, 32, "2,8,1,312"], [3, 16, 32, "16,3,312"],
+        ]
+      q: "bfloat16[2,Q,H,D]"
+      k: "bfloat16[2,312,2,D]"
+      v: "bfloat16[2,312,2,D]"
+      bias: "bfloat16[B] normal(0,2) hide(0.1)"
+      available: *own
+    bias-staged-padded:
+      sweep: {K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}
+      <<: *qkv
+      param: {bias_type: K, causal: true, window_left: 140}
+      bias: "float16[2,4,150,300] normal(0,2) strides(304,608,2432,1)"
+      seqlens_q: "int32[2] values(150,37)"
+      seqlens_k: "int32[2] values(171,300)"
+      available: *own
+    bias-staged-packed:
+      <<: *packed
+      cu_seqlens_q: "int32[4] lengths(100,130,170)"
+      cu_seqlens_k: "int32[4] lengths(170,130,100)"
+      bias: "bfloat16[3,4,180,176]"
+      param: {max_seqlen_q: 170}
+      available: *own
+    bias-staged-listed:
+      sweep: {P: [0, 0.2]}
+      q: "bfloat16[2,410,4,64]"
+      k: "bfloat16[2,536,2,64]"
+      v: "bfloat16[2,536,2,64]"
+      param: {mask_mod: stripes, dropout_prob: P}
+      bias: "bfloat16[4,410,536]"
+      available: *own
     bias-float32: {<<: *qkv, bias: "float32[4,150,300] order(2,1,0) hide(0.3)", param: {causal: true}, available: *own}
     bias-hides-rows: {<<: *qkv, bias: "bfloat16[2,4,150,1] hide(0.3)", available: *own}
     bias-lowest-float:
@@ -904,7 +939,7 @@ FusedAttnBackward:
     gpu_only: [
       dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
       padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
-      bias-blocks, dropout-bfloat16, function-head-size, function-band,
+      bias-blocks, bias-staged, bias-staged-listed, dropout-bfloat16, function-head-size, function-band,
     ]
     available: *own
   cases:

@@ -20,8 +20,9 @@ def _dense(case: Case) -> Tensor:
             return random(1, case.heads, case.len, case.len).requires_grad_(case.rule == "learned-bias")
         case "scattered":
             return (torch.rand(batch, 1, case.len, case.len, device="cuda") < 0.7) | (keys == keys[:, None])
-        case "holes":  # of the keys alone
-            return (torch.rand(batch, 1, 1, case.len, device="cuda") < 0.8) | (keys % 8 == 0)
+        case "holes" | "float-holes":  # of the keys alone
+            kept = (torch.rand(batch, 1, 1, case.len, device="cuda") < 0.8) | (keys % 8 == 0)
+            return kept if case.rule == "holes" else kept.bfloat16().log()
     mask_mod = make_rule(case.rule, batch, case.len, case.heads).mask_mod
     kept = mask_mod(torch.arange(batch, device="cuda")[:, None, None, None], 0, keys[:, None], keys)
     return kept.expand(batch, 1, case.len, case.len).contiguous()

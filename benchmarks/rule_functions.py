@@ -58,9 +58,10 @@ def make_rule(name: str, batch: int, length: int, heads: int) -> Rule:
             count = math.ceil(length / 128)
             kept = on_gpu((rng.random((heads, count, count)) < 0.25) | np.eye(count, dtype=bool))
             return Rule(None, lambda b, h, i, j: kept[h, i // 128, j // 128], by_head=True)
-        case "softcap":
-            capped = {"causal": True, "softcap": 50.0}
-            return Rule(lambda s, b, h, i, j: 50 * torch.tanh(s / 50), causal, built_in=capped, fa3=capped)
+        case "softcap" | "low-softcap":  # the scores stay far under the first, and reach the second
+            cap = 50.0 if name == "softcap" else 3.0
+            capped = {"causal": True, "softcap": cap}
+            return Rule(lambda s, b, h, i, j: cap * torch.tanh(s / cap), causal, built_in=capped, fa3=capped)
         case "alibi":
             slopes = 2 ** (-8 * on_gpu(range(1, heads + 1)) / heads)
             built_in = {"causal": True, "alibi_slopes": slopes}
@@ -72,7 +73,7 @@ def make_rule(name: str, batch: int, length: int, heads: int) -> Rule:
         case "causal":
             return Rule(None, causal, built_in={"causal": True}, fa3={"causal": True})
         case "causal-listed":  # in a spelling that is not recognised, so that it runs as any other mask does
-            return Rule(None, lambda b, h, i, j: j < i + 1, built_in={"causal": True})
+            return Rule(None, lambda b, h, i, j: 2 * j <= 2 * i, built_in={"causal": True})
         case "dilated":  # every other key of a window: no block is full
             return Rule(None, lambda b, h, i, j: ((i - j).abs() <= 768) & ((i - j) % 2 == 0))
         case "chunks":

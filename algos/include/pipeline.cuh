@@ -38,6 +38,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // The same without arriving, so it must come before this thread's arrival.
+  __forceinline__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
   __forceinline__ void wait(int parity) {
     asm volatile(
         "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(

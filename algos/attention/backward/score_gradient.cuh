@@ -180,7 +180,7 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     }
   }
 
-  // A block's bias and mask, which can arrive while its scores are computed.
+  // A block's bias and mask, which can arrive while its scores are computed. A staged bias is left to the caller.
   template <template <int> class Block, int COLUMNS> __forceinline__ BlockTerms<COLUMNS / 2> load(Block<COLUMNS> columns) const {
     const ScoreRules& rules = problem_.rules;
     BlockTerms<COLUMNS / 2> loaded{};
@@ -190,6 +190,7 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
       const Query query = policy_.query(column);
       return bool(query.sees(clamped_row(row)) & masks_show(rules, query, clamped_row(row)));
     });
+    if (is_bias_staged(rules)) return loaded;
     if constexpr (HAS_BIAS && KEY_ROWS) {
       const BiasElem* const origin = policy_.query_seeing({}, 0, 0).bias;
       loaded.bias.load_turned(rules, origin, own_row_ - own_row(0), rows_, columns.first_key, columns_);

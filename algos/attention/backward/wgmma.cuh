@@ -7,7 +7,7 @@
 // Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SLAB_BYTES, STAGES, ROW_STAGES, SHARED_BYTES, and DRAIN:
 // whether a block's last product is awaited before the next block starts, which frees its stage and registers sooner.
 #include <oprkit/early_start.cuh>
-#include "../shared/sequence_map.cuh"
+#include "../shared/staged_bias.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include <oprkit/wgmma.cuh>
 #include "key_parts.cuh"
@@ -21,8 +21,6 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int TERMS = KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS;
-// A bias takes longer to arrive than a block's scores do. Wide sums leave no registers for it.
-constexpr bool LOADS_AHEAD = HAS_BIAS && FOR_SCORES * HEAD_SIZE + FOR_VALUES * VALUE_SIZE <= 128;
 
 // q and diff, or k and v.
 struct SideMaps {
@@ -41,6 +39,7 @@ struct Params {
   int runs;          // and of each, one of so many runs of queries
   Schedule schedule;
   StreamState state;
+  SequenceMap bias;  // its channels are keys
 };
 
 using Blocks = VisitedBlocks<BLOCK_COLUMNS>;
@@ -62,6 +61,8 @@ struct Tile {
 // A pass for dv alone loads only k, and leaves dv in its place.
 constexpr int FIRST_BYTES = FOR_SCORES || KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES;
 
+using BiasBuffer = BiasTile<TERMS, KEY_ROWS ? BLOCK_ROWS : BLOCK_COLUMNS>;
+
 struct Shared {
   SwizzledTile<BLOCK_ROWS, FIRST_BYTES + FOR_SCORES * VALUE_BYTES, SLAB_BYTES> rows[ROW_STAGES];
   SwizzledTile<BLOCK_COLUMNS, KEY_BYTES, SLAB_BYTES> for_scores[STAGES];
@@ -76,8 +77,10 @@ struct Shared {
   __forceinline__ auto& first_rows(int stage) { return rows[stage].part<0, KEY_BYTES>(); }
   // The rows of diff or v, and then of dv.
   __forceinline__ auto& second_rows(int stage) { return rows[stage].part<FOR_SCORES * KEY_BYTES, VALUE_BYTES>(); }
+  // It travels with the columns.
+  __forceinline__ BiasBuffer& bias(int stage) { return reinterpret_cast<BiasBuffer*>(this + 1)[stage]; }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) + STAGES_BIAS * STAGES * sizeof(BiasBuffer) <= SHARED_BYTES);
 
 __forceinline__ const Sequences& row_side(const AttnProblem& forward) { return KEY_ROWS ? forward.keys : forward.queries; }
 
@@ -157,6 +160,13 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   outlast_previous_pass();
 }
 
+__forceinline__ void load_bias(Shared& shared, const Params& p, const Tile& tile, int head, int first_column, int stage) {
+  Barrier& landed = shared.column_ring.full[stage];
+  const BoxCorner from = find_corner(p.bias, tile.batch, head, 0, KEY_ROWS ? tile.columns : tile.rows, KEY_ROWS ? first_column : tile.first_row);
+  landed.expect(sizeof(BiasBuffer));
+  shared.bias(stage).fetch(p.bias, from, KEY_ROWS ? tile.first_row : first_column, landed);
+}
+
 __forceinline__ void load_columns(Shared& shared, const Params& p) {
   const AttnProblem& forward = p.problem.forward;
   Cursor<STAGES> at;
@@ -172,6 +182,7 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
       };
       shared.column_ring.wait_empty(at);
       if (elect_one()) {
+        if (is_bias_staged(forward.rules)) load_bias(shared, p, tile, head, first, at.stage);
         shared.column_ring.full[at.stage].arrive_expecting(BLOCK_COLUMNS * (KEY_BYTES + VALUE_BYTES));
         load(shared.for_scores[at.stage], p.columns.for_scores);
         load(shared.for_dweights[at.stage], p.columns.for_dweights);
@@ -235,7 +246,7 @@ template <bool CAREFUL> class Consumer {
 
   __forceinline__ void compute(const Tile& tile) {
     const AttnProblem& forward = problem_.forward;
-    const int first_row = tile.first_row + 64 * index_, warp_row = threadIdx.x / 32 % 4 * 16;
+    const int first_row = tile.first_row + 64 * index_;
     // These 64 rows may see fewer blocks than the tile does, or none.
     const Blocks blocks = HAS_BLOCK_MASK ? tile.blocks : tile.blocks.within(columns_seen_by(forward, tile, first_row, 64)).as_uniform();
     const int blocks_before = HAS_BLOCK_MASK ? 0 : tile.blocks.count_before(blocks);
@@ -244,30 +255,27 @@ template <bool CAREFUL> class Consumer {
     Sums sums;
     shared_.row_ring.wait_full(row_at_);
     for_each_query_head(p_, tile, [&](int head) {
-      ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, first_row + warp_row, tile.rows, tile.columns);
+      ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, tile.first_row + warp_row(), tile.rows, tile.columns);
       skip_blocks(blocks_before);
       const Blocks own = has_own_columns(p_, tile, head) ? find_columns(p_, tile, head) : blocks;
       if (const Blocks met = HAS_BLOCK_MASK ? own.as_uniform() : own; !met.is_empty()) add_blocks(sums, gradient, met);
       if (KEY_ROWS) skip_blocks(blocks_after);
       sums.totals[0] = gradient.total(0), sums.totals[1] = gradient.total(1);
     });
-    sums.finish(problem_, tile.batch, tile.head, first_row + warp_row, tile.row_start, tile.rows);
-    hand_over(sums, tile, 64 * index_ + warp_row);
+    sums.finish(problem_, tile.batch, tile.head, tile.first_row + warp_row(), tile.row_start, tile.rows);
+    hand_over(sums, tile, warp_row());
     if (!KEY_ROWS) skip_blocks(blocks_after);
   }
 
  private:
+  __forceinline__ int warp_row() const { return 64 * index_ + threadIdx.x / 32 % 4 * 16; }
+
   // The weights are computed under the product for their gradients, and those are used under the product for dv.
   template <class Sums>
   __forceinline__ void add_blocks(Sums& sums, ScoreGradient<TERMS, CAREFUL>& gradient, const Blocks& blocks) {
     Cursor<STAGES> finished = at_;
     const bool has_large_row = !KEY_ROWS && gradient.meets_large(shared_.terms[KEY_ROWS ? 0 : row_at_.stage]);
     sums.has_totals |= has_large_row;
-    BlockTerms<BLOCK_COLUMNS / 2> loaded{};
-    const auto load_ahead = [&](int block) {
-      if (LOADS_AHEAD && block < blocks.end) loaded = gradient.load(blocks.at(block, problem_.forward.rules));
-    };
-    load_ahead(blocks.first);
 #pragma unroll 1
     for (int block = blocks.first; block < blocks.end; block = blocks.next(block), at_.advance()) {
       const auto columns = blocks.at(block, problem_.forward.rules);
@@ -292,7 +300,10 @@ template <bool CAREFUL> class Consumer {
         start_product_nt<Elem, round_up(VALUE_SIZE, mma_depth<Elem>), STARTS_FROM_TERMS>(
             dweights, shared_.second_rows(row_at_.stage), 64 * index_, for_dweights);
       }
-      if (!LOADS_AHEAD) loaded = gradient.load(columns);
+      auto loaded = gradient.load(columns);
+      if (is_bias_staged(problem_.forward.rules)) {
+        KEY_ROWS ? loaded.bias.read_turned(shared_.bias(at_.stage), warp_row()) : loaded.bias.read(shared_.bias(at_.stage), warp_row());
+      }
       wgmma_wait<FOR_SCORES>(scores);
       if (!DRAIN && block != blocks.first) release(finished);
       gradient.weigh(scores, weights, terms, columns, loaded, meets_large);
@@ -307,7 +318,6 @@ template <bool CAREFUL> class Consumer {
         start_product_nn<Elem>(sums.from_scores, dscores, for_scores);
         if constexpr (FOR_VALUES) wgmma_wait<1>(sums.dv);
       }
-      load_ahead(blocks.next(block));
       if (DRAIN) drain(sums, finished);
     }
     if (!DRAIN) drain(sums, finished);

@@ -13,6 +13,7 @@ from ..forward.wgmma_tiling import Extras, is_banded, most_tiles, slab_bytes
 from ..shared import listing
 from ..shared.listing import Masking
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
+from ..shared.staged_bias import may_stage_bias, staged_bias_fields
 from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
 from .one_pass import dq_sum_chunks, is_worth_one_pass, load_one_pass, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
@@ -110,11 +111,12 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         is_plain = not (applies_rules(args, shape) or args.param.has_dropout)
         # Narrow heads are bound by their arithmetic, not by shared memory.
         starts_from_terms = is_plain and sweep.has_key_rows and shape.head_size > 64
-        tiling = tiling_for(shape, sweep, _extras(args), masking.is_listed, args.cuda.gpu)
+        tiling = tiling_for(shape, sweep, _extras(args), masking.is_listed, may_stage_bias(args.layouts), args.cuda.gpu)
+        constants = pass_constants(args, shape, sweep, starts_from_terms) | masking.constants()
         kernel = self.load(
             args,
             "attention_backward_wgmma",
-            **pass_constants(args, shape, sweep, starts_from_terms) | masking.constants(),
+            **constants | {"STAGES_BIAS": tiling.stages_bias},
             BLOCK_COLUMNS=tiling.columns,
             STAGES=tiling.stages,
             ROW_STAGES=tiling.row_stages,
@@ -138,6 +140,10 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 return {"for_scores": first, "for_dweights": second}
 
             results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value if name in tensors}
+            box = (tiling.columns, ROWS) if sweep.has_key_rows else (ROWS, tiling.columns)
+            bias = staged_bias_fields(tensors["bias"], *box) if tiling.stages_bias else None
+            problem = pass_fields(masking, sweep, tensors)
+            problem["forward"]["rules"]["stages_bias"] = bias is not None
             return kernel.bind(
                 grid,
                 THREADS,
@@ -148,7 +154,8 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 columns=side(columns, tiling.columns),
                 from_scores=results.get("dq") or results.get("dk"),
                 dv=results.get("dv"),
-                problem=pass_fields(masking, sweep, tensors),
+                problem=problem,
+                bias=bias,
                 parts=key_parts_fields(tensors),
                 heads_a_part=shape.group_size // head_parts,
                 runs=parts // head_parts,

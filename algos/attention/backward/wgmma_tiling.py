@@ -22,6 +22,7 @@ class Tiling:
     stages: int
     row_stages: int
     drain: bool
+    stages_bias: bool
 
     def shared_bytes(self, shape: AttnShape, sweep: Pass) -> int:
         widths = [round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size)]
@@ -30,18 +31,20 @@ class Tiling:
             for_terms = self.stages * terms_bytes(self.columns, has_extras=True)
         else:
             for_terms = self.row_stages * terms_bytes(ROWS, has_extras=False)
-        return for_rows + self.stages * self.columns * sum(widths) + round_up(for_terms + _BARRIER_BYTES, 1024)
+        for_columns = self.stages * self.columns * (sum(widths) + 2 * ROWS * self.stages_bias)
+        return for_rows + for_columns + round_up(for_terms + _BARRIER_BYTES, 1024)
 
 
-def tiling_for(shape: AttnShape, sweep: Pass, extras: Extras, is_listed: bool, gpu: Gpu) -> Tiling:
-    """The most columns that the registers allow. A third stage of them is worth more than a second one of rows."""
-    width = sweep.summed_width(shape)
+def tiling_for(shape: AttnShape, sweep: Pass, extras: Extras, is_listed: bool, has_bias: bool, gpu: Gpu) -> Tiling:
+    """The most columns that the registers allow. A third stage of them is worth more than a second one of rows.
+    `has_bias` is whether one could be staged."""
+    width, stages_bias = sweep.summed_width(shape), has_bias and max(shape.head_size, shape.value_size) <= 128
     most = 128 if width <= 64 else 96 if width <= 128 else 64
     if extras is not Extras.NONE:
         most = 64 if width <= 128 or extras is Extras.FEW else 32
     for columns in (each for each in range(most, 31, -16) if not (is_listed and SIDE % each)):
         for stages, row_stages in ((4, 2), (3, 2), (4, 1), (3, 1), (2, 2), (2, 1)):
-            tiling = Tiling(columns, stages, row_stages, drain=stages == 2 or width > 192)
+            tiling = Tiling(columns, stages, row_stages, drain=stages == 2 or width > 192, stages_bias=stages_bias)
             if tiling.shared_bytes(shape, sweep) <= gpu.shared_bytes:
                 return tiling
     raise AssertionError("32 columns fit at every head size")

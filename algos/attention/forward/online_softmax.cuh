@@ -39,12 +39,13 @@ template <class WeightElem = Elem, bool SCALES_ROWS = false> class OnlineSoftmax
     row_factor_[row] = ADJUST_SCORES ? factor : fmaxf(factor * rules.log2_scale, 1e-30f);
   }
 
+  // A staged bias is left to the caller.
   template <template <int> class Block, int KEYS>
   __forceinline__ BlockTerms<KEYS / 2> load_terms(const ScoreRules& rules, Block<KEYS> block) const {
     BlockTerms<KEYS / 2> terms{};
     terms.shown.load(rules, block, queries_[0].index, queries_[1].index,
                      [&](int row, int key) { return masks_show(rules, queries_[row], min(key, keys_ - 1)); });
-    if constexpr (HAS_BIAS) terms.bias.load(rules, queries_, block.first_key, keys_);
+    if (HAS_BIAS && !is_bias_staged(rules)) terms.bias.load(rules, queries_, block.first_key, keys_);
     return terms;
   }
 

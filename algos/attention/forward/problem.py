@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import HALF_FLOATS
@@ -66,7 +67,7 @@ def problem_constants(args: Args[FusedAttnParam], shape: AttnShape) -> dict[str,
     }
 
 
-def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, object]:
+def problem_fields(param: FusedAttnParam, shape: AttnShape, tensors: Tensors) -> dict[str, Any]:
     return {
         **{name: with_axes(tensors.get(name), 4) for name in ("q", "k", "v", "out")},
         "lse": with_axes(tensors.get("lse"), 3),

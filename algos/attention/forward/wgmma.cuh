@@ -6,7 +6,7 @@
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
 // Constants: QUERY_STAGES, SHARED_BYTES, and those of wgmma_loop.cuh.
 #include <oprkit/early_start.cuh>
-#include "../shared/sequence_map.cuh"
+#include "../shared/staged_bias.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include "wgmma_head_start.cuh"
 #include "wgmma_loop.cuh"
@@ -38,7 +38,10 @@ struct Params {
   HeadStart head_start;
   Schedule schedule;
   StreamState state;
+  SequenceMap bias;  // its channels are keys
 };
+
+using BiasBuffer = BiasTile<BLOCK_QUERIES, BLOCK_KEYS>;
 
 struct Shared {
   SwizzledTile<BLOCK_QUERIES, (KEY_BYTES > VALUE_BYTES ? KEY_BYTES : VALUE_BYTES), SLAB_BYTES> q[QUERY_STAGES];
@@ -54,8 +57,9 @@ struct Shared {
 
   __forceinline__ WarpWork* work_of(const Tile& queued) { return work[&queued - tiles.tiles]; }
   template <int N> __forceinline__ void scale_by_key(float (&)[N], int, int) const {}
+  __forceinline__ BiasBuffer& bias(int stage) { return reinterpret_cast<BiasBuffer*>(this + 1)[stage]; }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) + STAGES_BIAS * STAGES * sizeof(BiasBuffer) <= SHARED_BYTES);
 
 // A warpgroup's queries or outputs move as one box, or as a box a strip. Each has a lane.
 struct QueryBox {
@@ -107,12 +111,23 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   });
 }
 
+// By a whole warp, once the stage is free and before its keys are loaded.
+__forceinline__ void load_bias(Shared& shared, const Params& p, const Tile& tile, int first_key, int stage) {
+  Barrier& landed = shared.k_ring.full[stage];
+  if (elect_one()) landed.expect(sizeof(BiasBuffer));
+  __syncwarp();
+  const QueryBox box(p, shared.work_of(tile));
+  const BoxCorner from = find_corner(p.bias, tile.batch, box.strip.head, 0, tile.queries, box.strip.first_query);
+  if (box.consumer < CONSUMERS) shared.bias(stage).fetch(p.bias, from, first_key, landed, box.row);
+  __syncwarp();
+}
+
 // Blocks run last to first, so that the masked ones come at the start.
-template <int SIZE, bool GIVES_NOTICE, class Buffer>
+template <int SIZE, bool ARE_KEYS, class Buffer>
 __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const SequenceMap& tensor, const TensorRef& pool,
                                      Buffer (&buffers)[STAGES], Ring<STAGES>& ring) {
   Cursor<STAGES> at;
-  shared.tiles.for_each([&](const Tile& tile) {
+  const auto load_tile = [&](const Tile& tile) {
     const int kv_head = tile.first_head / p.problem.group_size;
     const Blocks& blocks = tile.blocks;
     const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
@@ -123,12 +138,15 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
     };
     PagedBoxes boxes(p.page_size);
     if (PAGING == BY_BOXES && !HAS_BLOCK_MASK) boxes.start(paged(blocks.last()));
-    if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
+    if (ARE_KEYS && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
 #pragma unroll 1
     for (int block = blocks.last(); block >= blocks.first; block = blocks.previous(block), at.advance()) {
-      if (GIVES_NOTICE && block == notice_block) shared.nearly_loaded.arrive_warp();
-      if (GIVES_NOTICE) prefetch_bits(p.problem.rules, at_cursor(block));
-      const auto wait_free = [&] { ring.wait_empty(at); };
+      if (ARE_KEYS && block == notice_block) shared.nearly_loaded.arrive_warp();
+      if (ARE_KEYS) prefetch_bits(p.problem.rules, at_cursor(block));
+      const auto wait_free = [&] {
+        ring.wait_empty(at);
+        if (ARE_KEYS && is_bias_staged(p.problem.rules)) load_bias(shared, p, tile, at_cursor(block).first_key, at.stage);
+      };
       if constexpr (PAGING == BY_ROWS) {
         load_by_rows<Elem, SIZE>(buffers[at.stage], pool, paged(block), ring.full[at.stage], wait_free);
       } else if constexpr (PAGING == BY_BOXES) {
@@ -139,7 +157,8 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
         load_whole_block(buffers[at.stage], tensor, from, ring.full[at.stage], wait_free);
       }
     }
-  });
+  };
+  ARE_KEYS && STAGES_BIAS ? shared.tiles.for_each_in_place(load_tile) : shared.tiles.for_each(load_tile);
 }
 
 // This warp has time to spare, so it checks a tile's pages while the tile is computed.

@@ -23,6 +23,7 @@ from ..shared.key_splits import KeySplits
 from ..shared.listing import LISTED, Listing, Masking, carved, listed_or_not, listing_attribute, masking_for
 from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
+from ..shared.staged_bias import may_stage_bias, staged_bias_fields
 from .problem import adjusts_scores, fits_tensor_cores, only_caps, problem_constants, problem_fields, without_functions
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
 from .wgmma_tiling import (
@@ -110,7 +111,10 @@ def _masking(args: Args[FusedAttnParam], is_listed: bool) -> Masking:
 
 def _tilings(masking: Masking) -> list[Tiling]:
     args = masking.args
-    return tilings(args.param, args.problem, _packing(masking), extras_of(args), masking.is_listed, args.cuda.gpu)
+    found = tilings(args.param, args.problem, _packing(masking), extras_of(args), masking.is_listed, args.cuda.gpu)
+    if may_stage_bias(args.layouts):
+        return [each.with_staged_bias(args.problem, args.cuda.gpu) for each in found]
+    return found
 
 
 def _key_splits(masking: Masking, tiling: Tiling) -> KeySplits | None:
@@ -185,6 +189,9 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             common: dict[str, Any] = {"packing": packing.fields(), "splits": splits and splits.fields(bundle)}
             maps: dict[str, Any] = {name: query_map(tensors[name]) for name in ("q", "out")}
             maps |= {name: sequence_map_fields(tensors[name], slab, box_keys) for name in "kv"}
+            stages_bias = config.stages_bias and not packing.rows_are_heads
+            maps["bias"] = staged_bias_fields(tensors["bias"], box_queries, config.keys) if stages_bias else None
+            problem["rules"]["stages_bias"] = maps["bias"] is not None
             launch = kernel.bind(
                 grid,
                 128 * (1 + config.consumers),
@@ -213,7 +220,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return self.load(
             args,
             "attention_wgmma",
-            **problem_constants(args, shape) | masking.constants(),
+            **problem_constants(args, shape) | masking.constants() | {"STAGES_BIAS": tiling.stages_bias},
             **paging_constants(args, tiling.keys),
             CONSUMERS=tiling.consumers,
             HOLDS_QUERIES=tiling.holds_queries,

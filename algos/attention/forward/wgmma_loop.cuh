@@ -12,15 +12,16 @@ constexpr int KEY_BYTES = round_up(HEAD_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int VALUE_BYTES = round_up(VALUE_SIZE * bytes_of<Elem>, SLAB_BYTES);
 constexpr int CONTEXT_SUMS = sums_a_thread(VALUE_BYTES / bytes_of<Elem>);
 
-// A bias takes longer to arrive than a block's scores do. Wide heads have no registers for it.
-constexpr bool LOADS_AHEAD = HAS_BIAS && VALUE_SIZE <= 128;
+// From global memory, a bias takes longer to arrive than a block's scores do. Wide heads have no registers for it.
+constexpr bool LOADS_AHEAD = HAS_BIAS && !STAGES_BIAS && VALUE_SIZE <= 128;
 
 static_assert(STAGES >= 2, "a block's V is still in use while the next one's loads");
 
 using KeyBuffer = SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES>;
 using ValueBuffer = SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES>;
 
-// `Shared` has the buffers `k` and `v`, their rings, and `scale_by_key`. The named barriers from 1 to CONSUMERS are taken.
+// `Shared` has the buffers `k` and `v`, their rings, `scale_by_key`, and with STAGES_BIAS `bias`. The named barriers from 1
+// to CONSUMERS are taken.
 template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand = Elem> class WarpgroupLoop {
  public:
   __forceinline__ WarpgroupLoop(Shared& shared, int index) : shared_(shared), index_(index) {
@@ -56,7 +57,7 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
       if (was_raised) scale_rows(context, rescale);
       start_values(context, weights);
       pass_turn();
-      if (!LOADS_AHEAD) terms = softmax.load_terms(rules, block);
+      if (!LOADS_AHEAD) terms = load_terms(softmax, rules, block);
       wgmma_wait<1>(scores);
       release_keys(scores);
       softmax.apply_rules(scores, terms, rules, block);
@@ -113,7 +114,7 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
     start_scores(scores, q);
     pass_turn();
     const auto front = edge.template front<KEYS>();
-    const auto terms = softmax.load_terms(rules, front);
+    const auto terms = load_terms(softmax, rules, front);
     wgmma_wait<0>(scores);
     release_keys(scores);
     float rescale[2];
@@ -121,6 +122,15 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
     softmax.absorb(scores, weights, rescale, rules);
 #pragma unroll
     for (int pair = KEYS / 4; pair < BLOCK_KEYS / 4; ++pair) weights[pair] = 0;
+  }
+
+  // A staged bias travels with the keys, and so is read before they are released.
+  template <class Softmax, class Block> __forceinline__ auto load_terms(const Softmax& softmax, const ScoreRules& rules, Block block) {
+    auto terms = softmax.load_terms(rules, block);
+    if constexpr (STAGES_BIAS) {
+      if (is_bias_staged(rules)) terms.bias.read(shared_.bias(k_at_.stage), warp_row());
+    }
+    return terms;
   }
 
   template <int N, class Queries> __forceinline__ void start_scores(float (&scores)[N], const Queries& q) {

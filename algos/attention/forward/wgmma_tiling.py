@@ -43,6 +43,7 @@ class Tiling:
     splits_keys: bool = False
     is_listed: bool = False
     """Whether it runs on a block mask."""
+    stages_bias: bool = False
 
     @property
     def queries(self) -> int:
@@ -61,7 +62,14 @@ class Tiling:
     def shared_bytes(self, shape: AttnShape) -> int:
         key_bytes, value_bytes = (round_up(2 * size, slab_bytes(shape)) for size in (shape.head_size, shape.value_size))
         for_queries = self.query_stages * self.queries * max(key_bytes, value_bytes)
-        return for_queries + self.stages * self.keys * (key_bytes + value_bytes) + _BARRIER_BYTES
+        for_bias = 2 * self.queries * self.stages_bias
+        return for_queries + self.stages * self.keys * (key_bytes + value_bytes + for_bias) + _BARRIER_BYTES
+
+    def with_staged_bias(self, shape: AttnShape, gpu: Gpu) -> "Tiling":
+        """If there is room for that, even at the cost of stages."""
+        staged = [replace(self, stages=stages, stages_bias=True) for stages in range(self.stages, 1, -1)]
+        staged.append(replace(staged[-1], query_stages=1))
+        return next((each for each in staged if each.shared_bytes(shape) <= gpu.shared_bytes), self)
 
 
 def slab_bytes(shape: AttnShape) -> int:

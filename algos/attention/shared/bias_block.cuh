@@ -5,6 +5,9 @@
 
 namespace ok {
 
+// Whether it comes through staged_bias.cuh, which also depends on its strides.
+__forceinline__ bool is_bias_staged(const ScoreRules& rules) { return STAGES_BIAS && rules.stages_bias; }
+
 template <int N> class BiasBlock {
  public:
   // Nothing is read from key `keys` on.
@@ -44,6 +47,19 @@ template <int N> class BiasBlock {
       };
 #pragma unroll
       for (int e = 0; e < N; e += 2) pairs_[e / 2] = read(e) | read(e + 1) << 8 * sizeof(Bits);
+    }
+  }
+
+  // These two take it from a tile of staged_bias.cuh. The warp's rows start at the tile's query or key `first`.
+  template <class Tile> __forceinline__ void read(Tile& tile, int first) {
+    if constexpr (STAGES_BIAS) tile.read_rows(pairs_, first);
+  }
+
+  template <class Tile> __forceinline__ void read_turned(Tile& tile, int first) {
+    const int query = threadIdx.x % 8 + (threadIdx.x & 16) / 2, byte = 2 * (first + (threadIdx.x & 8));
+#pragma unroll
+    for (int e = 0; STAGES_BIAS && e < N; e += 8) {
+      load_matrices_transposed(reinterpret_cast<unsigned(&)[4]>(pairs_[e / 2]), tile.at(query + column_of(e), byte));
     }
   }
 

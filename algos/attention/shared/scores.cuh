@@ -37,6 +37,7 @@ struct ScoreRules {
   int keys_after;
   bool bottom_right;
   bool pre_scale_bias;
+  bool stages_bias;  // see staged_bias.cuh
   ScoreInputs score_inputs;
   MaskInputs mask_inputs;
   BlockLists lists;
@@ -158,7 +159,7 @@ class ScorePolicy {
   static __forceinline__ void scale_and_cap(float (&scores)[N], const ScoreRules& rules, BiasOf bias_of, ScoreTrail* trails) {
 #pragma unroll
     for (int e = 0; e < N; ++e) scores[e] = scaled(scores[e], rules);
-    if (HAS_BIAS && rules.pre_scale_bias) add_bias(scores, bias_of, rules.pre_bias_scale);
+    if (BIAS_STANDS_ALONE || (HAS_BIAS && rules.pre_scale_bias)) add_bias(scores, bias_of, shared_slope<BY_BIAS>(rules));
     if (has_softcap(rules)) apply_softcap<TRIES_SERIES>(scores, rules, trails);
   }
 
@@ -178,8 +179,7 @@ class ScorePolicy {
         scores[e] -= query_of(e).alibi_slope * fabsf(float(query_of(e).level_key - anchor) - float(key_of(e) - anchor));
       }
     }
-    constexpr bool BIAS_MASKS = is_same<BiasElem, bool>;
-    if (HAS_BIAS && !BIAS_MASKS && !rules.pre_scale_bias) add_bias(scores, bias_of, 1.f);
+    if (HAS_BIAS && !BIAS_MASKS && !BIAS_STANDS_ALONE && !rules.pre_scale_bias) add_bias(scores, bias_of, 1.f);
 #pragma unroll
     for (int e = 0; HAS_SCORE_MOD && e < N; ++e) {
       const Query& query = query_of(e);
@@ -213,6 +213,10 @@ class ScorePolicy {
   }
 
  private:
+  static constexpr bool BIAS_MASKS = is_same<BiasElem, bool>;
+  // With no rule between their places, the two types of bias differ only in their weight, and need no branch.
+  static constexpr bool BIAS_STANDS_ALONE = HAS_BIAS && !BIAS_MASKS && FIXES_RULES && !HAS_SOFTCAP && !HAS_ALIBI;
+
   static __forceinline__ bool has_softcap(const ScoreRules& rules) { return FIXES_RULES ? HAS_SOFTCAP : rules.softcap > 0.f; }
   static __forceinline__ bool has_alibi(const ScoreRules& rules) { return FIXES_RULES ? HAS_ALIBI : rules.alibi_slopes.data != nullptr; }
 
