@@ -23,7 +23,7 @@ class Bounds(NamedTuple):
 
 def bounds_of_result(operation: Operation, left: Bounds, right: Bounds) -> Bounds:
     is_monotonic = operation in _MONOTONIC or (operation is operator.floordiv and right.low > 0)
-    if not is_monotonic or math.inf in map(abs, (*left, *right)):
+    if not is_monotonic or (operation not in (min, max) and math.inf in map(abs, (*left, *right))):
         return Bounds()
     corners = [operation(a, b) for a in left for b in right]
     return Bounds(min(corners), max(corners))

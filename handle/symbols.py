@@ -215,13 +215,17 @@ def _examples(operand: Any) -> Any:
 
 
 def lifted(function: F) -> F:
-    """A pure function of numbers and tuples, which the replay calls as it is, so its own branches leave no guards."""
+    """A pure function of numbers and tuples, which the replay calls as it is, so its own branches leave no guards.
+    If it is annotated to return an int, the trace counts on that."""
+    gives_ints = getattr(function, "__annotations__", {}).get("return") is int
 
     def call(*operands: Any) -> Any:
         if (trace := current_trace.get()) is None:
             return function(*operands)
         template = f"{trace.expressions.name_of(function)}({'{}, ' * len(operands)})"
-        return trace.apply(template, operands, function(*_examples(operands)))
+        if type(result := trace.apply(template, operands, function(*_examples(operands)))) is Symbol and gives_ints:
+            result.is_always_int = True
+        return result
 
     return cast(F, call)
 

@@ -150,7 +150,7 @@ def _time(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Til
 
 def key_splits(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> KeySplits:
     work = _work(param, shape, packing, tiling)
-    shares, rows = count_shares(*work, gpu.sm_count), maximum(work.rows, STRIP_ROWS)
+    shares, rows = count_shares(work, gpu.sm_count), maximum(work.rows, STRIP_ROWS)
     return KeySplits(shares, work.tiles, rows, shape.value_size, shape.queries.storage is Storage.PACKED)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....handle.dtype import float32, int32
 from ....handle.layout import TensorLayout, ceil_div
-from ....handle.symbols import lifted, minimum
+from ....handle.symbols import lifted, maximum, minimum
 from ....handle.workspace import WorkspaceBundle
 
 _COUNTS = (1, 2, 3, 4, 6, 8)
@@ -103,7 +103,11 @@ def is_worth_splitting(
 
 
 @lifted
-def count_shares(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> int:
-    """The fewest that give equal sequences the quickest number of parts."""
+def _fewest_shares(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> int:
     count = _quickest(max(tiles, 1), keys, seen, rows, sm_count)[1]
-    return min(max((count - 1) * tiles + 1 + tiles // 64, tiles), 2 * _MOST_WAVES * sm_count)
+    return max((count - 1) * tiles + 1 + tiles // 64, tiles)
+
+
+def count_shares(work: Work, sm_count: int) -> int:
+    """The fewest that give equal sequences the quickest number of parts. Its limits settle most of a trace's guards."""
+    return minimum(maximum(_fewest_shares(*work, sm_count), 1), 2 * _MOST_WAVES * sm_count)
