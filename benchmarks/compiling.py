@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import oprkit as ok
 from oprkit.handle.cuda.handle import CudaHandle
 
@@ -22,12 +24,17 @@ def problems() -> dict[str, tuple[str, dict[str, Any], dict[str, Any]]]:
     serving = qkv | {"q": ok.TensorLayout((100, 32, 128), HALF), "cu_seqlens_q": ok.TensorLayout((3,), ok.int32)}
     serving |= {"seqlens_k": step["cache_seqlens"], "page_table": ok.TensorLayout((2, 1), ok.int32)}
     image = {"src": ok.TensorLayout((64, 14, 14, 256), INT8), "filter": ok.TensorLayout((256, 3, 3, 256), INT8)}
+    functions = {"score_mod": lambda s, b, h, i, j, by_distance: 30 * np.tanh(s / 30) + by_distance[h, i - j]}
+    functions["mask_mod"] = lambda b, h, i, j, ids: (ids[b, i] == ids[b, j]) & (j <= i)
+    tables = {"by_distance": ok.TensorLayout((8, 2048), ok.float32), "ids": ok.TensorLayout((2, 1024), ok.int32)}
     return {
         "prefill": ("FusedAttn", {}, qkv),
         "prefill with a bias": ("FusedAttn", {}, qkv | bias),
         "prefill with a bias and dropout": ("FusedAttn", {"dropout_prob": 0.1}, qkv | bias),
         "backward": ("FusedAttnBackward", {}, gradients),
         "backward with a bias": ("FusedAttnBackward", {}, gradients | bias),
+        "prefill with functions": ("FusedAttn", functions, qkv | {"tables": tables}),
+        "backward with functions": ("FusedAttnBackward", functions, gradients | {"tables": tables}),
         "decode": ("DecodeAttn", {}, step | {"k_cache": q, "v_cache": q}),
         "serving step": ("FusedAttn", {"causal": True}, serving),
         "conv": ("ConvBias", {"format": "NHWC"}, image | {"dst": INT8}),

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.calls import Arrays, call_at
+from ..functional.calls import Arrays
 from ..handle.errors import UnsupportedError
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.scores import Alignment
 from .common import (
-    as_reserve,
     autocast,
     draw_rng_state,
     has_dispatch_mode,
@@ -29,20 +28,12 @@ from .flex.functions import attend_with_functions
 from .flex.values import require_functions
 from .inference_op import infer
 from .options import Options as Options
-from .options import attention_site, forward_directly
+from .options import backward_directly, forward_directly
 from .plain_values import as_optional_int, present_tensors
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
 _GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
-
-
-def _backward(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> Arrays:
-    """`tensors` has the forward pass's arguments and results, their gradients, and None for each unwanted one."""
-    site, q = attention_site(True, options[-1] or torch._C._get_deterministic_algorithms(), turned), tensors["q"]
-    if options.dropout_prob:
-        tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
-    return call_at(site, q, q.device, (*options[:-1], "dbias" not in tensors), tensors)
 
 
 @torch.library.custom_op("oprkit::attention", mutates_args=(), schema=f"({_OP.arguments}) -> (Tensor, Tensor)")
@@ -69,7 +60,7 @@ def _attention_backward(
     """The gradients that are wanted, of q, k, v, bias and sinks."""
     tensors, settings = _OP.split(arguments)
     tensors |= {name: None for name, is_wanted in zip(_GRADIENT_OF, wanted, strict=True) if not is_wanted}
-    found = _backward(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings), ())
+    found = backward_directly(tensors | {"diff": diff, "dlse": dlse, "out": out, "lse": lse}, Options(**settings), ())
     return [found[name] for name in _GRADIENT_OF if name in found]
 
 
@@ -113,7 +104,7 @@ def _gradients(ctx: Any, unwanted: dict[str, None], diff: Tensor | None, dlse: T
     tensors["dlse"] = dlse
     is_watched = torch.is_grad_enabled() or not is_eager(diff, dlse, tensors["out"]) or has_dispatch_mode()
     if not is_watched and (has_plain_memory(diff, dlse) if is_plain else has_plain_memory(*tensors.values())):
-        return _backward(tensors | unwanted, options, turned)
+        return backward_directly(tensors | unwanted, options, turned)
     given, wanted = _turn(tensors, turned), [gradient for gradient in _GRADIENT_OF if gradient not in unwanted]
     results, flags = (given[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
     found = _attention_backward(*results, flags, *map(given.get, _OP.tensors), *options)

@@ -45,7 +45,7 @@ def run_forward(tensors: Arrays, options: Options, k_scale: Scale, v_scale: Scal
         apply_scales(tensors, "k", "v", k_scale, v_scale)
     if q.itemsize == 1:
         tensors["q"] = as_queries(q)
-    return forward_directly(tensors, options, (), batch_invariant, q)
+    return forward_directly(tensors, options, (), (), batch_invariant, q)
 
 
 @torch.library.custom_op("oprkit::attention_into", mutates_args=_OP.written, schema=f"({_OP.arguments}) -> Tensor")

@@ -12,9 +12,16 @@ from ..functional.scales import apply_scales
 from ..handle.attribute import Attribute
 from ..opr.attention.backward import FusedAttnBackward
 from ..opr.attention.forward import FusedAttnForward
+from ..opr.attention.functions import Function
+from ..opr.attention.scores import FUNCTION_PARAMS
 from ..opr.core.call import Site
 from ..opr.core.selection import UNPINNED
+from .common import as_reserve
 
+Turned = tuple[str, ...]
+"""The arguments that have their heads before their tokens."""
+Functions = tuple[Function | None, ...]
+"""`score_mod` and `mask_mod`, or nothing."""
 HEADS_FIRST = ("q", "k", "v", "dq", "dk", "dv")
 """What is turned for a caller that has q, k and v as [batch, heads, tokens, head_size]."""
 _is_deterministic = torch._C._get_deterministic_algorithms
@@ -44,26 +51,34 @@ def _label_pages(given: Mapping[str, Any]) -> Arrays:
 
 
 @cache
-def attention_site(
-    is_backward: bool,
-    is_deterministic: bool,
-    turned: tuple[str, ...],
-    is_batch_invariant: bool = False,
-    last_fields: tuple[str, ...] = (),
-) -> Site:
+def _site(is_backward: bool, is_deterministic: bool, turned: Turned, has_functions: bool, is_invariant: bool) -> Site:
     operator: Any = FusedAttnBackward if is_backward else FusedAttnForward
-    fields = (*Options._fields[:-1], *["need_dbias"] * is_backward, *last_fields)
+    fields = (*Options._fields[:-1], *["need_dbias"] * is_backward, *FUNCTION_PARAMS * has_functions)
     needs = Attribute.REPRODUCIBLE if is_deterministic else Attribute.DEFAULT
     axes = tuple((name, (0, 2, 1, 3)) for name in turned)
-    excludes = Attribute.ACCURACY_DEPEND_ON_BATCH if is_batch_invariant else Attribute.DEFAULT
+    excludes = Attribute.ACCURACY_DEPEND_ON_BATCH if is_invariant else Attribute.DEFAULT
     steering = UNPINNED, excludes, allocate_torch_workspace, _label_pages
     return Site(operator, fields, allocate_torch, needs, axes, shared_state, *steering)
 
 
 def forward_directly(
-    tensors: Arrays, options: Options, turned: tuple[str, ...] = (), is_batch_invariant: bool = False, like: Any = None
+    tensors: Arrays,
+    options: Options,
+    turned: Turned = (),
+    functions: Functions = (),
+    is_batch_invariant: bool = False,
+    like: Any = None,
 ) -> Arrays:
     """On real tensors, past torch's dispatcher. `like` is a torch tensor on their device, if `q` is not one."""
     like, is_deterministic = tensors["q"] if like is None else like, options[-1] or _is_deterministic()
-    site = attention_site(False, is_deterministic, turned, is_batch_invariant)
-    return call_at(site, like, like.get_device() if like.is_cuda else like.device, options[:-1], tensors)
+    site = _site(False, is_deterministic, turned, functions != (), is_batch_invariant)
+    return call_at(site, like, like.get_device() if like.is_cuda else like.device, options[:-1] + functions, tensors)
+
+
+def backward_directly(tensors: Arrays, options: Options, turned: Turned, functions: Functions = ()) -> Arrays:
+    """Likewise. `tensors` also has the forward pass's results, their gradients, and None for each unwanted gradient."""
+    if options.dropout_prob:
+        tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
+    site, q = _site(True, options[-1] or _is_deterministic(), turned, functions != (), False), tensors["q"]
+    settings = (*options[:-1], "dbias" not in tensors, *functions)
+    return call_at(site, q, q.get_device() if q.is_cuda else q.device, settings, tensors)

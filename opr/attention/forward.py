@@ -1,7 +1,7 @@
 """FusedAttnForward: attention over projected queries, keys and values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from .block_mask import check_block_mask
 from .cache_scales import QUANTIZED_CACHES, SCALES, check_scale_values, check_scales, sample_scales
 from .key_windows import has_windows_by_token, spans_all_tokens, window_forms
 from .operator import AttentionOperator
-from .scores import ScoreParam, check_draft_alignment, check_score_inputs
+from .scores import Alignment, ScoreParam, check_draft_alignment, check_score_inputs
 from .sequences import Sequences, Storage, find_sequences, locate_tokens
 from .shared_prefix import check_prefix_holds, check_shared_prefix
 from .tables import FUNCTION_INPUTS, TableOperator, check_tables
@@ -181,6 +181,18 @@ class ScoringOperator(AttentionOperator[FusedAttnParam], TableOperator[FusedAttn
     Param = FusedAttnParam
     fixed_axes = dict.fromkeys("qkv", (-2, -1))
     hints = ("block_mask",)
+
+    @classmethod
+    def simplify(cls, param: FusedAttnParam, layouts: Layouts) -> FusedAttnParam:
+        """A built-in window has finer tiles than a mask function, no lists, and a backward pass of fewer products."""
+        has_own_band = param.window_left >= 0 or param.keys_after >= 0
+        is_aligned = "alibi_slopes" in layouts and param.alignment is not Alignment.TOP_LEFT
+        if not param.mask_mod or has_own_band or is_aligned or layouts.keys() & {"draft_mask", "shared_prefix"}:
+            return param
+        if (band := param.mask_mod.band) is None:
+            return param
+        after: dict[str, Any] = {"causal": True} if band[1] == 0 else {"window_right": band[1]}
+        return replace(param, mask_mod=None, alignment=Alignment.TOP_LEFT, window_left=band[0], **after)
 
     @classmethod
     def later_forms(cls, args: Args[FusedAttnParam]) -> tuple[str, ...]:

@@ -116,6 +116,11 @@ class Operator(ABC, Generic[P]):
         """
 
     @classmethod
+    def simplify(cls, param: P, layouts: Layouts) -> P:
+        """For a valid problem, a Param that means the same and runs faster. Algorithms get that, and no `hints`."""
+        return param
+
+    @classmethod
     def all_outputs(cls) -> tuple[str, ...]:
         return cls.outputs + cls.keyword_outputs if cls.keyword_outputs else cls.outputs
 
@@ -345,7 +350,9 @@ class Operator(ABC, Generic[P]):
         def check() -> Args[P]:
             found = cls._complete(param, given)
             present = {name: x for name, x in found.items() if x and (x.size or name not in cls.reserves)}
-            return Args(handle, cls, param, present, pin=pinned).knowing(found.problem)
+            if (simpler := cls.simplify(param, present)) is not param:
+                present = {name: x for name, x in present.items() if name not in cls.hints}
+            return Args(handle, cls, simpler, present, pin=pinned).knowing(found.problem)
 
         return memos_of(handle).problems.get((cls, param, tuple(given.items()), pinned), check)
 

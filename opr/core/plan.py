@@ -81,6 +81,7 @@ class Plan:
         keywords = unfold_groups(args.operator, args.param, keywords)
         given = args.operator.name_arguments(positional, keywords, with_workspace=True)
         workspace, pinned = given.pop("workspace", None), unfold_preprocessed(args.param, given)
+        given = {name: x for name, x in given.items() if name in args.layouts or name not in args.operator.hints}
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)

@@ -180,9 +180,9 @@ def test_the_longest_conjunction_needs_no_deep_stack():
         return kept
 
     def from_depth(depth):
-        return from_depth(depth - 1) if depth else trace_mask(chain).is_causal
+        return from_depth(depth - 1) if depth else trace_mask(chain).band
 
-    assert from_depth(600)
+    assert from_depth(600) == (-1, 0)
 
 
 def test_only_a_sum_with_the_score_counts_as_adding():

@@ -284,7 +284,7 @@ def test_a_tuned_result_is_kept_by_the_operations_and_not_the_numbers():
         param = ok.FusedAttnForward.Param(mask_mod=mask_mod)
         return problem_key(ok.FusedAttnForward.make_args(CPU, param, dict.fromkeys("qkv", X)))
 
-    assert key(lambda b, h, i, j: i - j < 5) == key(lambda b, h, i, j: i - j < 9) != key(lambda b, h, i, j: i - j > 5)
+    assert key(lambda b, h, i, j: i & j < 5) == key(lambda b, h, i, j: i & j < 9) != key(lambda b, h, i, j: i & j > 5)
     assert key(None) == ", ".join(f"{name}=bfloat16[~2,~256,4,64]" for name in "qkv") + ", out=bfloat16"
 
 

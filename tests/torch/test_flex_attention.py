@@ -89,19 +89,21 @@ def test_score_functions_and_the_gradients_of_their_tables(cpu, name):
 
 
 @pytest.mark.parametrize(
-    ("mask_mod", "is_causal"),
+    ("mask_mod", "band"),
     [
-        (lambda b, h, i, j: j <= i, True),
-        (okt.and_masks(lambda b, h, i, j: i >= j), True),
-        (lambda b, h, i, j: j >= i, False),
-        (lambda b, h, i, j: j < i, False),
-        (lambda b, h, i, j: (j <= i) & (j > 2), False),
-        (lambda b, h, i, j: (j <= i) | (j > 40), False),
-        (okt.and_masks(), False),
+        (lambda b, h, i, j: j <= i, (-1, 0)),
+        (okt.and_masks(lambda b, h, i, j: i >= j), (-1, 0)),
+        (lambda b, h, i, j: j >= i, (0, -1)),
+        (okt.and_masks(causal, lambda b, h, i, j: i - j < 9), (8, 0)),
+        (lambda b, h, i, j: (i - j).abs() <= 4, (4, 4)),
+        (lambda b, h, i, j: j < i, None),
+        (lambda b, h, i, j: (j <= i) & (j > 2), None),
+        (lambda b, h, i, j: (j <= i) | (j > 40), None),
+        (okt.and_masks(), (-1, -1)),
     ],
 )
-def test_only_a_causal_function_runs_as_the_built_in_rule(cpu, mask_mod, is_causal):
-    assert trace(mask_mod, torch.device("cpu"), is_mask=True).function.is_causal == is_causal
+def test_only_a_band_runs_as_the_built_in_rule(cpu, mask_mod, band):
+    assert trace(mask_mod, torch.device("cpu"), is_mask=True).function.band == band
     cpu.assert_same_function(
         partial(our_flex, mask_mod=mask_mod), partial(plain_flex, mask_mod=mask_mod), *qkv(cpu, 30, 50)
     )

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...functional.calls import Arrays, call_at
+from ...functional.calls import Arrays
 from ...handle.errors import ArgumentError, UnsupportedError
 from ...opr.attention.forward import FusedAttnForward
 from ...opr.attention.functions import MAX_TABLES, Function
-from ...opr.attention.scores import FUNCTION_PARAMS, TABLES
+from ...opr.attention.scores import TABLES
 from ..common import (
-    as_reserve,
     has_dispatch_mode,
     has_plain_memory,
     is_eager,
@@ -22,7 +21,7 @@ from ..common import (
     require_one_device,
 )
 from ..declaration import Declaration
-from ..options import Options, attention_site
+from ..options import Functions, Options, Turned, backward_directly, forward_directly
 from .values import MASK_TABLES, SCORE_TABLES, Traced
 
 _OP = Declaration(
@@ -33,19 +32,16 @@ _ARGUMENTS = (
     "str turned"
 )
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
-_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 class _Settings(NamedTuple):
     options: Options
-    score_mod: Function | None
-    mask_mod: Function | None
-    turned: tuple[str, ...]
-    """The arguments that have their heads before their tokens."""
+    turned: Turned
+    functions: Functions
 
 
 def _encode(tensors: Arrays, settings: _Settings) -> tuple[Any, ...]:
-    options, score_mod, mask_mod, turned = settings
+    options, turned, (score_mod, mask_mod) = settings
     score = (score_mod.encode(), list(score_mod.numbers), len(score_mod.tables)) if score_mod else ("", [], 0)
     mask = (mask_mod.encode(), list(mask_mod.numbers)) if mask_mod else ("", [])
     return *map(tensors.get, _OP.tensors), *options, *score, *mask, " ".join(turned)
@@ -57,15 +53,7 @@ def _decode(arguments: tuple[Any, ...]) -> tuple[Arrays, _Settings]:
     mask_tables = sum(name in tensors for name in TABLES) - score_tables
     score_mod = Function.decode(score, score_numbers, SCORE_TABLES[:score_tables]) if score else None
     mask_mod = Function.decode(mask, mask_numbers, MASK_TABLES[:mask_tables]) if mask else None
-    return tensors, _Settings(Options(**options), score_mod, mask_mod, tuple(turned.split()))
-
-
-def _run(is_backward: bool, tensors: Arrays, settings: _Settings) -> Arrays:
-    options, score_mod, mask_mod, turned = settings
-    site = attention_site(is_backward, options[-1] or _is_deterministic(), turned, False, FUNCTION_PARAMS)
-    fields = (*options[:-1], "dbias" not in tensors) if is_backward else options[:-1]
-    q = tensors["q"]
-    return call_at(site, q, q.get_device() if q.is_cuda else q.device, (*fields, score_mod, mask_mod), tensors)
+    return tensors, _Settings(Options(**options), tuple(turned.split()), (score_mod, mask_mod))
 
 
 def _follows_q(q: Tensor, turned: tuple[str, ...]) -> bool:
@@ -76,8 +64,8 @@ def _follows_q(q: Tensor, turned: tuple[str, ...]) -> bool:
 def _forward(tensors: Arrays, settings: _Settings) -> tuple[Tensor, Any]:
     if _follows_q(tensors["q"], settings.turned):
         out = out_like(tensors["q"], tensors["v"])
-        return out, _run(False, {**tensors, "out": out}, settings).get("lse")
-    results = _run(False, tensors, settings)
+        return out, forward_directly({**tensors, "out": out}, *settings).get("lse")
+    results = forward_directly(tensors, *settings)
     return results["out"], results.get("lse")
 
 
@@ -85,10 +73,7 @@ def _backward(tensors: Arrays, settings: _Settings, wanted: tuple[str, ...]) -> 
     """The gradients of the inputs that are `wanted`. `tensors` also has the results, and their gradients."""
     outputs: Arrays = {f"d{name}": None for name in _DIFFERENTIABLE if name not in wanted}
     outputs |= {f"d{name}": tensors[name].new_empty(tensors[name].shape) for name in wanted if name in TABLES}
-    tensors = tensors | outputs
-    if settings.options.dropout_prob:
-        tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
-    outputs |= _run(True, tensors, settings)
+    outputs |= backward_directly(tensors | outputs, *settings)
     return [outputs[f"d{name}"] for name in wanted]
 
 
@@ -177,7 +162,8 @@ class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         names, settings, saved = ctx.names, ctx.settings, ctx.saved_tensors
-        wanted = _wanted(names, ctx.needs_input_grad[1:], len(settings.score_mod.tables) if settings.score_mod else 0)
+        score_mod = settings.functions[0]
+        wanted = _wanted(names, ctx.needs_input_grad[1:], len(score_mod.tables) if score_mod else 0)
         tensors = dict(zip(names, saved, strict=True))
         diff = torch.zeros_like(tensors["out"]) if diff is None else diff
         is_watched = torch.is_grad_enabled() or not is_eager(diff, dlse, tensors["out"]) or has_dispatch_mode()
@@ -191,11 +177,6 @@ class _EagerAttention(torch.autograd.Function):
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 
-def _has_no_diagonal(tensors: Arrays, options: Options) -> bool:
-    """Whether no rule depends on the alignment."""
-    return not (options.causal or options.window_left >= 0 or options.window_right >= 0 or "alibi_slopes" in tensors)
-
-
 def attend_traced(
     tensors: Arrays,
     options: Options,
@@ -205,15 +186,11 @@ def attend_traced(
     wants_lse: bool,
 ) -> Any:
     """`out`, and `lse` or perhaps None."""
-    if mask and mask.function.is_causal and _has_no_diagonal(tensors, options):
-        # The built-in rule has finer tiles, and a backward pass of fewer products.
-        tensors = {name: each for name, each in tensors.items() if name != "block_mask"}
-        options, mask = options._replace(causal=True, alignment="TOP_LEFT"), None
     tables = (*(score.readable_tables() if score else ()), *(mask.readable_tables() if mask else ()))
     if len(tables) > MAX_TABLES:
         raise ArgumentError(f"score_mod and mask_mod read {len(tables)} tensors; the limit is {MAX_TABLES} in all")
     tensors = tensors | dict(zip(TABLES, tables, strict=False))
-    settings = _Settings(options, score and score.function, mask and mask.function, turned)
+    settings = _Settings(options, turned, (score and score.function, mask and mask.function))
     values = (*tensors.values(),)
     if is_eager(*values):
         if needs_gradient(*values):

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from ....handle.errors import ArgumentError
 from ....handle.layout import TensorLayout
+from .bands import band_of
 from .operations import ARGUMENTS, LITERALS, NUMBERS, OPERAND_COUNTS, Graph, Node, operands_of
 from .program import MistypedNode, Program, program_for
 
@@ -50,9 +51,9 @@ class Function:
         return (argument,) in self.graph
 
     @property
-    def is_causal(self) -> bool:
-        """Whether it is the mask `j <= i`, in one of the usual spellings."""
-        return self.is_mask and _is_causal(self.graph)
+    def band(self) -> tuple[int, int] | None:
+        """The `window_left` and `window_right` that it amounts to, aligned top-left, if it is such a mask."""
+        return band_of(self.graph, self.numbers) if self.is_mask and not self.tables else None
 
     def typed(self, layouts: Mapping[str, TensorLayout]) -> Program:
         """Raises if the function makes no sense for tables of these dtypes and numbers of axes."""
@@ -90,20 +91,6 @@ class Function:
 @lru_cache(maxsize=1024)
 def _digest(graph: Graph, is_mask: bool) -> str:
     return "fn-" + hashlib.sha256(Function(graph, is_mask=is_mask).encode().encode()).hexdigest()[:12]
-
-
-@lru_cache(maxsize=1024)
-def _is_causal(graph: Graph) -> bool:
-    """Whether the result is a conjunction of causal comparisons alone."""
-    terms, comparisons = {len(graph) - 1}, set()
-    for position in reversed(range(len(graph))):
-        if position in terms:
-            name, operands = graph[position][0], operands_of(graph[position])
-            if name in ("bitwise_and", "to_bool", "true"):
-                terms.update(operands)
-            else:
-                comparisons.add((name, *(graph[each][0] for each in operands)))
-    return bool(comparisons) and comparisons <= {("less_equal", "key", "query"), ("greater_equal", "query", "key")}
 
 
 def _as_kind(number: Number, kind: str) -> Number:
