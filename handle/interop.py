@@ -82,6 +82,8 @@ def as_tensor(array: Any, label: DType | None = None, stream: Stream | None = No
         # An alias keeps the memory alive even if the caller's tensor is later pointed at other storage.
         device, owner = _torch_device(array), array.detach()
         ptr, shape, strides, storage = array.data_ptr(), array.shape, array.stride(), array.dtype
+        if not ptr and array.numel():
+            raise ArgumentTypeError("a torch tensor has no memory; it is a lazy zero, or its storage was freed")
     elif isinstance(array, np.ndarray):
         device, readonly = CPU, not array.flags.writeable
         ptr, shape, strides, storage = array.ctypes.data, array.shape, array.strides, array.dtype

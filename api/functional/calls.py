@@ -44,12 +44,17 @@ def shared_state(handle: Handle, operator: type[Operator[Any]], param: Any) -> T
     return _dropout_counters[key]
 
 
-def call_at(site: Site, like: object, place: Hashable, settings: tuple[Any, ...], arguments: Arrays) -> Arrays:
-    """What the call allocates, by name. `place` is any name for the device of `like`."""
+def dispatcher_at(like: object, place: Hashable) -> Dispatcher:
+    """The shared handle's, once it has been polled. `place` is any name for the device of `like`."""
     if (dispatcher := _dispatchers.get(place)) is None:
         dispatcher = _dispatchers[place] = dispatcher_of(shared_handle(device_of(like)))
     dispatcher.handle.poll()
-    return dispatcher.call(site, settings, (*arguments,), (*arguments.values(),), None)
+    return dispatcher
+
+
+def call_at(site: Site, like: object, place: Hashable, settings: tuple[Any, ...], arguments: Arrays) -> Arrays:
+    """What the call allocates, by name."""
+    return dispatcher_at(like, place).call(site, settings, (*arguments,), (*arguments.values(),), None)
 
 
 def call_operator(

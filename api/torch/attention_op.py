@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..functional.calls import Arrays
-from ..handle.errors import UnsupportedError
+from ..handle.errors import ArgumentTypeError, UnsupportedError
 from ..opr.attention.forward import FusedAttnForward
 from ..opr.attention.scores import Alignment
 from .common import (
@@ -17,9 +17,11 @@ from .common import (
     has_dispatch_mode,
     has_plain_memory,
     is_eager,
+    is_plain_gradient,
     lse_like,
     needs_gradient,
     out_like,
+    plain_call_records,
     refuse_forward_mode,
     require_one_device,
 )
@@ -28,11 +30,12 @@ from .flex.functions import attend_with_functions
 from .flex.values import require_functions
 from .inference_op import infer
 from .options import Options as Options
-from .options import backward_directly, forward_directly
+from .options import Turned, backward_by_position, backward_directly, forward_directly
 from .plain_values import as_optional_int, present_tensors
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+_is_grad_enabled = torch.is_grad_enabled
 _GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
 
 
@@ -81,12 +84,6 @@ def _through_op(tensors: Arrays, options: Options, turned: tuple[str, ...]) -> t
     return out.transpose(1, 2) if "out" in turned else out, lse
 
 
-def _save(ctx: Any, tensors: Arrays, options: Options, turned: tuple[str, ...], *results: Tensor) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors.values(), *results)
-    ctx.call = (*tensors, "out", "lse"), options, turned
-
-
 @cache
 def _unwanted(names: tuple[str, ...], needed: tuple[bool, ...]) -> dict[str, None]:
     """The gradients that autograd does not ask for, by their own names. `needed` goes with the inputs' `names`."""
@@ -96,14 +93,14 @@ def _unwanted(names: tuple[str, ...], needed: tuple[bool, ...]) -> dict[str, Non
     return {gradient: None for gradient, name in _GRADIENT_OF.items() if name not in wanted}
 
 
-def _gradients(ctx: Any, unwanted: dict[str, None], diff: Tensor | None, dlse: Tensor | None, is_plain: bool) -> Arrays:
-    """By their own names, as "dq". With `is_plain`, the forward pass went round the dispatcher."""
-    names, options, turned = ctx.call
-    tensors = dict(zip(names, ctx.saved_tensors))  # noqa: B905 (a keyword makes it slower)
+def _gradients(ctx: Any, unwanted: dict[str, None], diff: Tensor | None, dlse: Tensor | None) -> Arrays:
+    """By their own names, as "dq"."""
+    names, options, turned, _ = ctx.call
+    tensors = dict(zip((*names, "out", "lse"), ctx.saved_tensors, strict=True))
     tensors["diff"] = diff = torch.zeros_like(tensors["out"]) if diff is None else diff
     tensors["dlse"] = dlse
     is_watched = torch.is_grad_enabled() or not is_eager(diff, dlse, tensors["out"]) or has_dispatch_mode()
-    if not is_watched and (has_plain_memory(diff, dlse) if is_plain else has_plain_memory(*tensors.values())):
+    if not is_watched and has_plain_memory(*tensors.values()):
         return backward_directly(tensors | unwanted, options, turned)
     given, wanted = _turn(tensors, turned), [gradient for gradient in _GRADIENT_OF if gradient not in unwanted]
     results, flags = (given[name] for name in ("diff", "dlse", "out", "lse")), [x in wanted for x in _GRADIENT_OF]
@@ -113,15 +110,27 @@ def _gradients(ctx: Any, unwanted: dict[str, None], diff: Tensor | None, dlse: T
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors, settings = _OP.split(inputs)
-    _save(ctx, tensors, Options(**settings), (), *output)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors.values(), *output)
+    ctx.call = (*tensors,), Options(**settings), (), True
 
 
 def _differentiate(ctx: Any, diff: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    found = _gradients(ctx, _unwanted(_OP.tensors, tuple(ctx.needs_input_grad)), diff, dlse, is_plain=False)
+    found = _gradients(ctx, _unwanted(_OP.tensors, tuple(ctx.needs_input_grad)), diff, dlse)
     return tuple(found.get(f"d{name}") for name in (*_OP.tensors, *_OP.settings))
 
 
 _attention.register_autograd(_differentiate, setup_context=_keep)
+
+
+@cache
+def _backward_form(names: tuple[str, ...], needed: tuple[bool, ...]) -> tuple[Any, ...]:
+    """The backward call's keywords, its values for the unwanted gradients, whether it needs dbias, and the name of
+    each input's gradient."""
+    unwanted = [name for name in _unwanted(names, needed[1:]) if _GRADIENT_OF[name] in names and name != "dbias"]
+    needs_dbias = "bias" in names and needed[1 + names.index("bias")]
+    keywords = (*names, "out", "lse", "diff", *unwanted)
+    return keywords, (None,) * len(unwanted), needs_dbias, (None, *map(_GRADIENT_NAMES.get, names))
 
 
 class _EagerAttention(torch.autograd.Function):
@@ -129,43 +138,59 @@ class _EagerAttention(torch.autograd.Function):
     checkpoint may meet one in only one of its passes, and both must save the same views."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Arrays, Options, tuple[str, ...]], wants_lse: bool, *values: Tensor) -> Any:
-        ctx.is_plain = is_plain = not has_dispatch_mode() and has_plain_memory(*values)
-        if is_plain:
-            out, lse = (results := forward_directly(*call))["out"], results["lse"]
+    def forward(ctx: Any, call: tuple[Arrays, Options, Turned, bool], *values: Tensor) -> Any:
+        tensors, options, turned, wants_lse = call
+        try:
+            results = None if has_dispatch_mode() else forward_directly(tensors, options, turned)
+        except ArgumentTypeError:
+            if has_plain_memory(*values):
+                raise
+            results = None
+        if results:
+            out, lse = results["out"], results["lse"]
         else:
-            out, lse = _through_op(*call)
+            out, lse = _through_op(tensors, options, turned)
             out = out.detach()  # as a view, it could not be changed in place
-        _save(ctx, *call, out, lse)
-        return (out, lse) if wants_lse else out
+        ctx.save_for_backward(*values, out, lse)
+        ctx.call = (*tensors,), options, turned, not results or options.dropout_prob
+        if not wants_lse:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, diff: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        names = ctx.call[0]
-        found: Any = _gradients(ctx, _unwanted(names, ctx.needs_input_grad[2:]), diff, dlse, ctx.is_plain)
-        return None, None, *map(found.get, map(_GRADIENT_NAMES.get, names[:-2]))
+        names, options, turned, is_involved = ctx.call
+        keywords, absent, needs_dbias, gradients = _backward_form(names, ctx.needs_input_grad)
+        # The usual case builds no dicts. Autograd's thread finds the caches cold, so each step costs threefold.
+        if is_involved or dlse is not None or _is_grad_enabled() or not is_plain_gradient(diff):
+            found: Any = _gradients(ctx, _unwanted(names, ctx.needs_input_grad[1:]), diff, dlse)
+        else:
+            found = backward_by_position(keywords, (*ctx.saved_tensors, diff, *absent), options, turned, needs_dbias)
+        return (*map(found.get, gradients),)
 
 
 # What `apply` adds to this is for functorch's transforms, under which a call is not eager.
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 
-def attend(tensors: Arrays, options: Options, turned: tuple[str, ...] = (), wants_lse: bool = False) -> Any:
-    """`out`, or `out, lse`. The arguments that are `turned` have their heads before their tokens."""
-    refuse_forward_mode()
-    if torch._C._is_any_autocast_enabled():
-        tensors = tensors | dict(zip("qkv", autocast(tensors["q"], tensors["k"], tensors["v"]), strict=True))
-    if options.dropout_prob and "rng_state" not in tensors:
-        tensors = tensors | {"rng_state": draw_rng_state(tensors["q"])}
+def attend(tensors: Arrays, options: Options, turned: Turned = (), wants_lse: bool = False) -> Any:
+    """`out`, or `out, lse`."""
     values = (*tensors.values(),)
-    if is_eager(*values):
-        if needs_gradient(*values):
-            return _apply_eagerly((tensors, options, turned), wants_lse, *values)
-        if not has_dispatch_mode():
-            results = forward_directly(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
-            return (results["out"], results["lse"]) if wants_lse else results["out"]
-    out, lse = _through_op(tensors, options, turned)
-    return (out, lse) if wants_lse else out
+    if (records := plain_call_records(values)) is None or (options.dropout_prob and "rng_state" not in tensors):
+        refuse_forward_mode()
+        if torch._C._is_any_autocast_enabled():
+            tensors = tensors | dict(zip("qkv", autocast(tensors["q"], tensors["k"], tensors["v"]), strict=True))
+        if options.dropout_prob and "rng_state" not in tensors:
+            tensors = tensors | {"rng_state": draw_rng_state(tensors["q"])}
+        values = (*tensors.values(),)
+        if not is_eager(*values) or (not (records := needs_gradient(*values)) and has_dispatch_mode()):
+            out, lse = _through_op(tensors, options, turned)
+            return (out, lse) if wants_lse else out
+    if records:
+        return _apply_eagerly((tensors, options, turned, wants_lse), *values)
+    results = forward_directly(tensors if wants_lse else {**tensors, "lse": None}, options, turned)
+    return (results["out"], results["lse"]) if wants_lse else results["out"]
 
 
 def attention(

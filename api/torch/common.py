@@ -19,6 +19,7 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 # Between a model's other calls the caches are cold, and each attribute that is looked up shows.
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _is_autocasting, _is_grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _forward_ad = torch.autograd.forward_ad
 _is_included, _has_transform = (
     torch._C._dispatch_tls_is_dispatch_key_included,
@@ -43,11 +44,16 @@ has_dispatch_mode = torch._C._len_torch_dispatch_stack
 def has_plain_memory(*tensors: Tensor | None) -> bool:
     """Autograd also makes lazy zeros and negations, and batched gradients, which only the dispatcher resolves."""
     for each in tensors:
-        if each is not None and (
-            each.is_neg() or each._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(each)
-        ):
+        if each is not None and (each.is_neg() or each._is_zerotensor() or _is_batched(each)):
             return False
     return True
+
+
+def is_plain_gradient(diff: Any) -> bool:
+    """`is_eager` and `has_plain_memory` in one frame, and that there is no mode."""
+    if _is_compiling() or type(diff) is not Tensor or has_dispatch_mode() or _has_transform() or _is_tracing():
+        return False
+    return not (_is_included(_PRE_DISPATCH) or diff.is_neg() or diff._is_zerotensor() or _is_batched(diff))
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -82,16 +88,19 @@ def sequence_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return torch.searchsorted(cu_seqlens[1:-1].contiguous(), places, right=True)
 
 
-def is_plain_inference(tensors: tuple[Tensor, ...]) -> bool:
-    """Whether an eager call on a GPU has no gradient, autocast or mode to mind. It is the others' checks in one frame,
-    for models whose decoding the host bounds. The dispatcher refuses a tensor that is on another device."""
+def plain_call_records(tensors: tuple[Tensor, ...]) -> bool | None:
+    """Whether an eager call needs a gradient, or None if it has more to mind, such as autocast or a mode. It is the
+    others' checks in one frame, as the host bounds small calls. The dispatcher refuses a tensor on another device."""
     if _is_compiling() or _is_autocasting() or has_dispatch_mode() or _forward_ad._current_level >= 0:
-        return False
-    records = _is_grad_enabled()
+        return None
+    is_learned = False
     for tensor in tensors:
-        if type(tensor) is not Tensor or (records and tensor.requires_grad):
-            return False
-    return tensors[0].is_cuda and not (_is_tracing() or _is_included(_PRE_DISPATCH) or _has_transform())
+        if type(tensor) not in _PLAIN:
+            return None
+        is_learned = is_learned or tensor.requires_grad
+    if tensors[0].is_meta or _is_tracing() or _is_included(_PRE_DISPATCH) or _has_transform():
+        return None
+    return is_learned and _is_grad_enabled()
 
 
 def refuse_forward_mode() -> None:

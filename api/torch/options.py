@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..functional.arrays import allocate_torch, allocate_torch_workspace
-from ..functional.calls import Arrays, call_at, shared_state
+from ..functional.calls import Arrays, dispatcher_at, shared_state
 from ..functional.scales import apply_scales
 from ..handle.attribute import Attribute
 from ..opr.attention.backward import FusedAttnBackward
@@ -72,13 +72,26 @@ def forward_directly(
     """On real tensors, past torch's dispatcher. `like` is a torch tensor on their device, if `q` is not one."""
     like, is_deterministic = tensors["q"] if like is None else like, options[-1] or _is_deterministic()
     site = _site(False, is_deterministic, turned, functions != (), is_batch_invariant)
-    return call_at(site, like, like.get_device() if like.is_cuda else like.device, options[:-1] + functions, tensors)
+    dispatcher = dispatcher_at(like, like.get_device() if like.is_cuda else like.device)
+    return dispatcher.call(site, options[:-1] + functions, (*tensors,), (*tensors.values(),), None)
 
 
 def backward_directly(tensors: Arrays, options: Options, turned: Turned, functions: Functions = ()) -> Arrays:
     """Likewise. `tensors` also has the forward pass's results, their gradients, and None for each unwanted gradient."""
     if options.dropout_prob:
         tensors["reservespace"] = as_reserve(tensors.pop("rng_state"))
-    site, q = _site(True, options[-1] or _is_deterministic(), turned, functions != (), False), tensors["q"]
-    settings = (*options[:-1], "dbias" not in tensors, *functions)
-    return call_at(site, q, q.get_device() if q.is_cuda else q.device, settings, tensors)
+    return backward_by_position((*tensors,), (*tensors.values(),), options, turned, "dbias" not in tensors, functions)
+
+
+def backward_by_position(
+    names: tuple[str, ...],
+    values: tuple[Any, ...],
+    options: Options,
+    turned: Turned,
+    needs_dbias: bool,
+    functions: Functions = (),
+) -> Arrays:
+    """On the operator's own arguments, of which the first is a tensor."""
+    site, first = _site(True, options[-1] or _is_deterministic(), turned, functions != (), False), values[0]
+    dispatcher = dispatcher_at(first, first.get_device() if first.is_cuda else first.device)
+    return dispatcher.call(site, (*options[:-1], needs_dbias, *functions), names, values, None)

@@ -11,6 +11,7 @@ from typing import Any, cast
 from ...handle.base import Handle, Launch
 from ...handle.cuda.launch import KernelLaunch
 from ...handle.dtype import DType
+from ...handle.foreign import Loan
 from ...handle.interop import any_torch, is_cupy_array
 from ...handle.launches import parts_of
 from ...handle.layout import TensorLayout
@@ -19,7 +20,7 @@ from ...handle.tensor import Tensor
 from .call import Call, Site
 from .held_numbers import put_numbers, take_numbers
 from .memos import LruCache
-from .replay import Move, Replay
+from .replay import Move, Replay, Resized
 from .selection import Choice
 from .signature import Form
 
@@ -33,6 +34,10 @@ _MISSES_TO_WARN = 200
 Signature = tuple[Site, tuple[Any, ...], tuple[str, ...], tuple[Form, ...]]
 """A call's site, its settings, its keywords and its arguments' forms."""
 Numbers = tuple[Any, ...]
+
+
+def has_loans(signature: Signature) -> bool:
+    return any(form[-1] is Loan for form in signature[3])
 
 
 def _kinds_of_settings(site: Site, settings: tuple[Any, ...]) -> list[Any]:
@@ -63,18 +68,22 @@ def _reader_like(signature: Signature) -> Callable[[Signature], Numbers | None]:
     rows = [
         [[f"n{i}_{side}_{axis}," for axis in range(len(form[0]))] for side in (0, 1)] for i, form in enumerate(forms)
     ]
-    targets = [f"(({''.join(shape)}), ({''.join(strides)}), s{i}, *k{i})," for i, (shape, strides) in enumerate(rows)]
+    rests = ["".join(f"k{i}_{place}," for place in range(3, len(form))) for i, form in enumerate(forms)]
+    targets = [f"(({''.join(row[0])}), ({''.join(row[1])}), s{i}, {rests[i]})," for i, row in enumerate(rows)]
     numbers = [f"{''.join(shape + strides)} s{i}," for i, (shape, strides) in enumerate(rows)]
     kinds = _kinds_of_settings(site, settings)
     seen = [f"type(settings[{i}])," if kind in (int, float) else f"settings[{i}]," for i, kind in enumerate(kinds)]
-    seen += [f"k{i}," for i in range(len(forms))]
     source = f"""def read(signature):
     site, settings, keywords, forms = signature
     if (site, keywords) == head:
         try: ({"".join(targets)}) = forms
         except ValueError: return None
-        if ({"".join(seen)}) == kinds: return settings + ({"".join(numbers)})"""
-    scope = {"__name__": __name__, "head": (site, keywords), "kinds": (*kinds, *([*form[3:]] for form in forms))}
+        if ({"".join(seen + rests)}) == kinds: return settings + ({"".join(numbers)})"""
+    scope = {
+        "__name__": __name__,
+        "head": (site, keywords),
+        "kinds": (*kinds, *(x for form in forms for x in form[3:])),
+    }
     exec(source, scope)
     return cast(Callable[[Signature], Numbers | None], scope["read"])
 
@@ -127,7 +136,7 @@ class Example:
         if [each.describe() for each in kernels] != [cast(KernelLaunch, x).describe() for x in parts_of(self.launch)]:
             raise RuntimeError("the launch differs on symbols")
         run = self.handle._launcher(launch, any_torch(given.values()))
-        replay.add(trace, numbers, len(addresses), kernels, run, makers)
+        replay.add(trace, numbers, len(addresses), kernels, run, makers, has_loans(self.signature))
 
 
 class SizeClass:
@@ -138,7 +147,7 @@ class SizeClass:
         self._first: dict[Hashable, Numbers] = {}
         self.read: Callable[[Signature], Numbers | None] | None = None
 
-    def resize(self, numbers: Numbers) -> tuple[Move, Any] | None:
+    def resize(self, numbers: Numbers) -> Resized | None:
         try:
             resized = self._replay.resize(numbers)
         except (struct.error, ArithmeticError):  # a number that no kernel can hold, which a Call then names
@@ -178,7 +187,7 @@ class SizeClasses:
         self.by_key = LruCache(capacity)
         self._last = self._favourite = SizeClass()
 
-    def resize(self, signature: Signature) -> tuple[Move, Any] | None:
+    def resize(self, signature: Signature) -> Resized | None:
         if self._favourite.read and (numbers := self._favourite.read(signature)):
             return self._favourite.resize(numbers)
         key, numbers = classify(signature)

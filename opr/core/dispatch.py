@@ -13,13 +13,12 @@ from ...handle.base import Handle
 from ...handle.changes import changes
 from ...handle.cuda.launch import has_only_kernels
 from ...handle.device import CPU
-from ...handle.foreign import Loan
 from ...handle.interop import any_torch
 from ...handle.launches import parts_of
 from ...handle.registry import registry
 from ...handle.strategy import Strategy
 from .call import Call, Makers, Site, view_arguments
-from .classes import Example, Signature, SizeClass, SizeClasses, classify
+from .classes import Example, Signature, SizeClass, SizeClasses, classify, has_loans
 from .memos import memos_of
 from .plan import runner
 from .replay import Move, Run
@@ -41,9 +40,8 @@ def _unbound(*addresses: int) -> None:
 class _Entry:
     __slots__ = ("binds", "has_loans", "makers", "move")
 
-    def __init__(self, move: Move, makers: Makers, signature: Signature) -> None:
-        self.move, self.makers, self.binds = move, makers, 0
-        self.has_loans = Loan in [form[-1] for form in signature[3]]
+    def __init__(self, move: Move, makers: Makers, has_loans: bool) -> None:
+        self.move, self.makers, self.has_loans, self.binds = move, makers, has_loans, 0
 
     def extend(self, move: Move | None) -> None:
         earlier = self.move
@@ -133,12 +131,12 @@ class Dispatcher:
                 self._evicted, self._table = self._table, self._costly.copy()
             if self._evicted:
                 self._evicted.popitem()
-            entry = self._table[signature] = _Entry(resized[0], resized[1], signature)
+            entry = self._table[signature] = _Entry(*resized)
             return entry
         site, settings, keywords, _ = signature
         viewed = self._view(site, keywords, values, stream)
         makers = Call(site, self.handle, settings, viewed, stream).makers() if site.allocator else ()
-        return self._keep(signature, _Entry(_unbound, makers, signature))
+        return self._keep(signature, _Entry(_unbound, makers, has_loans(signature)))
 
     def _bind(
         self, entry: _Entry, signature: Signature, values: tuple[Any, ...], addresses: tuple[int, ...], stream: object

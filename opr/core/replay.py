@@ -17,6 +17,8 @@ from ...handle.symbols import Expressions, Node, Trace
 Run = Callable[[object], None]
 """Takes the call's `stream`."""
 Move = Callable[..., Run | None]
+Resized = tuple[Move, Any, bool]
+"""With the makers, and whether any argument is on loan."""
 Guard = tuple[Node, bool]
 
 _NAME = re.compile(r"\b[nt]\d+\b")
@@ -67,7 +69,7 @@ class Replay:
         self.expressions, self.paths = Expressions(), 0
         self._root = _Path(lambda numbers: 0, [], {})
 
-    def resize(self, numbers: Sequence[Any]) -> tuple[Move, Any] | None:
+    def resize(self, numbers: Sequence[Any]) -> Resized | None:
         path: _Path | None = self._root.exits.get(0)
         while path and type(found := path.resize(numbers)) is int:
             path = path.exits.get(found)
@@ -81,6 +83,7 @@ class Replay:
         kernels: Sequence[KernelLaunch],
         run: Run,
         makers: Any,
+        has_loans: bool,
     ) -> None:
         """For numbers that no path serves."""
         parent, passed = self._root, set[tuple[str, bool]]()
@@ -94,7 +97,7 @@ class Replay:
         known, needs = set[str](), list[Node]()
         lines = [line for index, guard in enumerate(guards) for line in _check(guard, known, index)]
         ending = self._ending(trace, addresses, kernels, run, needs)
-        ending.append(f"return move, {self.expressions.spell(makers, needs)}")
+        ending.append(f"return move, {self.expressions.spell(makers, needs)}, {has_loans}")
         body = _fold([*lines, *_define(needs, known, moves=False), *ending])
         source = "\n ".join(["def resize(numbers):", *body])
         exec(compile(source, "<oprkit replay>", "exec"), self.expressions.objects)

@@ -36,7 +36,8 @@ def _reader_for(value: object) -> Callable[[Any], tuple[int, Form]] | None:
 
 def _read_torch(x: Any) -> tuple[int, Form]:
     at, shape = x.data_ptr(), x.shape
-    alignment = _ALIGNMENTS[at & _LOW_BITS] if shape else at % x.itemsize
+    # One that has no memory must not pass for one that has.
+    alignment = None if not at else _ALIGNMENTS[at & _LOW_BITS] if shape else at % x.itemsize
     return at, (shape, x.stride(), None, alignment, x.dtype, x.get_device(), x.is_neg())
 
 

@@ -35,7 +35,7 @@ def replay_of(function, pairs):
     def record(numbers):
         current_trace.set(trace := Trace(replay.expressions, has_sizes=True))
         results = function(*(trace.number(index, each) for index, each in enumerate(numbers)))
-        replay.add(trace, numbers, 0, (), print, results)
+        replay.add(trace, numbers, 0, (), print, results, False)
 
     for numbers in pairs:
         if replay.resize(numbers) is None:

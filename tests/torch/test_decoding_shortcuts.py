@@ -8,34 +8,33 @@ from torch._subclasses import FakeTensorMode
 from torch_helpers import Recorded
 
 from oprkit.torch import compact_mask
-from oprkit.torch.common import is_plain_inference
+from oprkit.torch.common import plain_call_records
 from oprkit.torch.compact_mask import Pattern, TensorMask
 
 
 @pytest.fixture
-def x(monkeypatch):
-    """A tensor that says that it is on a GPU."""
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
+def x():
     return torch.ones(2)
 
 
-def test_plain_inference_has_plain_tensors_that_need_no_gradient(x):
+def test_a_plain_call_has_plain_tensors_and_knows_whether_it_records(x):
     learned = torch.ones(2, requires_grad=True)
-    assert is_plain_inference((x, x)) and not is_plain_inference((x, learned))
+    assert plain_call_records((x, x)) is False and plain_call_records((x, learned)) is True
     with torch.no_grad():
-        assert is_plain_inference((x, learned))
-        assert not is_plain_inference((x, x.as_subclass(type("Wrapped", (torch.Tensor,), {}))))
+        assert plain_call_records((x, learned)) is False
+        assert plain_call_records((x, x.as_subclass(type("Wrapped", (torch.Tensor,), {})))) is None
+        assert plain_call_records((x.to("meta"),)) is None
 
 
 @pytest.mark.parametrize("watcher", [Recorded, torch.autograd.forward_ad.dual_level, lambda: torch.autocast("cpu")])
 def test_a_call_that_is_watched_is_not_plain(x, watcher):
     with watcher():
-        assert not is_plain_inference((x,))
+        assert plain_call_records((x,)) is None
 
 
 def test_a_call_that_is_transformed_is_not_plain(x):
     def marked(y):
-        return y + is_plain_inference((y,))
+        return y + (plain_call_records((y,)) is not None)
 
     assert marked(x).tolist() == [2, 2]
     assert torch.vmap(marked)(x).tolist() == [1, 1]

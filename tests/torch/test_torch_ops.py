@@ -257,3 +257,13 @@ def test_lazy_zeros_and_negations_have_their_gradients(make):
     diff = make(1, 4, 1, 16, grad=False)
     lazy, plain = (torch.autograd.grad(okt.attention(q, q, q), q, each) for each in (diff._neg_view(), -diff))
     torch.testing.assert_close(lazy, plain)
+    torch.testing.assert_close(okt.attention(q._neg_view(), q, q), okt.attention(-q, q, q))
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(make):
+    q, freed = (make(1, 4, 1, 16, grad=False) for _ in range(2))
+    for _ in range(3):  # so that its signature is known
+        okt.attention(q, q, make(1, 4, 1, 16, grad=False))
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="has no memory"):
+        okt.attention(q, q, freed)

@@ -117,8 +117,12 @@ def tilings(
     if is_listed or param.has_functions:  # each new function would wait for all of them to compile
         whole = [listed_tiling(shape, extras) if is_listed else whole[-1]]
     split = replace(whole[-1], splits_keys=True)
-    whole.sort(key=lambda each: _time(param, shape, packing, each, gpu))
-    work, unsplit = _work(param, shape, packing, split), _time(param, shape, packing, whole[0], gpu)
+    work = _work(param, shape, packing, split)
+    if work.tiles <= gpu.sm_count:  # larger tiles would only leave more SMs idle
+        whole.reverse()
+    else:
+        whole.sort(key=lambda each: _time(param, shape, packing, each, gpu))
+    unsplit = _time(param, shape, packing, whole[0], gpu)
     ragged_queries = shape.queries.bound if shape.keys.is_ragged else None
     splits_first = is_worth_splitting(*work, ragged_queries, shape.value_size, gpu.sm_count, unsplit)
     return [split, *whole] if splits_first else [*whole, split]

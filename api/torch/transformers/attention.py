@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...handle.errors import ArgumentError
 from ..attention_op import attend
-from ..common import draw_rng_state, is_plain_inference
+from ..common import draw_rng_state, plain_call_records
 from ..compact_mask import CompactMask, Documents, Pattern
 from ..flex.functions import attend_with_functions
 from ..module import combine_biases
@@ -177,7 +177,7 @@ def attend_in_model(
     is_plain = bias is None and documents is None and pattern.function is None
     if (bias := pattern.kept_keys if is_plain else combine_biases(pattern.bias(), bias)) is not None:
         tensors["bias"] = bias
-    if not output_attentions and is_plain_inference((*tensors.values(),)):
+    if not output_attentions and plain_call_records((*tensors.values(),)) is False:
         tensors["lse"] = None
         return forward_directly(tensors, options, HEADS_FIRST)["out"], None
     out = attend(tensors, options, HEADS_FIRST)
