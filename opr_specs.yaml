@@ -626,6 +626,13 @@ FusedAttnForward:
       v: "bfloat16[2,312,2,D]"
       bias: "bfloat16[B] normal(0,2) hide(0.1)"
       available: *own
+    bias-staged-copy:
+      sweep: {X: ["", "strides(0,0,1,301)"]}
+      q: "bfloat16[12,301,8,32]"
+      k: "bfloat16[12,301,8,32]"
+      v: "bfloat16[12,301,8,32]"
+      bias: "bfloat16[1,8,301,301] X"
+      available: *own
     bias-staged-padded:
       sweep: {K: [POST_SCALE_BIAS, PRE_SCALE_BIAS]}
       <<: *qkv
@@ -939,7 +946,8 @@ FusedAttnBackward:
     gpu_only: [
       dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
       padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
-      bias-blocks, bias-staged, bias-staged-listed, dropout-bfloat16, function-head-size, function-band,
+      bias-blocks, bias-staged, bias-staged-copy, bias-staged-listed,
+      dropout-bfloat16, function-head-size, function-band,
     ]
     available: *own
   cases:

@@ -84,6 +84,10 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
     @abstractmethod
     def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels: ...
 
+    def prepare_copies(self, args: Args[FusedAttnParam]) -> list[BindKernels]:
+        """They run before all else."""
+        return []
+
     def masking(self, args: Args[FusedAttnParam]) -> Masking:
         is_listed = args.config == LISTED or listed_or_not(args, has_key_lists=True) == [LISTED]
         return masking_for(args, is_listed, has_key_lists=True)
@@ -108,7 +112,7 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
         shape, chunks, masking = args.problem, self.chunks(args), self.masking(args)
         if len(listed_or_not(args, has_key_lists=True)) > 1:  # a later length may prefer the other way
             self._prepare_passes(args, masking_for(args, not masking.is_listed, has_key_lists=True))
-        steps = self._prepare_passes(args, masking)
+        steps = self.prepare_copies(args) + self._prepare_passes(args, masking)
         if "dbias" in args.layouts:
             steps.append(BiasGradient(args, shape).prepare())
         steps.append(_prepare_small_kernels(args, shape, _grids_after(args, shape, chunks)))

@@ -13,12 +13,18 @@ from ..forward.wgmma_tiling import Extras, is_banded, most_tiles, slab_bytes
 from ..shared import listing
 from ..shared.listing import Masking
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
-from ..shared.staged_bias import may_stage_bias, staged_bias_fields
+from ..shared.staged_bias import (
+    aligned_bias_chunks,
+    is_worth_aligning,
+    may_stage_bias,
+    prepare_aligning,
+    staged_bias_fields,
+)
 from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
 from .one_pass import dq_sum_chunks, is_worth_one_pass, load_one_pass, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
-from .wgmma_tiling import ROWS, THREADS, Tiling, schedule_for, tiling_for
+from .wgmma_tiling import ROWS, THREADS, WIDEST_BESIDE_A_BIAS, Tiling, schedule_for, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 
@@ -43,6 +49,10 @@ def _key_parts(args: Args[FusedAttnParam]) -> int:
     # Two passes along the keys share the GPU.
     sm_count = args.cuda.gpu.sm_count // (2 if {Pass.KEYS, Pass.VALUES} <= {*main_passes(args, args.problem)} else 1)
     return count_key_parts(args.param, args.problem, sm_count)
+
+
+def _aligns_bias(args: Args[FusedAttnParam]) -> bool:
+    return max(args.problem.head_size, args.problem.value_size) <= WIDEST_BESIDE_A_BIAS and is_worth_aligning(args)
 
 
 def _extras(args: Args[FusedAttnParam]) -> Extras:
@@ -88,6 +98,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         chunks = super().chunks(args)
         if (parts := _key_parts(args)) > 1:
             chunks["key_parts"] = key_parts_layout(args.layouts["k"], args.problem, parts)
+        chunks |= aligned_bias_chunks(args.layouts) if _aligns_bias(args) else {}
         return chunks | dq_sum_chunks(args.problem) if args.config in _IN_ONE_PASS else chunks
 
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Scheme) -> Binder:
@@ -96,6 +107,10 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
             load_one_pass(args)
             self._load(Masking(args), Pass.KEYS_AND_VALUES)
         return super().prepare_in_place(args, config)
+
+    def prepare_copies(self, args: Args[FusedAttnParam]) -> list[BindKernels]:
+        # It is compiled in any case, as a later length may need it.
+        return [prepare_aligning(args)] * _aligns_bias(args) if may_stage_bias(args.layouts) else []
 
     def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
         args = masking.args
@@ -141,7 +156,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
 
             results = {name: sequence_map_fields(tensors[name], slab, ROWS) for name in sweep.value if name in tensors}
             box = (tiling.columns, ROWS) if sweep.has_key_rows else (ROWS, tiling.columns)
-            bias = staged_bias_fields(tensors["bias"], *box) if tiling.stages_bias else None
+            bias = staged_bias_fields(tensors, *box) if tiling.stages_bias else None
             problem = pass_fields(masking, sweep, tensors)
             problem["forward"]["rules"]["stages_bias"] = bias is not None
             return kernel.bind(

@@ -13,6 +13,8 @@ from .problem import Pass, terms_bytes
 
 ROWS = 128
 THREADS = 384
+WIDEST_BESIDE_A_BIAS = 128
+"""Wider heads leave no room to stage one."""
 _BARRIER_BYTES = 256
 
 
@@ -38,7 +40,8 @@ class Tiling:
 def tiling_for(shape: AttnShape, sweep: Pass, extras: Extras, is_listed: bool, has_bias: bool, gpu: Gpu) -> Tiling:
     """The most columns that the registers allow. A third stage of them is worth more than a second one of rows.
     `has_bias` is whether one could be staged."""
-    width, stages_bias = sweep.summed_width(shape), has_bias and max(shape.head_size, shape.value_size) <= 128
+    width = sweep.summed_width(shape)
+    stages_bias = has_bias and max(shape.head_size, shape.value_size) <= WIDEST_BESIDE_A_BIAS
     most = 128 if width <= 64 else 96 if width <= 128 else 64
     if extras is not Extras.NONE:
         most = 64 if width <= 128 or extras is Extras.FEW else 32

@@ -8,6 +8,7 @@ from ....handle.base import Handle, Launch
 from ....handle.cuda.kernel import Kernel
 from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import float32
+from ....handle.layout import TensorLayout
 from ....handle.symbols import maximum, minimum
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
@@ -23,7 +24,13 @@ from ..shared.key_splits import KeySplits
 from ..shared.listing import LISTED, Listing, Masking, carved, listed_or_not, listing_attribute, masking_for
 from ..shared.packing import STRIP_ROWS, Packing, choose_packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
-from ..shared.staged_bias import may_stage_bias, staged_bias_fields
+from ..shared.staged_bias import (
+    aligned_bias_chunks,
+    is_worth_aligning,
+    may_stage_bias,
+    prepare_aligning,
+    staged_bias_fields,
+)
 from .problem import adjusts_scores, fits_tensor_cores, only_caps, problem_constants, problem_fields, without_functions
 from .wgmma_splits import head_start_fields, load_merge, merging_threads
 from .wgmma_tiling import (
@@ -112,9 +119,17 @@ def _masking(args: Args[FusedAttnParam], is_listed: bool) -> Masking:
 def _tilings(masking: Masking) -> list[Tiling]:
     args = masking.args
     found = tilings(args.param, args.problem, _packing(masking), extras_of(args), masking.is_listed, args.cuda.gpu)
-    if may_stage_bias(args.layouts):
-        return [each.with_staged_bias(args.problem, args.cuda.gpu) for each in found]
-    return found
+    if not may_stage_bias(args.layouts):
+        return found
+    found = [each.with_staged_bias(args.problem, args.cuda.gpu) for each in found]
+    whole = [each for each in found if each.stages_bias and each.consumers == 2 and not each.splits_keys]
+    aligned = [replace(each, aligns_bias=True) for each in whole]
+    return aligned + found if not found[0].splits_keys and is_worth_aligning(args) else found + aligned
+
+
+def _chunks(masking: Masking, tiling: Tiling) -> dict[str, TensorLayout]:
+    """They follow those of split keys."""
+    return masking.chunks() | (aligned_bias_chunks(masking.args.layouts) if tiling.aligns_bias else {})
 
 
 def _key_splits(masking: Masking, tiling: Tiling) -> KeySplits | None:
@@ -160,7 +175,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         masking = _masking(args, args.config.is_listed)
         splits = _key_splits(masking, args.config)
-        chunks = [*(splits.chunks.values() if splits else ()), *masking.chunks().values()]
+        chunks = [*(splits.chunks.values() if splits else ()), *_chunks(masking, args.config).values()]
         return WorkspaceBundle(None, [layout.nbytes for layout in chunks])
 
     def prepare(self, args: Args[FusedAttnParam], config: Tiling) -> Binder:
@@ -172,6 +187,8 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         args, shape, gpu, splits = masking.args, args.problem, args.cuda.gpu, _key_splits(masking, config)
         kernel = kernels.get(config) or self._compile(masking, config)
         slab, packing = slab_bytes(shape), config.narrow(_packing(masking))
+        aligning = [prepare_aligning(args)] if may_stage_bias(args.layouts) else []
+        chunks, before = _chunks(masking, config), [build] * masking.is_listed + aligning * config.aligns_bias
         box_keys = keys_a_box(args, config.keys)
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
         tiles, schedule = config.most_tiles(shape, packing), schedule_for(args.param, shape, packing, config, gpu)
@@ -183,14 +200,14 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return sequence_map_fields(rows, slab, box_queries)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            tensors = {**tensors, **carved(masking.chunks(), bundle, len(splits.chunks) if splits else 0)}
+            tensors = {**tensors, **carved(chunks, bundle, len(splits.chunks) if splits else 0)}
             problem = problem_fields(args.param, shape, tensors)
             masking.complete(problem, tensors)
             common: dict[str, Any] = {"packing": packing.fields(), "splits": splits and splits.fields(bundle)}
             maps: dict[str, Any] = {name: query_map(tensors[name]) for name in ("q", "out")}
             maps |= {name: sequence_map_fields(tensors[name], slab, box_keys) for name in "kv"}
             stages_bias = config.stages_bias and not packing.rows_are_heads
-            maps["bias"] = staged_bias_fields(tensors["bias"], box_queries, config.keys) if stages_bias else None
+            maps["bias"] = staged_bias_fields(tensors, box_queries, config.keys) if stages_bias else None
             problem["rules"]["stages_bias"] = maps["bias"] is not None
             launch = kernel.bind(
                 grid,
@@ -207,7 +224,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 **common,
             )
             if not splits:
-                return in_sequence(build(tensors), launch) if masking.is_listed else launch
+                return in_sequence(*(step(tensors) for step in before), launch) if before else launch
             common |= {"starts_early": True, "problem": problem_fields(without_functions(args.param), shape, tensors)}
             return in_sequence(
                 build(tensors), launch, merge.bind(splits.most_records, merging_threads(splits), **common)

@@ -44,13 +44,16 @@ class Tiling:
     is_listed: bool = False
     """Whether it runs on a block mask."""
     stages_bias: bool = False
+    aligns_bias: bool = False
+    """Whether it first copies the bias into rows that can be staged."""
 
     @property
     def queries(self) -> int:
         return 64 * self.consumers
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}" + "-listed" * self.is_listed + "-split" * self.splits_keys
+        ways = "-listed" * self.is_listed + "-split" * self.splits_keys + "-aligned" * self.aligns_bias
+        return f"{self.queries}x{self.keys}{ways}"
 
     def narrow(self, packing: Packing) -> Packing:
         """Only the smallest tiles have strips of heads."""
