@@ -31,6 +31,20 @@ templates:
     v: "bfloat16[84,16,2,64]"
     page_table: "int32[3,28] permutation"
     seqlens_k: "int32[3] values(440,135,0)"
+  # Values with the keys' strides are a view of them.
+  - &latents [latent, latent_mma]
+  - &latent_pages
+    k: "bfloat16[40,64,1,576]"
+    v: "bfloat16[40,64,1,512] strides(36864,576,576,1)"
+    page_table: "int32[4,10] permutation"
+    seqlens_k: "int32[4] values(640,1,0,333)"
+    available: *latents
+  - &latent_cache
+    k_cache: "bfloat16[40,64,1,576]"
+    v_cache: "bfloat16[40,64,1,512] strides(36864,576,576,1)"
+    page_table: "int32[4,10] permutation"
+    cache_seqlens: "int32[4] values(637,0,-1,319)"
+    available: *latents
   - &dtables {dtable0: float32, dtable1: float32}
   - &layer
     num_heads: 2
@@ -192,6 +206,19 @@ FusedAttnForward:
       v: "float16[2,70,1,D]"
       available: [proxy]
       unavailable: {mma: head size, wgmma: head size}
+    odd-heads:
+      sweep: {D E P: [[36, 36, 0], [20, 64, 0.2], [64, 5, 0]]}
+      param: {causal: true, dropout_prob: P}
+      q: "bfloat16[2,70,4,D]"
+      k: "bfloat16[2,90,2,D]"
+      v: "bfloat16[2,90,2,E]"
+      seqlens_k: "int32[2] values(90,41)"
+      available: [padded, proxy]
+    odd-strides:
+      <<: *qkv
+      q: "bfloat16[2,150,4,64] order(3,0,1,2)"
+      v: "bfloat16[2,300,2,64] alignment(2)"
+      available: [padded, proxy]
     float32:
       sweep: {C: [false, true]}
       param: {causal: C}
@@ -598,6 +625,127 @@ FusedAttnForward:
       seqlens_k: "int32[2] values(150,83)"
       available: [mma, proxy]
 
+    # Latent heads, wide heads and chosen slots
+    latent:
+      sweep: {Q H: [[1, 128], [2, 128], [1, 16], [3, 1], [5, 40]]}
+      <<: *latent_pages
+      param: {causal: true, scale: 0.07}
+      q: "bfloat16[4,Q,H,576]"
+    latent-long:
+      sweep: {H: [8, 128]}
+      q: "bfloat16[1,1,H,576]"
+      k: "bfloat16[1,5000,1,576]"
+      v: "bfloat16[1,5000,1,512] strides(0,576,576,1)"
+      available: *latents
+    latent-many:
+      q: "bfloat16[300,1,4,576]"
+      k: "bfloat16[40,64,1,576]"
+      v: "bfloat16[40,64,1,512] strides(36864,576,576,1)"
+      page_table: "int32[300,4] integers(0,39)"
+      seqlens_k: "int32[300] integers(0,256)"
+      available: *latents
+    latent-pages:
+      sweep: {T P N S: [[float16, 16, 20, 9216], [bfloat16, 1, 320, 576], [bfloat16, 50, 7, 28800]]}
+      param: {causal: true}
+      q: "T[2,2,24,576]"
+      k: "T[30,P,1,576]"
+      v: "T[30,P,1,512] strides(S,576,576,1)"
+      page_table: "int32[2,N] integers(0,29)"
+      seqlens_k: "int32[2] values(317,70)"
+      available: *latents
+    latent-step:
+      <<: *latent_pages
+      param: {causal: true}
+      q: "bfloat16[90,16,576]"
+      cu_seqlens_q: "int32[5] values(2,72,73,73,78)"
+      sinks: "float32[16]"
+    latent-draft:
+      <<: *latent_pages
+      q: "bfloat16[4,6,16,576]"
+      seqlens_q: "int32[4] values(6,1,0,4)"
+      draft_mask: "bool[4,6,6]"
+    latent-rules:
+      <<: *latent_pages
+      param: {causal: true, window_left: 150, softcap: 3}
+      q: "bfloat16[4,3,8,576]"
+      bias: "bfloat16[4,8,3,640]"
+      alibi_slopes: "float32[8] uniform(0,0.02)"
+    latent-8-bit:
+      sweep: {T K X: [[bfloat16, qfloat8(0.5), "normal(0,2)"], [float16, qint8(0.0078125), ""]]}
+      <<: *latent_pages
+      q: "T[4,2,40,576]"
+      k: "K[40,64,1,576] X"
+      v: "K[40,64,1,512] strides(36864,576,576,1)"
+    latent-scales:
+      sweep: {S: ["", "40,64,1"]}
+      <<: *latent_pages
+      q: "float16[4,1,16,576]"
+      k: "qint8(1)[40,64,1,576]"
+      v: "qint8(1)[40,64,1,512] strides(36864,576,576,1)"
+      k_scale: "float32[S] uniform(0.0001,0.02)"
+      v_scale: "float32[S] uniform(0.0001,0.02)"
+    latent-narrow:
+      q: "bfloat16[2,3,10,320]"
+      k: "bfloat16[2,400,2,320]"
+      v: "bfloat16[2,400,2,256] strides(256000,640,320,1)"
+      available: *latents
+    latent-wide-heads:
+      sweep: {T D E: [[float16, 512, 512], [bfloat16, 264, 40], [bfloat16, 72, 392]]}
+      param: {causal: true}
+      q: "T[2,200,4,D]"
+      k: "T[2,260,2,D]"
+      v: "T[2,260,2,E]"
+      available: *latents
+    latent-wide-packed:
+      q: "float16[400,2,512]"
+      k: "float16[400,2,512]"
+      v: "float16[400,2,512]"
+      cu_seqlens_q: "int32[4] lengths(100,130,170)"
+      cu_seqlens_k: "int32[4] lengths(170,130,100)"
+      available: *latents
+    slots-latent:
+      sweep: {H: [5, 128]}
+      param: {causal: true}
+      q: "bfloat16[2,3,H,576]"
+      k: "bfloat16[2,64,1,576]"
+      v: "bfloat16[2,64,1,512] strides(36864,576,576,1)"
+      key_slots: "int32[2,3,200] integers(-1,127)"
+      max_logits: "float32[2,H,3]"
+      available: [latent, latent_mma, simt]
+    slots-packed:
+      param: {softcap: 4}
+      q: "float16[30,8,128]"
+      k: "float16[7,2,128]"
+      v: "float16[7,2,64]"
+      cu_seqlens_q: "int32[3] values(1,9,27)"
+      key_slots: "int32[30,2] integers(-1,1)"
+      sinks: "float32[8]"
+      available: [latent, latent_mma, simt]
+    slots-8-bit:
+      q: "bfloat16[3,2,8,128]"
+      k: "qfloat8(1)[9,5,2,128]"
+      v: "qint8(1)[9,5,2,128]"
+      k_scale: "float32[2] uniform(0.5,1)"
+      v_scale: "float32[9,5,2] uniform(0.001,0.02)"
+      seqlens_q: "int32[3] values(2,0,1)"
+      key_slots: "int32[3,2,700] integers(-1,44)"
+      available: [latent, latent_mma, simt]
+    slots-any-head:
+      sweep: {T D: [[float32, 64], [float16, 3], [float32, 600]]}
+      q: "T[2,3,4,D]"
+      k: "T[5,4,2,D] order(3,0,1,2)"
+      v: "T[5,4,2,D]"
+      key_slots: "int32[2,3,9] integers(-1,19)"
+      available: [simt]
+    slots-none: {<<: *tiny, key_slots: "int32[2,3,0]", available: [latent, latent_mma, simt]}
+    slots-outside:
+      sweep: {N: [-2, 10]}
+      <<: *tiny
+      key_slots: "int32[2,3,1] values(0,1,2,3,N,9)"
+      refused: key_slots
+    slots-shape: {<<: *tiny, key_slots: "int32[2,4]", refused: the tokens of q}
+    slots-window: {<<: *tiny, key_slots: "int32[2,3,1] constant(0)", param: {window_left: 2}, refused: no position}
+
     # Scores
     bias:
       sweep:
@@ -942,7 +1090,7 @@ FusedAttnForward:
 FusedAttnBackward:
   # Equal keys make dq cancel to zero; tests/test_backward_pitfalls.py has low logits with keys that differ.
   forward_cases:
-    except: [low-logits, no-lse, step, function-dense, function-packed, function-paged, function-float32]
+    except: [low-logits, no-lse, step, latent, slots, function-dense, function-packed, function-paged, function-float32]
     gpu_only: [
       dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
       padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
@@ -1162,6 +1310,63 @@ DecodeAttn:
     self-paged: {<<: [*matrix_paged, *matrix_new]}
     cross-linear: {<<: *matrix_linear, param: {causal: false}}
     cross-paged: {<<: *matrix_paged, param: {causal: false}}
+
+    # Latent heads, wide heads and chosen slots
+    latent: {<<: *latent_cache, q: "bfloat16[4,2,128,576]"}
+    latent-append: {<<: *latent_cache, q: "bfloat16[4,3,16,576]", k: "bfloat16[4,3,1,576]"}
+    latent-rotated:
+      <<: *latent_cache
+      q: "bfloat16[4,1,16,576]"
+      k: "bfloat16[4,1,1,576]"
+      rotary_cos: "float32[640,32]"
+      rotary_sin: "float32[640,32]"
+    latent-scales:
+      <<: *latent_cache
+      q: "float16[4,1,16,576]"
+      k: "float16[4,1,1,576]"
+      k_cache: "qint8(1)[40,64,1,576]"
+      v_cache: "qint8(1)[40,64,1,512] strides(36864,576,576,1)"
+      k_scale: "float32[40,64,1] uniform(0.0001,0.02)"
+      v_scale: "float32[40,64,1] uniform(0.0001,0.02)"
+    latent-narrow:
+      q: "float16[2,1,8,96]"
+      k_cache: "float16[2,100,1,96]"
+      v_cache: "float16[2,100,1,64] strides(9600,96,96,1)"
+      cache_seqlens: "int32[2] values(99,3)"
+      k: "float16[2,1,1,96]"
+      available: [wgmma, proxy]
+      unavailable: {split_kv: k without v}
+    latent-wide-heads:
+      param: {window_left: 100}
+      q: "float16[2,2,8,512]"
+      k_cache: "float16[2,300,2,512]"
+      v_cache: "float16[2,300,2,512]"
+      cache_seqlens: "int32[2] values(298,9)"
+      k: "float16[2,2,2,512]"
+      v: "float16[2,2,2,512]"
+      available: *latents
+    latent-linear-8-bit:
+      q: "bfloat16[2,1,16,576]"
+      k_cache: "qfloat8(0.5)[2,300,1,576] normal(0,2)"
+      v_cache: "qfloat8(0.5)[2,300,1,512] strides(172800,576,576,1)"
+      cache_seqlens: "int32[2] values(299,9)"
+      k: "bfloat16[2,1,1,576]"
+      available: *latents
+    latent-needs-a-view: {<<: *step, v: null, refused: view of k_cache}
+    slots-append:
+      <<: *latent_cache
+      q: "bfloat16[4,1,16,576]"
+      k: "bfloat16[4,1,1,576]"
+      key_slots: "int32[4,1,900] integers(-1,2559)"
+      available: [latent, latent_mma, simt]
+    slots-pool:
+      sweep: {T: [float16, float32]}
+      q: "T[3,2,8,128]"
+      k_cache: "T[9,5,2,128]"
+      v_cache: "T[9,5,2,128]"
+      cache_seqlens: "int32[3] values(4000,0,-1)"
+      key_slots: "int32[3,2,70] integers(-1,44)"
+      available: [simt]
 
     # Shapes
     deduced:
@@ -1533,6 +1738,11 @@ DecodeAttn:
 
 KVCacheAppend:
   cases:
+    slots-latent:
+      k_cache: "bfloat16[4,8,1,576]"
+      v_cache: "bfloat16[4,8,1,512] strides(4608,576,576,1)"
+      k: "bfloat16[3,1,576]"
+      slots: "int32[3] values(31,-1,9)"
     dense:
       sweep: *floats
       q: "T[2,50,4,64]"

@@ -30,9 +30,11 @@ from .opr.attention.cache_scales import SCALE_OF, SCALES, is_by_token
 from .opr.attention.cache_window import CacheWindow, CacheWindowParam, SeenTokens
 from .opr.attention.forward import SERVING_INPUTS, AttnShape, keys_in_use, windows_are_by_token
 from .opr.attention.functions import Function, Kind, Program
+from .opr.attention.key_slots import locate_key_slots, pool_shape
 from .opr.attention.key_windows import WINDOW_FORMS, has_windows_by_token
 from .opr.attention.kv_cache import CACHE_OF, KVCache, locate_slots, table_of
 from .opr.attention.kv_cache_append import Append, SlotAppend
+from .opr.attention.latent import K_ALONE, may_be_latent
 from .opr.attention.layer import (
     INPUT_OF,
     in_input_order,
@@ -83,7 +85,8 @@ __all__ = [  # noqa: RUF022 (by subject)
     "AttnShape", "Sequences", "Storage", "MAX_TOKENS", "ScoreParam", "has_float_bias", "as_attention", "KVCache",
     "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots", "locate_tokens",
     "keys_in_use", "tokens_in_use", "WindowStarts", "Append", "SlotAppend", "SERVING_INPUTS", "SCALES", "SCALE_OF",
-    "is_by_token", "WINDOW_FORMS", "windows_are_by_token", "has_windows_by_token",
+    "is_by_token", "WINDOW_FORMS", "windows_are_by_token", "has_windows_by_token", "K_ALONE", "may_be_latent",
+    "pool_shape", "locate_key_slots",
     # Score and mask functions
     "Function", "FUNCTION_INPUTS", "FUNCTION_PARAMS", "TABLES", "DTABLES", "tables_of", "Program", "Kind",
     "GeneratedSource",

@@ -12,6 +12,7 @@ import conv
 import decode
 import dense_masks
 import layer
+import mla
 import prefill
 import relayout
 import rules
@@ -29,6 +30,8 @@ GROUPS = {
     "backward": (backward.workload, "TFLOP/s"),
     "decode": (decode.workload, "TB/s"),
     "step": (step.workload, "TB/s"),
+    "mla": (mla.workload, "TB/s"),
+    "more-mla": (mla.workload, "TB/s"),
     "rules": (partial(rules.workload, False), "TFLOP/s"),
     "rules-backward": (partial(rules.workload, True), "TFLOP/s"),
     "more-rules": (partial(rules.workload, False), "TFLOP/s"),
@@ -39,11 +42,11 @@ GROUPS = {
     "conv": (conv.workload, "TOP/s"),
     "relayout": (relayout.workload, "TB/s"),
 }
-VARIANTS = prefill.VARIANTS + decode.VARIANTS + step.VARIANTS
+VARIANTS = prefill.VARIANTS + decode.VARIANTS + step.VARIANTS + mla.VARIANTS
 DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed", "sdpa"]
 # These compile for up to minutes on first use.
 COMPILED_PEERS = ["flashinfer-fa3", "flashinfer", "xqa", "flex"]
-PEERS = [*DEFAULT_PEERS, "fa3", "fa3-planned", "fa3-deterministic", "efficient", *COMPILED_PEERS]
+PEERS = [*DEFAULT_PEERS, "fa3", "fa3-planned", "fa3-deterministic", "flashmla", "efficient", *COMPILED_PEERS]
 
 _OWN_RIVALS = (("heuristic", "tuned"), ("heuristic", "profile"), ("profile", "cudnn"), ("functions", "built-in"))
 

@@ -24,7 +24,7 @@ def read_options() -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="none if empty; default: %(default)s")
     add("--skip", nargs="+", default=[], metavar="CONTENDER:CASE", help="leave these out; * matches any text")
     add("--baseline", type=Path, metavar="FOLDER", help="also time the same algorithms of another checkout")
-    add("--variants", nargs="+", choices=VARIANTS, default=[], help="of the prefill, decode or step cases")
+    add("--variants", nargs="+", choices=VARIANTS, default=[], help="of the prefill, decode, step or mla cases")
     add("--apart", action="store_true", help="put a tiny kernel before each call, to part it from the last")
     add("--rounds", type=int, default=ROUNDS, help="turns that each contender takes; default: %(default)s")
     add("--json", type=Path, metavar="FILE", help="append each result to it, as a line of JSON")

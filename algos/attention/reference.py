@@ -11,6 +11,7 @@ from ...handle.tensor import Array, Tensor
 from ...opr.attention.cache_scales import SCALE_OF
 from ...opr.attention.cache_window import SeenTokens
 from ...opr.attention.forward import FusedAttnParam
+from ...opr.attention.key_slots import locate_key_slots
 from ...opr.attention.scores import BiasType
 from ...opr.attention.sequences import Sequences, Storage, locate_tokens
 from ...opr.attention.softmax import AttnSoftmaxParam
@@ -67,6 +68,18 @@ def read_scaled(tensors: Tensors, name: str, at: TokenIndex) -> Array:
     if scales is None:
         return tokens
     return np.asarray(tokens * np.broadcast_to(scales.numpy(), tensors[name].shape[:3])[at][..., None])
+
+
+def attend_to_slots(
+    tensors: Tensors, pools: tuple[str, str], token: TokenIndex, q: Array, scale: float, softcap: float
+) -> tuple[Array, Array, Array]:
+    """The output, lse and largest logits of one token, whose heads are `q`, over its `key_slots`."""
+    places = locate_key_slots(tensors, pools[0], token)
+    k, v = (read_scaled(tensors, name, places).swapaxes(0, 1) for name in pools)
+    logits = scale * q.reshape(len(k), -1, q.shape[-1]) @ k.mT
+    sinks = tensors["sinks"].numpy().reshape(len(k), -1, 1) if "sinks" in tensors else None
+    weights, lse = softmax(logits := softcap * np.tanh(logits / softcap) if softcap else logits, sinks)
+    return np.concatenate(weights @ v), lse.ravel(), logits.max(-1, initial=-np.inf).ravel()
 
 
 def covering(bias: Array, sequence: int, rows: slice, columns: slice | Array) -> Array:

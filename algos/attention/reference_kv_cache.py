@@ -66,7 +66,7 @@ def store(tensors: Tensors, cache: str, places: tuple[Any, ...], values: Array) 
 
 def append(param: KVCacheParam, cache: KVCache, tensors: Tensors, sequence: int, rows: Any, length: int) -> None:
     """Store the tokens that `rows` indexes in k and v as the last of a sequence of `length`."""
-    for name, cache_name in CACHE_OF.items():
+    for name, cache_name in (each for each in CACHE_OF.items() if each[0] in tensors):
         values = bias_and_rotate(param, tensors, name, rows, length)
         kept = cache.kept(length, len(values))
         places = locate_slots(tensors, cache_name, sequence, cache.slots(kept))

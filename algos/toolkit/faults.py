@@ -4,7 +4,7 @@ from ...handle.cuda.faults import messages
 
 messages += (
     ("sequence", "its length in seqlens_* or cu_seqlens_* is negative, past its tensor, or over max_seqlen_*"),
-    ("sequence", "its row of page_table or v_page_table holds a page number outside the pool"),
+    ("sequence", "its row of page_table or v_page_table holds a page number outside the pool, or key_slots a slot"),
     (
         "sequence",
         "its length in cache_seqlens or seqlens_k, with any new tokens, does not fit the cache or the rotary tables",

@@ -47,6 +47,7 @@ def attention(
     v_scale: A | float | None = None,
     draft_mask: A | None = None,
     shared_prefix: A | None = None,
+    key_slots: A | None = None,
     key_windows: A | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
@@ -68,7 +69,7 @@ def attention(
         "cu_seqlens_k": cu_seqlens_k,
     }
     arrays |= {"page_table": page_table, "alibi_slopes": alibi_slopes, "sinks": sinks}
-    arrays |= {"draft_mask": draft_mask, "shared_prefix": shared_prefix, "out": out}
+    arrays |= {"draft_mask": draft_mask, "shared_prefix": shared_prefix, "key_slots": key_slots, "out": out}
     apply_scales(arrays, "k", "v", k_scale, v_scale)
     fields: dict[str, Any] = {"scale": scale, "causal": causal, "alignment": alignment, "softcap": softcap}
     fields |= {"bias_type": bias_type, "window_left": window_left, "window_right": window_right}
@@ -129,6 +130,7 @@ def decode_attention(
     v_scale: A | float | None = None,
     draft_mask: A | None = None,
     positions: A | None = None,
+    key_slots: A | None = None,
     out: A | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -137,7 +139,7 @@ def decode_attention(
     arrays |= {"cache_seqlens": cache_seqlens, "page_table": page_table, "v_page_table": v_page_table}
     arrays |= {"q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
     arrays |= {"alibi_slopes": alibi_slopes, "bias": bias, "sinks": sinks, "cache_indirection": cache_indirection}
-    arrays |= {"draft_mask": draft_mask, "positions": positions, "out": out}
+    arrays |= {"draft_mask": draft_mask, "positions": positions, "key_slots": key_slots, "out": out}
     apply_scales(arrays, "k_cache", "v_cache", k_scale, v_scale)
     fields = {"scale": scale, "causal": causal, "window_left": window_left, "sink_tokens": sink_tokens}
     fields |= {"cyclic": cyclic, "softcap": softcap, "rotary_interleaved": rotary_interleaved}
@@ -148,7 +150,7 @@ def decode_attention(
 
 def append_kv(
     k: A,
-    v: A,
+    v: A | None,
     k_cache: A,
     v_cache: A,
     slots: A,
@@ -157,7 +159,8 @@ def append_kv(
     v_scale: A | float | None = None,
 ) -> None:
     """Write token i of `k` and `v` to the slot `slots[i]`, which is page * page_size + offset, or -1 to skip it.
-    A quantised cache gets the values over their scale. Scales by token are not read but written."""
+    A quantised cache gets the values over their scale. Scales by token are not read but written. Where `v_cache` is a
+    view of `k_cache`'s first channels, `v` is None."""
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     apply_scales(arrays, "k_cache", "v_cache", k_scale, v_scale)
     call(KVCacheAppend, k, arrays, {}, {})

@@ -1,9 +1,9 @@
 """oprkit in PyTorch: custom ops with autograd, and drop-ins built on them.
 
-`oprkit.torch.flash_attn`, `flash_attn_3` and `vllm_flash_attn` have the functions of those packages.
+`oprkit.torch.flash_attn`, `flash_attn_3`, `vllm_flash_attn` and `flash_mla` have the functions of those packages.
 """
 
-from . import flash_attn, flash_attn_3, vllm_flash_attn
+from . import flash_attn, flash_attn_3, flash_mla, vllm_flash_attn
 from .append_op import append_kv
 from .attention_op import attention
 from .conv_op import conv_bias
@@ -49,6 +49,7 @@ __all__ = [
     "decode_attention",
     "flash_attn",
     "flash_attn_3",
+    "flash_mla",
     "flex_attention",
     "merge_attention",
     "multi_head_attention",

@@ -13,14 +13,14 @@ from ..opr.core.call import Site
 from .common import autocast, is_unwatched, mark_written, refuse_forward_mode, require_one_device
 from .declaration import Declaration
 from .no_gradient import refuse_gradient_now
-from .plain_values import require_tensors
+from .plain_values import present_tensors
 from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
-from .written_views import fix_pool_shapes
+from .written_views import fix_pool_shapes, restore_latent_values, without_latent_values
 
 _OP = Declaration(
     KVCacheAppend,
-    ("k", "v", "k_cache", "v_cache", "slots", *APPEND_SCALES),
-    5,
+    ("k", "k_cache", "v_cache", "slots", "v", *APPEND_SCALES),
+    4,
     ("k_unit", "v_unit"),
     written=("k_cache", "v_cache", *APPEND_SCALES[2:]),
     k_unit="float?",
@@ -37,6 +37,7 @@ def _run(tensors: Arrays, k_scale: Scale, v_scale: Scale) -> None:
 @torch.library.custom_op("oprkit::append_kv", mutates_args=_OP.written, schema=f"({_OP.arguments}) -> ()")
 def _append(*arguments: Any) -> None:
     tensors, settings = _OP.split(arguments)
+    restore_latent_values(tensors)
     _run(tensors, *take_scales(tensors, settings))
 
 
@@ -45,7 +46,7 @@ _append.register_fake(require_one_device)
 
 def append_kv(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
     v_cache: Tensor,
     slots: Tensor,
@@ -55,10 +56,9 @@ def append_kv(
 ) -> None:
     """`oprkit.functional.append_kv` as an op. It has no gradient, and raises if an argument needs one."""
     refuse_forward_mode()
-    tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
-    require_tensors(5, **tensors)
+    tensors = present_tensors(4, _OP.tensors[:5], (k, k_cache, v_cache, slots, v))
     if torch._C._is_any_autocast_enabled() and k_cache.dtype != torch.float32:  # as in decode_attention
-        tensors["k"], tensors["v"] = autocast(k, v)
+        tensors |= {name: each for name, each in zip("kv", autocast(k, v), strict=True) if each is not None}
     k_scale, v_scale = as_scale("k_scale", k_scale, k_cache), as_scale("v_scale", v_scale, v_cache)
     if is_unwatched(*tensors.values(), tensor_of(k_scale), tensor_of(v_scale)):
         _run(tensors, k_scale, v_scale)
@@ -67,4 +67,5 @@ def append_kv(
         refuse_gradient_now("append_kv", tensors | {"k_scale": tensor_of(k_scale), "v_scale": tensor_of(v_scale)})
         scales = scales_for_append(k_scale, v_scale)
         fix_pool_shapes(k_cache, v_cache, *scales[2:])
-        _append(*tensors.values(), *scales, number_of(k_scale), number_of(v_scale))
+        given = without_latent_values(tensors | dict(zip(APPEND_SCALES, scales, strict=True)))
+        _append(*[given.get(name) for name in _OP.tensors], number_of(k_scale), number_of(v_scale))

@@ -35,6 +35,7 @@ from .plain_values import as_optional_int, present_tensors
 
 _OP = Declaration(FusedAttnForward, FusedAttnForward.inputs, 3, Options._fields, deterministic="bool")
 _GRADIENT_OF = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+_FOR_INFERENCE = ("draft_mask", "shared_prefix", "key_slots", "out")
 _is_grad_enabled = torch.is_grad_enabled
 _GRADIENT_NAMES = {name: gradient for gradient, name in _GRADIENT_OF.items()}
 
@@ -220,6 +221,7 @@ def attention(
     v_scale: Tensor | float | None = None,
     draft_mask: Tensor | None = None,
     shared_prefix: Tensor | None = None,
+    key_slots: Tensor | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     out: Tensor | None = None,
@@ -227,7 +229,7 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`. A call with
-    quantised pages, `draft_mask`, `shared_prefix` or `out` is for inference, and has none.
+    quantised pages, `draft_mask`, `shared_prefix`, `key_slots` or `out` is for inference, and has none.
 
     `score_mod` and `mask_mod` are functions as `flex_attention` takes them, and apply after the other rules."""
     lengths = seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k
@@ -236,16 +238,16 @@ def attention(
     longest = as_optional_int("max_seqlen_q", max_seqlen_q), as_optional_int("max_seqlen_k", max_seqlen_k)
     options = Options._make((*scores, *longest, bool(deterministic)))
     if score_mod is not None or mask_mod is not None:
-        if not (k_scale is v_scale is draft_mask is shared_prefix is out is None):
+        if not (k_scale is v_scale is draft_mask is shared_prefix is key_slots is out is None):
             raise UnsupportedError(
-                "score_mod and mask_mod do not combine with k_scale, v_scale, draft_mask, shared_prefix or out here; "
-                "use oprkit.functional.attention"
+                "score_mod and mask_mod do not combine with k_scale, v_scale, draft_mask, shared_prefix, key_slots or "
+                "out here; use oprkit.functional.attention"
             )
         require_functions(score_mod, mask_mod)
         results = attend_with_functions(given, options, (), score_mod, mask_mod, None, bool(return_lse))
         return results if return_lse else results[0]
-    if draft_mask is not None or shared_prefix is not None or out is not None:
-        given |= present_tensors(0, ("draft_mask", "shared_prefix", "out"), (draft_mask, shared_prefix, out))
+    if draft_mask is not None or shared_prefix is not None or key_slots is not None or out is not None:
+        given |= present_tensors(0, _FOR_INFERENCE, (draft_mask, shared_prefix, key_slots, out))
     elif k_scale is None and v_scale is None and (page_table is None or 1 not in (q.itemsize, k.itemsize, v.itemsize)):
         return attend(given, options, wants_lse=bool(return_lse))
     return infer(given, options, k_scale, v_scale, bool(return_lse))

@@ -22,14 +22,14 @@ from .declaration import Declaration
 from .no_gradient import call_without_gradient, refuse_gradient_now
 from .plain_values import present_tensors
 from .scales import APPEND_SCALES, Scale, as_scale, is_by_token, number_of, scales_for_append, take_scales, tensor_of
-from .written_views import call_into, fix_pool_shapes
+from .written_views import call_into, fix_pool_shapes, restore_latent_values, without_latent_values
 
 _FIELDS = ("scale", "causal", "window_left", "sink_tokens", "cyclic", "softcap", "rotary_interleaved")
 _CACHES = ("k_cache", "v_cache")
 _OP = Declaration(
     DecodeAttn, DecodeAttn.inputs, 4, (*_FIELDS, "k_scale", "v_scale"), _CACHES, k_scale="float?", v_scale="float?"
 )
-_GIVEN = (*DecodeAttn.inputs, "draft_mask", "positions", "out")
+_GIVEN = (*DecodeAttn.inputs, "draft_mask", "positions", "key_slots", "out")
 _INTO = Declaration(
     DecodeAttn,
     ("out", *_GIVEN[:-1], *APPEND_SCALES),
@@ -52,6 +52,7 @@ def _run(tensors: Arrays, fields: dict[str, Any], k_scale: Scale, v_scale: Scale
 )
 def _decode(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, fields = _OP.split(arguments)
+    restore_latent_values(tensors)
     results = _run(tensors, fields, fields.pop("k_scale"), fields.pop("v_scale"))
     return results["out"], results["lse"]
 
@@ -68,6 +69,7 @@ def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, 
 def _decode_into(*arguments: Any) -> Tensor:
     """Returns `lse`."""
     tensors, fields = _INTO.split(arguments)
+    restore_latent_values(tensors)
     return _run(tensors, fields, *take_scales(tensors, fields))["lse"]
 
 
@@ -82,6 +84,7 @@ def _through_op(tensors: Arrays, settings: tuple[Any, ...], k_scale: Scale, v_sc
     tensors = tensors | {name: x for name, x in zip(APPEND_SCALES, scales, strict=False) if x is not None}
     if "page_table" in tensors:
         fix_pool_shapes(tensors["k_cache"], tensors["v_cache"], *scales[2:])
+    tensors = {name: each for name, each in without_latent_values(tensors).items() if each is not None}
     if "out" in tensors:
         refuse_gradient_now("out=", tensors)
     if all(name in _OP.tensors for name in tensors):
@@ -119,13 +122,14 @@ def decode_attention(
     v_scale: Tensor | float | None = None,
     draft_mask: Tensor | None = None,
     positions: Tensor | None = None,
+    key_slots: Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`oprkit.functional.decode_attention` as an op. It has no gradient."""
     refuse_forward_mode()
     given = (q, k_cache, v_cache, cache_seqlens, k, v, page_table, v_page_table, q_bias, k_bias, v_bias)
-    more = (rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection, draft_mask, positions, out)
+    more = (rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection, draft_mask, positions, key_slots, out)
     tensors = present_tensors(4, _GIVEN, given + more)
     if torch._C._is_any_autocast_enabled() and k_cache.dtype != torch.float32:  # which keeps the step in float32
         cast = zip(_CAST, autocast(q, k, v, q_bias, k_bias, v_bias), strict=True)

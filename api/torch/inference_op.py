@@ -25,10 +25,10 @@ from .written_views import call_into
 
 _OP = Declaration(
     FusedAttnForward,
-    ("out", *FusedAttnForward.inputs, "k_scale", "v_scale", "draft_mask", "shared_prefix"),
+    ("out", *FusedAttnForward.inputs, "k_scale", "v_scale", "draft_mask", "shared_prefix", "key_slots", "max_logits"),
     4,
     (*Options._fields, "k_unit", "v_unit", "batch_invariant"),
-    written=("out",),
+    written=("out", "max_logits"),
     deterministic="bool",
     k_unit="float?",
     v_unit="float?",

@@ -13,8 +13,8 @@ from ..handle.errors import UnsupportedError
 def _refuse(diff: Tensor) -> Tensor:
     """An op, so that torch.compile, which traces the backward pass unasked, meets the error only if that runs."""
     raise UnsupportedError(
-        "attention over a KV cache, or with k_scale, v_scale, draft_mask or shared_prefix, is for inference and has no "
-        "gradient; train without them"
+        "attention over a KV cache, or with k_scale, v_scale, draft_mask, shared_prefix or key_slots, is for inference "
+        "and has no gradient; train without them"
     )
 
 

@@ -5,11 +5,14 @@ Inductor (torch 2.11 and 2.13) takes the offset of such a view as 0 if it depend
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .common import out_like
+from ..handle.errors import ArgumentError
+from ..opr.attention.latent import appends_k_alone
+from .common import is_eager, out_like
 
 
 def _is_compiled_view(tensor: Tensor) -> bool:
@@ -21,6 +24,27 @@ def fix_pool_shapes(*pools: Tensor | None) -> None:
     for pool in pools:
         if pool is not None and _is_compiled_view(pool):
             torch._dynamo.mark_static(pool._base)
+
+
+def without_latent_values(tensors: dict[str, Any]) -> dict[str, Any]:
+    """An op may not write to two views of one memory. For an append of k alone, its values only show their width."""
+    if not appends_k_alone(tensors):
+        return tensors
+    keys, values = tensors["k_cache"], tensors["v_cache"]
+    is_view = values._base is not None and (values._base is keys or values._base is keys._base)
+    if not (is_view and values.stride() == keys.stride()) or (is_eager(keys) and keys.data_ptr() != values.data_ptr()):
+        raise ArgumentError("k comes without v, so v_cache must be a view that starts where k_cache does")
+    if tensors.get("v_token_scales") is not tensors.get("k_token_scales"):
+        raise ArgumentError("k comes without v, so a v_scale by token must be the very tensor that k_scale is")
+    return tensors | {"v_cache": values.new_empty((0, values.shape[-1])), "v_token_scales": None}
+
+
+def restore_latent_values(tensors: dict[str, Any]) -> None:
+    """Inside the op."""
+    if appends_k_alone(tensors):
+        tensors["v_cache"] = tensors["k_cache"][..., : tensors["v_cache"].shape[-1]]
+        if "k_token_scales" in tensors:
+            tensors["v_token_scales"] = tensors["k_token_scales"]
 
 
 def call_into(op: Callable[..., Tensor], out: Tensor | None, q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from .tables import DTABLES, FUNCTION_INPUTS, table_gradients
 
 
 def _refuse_serving_inputs(arguments: Mapping[str, object]) -> None:
-    for name in SERVING_INPUTS:
+    for name in (*SERVING_INPUTS, "key_slots"):
         if name in arguments:
             raise ArgumentTypeError(f"{name} is for inference; FusedAttnBackward does not take it")
 

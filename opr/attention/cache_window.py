@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ...handle.tensor import Array
 from ..core.algorithm import Tensors
 from ..core.rules import Layouts, require, require_dtype
 from .cache_scales import SCALE_OF, check_scale_values, is_by_token
+from .key_slots import check_slot_values
 from .kv_cache import CACHE_OF, KVCache, KVCacheParam, check_new_tokens, check_positions, find_cache, locate_slots
 from .scores import check_score_inputs
 from .sequences import MAX_TOKENS
@@ -67,10 +69,12 @@ class CacheWindow:
         return self.cache.batch, self.heads, self.queries, self.cache.capacity
 
     def read(self, tensors: Tensors) -> Iterator[SeenTokens]:
-        """On the CPU, each sequence that is not idle. Raises for a bad length, beam or page."""
+        """On the CPU, each sequence that is not idle. With `key_slots`, it has only its new tokens. Raises for a bad
+        length, beam or page."""
         for sequence, length in enumerate(self.cache.lengths(tensors, self.appended)):
             if length is not None:
                 begin = max(length - self.queries - self.param.window_left, 0) if self.param.window_left >= 0 else 0
+                begin = length - self.appended if "key_slots" in tensors else begin
                 positions = np.r_[0 : min(self.param.sink_tokens, begin), begin:length]
                 slots = self.cache.slots(positions)
                 rows = _source_rows(tensors, sequence, slots, positions >= length - self.appended)
@@ -84,6 +88,10 @@ class CacheWindow:
                 is_written = "k" in tensors and is_by_token(tensors, SCALE_OF[name])
                 is_read = seen.positions < seen.length - self.appended * is_written
                 check_scale_values(tensors, name, tuple(axis[is_read] for axis in np.broadcast_arrays(*places)))
+        if "key_slots" in tensors:  # an append may be about to write the scales of those slots
+            pools = [name for name in CACHE_OF.values() if not (self.appended and is_by_token(tensors, SCALE_OF[name]))]
+            tokens = product((seen.sequence for seen in self.read(tensors)), range(self.queries))
+            check_slot_values(tensors, "k_cache", pools, tokens)
 
 
 def _source_rows(tensors: Tensors, sequence: int, slots: Array, is_new: Array) -> Array | int:

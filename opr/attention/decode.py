@@ -12,6 +12,7 @@ from ..core.operator import Deduction, register_operator
 from ..core.rules import Layouts
 from .cache_scales import SCALES, sample_scales
 from .cache_window import CacheWindowParam, find_window
+from .key_slots import check_key_slots, sample_key_slots
 from .kv_cache import AppendingOperator, table_of
 from .scores import check_softcap
 
@@ -40,13 +41,14 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
         *("q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin"),
         *("alibi_slopes", "bias", "sinks", "cache_indirection"),
     )
-    keyword_inputs = (*SCALES, "positions", "draft_mask")
+    keyword_inputs = (*SCALES, "positions", "draft_mask", "key_slots")
     outputs = ("out", "lse")
     optional = (*inputs[4:], "lse")
 
     @classmethod
     def deduce(cls, param: DecodeAttnParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduction:
         window, q = find_window(param, layouts, appends="k" in layouts), layouts["q"]
+        check_key_slots(param, layouts, "k_cache")
         out = TensorLayout((*q.shape[:3], window.cache.value_size), q.dtype)
         return Deduction(window, out=out, lse=TensorLayout(window.scores[:3], float32))
 
@@ -55,6 +57,7 @@ class DecodeAttn(AppendingOperator[DecodeAttnParam]):
         cache, queries = cls.deduce(param, layouts, {}).problem.cache, layouts["q"].shape[1]
         rows, held = np.arange(cache.batch), np.full(cache.batch, min(cache.capacity, cache.longest))
         values: dict[str, Any] = {"alibi_slopes": np.array(2**-8), **sample_scales()}
+        values |= sample_key_slots(layouts, "k_cache")
         for name in (name for name in ("k_cache", "v_cache") if "page_table" in layouts):
             # No two sequences may append to one page, so they share out the pool.
             (pages, page_size), table = layouts[name].shape[:2], table_of(layouts, name)

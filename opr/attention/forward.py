@@ -17,7 +17,9 @@ from ..core.rules import Layouts, layouts_of, require, require_dtype
 from ..core.selection import BindAll
 from .block_mask import check_block_mask
 from .cache_scales import QUANTIZED_CACHES, SCALES, check_scale_values, check_scales, sample_scales
+from .key_slots import check_key_slots, check_slot_values, sample_key_slots
 from .key_windows import has_windows_by_token, spans_all_tokens, window_forms
+from .latent import latent_views
 from .operator import AttentionOperator
 from .scores import Alignment, ScoreParam, check_draft_alignment, check_score_inputs
 from .sequences import Sequences, Storage, find_sequences, locate_tokens
@@ -59,6 +61,7 @@ class AttnShape:
 
     queries: Sequences
     keys: Sequences
+    """With `key_slots`, those of one query."""
     heads: int
     kv_heads: int
     head_size: int
@@ -100,8 +103,8 @@ def _covered(layouts: Layouts, windows_by_token: bool) -> tuple[int | None, int 
 
 def _result_dtype(layouts: Layouts, output_dtypes: Mapping[str, DType]) -> DType:
     """Check the dtypes of q, k and v, and give that of `out`."""
-    dtype, is_paged = layouts["q"].dtype, "page_table" in layouts
-    if dtype.name == "qfloat8" and is_paged:
+    dtype, is_paged = layouts["q"].dtype, "page_table" in layouts or "key_slots" in layouts
+    if dtype.name == "qfloat8" and is_paged and "key_slots" not in layouts:
         dtype = output_dtypes["out"] if output_dtypes.get("out") in HALF_FLOATS else bfloat16
     else:
         require_dtype(layouts, "q", *FLOATS)
@@ -117,7 +120,11 @@ def _measure(param: FusedAttnParam, layouts: Layouts) -> AttnShape:
     """Check q, k, v and their lengths, and measure them."""
     q, k, v = layouts["q"], layouts["k"], layouts["v"]
     queries = find_sequences(layouts, "q", "_q", param.max_seqlen_q, may_be_paged=False)
-    keys = find_sequences(layouts, "k", "_k", param.max_seqlen_k, may_be_paged=True)
+    check_key_slots(param, layouts, "k")
+    if slots := layouts.get("key_slots"):
+        keys = Sequences(Storage.DENSE, queries.batch, slots.shape[-1], slots.shape[-1])
+    else:
+        keys = find_sequences(layouts, "k", "_k", param.max_seqlen_k, may_be_paged=True)
     (heads, head_size), kv_heads = q.shape[-2:], k.shape[-2]
     require(head_size > 0, layouts, "q", "its head size must be at least 1")
     require(k.shape[-1] == head_size, layouts, "k", f"its head size must be q's, {head_size}")
@@ -208,8 +215,9 @@ class FusedAttnForward(ScoringOperator, RandomOperator[FusedAttnParam]):
         *("q", "k", "v", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k"),
         *("page_table", "alibi_slopes", "sinks", "rng_state"),
     )
-    keyword_inputs = ("key_windows", *SERVING_INPUTS, *FUNCTION_INPUTS)
+    keyword_inputs = ("key_windows", *SERVING_INPUTS, *FUNCTION_INPUTS, "key_slots")
     outputs = ("out", "lse", "reservespace")
+    keyword_outputs = ("max_logits",)
     optional = (*inputs[3:], "lse")
     reserves = ("reservespace",)
     state_output = "reservespace"
@@ -234,11 +242,18 @@ class FusedAttnForward(ScoringOperator, RandomOperator[FusedAttnParam]):
         check_rng_state(layouts)
         out = TensorLayout((*q.shape[:-1], shape.value_size), dtype)
         lse = TensorLayout((*q.shape[:-3], shape.heads, q.shape[-3]), float32)
-        return Deduction(shape, out=out, lse=lse, reservespace=param.state_reserve)
+        largest = lse if "key_slots" in layouts and q.ndim == 4 else None
+        return Deduction(shape, out=out, lse=lse, reservespace=param.state_reserve, max_logits=largest)
+
+    @classmethod
+    def views(cls, layouts: Layouts) -> Mapping[str, str]:
+        return latent_views(layouts, "k", "v")
 
     @classmethod
     def check_values(cls, param: FusedAttnParam, tensors: Tensors) -> None:
         shape = _measure(param, layouts_of(tensors))
+        if "key_slots" in tensors:
+            return check_slot_values(tensors, "k", "kv", shape.queries.tokens(tensors))
         spans = zip(shape.queries.read(tensors), shape.keys.read(tensors), strict=True)
         lengths = [(len(queries), len(keys)) for queries, keys in spans]
         if shape.keys.storage is Storage.PAGED:
@@ -261,4 +276,4 @@ class FusedAttnForward(ScoringOperator, RandomOperator[FusedAttnParam]):
             values["page_table"] = np.arange(table.size).reshape(table.shape) % max(layouts["k"].shape[0], 1)
         if windows := layouts.get("key_windows"):
             values["key_windows"] = np.array([0, shape.keys.bound]).reshape(2, *[1] * (windows.ndim - 1))
-        return values | {"alibi_slopes": np.array(2**-8)}
+        return values | {"alibi_slopes": np.array(2**-8)} | sample_key_slots(layouts, "k")

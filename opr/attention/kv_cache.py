@@ -1,18 +1,22 @@
 """A KV cache, linear or paged, and the tokens that enter it: the rules that its operators share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ...handle.base import Launch
 from ...handle.dtype import FLOATS, DType, int32, int64
 from ...handle.errors import ArgumentError
 from ...handle.symbols import minimum
-from ...handle.tensor import Array
-from ..core.algorithm import P, Tensors
+from ...handle.tensor import Array, Tensor
+from ..core.algorithm import Args, P, Tensors
 from ..core.param import Param
 from ..core.rules import Layouts, require, require_dtype, require_shape
-from .cache_scales import QUANTIZED_CACHES, SCALES, check_scales, is_by_token
+from ..core.selection import BindAll
+from .cache_scales import QUANTIZED_CACHES, SCALE_OF, SCALES, check_scales, is_by_token
+from .latent import K_ALONE, appends_k_alone, check_k_alone, check_views, latent_views
 from .operator import AttentionOperator
 from .sequences import MAX_TOKENS, Storage
 
@@ -125,7 +129,10 @@ def find_cache(param: KVCacheParam, layouts: Layouts, dtype: DType) -> KVCache:
     else:
         require("v_page_table" not in layouts, layouts, "v_page_table", "it needs page_table")
         rule = f"without page_table it needs a row for each of the {batch} lengths in cache_seqlens"
-        require(keys.shape[0] == batch, layouts, "k_cache", rule)
+        if "key_slots" in layouts and "k" not in layouts:  # it is a pool, in which no length says where to look
+            capacity = MAX_TOKENS
+        else:
+            require(keys.shape[0] == batch, layouts, "k_cache", rule)
     require(capacity <= MAX_TOKENS, layouts, "k_cache", f"{capacity} tokens are over the limit of {MAX_TOKENS}")
     if param.cyclic and capacity <= param.sink_tokens:
         raise ArgumentError(f"sink_tokens is {param.sink_tokens}; a cyclic cache of {capacity} tokens needs fewer")
@@ -175,7 +182,8 @@ def check_new_tokens(layouts: Layouts, cache: KVCache, lead: str) -> None:
         require(size == cache.head_size, layouts, "q", f"its head size must be k_cache's, {cache.head_size}")
         rule = f"its heads must be a multiple of k_cache's {cache.kv_heads}"
         require(heads and heads % cache.kv_heads == 0, layouts, "q", rule)
-    _both_or_neither(layouts, "k", "v")
+    require("k" in layouts or "v" not in layouts, layouts, "k", "v needs it")
+    check_k_alone(layouts)
     require_dtype(layouts, "positions", int32, int64)
     require_shape(layouts, "positions", f"the tokens of {lead}", tokens)
     require("rotary_cos" in layouts or "positions" not in layouts, layouts, "rotary_cos", "positions needs it")
@@ -195,10 +203,27 @@ class AppendingOperator(AttentionOperator[P]):
 
     @classmethod
     def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
-        scales = (name for name in SCALES if is_by_token(layouts, name))
-        return (*CACHE_OF.values(), *scales) if "k" in layouts and layouts["k"].size else ()
+        caches = [cache for name, cache in CACHE_OF.items() if name in layouts]
+        scales = (SCALE_OF[name] for name in caches if is_by_token(layouts, SCALE_OF[name]))
+        return (*caches, *scales) if "k" in layouts and layouts["k"].size else ()
+
+    @classmethod
+    def views(cls, layouts: Layouts) -> Mapping[str, str]:
+        return {} if "v" in layouts else latent_views(layouts, *CACHE_OF.values())
+
+    @classmethod
+    def later_forms(cls, args: Args[P]) -> tuple[str, ...]:
+        return (K_ALONE,) * appends_k_alone(args.layouts)
+
+    @classmethod
+    def with_prologue(cls, args: Args[P], bind: BindAll) -> BindAll:
+        def check_and_bind(tensors: Tensors, workspace: Tensor | None) -> Launch:
+            check_views(cls.views(args.layouts), tensors)
+            return bind(tensors, workspace)
+
+        return check_and_bind if appends_k_alone(args.layouts) else bind
 
     @classmethod
     def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
-        """With a table each, K and V may take their pages from the same pool."""
-        return (*CACHE_OF.values(), *SCALES) if "v_page_table" in layouts else ()
+        """With a table each, K and V may take their pages from the same pool. Latent ones are one."""
+        return (*CACHE_OF.values(), *SCALES) if "v_page_table" in layouts or appends_k_alone(layouts) else ()

@@ -65,6 +65,11 @@ class Sequences:
             return {self.cu_seqlens: length * np.arange(self.batch + 1)}
         return {self.seqlens: np.array(length)} if self.seqlens else {}
 
+    def tokens(self, tensors: Tensors) -> list[tuple[int, ...]]:
+        """On the CPU, the index of each token of each sequence."""
+        pairs = ((index, row) for index, rows in enumerate(self.read(tensors)) for row in rows)
+        return [pair[self.storage is Storage.PACKED :] for pair in pairs]
+
     def read(self, tensors: Tensors) -> list[range]:
         """On the CPU, each sequence's rows along the token axis. Raises for a bad length."""
         name = self.seqlens or self.cu_seqlens

@@ -128,6 +128,8 @@ class Algorithm(ABC, Generic[P]):
     steps_aside: ClassVar[bool] = False
     """Whether an `exec` with too little workspace for it warns and runs the next that fits, and does not raise. It is
     for an algorithm or a configuration that is put before one for which programs bring less."""
+    is_last_resort: ClassVar[bool] = False
+    """Whether it is far slower than those before it, so that a large problem that falls to it draws a warning."""
     repacks: ClassVar[bool] = False
     """Whether it has its own `preprocess`. Its binder then reads the tensor PREPROCESSED, if that is present,
     in place of `args.constants`."""

@@ -18,6 +18,7 @@ from .param import number_fields
 from .plan import bind_checked
 from .policy import ExecutionPolicy, constraints_for
 from .selection import UNPINNED, Choice, step_aside
+from .slow_paths import warn_if_slow
 from .tuning.lookup import select
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ class Call:
         args, limits = site.operator.make_args(handle, self._param, layouts, self._pin), constraints_for(handle)
         limits = limits._replace(positive=limits.positive | site.needs, negative=limits.negative | site.excludes)
         choice = select(args, site.policy, limits, lambda: self.tensors, self._stream).choice
+        warn_if_slow(choice, site.policy, limits)
         has_fixed_room = self.workspace or not site.allocator
         return step_aside(choice, site.policy, limits, self.workspace) if has_fixed_room else choice
 

@@ -140,6 +140,12 @@ class Operator(ABC, Generic[P]):
         return ()
 
     @classmethod
+    def views(cls, layouts: Layouts) -> Mapping[str, str]:
+        """Inputs that look like views of others, by the names of those. Made-up inputs are such views, and copies of
+        ones that start at the same address stay so."""
+        return {}
+
+    @classmethod
     def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
         """Written arguments that may overlap one another."""
         return ()

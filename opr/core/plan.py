@@ -19,6 +19,7 @@ from .groups import unfold_groups
 from .policy import Constraints, ExecutionPolicy
 from .rules import Layouts
 from .selection import Choice, choose, step_aside
+from .slow_paths import warn_if_slow
 
 
 class Step:
@@ -131,6 +132,7 @@ def _check_layouts(tensors: Tensors, layouts: Layouts) -> None:
 
 
 def make_plan(choice: Choice, own_tensors: Tensors, policy: ExecutionPolicy, constraints: Constraints) -> Plan:
+    warn_if_slow(choice, policy, constraints)
     _ = choice.bind  # compiles now, so that binding with enough workspace never does
     name, config = choice.algorithm.name, choice.args.config
     return Plan(name, choice.workspace_in_bytes, choice.attribute, config, choice, own_tensors, (policy, constraints))

@@ -1,3 +1,3 @@
 """Algorithms of FusedAttnBackward."""
 
-from . import cudnn, mma, naive, proxy, wgmma
+from . import cudnn, mma, naive, padded, proxy, wgmma

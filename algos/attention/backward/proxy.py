@@ -13,6 +13,7 @@ class ProxyFusedAttnBackward(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    is_last_resort = True
     takes = EVERY_RULE
     traceable = True
 

@@ -1,3 +1,3 @@
 """Algorithms of DecodeAttn."""
 
-from . import cudnn, naive, proxy, split_kv, wgmma
+from . import cudnn, latent, naive, proxy, split_kv, wgmma

@@ -1,16 +1,28 @@
+from dataclasses import replace
+
 import numpy as np
 
+from ....handle.tensor import Array
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..reference import read_scaled
+from ..reference import attend_to_slots, read_scaled
 from ..reference_kv_cache import append, bias_and_rotate, rules_of
-from ..shared.kv_cache_fields import CACHE_TAKES
+from ..shared.kv_cache_fields import LATENT_CACHE_TAKES
+
+
+def _attend_to_slots(args: Args[DecodeAttnParam], tensors: Tensors, lengths: dict[int, int], lse: Array) -> None:
+    param, out, pools = args.param, tensors["out"].numpy(), ("k_cache", "v_cache")
+    scale = param.scale_for(args.problem.cache.head_size)
+    for sequence, length in lengths.items():
+        for index, q in enumerate(bias_and_rotate(param, tensors, "q", sequence, length).astype(out.dtype)):
+            found = attend_to_slots(tensors, pools, (sequence, index), q.astype(np.float64), scale, param.softcap)
+            out[sequence, index], lse[sequence, :, index], _ = found
 
 
 @register_algorithm(DecodeAttn, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
-    takes = CACHE_TAKES
+    takes = replace(LATENT_CACHE_TAKES, inputs=(*LATENT_CACHE_TAKES.inputs, "key_slots"))
 
     def compute(self, args: Args[DecodeAttnParam], tensors: Tensors) -> None:
         param = args.param
@@ -20,6 +32,8 @@ class NaiveDecodeAttn(NaiveAlgorithm[DecodeAttnParam]):
         sequences = list(window.read(tensors))
         for seen in sequences if window.appended else ():
             append(param, window.cache, tensors, seen.sequence, seen.sequence, seen.length)
+        if "key_slots" in tensors:
+            return _attend_to_slots(args, tensors, {seen.sequence: seen.length for seen in sequences}, lse)
         for seen in sequences:
             # q is rounded to its dtype after the rotation, as KVCacheAppend returns it.
             q = bias_and_rotate(param, tensors, "q", seen.sequence, seen.length).astype(out.dtype)

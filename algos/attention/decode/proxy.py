@@ -13,7 +13,7 @@ from ....opr.basic.reduce import ReduceSum
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
 from ..shared.fields import slice_if_present
-from ..shared.kv_cache_fields import CACHE_TAKES
+from ..shared.kv_cache_fields import LATENT_CACHE_TAKES
 from .appending import record_append
 
 _BUDGETS = {"256 MiB a chunk": 256 << 20, "one sequence a chunk": 0}
@@ -24,7 +24,8 @@ class ProxyDecodeAttn(ComposedAlgorithm[DecodeAttnParam]):
     """Appends, copies a chunk of sequences out of the cache, and runs FusedAttnForward on them. It takes everything."""
 
     name = "proxy"
-    takes = CACHE_TAKES
+    is_last_resort = True
+    takes = LATENT_CACHE_TAKES
     traceable = True
 
     def configs(self, args: Args[DecodeAttnParam]) -> list[str]:

@@ -1,32 +1,23 @@
-from dataclasses import replace
-
 from ....handle.attribute import Attribute
-from ....handle.base import Handle, Launch
+from ....handle.base import Handle
 from ....handle.symbols import maximum
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.decode import DecodeAttn, DecodeAttnParam
-from ....opr.attention.kv_cache import KVCacheParam
-from ....opr.attention.kv_cache_append import KVCacheAppend
 from ....opr.core.algorithm import (
-    Algorithm,
     Args,
     Availability,
     Binder,
-    SubOperator,
-    Tensors,
-    in_sequence,
     register_algorithm,
 )
 from ...toolkit.devices import is_hopper
 from ..forward.wgmma import FEWEST_BOX_KEYS
 from ..shared.key_splits import SMS_TO_FILL_DRAM
-from .as_prefill import TAKES, appended, for_forward, prefill_kernel, suits_prefill
+from .as_prefill import TAKES, AppendingFirst, appended, prefill_kernel, suits_prefill
 from .split_kv import BALANCED, BATCH_INVARIANT, SplitKvDecodeAttn
 
 _FEW_ROWS, _MANY_ROWS = 16, 64
 _SCORES_OF_A_SHORT_STEP = 4 << 20
-_OF_APPEND = (*KVCacheAppend.inputs, *KVCacheAppend.keyword_inputs)
 
 
 def _suits_split_kv(args: Args[DecodeAttnParam]) -> bool:
@@ -48,13 +39,11 @@ def _has_many_rows(args: Args[DecodeAttnParam]) -> bool:
 
 
 @register_algorithm(DecodeAttn, device="cuda", priority=85)
-class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
+class WgmmaDecodeAttn(AppendingFirst):
     """Appends, then runs a Hopper prefill kernel on the cache. Many rows cost it no more than a few."""
 
     name = "wgmma"
-    attribute = Attribute.REPRODUCIBLE
     takes = TAKES
-    traceable = steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return is_hopper(handle)
@@ -71,14 +60,6 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
     def get_attribute(self, args: Args[DecodeAttnParam]) -> Attribute:
         return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH if args.config == BALANCED else self.attribute
 
-    def get_subopr_list(self, args: Args[DecodeAttnParam]) -> list[SubOperator]:
-        if not (left := appended(args)):
-            return []
-        inputs = {name: layout for name, layout in args.layouts.items() if name in _OF_APPEND}
-        layouts = inputs | {"out": left["q"], "seqlens_k": left["cache_seqlens"]}
-        param = KVCacheParam(**args.param.fields_of(KVCacheParam))
-        return [SubOperator("append", KVCacheAppend.make_args(args.handle, param, layouts), "rows")]
-
     def get_workspace_bundle(self, args: Args[DecodeAttnParam]) -> WorkspaceBundle:
         """A large batch needs no records. Its workspace still holds split_kv's, and so serves every smaller batch."""
         kernel, attention = prefill_kernel(args, args.config == BATCH_INVARIANT)
@@ -89,18 +70,6 @@ class WgmmaDecodeAttn(Algorithm[DecodeAttnParam]):
         return WorkspaceBundle(None, [*sizes, spare, *(layout.nbytes for layout in appended(args).values())])
 
     def prepare(self, args: Args[DecodeAttnParam], config: str) -> Binder:
-        (kernel, attention), left = prefill_kernel(args, config == BATCH_INVARIANT), appended(args)
         if config == BALANCED and args.problem.rows_a_head <= _MANY_ROWS:  # so that a smaller step compiles nothing
             SplitKvDecodeAttn().prepare(args.configured(BALANCED), BALANCED)
-        appends = [part.bind for part in args.parts]
-        # After an append, a negative length marks a bad sequence.
-        keys = replace(attention.problem.keys, of_cache=True, allows_idle=args.param.allow_idle and not left)
-        attend = kernel.prepare(attention.knowing(replace(attention.problem, keys=keys)), attention.config)
-
-        def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            own = {name: bundle.get_tensor(index, left[name]) for index, name in enumerate(left, -len(left))}
-            inputs = {name: tensor for name, tensor in tensors.items() if name in _OF_APPEND}
-            first = [each(inputs | {"out": own["q"], "seqlens_k": own["cache_seqlens"]}, None) for each in appends]
-            return in_sequence(*first, attend(for_forward({**tensors, **own}), bundle))
-
-        return bind
+        return self.prepare_around(args, *prefill_kernel(args, config == BATCH_INVARIANT))

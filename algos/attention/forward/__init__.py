@@ -1,3 +1,3 @@
 """Algorithms of FusedAttnForward."""
 
-from . import cudnn, mma, naive, proxy, split_kv, step, wgmma
+from . import cudnn, latent, latent_mma, mma, naive, padded, proxy, simt, split_kv, step, wgmma

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,15 @@ from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.rules import layouts_of
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..every_rule import EVERY_RULE
-from ..reference import SequenceAttention, SequenceRules, TokenIndex, find_tokens, read_scaled, read_tokens
+from ..reference import (
+    SequenceAttention,
+    SequenceRules,
+    TokenIndex,
+    attend_to_slots,
+    find_tokens,
+    read_scaled,
+    read_tokens,
+)
 
 
 def each_sequence(
@@ -43,12 +52,19 @@ def each_sequence(
 
 @register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
-    takes = EVERY_RULE
+    takes = replace(EVERY_RULE, inputs=(*EVERY_RULE.inputs, "key_slots"), outputs=("max_logits",))
 
     def compute(self, args: Args[FusedAttnParam], tensors: Tensors) -> None:
         shape, out = args.problem, tensors["out"].numpy()
         lse = tensors["lse"].numpy().mT if "lse" in tensors else np.empty(out.shape[:-1])
         out[...], lse[...] = 0, -np.inf
+        if "key_slots" in tensors:
+            largest = tensors["max_logits"].numpy().mT if "max_logits" in tensors else np.empty(lse.shape)
+            largest[...] = -np.inf
+            for at in shape.queries.tokens(tensors):
+                rest = read_tokens(tensors["q"], at), shape.scale, args.param.softcap
+                out[at], lse[at], largest[at] = attend_to_slots(tensors, ("k", "v"), at, *rest)
+            return
         for attention, at_queries, _ in each_sequence(args.param, shape, tensors):
             for rows, weighting in attention.chunks():
                 out[at_queries][rows] = (weighting.weights @ attention.v).swapaxes(0, 1)

@@ -18,15 +18,19 @@ MAX_HEAD_SIZE = 256
 _SMALLEST_PLAIN_SCALE = 1e-30
 
 
-def fits_tensor_cores(args: Args[FusedAttnParam], names: Iterable[str] = ("q", "k", "v", "out")) -> Availability:
+def fits_tensor_cores(
+    args: Args[FusedAttnParam],
+    names: Iterable[str] = ("q", "k", "v", "out"),
+    widest: tuple[int, int] = (MAX_HEAD_SIZE, MAX_HEAD_SIZE),
+) -> Availability:
     """`names` are the arguments that are read or written a head at a time."""
     layouts = args.layouts
     if layouts["q"].dtype not in HALF_FLOATS:
         return Unavailable(f"q is {layouts['q'].dtype}; it takes float16 and bfloat16")
-    for name in ("q", "v"):
+    for name, most in zip("qv", widest, strict=True):
         size = layouts[name].shape[-1]
-        if size % 8 or not 0 < size <= MAX_HEAD_SIZE:
-            return Unavailable(f"{name}'s head size is {size}; it takes multiples of 8 up to {MAX_HEAD_SIZE}")
+        if size % 8 or not 0 < size <= most:
+            return Unavailable(f"{name}'s head size is {size}; it takes multiples of 8 up to {most}")
     for name in names:
         alignment = 8 * layouts[name].dtype.itemsize
         if not layouts[name].has_aligned_rows(alignment):

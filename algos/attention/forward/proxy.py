@@ -10,6 +10,7 @@ class ProxyFusedAttn(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    is_last_resort = True
     takes = EVERY_RULE
     traceable = True
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from ....opr.attention.kv_cache import CACHE_OF, KVCacheParam
 from ....opr.attention.kv_cache_append import Append, KVCacheAppend, SlotAppend
+from ....opr.attention.latent import K_ALONE
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ..reference_kv_cache import append, bias_and_rotate, store
@@ -32,13 +33,13 @@ def _append_to_slots(param: KVCacheParam, problem: SlotAppend, tensors: Tensors)
     if "out" in tensors:
         every = np.ones_like(is_stored)
         tensors["out"].numpy()[every] = bias_and_rotate(param, tensors, "q", every)
-    for name, cache in CACHE_OF.items():
-        store(tensors, cache, places, bias_and_rotate(param, tensors, name, is_stored))
+    for name in CACHE_OF.keys() & tensors:
+        store(tensors, CACHE_OF[name], places, bias_and_rotate(param, tensors, name, is_stored))
 
 
 @register_algorithm(KVCacheAppend, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveKVCacheAppend(NaiveAlgorithm[KVCacheParam]):
-    takes = replace(CACHE_TAKES, inputs=(..., *KVCacheAppend.keyword_inputs))
+    takes = replace(CACHE_TAKES, inputs=(..., *KVCacheAppend.keyword_inputs, K_ALONE))
 
     def compute(self, args: Args[KVCacheParam], tensors: Tensors) -> None:
         (_append_to_slots if "slots" in tensors else _append_to_sequences)(args.param, args.problem, tensors)

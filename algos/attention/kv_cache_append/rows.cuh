@@ -1,4 +1,4 @@
-// Bias, rotation and append of whole prompts, a block a token.
+// Bias, rotation and append of whole prompts, a block a token. Constants: SIDES, which is 1 for k alone.
 #include "../shared/scaled_append.cuh"
 
 using namespace ok;
@@ -58,11 +58,11 @@ __forceinline__ void process_token(const Params& p, int batch, int row) {
   const bool is_kept = position < cache.sink_tokens || position >= length - cache.capacity + cache.sink_tokens;
   if (!p.appends || length < 0 || !is_kept) return;
   if constexpr (HAS_SCALES) {
-    for (int item = threadIdx.x / 32; item < 2 * cache.kv_heads; item += blockDim.x / 32) {
-      append_head(cache, p.scales, p.fresh, sequence, position, token, item / 2, item % 2, p.state);
+    for (int item = threadIdx.x / 32; item < SIDES * cache.kv_heads; item += blockDim.x / 32) {
+      append_head(cache, p.scales, p.fresh, sequence, position, token, item / SIDES, item % SIDES == 0, p.state);
     }
   } else {
-    constexpr int PARTS = KEY_PARTS + VALUE_PARTS;
+    constexpr int PARTS = KEY_PARTS + (SIDES - 1) * VALUE_PARTS;
     for (int item = threadIdx.x; item < cache.kv_heads * PARTS; item += blockDim.x) {
       append_part(cache, p.fresh, sequence, position, token, item / PARTS, item % PARTS, p.state);
     }

@@ -5,6 +5,7 @@ from ....handle.layout import round_up
 from ....opr.attention.cache_scales import SCALES
 from ....opr.attention.kv_cache import KVCacheParam
 from ....opr.attention.kv_cache_append import KVCacheAppend
+from ....opr.attention.latent import K_ALONE
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ....opr.core.rules import Layouts
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -26,7 +27,7 @@ _RUN = 8
 def _has_whole_runs(layouts: Layouts) -> bool:
     """Whether wide_head.cuh takes the problem."""
     rows = (layouts[name] for name in ("q", "out", "k_cache", "v_cache", *NEW_TOKENS) if name in layouts)
-    return all(layouts[name].shape[-1] <= 32 * _RUN for name in "kv") and all(
+    return all(layouts[name].shape[-1] <= 32 * _RUN for name in ("k_cache", "v_cache")) and all(
         each.shape[-1] % _RUN == 0 and each.has_aligned_rows(min(_RUN * each.dtype.itemsize, 16)) for each in rows
     )
 
@@ -34,7 +35,7 @@ def _has_whole_runs(layouts: Layouts) -> bool:
 @register_algorithm(KVCacheAppend, device="cuda", priority=40)
 class SlotsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
     name = "slots"
-    takes = replace(CACHE_TAKES, inputs=(..., *SCALES, "positions", "slots"))
+    takes = replace(CACHE_TAKES, inputs=(..., *SCALES, "positions", "slots", K_ALONE))
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
 
     def is_available(self, args: Args[KVCacheParam]) -> Availability:
@@ -44,7 +45,7 @@ class SlotsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
         layouts, (cache, tokens) = args.layouts, args.problem
         is_wide = _has_whole_runs(layouts)
         lanes = lanes_for(max(cache.head_size, cache.value_size) // _RUN) if is_wide else 32
-        constants = cache_constants(layouts, cache) | {"SlotElem": layouts["slots"].dtype}
+        constants = cache_constants(layouts, cache) | {"SlotElem": layouts["slots"].dtype, "HAS_VALUES": "v" in layouts}
         kernel = self.load(args, "kv_cache_append_slots", **constants, IS_WIDE=is_wide, LANES=lanes)
         heads, axes = layouts["out"].shape[-2] if "out" in layouts else 0, layouts["k"].shape[:-2]
         return lambda tensors, _: kernel.bind(

@@ -12,6 +12,7 @@ class ProxyLayer(LayerAlgorithm):
     """Unfused, for any dtype and mask."""
 
     name = "proxy"
+    is_last_resort = True
 
     def configs(self, args: Args[MultiHeadAttnParam]) -> tuple[Chunking, ...]:
         return CHUNKINGS

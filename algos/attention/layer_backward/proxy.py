@@ -13,6 +13,7 @@ class ProxyLayerBackward(LayerBackwardAlgorithm):
     """Unfused, so it takes appended keys under any mask."""
 
     name = "proxy"
+    is_last_resort = True
 
     def configs(self, args: Args[MultiHeadAttnParam]) -> tuple[Chunking, ...]:
         return CHUNKINGS

@@ -1,5 +1,6 @@
 """Values for the structs and constants of kv_cache.cuh, new_tokens.cuh and cache_window.cuh."""
 
+from dataclasses import replace
 from typing import Any
 
 from ....handle.cuda.nvrtc import Constant
@@ -8,6 +9,7 @@ from ....handle.symbols import minimum
 from ....opr.attention.cache_scales import SCALES
 from ....opr.attention.cache_window import CacheWindow
 from ....opr.attention.kv_cache import CACHE_OF, KVCache, KVCacheParam, table_of
+from ....opr.attention.latent import K_ALONE
 from ....opr.core.algorithm import Tensors
 from ....opr.core.param import INT32_MAX
 from ....opr.core.rules import Layouts
@@ -15,6 +17,7 @@ from ....opr.core.takes import Takes
 from .fields import page_table_fields, reach, scale_constants, with_axes
 
 CACHE_TAKES = Takes(inputs=(..., *SCALES, "positions", "draft_mask"), params=(..., "allow_idle"))
+LATENT_CACHE_TAKES = replace(CACHE_TAKES, inputs=(*CACHE_TAKES.inputs, K_ALONE))
 NEW_TOKENS = ("k", "v", "q_bias", "k_bias", "v_bias", "rotary_cos", "rotary_sin")
 """The inputs that give new_tokens.cuh something to do."""
 

@@ -11,6 +11,7 @@ class ProxyAttnWeights(ComposedAlgorithm[FusedAttnParam]):
     """Unfused, for any dtype, head size and strides."""
 
     name = "proxy"
+    is_last_resort = True
     takes = EVERY_RULE
     traceable = True
 

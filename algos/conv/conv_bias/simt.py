@@ -18,6 +18,7 @@ class SimtConvBias(KernelAlgorithm[ConvBiasParam]):
     """Takes everything."""
 
     name = "simt"
+    is_last_resort = True
     attribute = EXACTLY
     width: ClassVar[int] = 1
 

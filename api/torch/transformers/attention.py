@@ -17,6 +17,7 @@ from ..module import combine_biases
 from ..options import HEADS_FIRST, Options, forward_directly
 from ..plain_values import as_number, as_optional_float
 from ..weights_op import attention_weights
+from . import sparse
 from .calls import running
 from .documents import can_read, find_documents, marker_of, offsets_in, refusal, trust_offsets
 from .keywords import KNOWN_KEYWORDS, refuse_unknown_tensors
@@ -95,17 +96,6 @@ def _fitted(mask: Tensor, keys: int) -> Tensor:
     return mask[..., :keys]
 
 
-def _selected(indices: Tensor, query: Tensor, keys: int) -> Tensor:
-    """The keys that a sparse attention's indexer chose for each query. One out of range stands for none."""
-    batch, _, queries, _ = query.shape
-    if indices.ndim != 3 or indices.shape[:2] != (batch, queries) or indices.is_floating_point():
-        raise ArgumentError(
-            f"indices is {indices.dtype} {list(indices.shape)}; it must be integer [{batch}, {queries}, top-k]"
-        )
-    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    return places.new_zeros(batch, queries, keys + 1, dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
-
-
 def _attend_packed(tensors: dict[str, Tensor], options: Options, documents: Documents) -> Tensor:
     batch, tokens = documents.numbers.shape
     flat = {name: tensors[name][:, :, :tokens].transpose(1, 2).flatten(0, 1) for name in "qkv"}
@@ -155,7 +145,12 @@ def attend_in_model(
         elif queries > 1 and _is_causal_unmasked(module, is_causal):
             pattern.band = (True, -1, -1)
     if indices is not None:
-        bias = combine_biases(bias, _selected(indices, query, keys))
+        sparse.check_indices(indices, batch, queries)
+        is_bare = bias is None and s_aux is None and not (dropout or output_attentions)
+        if is_bare and plain_call_records((query, key, value)) is False and sparse.is_worth_slots(indices, keys):
+            chosen = {"q": query, "k": key, "v": value, "key_slots": sparse.as_slots(indices, pattern), "lse": None}
+            return forward_directly(chosen, Options(scaling, softcap=softcap or 0.0), HEADS_FIRST)["out"], None
+        bias = combine_biases(bias, sparse.as_mask(indices, keys))
 
     tensors: dict[str, Any] = {"q": query, "k": key, "v": value}
     causal, left, right = pattern.band

@@ -1,6 +1,7 @@
 """Inputs for trials, where the caller gave only layouts."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,8 +11,12 @@ from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ..algorithm import Args, Tensors
 from ..policy import Constraints
+from ..rules import Layouts, layouts_of
 from ..selection import UNPINNED, choose
 from .rig import rig_of
+
+if TYPE_CHECKING:
+    from ..operator import Operator
 
 _PERIOD = 1_000_003  # a prime, so that rows differ
 
@@ -30,6 +35,16 @@ def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.G
     return rig_of(args.handle).copy_of(host)
 
 
+def shared_views(operator: "type[Operator[Any]]", inputs: Tensors) -> dict[str, str]:
+    """Those of its `views` that really are."""
+    views = operator.views(layouts_of(inputs)).items()
+    return {name: base for name, base in views if inputs[name].ptr == inputs[base].ptr}
+
+
+def with_views(copies: Tensors, views: Mapping[str, str], layouts: Layouts) -> dict[str, Tensor]:
+    return {**copies, **{name: copies[base].view(layouts[name]) for name, base in views.items() if base in copies}}
+
+
 def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
     """The caller's inputs, and made-up ones for the rest: random data at full lengths, and a counter for dropout."""
     operator, rng = args.operator, np.random.default_rng(0)
@@ -37,6 +52,8 @@ def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:
     missing = [name for name in args.layouts if name not in tensors and name not in operator.all_outputs()]
     values = operator.sample_values(args.param, args.layouts) if missing else {}
     tensors |= {name: _sample(args, args.layouts[name], values.get(name), rng) for name in missing}
+    views = operator.views(args.layouts).items()
+    tensors |= {name: tensors[base].view(args.layouts[name]) for name, base in views if name in missing}
     counter = (
         {"rng_counter": _sample(args, TensorLayout((), int64), None, rng)}
         if getattr(args.param, "has_dropout", 0)

@@ -1,0 +1,18 @@
+from dataclasses import replace
+
+from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
+from ....opr.core.algorithm import Args, register_algorithm
+from ..every_rule import EVERY_RULE
+from ..padding import PaddingAlgorithm
+from .latent_pieces import WIDEST_KEYS, WIDEST_VALUES, LatentAlgorithm
+
+
+@register_algorithm(FusedAttnForward, device=("cpu", "cuda"), priority=50)
+class PaddedFusedAttn(PaddingAlgorithm):
+    """Copies odd, unaligned or strided heads for the fused kernels."""
+
+    takes = replace(EVERY_RULE, inputs=(*EVERY_RULE.inputs, "key_slots"), outputs=("max_logits",))
+    read, written = ("q", "k", "v"), ("out",)
+
+    def widest(self, args: Args[FusedAttnParam]) -> tuple[int, int]:
+        return super().widest(args) if LatentAlgorithm.takes.complaint(args) else (WIDEST_KEYS, WIDEST_VALUES)

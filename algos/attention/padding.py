@@ -1,0 +1,67 @@
+"""Heads that the fused kernels cannot read or write in place are copied, and padded to a multiple of 8 channels."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from ...handle.dtype import HALF_FLOATS
+from ...handle.layout import TensorLayout, round_up
+from ...handle.tensor import Tensor
+from ...opr.attention.forward import FusedAttnParam
+from ...opr.basic.elementwise import Fill, Relayout
+from ...opr.basic.random_state import recorded_state
+from ...opr.core.algorithm import Args, Availability, Unavailable
+from ...opr.core.composed import ComposedAlgorithm, Recipe
+from .forward.problem import MAX_HEAD_SIZE
+
+_WORD = 8
+
+
+def _is_awkward(layout: TensorLayout) -> bool:
+    return bool(layout.shape[-1] % _WORD or not layout.has_aligned_rows(_WORD * layout.dtype.itemsize))
+
+
+class PaddingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
+    """Copies around a call of its own operator."""
+
+    name = "padded"
+    traceable = True
+    read: ClassVar[tuple[str, ...]]
+    written: ClassVar[tuple[str, ...]]
+    """These two are the arguments that have heads."""
+
+    def widest(self, args: Args[FusedAttnParam]) -> tuple[int, int]:
+        """The keys and values that some fused kernel takes."""
+        return MAX_HEAD_SIZE, MAX_HEAD_SIZE
+
+    def is_available(self, args: Args[FusedAttnParam]) -> Availability:
+        layouts = args.layouts
+        awkward = {name for name in (*self.read, *self.written) if name in layouts and _is_awkward(layouts[name])}
+        if layouts["q"].dtype not in HALF_FLOATS:
+            return Unavailable(f"q is {layouts['q'].dtype}; it takes float16 and bfloat16")
+        if not awkward:
+            return Unavailable("every head is dense, aligned and a multiple of 8 channels, so there is nothing to copy")
+        if awkward & {"k", "v"} and layouts.keys() & {"page_table", "key_slots"}:
+            return Unavailable("it would copy the whole pool of keys")
+        for name, most in zip("qv", self.widest(args), strict=True):
+            if not 0 < layouts[name].shape[-1] <= most:
+                return Unavailable(f"{name}'s head size is {layouts[name].shape[-1]}; it takes 1 to {most}")
+        return True
+
+    def compose(self, args: Args[FusedAttnParam], recipe: Recipe) -> None:
+        given = recipe.arguments
+        copies = {
+            name: recipe.scratch((*given[name].shape[:-1], round_up(given[name].shape[-1], _WORD)), given[name].dtype)
+            for name in (*self.read, *self.written)
+            if name in given and _is_awkward(given[name].layout)
+        }
+        for name in (name for name in self.read if name in copies):
+            size = given[name].shape[-1]
+            recipe.call("copy", Relayout, src=given[name], dst=copies[name][..., :size])
+            if size % _WORD:
+                recipe.call("clear", Fill, dst=copies[name][..., size:])
+        padded: dict[str, Tensor | None] = {**given, **copies}
+        if args.operator.state_output in given:  # the state has been drawn
+            padded["rng_state"] = recorded_state(given[args.operator.state_output])
+        recipe.call("attention", args.operator, replace(args.param, scale=args.problem.scale), **padded)
+        for name in (name for name in self.written if name in copies):
+            recipe.call("copy", Relayout, src=copies[name][..., : given[name].shape[-1]], dst=given[name])
