@@ -1,10 +1,10 @@
-"""Greedy generation from a Llama by continuous batching on oprkit, checked against Transformers.
+"""Greedy generation from a Llama or a DeepSeek-V3 by continuous batching on oprkit, checked against Transformers.
 
     python examples/generate.py [MODEL] [--device cpu|cuda] [--dtype float32|float16|bfloat16] [--tokens N]
 
-MODEL is a name on the Hugging Face hub, a folder, or `random` for a small, randomly initialised Llama. Requests arrive
-a few steps apart and share one paged cache. A step mixes chunks of prompts with single tokens, and on a GPU it is one
-CUDA graph. The engine is in the folder `engine`.
+MODEL is a name on the Hugging Face hub, a folder, or `random` or `random-deepseek` for a small, randomly initialised
+Llama or DeepSeek-V3. Requests arrive a few steps apart and share one paged cache. A step mixes chunks of prompts with
+single tokens, and on a GPU it is one CUDA graph, unless the model has experts. The engine is in the folder `engine`.
 """
 
 import argparse
@@ -13,10 +13,10 @@ import itertools
 from collections.abc import Callable
 
 import torch
-from engine import Limits, Request, Runner, Scheduler
+from engine import Limits, Model, Request, Runner, Scheduler
 from engine.pages import pages_for
 from engine.scheduler import shared_prefix
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, DeepseekV3Config, LlamaConfig
 
 import oprkit as ok
 
@@ -29,10 +29,22 @@ STEP_TOKENS = 48
 RUNNING_REQUESTS = 4
 STEPS_BETWEEN_ARRIVALS = 2
 MAX_TOKENS = 8192
+RANDOM_SIZES = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": 500}
+RANDOM_MODELS = {
+    "random": LlamaConfig(**RANDOM_SIZES, num_attention_heads=6, num_key_value_heads=2, initializer_range=0.08),
+    "random-deepseek": DeepseekV3Config(
+        **RANDOM_SIZES,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        q_lora_rank=96,
+        first_k_dense_replace=3,  # no experts, so that a graph can run it
+        initializer_range=0.08,
+    ),
+}
 
 
 def generate(
-    handle: ok.Handle, model: LlamaForCausalLM, prompts: list[list[int]], count: int, stops: list[int]
+    handle: ok.Handle, model: Model, prompts: list[list[int]], count: int, stops: list[int]
 ) -> list[torch.Tensor]:
     """For each prompt, the logits of each generated token."""
     longest = max(map(len, prompts)) + count
@@ -64,20 +76,19 @@ def generate(
     return [torch.stack(rows).float() for rows in results.values()]
 
 
-def load(name: str) -> tuple[LlamaForCausalLM, list[list[int]], Callable[[list[int]], str]]:
+def load(name: str) -> tuple[Model, list[list[int]], Callable[[list[int]], str]]:
     """The model in float32, its prompts, and a function from tokens to text."""
-    if name == "random":
+    if name in RANDOM_MODELS:
         torch.manual_seed(0)
-        sizes = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": 500}
-        config = LlamaConfig(**sizes, num_attention_heads=6, num_key_value_heads=2, initializer_range=0.08)
         system, *questions = (torch.randint(500, (n,)).tolist() for n in (70, 1, 37, 230, 10, 5))
-        return LlamaForCausalLM(config).eval(), [*(system + each for each in questions), [7]], str
+        model = AutoModelForCausalLM.from_config(RANDOM_MODELS[name])
+        return model.eval(), [*(system + each for each in questions), [7]], str
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         AutoTokenizer.from_pretrained(name),
     )
-    if not isinstance(model, LlamaForCausalLM):
-        raise ValueError(f"{name} is a {type(model).__name__}; this example needs a LlamaForCausalLM")
+    if not isinstance(model, Model):
+        raise ValueError(f"{name} is a {type(model).__name__}; this example needs a Llama or a DeepSeek-V3")
     if (rope := model.model.rotary_emb.rope_type) in ("dynamic", "longrope"):
         raise ValueError(f"{name} has {rope} RoPE, whose angles change with the length; this example needs fixed ones")
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -89,7 +100,7 @@ def load(name: str) -> tuple[LlamaForCausalLM, list[list[int]], Callable[[list[i
     return model, encoded["input_ids"], lambda tokens: tokenizer.decode(tokens, skip_special_tokens=True)
 
 
-def their_logits(model: LlamaForCausalLM, prompt: list[int], tokens: list[int]) -> torch.Tensor:
+def their_logits(model: Model, prompt: list[int], tokens: list[int]) -> torch.Tensor:
     return model(torch.tensor([prompt + tokens[:-1]], device=model.device)).logits[0, len(prompt) - 1 :].float()
 
 

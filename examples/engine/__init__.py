@@ -1,6 +1,7 @@
 """A small continuous-batching engine, which docs/inference-engine.md explains."""
 
+from .models import Model
 from .runner import Runner
 from .scheduler import Limits, Request, Scheduler
 
-__all__ = ["Limits", "Request", "Runner", "Scheduler"]
+__all__ = ["Limits", "Model", "Request", "Runner", "Scheduler"]

@@ -1,15 +1,14 @@
-"""Runs a step through a Llama: one `append_kv` and one `attention` a layer, and on a GPU one CUDA graph in all."""
+"""Runs a step through a model: one `append_kv` and one `attention` a layer, and on a GPU one CUDA graph in all."""
 
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from transformers import LlamaForCausalLM
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import oprkit.torch
 
+from .models import Model, attention_layers, can_be_captured
 from .pages import PAGE_TOKENS, pages_for
 from .scheduler import Chunk, Limits, shared_prefix
 
@@ -49,42 +48,38 @@ def inputs_of(step: list[Chunk], limits: Limits) -> Inputs:
 
 
 class Runner:
-    def __init__(self, model: LlamaForCausalLM, limits: Limits) -> None:
-        self.model, self.limits, config = model, limits, model.config
-        shape = (config.num_hidden_layers, 2, limits.pages, PAGE_TOKENS, config.num_key_value_heads, config.head_dim)
-        # A slot that was never written may hold anything.
-        self.cache = torch.full(shape, torch.nan, dtype=model.dtype, device=model.device)
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self.model, self.limits = model, limits
+        self.attention_layers = attention_layers(model, limits.pages)
         self.inputs = Inputs(*(each.to(model.device) for each in inputs_of([], limits)))
         # Padding costs attention almost nothing, but the linear layers compute it. So decoding has a graph of its own.
-        sizes = (limits.step_tokens, limits.requests) if model.device.type == "cuda" else ()
+        sizes = (limits.step_tokens, limits.requests) if model.device.type == "cuda" and can_be_captured(model) else ()
         self.graphs = {rows: self._capture(rows) for rows in sizes}
 
     def _forward(self, rows: int) -> torch.Tensor:
         """The logits after each request's last token, from the first `rows` tokens of the inputs."""
-        llama, inputs = self.model.model, self.inputs
-        hidden = llama.embed_tokens(inputs.tokens[:rows])
-        cos, sin = (table[0] for table in llama.rotary_emb(hidden, inputs.positions[None, :rows]))
-        for layer, (k_pages, v_pages) in zip(llama.layers, self.cache, strict=True):
-            attention, normed = layer.self_attn, layer.input_layernorm(hidden)
-            projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-            q, k, v = (project(normed).unflatten(1, (-1, attention.head_dim)) for project in projections)
-            q, k = apply_rotary_pos_emb(q, k, cos, sin)
-            oprkit.torch.append_kv(k, v, k_pages, v_pages, inputs.slots[:rows])
+        decoder, inputs = self.model.model, self.inputs
+        hidden = decoder.embed_tokens(inputs.tokens[:rows])
+        cos, sin = (table[0] for table in decoder.rotary_emb(hidden, inputs.positions[None, :rows]))
+        for layer, attention in zip(decoder.layers, self.attention_layers, strict=True):
+            q, k, v = attention.project_in(layer.input_layernorm(hidden), cos, sin)
+            oprkit.torch.append_kv(k, v, attention.k_pages, attention.v_pages, inputs.slots[:rows])
             out = oprkit.torch.attention(
                 q,
-                k_pages,
-                v_pages,
+                attention.k_pages,
+                attention.v_pages,
                 causal=True,
+                scale=attention.scale,
                 cu_seqlens_q=inputs.cu_seqlens_q,
                 seqlens_k=inputs.seqlens_k,
                 page_table=inputs.page_table,
                 shared_prefix=inputs.shared_prefix,
                 max_seqlen_q=rows,
             )
-            hidden = hidden + attention.o_proj(out.flatten(1))
+            hidden = hidden + attention.project_out(out)
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         last = (inputs.cu_seqlens_q[1:] - 1).clamp(min=0)
-        return self.model.lm_head(llama.norm(hidden[last]))
+        return self.model.lm_head(decoder.norm(hidden[last]))
 
     def _capture(self, rows: int) -> Callable[[], torch.Tensor]:
         # The first call compiles, which a capture may not. The inputs are all padding, so it writes nothing.
