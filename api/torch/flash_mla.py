@@ -33,8 +33,16 @@ def _values_of(keys: Tensor, name: str, size: Any) -> Tensor:
     return keys[..., :size]
 
 
+def _require_one_each(name: str, vector: Tensor | None, shape: torch.Size, of_what: str) -> None:
+    if vector is not None and vector.shape != shape:
+        raise ArgumentError(f"{name} is {list(vector.shape)}; it must be {list(shape)}, a value for each {of_what}")
+
+
 def _chosen_slots(indices: Tensor, slots: int, lengths: Tensor | None) -> Tensor:
     """With -1 for those outside the cache, or past a length. `lengths` goes with the first axis."""
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise ArgumentError(f"indices is {indices.dtype}; it must be int32 or int64")
+    _require_one_each("topk_length", lengths, indices.shape[:1], "row of indices")
     is_chosen = (indices >= 0) & (indices < slots)
     if lengths is not None:
         places = torch.arange(indices.shape[-1], device=indices.device)
@@ -44,6 +52,7 @@ def _chosen_slots(indices: Tensor, slots: int, lengths: Tensor | None) -> Tensor
 
 def _with_sink(out: Tensor, lse: Tensor, sink: Tensor | None) -> Tensor:
     """FlashMLA's sink takes its share of the output, but is not in `lse`, which here has the output's leading axes."""
+    _require_one_each("attn_sink", sink, lse.shape[-1:], "head")
     if sink is None:
         return out
     return out.mul_(torch.sigmoid(lse - sink).masked_fill(lse == -torch.inf, 0)[..., None])
@@ -87,7 +96,7 @@ def flash_mla_with_kvcache(
     values = _values_of(k_cache, "head_dim_v", head_dim_v)
     with torch.no_grad():
         out, lse = attention(q, k_cache, values, scale=softmax_scale, return_lse=True, **keys)
-        return out if attn_sink is None else _with_sink(out, lse.mT, attn_sink), lse
+        return _with_sink(out, lse.mT, attn_sink), lse
 
 
 def flash_mla_sparse_fwd(

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ..handle.errors import ArgumentError
 from ..opr.attention.latent import appends_k_alone
-from .common import is_eager, out_like
+from .common import out_like
 
 
 def _is_compiled_view(tensor: Tensor) -> bool:
@@ -26,17 +27,24 @@ def fix_pool_shapes(*pools: Tensor | None) -> None:
             torch._dynamo.mark_static(pool._base)
 
 
+@torch.compiler.allow_in_graph
+def _width_of_view(keys: Tensor, values: Tensor) -> Tensor:
+    """An empty tensor as wide as `values`. Dynamo's fake tensors show what shares memory. The functional ones of the
+    pass after it do not."""
+    is_alias = isinstance(keys, FunctionalTensor) or torch._C._is_alias_of(keys, values)
+    is_alike = values.shape[:-1] == keys.shape[:-1] and values.stride() == keys.stride()
+    if not (is_alias and is_alike and keys.storage_offset() == values.storage_offset()):
+        raise ArgumentError("k comes without v, so v_cache must be a view that starts where k_cache does")
+    return keys.new_empty((0, values.shape[-1]))
+
+
 def without_latent_values(tensors: dict[str, Any]) -> dict[str, Any]:
     """An op may not write to two views of one memory. For an append of k alone, its values only show their width."""
     if not appends_k_alone(tensors):
         return tensors
-    keys, values = tensors["k_cache"], tensors["v_cache"]
-    is_view = values._base is not None and (values._base is keys or values._base is keys._base)
-    if not (is_view and values.stride() == keys.stride()) or (is_eager(keys) and keys.data_ptr() != values.data_ptr()):
-        raise ArgumentError("k comes without v, so v_cache must be a view that starts where k_cache does")
     if tensors.get("v_token_scales") is not tensors.get("k_token_scales"):
         raise ArgumentError("k comes without v, so a v_scale by token must be the very tensor that k_scale is")
-    return tensors | {"v_cache": values.new_empty((0, values.shape[-1])), "v_token_scales": None}
+    return tensors | {"v_cache": _width_of_view(tensors["k_cache"], tensors["v_cache"]), "v_token_scales": None}
 
 
 def restore_latent_values(tensors: dict[str, Any]) -> None:

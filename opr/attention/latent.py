@@ -17,8 +17,8 @@ def may_be_latent(layouts: Layouts, keys: str, values: str) -> bool:
     if k is None or v is None or not k.ndim or k.shape[:-1] != v.shape[:-1] or k.ndim != v.ndim:
         return False
     steps = zip(v.shape, k.strides, v.strides, strict=True)
-    is_alike = k.dtype == v.dtype and k.alignment == v.alignment and v.shape[-1] < k.shape[-1]
-    return is_alike and all(length == 1 or ours == theirs for length, ours, theirs in steps)
+    is_in_place = k.alignment == v.alignment and all(length == 1 or ours == theirs for length, ours, theirs in steps)
+    return k.dtype == v.dtype and v.shape[-1] < k.shape[-1] and (is_in_place or not k.size)
 
 
 def latent_views(layouts: Layouts, keys: str, values: str) -> dict[str, str]:
@@ -45,5 +45,5 @@ def check_k_alone(layouts: Layouts) -> None:
 def check_views(views: Mapping[str, str], tensors: Tensors) -> None:
     """An append of k alone would leave any other values unwritten."""
     for name, base in views.items():
-        if tensors[name].ptr != tensors[base].ptr:
+        if tensors[base].layout.size and tensors[name].ptr != tensors[base].ptr:
             raise ArgumentError(f"k comes without v, so {name} must be a view that starts where {base} does")

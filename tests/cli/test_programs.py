@@ -60,8 +60,9 @@ def test_bert_example_on_minilm(handle):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_generation_example_on_a_random_llama(handle, dtype):
-    output = run_example("generate.py", handle, "random", "--dtype", dtype)
+@pytest.mark.parametrize("model", ["random", "random-deepseek"])
+def test_generation_example_on_a_random_model(handle, model, dtype):
+    output = run_example("generate.py", handle, model, "--dtype", dtype)
     assert "The results match" in output
     counts = re.search(r"(\d+) of them mixed and (\d+) with a shared prefix; (\d+) prompt tokens reused", output)
     assert all(map(int, counts.groups()))

@@ -150,7 +150,7 @@ def test_every_kernel_family_compiles(target):
     wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
     wanted += r"|Forward-freed-pages|KVCacheAppend-slots-(skipped|strided)|MergeAttn-no-lse"
-    wanted += r"|FusedAttnBackward-function-dense"
+    wanted += r"|FusedAttnBackward-function-dense|FusedAttnForward-slots-latent-5"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())
@@ -162,6 +162,7 @@ def test_every_kernel_family_compiles(target):
     for_hopper = {
         "attention_wgmma",
         "attention_step",
+        "attention_latent",
         "attention_backward_wgmma",
         "attention_backward_one_pass",
         "attention_merge_key_parts",
@@ -236,6 +237,21 @@ def test_variants_with_scales_do_not_spill(target, size, dtype, rank):
     for compiled, constants in handle.kernels.items():
         assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (constants, compiled.log)
         assert not has_illegal_copy(compiled._cubin)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_latent_variants_are_not_serialised_and_serve_every_step(heads):
+    handle, counts, pool = OfflineHandle(), set(), ok.TensorLayout((99, 64, 1, 576), ok.bfloat16)
+    values = ok.TensorLayout((99, 64, 1, 512), pool.dtype, pool.strides)
+    for batch, queries in [(64, 8), (3, 4), (200, 3), (1, 1)]:
+        q, lengths = ok.TensorLayout((batch, queries, heads, 576), pool.dtype), ok.TensorLayout((batch,), ok.int32)
+        table = ok.TensorLayout((batch, 50), ok.int32)
+        assert (
+            handle.create_operator("DecodeAttn").plan(q, pool, values, lengths, page_table=table).algorithm == "latent"
+        )
+        counts.add(len(handle.kernels))
+    assert len(counts) == 1
+    assert not any("Performance Loss" in compiled.log for compiled in handle.kernels)
 
 
 def test_convolution_tilings_neither_spill_nor_serialise():

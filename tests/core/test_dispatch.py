@@ -17,6 +17,7 @@ from oprkit.handle.registry import registry
 from oprkit.opr.core import classes, dispatch, memos
 from oprkit.opr.core.tuning.key import problem_key, versions_key
 from oprkit.opr.core.tuning.rig import rig_of
+from oprkit.opr.core.tuning.samples import with_views
 from oprkit.testing import load_specs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -39,6 +40,7 @@ def full_calls(monkeypatch):
 def placed(gpu, operator, layouts):
     plan = operator.plan(**layouts)
     tensors = {name: gpu.place(layout) for name, layout in plan.layouts.items()}
+    tensors = with_views(tensors, operator.views(plan.layouts), plan.layouts)
     return plan, tensors | {"workspace": gpu.place(L((plan.workspace_in_bytes,), ok.uint8), offset=-256)}
 
 
@@ -121,6 +123,25 @@ def shared_prefix(draw):
     return name, param, layouts | {"shared_prefix": L((1,), ok.int32)}
 
 
+def latent_step(draw):
+    batch, pool = draw.randint(1, 300), L((500, 64, 1, 576), ok.bfloat16)
+    layouts = {
+        "q": L((batch, 1, 128, 576), ok.bfloat16),
+        "k": pool,
+        "v": L((500, 64, 1, 512), pool.dtype, pool.strides),
+    }
+    return (
+        "FusedAttn",
+        {},
+        layouts | {"seqlens_k": L((batch,), ok.int32), "page_table": L((batch, length(draw)), ok.int32)},
+    )
+
+
+def odd_heads(draw):
+    q = L((draw.randint(1, 40), length(draw), 4, 36), ok.float16)
+    return "FusedAttn", {}, {"q": q, "k": q, "v": q}
+
+
 def append(draw):
     tokens, pool = length(draw), L((500, 16, 8, 128), ok.QuantizedF8(draw.uniform(0.01, 2)))
     fresh, scales = L((tokens, 8, 128), ok.bfloat16), L((500, 16, 8), ok.float32)
@@ -146,7 +167,7 @@ def copy(draw):
 
 
 PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, serving_step, shared_prefix]
-PROBLEMS += [append, merge, convolution, copy]
+PROBLEMS += [latent_step, odd_heads, append, merge, convolution, copy]
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.__name__)

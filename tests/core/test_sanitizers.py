@@ -1,5 +1,6 @@
 """The pipelined kernels under compute-sanitizer, which runs this file as a program."""
 
+import re
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ ALGORITHMS = {
     ok.MatrixMul: "wgmma",
     ok.ConvBiasForward: "wgmma",
 }
-SERVING_INPUTS = {"k_scale", "v_scale", "draft_mask", "shared_prefix", "positions", "slots", "out_a"}
+SERVING_INPUTS = {"k_scale", "v_scale", "draft_mask", "shared_prefix", "positions", "slots", "key_slots", "out_a"}
 
 
 def sampled_cases():
@@ -35,6 +36,12 @@ def serving_cases():
         if (ranks or "freed" in case.name) and not case.refused:
             firsts.setdefault((case.operator, frozenset(ranks), bool(q and q.dtype.is_quantized)), case)
     return list(firsts.values())
+
+
+def latent_cases():
+    wanted = r"Forward-latent-(2-128|1-16|long-8|many|pages-bfloat16-1-|step|8-bit-bfloat16|wide-heads-float16)"
+    wanted += r"|Forward-slots-latent-128|DecodeAttn-latent-append|odd-heads-36"
+    return [case for case in load_specs() if re.search(wanted, str(case))]
 
 
 def run_each_config(handle, case, algorithm):
@@ -73,7 +80,7 @@ def main(shard):
     for case in sampled_cases()[shard::SHARDS]:
         if check_availability(handle, case, ALGORITHMS[case.operator]):
             run_each_config(handle, case, ALGORITHMS[case.operator])
-    for case in serving_cases()[shard::SHARDS]:
+    for case in (serving_cases() + latent_cases())[shard::SHARDS]:
         operator = handle.create_operator(case.operator, **case.param)
         for info in operator.get_all_algorithms_info(**case.layouts()):
             if info.name != "cudnn":

@@ -100,9 +100,8 @@ class AppendingFirst(Algorithm[DecodeAttnParam]):
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             own = {name: bundle.get_tensor(index, left[name]) for index, name in enumerate(left, -len(left))}
             first = [each(_for_append(tensors, own), None) for each in appends]
-            if "key_slots" in tensors:  # only the lengths from before show which sequences are idle
-                own.pop("cache_seqlens", None)
-            return in_sequence(*first, attend(for_forward({**tensors, **own}), bundle))
+            before = {"cache_seqlens": tensors["cache_seqlens"]} if "key_slots" in tensors else {}
+            return in_sequence(*first, attend(for_forward({**tensors, **own}) | before, bundle))
 
         return bind
 

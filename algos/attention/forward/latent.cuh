@@ -398,6 +398,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(PARTNERS, 
     // DRAM is idle while the first piece is picked.
     for (int line = thread; line < p.query_lines; line += threads) prefetch_line(reinterpret_cast<size_t>(p.problem.q.data) + 128ull * line);
     tend_to_batch(p.problem, p.state, thread, threads);
+    if (HAS_KEY_SLOTS) report_bad_lengths(p.division.users.lengths, p.state, thread, threads);
     Summer summer(shared, p, warp / 4 - 2);
     shared.pieces.for_each_in_place([&](const Piece& piece) { summer.sum(piece); });
   }

@@ -7,7 +7,7 @@ from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnPara
 from ....opr.core.algorithm import Args, Availability, Tensors, register_algorithm
 from ...toolkit.devices import is_hopper
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
-from .latent_pieces import SLAB_BYTES, BindMain, Division, LatentAlgorithm, count_slabs, row_bytes
+from .latent_pieces import SLAB_BYTES, BindMain, Division, LatentAlgorithm, count_slabs, fills_pairs, row_bytes
 from .wgmma import FEWEST_BOX_KEYS
 
 _THREADS, _TILE_ROWS, _MOST_HELD_SLABS = 512, 64, 6
@@ -72,7 +72,7 @@ class LatentFusedAttn(LatentAlgorithm):
         room = _plan_room(args.problem, values_are_keys, args.cuda.gpu.shared_bytes)
         box_keys, division = _box_keys(args, room.block_keys), Division.of(args, _TILE_ROWS)
         constants = self.constants(args, values_are_keys) | {name.upper(): x for name, x in room._asdict().items()}
-        constants["PARTNERS"] = 2 if PAIRS and box_keys and division.team % 2 == 0 else 1
+        constants["PARTNERS"] = 2 if PAIRS and box_keys and fills_pairs(args.problem, _TILE_ROWS) else 1
         kernel = self.load(args, "attention_latent", **constants, BOX_KEYS=box_keys)
         q = args.layouts["q"]
         query_lines = q.nbytes // 128 if QUERIES and q.is_contiguous() and q.nbytes <= _MOST_PREFETCHED_BYTES else 0

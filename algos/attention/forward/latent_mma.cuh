@@ -135,6 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_latent_mma(co
   extern __shared__ Shared shared_memory[];
   wait_for_previous_kernel();
   tend_to_batch(p.problem, p.state, thread_in_grid(), threads_in_grid());
+  if (HAS_KEY_SLOTS) report_bad_lengths(p.division.users.lengths, p.state, thread_in_grid(), threads_in_grid());
   PiecePicker picker(p.problem, p.division, p.records, threadIdx.x == 0);
   for (Piece piece = picker.next(); piece.batch >= 0; piece = picker.next()) compute(shared_memory[0], p, piece);
 }

@@ -8,6 +8,7 @@
 #pragma once
 #include "../shared/packing.cuh"
 #include "problem.cuh"
+#include "slot_users.cuh"
 
 namespace ok {
 
@@ -19,7 +20,7 @@ struct Division {
   Divisor team;
   int teams;
   int kv_heads;
-  TensorRef idle_marks;  // if given, a sequence has no keys where it is negative
+  SlotUsers users;
 };
 
 // The unit that a team starts and does not finish. If there is none, it has no pieces.
@@ -131,8 +132,8 @@ class PiecePicker {
   static __forceinline__ int partners_first_row(int first_row) { return first_row - blockIdx.x % PARTNERS * TILE_ROWS; }
 
   __forceinline__ Sequence find_keys(int sequence) const {
-    const bool is_idle = HAS_KEY_SLOTS && division_.idle_marks.data && *element<int>(division_.idle_marks, sequence) < 0;
-    return is_idle ? Sequence{0, 0, true} : find_sequence(problem_.keys, sequence);
+    if (HAS_KEY_SLOTS && !has_slots(division_.users, sequence)) return {0, 0, is_valid_user(division_.users, sequence)};
+    return find_sequence(problem_.keys, sequence);
   }
 
   __forceinline__ Work measure(int sequence) const {

@@ -13,18 +13,17 @@ from ....handle.cuda.nvrtc import Constant
 from ....handle.dtype import float32, int32
 from ....handle.layout import TensorLayout, ceil_div, round_up
 from ....handle.symbols import maximum, minimum
-from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.cache_scales import SCALES
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.key_slots import pool_shape
 from ....opr.attention.latent import may_be_latent
-from ....opr.attention.sequences import Storage
+from ....opr.attention.sequences import MAX_TOKENS, Storage
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence
 from ....opr.core.takes import Takes
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
-from ..shared.fields import page_table_fields, scale_constants, scale_fields, with_axes
+from ..shared.fields import page_table_fields, scale_constants, scale_fields, sequences_fields, with_axes
 from ..shared.listing import carved
 from .problem import MAX_HEAD_SIZE, fits_tensor_cores, problem_constants, problem_fields
 
@@ -50,6 +49,11 @@ def row_bytes(shape: AttnShape, values_are_keys: bool) -> int:
     return SLAB_BYTES * (of_keys + of_values * (not values_are_keys))
 
 
+def fills_pairs(shape: AttnShape, tile_rows: int) -> bool:
+    """Whether a team's size is even for any number of queries."""
+    return bool(shape.group_size % (2 * tile_rows) == 0)
+
+
 @dataclass(frozen=True)
 class Division:
     rows_a_query: int
@@ -65,7 +69,8 @@ class Division:
         queries, by_query = shape.queries, "key_slots" in args.layouts
         is_packed = queries.storage is Storage.PACKED
         tiles = ceil_div(shape.group_size * (1 if by_query or is_packed else queries.rows), tile_rows)
-        team = next(size for size in (4, 3, 2, 1) if 7 * round_up(tiles, size) <= 8 * tiles)
+        sizes = (4, 2) if fills_pairs(shape, tile_rows) else (4, 3, 2, 1)
+        team = next(size for size in sizes if 7 * round_up(tiles, size) <= 8 * tiles)
         rows_a_query = round_up(shape.group_size, team * tile_rows) if by_query else shape.group_size
         units = ceil_div(queries.rows * rows_a_query, team * tile_rows)
         most_rows = shape.group_size * (1 if by_query else queries.rows)
@@ -161,7 +166,7 @@ class LatentAlgorithm(KernelAlgorithm[FusedAttnParam]):
                     "team": divisor_fields(division.team),
                     "teams": teams,
                     "kv_heads": shape.kv_heads,
-                    "idle_marks": idle_marks(shape, tensors),
+                    "users": slot_user_fields(shape, tensors),
                 },
                 "records": {**carved(chunks, bundle), "rows": division.rows_a_unit} if chunks else None,
                 "max_logits": with_axes(tensors.get("max_logits"), 3),
@@ -189,9 +194,11 @@ class LatentAlgorithm(KernelAlgorithm[FusedAttnParam]):
         }
 
 
-def idle_marks(shape: AttnShape, tensors: Tensors) -> Tensor | None:
-    """Beside `key_slots`, DecodeAttn's lengths say only which sequences are idle."""
-    return tensors["seqlens_k"] if shape.keys.of_cache and "key_slots" in tensors else None
+def slot_user_fields(shape: AttnShape, tensors: Tensors) -> dict[str, object] | None:
+    if not (shape.keys.of_cache and "key_slots" in tensors):
+        return None
+    lengths = replace(shape.keys, seqlens="seqlens_k", rows=MAX_TOKENS, bound=MAX_TOKENS)
+    return {"lengths": sequences_fields(lengths, tensors), "given_lengths": tensors["cache_seqlens"]}
 
 
 def _source_fields(tensors: Tensors) -> dict[str, object]:

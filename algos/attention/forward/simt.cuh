@@ -3,6 +3,7 @@
 #include "../shared/cache_scales.cuh"
 #include "../../toolkit/row_softmax.cuh"
 #include "problem.cuh"
+#include "slot_users.cuh"
 
 using namespace ok;
 
@@ -11,7 +12,7 @@ constexpr int OWN_CHANNELS = VALUE_SIZE < 512 ? ceil_div(VALUE_SIZE ? VALUE_SIZE
 struct Params {
   AttnProblem problem;
   TensorRef key_slots;  // [batch, query, slot]
-  TensorRef idle_marks;  // if given, a sequence has no keys where it is negative
+  SlotUsers users;
   TensorRef max_logits;
   int page_size;
   int slot_count;
@@ -34,9 +35,8 @@ __forceinline__ void attend(const Params& p, int batch, int row, int head, int f
   const AttnProblem& problem = p.problem;
   const int sequence = problem.queries.packed ? find_owner(problem.queries, row) : batch, kv_head = head / problem.group_size;
   const Sequence span = problem.queries.batch ? find_sequence(problem.queries, sequence) : Sequence{0, 0, true};
-  const bool is_idle = p.idle_marks.data && *element<int>(p.idle_marks, sequence) < 0;
-  const int slots = !is_idle && row >= span.start && row < span.start + span.length ? problem.keys.rows : 0, lane = threadIdx.x % 32;
-  float largest = -0x1.fffffep127f, sum = span.valid ? 0.f : not_a_number(), context[OWN_CHANNELS] = {};
+  const int slots = has_slots(p.users, sequence) && row >= span.start && row < span.start + span.length ? problem.keys.rows : 0, lane = threadIdx.x % 32;
+  float largest = -0x1.fffffep127f, sum = span.valid && is_valid_user(p.users, sequence) ? 0.f : not_a_number(), context[OWN_CHANNELS] = {};
   for (int index = 0; index < slots; ++index) {
     const int slot = *element<int>(p.key_slots, batch, row, index);
     if (slot < -1 || slot >= p.slot_count) report(p.state, BAD_PAGE_NUMBER, sequence), sum = not_a_number();
@@ -70,6 +70,7 @@ __forceinline__ void attend(const Params& p, int batch, int row, int head, int f
 extern "C" __global__ void attention_simt(const __grid_constant__ Params p) {
   const Sequences& queries = p.problem.queries;
   report_bad_lengths(queries, p.state, thread_in_grid(), threads_in_grid());
+  report_bad_lengths(p.users.lengths, p.state, thread_in_grid(), threads_in_grid());
   const long long tokens = queries.packed ? queries.rows : static_cast<long long>(queries.batch) * queries.rows;
   for (long long index = thread_in_grid() / 32; index < tokens * p.problem.heads; index += threads_in_grid() / 32) {
     const long long token = index / p.problem.heads;

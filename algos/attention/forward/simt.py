@@ -6,7 +6,7 @@ from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, regi
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import scale_fields, with_axes
-from .latent_pieces import LatentAlgorithm, idle_marks
+from .latent_pieces import LatentAlgorithm, slot_user_fields
 from .problem import problem_constants, problem_fields
 
 
@@ -33,7 +33,7 @@ class SimtFusedAttn(KernelAlgorithm[FusedAttnParam]):
             THREADS,
             problem=problem_fields(args.param, args.problem, tensors),
             key_slots=with_axes(tensors["key_slots"], 3),
-            idle_marks=idle_marks(args.problem, tensors),
+            users=slot_user_fields(args.problem, tensors),
             max_logits=with_axes(tensors.get("max_logits"), 3),
             page_size=pool[1],
             slot_count=math.prod(pool),
