@@ -32,7 +32,8 @@ ATTENTION = {
     "float32": tensors("q k v", 2, 256, 8, 64, dtype=ok.float32),
     "Head size 80": tensors("q k v", 2, 256, 8, 80),
     "Head size 256": tensors("q k v", 2, 256, 8, 256),
-    "Head size 20, or over 256": tensors("q k v", 2, 256, 8, 20),
+    "Head size 20": tensors("q k v", 2, 256, 8, 20),
+    "Head size 512": tensors("q k v", 2, 256, 8, 512),
     "Grouped queries, causal, window": QKV | tensors("k v", 2, 256, 2, 64) | {"causal": True, "window_left": 9},
     "Padded": QKV | lengths("seqlens_q seqlens_k", 2),
     "Packed": tensors("q k v", 512, 8, 64) | lengths("cu_seqlens_q cu_seqlens_k", 3),
@@ -57,6 +58,7 @@ SERVING = {
     "With fp8 queries": FP8_PAGES | PACKED_QUERIES | tensors("q", 40, 8, 64, dtype=FP8),
     "With a draft mask": PAGED | PACKED_QUERIES | DRAFT_MASK,
     "With a shared prefix": PAGED | PACKED_QUERIES | lengths("shared_prefix", 1),
+    "With chosen slots": PAGED | PACKED_QUERIES | lengths("key_slots", 40, 64),
 }
 STEP = tensors("q k v", 2, 1, 8, 64) | tensors("k_cache v_cache", 2, 256, 8, 64) | lengths("cache_seqlens", 2)
 DECODE = {
@@ -64,7 +66,13 @@ DECODE = {
     "float32": STEP
     | tensors("q k v", 2, 1, 8, 64, dtype=ok.float32)
     | tensors("k_cache v_cache", 2, 256, 8, 64, dtype=ok.float32),
-    "Head size 20, or over 256": STEP | tensors("q k v", 2, 1, 8, 20) | tensors("k_cache v_cache", 2, 256, 8, 20),
+    "Latent, 576 and 512": tensors("q", 2, 1, 16, 576)
+    | tensors("k", 2, 1, 1, 576)
+    | tensors("k_cache", 2, 256, 1, 576)
+    | tensors("v_cache", 2, 256, 1, 512, strides=(256 * 576, 576, 576, 1))
+    | lengths("cache_seqlens", 2),
+    "Chosen slots": STEP | lengths("key_slots", 2, 1, 64),
+    "Head size 20": STEP | tensors("q k v", 2, 1, 8, 20) | tensors("k_cache v_cache", 2, 256, 8, 20),
     "Paged, int8": STEP | tensors("k_cache v_cache", 32, 16, 8, 64, dtype=INT8) | lengths("page_table", 2, 16),
     "Draft tokens, rotary": STEP | tensors("q k v", 2, 4, 8, 64) | tensors("rotary_cos rotary_sin", 256, 32),
     "Paged, fp8 with a scale a token": STEP

@@ -7,7 +7,7 @@ from recording_gpu import RecordingGpu
 
 import oprkit as ok
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 L = ok.TensorLayout
 
 
