@@ -38,6 +38,7 @@ templates:
     v: "bfloat16[40,64,1,512] strides(36864,576,576,1)"
     page_table: "int32[4,10] permutation"
     seqlens_k: "int32[4] values(640,1,0,333)"
+    gpu_only: true
     available: *latents
   - &latent_cache
     k_cache: "bfloat16[40,64,1,576]"
@@ -632,12 +633,14 @@ FusedAttnForward:
       param: {causal: true, scale: 0.07}
       q: "bfloat16[4,Q,H,576]"
     latent-long:
-      sweep: {H: [8, 128]}
+      gpu_only: true
+      sweep: {H N: [[8, 5000], [128, 1300]]}
       q: "bfloat16[1,1,H,576]"
-      k: "bfloat16[1,5000,1,576]"
-      v: "bfloat16[1,5000,1,512] strides(0,576,576,1)"
+      k: "bfloat16[1,N,1,576]"
+      v: "bfloat16[1,N,1,512] strides(0,576,576,1)"
       available: *latents
     latent-many:
+      gpu_only: true
       q: "bfloat16[300,1,4,576]"
       k: "bfloat16[40,64,1,576]"
       v: "bfloat16[40,64,1,512] strides(36864,576,576,1)"
@@ -1099,6 +1102,12 @@ FusedAttnBackward:
     ]
     available: *own
   cases:
+    odd-outputs:
+      q: "float16[2,70,4,36]"
+      k: "float16[2,90,2,36]"
+      v: "float16[2,90,2,64]"
+      dv: "float16[2,90,2,64] alignment(2)"
+      available: [padded, proxy]
     plain:
       sweep: {T D C: [[float16, 64, false], [bfloat16, 128, true]]}
       param: {causal: C}

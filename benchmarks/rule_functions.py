@@ -27,7 +27,7 @@ _TWO_STAGES = {"num_stages": 2}
 RULES = (
     *("documents", "prefix-lm", "window-1k", "neighbourhood", "blocks-25", "softcap", "alibi", "relative-table"),
     *("causal", "dilated", "chunks", "global-local", "block-diffusion", "head-windows", "t5-buckets", "learned-table"),
-    "causal-listed",
+    *("causal-listed", "low-softcap"),
 )
 
 

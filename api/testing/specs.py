@@ -30,7 +30,7 @@ MAX_SWEEP = 10_000
 MAX_CASES = 50_000
 BUILTIN_SPECS = Path(_opr_init).parent.parent / "opr_specs.yaml"
 
-_CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance")
+_CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance", "gpu_only")
 _INHERIT_KEYS = ("except", "gpu_only", "available")
 _LONGEST_MESSAGE = 2000
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -231,6 +231,8 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
                 _require_algorithms(operator, fields[key])
                 for words in value.values() if key == "unavailable" else ():
                     _typed(words, str)
+            elif key == "gpu_only":
+                fields["devices"] = ("cuda",) if _typed(value, bool) else Case.devices
             else:
                 fields[key] = _typed(value, str) if key == "refused" else as_tolerance(value)
         except (ValueError, TypeError, OverflowError) as error:

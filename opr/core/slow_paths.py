@@ -14,7 +14,7 @@ LARGE_BYTES = 8 << 20
 def _last_resort_in(choice: Choice) -> Choice | None:
     if choice.algorithm.is_last_resort:
         return choice if sum(layout.nbytes for layout in choice.args.layouts.values()) >= LARGE_BYTES else None
-    return next(filter(None, map(_last_resort_in, choice.parts_by_role.values())), None)
+    return next((found for part in choice.parts_by_role.values() if (found := _last_resort_in(part))), None)
 
 
 def warn_if_slow(choice: Choice, policy: ExecutionPolicy, constraints: Constraints) -> None:

@@ -8,14 +8,18 @@ import oprkit as ok
 from oprkit.testing import Checker
 
 
-def differentiate(handle, param=None, diff=None, family="FusedAttn", tolerance=None, **arrays):
+def gradients_by_algorithm(handle, param=None, diff=None, family="FusedAttn", tolerance=None, **arrays):
     """Each algorithm's gradients as float64, once the Checker has passed them."""
     backward = handle.create_operator(f"{family}Backward", **param or {})
     results = reference(f"{family}Forward", backward.param, **arrays)
     diff = normal(*results.out.shape, dtype=results.out.dtype, seed=9) if diff is None else diff
     checker = Checker(handle, type(backward), backward.param, tolerance=tolerance)
     found = checker.check(**backward_arguments(backward, arrays, results, diff))
-    return [{name: values.astype(np.float64) for name, values in each.items()} for each in found.values()]
+    return {key: {name: values.astype(np.float64) for name, values in each.items()} for key, each in found.items()}
+
+
+def differentiate(*arguments, **keywords):
+    return list(gradients_by_algorithm(*arguments, **keywords).values())
 
 
 def all_finite(gradients):
@@ -74,8 +78,10 @@ def test_strides_of_diff_do_not_matter(handle, form):
         "heads-outside": dense.swapaxes(1, 2).copy().swapaxes(1, 2),
         "transposed": np.asfortranarray(dense),
     }[form]
-    from_copy = differentiate(handle, diff=np.ascontiguousarray(diff), **arrays)
-    for gradients, expected in zip(differentiate(handle, diff=diff, **arrays), from_copy, strict=True):
+    from_copy = gradients_by_algorithm(handle, diff=np.ascontiguousarray(diff), **arrays)
+    from_copy["padded"] = next(iter(from_copy.values()))  # which copies for the first
+    for algorithm, gradients in gradients_by_algorithm(handle, diff=diff, **arrays).items():
+        expected = from_copy[algorithm]
         for name in gradients:
             assert_close(gradients[name], expected[name], 1e-3)
 

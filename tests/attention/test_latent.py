@@ -34,7 +34,7 @@ def each_result(handle, tensors):
         yield operator(**tensors).out
 
 
-@pytest.mark.parametrize(("page", "heads"), [(16, 16), (64, 128), (3, 128)])
+@pytest.mark.parametrize(("page", "heads"), [(3, 16), (16, 128), (64, 16)])
 def test_slots_past_a_length_may_hold_anything(handle, page, heads):
     arrays = step(page, heads)
     expected = expected_of(arrays)

@@ -47,16 +47,14 @@ def test_list_has_operators_params_and_algorithms():
     conv = next(each for each in oprkit("list", "--json") if each["name"] == "ConvBiasForward")
     assert (conv["algorithms"]["cuda"][0], conv["param"]["pad_h"]) == ("wgmma", {"default": 0})
     assert "nonline_mode = IDENTITY  (IDENTITY, RELU" in oprkit("list", "ConvBias")
-    assert "split_kv, cudnn, proxy" in oprkit("list")
+    assert "latent_mma, cudnn, simt, proxy" in oprkit("list")
 
 
 def test_explain_works_for_a_gpu_that_is_not_here():
     (found,) = oprkit("explain", *ATTENTION, "--device", "sm_80", "--workspace-limit", 0, "--json")
     statuses = {each["name"]: each["status"] for each in found["algorithms"]}
-    assert statuses == dict.fromkeys(("step", "split_kv", "wgmma", "cudnn"), "unavailable") | {
-        "mma": "chosen",
-        "proxy": "excluded",
-    }
+    declining = ("step", "split_kv", "wgmma", "latent", "latent_mma", "padded", "simt", "cudnn")
+    assert statuses == dict.fromkeys(declining, "unavailable") | {"mma": "chosen", "proxy": "excluded"}
     assert "it is NAIVE" in oprkit("explain", *ATTENTION, "--device", "cpu", "--exclude", "naive")
 
 

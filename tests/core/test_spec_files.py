@@ -141,6 +141,11 @@ def test_a_backward_operator_takes_over_the_forward_cases(load):
         load(text + "{except: [z]}")
 
 
+def test_a_case_may_leave_out_the_cpu(load):
+    cases = load('a: {src: "float32[2]", sweep: {G: [true, false]}, gpu_only: G}')
+    assert [case.devices for case in cases] == [("cuda",), ("cpu", "cuda")]
+
+
 def test_wrong_expectations_fail(load, cpu_handle):
     (runs, wrong_words, declines, shape) = load(
         'runs: {src: "float32[2]", refused: anything}\n'

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, each_algorithm, layer_inputs, layer_param, normal, on, qkv, reference, tensors_of
+from helpers import (
+    assert_close,
+    each_algorithm,
+    layer_inputs,
+    layer_param,
+    normal,
+    on_keeping_views,
+    qkv,
+    reference,
+    tensors_of,
+)
 from torch_attention import attention, to_torch
 from torch_decode import append_to_slots, decode
 
@@ -37,7 +47,7 @@ def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
     operator, inputs = cuda_handle.create_operator(case.operator, **case.param), tensors_of(case)
     exact, *_ = IN_TORCH[case.operator](operator.param, inputs)
     unfused, *_ = IN_TORCH[case.operator](operator.param, inputs, getattr(torch, out_dtype(case).name))
-    arguments = case.arguments() | on(cuda_handle, inputs)
+    arguments = case.arguments() | on_keeping_views(operator, inputs)
     for name in each_algorithm(operator, **arguments):
         first_call = cuda_handle.create_operator(case.operator, operator.param)  # as dropout counts calls
         first_call.execution_policy = name

@@ -37,6 +37,20 @@ def _sequences(inputs, name, side):
     return [(index, slice(count)) for index, count in enumerate(counts.tolist())]
 
 
+def _places(inputs):
+    """Of each sequence's queries and keys. With `key_slots`, each query is a sequence."""
+    if "key_slots" not in inputs:
+        return zip(_sequences(inputs, "q", "q"), _sequences(inputs, "k", "k"), strict=True)
+    places, count = [], inputs["q"].shape[-3]
+    for *batch, rows in _sequences(inputs, "q", "q"):
+        for row in range(count)[rows]:
+            slots = inputs["key_slots"][(*batch, row)]
+            places.append(
+                ((*batch, slice(row, row + 1)), torch.unravel_index(slots[slots >= 0], inputs["k"].shape[:-2]))
+            )
+    return places
+
+
 def real_tokens(inputs, name, side, at):
     tokens, scales = inputs[name], inputs.get(f"{side}_scale")
     return tokens[at] if scales is None else (tokens * scales[..., None])[at]
@@ -90,12 +104,11 @@ def _attend(param, inputs, dtype):
     scale = size**-0.5 if param.scale is None else param.scale
     out = torch.zeros((*inputs["q"].shape[:-1], inputs["v"].shape[-1]), dtype=torch.float64)
     lse = torch.full(inputs["q"].shape[:-1], -torch.inf, dtype=torch.float64)
-    places = zip(_sequences(inputs, "q", "q"), _sequences(inputs, "k", "k"), strict=True)
-    for index, (at_q, at_k) in enumerate(places):
+    for index, (at_q, at_k) in enumerate(_places(inputs)):
         q = inputs["q"][at_q].transpose(0, 1).to(dtype)
         k, v = (real_tokens(inputs, name, name, at_k).transpose(0, 1).to(dtype) for name in "kv")
-        k, v = (x.repeat_interleave(heads // len(x), 0) for x in (k, v))
-        rows, columns = q.shape[1], k.shape[1]
+        k, v = (x.repeat_interleave(heads // len(x), 0) if len(x) > 1 else x[0] for x in (k, v))
+        rows, columns = q.shape[1], k.shape[-2]
         shift = columns - rows if param.alignment.name == "BOTTOM_RIGHT" else 0
         keep = torch.ones(rows, columns, dtype=torch.bool)
         if "draft_mask" in inputs:

@@ -41,6 +41,10 @@ def store(inputs, name, place, token, dtype):
         scales[place] = (token.abs().amax(-1) / largest).clamp(2.0**-64, 2.0**64).double()
         scales = scales[place]
     inputs[f"{name}_cache"][place] = _as_stored(token, dtype, scales.float()[..., None])
+    if "v" not in inputs:  # the cache is latent
+        inputs["v_cache"][place] = inputs["k_cache"][place][:, : inputs["v_cache"].shape[-1]]
+        if "v_scale" in inputs and inputs["v_scale"].ndim == 3:
+            inputs["v_scale"][place] = scales
 
 
 def _place(inputs, name, row, slot):
@@ -83,7 +87,7 @@ def decode(param, tensors, dtype=torch.float64):
     held = {row: _positions_by_slot(param, length, capacity) for row, length in lengths.items()}
     for row, length in lengths.items():
         for index, position in enumerate(range(length - appended, length)):
-            for name in "kv":
+            for name in inputs.keys() & {"k", "v"}:
                 place = _place(inputs, name, row, held[row].tolist().index(position))
                 token = _prepare(param, inputs, name, row, index, position)
                 store(inputs, name, place, token, tensors[f"{name}_cache"].dtype)
@@ -92,6 +96,15 @@ def decode(param, tensors, dtype=torch.float64):
     lse = torch.full(scores[:3], -torch.inf, dtype=torch.float64)
     unmasked = {"causal": False, "window_left": -1, "window_right": -1, "scale": param.scale, "softcap": param.softcap}
     enums = {"alignment": SimpleNamespace(name="TOP_LEFT"), "bias_type": SimpleNamespace(name="POST_SCALE_BIAS")}
+    plain = SimpleNamespace(**unmasked, **enums, dropout_prob=0, score_mod=None, mask_mod=None)
+    if "key_slots" in inputs:
+        chosen = {name: inputs[name] for name in inputs.keys() & {"q", "key_slots", "sinks", "k_scale", "v_scale"}}
+        chosen |= {
+            "k": inputs["k_cache"],
+            "v": inputs["v_cache"],
+            "seqlens_q": queries * (inputs["cache_seqlens"] >= 0),
+        }
+        return *attend(plain, chosen, dtype), _caches(inputs)
     for row, length in ((row, length) for row, length in lengths.items() if length and queries):
         seen, bias = _score_inputs(param, inputs, row, held[row], length, scores)
         slots = seen.nonzero()[:, 0]
@@ -106,12 +119,7 @@ def decode(param, tensors, dtype=torch.float64):
         }
         dense |= {"q": _as_stored(q, tensors["q"].dtype)[None], "bias": bias[..., slots]}
         dense |= {"sinks": inputs["sinks"]} if "sinks" in inputs else {}
-        out[row], lse[row] = (
-            torch.tensor(x[0])
-            for x in attend(
-                SimpleNamespace(**unmasked, **enums, dropout_prob=0, score_mod=None, mask_mod=None), dense, dtype
-            )
-        )
+        out[row], lse[row] = (torch.tensor(x[0]) for x in attend(plain, dense, dtype))
     return out.numpy(), lse.numpy(), _caches(inputs)
 
 
@@ -126,7 +134,7 @@ def append_to_slots(param, tensors):
     for name in inputs.keys() & {"q", "k", "v", "positions"}:
         inputs[name] = inputs[name].flatten(0, tensors["k"].ndim - 3)[None]
     for index, slot in enumerate(slots):
-        for name in "kv" if slot >= 0 else "":
+        for name in inputs.keys() & {"k", "v"} if slot >= 0 else ():
             token, cache = _prepare(param, inputs, name, 0, index, None), tensors[f"{name}_cache"]
             store(inputs, name, divmod(slot, cache.shape[1]), token, cache.dtype)
     if "q" not in inputs:

@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import oprkit as ok
+from oprkit.opr.core.tuning.samples import shared_views, with_views
 
 
 def normal(*shape, dtype=ok.float16, seed=0):
@@ -62,6 +63,12 @@ def in_drawn_form(draw, dense):
 
 def on(handle, arrays):
     return {name: handle.tensor(array) for name, array in arrays.items()}
+
+
+def on_keeping_views(operator, tensors):
+    """`on` the operator's handle, with latent values still a view of their keys."""
+    layouts = {name: tensor.layout for name, tensor in tensors.items()}
+    return with_views(on(operator.handle, tensors), shared_views(type(operator), tensors), layouts)
 
 
 def on_gpu(arrays):

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ....handle.tensor import Array
 from ....opr.attention.forward import AttnShape, FusedAttnForward, FusedAttnParam, keys_in_use, windows_are_by_token
 from ....opr.attention.sequences import Storage
 from ....opr.basic.random_state import recorded_state
@@ -19,6 +20,12 @@ from ..reference import (
     read_scaled,
     read_tokens,
 )
+
+
+def _for_each_head(tokens: Array, shape: AttnShape) -> Array:
+    """With heads first. A single KV head, such as a latent one, is not copied."""
+    grouped = np.broadcast_to(tokens.swapaxes(0, 1)[:, None], (shape.kv_heads, shape.group_size, *tokens.shape[::2]))
+    return grouped.reshape(shape.heads, *tokens.shape[::2])
 
 
 def each_sequence(
@@ -43,10 +50,7 @@ def each_sequence(
         at_keys = find_tokens(tensors, "k", shape.keys, index, used)
         q = read_tokens(tensors["q"], at_queries).swapaxes(0, 1)
         unused = ((len(keys) - len(used), 0), (0, 0), (0, 0))
-        k, v = (
-            np.pad(read_scaled(tensors, name, at_keys), unused).swapaxes(0, 1).repeat(shape.group_size, 0)
-            for name in "kv"
-        )
+        k, v = (_for_each_head(np.pad(read_scaled(tensors, name, at_keys), unused), shape) for name in "kv")
         yield SequenceAttention(rules, q, k, v), at_queries, at_keys
 
 

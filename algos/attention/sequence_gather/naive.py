@@ -16,4 +16,4 @@ class NaiveSequenceGather(NaiveAlgorithm[SequenceGatherParam]):
             zip(sequences.read(tensors), tokens_in_use(sequences, tensors), strict=True)
         ):
             tokens = read_scaled(tensors, "src", find_tokens(tensors, "src", sequences, index, used))
-            dst[index, len(rows) - len(used) : len(rows)] = tokens.repeat(args.param.repeat_heads, 1)
+            dst[index, len(rows) - len(used) : len(rows)] = tokens.astype(dst.dtype).repeat(args.param.repeat_heads, 1)
