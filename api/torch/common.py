@@ -95,10 +95,10 @@ def plain_call_records(tensors: tuple[Tensor, ...]) -> bool | None:
         return None
     is_learned = False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in _PLAIN or tensor.is_meta:
             return None
         is_learned = is_learned or tensor.requires_grad
-    if tensors[0].is_meta or _is_tracing() or _is_included(_PRE_DISPATCH) or _has_transform():
+    if _is_tracing() or _is_included(_PRE_DISPATCH) or _has_transform():
         return None
     return is_learned and _is_grad_enabled()
 

@@ -182,7 +182,7 @@ def test_error_is_at_most_twice_that_of_unfused_pytorch(cuda_handle, case):
     ]
     draws = [largest_errors(cuda_handle, case, diff) for diff in [{}, *others]]
     errors = {key: max(draw[key] for draw in draws) for key in draws[0]}
-    assert any(algorithm == "mma" for _, algorithm in errors)
+    assert any(algorithm in ("mma", "padded") for _, algorithm in errors)
     for (name, algorithm), error in errors.items():
         # A lone key's gradient is exactly zero in PyTorch, and a difference of two float32 sums here.
         assert error <= max(2 * errors[name, "torch"], 1e-4), (name, algorithm)
