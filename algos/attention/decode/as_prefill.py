@@ -55,7 +55,8 @@ def for_forward(arguments: Any) -> dict[str, Any]:
 
 
 def as_attention(args: Args[DecodeAttnParam]) -> Args[FusedAttnParam]:
-    param, layouts = args.param, {"lse": None} | for_forward({**args.layouts, **appended(args)})
+    param = args.param
+    layouts: dict[str, Any] = {"lse": None} | for_forward({**args.layouts, **appended(args)})
     fields = FusedAttnParam(
         scale=param.scale, softcap=param.softcap, causal=param.causal, window_left=param.window_left
     )

@@ -82,7 +82,7 @@ class LatentFusedAttn(LatentAlgorithm):
             maps = {
                 name: sequence_map_fields(tensors[name] if box_keys else None, SLAB_BYTES, box_keys) for name in "kv"
             }
-            fields = common | maps | {"hides_softmax": not frees_early, "query_lines": query_lines}
+            fields: dict[str, Any] = common | maps | {"hides_softmax": not frees_early, "query_lines": query_lines}
             return kernel.bind(grid, _THREADS, shared_bytes=room.shared_bytes, **fields)
 
         return bind

@@ -45,7 +45,8 @@ class SlotsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
         layouts, (cache, tokens) = args.layouts, args.problem
         is_wide = _has_whole_runs(layouts)
         lanes = lanes_for(max(cache.head_size, cache.value_size) // _RUN) if is_wide else 32
-        constants = cache_constants(layouts, cache) | {"SlotElem": layouts["slots"].dtype, "HAS_VALUES": "v" in layouts}
+        constants = cache_constants(layouts, cache) | {"SlotElem": layouts["slots"].dtype}
+        constants["HAS_VALUES"] = "v" in layouts
         kernel = self.load(args, "kv_cache_append_slots", **constants, IS_WIDE=is_wide, LANES=lanes)
         heads, axes = layouts["out"].shape[-2] if "out" in layouts else 0, layouts["k"].shape[:-2]
         return lambda tensors, _: kernel.bind(
