@@ -28,7 +28,7 @@ import oprkit as ok
 from oprkit.testing import load_specs
 
 CASES = [case for case in load_specs() if case.operator is ok.FusedAttnBackward and not case.refused]
-# Under a softcap of 3e38 PyTorch's own gradients are NaN. The other names are for `proxy` alone.
+# Under a softcap of 3e38 PyTorch's own gradients are NaN. The other names are for `proxy` and `padded` alone.
 HALF_CASES = [
     case
     for case in CASES
@@ -162,7 +162,7 @@ def largest_errors(handle, case, diff):
     exact = attention_gradients(operator.param, inputs)
     found = {"torch": attention_gradients(operator.param, inputs, getattr(torch, inputs["q"].dtype.name))}
     arguments |= on(handle, inputs)
-    for algorithm in (name for name in each_algorithm(operator, **arguments) if name in OWN_KERNELS):
+    for algorithm in (name for name in each_algorithm(operator, **arguments) if name in (*OWN_KERNELS, "padded")):
         results, names = operator(**arguments), operator.param.table_names
         of_tables = {f"dtable{names.index(name)}": x for name, x in (results.dtables or {}).items()}
         found[algorithm] = {name: to_torch(x).numpy() for name, x in (results._asdict() | of_tables).items() if x}
