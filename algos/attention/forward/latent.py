@@ -15,7 +15,6 @@ _ENOUGH_STAGES, _MOST_STAGES = 3, 6
 _BYTES_A_STAGE, _OTHER_BYTES = 800, 672  # beside the tiles: a stage's factors and barriers, and the queue of pieces
 _FEW_ROWS = 32
 """With so few, DRAM sets the pace, and a stage should be freed as soon as it can."""
-PAIRS, QUERIES = True, True
 _MOST_PREFETCHED_BYTES = 12 << 20
 
 
@@ -72,10 +71,10 @@ class LatentFusedAttn(LatentAlgorithm):
         room = _plan_room(args.problem, values_are_keys, args.cuda.gpu.shared_bytes)
         box_keys, division = _box_keys(args, room.block_keys), Division.of(args, _TILE_ROWS)
         constants = self.constants(args, values_are_keys) | {name.upper(): x for name, x in room._asdict().items()}
-        constants["PARTNERS"] = 2 if PAIRS and box_keys and fills_pairs(args.problem, _TILE_ROWS) else 1
+        constants["PARTNERS"] = 2 if box_keys and fills_pairs(args.problem, _TILE_ROWS) else 1
         kernel = self.load(args, "attention_latent", **constants, BOX_KEYS=box_keys)
         q = args.layouts["q"]
-        query_lines = q.nbytes // 128 if QUERIES and q.is_contiguous() and q.nbytes <= _MOST_PREFETCHED_BYTES else 0
+        query_lines = q.nbytes // 128 if q.is_contiguous() and q.nbytes <= _MOST_PREFETCHED_BYTES else 0
         frees_early = _widens(args) or room.stages < _ENOUGH_STAGES or division.rows_a_unit <= _FEW_ROWS
 
         def bind(common: dict[str, Any], tensors: Tensors) -> Launch:
