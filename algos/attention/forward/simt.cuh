@@ -20,16 +20,6 @@ struct Params {
   StreamState state;
 };
 
-// The last sequence that starts at or before a packed row.
-__forceinline__ int find_owner(const Sequences& all, int row) {
-  int low = 0, high = all.batch;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    (all.cu_seqlens[middle * all.stride] <= row ? low : high) = middle;
-  }
-  return low;
-}
-
 // It meets the keys once for each 32 OWN_CHANNELS channels of the output.
 __forceinline__ void attend(const Params& p, int batch, int row, int head, int first_channel) {
   const AttnProblem& problem = p.problem;

@@ -27,16 +27,6 @@ __forceinline__ void write_lengths(const Params& p) {
   }
 }
 
-// The last sequence that starts at or before a packed row.
-__forceinline__ int find_owner(const Sequences& all, int row) {
-  int low = 0, high = all.batch;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    (all.cu_seqlens[middle * all.stride] <= row ? low : high) = middle;
-  }
-  return low;
-}
-
 __forceinline__ void process_token(const Params& p, int batch, int row) {
   const KVCache& cache = p.cache;
   const int sequence = p.sequences.packed ? find_owner(p.sequences, row) : batch;

@@ -38,6 +38,16 @@ __forceinline__ Sequence find_sequence(const Sequences& all, int index) {
   return valid ? Sequence{int(start), int(length), true} : Sequence{0, 0, false};
 }
 
+// The last sequence that starts at or before a packed row.
+__forceinline__ int find_owner(const Sequences& all, int row) {
+  int low = 0, high = all.batch;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (all.cu_seqlens[middle * all.stride] <= row ? low : high) = middle;
+  }
+  return low;
+}
+
 __forceinline__ bool has_lengths(const Sequences& all) { return all.seqlens || all.cu_seqlens; }
 
 // Called by `threads` threads, numbered `thread`, of the whole launch.
