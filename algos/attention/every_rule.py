@@ -16,3 +16,4 @@ EVERY_RULE = Takes(
 )
 """Of FusedAttnForward, its backward pass and AttnWeights."""
 EVERY_SOFTMAX_RULE = replace(EVERY_RULE, params=(*EVERY_RULE.params, "windows_by_token"))
+EVERY_RULE_AND_SLOTS = replace(EVERY_RULE, inputs=(*EVERY_RULE.inputs, "key_slots"), outputs=("max_logits",))

@@ -12,9 +12,8 @@ from ..handle.dtype import DType
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Tensor
 from ..opr.core.operator import Operator
-from ..opr.core.rules import layouts_of
 from ..opr.core.tuning.host_memory import require_host_memory
-from ..opr.core.tuning.samples import with_views
+from ..opr.core.tuning.samples import make_views
 from .tensor_spec import TensorSpec
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ class Case:
         layouts, written = self.layouts(), (*self.operator.all_outputs(), *(forward.outputs if forward else ()))
         require_host_memory((self._described() | layouts).values())
         inputs = {name: spec.generate(rng) for name, spec in self.tensors.items() if spec and name not in written}
-        inputs = with_views(inputs, self.operator.views(layouts_of(inputs)), layouts_of(inputs))
+        inputs = make_views(self.operator, inputs)
         if forward:
             results = forward(**self._forward_layouts(forward) | _only(argument_names(type(forward)), inputs))
             inputs |= _only(self._carried_over(forward), results._asdict())

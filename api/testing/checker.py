@@ -18,7 +18,7 @@ from ..opr.core.operator import Operator
 from ..opr.core.policy import ExecutionPolicy
 from ..opr.core.rules import layouts_of
 from ..opr.core.tuning.host_memory import require_host_memory
-from ..opr.core.tuning.samples import shared_views, with_views
+from ..opr.core.tuning.samples import keep_views
 from ..opr.preprocess import PREPROCESSED
 from .compare import TOLERANCES, as_tolerance, mismatches, relative_errors, typical_size
 from .drift import float_drifts, step_drifts
@@ -106,7 +106,7 @@ class Checker:
         }
         reference = self._fresh_operator(cpu, ExecutionPolicy("naive", config=config))
         named = {name: cpu.empty(x) for name, x in layouts.items() if x and name in reference.keyword_outputs}
-        copies = with_views(updated, shared_views(type(reference), inputs), layouts_of(inputs))
+        copies = keep_views(type(reference), inputs, updated)
         return {**reference(**{**layouts, **inputs, **copies, **named})._asdict(), **updated, **named}
 
     def _fresh_operator(self, handle: Handle, policy: ExecutionPolicy) -> Operator[Any]:
@@ -159,7 +159,7 @@ class Checker:
             if layout is not None
         }
         copies = {name: buffer.tensor for name, buffer in buffers.items()}
-        arguments: dict[str, Any] = with_views(copies, shared_views(type(self._operator), inputs), layouts_of(inputs))
+        arguments: dict[str, Any] = keep_views(type(self._operator), inputs, copies)
         if preprocess:
             names = self._operator.constant_inputs(self._operator.param, layouts_of(inputs))
             constants = {name: arguments.pop(name) for name in names}

@@ -103,15 +103,15 @@ def _covered(layouts: Layouts, windows_by_token: bool) -> tuple[int | None, int 
 
 def _result_dtype(layouts: Layouts, output_dtypes: Mapping[str, DType]) -> DType:
     """Check the dtypes of q, k and v, and give that of `out`."""
-    dtype, is_paged = layouts["q"].dtype, "page_table" in layouts or "key_slots" in layouts
-    if dtype.name == "qfloat8" and is_paged and "key_slots" not in layouts:
+    dtype, is_paged, has_slots = layouts["q"].dtype, "page_table" in layouts, "key_slots" in layouts
+    if dtype.name == "qfloat8" and is_paged and not has_slots:
         dtype = output_dtypes["out"] if output_dtypes.get("out") in HALF_FLOATS else bfloat16
     else:
         require_dtype(layouts, "q", *FLOATS)
     for name in ("k", "v"):
         if layouts[name].dtype.name not in QUANTIZED_CACHES:
             require_dtype(layouts, name, dtype)
-        elif not is_paged:
+        elif not (is_paged or has_slots):
             raise ArgumentTypeError(f"{name} is {layouts[name]}; without page_table, its dtype must be {dtype}")
     return dtype
 

@@ -17,7 +17,7 @@ from oprkit.handle.registry import registry
 from oprkit.opr.core import classes, dispatch, memos
 from oprkit.opr.core.tuning.key import problem_key, versions_key
 from oprkit.opr.core.tuning.rig import rig_of
-from oprkit.opr.core.tuning.samples import with_views
+from oprkit.opr.core.tuning.samples import make_views
 from oprkit.testing import load_specs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -40,7 +40,7 @@ def full_calls(monkeypatch):
 def placed(gpu, operator, layouts):
     plan = operator.plan(**layouts)
     tensors = {name: gpu.place(layout) for name, layout in plan.layouts.items()}
-    tensors = with_views(tensors, operator.views(plan.layouts), plan.layouts)
+    tensors = make_views(type(operator), tensors)
     return plan, tensors | {"workspace": gpu.place(L((plan.workspace_in_bytes,), ok.uint8), offset=-256)}
 
 

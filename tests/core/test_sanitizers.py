@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import oprkit as ok
-from oprkit.opr.core.tuning.samples import shared_views, with_views
+from oprkit.opr.core.tuning.samples import keep_views
 from oprkit.testing import load_specs
 from oprkit.testing.run_case import check_availability
 
@@ -50,7 +50,7 @@ def run_each_config(handle, case, algorithm):
     given = case.arguments()
     tensors = {name: x for name, x in given.items() if isinstance(x, ok.Tensor)}
     copies = {name: handle.tensor(x) for name, x in tensors.items()}
-    arguments = given | with_views(copies, shared_views(case.operator, tensors), case.layouts())
+    arguments = given | keep_views(case.operator, tensors, copies)
     operator.execution_policy = algorithm
     for config in operator.plan(**arguments).all_configs:
         print(case, algorithm, config, flush=True)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import oprkit as ok
-from oprkit.opr.core.tuning.samples import shared_views, with_views
+from oprkit.opr.core.tuning.samples import keep_views
 
 
 def normal(*shape, dtype=ok.float16, seed=0):
@@ -67,8 +67,7 @@ def on(handle, arrays):
 
 def on_keeping_views(operator, tensors):
     """`on` the operator's handle, with latent values still a view of their keys."""
-    layouts = {name: tensor.layout for name, tensor in tensors.items()}
-    return with_views(on(operator.handle, tensors), shared_views(type(operator), tensors), layouts)
+    return keep_views(type(operator), tensors, on(operator.handle, tensors))
 
 
 def on_gpu(arrays):

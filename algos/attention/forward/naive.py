@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.rules import layouts_of
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
-from ..every_rule import EVERY_RULE
+from ..every_rule import EVERY_RULE_AND_SLOTS
 from ..reference import (
     SequenceAttention,
     SequenceRules,
@@ -56,7 +55,7 @@ def each_sequence(
 
 @register_algorithm(FusedAttnForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveFusedAttn(NaiveAlgorithm[FusedAttnParam]):
-    takes = replace(EVERY_RULE, inputs=(*EVERY_RULE.inputs, "key_slots"), outputs=("max_logits",))
+    takes = EVERY_RULE_AND_SLOTS
 
     def compute(self, args: Args[FusedAttnParam], tensors: Tensors) -> None:
         shape, out = args.problem, tensors["out"].numpy()

@@ -1,8 +1,6 @@
-from dataclasses import replace
-
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, register_algorithm
-from ..every_rule import EVERY_RULE
+from ..every_rule import EVERY_RULE_AND_SLOTS
 from ..padding import PaddingAlgorithm
 from .latent_pieces import WIDEST_KEYS, WIDEST_VALUES, LatentAlgorithm
 
@@ -11,7 +9,7 @@ from .latent_pieces import WIDEST_KEYS, WIDEST_VALUES, LatentAlgorithm
 class PaddedFusedAttn(PaddingAlgorithm):
     """Copies odd, unaligned or strided heads for the fused kernels."""
 
-    takes = replace(EVERY_RULE, inputs=(*EVERY_RULE.inputs, "key_slots"), outputs=("max_logits",))
+    takes = EVERY_RULE_AND_SLOTS
     read, written = ("q", "k", "v"), ("out",)
 
     def widest(self, args: Args[FusedAttnParam]) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Inputs for trials, where the caller gave only layouts."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ..algorithm import Args, Tensors
 from ..policy import Constraints
-from ..rules import Layouts, layouts_of
+from ..rules import layouts_of
 from ..selection import UNPINNED, choose
 from .rig import rig_of
 
@@ -35,14 +34,19 @@ def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.G
     return rig_of(args.handle).copy_of(host)
 
 
-def shared_views(operator: "type[Operator[Any]]", inputs: Tensors) -> dict[str, str]:
-    """Those of its `views` that really are."""
-    views = operator.views(layouts_of(inputs)).items()
-    return {name: base for name, base in views if inputs[name].ptr == inputs[base].ptr}
+def make_views(operator: "type[Operator[Any]]", tensors: Tensors) -> dict[str, Tensor]:
+    """Made-up tensors, in which all of the operator's `views` are such."""
+    views = operator.views(layouts_of(tensors)).items()
+    return {**tensors, **{name: tensors[base].view(tensors[name].layout) for name, base in views}}
 
 
-def with_views(copies: Tensors, views: Mapping[str, str], layouts: Layouts) -> dict[str, Tensor]:
-    return {**copies, **{name: copies[base].view(layouts[name]) for name, base in views.items() if base in copies}}
+def keep_views(operator: "type[Operator[Any]]", originals: Tensors, copies: Tensors) -> dict[str, Tensor]:
+    """The copies, with a view of a copy wherever the originals have one of the operator's `views`."""
+    kept = dict(copies)
+    for name, base in operator.views(layouts_of(originals)).items():
+        if base in copies and originals[name].ptr == originals[base].ptr:
+            kept[name] = copies[base].view(originals[name].layout)
+    return kept
 
 
 def complete_inputs(args: Args[Any], given: Tensors) -> dict[str, Tensor]:

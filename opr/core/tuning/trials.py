@@ -22,7 +22,7 @@ from ..selection import UNPINNED, Choice, algorithms_for, assess, choose
 from .agreement import disagreement, tolerance_for
 from .host_memory import require_host_memory
 from .rig import rig_of
-from .samples import complete_inputs, shared_views, with_views
+from .samples import complete_inputs, keep_views
 
 _POISON = 0xFF  # NaN in every float dtype
 _MOST_RUNS, _MICROSECONDS_A_CANDIDATE = 11, 20_000
@@ -42,9 +42,8 @@ class Trials:
             args.operator.check_values(args.param, inputs)
         self._originals = {name: inputs[name] for name in (*args.written, "rng_counter") if name in inputs}
         self._scratch = {**{name: args.layouts[name] for name in args.written}, **layouts_of(self._originals)}
-        self._views = shared_views(args.operator, inputs)
         scratch = {name: self._rig.empty(layout) for name, layout in self._scratch.items()}
-        self._tensors = inputs | with_views(scratch, self._views, args.layouts)
+        self._tensors = inputs | keep_views(args.operator, inputs, scratch)
         self._compared = [name for name in args.written if name not in args.operator.reserves]
 
     def trust(self, heuristic: Choice, constraints: Constraints) -> None:
@@ -127,7 +126,7 @@ class Trials:
         self._reset()
         cpu, args = CpuHandle(), self._args
         tensors = {name: cpu.tensor(tensor) for name, tensor in self._tensors.items()}
-        tensors = with_views(tensors, self._views, layouts_of(tensors))
+        tensors = keep_views(args.operator, self._tensors, tensors)
         layouts = dict.fromkeys(args.operator.outputs) | dict(args.layouts)
         choice = choose(args.operator.make_args(cpu, args.param, layouts), ExecutionPolicy("naive"), Constraints())
         choice.bind(tensors, cpu.alloc_workspace(choice.workspace_in_bytes))(0)
