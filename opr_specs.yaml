@@ -201,18 +201,18 @@ FusedAttnForward:
       v: "float16[1,270,2,E]"
       available: *own
     odd-head-sizes:
-      sweep: {D: [1, 20, 264]}
+      sweep: {D: [1, 20, 584]}
       q: "float16[2,37,2,D]"
       k: "float16[2,70,1,D]"
       v: "float16[2,70,1,D]"
       available: [proxy]
       unavailable: {mma: head size, wgmma: head size}
     odd-heads:
-      sweep: {D E P: [[36, 36, 0], [20, 64, 0.2], [64, 5, 0]]}
+      sweep: {T D E P: [[bfloat16, 36, 36, 0], [bfloat16, 20, 64, 0.2], [bfloat16, 64, 5, 0], [float32, 22, 5, 0]]}
       param: {causal: true, dropout_prob: P}
-      q: "bfloat16[2,70,4,D]"
-      k: "bfloat16[2,90,2,D]"
-      v: "bfloat16[2,90,2,E]"
+      q: "T[2,70,4,D]"
+      k: "T[2,90,2,D]"
+      v: "T[2,90,2,E]"
       seqlens_k: "int32[2] values(90,41)"
       available: [padded, proxy]
     odd-strides:
@@ -226,8 +226,31 @@ FusedAttnForward:
       q: "float32[2,270,4,64]"
       k: "float32[2,301,2,64]"
       v: "float32[2,301,2,48]"
-      available: [proxy]
-      unavailable: {mma: float32, wgmma: float32, cudnn: float32}
+      available: [mma, proxy]
+      unavailable: {wgmma: float32, cudnn: float32}
+    float32-heads:
+      sweep: {D E: [[4, 36], [128, 128], [256, 200], [512, 512]]}
+      param: {causal: true}
+      q: "float32[2,100,2,D]"
+      k: "float32[2,130,1,D]"
+      v: "float32[2,130,1,E] alignment(16)"
+      seqlens_k: "int32[2] values(130,77)"
+      available: [mma, proxy]
+    wide-heads:
+      sweep: {T D E: [[float16, 512, 512], [bfloat16, 264, 40], [bfloat16, 72, 392], [bfloat16, 576, 512]]}
+      param: {causal: true}
+      q: "T[2,100,2,D]"
+      k: "T[2,130,1,D]"
+      v: "T[2,130,1,E]"
+      available: [mma, proxy]
+    wide-dropout:
+      param: {dropout_prob: 0.2, window_left: 70, softcap: 4}
+      q: "bfloat16[180,2,320]"
+      k: "bfloat16[200,2,320]"
+      v: "bfloat16[200,2,320]"
+      cu_seqlens_q: "int32[4] lengths(130,0,45)"
+      cu_seqlens_k: "int32[4] lengths(140,9,45)"
+      available: [mma, proxy]
     tile-edges:
       sweep: {S K: [[1, 1], [1, 129], [63, 64], [65, 127], [128, 128], [192, 257], [193, 1]]}
       q: "bfloat16[1,S,2,64]"
@@ -484,7 +507,7 @@ FusedAttnForward:
       k: "float32[3,170,2,24]"
       v: "float32[3,170,2,24]"
       bias: "bool[140,170] bernoulli(0.8)"
-      available: [proxy]
+      available: [mma, proxy]
     function-without-table: {<<: *tiny, param: {score_mod: distance}, refused: "tables lacks 'slopes'"}
     function-extra-table: {<<: *tiny, param: {mask_mod: stripes}, table0: "int32[2]", refused: "table0 is int32[2]"}
     function-table-axes: {<<: *tiny, param: {score_mod: distance}, table0: "float32[4,2]", refused: slopes}
@@ -561,7 +584,7 @@ FusedAttnForward:
       v: "float32[502,1,24]"
       cu_seqlens_q: "int32[4] lengths(1,1,500)"
       cu_seqlens_k: "int32[4] lengths(1,1,500)"
-      available: [proxy]
+      available: [mma, proxy]
 
     # Pages
     paged:
@@ -902,7 +925,7 @@ FusedAttnForward:
       k: "float32[3,45,1,8]"
       v: "float32[3,45,1,8]"
       sinks: "float32[2]"
-      available: [proxy]
+      available: [mma, proxy]
 
     # The serving step
     freed-pages:
@@ -983,7 +1006,7 @@ FusedAttnForward:
       q: "bfloat16[7,1,8,64]"
       cu_seqlens_q: null
       available: [split_kv, mma, proxy]
-    step-scales-float32: {<<: [*fp8_pages, *token_scales, *mix], q: "float32[120,2,64]", available: [proxy]}
+    step-scales-float32: {<<: [*fp8_pages, *token_scales, *mix], q: "float32[120,2,64]", available: [mma, proxy]}
     step-fp8-queries:
       sweep: *half
       <<: [*fp8_pages, *token_scales, *mix]
@@ -1098,7 +1121,7 @@ FusedAttnBackward:
       dense, head-sizes, value-sizes, many-tiles, long-keys, grouped, window-64, window-128, window-causal, padded-32,
       padded-128, padded-256, packed-32, packed-64, packed-128, packed-256, paged-128, paged-tiles, bias-2, bias-1,
       bias-blocks, bias-staged, bias-staged-copy, bias-staged-listed,
-      dropout-bfloat16, function-head-size, function-band,
+      float32-heads, wide, dropout-bfloat16, function-head-size, function-band,
     ]
     available: *own
   cases:
@@ -1210,7 +1233,12 @@ FusedAttnBackward:
       bias: "float16[2,5,16]"
       available: *own
     dbias-everything:
-      sweep: {T K E: [[float32, PRE_SCALE_BIAS, 96], [float16, POST_SCALE_BIAS, 96], [bfloat16, PRE_SCALE_BIAS, 256]]}
+      sweep:
+        T K E:
+          - [float32, PRE_SCALE_BIAS, 96]
+          - [float16, POST_SCALE_BIAS, 96]
+          - [bfloat16, PRE_SCALE_BIAS, 256]
+          - [float16, POST_SCALE_BIAS, 512]
       param: {need_dbias: true, causal: true, window_left: 80, softcap: 3, bias_type: K, dropout_prob: 0.1}
       q: "T[3,100,4,E]"
       k: "T[3,140,2,E]"
@@ -1221,7 +1249,7 @@ FusedAttnBackward:
       alibi_slopes: "float32[4] uniform(0,0.1)"
       sinks: "float32[4]"
       dlse: "float32[3,4,100]"
-      available: [proxy]
+      available: [mma, proxy]
 
     # The gradients of tables
     function-dense: {<<: [*dense_functions, *dtables], dlse: "float32[2,4,410]"}
@@ -1236,7 +1264,13 @@ FusedAttnBackward:
       v: "float32[3,170,2,24]"
       bias: "float32[140,170] normal(0,0.5)"
       sinks: "float32[4]"
-      available: [proxy]
+      available: [mma, proxy]
+    function-wide:
+      <<: [*tables, *dtables]
+      q: "bfloat16[2,140,4,320]"
+      k: "bfloat16[2,170,2,320]"
+      v: "bfloat16[2,170,2,320]"
+      available: [mma, proxy]
 
     # Refused
     without-lse:

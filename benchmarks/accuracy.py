@@ -37,12 +37,17 @@ def main() -> None:
         "cudnn": partial(through_torch, SDPBackend.CUDNN_ATTENTION),
         "fa2": partial(through_torch, SDPBackend.FLASH_ATTENTION),
     }
+    in_float32 = {
+        "oprkit.mma": contenders["oprkit.mma"],
+        "efficient": partial(through_torch, SDPBackend.EFFICIENT_ATTENTION),
+        "unfused": partial(through_torch, SDPBackend.MATH),
+    }
     torch.manual_seed(0)
     print(f"{'dtype':16}{'deviation':11}{'contender':14}" + "".join(f"{name:>10}" for name in RESULTS))
-    for dtype, deviation in product((torch.bfloat16, torch.float16), (1, 3)):
+    for dtype, deviation in product((torch.bfloat16, torch.float16, torch.float32), (1, 3)):
         inputs = [(scale * torch.randn(SHAPE, device="cuda")).to(dtype) for scale in (1, deviation, 1, 1)]
         exact = through_torch(SDPBackend.MATH, *(each.double() for each in inputs))
-        for name, contender in contenders.items():
+        for name, contender in (in_float32 if dtype == torch.float32 else contenders).items():
             errors = ((x - y).norm() / y.norm() for x, y in zip(contender(*inputs), exact, strict=True))
             print(f"{dtype!s:16}{deviation:<11}{name:14}" + "".join(f"{error.item():10.3g}" for error in errors))
 

@@ -1,9 +1,9 @@
-"""Heads that the fused kernels cannot read or write in place are copied, and padded to a multiple of 8 channels."""
+"""Heads that the fused kernels cannot read or write in place are copied, and padded to a multiple of 16 bytes."""
 
 from dataclasses import replace
 from typing import ClassVar
 
-from ...handle.dtype import HALF_FLOATS
+from ...handle.dtype import FLOATS, HALF_FLOATS
 from ...handle.layout import TensorLayout, round_up
 from ...handle.tensor import Tensor
 from ...opr.attention.forward import FusedAttnParam
@@ -11,13 +11,12 @@ from ...opr.basic.elementwise import Fill, Relayout
 from ...opr.basic.random_state import recorded_state
 from ...opr.core.algorithm import Args, Availability, Unavailable
 from ...opr.core.composed import ComposedAlgorithm, Recipe
-from .forward.problem import MAX_HEAD_SIZE
+from ...opr.core.rules import Layouts
+from .forward.problem import WIDEST_HEADS, channels_a_word
 
-_WORD = 8
 
-
-def _is_awkward(layout: TensorLayout) -> bool:
-    return bool(layout.shape[-1] % _WORD or not layout.has_aligned_rows(_WORD * layout.dtype.itemsize))
+def _is_awkward(layout: TensorLayout, word: int) -> bool:
+    return bool(layout.shape[-1] % word or not layout.has_aligned_rows(word * layout.dtype.itemsize))
 
 
 def _channels(heads: Tensor, first: int, end: int) -> Tensor:
@@ -35,36 +34,34 @@ class PaddingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
     written: ClassVar[tuple[str, ...]]
     """These two are the arguments that have heads."""
 
-    def widest(self, args: Args[FusedAttnParam]) -> tuple[int, int]:
-        """The keys and values that some fused kernel takes."""
-        return MAX_HEAD_SIZE, MAX_HEAD_SIZE
+    def _awkward(self, layouts: Layouts) -> list[str]:
+        word = channels_a_word(layouts)
+        return [name for name in (*self.read, *self.written) if name in layouts and _is_awkward(layouts[name], word)]
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
         layouts = args.layouts
-        awkward = {name for name in (*self.read, *self.written) if name in layouts and _is_awkward(layouts[name])}
-        if layouts["q"].dtype not in HALF_FLOATS:
-            return Unavailable(f"q is {layouts['q'].dtype}; it takes float16 and bfloat16")
-        if not awkward:
-            return Unavailable("every head is dense, aligned and a multiple of 8 channels, so there is nothing to copy")
+        if layouts["q"].dtype not in (HALF_FLOATS if "key_slots" in layouts else FLOATS):
+            return Unavailable(f"q is {layouts['q'].dtype}, and no fused kernel takes this problem in that dtype")
+        if not (awkward := set(self._awkward(layouts))):
+            return Unavailable("every head is dense, aligned and a multiple of 16 bytes, so there is nothing to copy")
         if awkward & {"k", "v"} and layouts.keys() & {"page_table", "key_slots"}:
             return Unavailable("it would copy the whole pool of keys")
-        for name, most in zip("qv", self.widest(args), strict=True):
+        for name, most in zip("qv", WIDEST_HEADS, strict=True):
             if not 0 < layouts[name].shape[-1] <= most:
                 return Unavailable(f"{name}'s head size is {layouts[name].shape[-1]}; it takes 1 to {most}")
         return True
 
     def compose(self, args: Args[FusedAttnParam], recipe: Recipe) -> None:
-        given = recipe.arguments
+        given, word = recipe.arguments, channels_a_word(args.layouts)
         copies = {
-            name: recipe.scratch((*given[name].shape[:-1], round_up(given[name].shape[-1], _WORD)), given[name].dtype)
-            for name in (*self.read, *self.written)
-            if name in given and _is_awkward(given[name].layout)
+            name: recipe.scratch((*given[name].shape[:-1], round_up(given[name].shape[-1], word)), given[name].dtype)
+            for name in self._awkward(args.layouts)
         }
         for name in (name for name in self.read if name in copies):
             size = given[name].shape[-1]
             recipe.call("copy", Relayout, src=given[name], dst=_channels(copies[name], 0, size))
-            if size % _WORD:
-                recipe.call("clear", Fill, dst=_channels(copies[name], size, round_up(size, _WORD)))
+            if size % word:
+                recipe.call("clear", Fill, dst=_channels(copies[name], size, round_up(size, word)))
         padded: dict[str, Tensor | None] = {**given, **copies}
         if args.operator.state_output in given:  # the state has been drawn
             padded["rng_state"] = recorded_state(given[args.operator.state_output])

@@ -1,6 +1,6 @@
 // The gradient of a bias, on mma.sync. A block owns a tile of it, and visits every tile of scores that reads that one.
 // When tiles are few, `splits` blocks share the visits, and a second kernel adds up their sums.
-// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SHARED_BYTES.
+// Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, SHARED_BYTES.
 #include "mma_operands.cuh"
 
 using namespace ok;
@@ -19,6 +19,7 @@ union Shared {
   struct {
     Operands<BLOCK_ROWS, true> queries;
     Operands<BLOCK_COLUMNS, false> keys;
+    SlicedProduct<BLOCK_COLUMNS> scores, dweights;
   } loaded;
   float sums[BLOCK_ROWS][BLOCK_COLUMNS + 1];
 };
@@ -46,7 +47,7 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   const ScorePolicy policy(forward.rules, batch, head, queries.length, keys.length);
   const KeyRange seen = policy.keys_seen_by(first_query, first_query + BLOCK_ROWS - 1);
   if (first_key >= seen.end || first_key + BLOCK_COLUMNS <= seen.begin) return;
-  auto& [rows, columns] = shared.loaded;
+  auto& [rows, columns, sliced_scores, sliced_dweights] = shared.loaded;
   rows.load<true>(problem, batch, head, queries, first_query);
   columns.load<true>(problem, batch, head / forward.group_size, keys, first_key);
   wait_for_copies();
@@ -55,8 +56,8 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_query + warp_first_row(), queries.length, keys.length);
   float scores[BLOCK_COLUMNS / 2] = {}, dweights[BLOCK_COLUMNS / 2] = {};
   unsigned unused[BLOCK_COLUMNS / 4];
-  add_product_nt(scores, rows.for_scores, columns.for_scores);
-  add_product_nt(dweights, rows.for_dweights, columns.for_dweights);
+  sliced_scores.find(scores, rows.for_scores, columns.for_scores);
+  sliced_dweights.find(dweights, rows.for_dweights, columns.for_dweights);
   gradient.weigh(scores, unused, rows.terms, {first_key}, false);
   gradient.differentiate(scores, dweights, rows.terms);
 #pragma unroll
@@ -64,7 +65,7 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_dbias(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) attention_dbias(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const Position tile(blockIdx.x, p.tiles);
@@ -76,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attention_dbias(const _
   }
   const ScoreRules& rules = p.problem.forward.rules;
 #pragma unroll
-  for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) {
+  for (int e = 0; e < BLOCK_COLUMNS / 2 && !own_slice(); ++e) {
     shared.sums[warp_first_row() + own_row(row_of(e))][own_first_column() + column_of(e)] =
         sums[e] * ScorePolicy::shared_slope<BY_BIAS>(rules);
   }

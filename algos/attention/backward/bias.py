@@ -12,23 +12,18 @@ from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Tensors, in_sequence
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import with_axes
-from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, tile_bytes
-from .problem import Pass, gradient_fields, pass_constants, terms_bytes
+from .mma_operands import operands_bytes, tiling_for
+from .problem import Pass, gradient_fields, pass_constants
 
 _BLOCKS_AN_SM = 4
-
-
-def operands_bytes(shape: AttnShape, tokens: int) -> int:
-    """At least the size of Operands in mma_operands.cuh."""
-    return tile_bytes(tokens, shape.head_size, shape.value_size) + terms_bytes(tokens, has_extras=True)
 
 
 class BiasGradient:
     def __init__(self, args: Args[FusedAttnParam], shape: AttnShape) -> None:
         self._args, self._shape = args, shape
-        self._columns = 32 if operands_bytes(shape, BLOCK_ROWS + 32) <= args.cuda.gpu.shared_bytes else 16
+        self._tiling = tiling_for(args)
         self._sizes = (1, 1, 1, 1, *args.layouts["dbias"].shape)[-4:]
-        axes = list(zip(self._sizes, shape.scores, (1, 1, BLOCK_ROWS, self._columns), strict=True))
+        axes = list(zip(self._sizes, shape.scores, (1, 1, self._tiling.rows, self._tiling.columns), strict=True))
         self._tiles = [ceil_div(size, step) for size, _, step in axes]
         self._visits = [ceil_div(scores, step) if size == 1 else 1 for size, scores, step in axes]
         room = _BLOCKS_AN_SM * args.cuda.gpu.sm_count // max(math.prod(self._tiles), 1)
@@ -40,13 +35,9 @@ class BiasGradient:
         return TensorLayout((self._splits if self._splits > 1 else 0, *self._sizes), float32)
 
     def prepare(self) -> Callable[[Tensors], Launch]:
-        args, shape = self._args, self._shape
-        loaded = operands_bytes(shape, BLOCK_ROWS + self._columns)
-        shared_bytes = max(loaded, 4 * BLOCK_ROWS * (self._columns + 1))
-        constants = pass_constants(args, shape, Pass.BIAS) | {
-            "BLOCK_COLUMNS": self._columns,
-            "SHARED_BYTES": shared_bytes,
-        }
+        args, shape, tiling = self._args, self._shape, self._tiling
+        shared_bytes = max(operands_bytes(shape, tiling), 4 * tiling.rows * (tiling.columns + 1))
+        constants = pass_constants(args, shape, Pass.BIAS) | tiling.constants | {"SHARED_BYTES": shared_bytes}
         add, join = (
             args.cuda.load_kernel(Path(__file__).with_suffix(".cuh"), entry, **constants)
             for entry in ("attention_dbias", "attention_join_dbias")
@@ -64,7 +55,7 @@ class BiasGradient:
                 "partial_sums": tensors["partial_sums"],
             }
             return in_sequence(
-                add.bind((math.prod(self._tiles), self._splits), BLOCK_THREADS, shared_bytes=shared_bytes, **fields),
+                add.bind((math.prod(self._tiles), self._splits), tiling.threads, shared_bytes=shared_bytes, **fields),
                 join.bind(joining_blocks, THREADS, **fields),
             )
 

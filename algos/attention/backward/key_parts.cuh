@@ -58,8 +58,8 @@ __forceinline__ void merge_key_parts(const GradientProblem& problem, const KeyPa
     const TensorRef& gradient = of_values ? problem.dv : problem.dk;
     if (!gradient.data) continue;
     Elem* const to = element<Elem>(gradient, row / kv_heads / tokens, row / kv_heads % tokens, row % kv_heads) + channel;
-    *reinterpret_cast<unsigned*>(to) = pack_pair<Elem>(sum.x, sum.y);
-    if (channel + 8 < (of_values ? VALUE_SIZE : HEAD_SIZE)) *reinterpret_cast<unsigned*>(to + 8) = pack_pair<Elem>(sum.z, sum.w);
+    store_pair(to, sum.x, sum.y);
+    if (channel + 8 < (of_values ? VALUE_SIZE : HEAD_SIZE)) store_pair(to + 8, sum.z, sum.w);
   }
 }
 

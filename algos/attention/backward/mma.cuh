@@ -1,5 +1,5 @@
-// One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes 64 rows of one head.
-// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, STAGES, SHARED_BYTES.
+// One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes BLOCK_ROWS rows of one head.
+// Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, STAGES, SHARED_BYTES.
 #include "mma_operands.cuh"
 
 using namespace ok;
@@ -11,6 +11,7 @@ struct Params {
 struct Shared {
   Operands<BLOCK_ROWS, !KEY_ROWS> rows;
   Operands<BLOCK_COLUMNS, KEY_ROWS> columns[STAGES];
+  SlicedProduct<BLOCK_COLUMNS> scores, dweights;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -22,21 +23,22 @@ template <class Rows, class Columns> __forceinline__ const auto& terms_among(con
   }
 }
 
-template <class Sums, class Gradient, class Rows, class Columns, class Block>
-__forceinline__ void add_block(Sums& sums, Gradient& gradient, const Rows& rows, const Columns& columns, Block block) {
+template <class Sums, class Gradient, class Block>
+__forceinline__ void add_block(Sums& sums, Gradient& gradient, Shared& shared, int stage, Block block) {
+  const auto& rows = shared.rows;
+  const auto& columns = shared.columns[stage];
   float scores[BLOCK_COLUMNS / 2] = {};
-  unsigned pairs[BLOCK_COLUMNS / 4];
-  add_product_nt(scores, rows.for_scores, columns.for_scores);
+  LeftOperand<Elem, BLOCK_COLUMNS> weights;
+  shared.scores.find<KEY_ROWS>(scores, rows.for_scores, columns.for_scores);
   const bool meets_large = gradient.meets_large(terms_among(rows, columns));
   sums.has_totals |= meets_large;
-  gradient.weigh(scores, pairs, terms_among(rows, columns), block, gradient.load(block), meets_large);
-  if constexpr (FOR_VALUES) add_product_nn(sums.dv, pairs, columns.for_dweights);
+  gradient.weigh(scores, weights, terms_among(rows, columns), block, gradient.load(block), meets_large);
+  if constexpr (FOR_VALUES) add_product_nn(sums.dv, weights, columns.for_dweights);
   if constexpr (FOR_SCORES) {
     float dweights[BLOCK_COLUMNS / 2] = {};
-    add_product_nt(dweights, rows.for_dweights, columns.for_dweights);
+    shared.dweights.find<KEY_ROWS>(dweights, rows.for_dweights, columns.for_dweights);
     gradient.differentiate(scores, dweights, terms_among(rows, columns));
-    pack_fragment<Elem>(pairs, scores);
-    add_product_nn(sums.from_scores, pairs, columns.for_scores);
+    add_product_nn(sums.from_scores, scores, columns.for_scores);
   }
 }
 
@@ -46,7 +48,7 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
   const int column_heads = KEY_ROWS ? forward.group_size : 1;
 
   // Under a causal mask the first keys and the last queries take longest, so they start first.
-  const TilePlace place = find_tile(all_rows, forward.heads / column_heads, KEY_ROWS ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  const TilePlace place = find_tile<BLOCK_ROWS>(all_rows, forward.heads / column_heads, KEY_ROWS ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   const int batch = place.batch, first_row = place.first_row + warp_first_row();
   if (batch < 0) return;
   const Sequence rows = find_sequence(all_rows, batch), columns = find_sequence(all_columns, batch);
@@ -56,7 +58,7 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
   using Blocks = VisitedBlocks<BLOCK_COLUMNS, DROPOUT_BLOCK>;
 
   shared.rows.load<CAREFUL>(p.problem, batch, place.head, rows, place.first_row);
-  RowGradients<round_up(HEAD_SIZE, 16) / 2, round_up(VALUE_SIZE, 16) / 2> sums;
+  RowGradients<slice_of(HEAD_SIZE) / 2, slice_of(VALUE_SIZE) / 2> sums;
   for (int head = place.head * column_heads; head < (place.head + 1) * column_heads; ++head) {
     ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS, CAREFUL> gradient(forward, batch, head, first_row, rows.length, columns.length);
     const Blocks blocks = find_blocks<Blocks>(forward.rules, all_rows, batch, head, rows, place.first_row, seen);
@@ -71,7 +73,7 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
       wait_for_copies();
       __syncthreads();
       if (STAGES == 2) load(1 - stage, blocks.next(at));
-      add_block(sums, gradient, shared.rows, shared.columns[stage], blocks.at(at, forward.rules));
+      add_block(sums, gradient, shared, stage, blocks.at(at, forward.rules));
       if (STAGES == 1) {
         __syncthreads();
         load(0, blocks.next(at));
@@ -87,7 +89,7 @@ template <bool CAREFUL> __forceinline__ void compute_tile(Shared& shared, const 
   if constexpr (FOR_VALUES) store_rows<Elem, VALUE_SIZE>(p.problem.dv, sums.dv, place, all_rows, rows);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_backward_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_backward_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   if (is_pass_needless(p.problem)) return;
   with_needed_care(p.problem, [&](auto care) { compute_tile<decltype(care)::IS_SET>(shared_memory[0], p); });

@@ -1,10 +1,14 @@
+from collections.abc import Sequence
+
 from ....handle.attribute import Attribute
+from ....handle.dtype import FLOATS, HALF_FLOATS
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, register_algorithm
+from ..forward.problem import WIDEST_HEADS, fits_tensor_cores
 from ..shared.listing import LISTED, Masking, listing_attribute, listing_configs
-from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles
-from .bias import operands_bytes
+from ..shared.mma_tiles import lacks_room
+from .mma_operands import fit_operands, operands_bytes, tiling_for
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, pass_constants, pass_fields
 
@@ -14,6 +18,9 @@ class MmaFusedAttnBackward(PassesAlgorithm):
     """Every feature, on sm_80 and later."""
 
     name = "mma"
+
+    def takes_heads(self, args: Args[FusedAttnParam], names: Sequence[str]) -> Availability:
+        return fits_tensor_cores(args, names, WIDEST_HEADS, FLOATS) and (bool(fit_operands(args)) or lacks_room(args))
 
     def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
         return True
@@ -26,27 +33,15 @@ class MmaFusedAttnBackward(PassesAlgorithm):
 
     def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
         args, shape = masking.args, masking.args.problem
-
-        def size(columns: int, stages: int) -> int:
-            return operands_bytes(shape, BLOCK_ROWS + stages * columns)
-
-        # Wide sums leave registers for fewer columns. Two blocks to an SM are worth more than a second stage.
-        most, room = 64 if sweep.summed_width(shape) <= 128 else 32, args.cuda.gpu.shared_bytes
-        choices = [(most, 2, room // 2), (most, 1, room // 2), (most, 2, room), (most, 1, room), (16, 1, room)]
-        columns, stages = next(
-            (columns, stages) for columns, stages, limit in choices if size(columns, stages) <= limit
-        )
-        kernel = self.load(
-            args,
-            "attention_backward_mma",
-            **pass_constants(args, shape, sweep) | masking.constants(),
-            BLOCK_COLUMNS=columns,
-            STAGES=stages,
-            SHARED_BYTES=size(columns, stages),
-        )
+        # Wide sums and float32 leave registers for fewer columns.
+        most = 64 if args.layouts["q"].dtype in HALF_FLOATS and sweep.summed_width(shape) <= 128 else 32
+        tiling = tiling_for(args, [(columns, stages) for columns in (most, most // 2, 16) for stages in (2, 1)])
+        constants = pass_constants(args, shape, sweep) | masking.constants() | tiling.constants
+        shared_bytes = operands_bytes(shape, tiling)
+        kernel = self.load(args, "attention_backward_mma", **constants, STAGES=tiling.stages, SHARED_BYTES=shared_bytes)
         return lambda tensors: kernel.bind(
-            count_tiles(*sweep.rows(shape)),
-            BLOCK_THREADS,
-            shared_bytes=size(columns, stages),
+            tiling.count_tiles(*sweep.rows(shape)),
+            tiling.threads,
+            shared_bytes=shared_bytes,
             problem=pass_fields(masking, sweep, tensors),
         )

@@ -200,10 +200,10 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     return loaded;
   }
 
-  // `weights` gets the packed weights, without dropout's scale. `scores` is left as `differentiate` needs it: each
-  // probability times its score's own slope, marked if it is dropped. `bases`, if given, are from `read_columns`.
-  template <int N>
-  __forceinline__ void weigh(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
+  // `weights` gets the weights as packed pairs or as floats, without dropout's scale. `scores` is left as `differentiate`
+  // needs it: each probability times its score's own slope, marked if it is dropped. `bases`, if given, are from `read_columns`.
+  template <int N, class Weight>
+  __forceinline__ void weigh(float (&scores)[N], Weight* weights, const QueryTerms<QUERIES>& terms,
                              KeyBlock<2 * N> columns, BlockTerms<N> loaded, bool meets_large, const float* bases = nullptr) {
     float row_bases[2] = {};
     if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
@@ -277,8 +277,8 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   }
 
   // With MASKS, adjusted scores may be hidden. Plain ones have been.
-  template <bool MASKS, int N>
-  __forceinline__ void exponentiate(float (&scores)[N], unsigned (&weights)[N / 2], const QueryTerms<QUERIES>& terms,
+  template <bool MASKS, int N, class Weight>
+  __forceinline__ void exponentiate(float (&scores)[N], Weight* weights, const QueryTerms<QUERIES>& terms,
                                     KeyBlock<2 * N> columns, const BlockTerms<N>& loaded, const float (&row_bases)[2],
                                     const float* bases) {
     const float to_log2 = problem_.rules.log2_scale;
@@ -310,7 +310,12 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
       }
 #pragma unroll
       for (int e = 0; FOR_VALUES && e < 8; e += 2) {
-        weights[(first + e) / 2] = pack_pair<Elem>(kept[e] ? block[e] : 0.f, kept[e + 1] ? block[e + 1] : 0.f);
+        const float low = kept[e] ? block[e] : 0.f, high = kept[e + 1] ? block[e + 1] : 0.f;
+        if constexpr (is_same<Weight, float>) {
+          weights[first + e] = low, weights[first + e + 1] = high;
+        } else if constexpr (FOR_VALUES) {
+          weights[(first + e) / 2] = pack_pair<Elem>(low, high);
+        }
       }
     }
   }

@@ -41,6 +41,9 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
     @abstractmethod
     def prepare_in_place(self, args: Args[FusedAttnParam], config: Any) -> Binder: ...
 
+    def takes_heads(self, args: Args[FusedAttnParam], names: Sequence[str]) -> Availability:
+        return fits_tensor_cores(args, names)
+
     def configs_in_place(self, args: Args[FusedAttnParam]) -> Sequence[Hashable]:
         return (None,)
 
@@ -51,8 +54,8 @@ class StagingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
         if not args.layouts["q"].shape[-2]:
             return Unavailable("q has no heads")
         if _needs_staging(args):
-            return fits_tensor_cores(args, ())
-        return fits_tensor_cores(args, [name for name in BY_HEAD if name in args.layouts]) and self.takes_in_place(args)
+            return self.takes_heads(args, ())
+        return self.takes_heads(args, [name for name in BY_HEAD if name in args.layouts]) and self.takes_in_place(args)
 
     def get_subopr_list(self, args: Args[FusedAttnParam]) -> list[SubOperator] | Unavailable:
         return super().get_subopr_list(args) if _needs_staging(args) else []

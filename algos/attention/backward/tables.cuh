@@ -1,5 +1,5 @@
-// The gradients of a score function's tables, on mma.sync. A block takes 64 queries of one head, past the keys that they see.
-// Constants: those of score_gradient.cuh, BLOCK_COLUMNS, SHARED_BYTES.
+// The gradients of a score function's tables, on mma.sync. A block takes BLOCK_ROWS queries of one head, past the keys that they see.
+// Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, SHARED_BYTES.
 #include "../shared/exact_sums.cuh"
 #include "mma_operands.cuh"
 
@@ -13,17 +13,18 @@ struct Params {
 struct Shared {
   Operands<BLOCK_ROWS, true> queries;
   Operands<BLOCK_COLUMNS, false> keys;
+  SlicedProduct<BLOCK_COLUMNS> scores, dweights;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 constexpr int OWN_SCORES = BLOCK_COLUMNS / 2;
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_dtables(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_dtables(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
-  auto& [rows, columns] = shared_memory[0];
+  auto& [rows, columns, sliced_scores, sliced_dweights] = shared_memory[0];
   const AttnProblem& forward = p.problem.forward;
   // Under a causal mask the last queries take longest, so they start first.
-  const TilePlace place = find_tile(forward.queries, forward.heads, gridDim.x - 1 - blockIdx.x);
+  const TilePlace place = find_tile<BLOCK_ROWS>(forward.queries, forward.heads, gridDim.x - 1 - blockIdx.x);
   const int batch = place.batch, head = place.head, first_row = place.first_row + warp_first_row();
   if (batch < 0) return;
   const Sequence queries = find_sequence(forward.queries, batch), keys = find_sequence(forward.keys, batch);
@@ -45,9 +46,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_dtables(co
     wait_for_copies();
     __syncthreads();
     float dlogits[OWN_SCORES] = {}, dweights[OWN_SCORES] = {}, scores[OWN_SCORES];
-    add_product_nt(dlogits, rows.for_scores, columns.for_scores);
-    add_product_nt(dweights, rows.for_dweights, columns.for_dweights);
+    sliced_scores.find(dlogits, rows.for_scores, columns.for_scores);
+    sliced_dweights.find(dweights, rows.for_dweights, columns.for_dweights);
     __syncthreads();
+    if (own_slice()) continue;
 
 #pragma unroll
     for (int e = 0; e < OWN_SCORES; ++e) scores[e] = dlogits[e];

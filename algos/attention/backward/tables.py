@@ -7,9 +7,8 @@ from ....handle.base import Launch
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args, Tensors
 from ..shared.listing import Masking
-from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles
 from ..shared.table_sums import TableSums
-from .bias import operands_bytes
+from .mma_operands import operands_bytes, tiling_for
 from .problem import Pass, pass_constants, pass_fields
 
 
@@ -22,24 +21,23 @@ class TableGradients:
     def prepare(self, masking: Masking) -> Callable[[Tensors], Launch]:
         """By the main passes' `masking`, it skips the blocks that they skip."""
         args, shape = masking.args, self._shape
-        columns = 32 if operands_bytes(shape, BLOCK_ROWS + 32) <= args.cuda.gpu.shared_bytes else 16
-        shared_bytes = operands_bytes(shape, BLOCK_ROWS + columns)
+        tiling = tiling_for(args)
+        shared_bytes = operands_bytes(shape, tiling)
         kernel = args.cuda.load_kernel(
             Path(__file__).with_suffix(".cuh"),
             "attention_dtables",
-            **pass_constants(args, shape, Pass.TABLES) | masking.constants(),
-            BLOCK_COLUMNS=columns,
+            **pass_constants(args, shape, Pass.TABLES) | masking.constants() | tiling.constants,
             SHARED_BYTES=shared_bytes,
         )
-        tiles, bind_sums = count_tiles(shape.queries, shape.heads), self._sums.prepare()
+        tiles, bind_sums = tiling.count_tiles(shape.queries, shape.heads), self._sums.prepare()
 
         def bind(tensors: Tensors) -> Launch:
             problem = pass_fields(masking, Pass.TABLES, tensors)
             return bind_sums(
                 tensors,
                 tensors["table_sums"],
-                tiles * BLOCK_THREADS,
-                lambda sums: kernel.bind(tiles, BLOCK_THREADS, shared_bytes=shared_bytes, problem=problem, sums=sums),
+                tiles * tiling.threads,
+                lambda sums: kernel.bind(tiles, tiling.threads, shared_bytes=shared_bytes, problem=problem, sums=sums),
             )
 
         return bind

@@ -2,7 +2,6 @@
 // `block_mask_reset` if slots are drawn, `block_mask_classify`, `block_mask_list` and `block_mask_order`.
 #include <oprkit/early_start.cuh>
 #include "../shared/block_mask.cuh"
-#include "../shared/mma_tiles.cuh"
 
 using namespace ok;
 

@@ -25,10 +25,9 @@ from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import page_table_fields, scale_constants, scale_fields, sequences_fields, with_axes
 from ..shared.listing import carved
-from .problem import MAX_HEAD_SIZE, fits_tensor_cores, problem_constants, problem_fields
+from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, fits_tensor_cores, problem_constants, problem_fields
 
 CUT, WHOLE = "cut", "whole"
-WIDEST_KEYS, WIDEST_VALUES = 576, 512
 SLAB_CHANNELS, SLAB_BYTES = 64, 128
 _START_COST, _SHORTEST_STRETCH, _CUT_UNIT_WORDS = 2, 2, 8  # as in latent_pieces.cuh
 _FEWEST_BLOCK_KEYS, _LONGEST_LINE = 16, 1 << 29
@@ -105,7 +104,7 @@ class LatentAlgorithm(KernelAlgorithm[FusedAttnParam]):
         shape: AttnShape = args.problem
         if max(shape.head_size, shape.value_size) <= MAX_HEAD_SIZE and "key_slots" not in args.layouts:
             return Unavailable(f"it is for heads of over {MAX_HEAD_SIZE} channels, and for key_slots")
-        if not (fits := fits_tensor_cores(args, widest=(WIDEST_KEYS, WIDEST_VALUES))):
+        if not (fits := fits_tensor_cores(args, widest=WIDEST_HEADS)):
             return fits
         division = Division.of(args, self.tile_rows)
         most_rows = shape.queries.rows * division.rows_a_query

@@ -1,5 +1,5 @@
-// Attention on mma.sync, for sm_80 and later, with every feature. A block takes 64 queries of one head.
-// Constants: KeyElem, ValueElem, BLOCK_KEYS, PAGED, SHARED_BYTES, KEY_SCALES, VALUE_SCALES.
+// Attention on mma.sync, for sm_80 and later, with every feature. A block takes BLOCK_ROWS queries of one head.
+// Constants: those of mma_tiles.cuh, KeyElem, ValueElem, BLOCK_COLUMNS, PAGED, SHARED_BYTES, KEY_SCALES, VALUE_SCALES.
 #include "../shared/cache_scales.cuh"
 #include "../shared/mma_tiles.cuh"
 #include "online_softmax.cuh"
@@ -16,19 +16,21 @@ struct Params {
 
 struct Shared {
   PaddedTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
-  PaddedTile<Elem, BLOCK_KEYS, HEAD_SIZE> k;
-  PaddedTile<Elem, BLOCK_KEYS, VALUE_SIZE> v;
+  PaddedTile<Elem, BLOCK_COLUMNS, HEAD_SIZE> k;
+  PaddedTile<Elem, BLOCK_COLUMNS, VALUE_SIZE> v;
+  SlicedProduct<BLOCK_COLUMNS> scores;
+  float key_scales[BLOCK_COLUMNS];  // they multiply the products, which rounds nothing
 };
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const AttnProblem& problem = p.problem;
   tend_to_batch(problem, p.state, thread_in_grid(), threads_in_grid());
 
   // Blocks run from the last queries to the first, because under a causal mask those take longest.
-  const TilePlace place = find_tile(problem.queries, problem.heads, gridDim.x - 1 - blockIdx.x);
+  const TilePlace place = find_tile<BLOCK_ROWS>(problem.queries, problem.heads, gridDim.x - 1 - blockIdx.x);
   const int batch = place.batch, head = place.head, first_query = place.first_row;
   if (batch < 0) return;
   const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
@@ -39,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     const int first = first_query + warp_first_row(), end = min(first + 16, rows_to_write(problem.queries, queries.length));
     return spoil_rows(problem, batch, head, queries.start + first, queries.start + end);
   }
-  using Blocks = VisitedBlocks<BLOCK_KEYS, DROPOUT ? DROPOUT_BLOCK : 1>;
+  using Blocks = VisitedBlocks<BLOCK_COLUMNS, DROPOUT ? DROPOUT_BLOCK : 1>;
   const Blocks blocks = find_blocks<Blocks>(problem.rules, problem.queries, batch, head, queries, first_query, seen);
 
   // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
@@ -64,12 +66,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     const TokenPlace token = find_key(key);
     return token.valid ? read_scale(scales, token.outer, token.row, kv_head, batch, p.state) : 1.f;
   };
-  // The keys' scales multiply the products, which rounds nothing.
-  __shared__ float key_scales[BLOCK_KEYS];
   const auto load_keys = [&](int at) {
     const int first_key = blocks.at(at, problem.rules).first_key;
     load_tile(shared.k, problem.k, KeyElem{}, first_key);
-    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) key_scales[threadIdx.x] = scale_of(p.scales.k, first_key, threadIdx.x);
+    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_COLUMNS) shared.key_scales[threadIdx.x] = scale_of(p.scales.k, first_key, threadIdx.x);
   };
   // Values with a scale each become real values, which unlike scaled weights are sure to be within Elem's range.
   const auto load_values = [&](int first_key) {
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
 
   const Strip strip{head, first_query + warp_first_row()};
   OnlineSoftmax softmax(problem, batch, strip, queries.length, keys.length);
-  float context[round_up(VALUE_SIZE, 16) / 2] = {};
+  float context[slice_of(VALUE_SIZE) / 2] = {};
 
   // V loads while the scores are computed, and the next K while they are used.
   for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
@@ -92,18 +92,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attention_mma(const 
     wait_for_copies();
     __syncthreads();
     load_values(block.first_key);
-    float scores[BLOCK_KEYS / 2] = {};
-    add_product_nt(scores, shared.q, shared.k);
+    float scores[BLOCK_COLUMNS / 2] = {};
+    shared.scores.find(scores, shared.q, shared.k);
     if constexpr (KEY_SCALES != UNSCALED) {
 #pragma unroll
-      for (int e = 0; e < BLOCK_KEYS / 2; ++e) scores[e] *= key_scales[own_first_column() + column_of(e)];
+      for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) scores[e] *= shared.key_scales[own_first_column() + column_of(e)];
     }
 
     wait_for_copies();
     __syncthreads();
     if (blocks.next(at) < blocks.end) load_keys(blocks.next(at));
     float rescale[2];
-    unsigned weights[BLOCK_KEYS / 4];
+    LeftOperand<Elem, BLOCK_COLUMNS> weights;
     softmax.apply_rules(scores, softmax.load_terms(problem.rules, block), problem.rules, block);
     softmax.absorb(scores, weights, rescale, problem.rules);
     softmax.drop(weights, problem.dropout, block.first_key);

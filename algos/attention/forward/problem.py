@@ -5,34 +5,44 @@ from dataclasses import replace
 from typing import Any
 
 from ....handle.cuda.nvrtc import Constant
-from ....handle.dtype import HALF_FLOATS
+from ....handle.dtype import HALF_FLOATS, DType
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable
+from ....opr.core.rules import Layouts
 from ...toolkit.dropout import dropout_fields
 from ..shared.fields import score_constants, score_fields, sequences_fields, window_fields, with_axes
 from ..shared.product_cap import fits_product_cap
 
 MAX_HEAD_SIZE = 256
+WIDEST_HEADS = 576, 512
+"""Of keys and values, for the kernels that take heads over MAX_HEAD_SIZE."""
 # Under this, the product of scale and log2(e) may be flushed to zero, and -inf times that is NaN.
 _SMALLEST_PLAIN_SCALE = 1e-30
+
+
+def channels_a_word(layouts: Layouts) -> int:
+    """Kernels move heads in words of 16 bytes of q's dtype."""
+    return 16 // layouts["q"].dtype.itemsize
 
 
 def fits_tensor_cores(
     args: Args[FusedAttnParam],
     names: Iterable[str] = ("q", "k", "v", "out"),
     widest: tuple[int, int] = (MAX_HEAD_SIZE, MAX_HEAD_SIZE),
+    dtypes: tuple[DType, ...] = HALF_FLOATS,
 ) -> Availability:
     """`names` are the arguments that are read or written a head at a time."""
     layouts = args.layouts
-    if layouts["q"].dtype not in HALF_FLOATS:
-        return Unavailable(f"q is {layouts['q'].dtype}; it takes float16 and bfloat16")
+    if layouts["q"].dtype not in dtypes:
+        return Unavailable(f"q is {layouts['q'].dtype}; it takes {' and '.join(map(str, dtypes))}")
+    word = channels_a_word(layouts)
     for name, most in zip("qv", widest, strict=True):
         size = layouts[name].shape[-1]
-        if size % 8 or not 0 < size <= most:
-            return Unavailable(f"{name}'s head size is {size}; it takes multiples of 8 up to {most}")
+        if size % word or not 0 < size <= most:
+            return Unavailable(f"{name}'s head size is {size}; it takes multiples of {word} up to {most}")
     for name in names:
-        alignment = 8 * layouts[name].dtype.itemsize
+        alignment = word * layouts[name].dtype.itemsize
         if not layouts[name].has_aligned_rows(alignment):
             return Unavailable(f"{name} is {layouts[name]}; each head must be dense and aligned to {alignment} bytes")
     return True
@@ -51,7 +61,8 @@ def only_caps(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
     """Whether the forward pass can treat its scores as plain ones, and cap them in the exponential."""
     layouts = args.layouts
     is_scaled = "k_scale" in layouts or layouts["q"].dtype.is_quantized or layouts["k"].dtype.is_quantized
-    return not (is_scaled or _has_terms(args)) and fits_product_cap(args.param.softcap, shape.scale)
+    is_coarse = layouts["q"].dtype in HALF_FLOATS  # the polynomial is too rough for float32
+    return is_coarse and not (is_scaled or _has_terms(args)) and fits_product_cap(args.param.softcap, shape.scale)
 
 
 def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:

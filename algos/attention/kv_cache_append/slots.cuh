@@ -1,5 +1,5 @@
 // Bias, rotation and append of tokens whose slots are given, a block a token and a group of lanes a head.
-// Constants: SlotElem, HAS_VALUES, IS_WIDE, and LANES, which is 32 unless IS_WIDE.
+// Constants: SlotElem, SIDES (1 for k alone), IS_WIDE, and LANES, which is 32 unless IS_WIDE.
 #include <oprkit/early_start.cuh>
 #include "wide_head.cuh"
 
@@ -66,7 +66,7 @@ extern "C" __global__ void kv_cache_append_slots(const __grid_constant__ Params 
     if (item < p.kv_heads) {
       append_to_slot<HEAD_SIZE, KeyTarget>(p, p.k, p.scales.k, p.fresh.k, token, item, slot);
     } else if (item < 2 * p.kv_heads) {
-      if (HAS_VALUES) append_to_slot<VALUE_SIZE, ValueTarget>(p, p.v, p.scales.v, p.fresh.v, unrotated(token), item - p.kv_heads, slot);
+      if (SIDES == 2) append_to_slot<VALUE_SIZE, ValueTarget>(p, p.v, p.scales.v, p.fresh.v, unrotated(token), item - p.kv_heads, slot);
     } else {
       const int head = item - 2 * p.kv_heads;
       NewHead<HEAD_SIZE>{p.fresh.q, p.fresh.rotary, token, head}.store(element<Elem>(p.out, batch, row, head), p.out.stride[3]);

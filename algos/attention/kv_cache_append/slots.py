@@ -46,7 +46,7 @@ class SlotsKVCacheAppend(KernelAlgorithm[KVCacheParam]):
         is_wide = _has_whole_runs(layouts)
         lanes = lanes_for(max(cache.head_size, cache.value_size) // _RUN) if is_wide else 32
         constants = cache_constants(layouts, cache) | {"SlotElem": layouts["slots"].dtype}
-        constants["HAS_VALUES"] = "v" in layouts
+        constants["SIDES"] = 1 + ("v" in layouts)
         kernel = self.load(args, "kv_cache_append_slots", **constants, IS_WIDE=is_wide, LANES=lanes)
         heads, axes = layouts["out"].shape[-2] if "out" in layouts else 0, layouts["k"].shape[:-2]
         return lambda tensors, _: kernel.bind(

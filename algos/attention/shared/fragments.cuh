@@ -24,7 +24,15 @@ template <class T, int N> __forceinline__ void pack_fragment(unsigned (&pairs)[N
   for (int i = 0; i < N / 2; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
-// A row's four lanes trade four of those pairs, so that each has 16 adjacent bytes. A second trade undoes it.
+template <class T> __forceinline__ void store_pair(T* target, float low, float high) {
+  if constexpr (is_same<T, float>) {
+    *reinterpret_cast<float2*>(target) = {low, high};
+  } else {
+    *reinterpret_cast<unsigned*>(target) = pack_pair<T>(low, high);
+  }
+}
+
+// A row's four lanes trade four packed pairs, so that each has 16 adjacent bytes. A second trade undoes it.
 __forceinline__ void trade_pairs(unsigned (&words)[4]) {
   const int lane = threadIdx.x % 4;
 #pragma unroll

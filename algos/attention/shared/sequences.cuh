@@ -128,6 +128,24 @@ struct TilePlace {
   int first_row;
 };
 
+// The tile with this index. mma_tiles.py counts them; with packed sequences, some are past their ends.
+template <int ROWS> __forceinline__ TilePlace find_tile(const Sequences& all, int heads, int index) {
+  const int head = index % heads, slot = index / heads;
+  if (!all.packed) {
+    const int tiles = ceil_div(all.rows, ROWS);
+    return {slot / tiles, head, slot % tiles * ROWS};
+  }
+  // Sequence b owns the slots from cu_seqlens[b] / ROWS + b on. That is enough for its tiles, and needs
+  // neither a prefix sum nor the longest length.
+  const auto first_slot = [&](int b) { return min(max(all.cu_seqlens[b * all.stride], 0), all.rows) / ROWS + b; };
+  int low = 0, high = all.batch;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (first_slot(middle) <= slot ? low : high) = middle;
+  }
+  return {all.batch == 0 || slot < first_slot(low) ? -1 : low, head, (slot - first_slot(low)) * ROWS};
+}
+
 struct PageTable {
   TensorRef entries;  // null unless paged
   int page_size;

@@ -5,7 +5,7 @@ from ....opr.attention.weights import AttnWeights, as_attention
 from ....opr.core.algorithm import Args, Availability, Binder, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..forward.problem import fits_tensor_cores, problem_constants, problem_fields
-from ..shared.mma_tiles import BLOCK_ROWS, BLOCK_THREADS, count_tiles, tile_bytes
+from ..shared.mma_tiles import Tiling
 
 
 @register_algorithm(AttnWeights, device="cuda", priority=70)
@@ -17,14 +17,14 @@ class MmaAttnWeights(KernelAlgorithm[FusedAttnParam]):
 
     def prepare(self, args: Args[FusedAttnParam], config: None) -> Binder:
         shape, weights = args.problem, args.layouts["weights"]
-        keys = 64 if shape.head_size <= 128 else 32
-        shared_bytes = tile_bytes(BLOCK_ROWS + 2 * keys, shape.head_size) + tile_bytes(BLOCK_ROWS, keys)
-        kernel = self.load(
-            args, "attention_weights_mma", **problem_constants(args, shape), BLOCK_KEYS=keys, SHARED_BYTES=shared_bytes
-        )
+        tiling = Tiling(args.layouts["q"].dtype.itemsize, columns=64 if shape.head_size <= 128 else 32)
+        shared_bytes = tiling.tile_bytes(tiling.rows + 2 * tiling.columns, shape.head_size)
+        shared_bytes += tiling.tile_bytes(tiling.rows, tiling.columns)
+        constants = problem_constants(args, shape) | tiling.constants
+        kernel = self.load(args, "attention_weights_mma", **constants, SHARED_BYTES=shared_bytes)
         return lambda tensors, _: kernel.bind(
-            count_tiles(shape.queries, shape.heads),
-            BLOCK_THREADS,
+            tiling.count_tiles(shape.queries, shape.heads),
+            tiling.threads,
             shared_bytes=shared_bytes,
             state=args.cuda.fault_state,
             problem=problem_fields(args.param, shape, as_attention(tensors)),
