@@ -11,8 +11,10 @@ import backward
 import conv
 import decode
 import dense_masks
+import drop_in
 import layer
 import mla
+import mla_prefill
 import prefill
 import relayout
 import rules
@@ -32,11 +34,14 @@ GROUPS = {
     "step": (step.workload, "TB/s"),
     "mla": (mla.workload, "TB/s"),
     "more-mla": (mla.workload, "TB/s"),
+    "mla-prefill": (mla_prefill.workload, "TFLOP/s"),
     "rules": (partial(rules.workload, False), "TFLOP/s"),
     "rules-backward": (partial(rules.workload, True), "TFLOP/s"),
     "more-rules": (partial(rules.workload, False), "TFLOP/s"),
     "more-rules-backward": (partial(rules.workload, True), "TFLOP/s"),
     "dense-masks": (dense_masks.workload, "TFLOP/s"),
+    "sdpa": (partial(drop_in.workload, False), "TFLOP/s"),
+    "sdpa-training": (partial(drop_in.workload, True), "TFLOP/s"),
     "layer": (layer.workload, "TFLOP/s"),
     "training": (training.workload, "TFLOP/s"),
     "conv": (conv.workload, "TOP/s"),
@@ -63,7 +68,7 @@ def cases_of(group: str) -> dict[str, dict[str, Any]]:
     suite["backward"] = {name: case for name, case in suite["prefill"].items() if "min_len" not in case}
     for name in ("rules", "more-rules", "dense-masks"):
         suite[name] = {label: {"rule": label} | case for label, case in suite[name].items()}
-    return suite["layer" if group == "training" else group.removesuffix("-backward")]
+    return suite["layer" if group == "training" else group.removesuffix("-backward").removesuffix("-training")]
 
 
 @cache

@@ -14,8 +14,6 @@ from lineup import COMPILED_PEERS, Contender, line_up
 from report import Report
 from timing import Call, Replay, alternate
 
-# bfloat16 attention is off by about 0.003 in a typical row.
-MAX_ROW_ERROR = 0.02
 WHOLE_CASE = "all"
 # The parent has imported torch and has not touched CUDA, so a fork starts at once.
 _PROCESSES = multiprocessing.get_context("fork")
@@ -87,7 +85,7 @@ def _measure_case(contenders: dict[str, Contender], options: Namespace, send: Se
 
 def _checked_calls(contender: Contender) -> list[Call]:
     calls = contender.make_calls()
-    if not (error := contender.workload.error(calls[0]())) <= MAX_ROW_ERROR:
+    if not (error := contender.workload.error(calls[0]())) <= contender.workload.max_error:
         raise ValueError(f"its result is wrong: a row is off by {error:.3g}")
     return calls
 

@@ -13,6 +13,8 @@ import torch
 import oprkit as ok
 
 ROUNDS = 9
+# A typical row of attention is off by about 0.003 in bfloat16 and 1e-6 in float32. TF32 would make it 4e-4.
+MAX_ROW_ERRORS = {torch.bfloat16: 0.02, torch.float32: 3e-5}
 _ROUND_MICROSECONDS = 10_000
 _BYTES_TO_FLUSH_L2 = 200e6
 
@@ -37,12 +39,13 @@ class Workload:
     work: float
     """Operations, or for a group that memory bounds, bytes."""
     error: Callable[[Any], float]
-    """How far an output for the first set of inputs is from a float32 reference."""
+    """How far an output for the first set of inputs is from a reference of higher precision."""
     ours: Callable[[ok.Handle], Algorithms]
     """The handle may be another checkout's, which then reads and writes the same memory."""
     peers: dict[str, Callable[[], list[Call]]] = field(default_factory=dict)
     variants: dict[str, Callable[[], "Workload"]] = field(default_factory=dict)
     """Related problems that only oprkit runs, to be compared with its time on this one."""
+    max_error: float = MAX_ROW_ERRORS[torch.bfloat16]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +67,8 @@ def input_sets(bytes_a_set: int, bytes_in_all: float = _BYTES_TO_FLUSH_L2) -> ra
     return range(min(math.ceil(bytes_in_all / bytes_a_set), 64))
 
 
-def random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
 
 
 def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import oprkit as ok
+
 
 def test_torchs_module_is_timed_in_evaluation(cuda_handle, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
@@ -43,3 +45,25 @@ def test_random_rules_are_the_same_in_both_directions_and_cover_every_function(m
     assert drawn == draw_cases("rules-backward", 200, seed=0)
     fixed = cases_of("rules") | cases_of("more-rules-backward")
     assert {case["rule"] for case in drawn.values()} == {case["rule"] for case in fixed.values()} == set(RULES)
+
+
+@pytest.mark.parametrize("group", ["sdpa", "sdpa-training"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("dtype", "wrong_by"), [("bfloat16", 0.05), ("float32", 1e-4)])
+def test_a_row_of_the_drop_in_is_held_to_its_dtype(group, causal, dtype, wrong_by, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import drop_in
+    from lineup import GROUPS, cases_of
+
+    monkeypatch.setattr(drop_in, "random", torch.randn)
+    monkeypatch.setattr(drop_in, "_REFERENCE_ROWS", 32)
+    torch.manual_seed(0)
+    case = cases_of(group)["fp32-4x16x1024x36"] | {"dtype": dtype, "causal": causal, "len": 70, "heads": 2}
+    workload = GROUPS[group][0](**case)
+    for calls in (workload.ours(ok.create_handle("cpu")).calls("heuristic"), workload.peers["sdpa"]()):
+        results = calls[0]()
+        assert len(results) == (1 if group == "sdpa" else 4) and workload.error(results) <= workload.max_error
+        for spoilt in range(len(results)):
+            wrong = [each.clone() for each in results]
+            wrong[spoilt][-1, -1, 40] *= 1 + wrong_by
+            assert workload.error(wrong) > workload.max_error
