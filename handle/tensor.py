@@ -94,15 +94,15 @@ class Tensor:
         named = len(parts) - (gap < len(parts))
         parts[gap : gap + 1] = [slice(None)] * (self.ndim - named)
         try:
-            taken = [range(n)[part] for n, part in zip(self.shape, parts, strict=True)]
+            taken = [_taken(n, part) for n, part in zip(self.shape, parts, strict=True)]
         except (IndexError, ValueError):
             raise OutOfRangeError(f"the index {index!r} does not fit {self.layout}") from None
         except TypeError:
             raise ArgumentTypeError(f"the index is {index!r}; it takes integers, slices and one `...`") from None
         axes = list(zip(taken, self.strides, strict=True))
-        kept = [(each, step) for each, step in axes if isinstance(each, range)]
-        offset = sum(step * (each.start if isinstance(each, range) else each) for each, step in axes)
-        layout = TensorLayout([len(each) for each, _ in kept], self.dtype, [step * each.step for each, step in kept])
+        kept = [(length, step * stride) for (_, length, step), stride in axes if length is not None]
+        offset = sum(first * stride for (first, _, _), stride in axes)
+        layout = TensorLayout([length for length, _ in kept], self.dtype, [stride for _, stride in kept])
         return self.view(layout, offset * self.dtype.itemsize)
 
     def overlaps(self, other: "Tensor") -> bool:
@@ -174,6 +174,14 @@ class Tensor:
         if self.layout.size == 0:
             return np.empty(self.shape, f"u{self.dtype.itemsize}")
         return _words(self.ptr, self.shape, self.strides, self.dtype.itemsize, self.readonly, self.owner)
+
+
+def _taken(length: int, part: int | slice) -> tuple[int, int | None, int]:
+    """The first index, the length and the step that `part` takes of an axis. An integer leaves no length."""
+    if isinstance(part, slice) and part.start is part.stop is part.step is None:
+        return 0, length, 1  # `range` would tie a replay to this length
+    chosen = range(length)[part]
+    return (chosen.start, len(chosen), chosen.step) if isinstance(chosen, range) else (chosen, None, 0)
 
 
 def _words(ptr: int, shape: Shape, strides: Shape, size: int, readonly: bool = True, owner: object = None) -> Array:

@@ -8,6 +8,7 @@ import random
 import numpy as np
 import pytest
 
+import oprkit as ok
 from oprkit.handle.symbols import Trace, cheapest_first, current_trace, gcd, maximum, minimum
 from oprkit.opr.core.replay import Replay
 
@@ -73,3 +74,16 @@ def test_a_comparison_that_earlier_guards_settle_leaves_none():
     assert size > 1 and size < 100
     assert (size - 1) * 128 > 0 and size != 0 and -(-size // 16) < 8 and size
     assert len(trace.guards) == 2
+
+
+@pytest.mark.parametrize(
+    ("index", "traces"),
+    [(np.s_[..., 8:36], 1), (np.s_[:, :, 3], 1), (np.s_[:], 1), (np.s_[:, ..., ::-2], 1), (np.s_[1:], 6), (-1, 6)],
+    ids=str,
+)
+def test_slicing_fixes_only_the_lengths_that_it_cuts(index, traces):
+    def sliced(a, b):
+        view = ok.Tensor.from_pointer(1 << 20, ok.TensorLayout((a, b, 40), ok.float16), "cpu")[index]
+        return view.ptr, *view.shape, *view.strides
+
+    assert replay_of(sliced, [(a, b) for a in range(3, 9) for b in range(3, 9)]).paths == traces
