@@ -19,12 +19,6 @@ def _is_awkward(layout: TensorLayout, word: int) -> bool:
     return bool(layout.shape[-1] % word or not layout.has_aligned_rows(word * layout.dtype.itemsize))
 
 
-def _channels(heads: Tensor, first: int, end: int) -> Tensor:
-    """Slicing would tie a replay to the other axes' lengths."""
-    layout = TensorLayout((*heads.shape[:-1], end - first), heads.dtype, heads.strides)
-    return heads.view(layout, first * heads.dtype.itemsize)
-
-
 class PaddingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
     """Copies around a call of its own operator."""
 
@@ -59,12 +53,12 @@ class PaddingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
         }
         for name in (name for name in self.read if name in copies):
             size = given[name].shape[-1]
-            recipe.call("copy", Relayout, src=given[name], dst=_channels(copies[name], 0, size))
+            recipe.call("copy", Relayout, src=given[name], dst=copies[name][..., :size])
             if size % word:
-                recipe.call("clear", Fill, dst=_channels(copies[name], size, round_up(size, word)))
+                recipe.call("clear", Fill, dst=copies[name][..., size:])
         padded: dict[str, Tensor | None] = {**given, **copies}
         if args.operator.state_output in given:  # the state has been drawn
             padded["rng_state"] = recorded_state(given[args.operator.state_output])
         recipe.call("attention", args.operator, replace(args.param, scale=args.problem.scale), **padded)
         for name in (name for name in self.written if name in copies):
-            recipe.call("copy", Relayout, src=_channels(copies[name], 0, given[name].shape[-1]), dst=given[name])
+            recipe.call("copy", Relayout, src=copies[name][..., : given[name].shape[-1]], dst=given[name])

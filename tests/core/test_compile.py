@@ -150,7 +150,7 @@ def test_every_kernel_family_compiles(target):
     wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
     wanted += r"|Forward-freed-pages|KVCacheAppend-slots-(skipped|strided)|MergeAttn-no-lse"
-    wanted += r"|FusedAttnBackward-function-dense|FusedAttnForward-slots-latent-5"
+    wanted += r"|FusedAttnBackward-(function-dense|wide-dropout|float32-True)|FusedAttnForward-slots-latent-5"
     for case in CASES:
         if re.search(wanted, str(case)):
             compile_all_configs(handle.create_operator(case.operator, **case.param), **case.layouts())

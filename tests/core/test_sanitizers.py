@@ -42,7 +42,8 @@ def serving_cases():
 def latent_cases():
     wanted = r"Forward-latent-(2-128|1-16|long-8|many|pages-bfloat16-1-|step|8-bit-bfloat16|wide-heads-float16)"
     wanted += r"|Forward-slots-latent-128|DecodeAttn-latent-append|odd-heads-bfloat16-36"
-    wanted += r"|FusedAttn\w+-(float32-heads-(4|512)|wide-heads-bfloat16-576|wide-dropout|function-wide)|dbias-everything.*512"
+    wanted += r"|FusedAttn\w+-(float32-heads-(4|512)|wide-heads-bfloat16-576|wide-dropout|function-wide)"
+    wanted += r"|dbias-everything.*512"
     return [case for case in load_specs() if re.search(wanted, str(case))]
 
 

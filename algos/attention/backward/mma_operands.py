@@ -19,7 +19,7 @@ def operands_bytes(shape: AttnShape, tiling: Tiling) -> int:
 
 
 def fit_operands(args: Args[FusedAttnParam], steps: Sequence[tuple[int, int]] = _ONE_STAGE) -> Tiling | None:
-    """All `steps` that end alike give the same slices. Those round the scores, on which a problem's kernels must agree."""
+    """`steps` that end alike give the same slices, so that all of a problem's kernels round its scores alike."""
     shape, itemsize = args.problem, args.layouts["q"].dtype.itemsize
     widest = max(shape.head_size, shape.value_size)
     return fit_tiling(itemsize, widest, widest, steps, partial(operands_bytes, shape), args.cuda.gpu.shared_bytes)
