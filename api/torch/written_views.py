@@ -13,6 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ..handle.errors import ArgumentError
 from ..opr.attention.latent import appends_k_alone
+from .alias_guard import guard_aliasing
 from .common import out_like
 
 
@@ -44,7 +45,9 @@ def without_latent_values(tensors: dict[str, Any]) -> dict[str, Any]:
         return tensors
     if tensors.get("v_token_scales") is not tensors.get("k_token_scales"):
         raise ArgumentError("k comes without v, so a v_scale by token must be the very tensor that k_scale is")
-    return tensors | {"v_cache": _width_of_view(tensors["k_cache"], tensors["v_cache"]), "v_token_scales": None}
+    width = _width_of_view(tensors["k_cache"], tensors["v_cache"])
+    guard_aliasing(tensors["k_cache"], tensors["v_cache"])
+    return tensors | {"v_cache": width, "v_token_scales": None}
 
 
 def restore_latent_values(tensors: dict[str, Any]) -> None:

@@ -67,6 +67,27 @@ def test_k_alone_needs_values_that_are_a_view(make, backend, mode):
         assert torch.equal(pool[0, :1], k)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("decodes", [False, True])
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_compiled_code_checks_the_view_at_every_call(make, backend, decodes, is_stacked):
+    def step(pool, values):
+        pool, values = (pool[0], values[0]) if is_stacked else (pool, values)
+        if decodes:
+            return okt.decode_attention(k, pool, values, zero, k, page_table=zero[None])
+        return okt.append_kv(k[0], None, pool, values, zero)
+
+    k, zero, step = make(1, 1, 1, WIDTH, grad=False), make.ints(0), compiled(step, backend)
+    for layer, stance in ((0, "default"), (0, "fail_on_recompile"), (1, "default")):
+        layers = k.new_zeros(2, *[1] * is_stacked, 3, PAGE, 1, WIDTH)
+        with torch.compiler.set_stance(stance):
+            step(pool := layers[layer], pool[..., :VALUES])
+        assert torch.equal(pool.flatten()[:WIDTH], k.flatten()) and not layers[1 - layer].any()
+    for values in (layers.clone()[1, ..., :VALUES], layers[0, ..., :VALUES], pool[..., -VALUES:]):
+        with pytest.raises(RuntimeError, match="must be a view"):
+            step(pool, values)
+
+
 def test_an_empty_batch_takes_k_alone(make):
     q, cache, k = (make(0, *shape, WIDTH, grad=False) for shape in ((1, HEADS), (PAGE, 1), (1, 1)))
     assert okt.decode_attention(q, cache, cache[..., :VALUES], make.ints(), k).shape == (0, 1, HEADS, VALUES)
