@@ -2,7 +2,6 @@
 
 import contextvars
 import logging
-import struct
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -150,7 +149,7 @@ class SizeClass:
     def resize(self, numbers: Numbers) -> Resized | None:
         try:
             resized = self._replay.resize(numbers)
-        except (struct.error, ArithmeticError):  # a number that no kernel can hold, which a Call then names
+        except ArithmeticError:  # a number out of all range, which a Call then names
             return None
         if resized and self._credit < _CREDIT:
             self._credit += 1 / _HITS_A_TRACE

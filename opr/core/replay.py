@@ -1,15 +1,16 @@
 """Traces of calls, as generated functions that only check and set numbers.
 
-A path takes a signature's sizes and scales. If its trace's guards hold, it packs the kernels' parameters, and gives
-`move` and the makers of the outputs. `move(*addresses)` then writes the launch and gives the function that runs it, or
-None if a guard on the addresses fails.
+A path takes a signature's sizes and scales. If its trace's guards hold, it gives `move` and the makers of the outputs.
+`move(*addresses)` then packs the kernels' parameters and gives the function that runs them, or None if a guard on the
+addresses fails or a field cannot hold its number.
 """
 
 import re
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ...handle.cuda.launch import KernelLaunch
 from ...handle.symbols import Expressions, Node, Trace
@@ -22,10 +23,12 @@ Resized = tuple[Move, Any, bool]
 Guard = tuple[Node, bool]
 
 _NAME = re.compile(r"\b[nt]\d+\b")
+_MISFITS = struct.error, OverflowError
 _LONGEST_FOLDED = 200  # characters, which keeps brackets within the depth that Python parses
 
 
-class _Path(NamedTuple):
+@dataclass(slots=True)
+class _Path:
     resize: Callable[..., Any]
     """For a guard that fails, it gives that one's place in `guards`."""
     guards: list[Guard]
@@ -107,42 +110,37 @@ class Replay:
     def _ending(
         self, trace: Trace, addresses: int, kernels: Sequence[KernelLaunch], run: Run, needs: list[Node]
     ) -> list[str]:
-        """The lines that pack the kernels and define `move`. What they read is added to `needs`."""
-        name_of, known = self.expressions.name_of, set[str]()
-        packing, moving = [], [guard for guard in trace.guards.values() if guard[0].moves]
-        writing = [line for guard in moving for line in _check(guard, known, None)]
-        needs += [node for node, _ in moving]
-        for index, kernel in enumerate(kernels):
-            fixed, code, values, end = bytes(kernel.memory), "<", list[Any](), 0
-            writing.append(f"{name_of(kernel.memory)}[:] = block{index}")
-            for offset, kind, symbol in sorted(kernel.symbols, key=lambda each: each[0]):
-                if symbol.node.moves:
-                    writing += _define([symbol.node], known, moves=True)
-                    writing.append(self._write(kernel, offset, kind, self.expressions.spell(symbol, needs)))
-                else:
-                    code, values = f"{code}{offset - end}s{kind}", [*values, fixed[end:offset], symbol]
-                    end = offset + struct.calcsize(kind)
-            pack = struct.Struct(f"{code}{len(fixed) - end}s").pack
-            packing.append(f"block{index} = {name_of(pack)}{self.expressions.spell((*values, fixed[end:]), needs)}")
+        """The lines that define `move`. What it reads is added to `needs`."""
+        name_of, known, packed = self.expressions.name_of, set[str](), list[Node]()
+        moving = [guard for guard in trace.guards.values() if guard[0].moves]
+        checking = [line for guard in moving for line in _check(guard, known, None)]
+        packing = [self._packing(kernel, packed) for kernel in kernels]
         # What `move` reads are its defaults, which are quicker to bind than a closure's cells.
-        kept = dict.fromkeys([*_fixed_operands(needs), *(f"block{index}" for index in range(len(kernels)))])
+        kept = {node.name: node for node in _fixed_parts([*(node for node, _ in moving), *packed])}
+        needs += kept.values()
         parameters = [*(f"a{index}" for index in range(addresses)), *(f"{name}={name}" for name in kept)]
+        body = [*checking, *_define(packed, known, moves=True), *packing, f"return {name_of(run)}"]
         return [
-            *packing,
             f"def move({', '.join(parameters)}):",
-            *(f" {line}" for line in writing),
-            f" return {name_of(run)}",
+            " try:",
+            *(f"  {line}" for line in body),
+            f" except {name_of(_MISFITS)}: return None",
         ]
 
-    def _write(self, kernel: KernelLaunch, offset: int, kind: str, value: str) -> str:
-        name_of = self.expressions.name_of
-        if kind == "Q":
-            return f"{name_of(kernel.words)}[{offset // 8}] = {value}"
-        return f"{name_of(struct.Struct(f'<{kind}').pack_into)}({name_of(kernel.memory)}, {offset}, {value})"
+    def _packing(self, kernel: KernelLaunch, used: list[Node]) -> str:
+        """One call writes all its bytes, in less time than a few stores take."""
+        fixed, code, values, end = bytes(kernel.memory), "<", list[Any](), 0
+        fields = sorted((each for each in kernel.symbols if not each[2].is_pinned), key=lambda each: each[0])
+        for offset, kind, symbol in (*fields, (len(fixed), "", None)):
+            gaps = [gap] if any(gap := fixed[end:offset]) else []  # zeros need no argument
+            code += f"{len(gap)}{'s' if gaps else 'x'}{kind}"
+            values += [*gaps, symbol] if kind else gaps
+            end = offset + struct.calcsize(kind)
+        pack = self.expressions.name_of(struct.Struct(code).pack_into)
+        return f"{pack}{self.expressions.spell((kernel.memory, 0, *values), used)}"
 
 
-def _fixed_operands(nodes: Iterable[Node]) -> Iterable[str]:
-    """Of the nodes that depend on addresses, what they read that does not."""
-    for node in (node for node in nodes if node.moves):
-        yield from (each.name for each in node.operands if not each.moves)
-        yield from _fixed_operands(node.operands)
+def _fixed_parts(nodes: Iterable[Node]) -> Iterable[Node]:
+    """Those that depend on no address, and what the others read that does not."""
+    for node in nodes:
+        yield from _fixed_parts(node.operands) if node.moves else (node,)
