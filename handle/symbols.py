@@ -9,10 +9,20 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar, cast
 
-from .bounds import Bounds, Operation, bounds_of_result, bounds_shown_by, is_settled
+from .bounds import (
+    COMPARISONS,
+    POLYNOMIAL,
+    Bounds,
+    Operation,
+    Terms,
+    bounds_of_result,
+    bounds_shown_by,
+    is_settled,
+    terms_of_result,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,7 +32,7 @@ _NUMBERS = (bool, int, float)
 
 
 class Node(NamedTuple):
-    """One assignment of the replay. An address has no expression."""
+    """One assignment of the replay. An argument, such as an address, has no expression."""
 
     name: str
     expression: str | None = None
@@ -57,14 +67,24 @@ class Trace:
         self.expressions, self.has_sizes = expressions, has_sizes
         self.guards: dict[str, tuple[Node, bool]] = {}
         self._symbols: dict[str, Symbol] = {}
+        """By the names of their nodes."""
+
+    def numbers(self, values: Sequence[Any]) -> Any:
+        """All of them as one symbol, for `lifted` functions."""
+        return self._symbol(Node("numbers"), values)
 
     def number(self, index: int, value: object) -> Any:
-        symbol = Symbol(self, Node(f"n{index}", f"numbers[{index}]"), value)
+        symbol = self._symbol(Node(f"n{index}", f"numbers[{index}]"), value)
         symbol.is_always_int = type(value) is int
         return symbol
 
     def address(self, index: int, value: int) -> Any:
-        return Symbol(self, Node(f"a{index}", moves=True), value)
+        symbol = self._symbol(Node(f"a{index}", moves=True), value)
+        symbol.is_always_int = True
+        return symbol
+
+    def _symbol(self, node: Node, value: object) -> "Symbol":
+        return self._symbols.setdefault(node.name, Symbol(self, node, value))
 
     def apply(self, template: str, operands: tuple[Any, ...], value: object) -> Any:
         used: list[Node] = []
@@ -76,7 +96,21 @@ class Trace:
             return value
         if text not in nodes:
             nodes[text] = Node(f"t{len(nodes)}", text, tuple(used), any(each.moves for each in used))
-        return self._symbols.setdefault(text, Symbol(self, nodes[text], value))
+        return self._symbol(nodes[text], value)
+
+    def simplify(self, result: Any, terms: Terms | None) -> Any:
+        """A quicker way to the same integer, if its terms show one."""
+        if terms is None:
+            return result
+        if not (products := [names for names in terms if names]):
+            return result.value
+        if len(products) == 1:
+            factors, scale, offset = [self._symbols[name] for name in products[0]], terms[products[0]], terms.get(())
+            template = " * ".join(["{}"] * len(factors)) + f" * {scale}" * (scale != 1) + f" + {offset}" * bool(offset)
+            result = factors[0] if template == "{}" else self.apply(template, (*factors,), result.value)
+        if type(result) is Symbol:
+            result.terms = terms
+        return result
 
 
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
@@ -93,13 +127,14 @@ def is_tracing_sizes() -> bool:
 
 
 class Symbol:
-    __slots__ = ("bounds", "is_always_int", "is_pinned", "narrows", "node", "trace", "value")
+    __slots__ = ("bounds", "is_always_int", "is_pinned", "narrows", "node", "terms", "trace", "value")
     __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to the methods here
 
     def __init__(self, trace: Trace, node: Node, value: Any) -> None:
         self.trace, self.node, self.value, self.is_pinned = trace, node, value, False
-        self.bounds, self.is_always_int = Bounds(), node.expression is None
+        self.bounds, self.is_always_int = Bounds(), False
         """The latter if it is an int in every replay, as the larger of an int and a float is not."""
+        self.terms: Terms = {(node.name,): 1}
         self.narrows: tuple[Symbol, Bounds] | None = None
         """For a comparison, what a guard on it shows of its left side."""
 
@@ -112,8 +147,12 @@ class Symbol:
             self.trace.guards[self.node.name] = self.node, bool(self.value)
             self.is_pinned = type(self.value) is bool
             if self.narrows:
-                self.narrows[0].bounds = self.narrows[0].bounds.meet(self.narrows[1])
+                self.narrows[0].narrow(self.narrows[1])
         return bool(self.value)
+
+    def narrow(self, bounds: Bounds) -> None:
+        self.bounds = self.bounds.meet(bounds)
+        self.is_pinned |= self.bounds.low == self.bounds.high
 
     def __index__(self) -> int:
         return operator.index(pinned(self))
@@ -134,7 +173,7 @@ class Symbol:
         return format(self.value, style)
 
     def __neg__(self) -> Any:
-        return _bounded(self.trace.apply("-{}", (self,), -self.value), operator.sub, 0, self)
+        return _refined(self.trace.apply("-{}", (self,), -self.value), operator.sub, 0, self)
 
     def __abs__(self) -> Any:
         return self.trace.apply("abs({})", (self,), abs(self.value))
@@ -158,17 +197,29 @@ def _bounds_of(number: Any) -> Bounds:
     return number.bounds if is_free else Bounds(example(number), example(number))
 
 
-def _bounded(result: Any, operation: Operation, left: Any, right: Any) -> Any:
-    if type(result) is Symbol and _are_integers(left, right):
+def _terms_of(number: Any) -> Terms:
+    return number.terms if type(number) is Symbol and not number.is_pinned else {(): example(number)}
+
+
+def _refined(result: Any, operation: Operation, left: Any, right: Any) -> Any:
+    """With what is known of the operands, if they are integers."""
+    if type(result) is not Symbol or not _are_integers(left, right):
+        return result
+    if operation in POLYNOMIAL:
+        result = result.trace.simplify(result, terms_of_result(operation, _terms_of(left), _terms_of(right)))
+    if type(result) is Symbol:
         result.is_always_int = type(result.value) is int and operation is not operator.__pow__
-        result.bounds = result.bounds.meet(bounds_of_result(operation, _bounds_of(left), _bounds_of(right)))
-        if type(left) is Symbol and type(right) is int:
-            result.narrows = left, bounds_shown_by(operation, right, bool(result.value))
+        result.narrow(bounds_of_result(operation, _bounds_of(left), _bounds_of(right)))
+        if operation in COMPARISONS and type(left) is Symbol and type(right) is int:
+            result.narrows = left, bounds_shown_by(operation, left.bounds, right, bool(result.value))
     return result
 
 
 def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any], Any]:
-    compute, neutral = getattr(operator, f"__{name}__"), {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}.get(name)
+    compute, neutral = (
+        getattr(operator, f"__{name}__"),
+        {"add": 0, "sub": 0, "or": 0, "mul": 1, "floordiv": 1}.get(name),
+    )
 
     def method(self: Symbol, other: Any) -> Any:
         if other is None or isinstance(other, str):
@@ -177,14 +228,14 @@ def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any],
         operands = (other, own) if is_reflected else (own, other)
         value = compute(*map(example, operands))
         is_zero = name == "mul" and type(other) is int is type(self.value) and other == 0
-        if own is not self or is_zero or (other is self and type(self.value) is int and name in ("eq", "ne", "sub")):
+        if own is not self or is_zero or (other is self and type(self.value) is int and compute in COMPARISONS):
             return value
-        is_neutral = type(other) is int and other == neutral and (not is_reflected or name in ("add", "mul"))
+        is_neutral = type(other) is int and other == neutral and (not is_reflected or name in ("add", "or", "mul"))
         if is_neutral and self.is_always_int:
             return self
         if _are_integers(*operands) and is_settled(compute, *map(_bounds_of, operands)):
             return value
-        return _bounded(self.trace.apply(f"{{}} {sign} {{}}", operands, value), compute, *operands)
+        return _refined(self.trace.apply(f"{{}} {sign} {{}}", operands, value), compute, *operands)
 
     return method
 
@@ -246,12 +297,18 @@ def _extreme(function: F, sign: str) -> F:
     """Like `lifted`, but the replay compares the numbers by itself, in a fifth of the time of a call."""
     template, of_tuple = f"{{1}} if {{1}} {sign} {{0}} else {{0}}", lifted(function)
 
+    def of_pair(trace: Trace, left: Any, right: Any) -> Any:
+        value = function(example(left), example(right))
+        if _are_integers(left, right):
+            for low, high in ((left, right), (right, left)):
+                if low is high or _bounds_of(low).high <= _bounds_of(high).low:
+                    return low if function is min else high
+        return _refined(trace.apply(template, (left, right), value), function, left, right)
+
     def call(*operands: Any) -> Any:
         if (trace := current_trace.get()) is None or len(operands) < 2:
             return of_tuple(*operands)
-        return reduce(
-            lambda *pair: _bounded(trace.apply(template, pair, function(*_examples(pair))), function, *pair), operands
-        )
+        return reduce(partial(of_pair, trace), operands)
 
     return cast(F, call)
 

@@ -5,6 +5,8 @@ import logging
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, cast
 
 from ...handle.base import Handle, Launch
@@ -14,7 +16,7 @@ from ...handle.foreign import Loan
 from ...handle.interop import any_torch, is_cupy_array
 from ...handle.launches import parts_of
 from ...handle.layout import TensorLayout
-from ...handle.symbols import Trace, UntraceableError, current_trace, example, pinned
+from ...handle.symbols import Trace, UntraceableError, current_trace, example, lifted, pinned
 from ...handle.tensor import Tensor
 from .call import Call, Site
 from .held_numbers import put_numbers, take_numbers
@@ -203,14 +205,23 @@ def fixed_sizes(site: Site, viewed: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(x.shape[axes.get(name, range(x.ndim))[i % x.ndim]] for name, x in tensors.items() for i in fixed[name])
 
 
+@lru_cache(maxsize=_MOST_MODELS)
+def _picker(*places: int) -> Callable[[Numbers], Any]:
+    """The same places have the same one, so that a path does not repeat its parent's guard."""
+    return lifted(itemgetter(*places))
+
+
 def _symbols(trace: Trace, numbers: Numbers, sources: Sequence[int | None]) -> list[Any]:
-    """A number that has never changed is a constant, and equal ones are one symbol. Guards hold them to that."""
-    found: list[Any] = []
-    for index, (number, source) in enumerate(zip(numbers, sources, strict=True)):
-        symbol = trace.number(index, number) if type(number) in (int, float) else number
-        if source is not None and source != index:
-            bool(symbol == found[source])
-        found.append(pinned(symbol) if source is None else symbol if source == index else found[source])
+    """A number that has never changed is a constant, and equal ones are one symbol. Two guards hold them to that."""
+    whole, found = trace.numbers(numbers), list(numbers)
+    own = {index: sources[index] for index, number in enumerate(numbers) if type(number) in (int, float)}
+    if constants := [index for index, source in own.items() if source is None]:
+        pinned(_picker(*constants)(whole))
+    varying = {index: source for index, source in own.items() if source is not None}
+    if copies := {index: source for index, source in varying.items() if source != index}:
+        bool(_picker(*copies)(whole) == _picker(*copies.values())(whole))
+    for index, source in varying.items():
+        found[index] = trace.number(source, numbers[source])
     return found
 
 

@@ -87,3 +87,32 @@ def test_slicing_fixes_only_the_lengths_that_it_cuts(index, traces):
         return view.ptr, *view.shape, *view.strides
 
     assert replay_of(sliced, [(a, b) for a in range(3, 9) for b in range(3, 9)]).paths == traces
+
+
+def test_a_size_that_guards_leave_one_value_is_a_constant():
+    trace = Trace(Replay().expressions, has_sizes=True)
+    size = trace.number(0, 1)
+    assert size >= 0 and size != 0 and not size > 1
+    assert type(size * 7) is int and len(trace.guards) == 3
+
+
+def test_terms_that_cancel_are_not_replayed():
+    trace = Trace(Replay().expressions, has_sizes=True)
+    rows, width = trace.number(0, 5), trace.number(1, 3)
+    assert ((rows - 1) * width * 4 + (width - 1) * 4 + 4) is (4 * width * rows)
+    assert rows - 1 + 1 is rows and type((rows + 2) - rows) is int
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_simplified_arithmetic_changes_no_answer(seed):
+    def program(a, b):
+        draw, values = random.Random(seed), [a, b]
+        for _ in range(25):
+            operands = draw.sample([draw.choice(values), draw.choice([*values[-4:], a, b, -1, 0, 1, 2])], 2)
+            step = draw.choice([operator.add, operator.sub, operator.mul] * 3 + [minimum, maximum, operator.or_])
+            values.append(step(*operands))
+            if draw.random() < 0.2 and draw.choice(values) == draw.randint(-1, 1):
+                values.append(-values[-1] << minimum(maximum(b, 0), 3))
+        return (*values,)
+
+    replay_of(program, random.Random(seed).sample(PAIRS, len(PAIRS)))
