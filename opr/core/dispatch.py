@@ -62,8 +62,10 @@ class Dispatcher:
         self._evicted: dict[Hashable, Any] = {}
         """Freed one for each new entry. While the count of objects is level, Python's collector does not run."""
         self._classes = SizeClasses(_KEPT)
-        self._latest: tuple[Any, ...] = _NO_CALL
-        """The signature, entry and addresses that were written last, and their Run."""
+        self._met: set[int] = set()
+        """Hashes of replayed signatures. One enters the table when it returns, as freeing cold entries is slow."""
+        self._latest: dict[Site, tuple[Any, ...]] = {}
+        """The signature, entry and addresses that were written last, and their Run. No two sites share a launch."""
         self._conditions: object = None
         self._change_seen: object = None
 
@@ -83,17 +85,17 @@ class Dispatcher:
         with self._lock:
             if changes.latest is not self._change_seen:
                 self._check_conditions()
-            latest, entry, loaded, run = self._latest
+            latest, entry, loaded, run = self._latest.get(site, _NO_CALL)
             if signature != latest:  # which is quicker than hashing it
                 entry, loaded = self._table.get(signature) or self._admit(signature, values, stream), None
             for name, allocate, extent in entry.makers:
                 made[name], address = allocate(extent, stream, values)
                 addresses.append(address)
             if addresses != loaded:
-                self._latest = _NO_CALL  # until every word is written, in case of an interrupt
+                self._latest[site] = _NO_CALL  # until every word is written, in case of an interrupt
                 run = entry.move(*addresses) or self._table.get((entry, *addresses))
                 run = run or self._bind(entry, signature, values, (*addresses,), stream)
-                self._latest = signature, entry, addresses, run
+                self._latest[site] = signature, entry, addresses, run
             run(stream)
         if entry.has_loans:
             self.handle._keep_for_launch(values, stream, any_torch(values))
@@ -104,7 +106,7 @@ class Dispatcher:
         settings = handle.workspace_limit_in_bytes, handle.positive_attr, handle.negative_attr, handle._strategy
         conditions = settings, self._memos.retunings, registry.generation, TuningCache._imports
         if conditions != self._conditions:
-            self._table, self._costly, self._evicted, self._latest = {}, {}, {}, _NO_CALL
+            self._table, self._costly, self._evicted, self._latest = {}, {}, {}, {}
             self._classes, self._conditions = SizeClasses(_KEPT), conditions
         self._change_seen = seen
 
@@ -123,10 +125,16 @@ class Dispatcher:
         if len(self._costly) > _KEPT:
             oldest = next(iter(self._costly))
             del self._costly[oldest], self._table[oldest]
+            self._latest.clear()
         return value
 
     def _admit(self, signature: Signature, values: tuple[Any, ...], stream: object) -> Any:
         if resized := self._classes.resize(signature):
+            if (mark := hash(signature)) not in self._met:
+                if len(self._met) >= _KEPT:
+                    self._met.clear()
+                self._met.add(mark)
+                return _Entry(*resized)
             if len(self._table) >= len(self._costly) + _KEPT // 4:
                 self._evicted, self._table = self._table, self._costly.copy()
             if self._evicted:

@@ -433,6 +433,53 @@ def test_a_stream_of_new_shapes_evicts_no_other_class(gpu, full_calls, monkeypat
     assert not full_calls
 
 
+def test_a_replayed_signature_is_kept_once_it_has_returned(gpu, monkeypatch):
+    arguments = warmed(gpu, operator := gpu.create_operator("FusedAttn"))
+    replays, resize = [], classes.SizeClasses.resize
+    monkeypatch.setattr(classes.SizeClasses, "resize", lambda *given: replays.append(1) or resize(*given))
+    for tokens in (95, 95, 96, 96) * 4:
+        given = arguments(tokens)
+        assert_exec_equals_the_plan(gpu, operator, operator.plan(**given, lse=None), given)
+    assert len(replays) == 4
+
+
+def test_calls_that_take_turns_launch_their_own_parameters_and_pack_none_again(gpu):
+    draw, turns = random.Random(0), []
+    for problem in (prefill, backward):
+        name, param, layouts = problem(draw)
+        operator = gpu.create_operator(name, **param)
+        for _ in range(3):  # until its addresses are traced
+            plan, tensors = placed(gpu, operator, layouts)
+            operator.exec(**tensors)
+        turns.append((operator, plan, tensors))
+    for _, entry, *_ in operator._dispatcher._latest.values():
+        entry.move = lambda *_: pytest.fail("it was packed again")
+    for turn in turns * 2:
+        assert_exec_equals_the_plan(gpu, *turn)
+
+
+def test_a_replay_names_a_number_that_its_field_cannot_hold(gpu, full_calls, monkeypatch, tmp_path):
+    (tmp_path / "count.cuh").write_text("struct Params { float* dst; int rows; };\nvoid count(const Params p) {}")
+    monkeypatch.setattr(registry, "_algorithms", {key: list(each) for key, each in registry._algorithms.items()})
+
+    @ok.register_algorithm("Softmax", device="cuda", priority=200)
+    class Count(ok.Algorithm):
+        name, traceable = "count", True
+
+        def prepare(self, args, config):
+            kernel, rows = args.cuda.load_kernel(tmp_path / "count.cuh", "count"), args.layouts["src"].shape[0]
+            return lambda tensors, bundle: kernel.bind(1, 32, dst=tensors["dst"], rows=rows << 20)
+
+    operator = gpu.create_operator("Softmax")
+    for rows in (100, 101, 102):
+        plan, tensors = placed(gpu, operator, {"src": L((rows, 32), ok.float32)})
+        assert_exec_equals_the_plan(gpu, operator, plan, tensors)
+    with pytest.raises(ok.ArgumentError, match=r"Params\.rows cannot hold"):
+        operator.exec(**placed(gpu, operator, {"src": L((2048, 32), ok.float32)})[1])
+    assert_exec_equals_the_plan(gpu, operator, plan, tensors)
+    assert len(full_calls) == 2
+
+
 def test_memory_stays_flat_over_new_shapes(gpu, monkeypatch):
     monkeypatch.setattr(dispatch, "_KEPT", 200)
     monkeypatch.setattr(memos, "_KEPT", 200)
@@ -446,12 +493,13 @@ def test_memory_stays_flat_over_new_shapes(gpu, monkeypatch):
     assert blocks[1] - blocks[0] < 2000
 
 
-def test_new_shapes_do_not_keep_pythons_collector_busy(gpu):
+@pytest.mark.parametrize("returns", [False, True])
+def test_new_shapes_do_not_keep_pythons_collector_busy(gpu, returns):
     operator = gpu.create_operator("FusedAttn", causal=True)
 
     def collections_over(token_counts):
         before = sum(each["collections"] for each in gc.get_stats())
-        for tokens in token_counts:
+        for tokens in (count - back for count in token_counts for back in range(1 + 2 * returns)):
             operator.exec(**{name: gpu.place(L((40, tokens, 4, 64), ok.float16)) for name in ("q", "k", "v", "out")})
             gpu.launches.clear()
         return sum(each["collections"] for each in gc.get_stats()) - before
