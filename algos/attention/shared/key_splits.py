@@ -103,11 +103,11 @@ def is_worth_splitting(
 
 
 @lifted
-def _fewest_shares(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> int:
-    count = _quickest(max(tiles, 1), keys, seen, rows, sm_count)[1]
-    return max((count - 1) * tiles + 1 + tiles // 64, tiles)
+def _quickest_count(tiles: int, keys: int, seen: float, rows: int, sm_count: int) -> int:
+    return _quickest(tiles, keys, seen, rows, sm_count)[1]
 
 
 def count_shares(work: Work, sm_count: int) -> int:
     """The fewest that give equal sequences the quickest number of parts. Its limits settle most of a trace's guards."""
-    return minimum(maximum(_fewest_shares(*work, sm_count), 1), 2 * _MOST_WAVES * sm_count)
+    tiles, count = work.tiles, _quickest_count(maximum(work.tiles, 1), *work[1:], sm_count)
+    return minimum(maximum((count - 1) * tiles + 1 + tiles // 64, maximum(tiles, 1)), 2 * _MOST_WAVES * sm_count)
