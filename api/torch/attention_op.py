@@ -173,6 +173,8 @@ class _EagerAttention(torch.autograd.Function):
 
 # What `apply` adds to this is for functorch's transforms, under which a call is not eager.
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
+# The node's own `apply` only looks for `backward`, in two more frames on autograd's thread.
+_EagerAttention._backward_cls.apply = _EagerAttention.backward
 
 
 def attend(tensors: Arrays, options: Options, turned: Turned = (), wants_lse: bool = False) -> Any:

@@ -21,7 +21,7 @@ from .driver import api, checked, context_of, quick_library
 from .faults import FaultRecord
 from .kernel import Kernel, load_kernel
 from .lasting import Slots, lasting_memory
-from .launch import has_only_kernels
+from .launch import KernelLaunch, has_only_kernels
 from .nvrtc import Constant
 from .retention import retention_of
 from .stream_state import StreamState, StreamStates
@@ -87,7 +87,9 @@ class CudaHandle(Handle):
         context, ordinal, address = self._context, self.device.ordinal, self._context.address
         get_context, current = quick_library().cuCtxGetCurrent, (ctypes.c_void_p * 1)()
         torch_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream if follows_torch else None
-        cupy_stream, parts = sys.modules["cupy"].cuda.get_current_stream, parts_of(launch)
+        cupy_stream = sys.modules["cupy"].cuda.get_current_stream
+        # Python calls a bound method sooner than it does an object.
+        parts = [part.__call__ if type(part) is KernelLaunch else part for part in parts_of(launch)]
 
         # Every call of a bound step runs this, so it looks nothing up.
         def run(stream: object) -> None:
