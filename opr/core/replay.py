@@ -76,7 +76,7 @@ class Replay:
         path: _Path | None = self._root.exits.get(0)
         while path and type(found := path.resize(numbers)) is int:
             path = path.exits.get(found)
-        return path and found
+        return found if path else None
 
     def add(
         self,
