@@ -10,7 +10,7 @@ from ..shared.listing import LISTED, Masking, listing_attribute, listing_configs
 from ..shared.mma_tiles import lacks_room
 from .mma_operands import fit_operands, operands_bytes, tiling_for
 from .passes import BindKernels, PassesAlgorithm
-from .problem import Pass, pass_constants, pass_fields
+from .problem import Pass, main_passes, pass_constants, pass_fields
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=70)
@@ -30,6 +30,9 @@ class MmaFusedAttnBackward(PassesAlgorithm):
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         return self.attribute | listing_attribute(args, args.config == LISTED)
+
+    def passes(self, args: Args[FusedAttnParam]) -> list[Pass]:
+        return main_passes(args, args.problem, tiling_for(args).slices)
 
     def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
         args, shape = masking.args, masking.args.problem

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ....handle.cuda.nvrtc import Constant
-from ....handle.dtype import HALF_FLOATS, DType
+from ....handle.dtype import HALF_FLOATS, DType, float32
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.basic.random_state import recorded_state
 from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable
@@ -66,7 +66,10 @@ def only_caps(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
 
 
 def adjusts_scores(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
-    """Whether anything but a positive scale and a mask acts on the scores."""
+    """Whether anything but a positive scale and a mask acts on the scores. float32 counts too, since the way of plain
+    scores rounds lse twice more."""
+    if args.layouts["q"].dtype == float32:
+        return True
     scale = shape.scale * args.layouts["q"].dtype.unit * args.layouts["k"].dtype.unit
     return _has_terms(args) or args.param.softcap > 0 or scale < _SMALLEST_PLAIN_SCALE
 
