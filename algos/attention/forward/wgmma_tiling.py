@@ -20,6 +20,7 @@ _BARRIER_BYTES = 2048
 # one another's latency.
 _NARROW_COSTS = {2: (1.0, 240), 3: (1.34, 130), 4: (1.84, 130)}
 _WIDE_COSTS = {2: (1.0, 170), 3: (1.55, 120)}
+_WIDER_COSTS = {2: (1.0, 170), 3: (1.44, 120)}
 _SHARE_OF_LAST_TILE = 0.15
 """The time for which the first SMs to finish stay idle, under a causal mask."""
 
@@ -90,7 +91,8 @@ def whole_tilings(shape: AttnShape, extras: Extras) -> list[Tiling]:
     if widest > 192:
         return [Tiling(2, 80 if extras is Extras.NONE else 64, query_stages=1)]
     if widest > 128:
-        return [Tiling(2, 96, query_stages=1)]
+        has_room_for_three = shape.value_size <= 128 and extras is Extras.NONE
+        return [*[Tiling(3, 80, stages=3, query_stages=1)] * has_room_for_three, Tiling(2, 96, query_stages=1)]
     if extras is Extras.MANY:
         return [Tiling(2, 96, stages=3 if widest <= 64 else 2)]
     if widest > 64:
@@ -146,7 +148,8 @@ def _work(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Til
 
 def _time(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> float:
     """As the keys that a tile of two warpgroups meets in it."""
-    a_key, fixed = (_WIDE_COSTS if max(shape.head_size, shape.value_size) > 64 else _NARROW_COSTS)[tiling.consumers]
+    widest = max(shape.head_size, shape.value_size)
+    a_key, fixed = (_NARROW_COSTS if widest <= 64 else _WIDE_COSTS if widest <= 128 else _WIDER_COSTS)[tiling.consumers]
     tiles, keys, seen, _ = _work(param, shape, packing, tiling)
     if not param.causal or param.window_left >= 0:
         return a_key * ceil_div(tiles, gpu.sm_count) * (keys + fixed)
