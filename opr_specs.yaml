@@ -662,6 +662,15 @@ FusedAttnForward:
       k: "bfloat16[1,N,1,576]"
       v: "bfloat16[1,N,1,512] strides(0,576,576,1)"
       available: *latents
+    latent-equal:
+      gpu_only: true
+      sweep: {B: [65, 90]}
+      q: "bfloat16[B,1,128,576]"
+      k: "bfloat16[40,64,1,576]"
+      v: "bfloat16[40,64,1,512] strides(36864,576,576,1)"
+      page_table: "int32[B,4] integers(0,39)"
+      seqlens_k: "int32[B] constant(250)"
+      available: *latents
     latent-many:
       gpu_only: true
       q: "bfloat16[300,1,4,576]"

@@ -25,6 +25,9 @@ def two_problems(kind):
     torch.manual_seed(0)
 
     def problem(heads, keys):
+        if kind == "latent":
+            q, k = (torch.randn(1, *axes, 576).half().cuda() for axes in ((1, heads), (4 * keys, 1)))
+            return lambda: okt.attention(q, k, k[..., :512])
         q, k, v = (torch.randn(1, n, heads, 128).half().cuda() for n in (1 if kind == "decode" else keys, keys, keys))
         if kind != "backward":
             return lambda: okt.attention(q, k, v, causal=True)
@@ -46,7 +49,7 @@ def gate():
         return torch.cuda.current_stream().record_event()
 
 
-@pytest.mark.parametrize("kind", ["prefill", "decode", "backward"])
+@pytest.mark.parametrize("kind", ["prefill", "decode", "backward", "latent"])
 def test_graphs_that_were_captured_on_one_stream_replay_at_once(cuda_handle, kind):
     problems = two_problems(kind)
     expected, graphs, results = [run() for run in problems], [torch.cuda.CUDAGraph() for _ in problems], []

@@ -15,7 +15,6 @@ _ENOUGH_STAGES, _MOST_STAGES = 3, 6
 _BYTES_A_STAGE, _OTHER_BYTES = 800, 672  # beside the tiles: a stage's factors and barriers, and the queue of pieces
 _FEW_ROWS = 32
 """With so few, DRAM sets the pace, and a stage should be freed as soon as it can."""
-_MOST_PREFETCHED_BYTES = 12 << 20
 
 
 class _Room(NamedTuple):
@@ -73,15 +72,15 @@ class LatentFusedAttn(LatentAlgorithm):
         constants = self.constants(args, values_are_keys) | {name.upper(): x for name, x in room._asdict().items()}
         constants["PARTNERS"] = 2 if box_keys and fills_pairs(args.problem, _TILE_ROWS) else 1
         kernel = self.load(args, "attention_latent", **constants, BOX_KEYS=box_keys)
-        q = args.layouts["q"]
-        query_lines = q.nbytes // 128 if q.is_contiguous() and q.nbytes <= _MOST_PREFETCHED_BYTES else 0
         frees_early = _widens(args) or room.stages < _ENOUGH_STAGES or division.rows_a_unit <= _FEW_ROWS
 
+        reads_once = bool(division.units <= args.problem.batch * args.problem.kv_heads)
+        hints: dict[str, Any] = {"hides_softmax": not frees_early, "reads_once": reads_once}
+
         def bind(common: dict[str, Any], tensors: Tensors) -> Launch:
-            maps = {
+            maps: dict[str, Any] = {
                 name: sequence_map_fields(tensors[name] if box_keys else None, SLAB_BYTES, box_keys) for name in "kv"
             }
-            fields: dict[str, Any] = common | maps | {"hides_softmax": not frees_early, "query_lines": query_lines}
-            return kernel.bind(grid, _THREADS, shared_bytes=room.shared_bytes, **fields)
+            return kernel.bind(grid, _THREADS, shared_bytes=room.shared_bytes, **common, **maps, **hints)
 
         return bind

@@ -57,9 +57,20 @@ template <int ROWS, int FIRST, int END> struct Slabs : SwizzledTile<ROWS, (END >
   }
 };
 
+// Among the eight lanes that move a row.
+template <class T> __forceinline__ const T* from_lane_of_row(const T* own, int lane) {
+  return reinterpret_cast<const T*>(__shfl_sync(WHOLE_WARP, reinterpret_cast<size_t>(own), lane, 8));
+}
+
 struct KeyFactors {
   float of_scores[HAS_KEY_FACTORS ? BLOCK_KEYS : 1];  // negative for a key that is not there
   float of_weights[VALUE_SCALES != UNSCALED ? BLOCK_KEYS : 1];
+
+  // True in some lane of a warp, if a key is not there.
+  __forceinline__ bool marks_a_gap() const {
+    const int own = threadIdx.x % ceil_div(BLOCK_KEYS, 2) * 2 * HAS_KEY_FACTORS;
+    return of_scores[own] < 0.f | of_scores[own + HAS_KEY_FACTORS] < 0.f;
+  }
 };
 
 struct KeySources {
@@ -83,10 +94,6 @@ __forceinline__ int look_up(const KeySources& sources, const Division& division,
   return HAS_KEY_SLOTS || PAGED ? *find_entry(sources, division, piece, key) : 0;
 }
 
-__forceinline__ void prefetch_lookup(const KeySources& sources, const Division& division, const Piece& piece) {
-  if (HAS_KEY_SLOTS || PAGED) asm volatile("prefetch.global.L1 [%0];" ::"l"(find_entry(sources, division, piece, piece.first_key)));
-}
-
 // From what `look_up` found. It reports a bad page or slot, and sets `spoils`.
 __forceinline__ TokenPlace place_key(const KeySources& sources, const Piece& piece, int key, int found, const StreamState& state,
                                      int& spoils) {
@@ -101,68 +108,62 @@ __forceinline__ TokenPlace place_key(const KeySources& sources, const Piece& pie
   return {HAS_KEY_SLOTS ? page : found, row, is_valid};
 }
 
-// For THREADS threads, from the block's first on. It may fill a block's slabs in several goes.
+// For THREADS threads, from the block's first on. It may fill a block's slabs in several goes. Eight lanes copy a row in
+// each turn. One of them finds that row, as finding costs more than copying.
 template <int THREADS> class RowLoader {
  public:
-  __forceinline__ RowLoader(const KeySources& sources, const Division& division, const Piece& piece, int first_key)
-      : sources_(sources), piece_(piece), first_key_(first_key) {
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) found_[turn] = has_row(turn) ? look_up(sources, division, piece, first_key + own_row(turn)) : 0;
+  static __forceinline__ int look_up_own(const KeySources& sources, const Division& division, const Piece& piece, int first_key) {
+    return has_row(own_turn()) ? look_up(sources, division, piece, first_key + row_of_turn(own_turn())) : NOWHERE;
   }
 
-  template <class Rows> __forceinline__ void copy(Rows& rows, const AttnProblem& problem, const StreamState& state, int& spoils) const {
+  // `found` is from `look_up_own`.
+  template <class Params> __forceinline__ RowLoader(const Params& p, const Piece& piece, int first_key, int found, int& spoils) {
+    if (has_row(own_turn())) place_ = place_key(p.sources, piece, first_key + row_of_turn(own_turn()), found, p.state, spoils);
+    if (!place_.valid) return;
+    key_ = element<KeyElem>(p.problem.k, place_.outer, place_.row, piece.kv_head);
+    if (!VALUES_ARE_KEYS) value_ = element<ValueElem>(p.problem.v, place_.outer, place_.row, piece.kv_head);
+  }
+
+  template <class Rows> __forceinline__ void copy(Rows& rows) const {
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
       if (!has_row(turn)) continue;
-      const int row = own_row(turn);
-      const auto [outer, inner, exists] = place_key(sources_, piece_, first_key_ + row, found_[turn], state, spoils);
-      rows.template copy_head<0, HEAD_SIZE>(row, element<KeyElem>(problem.k, outer, inner, piece_.kv_head), exists);
-      rows.template copy_head<KEY_SLABS, VALUE_SIZE>(row, element<ValueElem>(problem.v, outer, inner, piece_.kv_head), exists);
+      const KeyElem* const key = of_turn(key_, turn);
+      rows.template copy_head<0, HEAD_SIZE>(row_of_turn(turn), key, key);
+      if (!VALUES_ARE_KEYS) rows.template copy_head<KEY_SLABS, VALUE_SIZE>(row_of_turn(turn), of_turn(value_, turn), key);
     }
   }
 
-  // Into L2, the keys' first slabs.
-  template <int SLABS> __forceinline__ void prefetch(const AttnProblem& problem) const {
-    if (const TokenPlace place = place_of_turn(threadIdx.x % 4); place.valid && threadIdx.x % 8 / 4 < SLABS) {
-      prefetch_line(reinterpret_cast<size_t>(element<KeyElem>(problem.k, place.outer, place.row, piece_.kv_head) + threadIdx.x % 8 / 4 * SLAB_CHANNELS));
-    }
-  }
-
-  // A lane for each turn, so that the scales' reads are in flight together.
-  __forceinline__ void read_factors(KeyFactors& factors, const StreamState& state) const {
-    const int turn = threadIdx.x % 8, row = own_row(turn);
-    if (!HAS_KEY_FACTORS || turn >= TURNS || !has_row(turn)) return;
-    const TokenPlace place = place_of_turn(turn);
-    const auto scale = [&](const TensorRef& scales) { return read_scale(scales, place.outer, place.row, piece_.kv_head, piece_.batch, state); };
-    factors.of_scores[row] = !place.valid ? -1.f : KEY_SCALES != UNSCALED ? scale(sources_.scales.k) : 1.f;
-    if constexpr (VALUE_SCALES != UNSCALED) factors.of_weights[row] = place.valid ? scale(sources_.scales.v) : 0.f;
+  __forceinline__ void read_factors(KeyFactors& factors, const CacheScales& scales, const Piece& piece, const StreamState& state) const {
+    if (!HAS_KEY_FACTORS || threadIdx.x % 8 >= TURNS || !has_row(own_turn())) return;
+    const auto scale = [&](const TensorRef& own) { return read_scale(own, place_.outer, place_.row, piece.kv_head, piece.batch, state); };
+    const int row = row_of_turn(own_turn());
+    factors.of_scores[row] = !key_ ? -1.f : KEY_SCALES != UNSCALED ? scale(scales.k) : 1.f;
+    if constexpr (VALUE_SCALES != UNSCALED) factors.of_weights[row] = key_ ? scale(scales.v) : 0.f;
   }
 
   template <class Rows> static __forceinline__ void widen(Rows& rows) {
 #pragma unroll 1
     for (int turn = 0; WIDENS && turn < TURNS && has_row(turn); ++turn) {
-      rows.template widen_head<0, HEAD_SIZE, KeyElem>(own_row(turn));
-      rows.template widen_head<KEY_SLABS, VALUE_SIZE, ValueElem>(own_row(turn));
+      rows.template widen_head<0, HEAD_SIZE, KeyElem>(row_of_turn(turn));
+      rows.template widen_head<KEY_SLABS, VALUE_SIZE, ValueElem>(row_of_turn(turn));
     }
   }
 
  private:
   static constexpr int ROWS_A_TURN = THREADS / 8, TURNS = ceil_div(BLOCK_KEYS, ROWS_A_TURN);
+  static_assert(8 % TURNS == 0);
 
-  static __forceinline__ int own_row(int turn) { return threadIdx.x / 8 + turn * ROWS_A_TURN; }
-  static __forceinline__ bool has_row(int turn) { return BLOCK_KEYS % ROWS_A_TURN == 0 || own_row(turn) < BLOCK_KEYS; }
+  static __forceinline__ int own_turn() { return threadIdx.x % TURNS; }
+  static __forceinline__ int row_of_turn(int turn) { return threadIdx.x / 8 + turn * ROWS_A_TURN; }
+  // The same for a whole warp.
+  static __forceinline__ bool has_row(int turn) { return BLOCK_KEYS % ROWS_A_TURN == 0 || row_of_turn(turn) < BLOCK_KEYS; }
 
-  __forceinline__ TokenPlace place_of_turn(int turn) const {
-    int found = found_[0], spoils;
-#pragma unroll
-    for (int other = 1; other < TURNS; ++other) found = turn == other ? found_[other] : found;
-    return place_key(sources_, piece_, first_key_ + own_row(turn), found, StreamState{}, spoils);
-  }
+  template <class T> static __forceinline__ const T* of_turn(const T* own, int turn) { return TURNS == 1 ? own : from_lane_of_row(own, turn); }
 
-  const KeySources& sources_;
-  const Piece& piece_;
-  int first_key_;
-  int found_[TURNS];
+  TokenPlace place_{};
+  const KeyElem* key_ = nullptr;  // if the key is not there
+  const ValueElem* value_ = nullptr;
 };
 
 }  // namespace ok

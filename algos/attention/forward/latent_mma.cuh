@@ -2,6 +2,7 @@
 // multiplies a quarter of Q's channels, all add up those parts and take the same softmax, and each sums a quarter of V.
 // Constants: STAGES, SHARED_BYTES, and those of latent_rows.cuh.
 #include <oprkit/early_start.cuh>
+#include "latent_merge.cuh"
 #include "latent_rows.cuh"
 
 using namespace ok;
@@ -24,8 +25,10 @@ struct Shared {
   KeyRows keys[STAGES];
   float4 parts[STRIPS][4][SCORES / 4][32];
   KeyFactors factors[STAGES];
+  Cuts cuts;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(THREADS == MERGING_THREADS && THREADS * sizeof(RowPiece) <= sizeof(Shared::keys) + sizeof(Shared::parts));
 
 __forceinline__ int own_strip() { return threadIdx.x / 128; }
 __forceinline__ int own_quarter() { return threadIdx.x / 32 % 4; }
@@ -95,12 +98,14 @@ __forceinline__ void compute(Shared& shared, const Params& p, const Piece& piece
   const PieceStrip strip{p.problem, p.division, piece, own_strip() * STRIP_ROWS};
   const bool has_rows = strip[0].query < piece.queries;
   const int blocks = (piece.end_key - piece.first_key) / BLOCK_KEYS;
-  int spoils = piece.is_spoiled;
+  int spoils = piece.is_spoiled, found = RowLoader<THREADS>::look_up_own(p.sources, p.division, piece, piece.first_key);
   const auto start_loading = [&](int block) {
     if (const int stage = block % STAGES; block < blocks) {
-      const RowLoader<THREADS> rows(p.sources, p.division, piece, piece.first_key + block * BLOCK_KEYS);
-      rows.copy(shared.keys[stage], p.problem, p.state, spoils);
-      rows.read_factors(shared.factors[stage], p.state);
+      const int first_key = piece.first_key + block * BLOCK_KEYS;
+      const RowLoader<THREADS> rows(p, piece, first_key, found, spoils);
+      found = RowLoader<THREADS>::look_up_own(p.sources, p.division, piece, first_key + BLOCK_KEYS);
+      rows.copy(shared.keys[stage]);
+      rows.read_factors(shared.factors[stage], p.sources.scales, piece, p.state);
     }
     end_copy_group();
   };
@@ -136,6 +141,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_latent_mma(co
   wait_for_previous_kernel();
   tend_to_batch(p.problem, p.state, thread_in_grid(), threads_in_grid());
   if (HAS_KEY_SLOTS) report_bad_lengths(p.division.users.lengths, p.state, thread_in_grid(), threads_in_grid());
-  PiecePicker picker(p.problem, p.division, p.records, threadIdx.x == 0);
+  Cuts& cuts = shared_memory[0].cuts;
+  BlockCounters& counters = *reinterpret_cast<BlockCounters*>(p.state.counters);
+  PiecePicker picker(p.problem, p.division, p.records, cuts, counters, threadIdx.x == 0);
   for (Piece piece = picker.next(); piece.batch >= 0; piece = picker.next()) compute(shared_memory[0], p, piece);
+
+  __syncthreads();
+  if (!cuts.may_exist) return;
+  if (threadIdx.x == 0) cuts.share = counters.meet(cuts.announce(p.division, p.records, counters));
+  __syncthreads();
+  merge_cut_units(p, cuts.share, shared_memory, 1);
+  if (threadIdx.x == 0) counters.leave();
 }

@@ -1,7 +1,7 @@
 from ....handle.layout import round_up
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, register_algorithm
-from .latent_pieces import BindMain, LatentAlgorithm, row_bytes
+from .latent_pieces import CUTS_BYTES, BindMain, LatentAlgorithm, row_bytes
 
 _FEWEST_STAGES, _MOST_STAGES = 2, 4
 _FACTOR_BYTES, _PART_BYTES = 8, 4 * 4  # of a key, and of a score
@@ -16,7 +16,7 @@ class LatentMmaFusedAttn(LatentAlgorithm):
 
     def prepare_main(self, args: Args[FusedAttnParam], grid: int, values_are_keys: bool) -> BindMain:
         for keys in (32, 16):
-            fixed = keys * self.tile_rows * _PART_BYTES
+            fixed = keys * self.tile_rows * _PART_BYTES + CUTS_BYTES
             stage_bytes = keys * (row_bytes(args.problem, values_are_keys) + _FACTOR_BYTES)
             stages = min((args.cuda.gpu.shared_bytes - fixed) // stage_bytes, _MOST_STAGES)
             if stages >= _FEWEST_STAGES:

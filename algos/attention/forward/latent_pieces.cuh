@@ -7,6 +7,7 @@
 // Constants: TILE_ROWS, BLOCK_KEYS, HAS_KEY_SLOTS, and PARTNERS: so many of a team's blocks must meet the very same keys.
 #pragma once
 #include "../shared/packing.cuh"
+#include "block_counters.cuh"
 #include "problem.cuh"
 #include "slot_users.cuh"
 
@@ -18,24 +19,25 @@ constexpr int START_COST = 2, CUT_COST = 6, SHORTEST_STRETCH = 2;
 struct Division {
   Divisor rows_a_query;  // its heads, and with `key_slots` the rest of their unit
   Divisor team;
-  int teams;
-  int kv_heads;
+  Divisor teams;
+  Divisor kv_heads;
   SlotUsers users;
 };
 
 // The unit that a team starts and does not finish. If there is none, it has no pieces.
 struct alignas(32) CutUnit {
   int pieces;
+  int team;
   int batch;
   int kv_head;
   int first_row;
   int query_start;
-  int queries_to_write;
+  int rows;
 };
 
-// A team has two: that of its first piece, and that of its last. All is null if no unit may be cut.
+// A team has two records: that of its first piece, and that of its last. All is null if no unit may be cut.
 struct Records {
-  CutUnit* cuts;      // [team]
+  CutUnit* cuts;      // in any order
   float2* softmaxes;  // [team][2][row]
   float* contexts;    // [team][2][row][channel]
   int rows;
@@ -70,44 +72,66 @@ __forceinline__ void write_statistics(const AttnProblem& problem, const TensorRe
   if (HAS_KEY_SLOTS && max_logits.data) *element<float>(max_logits, batch, head, token) = softmax.y > 0.f ? softmax.x : lse;
 }
 
-// By one whole warp.
+// In shared memory.
+struct Cuts {
+  bool may_exist;  // in any team
+  CutUnit own;
+  MergeShare share;
+
+  // By the block's leader, after its last pick, if cuts may exist. It tells whether the block may wait for the others.
+  __forceinline__ bool announce(const Division& division, const Records& records, BlockCounters& counters) const {
+    if (own.pieces && blockIdx.x == own.team * division.team.value) records.cuts[counters.count_split_tile()] = own;
+    return counters.have_all_started();
+  }
+};
+
+// By whole warps. One thread of the block `is_leader`.
 class PiecePicker {
  public:
-  // For one thread of a block, `is_writer` is set.
-  __forceinline__ PiecePicker(const AttnProblem& problem, const Division& division, const Records& records, bool is_writer)
-      : problem_(problem), division_(division), records_(records), is_writer_(is_writer) {
-    int total = 0, largest = 1;
-#pragma unroll 2
-    for (int sequence = threadIdx.x % 32; sequence < problem.queries.batch; sequence += 32) {
-      const Work work = measure(sequence);
-      total += work.length(), largest = max(largest, work.units ? work.cost : 0);
+  __forceinline__ PiecePicker(const AttnProblem& problem, const Division& division, const Records& records, Cuts& cuts,
+                              BlockCounters& counters, bool is_leader)
+      : problem_(problem), division_(division), records_(records), cuts_(cuts), is_leader_(is_leader) {
+    int total = 0, units = 0, largest = 1;
+#pragma unroll 1
+    for (int first = (problem.queries.batch - 1) / 32 * 32; first >= 0; first -= 32) {
+      own_ = measure(first + threadIdx.x % 32);
+      total += own_.length(), units += own_.units, largest = max(largest, own_.units ? own_.cost : 0);
     }
-    total = __reduce_add_sync(WHOLE_WARP, total), largest = __reduce_max_sync(WHOLE_WARP, largest);
+    total = __reduce_add_sync(WHOLE_WARP, total), units = __reduce_add_sync(WHOLE_WARP, units);
+    largest = __reduce_max_sync(WHOLE_WARP, largest), own_end_ = running_sum(own_.length());
     // Equal units are not cut for a small gain.
-    const int even = max(ceil_div(total, division.teams), SHORTEST_STRETCH), uncut = round_up(even, largest);
+    const int even = max(divide(total + division.teams.value - 1, division.teams).whole, SHORTEST_STRETCH);
+    const int uncut = even <= largest ? largest : (unsigned(even - 1) / largest + 1) * largest;
     stretch_ = uncut <= even + min(CUT_COST, 1 + records.rows / 8) + even / 32 ? uncut : even;
     at_ = min(own_team() * stretch_, total), end_ = min(at_ + stretch_, total);
-    if (at_ < end_) find_first_sequence();
-    note_cut({});
+    if (!is_leader) return;
+    cuts.own.pieces = 0;
+    cuts.may_exist = records.cuts && !(stretch_ == uncut && total == 1ll * units * largest);
+    if (cuts.may_exist) counters.start();
   }
 
   __forceinline__ Piece next() {
 #pragma unroll 1
     while (at_ < end_) {
-      const Work work = measure(sequence_);
-      if (at_ >= start_ + work.length()) {
-        start_ += work.length(), ++sequence_;
+      const int lane = __popc(__ballot_sync(WHOLE_WARP, own_end_ <= at_));
+      if (lane == 32) {
+        window_ += 32;
+        if (window_ >= problem_.queries.batch) break;  // the lengths have changed under it
+        own_ = measure(window_ + threadIdx.x % 32);
+        own_end_ = __shfl_sync(WHOLE_WARP, own_end_, 31) + running_sum(own_.length());
         continue;
       }
-      const int unit = unsigned(at_ - start_) / work.cost, blocks = work.cost - START_COST;
-      const int first = start_ + unit * work.cost + START_COST, from = max(at_ - first, 0);
+      const Work work = own_.of_lane(lane);
+      const int start = __shfl_sync(WHOLE_WARP, own_end_, lane) - work.length(), blocks = work.cost - START_COST;
+      const int unit = work.units == 1 ? 0 : unsigned(at_ - start) / work.cost;
+      const int first = start + unit * work.cost + START_COST, from = max(at_ - first, 0);
       at_ = first + blocks;
       if (first >= end_ || (from && !records_.cuts)) continue;
       const int to = records_.cuts ? min(end_ - first, blocks) : blocks;
-      Piece piece = make_piece(unit, work.units);
-      if (!from && to < blocks) {
-        const int pieces = unsigned(at_ - 1) / stretch_ + 1 - own_team();
-        note_cut({pieces, sequence_, piece.kv_head, piece.first_row, piece.query_start, rows_to_write(problem_.queries, piece.queries)});
+      Piece piece = make_piece(window_ + lane, work, unit);
+      if (!from && to < blocks && is_leader_) {
+        const int pieces = unsigned(at_ - 1) / stretch_ + 1 - own_team(), rows = min(count_rows(piece.queries) - piece.first_row, records_.rows);
+        cuts_.own = {pieces, own_team(), piece.batch, piece.kv_head, piece.first_row, piece.query_start, rows};
       }
       if (partners_first_row(piece.first_row) >= count_rows(piece.queries)) continue;
       if (from || to < blocks) narrow(piece, from, to, blocks);
@@ -117,12 +141,18 @@ class PiecePicker {
   }
 
  private:
-  // A sequence's units count as equal. Where they are not, `make_piece` pairs long ones with short ones.
+  // Of a sequence. Its units count as equal. Where they are not, `make_piece` pairs long ones with short ones.
   struct Work {
+    int query_start, queries, key_start, keys, is_spoiled;
     int units;
     int cost;
 
     __forceinline__ int length() const { return units * cost; }
+
+    __forceinline__ Work of_lane(int lane) const {
+      const auto its = [lane](int own) { return __shfl_sync(WHOLE_WARP, own, lane); };
+      return {its(query_start), its(queries), its(key_start), its(keys), its(is_spoiled), its(units), its(cost)};
+    }
   };
 
   __forceinline__ int own_team() const { return divide(blockIdx.x, division_.team).whole; }
@@ -137,36 +167,24 @@ class PiecePicker {
   }
 
   __forceinline__ Work measure(int sequence) const {
-    const int queries = find_sequence(problem_.queries, sequence).length, keys = find_keys(sequence).length;
-    const KeyRange seen = ScorePolicy(problem_.rules, sequence, 0, queries, keys).keys_seen_by(queries / 2, queries / 2);
-    const int units_a_head = divide(ceil_div(count_rows(queries), TILE_ROWS) + division_.team.value - 1, division_.team).whole;
-    return {units_a_head * division_.kv_heads, START_COST + max(ceil_div(seen.end - seen.begin, BLOCK_KEYS), 1)};
+    if (sequence >= problem_.queries.batch) return {};
+    const Sequence queries = find_sequence(problem_.queries, sequence), keys = find_keys(sequence);
+    const int middle = queries.length / 2;
+    const KeyRange seen = ScorePolicy(problem_.rules, sequence, 0, queries.length, keys.length).keys_seen_by(middle, middle);
+    const int units_a_head = divide(ceil_div(count_rows(queries.length), TILE_ROWS) + division_.team.value - 1, division_.team).whole;
+    return {queries.start, queries.length, keys.start, keys.length, !queries.valid || !keys.valid,
+            units_a_head * division_.kv_heads.value, START_COST + max(ceil_div(seen.end - seen.begin, BLOCK_KEYS), 1)};
   }
 
-  __forceinline__ void find_first_sequence() {
-#pragma unroll 1
-    for (;; sequence_ += 32) {
-      const int own = sequence_ + threadIdx.x % 32, length = own < problem_.queries.batch ? measure(own).length() : 0;
-      const int end = start_ + running_sum(length), passed = __popc(__ballot_sync(WHOLE_WARP, end <= at_));
-      start_ = __shfl_sync(WHOLE_WARP, passed < 32 ? end - length : end, min(passed, 31));
-      if (passed < 32) return void(sequence_ += passed);
-    }
-  }
-
-  __forceinline__ void note_cut(const CutUnit& cut) const {
-    if (records_.cuts && is_writer_ && own_member() == 0) records_.cuts[own_team()] = cut;
-  }
-
-  __forceinline__ Piece make_piece(int unit, int units) const {
-    const Sequence queries = find_sequence(problem_.queries, sequence_), keys = find_keys(sequence_);
-    const int units_a_head = unsigned(units) / division_.kv_heads, kv_head = unsigned(unit) / units_a_head;
+  __forceinline__ Piece make_piece(int sequence, const Work& work, int unit) const {
+    const int units_a_head = divide(work.units, division_.kv_heads).whole, kv_head = unit < units_a_head ? 0 : unsigned(unit) / units_a_head;
     const int turn = unit - kv_head * units_a_head, place = turn % 2 ? turn / 2 : units_a_head - 1 - turn / 2;
     const int first_row = (place * division_.team.value + own_member()) * TILE_ROWS;
     const auto query_of = [&](int row) { return divide(partners_first_row(first_row) + row, division_.rows_a_query).whole; };
-    const ScorePolicy policy(problem_.rules, sequence_, 0, queries.length, keys.length);
+    const ScorePolicy policy(problem_.rules, sequence, 0, work.queries, work.keys);
     const KeyRange seen = policy.keys_seen_by(query_of(0), query_of(PARTNERS * TILE_ROWS - 1));
-    return {sequence_, kv_head, first_row, queries.start, queries.length, keys.start, keys.length, seen,
-            seen.begin / BLOCK_KEYS * BLOCK_KEYS, round_up(seen.end, BLOCK_KEYS), -1, !queries.valid || !keys.valid};
+    return {sequence, kv_head, first_row, work.query_start, work.queries, work.key_start, work.keys, seen,
+            seen.begin / BLOCK_KEYS * BLOCK_KEYS, round_up(seen.end, BLOCK_KEYS), -1, work.is_spoiled};
   }
 
   // To the share from `from` to `to` of the `blocks` that the line gives it.
@@ -181,12 +199,14 @@ class PiecePicker {
   const AttnProblem& problem_;
   const Division& division_;
   const Records& records_;
-  const bool is_writer_;
+  Cuts& cuts_;
+  const bool is_leader_;
   int stretch_;
   int at_;  // on the line, as are the next two
   int end_;
-  int start_ = 0;  // of this sequence
-  int sequence_ = 0;
+  int own_end_;
+  Work own_{};      // each lane has one of the 32 sequences from `window_` on
+  int window_ = 0;
 };
 
 }  // namespace ok

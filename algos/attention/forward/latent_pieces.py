@@ -1,10 +1,9 @@
-"""What the latent kernels share: the host side of latent_pieces.cuh, latent_blocks.cuh and latent_merge.cuh."""
+"""What the latent kernels share: the host side of latent_pieces.cuh and latent_blocks.cuh."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ....handle.attribute import Attribute
@@ -19,7 +18,7 @@ from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.key_slots import pool_shape
 from ....opr.attention.latent import may_be_latent
 from ....opr.attention.sequences import MAX_TOKENS, Storage
-from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence
+from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable
 from ....opr.core.takes import Takes
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
@@ -28,10 +27,9 @@ from ..shared.listing import carved
 from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, fits_tensor_cores, problem_constants, problem_fields
 
 CUT, WHOLE = "cut", "whole"
-SLAB_CHANNELS, SLAB_BYTES = 64, 128
+SLAB_CHANNELS, SLAB_BYTES, CUTS_BYTES = 64, 128, 96
 _START_COST, _SHORTEST_STRETCH, _CUT_UNIT_WORDS = 2, 2, 8  # as in latent_pieces.cuh
 _FEWEST_BLOCK_KEYS, _LONGEST_LINE = 16, 1 << 29
-_MERGING_BLOCKS_AN_SM, _PIECES_AT_ONCE = 8, 8  # as in latent_merge.cuh
 
 BindMain = Callable[[dict[str, Any], Tensors], Launch]
 """Takes the fields that both kernels have."""
@@ -145,16 +143,6 @@ class LatentAlgorithm(KernelAlgorithm[FusedAttnParam]):
         # Only the addresses will tell. The values need one slab of K that is not theirs, for the weights.
         may_share = may_be_latent(args.layouts, "k", "v") and value_slabs < key_slabs
         mains = {each: self.prepare_main(args, teams * division.team, each) for each in {False, may_share}}
-        constants = problem_constants(args, shape) | {"TILE_ROWS": self.tile_rows, "BLOCK_KEYS": _FEWEST_BLOCK_KEYS}
-        constants |= {"HAS_KEY_SLOTS": "key_slots" in args.layouts, "PARTNERS": 1}
-        path = Path(__file__).with_name("latent_merge.cuh")
-        merge = args.cuda.load_kernel(path, "attention_latent_merge", **constants)
-        spread = 4 if teams > _PIECES_AT_ONCE * division.units else 1
-        abreast = _MERGING_BLOCKS_AN_SM * args.cuda.gpu.sm_count // (division.rows_a_unit * spread)
-        merging = (
-            (division.rows_a_unit, minimum(maximum(abreast, ceil_div(teams, 32)), teams), spread),
-            round_up(shape.value_size // 4, 32),
-        )
         param = replace(args.param, causal=False) if "key_slots" in args.layouts else args.param
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
@@ -163,17 +151,17 @@ class LatentAlgorithm(KernelAlgorithm[FusedAttnParam]):
                 "division": {
                     "rows_a_query": divisor_fields(division.rows_a_query),
                     "team": divisor_fields(division.team),
-                    "teams": teams,
-                    "kv_heads": shape.kv_heads,
+                    "teams": divisor_fields(teams),
+                    "kv_heads": divisor_fields(maximum(shape.kv_heads, 1)),
                     "users": slot_user_fields(shape, tensors),
                 },
                 "records": {**carved(chunks, bundle), "rows": division.rows_a_unit} if chunks else None,
                 "max_logits": with_axes(tensors.get("max_logits"), 3),
+                "sources": _source_fields(tensors),
+                "stream_state": args.cuda.stream_state,
                 "starts_early": True,
             }
-            main = mains[may_share and bool(tensors["v"].ptr == tensors["k"].ptr)]
-            launch = main(common | {"sources": _source_fields(tensors), "state": args.cuda.fault_state}, tensors)
-            return in_sequence(launch, merge.bind(*merging, **common, spread=spread)) if chunks else launch
+            return mains[may_share and bool(tensors["v"].ptr == tensors["k"].ptr)](common, tensors)
 
         return bind
 

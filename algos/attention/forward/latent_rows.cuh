@@ -31,8 +31,10 @@ class PieceSoftmax {
 #pragma unroll
     for (int e = 0; KEY_SCALES != UNSCALED && e < N; ++e) scores[e] *= of_score(e);
     softmax_.apply_rules(scores, softmax_.load_terms(rules, block), rules, block);
+    if (HAS_KEY_SLOTS && __any_sync(WHOLE_WARP, factors.marks_a_gap())) {
 #pragma unroll
-    for (int e = 0; HAS_KEY_SLOTS && e < N; ++e) scores[e] = of_score(e) < 0.f ? minus_infinity() : scores[e];
+      for (int e = 0; e < N; ++e) scores[e] = of_score(e) < 0.f ? minus_infinity() : scores[e];
+    }
     if constexpr (VALUE_SCALES == UNSCALED) {
       softmax_.absorb(scores, weights, rescale, rules);
     } else {

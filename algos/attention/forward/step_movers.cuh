@@ -10,7 +10,7 @@ constexpr int BLOCKS_OF_NOTICE = 3;
 __device__ const float UNIT_SCALE = 1.f;
 
 __forceinline__ void pick_tiles(Shared& shared, const Params& p) {
-  StepCounters& counters = *reinterpret_cast<StepCounters*>(p.state.counters);
+  BlockCounters& counters = *reinterpret_cast<BlockCounters*>(p.state.counters);
   const bool leads = threadIdx.x == 0;
   if (leads) counters.start();
   StepPicker picker(p.step, p.costs, shared.survey, shared.plan, shared.window, counters);

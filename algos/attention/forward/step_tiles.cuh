@@ -2,7 +2,7 @@
 #pragma once
 #include <oprkit/pipeline.cuh>
 #include "../shared/key_blocks.cuh"
-#include "step_counters.cuh"
+#include "block_counters.cuh"
 #include "step_plan.cuh"
 
 namespace ok {
@@ -44,7 +44,7 @@ struct WindowEntry {
 class StepPicker {
  public:
   __forceinline__ StepPicker(const Step& step, const StepCosts& costs, const Survey& survey, const StepPlan& plan,
-                             WindowEntry (&window)[32], StepCounters& counters)
+                             WindowEntry (&window)[32], BlockCounters& counters)
       : step_(step), costs_(costs), survey_(survey), plan_(plan), window_(window), counters_(counters) {
     enter(blockIdx.x < plan.heavy_sms ? HEAVY : LIGHT);
   }
@@ -190,7 +190,7 @@ class StepPicker {
   const Survey& survey_;
   const StepPlan& plan_;
   WindowEntry (&window_)[32];
-  StepCounters& counters_;
+  BlockCounters& counters_;
   int queue_;
   int index_ = -1;
   int segment_ = 0;

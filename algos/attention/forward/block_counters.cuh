@@ -1,4 +1,4 @@
-// How the blocks of a step agree on who does what. One thread of each block calls these.
+// How the blocks of a launch agree on who does what. One thread of each block calls these.
 #pragma once
 
 namespace ok {
@@ -10,7 +10,7 @@ struct MergeShare {
 };
 
 // Over StreamState's counters, which are zero at the launch.
-class StepCounters {
+class BlockCounters {
  public:
   __forceinline__ void start() { atomicAdd(&started_, 1); }
   __forceinline__ int draw(int queue) { return atomicAdd(&drawn_[queue], 1); }
