@@ -24,6 +24,7 @@ class PaddingAlgorithm(ComposedAlgorithm[FusedAttnParam]):
 
     name = "padded"
     traceable = True
+    steps_aside = True
     read: ClassVar[tuple[str, ...]]
     written: ClassVar[tuple[str, ...]]
     """These two are the arguments that have heads."""

@@ -101,7 +101,7 @@ def test_only_a_policy_or_tuning_gives_up_the_order_of_the_sums(monkeypatch):
 def test_tiles_are_cut_when_they_would_leave_sms_idle(batch, heads, kv_heads, is_cut, causal):
     param, gpu = ok.FusedAttnBackward.Param(causal=causal), OfflineHandle().gpu
     shape = ok.FusedAttnBackward.deduce(param, layouts(batch, 4096, heads, kv_heads), {}).problem
-    parts = wgmma.count_key_parts(param, shape, gpu.sm_count)
+    parts = wgmma.count_key_parts(param, shape, 128, gpu.sm_count)
     assert (parts > 1) == is_cut
     assert parts * batch * kv_heads * 4096 // 128 >= 0.9 * gpu.sm_count
 

@@ -55,7 +55,7 @@ def test_a_nan_in_float32_reaches_only_the_rows_that_read_it(cuda_handle):
 
 @pytest.mark.parametrize(
     ("dtype", "size", "factor"),
-    [(torch.float32, 64, 1e10), (torch.float32, 256, 1e6), (torch.bfloat16, 512, 1e6)],
+    [(torch.float32, 64, 1e10), (torch.float32, 256, 1e10), (torch.float32, 512, 1e10), (torch.bfloat16, 512, 1e6)],
     ids=str,
 )
 def test_the_passes_agree_on_huge_logits(cuda_handle, dtype, size, factor):

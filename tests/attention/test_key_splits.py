@@ -9,7 +9,7 @@ from helpers import assert_close, decode_inputs, in_form, ints, normal, on, refe
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
-from oprkit.algos.attention.forward import wgmma_tiling
+from oprkit.algos.attention.forward import tiles
 from oprkit.testing import Checker
 
 DEPENDS = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
@@ -41,7 +41,7 @@ def split_policy(operator, **arguments):
 
 
 def deal(monkeypatch, shares):
-    monkeypatch.setattr(wgmma_tiling, "count_shares", lambda *_: shares)
+    monkeypatch.setattr(tiles, "count_shares", lambda *_: shares)
 
 
 def layouts(batch, queries, keys, heads, kv_heads):

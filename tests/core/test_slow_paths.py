@@ -38,6 +38,16 @@ def test_odd_and_wide_heads_stay_on_the_fused_kernels(gpu, layout, algorithm):
     assert attend(gpu, layout) == algorithm
 
 
+@pytest.mark.parametrize("dtype", [ok.float32, ok.float16], ids=str)
+def test_odd_heads_still_run_in_the_workspace_of_proxy(gpu, dtype):
+    x, operator = L((16, 4096, 16, 38), dtype), gpu.create_operator("FusedAttn")
+    needs = {info.name: info.workspace_in_bytes for info in operator.get_all_algorithms_info(x, x, x, lse=None)}
+    assert needs["padded"] > needs["proxy"]
+    tensors = {name: gpu.place(x) for name in ("q", "k", "v", "out")}
+    with pytest.warns(UserWarning, match="runs proxy .* for want of workspace; padded is faster"):
+        operator.exec(**tensors, workspace=gpu.place(L((needs["proxy"],), ok.uint8), offset=-256))
+
+
 def test_a_large_problem_on_proxy_warns_once_and_says_why(gpu):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

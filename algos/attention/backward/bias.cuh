@@ -23,7 +23,7 @@ union Shared {
   } loaded;
   float sums[BLOCK_ROWS][BLOCK_COLUMNS + 1];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && WARP_STRIPS == 1);
 
 __forceinline__ long long product(const int (&counts)[4]) {
   return static_cast<long long>(counts[0]) * counts[1] * counts[2] * counts[3];
@@ -54,14 +54,14 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   __syncthreads();
 
   ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_query + warp_first_row(), queries.length, keys.length);
-  float scores[BLOCK_COLUMNS / 2] = {}, dweights[BLOCK_COLUMNS / 2] = {};
+  Sums<BLOCK_COLUMNS> scores = {}, dweights = {};
   unsigned unused[BLOCK_COLUMNS / 4];
   sliced_scores.find(scores, rows.for_scores, columns.for_scores);
   sliced_dweights.find(dweights, rows.for_dweights, columns.for_dweights);
-  gradient.weigh(scores, unused, rows.terms, {first_key}, false);
-  gradient.differentiate(scores, dweights, rows.terms);
+  gradient.weigh(scores[0], unused, rows.terms, {first_key}, false);
+  gradient.differentiate(scores[0], dweights[0], rows.terms);
 #pragma unroll
-  for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) sums[e] += scores[e];
+  for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) sums[e] += scores[0][e];
   __syncthreads();
 }
 

@@ -21,7 +21,7 @@ _BLOCKS_AN_SM = 4
 class BiasGradient:
     def __init__(self, args: Args[FusedAttnParam], shape: AttnShape) -> None:
         self._args, self._shape = args, shape
-        self._tiling = tiling_for(args)
+        self._tiling = tiling_for(args, Pass.BIAS)
         self._sizes = (1, 1, 1, 1, *args.layouts["dbias"].shape)[-4:]
         axes = list(zip(self._sizes, shape.scores, (1, 1, self._tiling.rows, self._tiling.columns), strict=True))
         self._tiles = [ceil_div(size, step) for size, _, step in axes]
@@ -36,7 +36,7 @@ class BiasGradient:
 
     def prepare(self) -> Callable[[Tensors], Launch]:
         args, shape, tiling = self._args, self._shape, self._tiling
-        shared_bytes = max(operands_bytes(shape, tiling), 4 * tiling.rows * (tiling.columns + 1))
+        shared_bytes = max(operands_bytes(shape, Pass.BIAS, tiling), 4 * tiling.rows * (tiling.columns + 1))
         constants = pass_constants(args, shape, Pass.BIAS) | tiling.constants | {"SHARED_BYTES": shared_bytes}
         add, join = (
             args.cuda.load_kernel(Path(__file__).with_suffix(".cuh"), entry, **constants)

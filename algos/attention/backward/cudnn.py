@@ -9,7 +9,7 @@ from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.cudnn_library import BuiltGraph, builds_attention_backward, has_cudnn
 from ..forward.cudnn_graph import GRAPH_TAKES, attention_graph, fits_graph
-from ..forward.wgmma_tiling import is_banded
+from ..forward.tiles import is_banded
 from .staging import StagingAlgorithm
 
 

@@ -23,17 +23,17 @@ struct KeyPart {
   int start;
   int length;
 
-  // A warp's 16 rows.
-  template <bool OF_VALUES, int N> __forceinline__ void store(const float (&sums)[N], int first_key) const {
+  // A warp's 16 rows, from their `first_run` on.
+  template <bool OF_VALUES, int N> __forceinline__ void store(const float (&sums)[N], int first_key, int first_run = 0) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int key = first_key + own_row(row);
       if (key >= rows_to_write(all, length)) continue;
       float4* const runs = reinterpret_cast<float4*>(element<float>(parts.sums, part, batch, start + key, kv_head));
 #pragma unroll
-      for (int run = 0; run < (OF_VALUES ? VALUE_RUNS : KEY_RUNS); ++run) {
+      for (int run = 0; run < N / 8 && first_run + run < (OF_VALUES ? VALUE_RUNS : KEY_RUNS); ++run) {
         const float* const own = sums + 8 * run + 2 * row;
-        runs[4 * (OF_VALUES * KEY_RUNS + run) + threadIdx.x % 4] = {own[0], own[1], own[4], own[5]};
+        runs[4 * (OF_VALUES * KEY_RUNS + first_run + run) + threadIdx.x % 4] = {own[0], own[1], own[4], own[5]};
       }
     }
   }
@@ -58,8 +58,9 @@ __forceinline__ void merge_key_parts(const GradientProblem& problem, const KeyPa
     const TensorRef& gradient = of_values ? problem.dv : problem.dk;
     if (!gradient.data) continue;
     Elem* const to = element<Elem>(gradient, row / kv_heads / tokens, row / kv_heads % tokens, row % kv_heads) + channel;
-    store_pair(to, sum.x, sum.y);
-    if (channel + 8 < (of_values ? VALUE_SIZE : HEAD_SIZE)) store_pair(to + 8, sum.z, sum.w);
+    const int size = of_values ? VALUE_SIZE : HEAD_SIZE;
+    if (channel < size) store_pair(to, sum.x, sum.y);
+    if (channel + 8 < size) store_pair(to + 8, sum.z, sum.w);
   }
 }
 

@@ -1,16 +1,63 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from ....handle.attribute import Attribute
+from ....handle.base import Launch
 from ....handle.dtype import FLOATS, HALF_FLOATS
+from ....handle.layout import TensorLayout
+from ....handle.symbols import maximum
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
-from ....opr.core.algorithm import Args, Availability, register_algorithm
+from ....opr.core.algorithm import Args, Availability, Tensors, register_algorithm
 from ..forward.problem import WIDEST_HEADS, fits_tensor_cores
-from ..shared.listing import LISTED, Masking, listing_attribute, listing_configs
-from ..shared.mma_tiles import lacks_room
+from ..forward.tiles import most_tiles
+from ..shared.listing import LISTED, Masking, listed_or_not, listing_attribute, masking_for
+from ..shared.mma_tiles import Tiling, Variant, count_resident, count_slices, first_to_fill, lacks_room
+from .key_parts import count_key_parts, dealing_fields, key_parts_fields, key_parts_layout
 from .mma_operands import fit_operands, operands_bytes, tiling_for
 from .passes import BindKernels, PassesAlgorithm
-from .problem import Pass, main_passes, pass_constants, pass_fields
+from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
+from .schedule import schedule_for
+
+FORCED = {}
+
+
+def _tall_tilings(args: Args[FusedAttnParam], sweep: Pass) -> Iterator[Tiling]:
+    """For 16-bit heads that are not sliced, the best first. Each has the most columns that leave it registers."""
+    summed = sweep.summed_width(args.problem)
+    if forced := FORCED.get(sweep.has_key_rows):
+        yield forced
+    if summed <= 128 and not (args.param.has_dropout or applies_rules(args, args.problem)):
+        yield Tiling(2, 64 if summed <= 64 else 32, rows=128, stages=2, warp_strips=2)
+    for columns in (64, 32) if summed <= 128 else (32,):
+        yield Tiling(2, columns, rows=128, stages=2)
+
+
+def _tiling(args: Args[FusedAttnParam], sweep: Pass) -> Tiling:
+    # A second block on the SM hides a load as well as a second stage does.
+    steps = [(32, 2), (16, 2), (16, 1)] if count_slices(args) > 1 else [(32, 2), (32, 1), (16, 2), (16, 1)]
+    usual = tiling_for(args, sweep, steps)
+    if args.layouts["q"].dtype not in HALF_FLOATS or usual.slices > 1:
+        return usual
+    size = partial(operands_bytes, args.problem, sweep)
+    return first_to_fill(_tall_tilings(args, sweep), size, args.cuda.gpu) or usual
+
+
+def _places(args: Args[FusedAttnParam], sweep: Pass, tiling: Tiling) -> int:
+    """The tiles that run at once."""
+    gpu = args.cuda.gpu
+    return gpu.sm_count * count_resident(tiling, partial(operands_bytes, args.problem, sweep), gpu)
+
+
+def _passes(args: Args[FusedAttnParam]) -> list[Pass]:
+    return main_passes(args, args.problem, count_slices(args))
+
+
+def _best_parts(args: Args[FusedAttnParam]) -> int:
+    if not (sweep := _passes(args)[-1]).has_key_rows:
+        return 1
+    tiling = _tiling(args, sweep)
+    return count_key_parts(args.param, args.problem, tiling.rows, _places(args, sweep, tiling))
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=70)
@@ -20,31 +67,52 @@ class MmaFusedAttnBackward(PassesAlgorithm):
     name = "mma"
 
     def takes_heads(self, args: Args[FusedAttnParam], names: Sequence[str]) -> Availability:
-        return fits_tensor_cores(args, names, WIDEST_HEADS, FLOATS) and (bool(fit_operands(args)) or lacks_room(args))
+        fits = fits_tensor_cores(args, names, WIDEST_HEADS, FLOATS)
+        return fits and (bool(fit_operands(args, Pass.BIAS)) or lacks_room(args))  # no pass needs more
 
     def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
         return True
 
-    def configs_in_place(self, args: Args[FusedAttnParam]) -> list[str | None]:
-        return listing_configs(args, has_key_lists=True)
+    def configs_in_place(self, args: Args[FusedAttnParam]) -> list[Variant]:
+        splits_first = bool(_best_parts(args) > 1)
+        splits = (splits_first, not splits_first) if args.layouts.keys() & {"dk", "dv"} else (False,)
+        return [Variant(way == LISTED, each) for way in listed_or_not(args, has_key_lists=True) for each in splits]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
-        return self.attribute | listing_attribute(args, args.config == LISTED)
+        if args.config is None:  # its parts have their own
+            return self.attribute
+        if args.config.is_split:
+            return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
+        return self.attribute | listing_attribute(args, args.config.is_listed)
+
+    def masking(self, args: Args[FusedAttnParam]) -> Masking:
+        return masking_for(args, args.config.is_listed, has_key_lists=True)
 
     def passes(self, args: Args[FusedAttnParam]) -> list[Pass]:
-        return main_passes(args, args.problem, tiling_for(args).slices)
+        return _passes(args)
+
+    def chunks(self, args: Args[FusedAttnParam]) -> dict[str, TensorLayout]:
+        chunks = super().chunks(args)
+        if args.config.is_split:
+            chunks["key_parts"] = key_parts_layout(args.layouts["k"], args.problem, maximum(_best_parts(args), 2))
+        return chunks
 
     def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
-        args, shape = masking.args, masking.args.problem
-        # Wide sums and float32 leave registers for fewer columns.
-        most = 64 if args.layouts["q"].dtype in HALF_FLOATS and sweep.summed_width(shape) <= 128 else 32
-        tiling = tiling_for(args, [(columns, stages) for columns in (most, most // 2, 16) for stages in (2, 1)])
+        args, shape, tiling = masking.args, masking.args.problem, _tiling(masking.args, sweep)
         constants = pass_constants(args, shape, sweep) | masking.constants() | tiling.constants
-        shared_bytes = operands_bytes(shape, tiling)
+        shared_bytes, places = operands_bytes(shape, sweep, tiling), _places(args, sweep, tiling)
         kernel = self.load(args, "attention_backward_mma", **constants, STAGES=tiling.stages, SHARED_BYTES=shared_bytes)
-        return lambda tensors: kernel.bind(
-            tiling.count_tiles(*sweep.rows(shape)),
-            tiling.threads,
-            shared_bytes=shared_bytes,
-            problem=pass_fields(masking, sweep, tensors),
-        )
+
+        def bind(tensors: Tensors) -> Launch:
+            parts = tensors["key_parts"].shape[0] if sweep.has_key_rows and "key_parts" in tensors else 1
+            return kernel.bind(
+                parts * most_tiles(*sweep.rows(shape), tiling.rows),
+                tiling.threads,
+                shared_bytes=shared_bytes,
+                problem=pass_fields(masking, sweep, tensors),
+                parts=key_parts_fields(tensors),
+                schedule=schedule_for(masking, sweep, tiling.rows, parts, places)._asdict(),
+                **dealing_fields(shape, parts),
+            )
+
+        return bind

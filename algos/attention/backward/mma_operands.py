@@ -6,27 +6,31 @@ from functools import partial
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.core.algorithm import Args
 from ..shared.mma_tiles import Tiling, fit_tiling
-from .problem import terms_bytes
+from .problem import Pass, terms_bytes
 
 _ONE_STAGE = ((32, 1), (16, 1))
+_ALIGNMENT_BYTES = 128
+"""At most so many follow each side's operands, and the room for the products."""
 
 
-def operands_bytes(shape: AttnShape, tiling: Tiling) -> int:
+def operands_bytes(shape: AttnShape, sweep: Pass, tiling: Tiling) -> int:
     """At least the size of the rows' and the columns' Operands, and of the room for their two products."""
-    tokens = tiling.rows + tiling.stages * tiling.columns
-    tiles = tiling.tile_bytes(tokens, shape.head_size, shape.value_size)
-    return tiles + terms_bytes(tokens, has_extras=True) + 2 * tiling.sliced_product_bytes
+
+    def side(tokens: int, has_queries: bool) -> int:
+        widths = (shape.head_size, shape.value_size) if has_queries or sweep is not Pass.VALUES else (shape.head_size,)
+        terms = terms_bytes(tokens, has_extras=sweep is not Pass.QUERIES) if has_queries else 0
+        return tiling.tile_bytes(tokens, *widths) + terms + _ALIGNMENT_BYTES
+
+    sides = side(tiling.rows, not sweep.has_key_rows) + tiling.stages * side(tiling.columns, sweep.has_key_rows)
+    return sides + 2 * tiling.sliced_product_bytes + _ALIGNMENT_BYTES
 
 
-def fit_operands(args: Args[FusedAttnParam], steps: Sequence[tuple[int, int]] = _ONE_STAGE) -> Tiling | None:
-    """`steps` that end alike give the same slices, so that all of a problem's kernels round its scores alike."""
-    shape, itemsize = args.problem, args.layouts["q"].dtype.itemsize
-    widest = max(shape.head_size, shape.value_size)
-    return fit_tiling(itemsize, widest, widest, steps, partial(operands_bytes, shape), args.cuda.gpu.shared_bytes)
+def fit_operands(args: Args[FusedAttnParam], sweep: Pass, steps: Sequence[tuple[int, int]] = _ONE_STAGE) -> Tiling | None:
+    return fit_tiling(args, steps, partial(operands_bytes, args.problem, sweep))
 
 
-def tiling_for(args: Args[FusedAttnParam], steps: Sequence[tuple[int, int]] = _ONE_STAGE) -> Tiling:
+def tiling_for(args: Args[FusedAttnParam], sweep: Pass, steps: Sequence[tuple[int, int]] = _ONE_STAGE) -> Tiling:
     """For a problem that fits."""
-    tiling = fit_operands(args, steps)
+    tiling = fit_operands(args, sweep, steps)
     assert tiling
     return tiling

@@ -10,12 +10,13 @@ from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args
 from ...toolkit.divisor import divisor_fields
-from ..forward.wgmma_tiling import is_banded, most_tiles
+from ..forward.tiles import is_banded, most_tiles
 from ..shared.schedule import Schedule, l2_room
 from ..shared.sequence_map import sequence_map_fields
-from .key_parts import TILE_KEYS, key_parts_fields
+from .key_parts import key_parts_fields
 from .passes import BindKernels
 from .problem import Pass, applies_rules, gradient_fields, pass_constants, terms_bytes
+from .wgmma_tiling import ROWS as TILE_KEYS
 from .wgmma_tiling import THREADS
 
 _STEP_QUERIES = _SLAB_CHANNELS = 64

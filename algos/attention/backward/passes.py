@@ -16,7 +16,7 @@ from ....opr.core.rules import Layouts
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..forward.problem import without_functions
-from ..forward.wgmma_tiling import is_banded
+from ..forward.tiles import is_banded
 from ..shared.fields import FUNCTION_TAKES, score_constants
 from ..shared.listing import LISTED, Masking, carved, listed_or_not, masking_for
 from .bias import BiasGradient

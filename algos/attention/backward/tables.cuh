@@ -15,7 +15,7 @@ struct Shared {
   Operands<BLOCK_COLUMNS, false> keys;
   SlicedProduct<BLOCK_COLUMNS> scores, dweights;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && WARP_STRIPS == 1);
 
 constexpr int OWN_SCORES = BLOCK_COLUMNS / 2;
 
@@ -45,18 +45,19 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
     columns.load<true>(p.problem, batch, head / forward.group_size, keys, first_key);
     wait_for_copies();
     __syncthreads();
-    float dlogits[OWN_SCORES] = {}, dweights[OWN_SCORES] = {}, scores[OWN_SCORES];
-    sliced_scores.find(dlogits, rows.for_scores, columns.for_scores);
+    Sums<BLOCK_COLUMNS> products = {}, dweights = {};
+    sliced_scores.find(products, rows.for_scores, columns.for_scores);
     sliced_dweights.find(dweights, rows.for_dweights, columns.for_dweights);
     __syncthreads();
     if (own_slice()) continue;
 
+    float scores[OWN_SCORES], (&dlogits)[OWN_SCORES] = products[0];
 #pragma unroll
     for (int e = 0; e < OWN_SCORES; ++e) scores[e] = dlogits[e];
     unsigned unused[OWN_SCORES / 2];
     gradient.scores_before_mod(scores, block);
     gradient.weigh(dlogits, unused, rows.terms, block, gradient.load(block), false);
-    gradient.differentiate(dlogits, dweights, rows.terms);
+    gradient.differentiate(dlogits, dweights[0], rows.terms);
 
     // A row at a time, for longer runs.
 #pragma unroll

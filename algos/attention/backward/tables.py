@@ -21,8 +21,8 @@ class TableGradients:
     def prepare(self, masking: Masking) -> Callable[[Tensors], Launch]:
         """By the main passes' `masking`, it skips the blocks that they skip."""
         args, shape = masking.args, self._shape
-        tiling = tiling_for(args)
-        shared_bytes = operands_bytes(shape, tiling)
+        tiling = tiling_for(args, Pass.TABLES)
+        shared_bytes = operands_bytes(shape, Pass.TABLES, tiling)
         kernel = args.cuda.load_kernel(
             Path(__file__).with_suffix(".cuh"),
             "attention_dtables",

@@ -4,12 +4,13 @@ from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.cuda.kernel import Kernel
 from ....handle.layout import TensorLayout
-from ....handle.symbols import gcd, minimum
+from ....handle.symbols import minimum
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, register_algorithm
 from ...toolkit.devices import is_hopper
-from ..forward.wgmma_tiling import Extras, is_banded, most_tiles, slab_bytes
+from ..forward.tiles import most_tiles
+from ..forward.wgmma_tiling import Extras, slab_bytes
 from ..shared import listing
 from ..shared.listing import Masking
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
@@ -20,11 +21,12 @@ from ..shared.staged_bias import (
     prepare_aligning,
     staged_bias_fields,
 )
-from .key_parts import count_key_parts, key_parts_fields, key_parts_layout
+from .key_parts import count_key_parts, dealing_fields, key_parts_fields, key_parts_layout
 from .one_pass import dq_sum_chunks, is_worth_one_pass, load_one_pass, prepare_one_pass, takes_one_pass
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
-from .wgmma_tiling import ROWS, THREADS, WIDEST_BESIDE_A_BIAS, Tiling, schedule_for, tiling_for
+from .schedule import schedule_for
+from .wgmma_tiling import ROWS, THREADS, WIDEST_BESIDE_A_BIAS, Tiling, tiling_for
 
 _QUERY_SIDE, _KEY_SIDE = ("q", "diff"), ("k", "v")
 
@@ -48,7 +50,7 @@ def _key_parts(args: Args[FusedAttnParam]) -> int:
         return 1
     # Two passes along the keys share the GPU.
     sm_count = args.cuda.gpu.sm_count // (2 if {Pass.KEYS, Pass.VALUES} <= {*main_passes(args, args.problem)} else 1)
-    return count_key_parts(args.param, args.problem, sm_count)
+    return count_key_parts(args.param, args.problem, ROWS, sm_count)
 
 
 def _aligns_bias(args: Args[FusedAttnParam]) -> bool:
@@ -146,8 +148,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
         gpu, slab, (kernel, tiling) = args.cuda.gpu, slab_bytes(shape), self._load(masking, sweep)
         rows, columns = (_KEY_SIDE, _QUERY_SIDE) if sweep.has_key_rows else (_QUERY_SIDE, _KEY_SIDE)
         grid = minimum(parts * most_tiles(*sweep.rows(shape), ROWS), gpu.sm_count)
-        schedule = schedule_for(is_banded(args.param) or masking.is_listed, shape, sweep, parts, gpu)
-        head_parts = gcd(parts, shape.group_size)
+        schedule = schedule_for(masking, sweep, ROWS, parts, gpu.sm_count)
 
         def bind(tensors: Tensors) -> Launch:
             def side(names: tuple[str, str], box_rows: int) -> dict[str, object]:
@@ -172,8 +173,7 @@ class WgmmaFusedAttnBackward(PassesAlgorithm):
                 problem=problem,
                 bias=bias,
                 parts=key_parts_fields(tensors),
-                heads_a_part=shape.group_size // head_parts,
-                runs=parts // head_parts,
+                **dealing_fields(shape, parts),
                 schedule=schedule._asdict(),
             )
 

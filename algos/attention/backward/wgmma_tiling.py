@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 
 from ....handle.cuda.handle import Gpu
-from ....handle.layout import ceil_div, round_up
-from ....handle.symbols import maximum
+from ....handle.layout import round_up
 from ....opr.attention.block_mask import SIDE
 from ....opr.attention.forward import AttnShape
-from ..forward.wgmma_tiling import Extras, heads_in_l2, slab_bytes
-from ..shared.schedule import Schedule
+from ..forward.wgmma_tiling import Extras, slab_bytes
 from .problem import Pass, terms_bytes
 
 ROWS = 128
@@ -51,16 +49,3 @@ def tiling_for(shape: AttnShape, sweep: Pass, extras: Extras, is_listed: bool, h
             if tiling.shared_bytes(shape, sweep) <= gpu.shared_bytes:
                 return tiling
     raise AssertionError("32 columns fit at every head size")
-
-
-def schedule_for(is_masked: bool, shape: AttnShape, sweep: Pass, parts: int, gpu: Gpu) -> Schedule:
-    """Under a mask, tiles run longest first within sections of heads whose columns stay in L2."""
-    if not is_masked:
-        return Schedule(1, dynamic=shape.queries.is_ragged or shape.keys.is_ragged)
-    if not sweep.has_key_rows:
-        return Schedule(heads_in_l2(shape, shape.keys, ROWS, gpu) * shape.group_size)
-    # A last section of too few tiles would end on a long one, and a tile is as long as its group is large.
-    enough = ceil_div(3 * gpu.sm_count * shape.group_size, ceil_div(maximum(shape.keys.bound, 1), ROWS))
-    heads, in_l2 = maximum(shape.batch * shape.kv_heads, 1), heads_in_l2(shape, shape.queries, ROWS, gpu)
-    sections = maximum(heads // maximum(in_l2 // shape.group_size, enough), 1)
-    return Schedule(parts * ceil_div(heads, sections))

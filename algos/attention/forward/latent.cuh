@@ -201,7 +201,6 @@ __forceinline__ void meet_other_blocks(Cuts& cuts, const Params& p, BlockCounter
   if (leads) cuts.share = counters.meet(waits);
   __syncwarp();
   named_barrier_arrive<WHO_MEETS>(ALL_MET);
-  if (leads) counters.leave();
 }
 
 // All four warps run one copy of this code, so that they share its first fetch.
@@ -224,6 +223,7 @@ __forceinline__ void pick_and_load(Shared& shared, const Params& p, int warp) {
   }
   wait_for_copies();
   if (warp == 0 && shared.cuts.may_exist) meet_other_blocks(shared.cuts, p, counters);
+  if (threadIdx.x == 0) shared.cuts.leave(p.records, counters);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(PARTNERS, 1, 1) attention_latent(const __grid_constant__ Params p) {

@@ -147,9 +147,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_latent_mma(co
   for (Piece piece = picker.next(); piece.batch >= 0; piece = picker.next()) compute(shared_memory[0], p, piece);
 
   __syncthreads();
-  if (!cuts.may_exist) return;
-  if (threadIdx.x == 0) cuts.share = counters.meet(cuts.announce(p.division, p.records, counters));
-  __syncthreads();
-  merge_cut_units(p, cuts.share, shared_memory, 1);
-  if (threadIdx.x == 0) counters.leave();
+  if (cuts.may_exist) {
+    if (threadIdx.x == 0) cuts.share = counters.meet(cuts.announce(p.division, p.records, counters));
+    __syncthreads();
+    merge_cut_units(p, cuts.share, shared_memory, 1);
+  }
+  if (threadIdx.x == 0) cuts.leave(p.records, counters);
 }

@@ -83,6 +83,13 @@ struct Cuts {
     if (own.pieces && blockIdx.x == own.team * division.team.value) records.cuts[counters.count_split_tile()] = own;
     return counters.have_all_started();
   }
+
+  // Its last act. Blocks that saw different lengths would still leave the counters clear.
+  __forceinline__ void leave(const Records& records, BlockCounters& counters) const {
+    if (!records.cuts) return;
+    if (!may_exist) counters.meet(false);
+    counters.leave();
+  }
 };
 
 // By whole warps. One thread of the block `is_leader`.
@@ -107,7 +114,7 @@ class PiecePicker {
     if (!is_leader) return;
     cuts.own.pieces = 0;
     cuts.may_exist = records.cuts && !(stretch_ == uncut && total == 1ll * units * largest);
-    if (cuts.may_exist) counters.start();
+    if (records.cuts) counters.start();
   }
 
   __forceinline__ Piece next() {

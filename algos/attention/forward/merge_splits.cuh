@@ -15,13 +15,18 @@ struct Params {
   KeySplits splits;
 };
 
+struct alignas(4 * sizeof(Elem)) Quad {
+  Elem at[4];
+};
+
 __forceinline__ void write_quad(const AttnProblem& problem, const TileRows& tile, const StripRow& row, int quad, const Partial<>& whole) {
   const float4& context = whole.context[0];
   const Normalizer result = normalize(whole.softmax.x, whole.softmax.y, sink_logit(problem.rules.sinks, row.head));
   const float factor = result.factor * problem.value_scale;
   const int token = tile.query_start + row.query;
-  reinterpret_cast<uint2*>(element<Elem>(problem.out, tile.batch, token, row.head))[quad] = {
-      pack_pair<Elem>(context.x * factor, context.y * factor), pack_pair<Elem>(context.z * factor, context.w * factor)};
+  const auto scaled = [&](float sum) { return from_float<Elem>(sum * factor); };
+  reinterpret_cast<Quad*>(element<Elem>(problem.out, tile.batch, token, row.head))[quad] = {
+      {scaled(context.x), scaled(context.y), scaled(context.z), scaled(context.w)}};
   if (problem.lse.data && quad == 0) *element<float>(problem.lse, tile.batch, row.head, token) = result.lse;
 }
 

@@ -1,123 +1,227 @@
-// Attention on mma.sync, for sm_80 and later, with every feature. A block takes BLOCK_ROWS queries of one head.
-// Constants: those of mma_tiles.cuh, KeyElem, ValueElem, BLOCK_COLUMNS, PAGED, SHARED_BYTES, KEY_SCALES, VALUE_SCALES.
+// Attention on mma.sync, for sm_80 and later, with every feature. A block takes one tile of tiles.cuh. K and V have one buffer
+// each: V loads while the scores are computed, and the next K while they are used.
+// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, RESIDENT, SHARED_BYTES.
 #include "../shared/cache_scales.cuh"
 #include "../shared/mma_tiles.cuh"
 #include "online_softmax.cuh"
+#include "tiles.cuh"
 
 using namespace ok;
 
 struct Params {
   AttnProblem problem;
   PageTable page_table;
+  Divisor page_size;
+  Packing packing;
+  KeySplits splits;
+  Schedule schedule;
   StreamState state;
   CacheScales scales;
   float value_unit;  // the dtype's scale, where tokens have their own too
 };
 
 struct Shared {
-  PaddedTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
-  PaddedTile<Elem, BLOCK_COLUMNS, HEAD_SIZE> k;
-  PaddedTile<Elem, BLOCK_COLUMNS, VALUE_SIZE> v;
-  SlicedProduct<BLOCK_COLUMNS> scores;
-  float key_scales[BLOCK_COLUMNS];  // they multiply the products, which rounds nothing
+  MmaTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
+  MmaTile<Elem, BLOCK_KEYS, HEAD_SIZE> k;
+  MmaTile<Elem, BLOCK_KEYS, VALUE_SIZE> v;
+  SlicedProduct<BLOCK_KEYS> scores;
+  float key_scales[BLOCK_KEYS];  // they multiply the products, which rounds nothing
+  Tile tile;                     // what lies here needs no register in the main loop
+  WarpWork work[TILE_STRIPS];
+  bool is_spoiled;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && BLOCK_ROWS == BLOCK_QUERIES);
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_mma(const __grid_constant__ Params p) {
-  extern __shared__ Shared shared_memory[];
-  Shared& shared = shared_memory[0];
-  const AttnProblem& problem = p.problem;
-  tend_to_batch(problem, p.state, thread_in_grid(), threads_in_grid());
+using Context = Sums<slice_of(VALUE_SIZE)>;
 
-  // Blocks run from the last queries to the first, because under a causal mask those take longest.
-  const TilePlace place = find_tile<BLOCK_ROWS>(problem.queries, problem.heads, gridDim.x - 1 - blockIdx.x);
-  const int batch = place.batch, head = place.head, first_query = place.first_row;
-  if (batch < 0) return;
-  const Sequence queries = find_sequence(problem.queries, batch), keys = find_sequence(problem.keys, batch);
-  if (first_query >= rows_to_write(problem.queries, queries.length)) return;
-  const ScorePolicy policy(problem.rules, batch, head, queries.length, keys.length);
-  const KeyRange seen = policy.keys_seen_by(first_query, first_query + BLOCK_ROWS - 1);
-  if (!queries.valid || !keys.valid || (PAGED && finds_bad_page(p.page_table, batch, seen.begin, seen.end, p.state))) {
-    const int first = first_query + warp_first_row(), end = min(first + 16, rows_to_write(problem.queries, queries.length));
-    return spoil_rows(problem, batch, head, queries.start + first, queries.start + end);
+// Keys that the tile does not see load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
+class KeyLoader {
+ public:
+  __forceinline__ KeyLoader(Shared& shared, const Params& p)
+      : shared_(shared), p_(p), batch_(uniform(shared.tile.batch)), kv_head_(uniform(shared.tile.first_head / p.problem.group_size)),
+        start_(uniform(shared.tile.key_start)), seen_{uniform(shared.tile.seen.begin), uniform(shared.tile.seen.end)} {}
+
+  __forceinline__ void load_keys(int first_key) const {
+    load<KeyElem>(shared_.k, p_.problem.k, first_key);
+    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) shared_.key_scales[threadIdx.x] = scale_of(p_.scales.k, first_key + threadIdx.x);
   }
-  using Blocks = VisitedBlocks<BLOCK_COLUMNS, DROPOUT ? DROPOUT_BLOCK : 1>;
-  const Blocks blocks = find_blocks<Blocks>(problem.rules, problem.queries, batch, head, queries, first_query, seen);
 
-  // Keys outside `seen` load as zeros: their slots may hold NaN, and 0 * NaN would reach the output.
-  const int kv_head = head / problem.group_size;
-  const auto is_unseen = [&](int key) { return key >= seen.end || ((DROPOUT || HAS_BLOCK_MASK) && key < seen.begin); };
-  const auto find_key = [&](int key) {
-    return PAGED ? find_paged_token(p.page_table, batch, key, StreamState{}) : TokenPlace{batch, keys.start + key, true};
-  };
-  const auto load_tile = [&](auto& tile, const TensorRef& tensor, auto stored, int first_key, auto... row_scale) {
-    using Stored = decltype(stored);
-    const auto row_address = [&](int row) -> const Stored* {
-      const int key = first_key + row;
-      if (is_unseen(key)) return nullptr;
-      const TokenPlace token = find_key(key);
-      return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head) : nullptr;
-    };
-    tile.template load<Stored>(row_address, row_scale...);
-  };
-  const auto scale_of = [&](const TensorRef& scales, int first_key, int row) {
-    const int key = first_key + row;
-    if (is_unseen(key)) return 1.f;
-    const TokenPlace token = find_key(key);
-    return token.valid ? read_scale(scales, token.outer, token.row, kv_head, batch, p.state) : 1.f;
-  };
-  const auto load_keys = [&](int at) {
-    const int first_key = blocks.at(at, problem.rules).first_key;
-    load_tile(shared.k, problem.k, KeyElem{}, first_key);
-    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_COLUMNS) shared.key_scales[threadIdx.x] = scale_of(p.scales.k, first_key, threadIdx.x);
-  };
   // Values with a scale each become real values, which unlike scaled weights are sure to be within Elem's range.
-  const auto load_values = [&](int first_key) {
+  __forceinline__ void load_values(int first_key) const {
     if constexpr (VALUE_SCALES == BY_TOKEN) {
-      load_tile(shared.v, problem.v, ValueElem{}, first_key, [&](int row) { return scale_of(p.scales.v, first_key, row) * p.value_unit; });
+      load<ValueElem>(shared_.v, p_.problem.v, first_key, [&](int row) { return scale_of(p_.scales.v, first_key + row) * p_.value_unit; });
     } else {
-      load_tile(shared.v, problem.v, ValueElem{}, first_key);
+      load<ValueElem>(shared_.v, p_.problem.v, first_key);
     }
-  };
-  shared.q.load(problem.q, batch, head, queries, first_query);
-  if (!HAS_BLOCK_MASK || !blocks.is_empty()) load_keys(blocks.first);
+  }
 
-  const Strip strip{head, first_query + warp_first_row()};
-  OnlineSoftmax softmax(problem, batch, strip, queries.length, keys.length);
-  float context[slice_of(VALUE_SIZE) / 2] = {};
+  __forceinline__ float scale_of_head() const { return read_scale(p_.scales.v, 0, 0, kv_head_, batch_, p_.state); }
 
-  // V loads while the scores are computed, and the next K while they are used.
+ private:
+  // A tile that would meet a bad page is spoiled, and loads nothing.
+  __forceinline__ TokenPlace find(int key) const {
+    if (key < seen_.begin || key >= seen_.end) return {0, 0, false};
+    if (!PAGED) return {batch_, start_ + key, true};
+    const auto [entry, row] = divide(key, p_.page_size);
+    return {*element<int>(p_.page_table.entries, batch_, entry), row, true};
+  }
+
+  __forceinline__ float scale_of(const TensorRef& scales, int key) const {
+    const TokenPlace token = find(key);
+    return token.valid ? read_scale(scales, token.outer, token.row, kv_head_, batch_, p_.state) : 1.f;
+  }
+
+  template <class Stored, class Buffer, class... RowScale>
+  __forceinline__ void load(Buffer& buffer, const TensorRef& tensor, int first_key, RowScale... row_scale) const {
+    if constexpr (!PAGED && is_same<Stored, Elem>) {
+      buffer.load(element<Stored>(tensor, batch_, start_ + first_key, kv_head_), tensor.stride[1], seen_.begin - first_key, seen_.end - first_key);
+    } else {
+      const auto row_address = [&](int row) -> const Stored* {
+        const TokenPlace token = find(first_key + row);
+        return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head_) : nullptr;
+      };
+      buffer.template load<Stored>(row_address, row_scale...);
+    }
+  }
+
+  Shared& shared_;
+  const Params& p_;
+  const int batch_, kv_head_, start_;
+  const KeyRange seen_;
+};
+
+__forceinline__ const WarpWork& own_work(const Shared& shared, int strip) { return shared.work[warp_first_row() / STRIP_ROWS + strip]; }
+
+__forceinline__ void load_queries(Shared& shared, const AttnProblem& problem) {
+  const Tile tile = shared.tile;
+  shared.q.load<Elem>([&](int row) -> const Elem* {
+    const auto [head, query] = shared.work[row / STRIP_ROWS].strip[row % STRIP_ROWS];
+    return query < tile.queries ? element<Elem>(problem.q, tile.batch, tile.query_start + query, head) : nullptr;
+  });
+}
+
+__forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxes, Shared& shared, const AttnProblem& problem,
+                            const KeyLoader& loader) {
+  const Blocks blocks = shared.tile.blocks.as_uniform(), own = own_work(shared, 0).blocks.as_uniform();
+#pragma unroll 1
   for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
     const auto block = blocks.at(at, problem.rules);
+    const bool is_own = at >= own.first && at < own.end;
     wait_for_copies();
     __syncthreads();
-    load_values(block.first_key);
-    float scores[BLOCK_COLUMNS / 2] = {};
-    shared.scores.find(scores, shared.q, shared.k);
-    if constexpr (KEY_SCALES != UNSCALED) {
+    loader.load_values(block.first_key);
+    Sums<BLOCK_KEYS> scores = {};
+    if (is_own) shared.scores.find(scores, shared.q, shared.k);
+    for_each_strip([&](int strip) {
 #pragma unroll
-      for (int e = 0; e < BLOCK_COLUMNS / 2; ++e) scores[e] *= shared.key_scales[own_first_column() + column_of(e)];
-    }
+      for (int e = 0; KEY_SCALES != UNSCALED && e < BLOCK_KEYS / 2; ++e) scores[strip][e] *= shared.key_scales[own_first_column() + column_of(e)];
+    });
 
     wait_for_copies();
     __syncthreads();
-    if (blocks.next(at) < blocks.end) load_keys(blocks.next(at));
-    float rescale[2];
-    LeftOperand<Elem, BLOCK_COLUMNS> weights;
-    softmax.apply_rules(scores, softmax.load_terms(problem.rules, block), problem.rules, block);
-    softmax.absorb(scores, weights, rescale, problem.rules);
-    softmax.drop(weights, problem.dropout, block.first_key);
-    scale_rows(context, rescale);
+    if (blocks.next(at) < blocks.end) loader.load_keys(blocks.at(blocks.next(at), problem.rules).first_key);
+    if (!is_own) continue;
+    LeftOperand<Elem, BLOCK_KEYS> weights;
+    for_each_strip([&](int strip) {
+      OnlineSoftmax<>& softmax = softmaxes[strip];
+      float rescale[2];
+      softmax.apply_rules(scores[strip], softmax.load_terms(problem.rules, block), problem.rules, block);
+      if (softmax.raise_largest(scores[strip], rescale, problem.rules)) scale_rows(context[strip], rescale);
+    });
+    for_each_strip([&](int strip) {
+      softmaxes[strip].weigh(scores[strip], weights[strip], problem.rules);
+      softmaxes[strip].drop(weights[strip], problem.dropout, block.first_key);
+    });
     add_product_nn(context, weights, shared.v);
   }
+}
+
+template <int N> __forceinline__ void fill_record(const Params& p, const Tile& tile, const Strip& strip, int first_row,
+                                                  const OnlineSoftmax<>& softmax, const float (&context)[N]) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int query = strip[own_row(row)].query, at = find_record_row(p.splits, tile.part.record, first_row + own_row(row));
+    const float2 summary = softmax.summary(row, p.problem.rules, query >= tile.queries);
+    const bool exists = query < rows_to_write(p.problem.queries, tile.queries);
+    if (exists && threadIdx.x % 4 == 0 && own_slice() == 0) p.splits.softmaxes[at] = summary;
+    store_slice<VALUE_SIZE>(p.splits.contexts + at * VALUE_SIZE, context, row, exists);
+  }
+}
+
+template <int N> __forceinline__ void write_output(const AttnProblem& problem, const Tile& tile, const Strip& strip,
+                                                   OnlineSoftmax<>& softmax, float (&context)[N]) {
+  float factors[2];
+  softmax.finish(factors, problem, tile.batch, strip, tile.query_start, tile.queries);
+  scale_rows(context, factors);
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto [head, query] = strip[own_row(row)];
+    const bool exists = query < rows_to_write(problem.queries, tile.queries);
+    store_slice<VALUE_SIZE>(element<Elem>(problem.out, tile.batch, tile.query_start + query, head), context, row, exists);
+  }
+}
+
+__forceinline__ void compute_tile(Shared& shared, const Params& p) {
+  const AttnProblem& problem = p.problem;
+  const Tile& tile = shared.tile;
+  const KeyLoader loader(shared, p);
+  load_queries(shared, problem);
+  if (!tile.blocks.is_empty()) loader.load_keys(tile.blocks.at(tile.blocks.first, problem.rules).first_key);
+  ByStrip<OnlineSoftmax<>> softmaxes([&](int strip) {
+    return OnlineSoftmax<>(problem, tile.batch, own_work(shared, strip).strip, tile.queries, tile.keys);
+  });
+  Context context = {};
+  attend(context, softmaxes, shared, problem, loader);
   wait_for_copies();
 
-  float factors[2];
-  softmax.finish(factors, problem, batch, strip, queries.start, queries.length);
-  if (VALUE_SCALES == BY_HEAD && !blocks.is_empty()) {
-    const float scale = read_scale(p.scales.v, 0, 0, kv_head, batch, p.state);
-    factors[0] *= scale, factors[1] *= scale;
+  const float scale = VALUE_SCALES == BY_HEAD && !tile.blocks.is_empty() ? loader.scale_of_head() : 1.f;
+  for_each_strip([&](int index) {
+    const Strip strip = own_work(shared, index).strip;
+    if (VALUE_SCALES == BY_HEAD) scale_rows(context[index], {scale, scale});
+    if (tile.is_split()) {
+      fill_record(p, tile, strip, warp_first_row() + index * STRIP_ROWS, softmaxes[index], context[index]);
+    } else {
+      write_output(problem, tile, strip, softmaxes[index], context[index]);
+    }
+  });
+}
+
+// The merge does this for a tile that is split.
+__forceinline__ void spoil_tile(const Shared& shared, const AttnProblem& problem) {
+  const Tile& tile = shared.tile;
+  if (threadIdx.x >= BLOCK_ROWS || tile.is_split()) return;
+  const auto [head, query] = shared.work[threadIdx.x / STRIP_ROWS].strip[threadIdx.x % STRIP_ROWS];
+  if (query < rows_to_write(problem.queries, tile.queries)) fill_row(problem, tile.batch, tile.query_start + query, head, head + 1, true);
+}
+
+// By one warp. It starts afresh at each turn, since a picker would take registers from the main loop.
+__forceinline__ void pick_tile(Shared& shared, const Params& p, int turn) {
+  TilePicker picker(p.problem, p.packing, p.splits);
+  Tile tile;
+#pragma unroll 1
+  do tile = picker.next({p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
+  while (turn-- && tile.batch >= 0);
+  if (threadIdx.x == 0) shared.tile = tile;
+  if (tile.batch < 0) return;
+  if (threadIdx.x < TILE_STRIPS) shared.work[threadIdx.x] = picker.work_of(tile, threadIdx.x);
+  const bool spoils = tile.has_bad_length || (PAGED && finds_bad_page(p.page_table, tile.batch, tile.seen.begin, tile.seen.end, p.state));
+  if (threadIdx.x) return;
+  shared.is_spoiled = spoils;
+  if (tile.part.record >= 0) p.splits.headers[tile.part.record] = {tile, tile.part.index, tile.part.count, spoils};
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT) attention_mma(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  tend_to_batch(p.problem, p.state, thread_in_grid(), threads_in_grid());
+  // There is a block for every tile, unless bad offsets make sequences overlap. The first also counts the records.
+#pragma unroll 1
+  for (int turn = 0;; ++turn) {
+    if (threadIdx.x < 32) pick_tile(shared, p, turn);
+    __syncthreads();
+    if (shared.tile.batch < 0) return;
+    shared.is_spoiled ? spoil_tile(shared, p.problem) : compute_tile(shared, p);
+    if (!p.problem.queries.packed && !(p.splits.shares && blockIdx.x == 0)) return;
+    __syncthreads();
   }
-  scale_rows(context, factors);
-  store_rows<Elem, VALUE_SIZE>(problem.out, context, place, problem.queries, queries);
 }

@@ -1,35 +1,81 @@
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ....handle.attribute import Attribute
 from ....handle.base import Launch
-from ....handle.dtype import FLOATS
+from ....handle.cuda.kernel import Kernel
+from ....handle.dtype import FLOATS, HALF_FLOATS
+from ....handle.layout import ceil_div
+from ....handle.symbols import maximum
 from ....handle.workspace import WorkspaceBundle
 from ....opr.attention.cache_scales import is_by_token
 from ....opr.attention.forward import SERVING_INPUTS, AttnShape, FusedAttnForward, FusedAttnParam
 from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, in_sequence, register_algorithm
+from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import FUNCTION_TAKES, page_table_fields, scale_constants, scale_fields
-from ..shared.listing import LISTED, Masking, carved, listing_attribute, listing_configs, masking_for
-from ..shared.mma_tiles import Tiling, fit_tiling, lacks_room
-from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, fits_tensor_cores, problem_constants, problem_fields
+from ..shared.key_splits import KeySplits, is_worth_splitting
+from ..shared.listing import LISTED, carved, listed_or_not, listing_attribute, masking_for
+from ..shared.mma_tiles import Tiling, Variant, count_resident, count_slices, first_to_fill, fit_tiling, lacks_room
+from ..shared.packing import STRIP_ROWS
+from .merge_splits import prepare_merge
+from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
+from .tiles import key_splits, packing_for, schedule_for, work_of
+
+_OTHER_BYTES = 512  # the tile and its strips
+_TO_START_A_TILE = 170  # in keys
+FORCED = None
 
 
 def _shared_bytes(shape: AttnShape, tiling: Tiling) -> int:
     tiles = tiling.tile_bytes(tiling.rows + tiling.columns, shape.head_size)
-    return (
-        tiles + tiling.tile_bytes(tiling.columns, shape.value_size) + tiling.sliced_product_bytes + 4 * tiling.columns
-    )
+    tiles += tiling.tile_bytes(tiling.columns, shape.value_size)
+    return tiles + tiling.sliced_product_bytes + 4 * tiling.columns + _OTHER_BYTES
 
 
-def _tiling(args: Args[FusedAttnParam]) -> Tiling | None:
-    shape, itemsize = args.problem, args.layouts["q"].dtype.itemsize
-    widest = max(shape.head_size, shape.value_size)
-    # Wide heads and float32 leave registers for fewer keys.
-    steps = [(64, 1)] if itemsize == 2 and widest <= 128 else [(32, 1), (16, 1)]
-    size = partial(_shared_bytes, shape)
-    return fit_tiling(itemsize, widest, shape.value_size, steps, size, args.cuda.gpu.shared_bytes)
+def _tall_tilings(args: Args[FusedAttnParam]) -> Iterator[Tiling]:
+    """For 16-bit heads that are not sliced, the best first."""
+    shape = args.problem
+    if FORCED:
+        yield FORCED
+    if args.layouts["q"].dtype not in HALF_FLOATS or count_slices(args) > 1:
+        return
+    if shape.value_size <= 128:
+        has_extras = args.param.has_dropout or adjusts_scores(args, shape)
+        for columns in (32,) if has_extras and shape.value_size > 64 else (64, 32):
+            yield Tiling(2, columns, rows=128, warp_strips=2)
+    yield from (Tiling(2, columns, rows=128) for columns in (64, 32))
+
+
+def _fit(args: Args[FusedAttnParam]) -> Tiling | None:
+    size = partial(_shared_bytes, args.problem)
+    return first_to_fill(_tall_tilings(args), size, args.cuda.gpu) or fit_tiling(args, [(32, 1), (16, 1)], size)
+
+
+class _Launching:
+    """How a problem that fits is cut into blocks."""
+
+    def __init__(self, args: Args[FusedAttnParam], is_listed: bool) -> None:
+        self.masking = masking_for(args, is_listed, has_key_lists=False)
+        self.args, self.packing, tiling = self.masking.args, packing_for(self.masking), _fit(self.masking.args)
+        assert tiling
+        gpu, size = args.cuda.gpu, partial(_shared_bytes, args.problem)
+        self.tiling, self.shared_bytes = tiling, size(tiling)
+        self.places = gpu.sm_count * count_resident(tiling, size, gpu)
+
+    def prefers_to_split(self) -> bool:
+        shape: AttnShape = self.args.problem
+        work = work_of(self.args.param, shape, self.packing, self.tiling.rows)
+        turns = ceil_div(work.tiles, self.places) if work.seen == 1 else work.tiles * work.seen / self.places
+        unsplit = maximum(turns, 1) * (work.keys + _TO_START_A_TILE)
+        ragged_queries = shape.queries.bound if shape.keys.is_ragged else None
+        return is_worth_splitting(*work, ragged_queries, shape.value_size, self.places, unsplit)
+
+    def splits(self) -> KeySplits:
+        return key_splits(self.args.param, self.args.problem, self.packing, self.tiling.rows, self.places)
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=70)
@@ -41,57 +87,77 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     steps_aside = True
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
-        return fits_tensor_cores(args, widest=WIDEST_HEADS, dtypes=FLOATS) and (bool(_tiling(args)) or lacks_room(args))
+        return fits_tensor_cores(args, widest=WIDEST_HEADS, dtypes=FLOATS) and (bool(_fit(args)) or lacks_room(args))
 
     def goes_after(self, args: Args[FusedAttnParam]) -> str | None:
         return "latent_mma" if max(args.problem.head_size, args.problem.value_size) > MAX_HEAD_SIZE else None
 
-    def configs(self, args: Args[FusedAttnParam]) -> list[str | None]:
-        return listing_configs(args, has_key_lists=False)
+    def configs(self, args: Args[FusedAttnParam]) -> list[Variant]:
+        found = []
+        for is_listed in (way == LISTED for way in listed_or_not(args, has_key_lists=False)):
+            splits_first = bool(_Launching(args, is_listed).prefers_to_split())
+            found += [Variant(is_listed, splits_first), Variant(is_listed, not splits_first)]
+        return found
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
-        return self.attribute | listing_attribute(args, args.config == LISTED)
+        if args.config.is_split:
+            return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
+        return self.attribute | listing_attribute(args, args.config.is_listed)
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
-        chunks = masking_for(args, args.config == LISTED, has_key_lists=False).chunks()
+        launching = _Launching(args, args.config.is_listed)
+        chunks = (launching.splits().chunks if args.config.is_split else {}) | launching.masking.chunks()
         return WorkspaceBundle(None, [layout.nbytes for layout in chunks.values()])
 
-    def prepare(self, args: Args[FusedAttnParam], config: str | None) -> Binder:
-        # Both are compiled now, so that a later length that prefers the other compiles nothing.
-        return {each: self._prepare(masking_for(args, each == LISTED, False)) for each in self.configs(args)}[config]
-
-    def _prepare(self, masking: Masking) -> Binder:
-        args, shape, build = masking.args, masking.args.problem, masking.prepare()
-        tiling = _tiling(args)
-        assert tiling
-        shared_bytes = _shared_bytes(shape, tiling)
-        kernel = self.load(
-            args,
-            "attention_mma",
-            **problem_constants(args, shape) | masking.constants() | tiling.constants,
-            **scale_constants(args.layouts),
-            KeyElem=args.layouts["k"].dtype,
-            ValueElem=args.layouts["v"].dtype,
-            PAGED=shape.keys.storage is Storage.PAGED,
-            SHARED_BYTES=shared_bytes,
-        )
+    def prepare(self, args: Args[FusedAttnParam], config: Variant) -> Binder:
+        # Everything is compiled now, so that a later length that prefers another variant compiles nothing.
+        ways = {way == LISTED: _Launching(args, way == LISTED) for way in listed_or_not(args, has_key_lists=False)}
+        compiled = {is_listed: (self._compile(way), way.masking.prepare()) for is_listed, way in ways.items()}
+        launching, (kernel, build), merge = ways[config.is_listed], compiled[config.is_listed], prepare_merge(args)
+        args, shape, masking, packing = launching.args, args.problem, launching.masking, launching.packing
+        tiling, splits = launching.tiling, launching.splits() if config.is_split else None
+        grid = maximum(packing.most_tiles(shape, tiling.rows) + (splits.shares if splits else 0), 1)
+        schedule = schedule_for(masking, packing, tiling.rows, config.is_split, launching.places)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            tensors = {**tensors, **carved(masking.chunks(), bundle)}
+            tensors = {**tensors, **carved(masking.chunks(), bundle, len(splits.chunks) if splits else 0)}
             problem = problem_fields(args.param, shape, tensors)
             masking.complete(problem, tensors)
             if is_by_token(tensors, "v_scale"):  # the values then load as real ones
                 problem["value_scale"] = 1 / (1 - args.param.dropout_prob)
+            common: dict[str, Any] = {"packing": packing.fields(), "splits": splits and splits.fields(bundle)}
             launch = kernel.bind(
-                tiling.count_tiles(shape.queries, shape.heads),
+                grid,
                 tiling.threads,
-                shared_bytes=shared_bytes,
+                shared_bytes=launching.shared_bytes,
                 state=args.cuda.fault_state,
                 problem=problem,
                 page_table=page_table_fields(tensors, "k"),
+                page_size=divisor_fields(maximum(tensors["k"].shape[1], 1)) if "page_table" in tensors else None,
+                schedule=schedule._asdict(),
                 scales=scale_fields(tensors),
                 value_unit=tensors["v"].dtype.unit,
+                **common,
             )
-            return in_sequence(build(tensors), launch) if masking.is_listed else launch
+            steps = [build(tensors)] if masking.is_listed else []
+            steps += [launch, merge(splits, problem, common)] if splits else [launch]
+            return in_sequence(*steps) if len(steps) > 1 else launch
 
         return bind
+
+    def _compile(self, launching: _Launching) -> Kernel:
+        args, tiling = launching.args, launching.tiling
+        return self.load(
+            args,
+            "attention_mma",
+            **problem_constants(args, args.problem) | launching.masking.constants() | tiling.constants,
+            **scale_constants(args.layouts),
+            KeyElem=args.layouts["k"].dtype,
+            ValueElem=args.layouts["v"].dtype,
+            PAGED=args.problem.keys.storage is Storage.PAGED,
+            BLOCK_KEYS=tiling.columns,
+            TILE_STRIPS=tiling.rows // STRIP_ROWS,
+            STRIPS_TOGETHER=tiling.warp_strips,
+            MAY_CUT_FINER=True,
+            SHARED_BYTES=launching.shared_bytes,
+        )

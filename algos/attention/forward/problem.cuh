@@ -50,12 +50,6 @@ __forceinline__ void clear_row(const AttnProblem& problem, int row) {
   }
 }
 
-// One head's rows from `first` to before `end`, by a whole warp.
-__forceinline__ void spoil_rows(const AttnProblem& problem, int batch, int head, int first, int end) {
-#pragma unroll 1
-  for (int row = first + threadIdx.x % 32; row < end; row += 32) fill_row(problem, batch, row, head, head + 1, true);
-}
-
 // The work that belongs to no tile: reporting bad lengths, and writing the packed rows outside all good sequences.
 // Called by `threads` threads, numbered `thread`, of the whole launch.
 __forceinline__ void tend_to_batch(const AttnProblem& problem, const StreamState& state, long long thread,

@@ -4,18 +4,19 @@
 // the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was,
 // or in a record if the tile's keys are split (key_splits.cuh). With one stage of Q, it stores the result by itself.
 // The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
-// Constants: QUERY_STAGES, SHARED_BYTES, and those of wgmma_loop.cuh.
+// Constants: QUERY_STAGES, SHARED_BYTES, and those of tiles.cuh and wgmma_loop.cuh.
 #include <oprkit/early_start.cuh>
 #include "../shared/staged_bias.cuh"
 #include "../shared/tile_scheduler.cuh"
+#include "tiles.cuh"
 #include "wgmma_head_start.cuh"
 #include "wgmma_loop.cuh"
-#include "wgmma_tiles.cuh"
 
 using namespace ok;
 
 // The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
+constexpr int CONSUMER_WARPS = TILE_STRIPS;
 constexpr int QUEUED_TILES = 3;  // one is being stored, one computed and one loaded
 
 // In its only buffer, the output would hold up the next tile's Q. So it goes from registers to global memory.

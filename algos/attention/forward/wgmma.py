@@ -12,7 +12,6 @@ from ....handle.layout import TensorLayout
 from ....handle.symbols import maximum, minimum
 from ....handle.tensor import Tensor
 from ....handle.workspace import WorkspaceBundle
-from ....opr.attention.block_mask import SIDE
 from ....opr.attention.forward import FusedAttnForward, FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ....opr.core.takes import UNQUANTIZED
@@ -21,8 +20,8 @@ from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.fields import FUNCTION_TAKES, page_table_fields
 from ..shared.key_splits import KeySplits
-from ..shared.listing import LISTED, Listing, Masking, carved, listed_or_not, listing_attribute, masking_for
-from ..shared.packing import STRIP_ROWS, Packing, choose_packing
+from ..shared.listing import LISTED, Masking, carved, listed_or_not, listing_attribute, masking_for
+from ..shared.packing import STRIP_ROWS, Packing
 from ..shared.sequence_map import fit_sequence_maps, sequence_map_fields
 from ..shared.staged_bias import (
     aligned_bias_chunks,
@@ -31,14 +30,14 @@ from ..shared.staged_bias import (
     prepare_aligning,
     staged_bias_fields,
 )
-from .problem import adjusts_scores, fits_tensor_cores, only_caps, problem_constants, problem_fields, without_functions
-from .wgmma_splits import head_start_fields, load_merge, merging_threads
+from .merge_splits import prepare_merge
+from .problem import adjusts_scores, fits_tensor_cores, only_caps, problem_constants, problem_fields
+from .tiles import key_splits, packing_for, schedule_for
+from .wgmma_head_start import head_start_fields
 from .wgmma_tiling import (
     SEGMENT_BLOCKS,
     Extras,
     Tiling,
-    key_splits,
-    schedule_for,
     slab_bytes,
     tilings,
     usual_tiling,
@@ -103,10 +102,7 @@ def _by_heads(ndim: int) -> tuple[int, ...]:
 
 def _packing(masking: Masking) -> Packing:
     args = masking.args
-    if isinstance(masking, Listing) and (masking.geometry.heads > 1 or args.problem.queries.padded_length > SIDE):
-        return Packing(1)  # a tile has one list
-    packing = choose_packing(args.problem, allows_rows_of_heads=not args.param.has_dropout)
-    if not packing.rows_are_heads:
+    if not (packing := packing_for(masking)).rows_are_heads:
         return packing
     turned = {name: args.layouts[name].permute(*_by_heads(args.layouts[name].ndim)) for name in ("q", "out")}
     return packing if fit_sequence_maps(turned, turned) else Packing(packing.heads)
@@ -134,9 +130,9 @@ def _chunks(masking: Masking, tiling: Tiling) -> dict[str, TensorLayout]:
 
 def _key_splits(masking: Masking, tiling: Tiling) -> KeySplits | None:
     args = masking.args
-    return (
-        key_splits(args.param, args.problem, _packing(masking), tiling, args.cuda.gpu) if tiling.splits_keys else None
-    )
+    if not tiling.splits_keys:
+        return None
+    return key_splits(args.param, args.problem, _packing(masking), tiling.queries, args.cuda.gpu.sm_count)
 
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=80)
@@ -182,7 +178,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         # Everything is compiled now, so that a later length that prefers another tiling compiles nothing.
         ways = {way == LISTED: _masking(args, way == LISTED) for way in listed_or_not(args, False)}
         kernels = {each: self._compile(way, each) for way in ways.values() for each in _tilings(way)}
-        builds, merge = {is_listed: way.prepare() for is_listed, way in ways.items()}, load_merge(args)
+        builds, merge = {is_listed: way.prepare() for is_listed, way in ways.items()}, prepare_merge(args)
         masking, build, has_tables = ways[config.is_listed], builds[config.is_listed], bool(args.param.table_names)
         args, shape, gpu, splits = masking.args, args.problem, args.cuda.gpu, _key_splits(masking, config)
         kernel = kernels.get(config) or self._compile(masking, config)
@@ -191,7 +187,8 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         chunks, before = _chunks(masking, config), [build] * masking.is_listed + aligning * config.aligns_bias
         box_keys = keys_a_box(args, config.keys)
         box_queries = 64 if packing.heads == 1 else STRIP_ROWS
-        tiles, schedule = config.most_tiles(shape, packing), schedule_for(args.param, shape, packing, config, gpu)
+        tiles = config.most_tiles(shape, packing)
+        schedule = schedule_for(masking, packing, config.queries, config.splits_keys, gpu.sm_count)
         grid = maximum(minimum(tiles + (splits.shares if splits else 0), gpu.sm_count), 1)
         head_start = head_start_fields(args.param, shape, packing, tiles, splits)
 
@@ -225,10 +222,7 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             )
             if not splits:
                 return in_sequence(*(step(tensors) for step in before), launch) if before else launch
-            common |= {"starts_early": True, "problem": problem_fields(without_functions(args.param), shape, tensors)}
-            return in_sequence(
-                build(tensors), launch, merge.bind(splits.most_records, merging_threads(splits), **common)
-            )
+            return in_sequence(build(tensors), launch, merge(splits, problem, common))
 
         return bind
 
@@ -240,6 +234,9 @@ class WgmmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
             **problem_constants(args, shape) | masking.constants() | {"STAGES_BIAS": tiling.stages_bias},
             **paging_constants(args, tiling.keys),
             CONSUMERS=tiling.consumers,
+            TILE_STRIPS=4 * tiling.consumers,
+            STRIPS_TOGETHER=4,
+            MAY_CUT_FINER=tiling.consumers == 2,  # the others have no registers to spare
             HOLDS_QUERIES=tiling.holds_queries,
             STAGES=tiling.stages,
             QUERY_STAGES=tiling.query_stages,

@@ -1,17 +1,16 @@
-"""Tile sizes and work order for the wgmma kernel. Pure functions of the problem and the GPU."""
+"""Tile sizes for the wgmma kernel. Pure functions of the problem and the GPU."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
-from ....handle.symbols import maximum, minimum
+from ....handle.symbols import maximum
 from ....opr.attention.block_mask import SIDE
 from ....opr.attention.forward import AttnShape, FusedAttnParam
-from ....opr.attention.sequences import Sequences, Storage
-from ..shared.key_splits import KeySplits, Work, count_shares, is_worth_splitting
-from ..shared.packing import STRIP_ROWS, Packing
-from ..shared.schedule import Schedule, l2_room
+from ..shared.key_splits import is_worth_splitting
+from ..shared.packing import Packing
+from .tiles import work_of
 
 SEGMENT_BLOCKS = 64
 """Past so many blocks, the bits that a query has in any batch are those of step_problem.cuh's segments."""
@@ -81,10 +80,6 @@ def slab_bytes(shape: AttnShape) -> int:
     return 128 if all(round_up(size, 32) % 64 == 0 for size in (shape.head_size, shape.value_size)) else 64
 
 
-def is_banded(param: FusedAttnParam) -> bool:
-    return param.window_left >= 0 or param.keys_after >= 0
-
-
 def whole_tilings(shape: AttnShape, extras: Extras) -> list[Tiling]:
     """The last has two warpgroups. Each has the most keys that spill no register."""
     widest = max(shape.head_size, shape.value_size)
@@ -122,7 +117,7 @@ def tilings(
     if is_listed or param.has_functions:  # each new function would wait for all of them to compile
         whole = [listed_tiling(shape, extras) if is_listed else whole[-1]]
     split = replace(whole[-1], splits_keys=True)
-    work = _work(param, shape, packing, split)
+    work = work_of(param, shape, packing, split.queries)
     if work.tiles <= gpu.sm_count:  # larger tiles would only leave more SMs idle
         whole.reverse()
     else:
@@ -133,67 +128,13 @@ def tilings(
     return [split, *whole] if splits_first else [*whole, split]
 
 
-def _work(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling) -> Work:
-    packing, queries, keys = tiling.narrow(packing), shape.queries.padded_length, shape.keys.padded_length
-    tiles, rows = tiling.most_tiles(shape, packing), minimum(STRIP_ROWS * packing.count_strips(queries), tiling.queries)
-    tokens_a_tile = max(tiling.queries // STRIP_ROWS // packing.abreast, 1) * packing.tokens_a_strip
-    if param.window_left >= 0 and param.keys_after >= 0:
-        return Work(tiles, minimum(keys, param.window_left + param.keys_after + tokens_a_tile), 1, rows)
-    if not param.causal:
-        return Work(tiles, keys, 1, rows)
-    before_last = (ceil_div(queries, tokens_a_tile) - 1) * tokens_a_tile
-    longest = maximum(keys, queries, 1)
-    return Work(tiles, longest, 1 - before_last / (2 * longest), rows)
-
-
 def _time(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> float:
     """As the keys that a tile of two warpgroups meets in it."""
     widest = max(shape.head_size, shape.value_size)
     a_key, fixed = (_NARROW_COSTS if widest <= 64 else _WIDE_COSTS if widest <= 128 else _WIDER_COSTS)[tiling.consumers]
-    tiles, keys, seen, _ = _work(param, shape, packing, tiling)
+    tiles, keys, seen, _ = work_of(param, shape, tiling.narrow(packing), tiling.queries)
     if not param.causal or param.window_left >= 0:
         return a_key * ceil_div(tiles, gpu.sm_count) * (keys + fixed)
     # Each tile sees fewer keys than the next, and the short ones fill the gaps. The diagonal wastes about a block.
     longest, typical = (each + fixed + tiling.keys for each in (keys, keys * seen))
     return a_key * maximum(tiles * typical / gpu.sm_count + _SHARE_OF_LAST_TILE * longest, longest)
-
-
-def key_splits(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> KeySplits:
-    work = _work(param, shape, packing, tiling)
-    shares, rows = count_shares(work, gpu.sm_count), maximum(work.rows, STRIP_ROWS)
-    return KeySplits(shares, work.tiles, rows, shape.value_size, shape.queries.storage is Storage.PACKED)
-
-
-def most_tiles(sequences: Sequences, heads: int, rows: int) -> int:
-    per_head = sequences.batch * ceil_div(sequences.padded_length, rows)
-    if sequences.storage is Storage.PACKED:
-        per_head = minimum(per_head, sequences.rows // rows + sequences.batch)
-    return per_head * heads
-
-
-def heads_in_l2(shape: AttnShape, streamed: Sequences, tile_rows: int, gpu: Gpu) -> int:
-    """How many heads of K and V, or of Q and the output's gradient, stay in L2 from one of their tiles to the next.
-    The tiles' own rows and results pass through it meanwhile, and take about five times their room."""
-    typical_length = streamed.bound
-    if streamed.storage is Storage.PACKED:
-        typical_length = minimum(typical_length, 2 * streamed.rows // maximum(shape.batch, 1))
-    head_bytes = 2 * (typical_length + 5 * tile_rows) * (shape.head_size + shape.value_size)
-    return maximum(l2_room(gpu) // head_bytes, 1)
-
-
-def schedule_for(param: FusedAttnParam, shape: AttnShape, packing: Packing, tiling: Tiling, gpu: Gpu) -> Schedule:
-    """Under a mask, tiles run longest first within sections of heads whose K and V stay in L2."""
-    if tiling.splits_keys:
-        return Schedule(1)
-    tiles, packing = tiling.most_tiles(shape, packing), tiling.narrow(packing)
-    if not (is_banded(param) or tiling.is_listed):
-        # In a fixed stride, the tiles that are not full could all fall to the same SMs.
-        rows = STRIP_ROWS * packing.count_strips(shape.queries.padded_length)
-        full_tiles, leftover = divmod(round_up(rows, 64), tiling.queries)
-        is_uneven = shape.queries.is_ragged or shape.keys.is_ragged or bool(full_tiles and leftover)
-        return Schedule(1, dynamic=is_uneven and tiles > gpu.sm_count)
-    packs = heads_in_l2(shape, shape.keys, tiling.queries, gpu) * (shape.group_size // packing.heads)
-    # A last section of too few tiles would end on a long one.
-    enough = ceil_div(2 * gpu.sm_count * shape.batch * (shape.heads // packing.heads), maximum(tiles, 1))
-    last = 0 if shape.queries.storage is Storage.PACKED else maximum(packs, enough)
-    return Schedule(packs, last, dynamic=tiles > gpu.sm_count)

@@ -19,7 +19,7 @@ from ..block_mask.blocks import lists_fields, prepare_building
 from .fields import has_mask_bias
 from .function_source import mask_mod_constants, mask_mod_fields
 
-LISTED, _EVERY_BLOCK = "listed", "every-block"
+LISTED = "listed"
 # Measured. Under these, building the lists takes longer than masking each score does.
 _FEWEST_SCORES, _FEWEST_QUERIES = 1 << 24, 64
 _SLOTS_FOR_A_BIAS = 4
@@ -66,12 +66,6 @@ def listed_or_not(args: Args[FusedAttnParam], has_key_lists: bool) -> list[str |
     queries, keys = shape.queries.even_length, shape.keys.even_length
     is_large = queries >= _FEWEST_QUERIES and shape.batch * shape.heads * queries * keys >= _FEWEST_SCORES
     return [LISTED, None] if is_large else [None, LISTED]
-
-
-def listing_configs(args: Args[FusedAttnParam], has_key_lists: bool) -> list[str | None]:
-    """For an algorithm that has no others. Where there is a choice each has a name, as a policy cannot pin None."""
-    ways = listed_or_not(args, has_key_lists)
-    return [way or _EVERY_BLOCK for way in ways] if len(ways) > 1 else ways
 
 
 def listing_attribute(args: Args[FusedAttnParam], is_listed: bool) -> Attribute:

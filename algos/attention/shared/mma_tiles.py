@@ -1,19 +1,18 @@
 """The host side of mma_tiles.cuh."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ....handle.cuda.handle import Gpu
 from ....handle.cuda.nvrtc import Constant
 from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import maximum
 from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Unavailable
 
-_MOST_SUMMED = 256
-"""Of channels, by one warp. They then take half of its registers."""
-_NARROWEST_SLICE_BYTES = 256
-_BLOCKS = ((64, 1, 2), (64, 2, 1), (64, 1, 1), (32, 4, 1), (32, 2, 1), (16, 4, 1))
-"""Rows, slices and blocks to an SM, the best first: eight warps to an SM, and many rows to share each column."""
+_SLICE_BYTES, _AMPLE_SHARED_BYTES = 512, 160 << 10
+_RESERVED_BYTES = 1024
+"""Of shared memory, for each block."""
 
 
 class Tiling(NamedTuple):
@@ -24,39 +23,77 @@ class Tiling(NamedTuple):
     rows: int = 64
     slices: int = 1
     stages: int = 1
+    warp_strips: int = 1
+    warps_an_sm: int = 8
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows * self.slices
+        return 2 * self.rows * self.slices // self.warp_strips
+
+    @property
+    def resident(self) -> int:
+        """The blocks that an SM has registers for."""
+        return 32 * self.warps_an_sm // self.threads
 
     @property
     def constants(self) -> dict[str, Constant]:
-        return {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns, "SLICES": self.slices}
+        sizes = {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns}
+        return {**sizes, "WARP_STRIPS": self.warp_strips, "SLICES": self.slices, "RESIDENT": self.resident}
 
     @property
     def sliced_product_bytes(self) -> int:
-        return 2 * self.threads * self.columns if self.slices > 1 else 16
+        return 4 * self.rows * self.slices * self.columns if self.slices > 1 else 0
 
     def tile_bytes(self, rows: int, *widths: int) -> int:
-        """Of one padded tile for each width."""
-        return sum(rows * (self.itemsize * round_up(width, 16 * self.slices) + 16) for width in widths)
+        """Of one tile for each width."""
+        return sum(rows * self.itemsize * round_up(width, 32 * self.slices) for width in widths)
 
     def count_tiles(self, sequences: Sequences, heads: int) -> int:
+        """As `find_tile` numbers them."""
         if sequences.storage is Storage.PACKED:
             return heads * (sequences.rows // self.rows + maximum(sequences.batch, 1))
         return heads * sequences.batch * ceil_div(sequences.rows, self.rows)
 
 
-def fit_tiling(
-    itemsize: int, widest: int, summed: int, steps: Sequence[tuple[int, int]], size: Callable[[Tiling], int], room: int
-) -> Tiling | None:
-    """The best whose `size` fits in `room`, for heads up to `widest` and sums of `summed` channels a row. `steps` are
-    columns and stages, the best first."""
-    for rows, slices, blocks in _BLOCKS:
-        if summed <= slices * _MOST_SUMMED and (slices == 1 or 2 * itemsize * widest > slices * _NARROWEST_SLICE_BYTES):
-            for columns, stages in steps:
-                if blocks * size(tiling := Tiling(itemsize, columns, rows, slices, stages)) <= room:
-                    return tiling
+class Variant(NamedTuple):
+    """A configuration of `mma`."""
+
+    is_listed: bool
+    is_split: bool
+
+    def __str__(self) -> str:
+        return "-".join(["listed"] * self.is_listed + ["split"] * self.is_split) or "whole"
+
+
+Size = Callable[[Tiling], int]
+"""The shared memory that a kernel needs."""
+
+
+def count_resident(tiling: Tiling, size: Size, gpu: Gpu) -> int:
+    return min(tiling.resident, (gpu.shared_bytes + _RESERVED_BYTES) // (size(tiling) + _RESERVED_BYTES))
+
+
+def first_to_fill(tilings: Iterable[Tiling], size: Size, gpu: Gpu) -> Tiling | None:
+    """The first with shared memory for all the blocks that an SM has registers for."""
+    return next((each for each in tilings if count_resident(each, size, gpu) == each.resident), None)
+
+
+def count_slices(args: Args[Any]) -> int:
+    """They decide how scores are rounded, on which all kernels of both passes must agree."""
+    head_bytes = args.layouts["q"].dtype.itemsize * max(args.problem.head_size, args.problem.value_size)
+    if head_bytes <= _SLICE_BYTES:
+        return 1
+    return 2 if head_bytes <= 2 * _SLICE_BYTES and args.cuda.gpu.shared_bytes >= _AMPLE_SHARED_BYTES else 4
+
+
+def fit_tiling(args: Args[Any], steps: Sequence[tuple[int, int]], size: Size) -> Tiling | None:
+    """For any dtype and heads. `steps` are columns and stages, the best first."""
+    itemsize, slices, gpu = args.layouts["q"].dtype.itemsize, count_slices(args), args.cuda.gpu
+    for rows in (each for each in (64, 32, 16) if each * slices <= 128):
+        tilings = [Tiling(itemsize, columns, rows, slices, stages) for columns, stages in steps]
+        fitting = (each for each in tilings if size(each) <= gpu.shared_bytes)
+        if found := first_to_fill(tilings, size, gpu) or next(fitting, None):
+            return found
     return None
 
 

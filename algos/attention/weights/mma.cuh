@@ -14,16 +14,16 @@ struct Params {
 };
 
 struct Shared {
-  PaddedTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
-  PaddedTile<Elem, BLOCK_COLUMNS, HEAD_SIZE> k[2];
-  PaddedTile<Elem, BLOCK_ROWS, BLOCK_COLUMNS> weights;
+  MmaTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
+  MmaTile<Elem, BLOCK_COLUMNS, HEAD_SIZE> k[2];
+  alignas(16) Elem weights[BLOCK_ROWS][BLOCK_COLUMNS + 8];  // padded, to spread rows over the banks
 };
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) == SHARED_BYTES && WARP_STRIPS == 1 && SLICES == 1);
 
 // The warp's rows pass through shared memory, so that neighbouring lanes write neighbouring words.
 __forceinline__ void store_block(const Params& p, Shared& shared, const TilePlace& place, int first_key,
                                  const float (&weights)[BLOCK_COLUMNS / 2]) {
-  auto* const rows = shared.weights.rows + warp_first_row();
+  auto* const rows = shared.weights + warp_first_row();
 #pragma unroll
   for (int e = 0; e < BLOCK_COLUMNS / 2; e += 2) {
     Elem* const pair = &rows[own_row(row_of(e))][own_first_column() + column_of(e)];
@@ -73,8 +73,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
       wait_for_copies();
       __syncthreads();
       load(stage ^ 1, blocks.next(at));
-      float scores[BLOCK_COLUMNS / 2] = {}, rescale[2];
-      add_product_nt(scores, shared.q, shared.k[stage]);
+      Sums<BLOCK_COLUMNS> products = {};
+      float rescale[2], (&scores)[BLOCK_COLUMNS / 2] = products[0];
+      add_product_nt(products, shared.q, shared.k[stage]);
       softmax.apply_rules(scores, softmax.load_terms(problem.rules, blocks[at]), problem.rules, blocks[at]);
       softmax.absorb(scores, scores, rescale, problem.rules);
       use(scores, blocks[at].first_key);

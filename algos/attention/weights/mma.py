@@ -19,7 +19,7 @@ class MmaAttnWeights(KernelAlgorithm[FusedAttnParam]):
         shape, weights = args.problem, args.layouts["weights"]
         tiling = Tiling(args.layouts["q"].dtype.itemsize, columns=64 if shape.head_size <= 128 else 32)
         shared_bytes = tiling.tile_bytes(tiling.rows + 2 * tiling.columns, shape.head_size)
-        shared_bytes += tiling.tile_bytes(tiling.rows, tiling.columns)
+        shared_bytes += tiling.itemsize * tiling.rows * (tiling.columns + 8)
         constants = problem_constants(args, shape) | tiling.constants
         kernel = self.load(args, "attention_weights_mma", **constants, SHARED_BYTES=shared_bytes)
         return lambda tensors, _: kernel.bind(

@@ -1,4 +1,6 @@
-// The tiles of wgmma.cuh: which rows and which blocks of keys each has. Constants: CONSUMERS, BLOCK_KEYS.
+// The tiles of wgmma.cuh and mma.cuh: which rows and which blocks of keys each has.
+// Constants: BLOCK_KEYS, TILE_STRIPS, STRIPS_TOGETHER (those that one warp or warpgroup computes), and MAY_CUT_FINER: whether
+// tiles may split their keys or have strips of heads.
 #pragma once
 #include <oprkit/early_start.cuh>
 #include "../shared/block_mask.cuh"
@@ -7,10 +9,7 @@
 
 namespace ok {
 
-constexpr int BLOCK_QUERIES = 64 * CONSUMERS;
-constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
-// Only the smallest tiles split their keys, or have strips of heads. The others have no registers to spare.
-constexpr bool MAY_CUT_FINER = CONSUMERS == 2;
+constexpr int BLOCK_QUERIES = STRIP_ROWS * TILE_STRIPS;
 
 // These two let the compiler drop what a kernel does not have.
 __forceinline__ Strip narrowed(const Strip& strip) { return {strip.head, strip.first_query, MAY_CUT_FINER ? strip.heads_left : 0}; }
@@ -19,7 +18,7 @@ __forceinline__ Packing narrowed(const Packing& packing) {
 }
 
 using Blocks = VisitedBlocks<BLOCK_KEYS>;
-static_assert(!HAS_BLOCK_MASK || BLOCK_QUERIES == MASK_SIDE);
+static_assert(!HAS_BLOCK_MASK || MASK_SIDE % BLOCK_QUERIES == 0);
 
 struct Tile : TileRows {
   int key_start;
@@ -32,11 +31,11 @@ struct Tile : TileRows {
   __forceinline__ bool is_split() const { return MAY_CUT_FINER && part.count > 1; }
 };
 
-// What a computing warp needs of a tile. The picking warp works it out ahead, a lane each.
+// What is needed to compute one of a tile's strips. The picking warp works it out ahead, a lane each.
 struct WarpWork {
   Strip strip;
-  Blocks blocks;  // its warpgroup may see fewer than the tile does, or none
-  int end_key;    // of those that its warpgroup sees
+  Blocks blocks;  // its STRIPS_TOGETHER may see fewer than the tile does, or none
+  int end_key;    // of those that they see
 };
 
 // By one whole warp of each block.
@@ -63,13 +62,13 @@ class TilePicker {
     }
   }
 
-  __forceinline__ WarpWork work_of(const Tile& tile, int warp) const {
-    const KeyRange seen = keys_seen_by(tile, warp / 4 * 4, 4);
-    return {tile.strip(narrowed(packing_), warp), tile.blocks.within(seen), seen.end};
+  __forceinline__ WarpWork work_of(const Tile& tile, int strip) const {
+    const KeyRange seen = keys_seen_by(tile, strip / STRIPS_TOGETHER * STRIPS_TOGETHER, STRIPS_TOGETHER);
+    return {tile.strip(narrowed(packing_), strip), tile.blocks.within(seen), seen.end};
   }
 
   // These three are for the scheduler.
-  __forceinline__ int count_tiles(int queries) const { return ceil_div(count_strips(narrowed(packing_), queries), CONSUMER_WARPS); }
+  __forceinline__ int count_tiles(int queries) const { return ceil_div(count_strips(narrowed(packing_), queries), TILE_STRIPS); }
   __forceinline__ bool splits_keys() const { return MAY_CUT_FINER && splits_.shares; }
   __forceinline__ int count_parts(int sequence) const { return shares_.count_parts(measure(sequence).blocks); }
 
@@ -98,18 +97,18 @@ class TilePicker {
     const Sequence queries = find_sequence(problem_.queries, place.batch), keys = find_sequence(problem_.keys, place.batch);
     const int strips = count_strips(narrowed(packing_), rows_to_write(problem_.queries, queries.length));
     const int first_head = place.head * packing_.heads.value;
-    // The tile that leaves warpgroups idle is a sequence's first, which under a causal mask has the fewest keys.
-    int start = place.first_row / STRIP_ROWS - (round_up(strips, CONSUMER_WARPS) - round_up(strips, 4)), first_query = 0;
+    // The tile that leaves warps idle is a sequence's first, which under a causal mask has the fewest keys.
+    int start = place.first_row / STRIP_ROWS - (round_up(strips, TILE_STRIPS) - round_up(strips, STRIPS_TOGETHER)), first_query = 0;
     if constexpr (HAS_BLOCK_MASK) {
       // Heads are packed only if a sequence has a single list.
       const BlockLists& lists = problem_.rules.lists;
       const int first = first_tile(lists, problem_.queries, place.batch, first_head, queries.start);
-      if (packing_.heads.value == 1) first_query = reordered(lists, first, place.first_row, queries.length);
+      if (packing_.heads.value == 1) first_query = BLOCK_QUERIES < MASK_SIDE ? place.first_row : reordered(lists, first, place.first_row, queries.length);
       start = (packing_.heads.value == 1 ? first_query : place.first_row) / STRIP_ROWS;
     }
-    const int end = min(start + CONSUMER_WARPS, strips);
+    const int end = min(start + TILE_STRIPS, strips);
     Tile tile{{place.batch, first_head, max(start, 0), end, queries.start, queries.length}, keys.start, keys.length};
-    tile.seen = keys_seen_by(tile, 0, CONSUMER_WARPS);
+    tile.seen = keys_seen_by(tile, 0, TILE_STRIPS);
     tile.blocks = find_blocks<Blocks>(problem_.rules, problem_.queries, place.batch, first_head, queries, first_query, tile.seen);
     if (HAS_BLOCK_MASK && tile.seen.end == 0) tile.blocks.end = tile.blocks.first;
     tile.part = scheduler_.part();
