@@ -229,13 +229,20 @@ FusedAttnForward:
       available: [mma, proxy]
       unavailable: {wgmma: float32, cudnn: float32}
     float32-heads:
-      sweep: {D E: [[4, 36], [128, 128], [256, 200], [512, 512]]}
+      sweep: {D E: [[4, 36], [128, 128], [256, 200]]}
       param: {causal: true}
       q: "float32[2,100,2,D]"
       k: "float32[2,130,1,D]"
       v: "float32[2,130,1,E] alignment(16)"
       seqlens_k: "int32[2] values(130,77)"
       available: [mma, proxy]
+    float32-heads-512:  # too wide for `mma` in 99 KB of shared memory
+      param: {causal: true}
+      q: "float32[2,100,2,512]"
+      k: "float32[2,130,1,512]"
+      v: "float32[2,130,1,512] alignment(16)"
+      seqlens_k: "int32[2] values(130,77)"
+      available: [proxy]
     wide-heads:
       sweep: {T D E: [[float16, 512, 512], [bfloat16, 264, 40], [bfloat16, 72, 392], [bfloat16, 576, 512]]}
       param: {causal: true}
