@@ -48,8 +48,8 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   const KeyRange seen = policy.keys_seen_by(first_query, first_query + BLOCK_ROWS - 1);
   if (first_key >= seen.end || first_key + BLOCK_COLUMNS <= seen.begin) return;
   auto& [rows, columns, sliced_scores, sliced_dweights] = shared.loaded;
-  rows.load<true>(problem, batch, head, queries, first_query);
-  columns.load<true>(problem, batch, head / forward.group_size, keys, first_key);
+  rows.load<true>({problem, batch, head, queries}, first_query);
+  columns.load<true>({problem, batch, head / forward.group_size, keys}, first_key);
   wait_for_copies();
   __syncthreads();
 

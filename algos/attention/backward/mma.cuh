@@ -1,5 +1,6 @@
 // One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes BLOCK_ROWS rows of one head, or one part of them.
 // Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, STAGES, RESIDENT, SHARED_BYTES.
+#include "../shared/dense_order.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include "key_parts.cuh"
 #include "mma_operands.cuh"
@@ -9,14 +10,19 @@ using namespace ok;
 struct Params {
   GradientProblem problem;
   KeyParts parts;
+  Divisor group_size;
+  Divisor part_count;
   int heads_a_part;  // the query heads that a part of a tile of keys meets
-  int runs;          // into which it cuts their queries
-  Schedule schedule;
+  Divisor runs;      // into which it cuts their queries
+  DenseOrder order;
+  Schedule schedule;  // where that does not apply
 };
+
+using Columns = Operands<BLOCK_COLUMNS, KEY_ROWS>;
 
 struct Shared {
   Operands<BLOCK_ROWS, !KEY_ROWS> rows;
-  Operands<BLOCK_COLUMNS, KEY_ROWS> columns[STAGES];
+  Columns columns[STAGES];
   SlicedProduct<BLOCK_COLUMNS> scores, dweights;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && BLOCK_ROWS <= BLOCK_THREADS);
@@ -50,12 +56,13 @@ template <class Rows, class Columns> __forceinline__ const auto& terms_among(con
   }
 }
 
-template <class Gradient, class Rows, class Columns, class Block>
-__forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Shared& shared, const Rows& rows, const Columns& columns, Block block) {
+template <class Gradient, class Rows, class Columns, class Block, class Meanwhile>
+__forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Shared& shared, const Rows& rows, const Columns& columns,
+                               Block block, Meanwhile meanwhile) {
   const auto& terms = terms_among(rows, columns);
   Sums<BLOCK_COLUMNS> scores = {}, dweights = {};
   LeftOperand<Elem, BLOCK_COLUMNS> weights;
-  shared.scores.find<KEY_ROWS>(scores, rows.for_scores, columns.for_scores);
+  shared.scores.find<KEY_ROWS>(scores, rows.for_scores, columns.for_scores, meanwhile);
   for_each_strip([&](int strip) {
     const bool meets_large = gradients[strip].meets_large(terms);
     sums.has_totals |= meets_large;
@@ -72,18 +79,16 @@ __forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Sh
 // What the tile's rows get from the columns of one query head.
 template <bool CAREFUL> __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, const Tile& tile, int head) {
   const AttnProblem& forward = p.problem.forward;
-  const int own_first = tile.first_row + warp_first_row(), column_head = KEY_ROWS ? head : head / forward.group_size;
+  const int own_first = tile.first_row + warp_first_row(), column_head = KEY_ROWS ? head : divide(head, p.group_size).whole;
   const ScorePolicy policy = pass_policy(forward.rules, tile.batch, head, tile.rows.length, tile.columns.length);
   const KeyRange seen = columns_seen_by(policy, tile.first_row, tile.first_row + BLOCK_ROWS - 1);
   const KeyRange own = columns_seen_by(policy, own_first, own_first + WARP_ROWS - 1);
   const Blocks all = find_blocks<Blocks>(forward.rules, row_side(forward), tile.batch, head, tile.rows, tile.first_row, seen);
-  const Blocks blocks = (KEY_ROWS ? all.run(tile.part % p.runs, p.runs) : all).as_uniform();
-  if (blocks.is_empty()) return;
-  const auto start_loading = [&](int stage, int at) {
-    return shared.columns[stage].start_loading<CAREFUL>(p.problem, tile.batch, column_head, tile.columns, blocks.at(at, forward.rules).first_key);
-  };
+  const Blocks blocks = (KEY_ROWS && p.runs.value > 1 ? all.run(divide(tile.part, p.runs).rest, p.runs.value) : all).as_uniform();
+  if (blocks.is_empty() || !tile.columns.length) return;
+  const Columns::Source source{p.problem, tile.batch, column_head, tile.columns};
   __syncthreads();
-  shared.columns[0].set_terms<CAREFUL>(forward.rules, start_loading(0, blocks.first));
+  shared.columns[0].load<CAREFUL>(source, blocks.at(blocks.first, forward.rules).first_key);
   using Gradient = ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS, CAREFUL>;
   ByStrip<Gradient> gradients([&](int strip) {
     return Gradient(forward, tile.batch, head, own_first + 16 * strip, tile.rows.length, tile.columns.length);
@@ -91,18 +96,25 @@ template <bool CAREFUL> __forceinline__ void add_head(Gradients& sums, Shared& s
 #pragma unroll 1
   for (int at = blocks.first, stage = 0; at < blocks.end; at = blocks.next(at), stage ^= STAGES - 1) {
     const auto block = blocks.at(at, forward.rules);
-    const bool has_next = blocks.next(at) < blocks.end;
-    QueryRow next_row;
+    // Past the last block, it loads zeros. That costs less than a branch.
+    const int next = blocks.next(at) < blocks.end ? blocks.at(blocks.next(at), forward.rules).first_key : tile.columns.length;
+    QueryRow next_terms;
+    Columns& spare = shared.columns[stage ^ STAGES - 1];
+    const auto load_next = [&] {
+      next_terms = source.read_terms<CAREFUL>(next);
+      if (STAGES == 2) spare.load_tiles(source, next);
+    };
     wait_for_copies();
     __syncthreads();
-    if (STAGES == 2 && has_next) next_row = start_loading(stage ^ 1, blocks.next(at));
     if (block.first_key < own.end && block.first_key + BLOCK_COLUMNS > own.begin) {
-      add_block(sums, gradients, shared, shared.rows, shared.columns[stage], block);
+      add_block(sums, gradients, shared, shared.rows, shared.columns[stage], block, load_next);
+    } else {
+      load_next();
     }
-    if (!has_next) break;
-    if (STAGES == 1) __syncthreads(), next_row = start_loading(0, blocks.next(at));
-    shared.columns[stage ^ STAGES - 1].set_terms<CAREFUL>(forward.rules, next_row);
+    if (STAGES == 1) __syncthreads(), spare.load_tiles(source, next);
+    spare.set_terms<CAREFUL>(source, next, next_terms);
   }
+  wait_for_copies();
   for_each_strip([&](int strip) { sums.totals[strip][0] = gradients[strip].total(0), sums.totals[strip][1] = gradients[strip].total(1); });
 }
 
@@ -136,19 +148,24 @@ __forceinline__ void finish_strip(const Params& p, const Tile& tile, const Gradi
 // It starts afresh at each turn, since a scheduler would take registers from the main loop.
 __forceinline__ Tile pick_tile(const Params& p, int turn) {
   const AttnProblem& forward = p.problem.forward;
-  const int parts = KEY_ROWS ? p.parts.count : 1, heads = KEY_ROWS ? forward.heads / forward.group_size * parts : forward.heads;
-  TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   TilePlace place;
+  if (p.order.tiles) {
+    place = place_of_block<BLOCK_ROWS, !KEY_ROWS>(p.order, row_side(forward).batch);
+  } else {
+    const int heads = KEY_ROWS ? divide(forward.heads, p.group_size).whole * p.part_count.value : forward.heads;
+    TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
 #pragma unroll 1
-  do place = scheduler.next(row_side(forward), heads, {p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
-  while (turn-- && place.batch >= 0);
+    do place = scheduler.next(row_side(forward), heads, {p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
+    while (turn-- && place.batch >= 0);
+  }
   if (place.batch < 0) return {-1};
   const auto found = [&](const Sequences& all) {
     const Sequence sequence = find_sequence(all, place.batch);
     return Sequence{uniform(sequence.start), uniform(sequence.length), true};
   };
-  const int index = uniform(place.head), first_query_head = KEY_ROWS ? index / p.runs * p.heads_a_part : index;
-  Tile tile{uniform(place.batch), index / parts, index % parts, first_query_head, uniform(place.first_row), found(row_side(forward)),
+  const int index = uniform(place.head), first_query_head = KEY_ROWS ? divide(index, p.runs).whole * p.heads_a_part : index;
+  const auto [head, part] = divide(index, p.part_count);
+  Tile tile{uniform(place.batch), head, part, first_query_head, uniform(place.first_row), found(row_side(forward)),
             found(KEY_ROWS ? forward.queries : forward.keys)};
   if constexpr (HAS_BLOCK_MASK && BLOCK_ROWS == MASK_SIDE) {
     const int first = first_tile(forward.rules.lists, row_side(forward), tile.batch, first_query_head, tile.rows.start);
@@ -169,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT) attention_
     Gradients sums;
     with_needed_care(p.problem, [&](auto care) {
       constexpr bool CAREFUL = decltype(care)::IS_SET;
-      shared.rows.load<CAREFUL>(p.problem, tile.batch, tile.head, tile.rows, tile.first_row);
+      shared.rows.load<CAREFUL>({p.problem, tile.batch, tile.head, tile.rows}, tile.first_row);
 #pragma unroll 1
       for (int head = 0; head < (KEY_ROWS ? p.heads_a_part : 1); ++head) add_head<CAREFUL>(sums, shared, p, tile, tile.first_query_head + head);
     });

@@ -1,36 +1,38 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from ....handle.attribute import Attribute
 from ....handle.base import Launch
 from ....handle.dtype import FLOATS, HALF_FLOATS
-from ....handle.layout import TensorLayout
+from ....handle.layout import TensorLayout, ceil_div
 from ....handle.symbols import maximum
 from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
+from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Availability, Tensors, register_algorithm
+from ...toolkit.divisor import divisor_fields
 from ..forward.problem import WIDEST_HEADS, fits_tensor_cores
 from ..forward.tiles import most_tiles
+from ..shared.dense_order import dense_order
 from ..shared.listing import LISTED, Masking, listed_or_not, listing_attribute, masking_for
-from ..shared.mma_tiles import Tiling, Variant, count_resident, count_slices, first_to_fill, lacks_room
+from ..shared.mma_tiles import AMPLE_SHARED_BYTES, Tiling, Variant, count_resident, count_slices, first_to_fill, lacks_room
 from .key_parts import count_key_parts, dealing_fields, key_parts_fields, key_parts_layout
 from .mma_operands import fit_operands, operands_bytes, tiling_for
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
 from .schedule import schedule_for
 
-FORCED = {}
 
 
-def _tall_tilings(args: Args[FusedAttnParam], sweep: Pass) -> Iterator[Tiling]:
+def _tall_tilings(args: Args[FusedAttnParam], sweep: Pass) -> list[Tiling]:
     """For 16-bit heads that are not sliced, the best first. Each has the most columns that leave it registers."""
     summed = sweep.summed_width(args.problem)
-    if forced := FORCED.get(sweep.has_key_rows):
-        yield forced
-    if summed <= 128 and not (args.param.has_dropout or applies_rules(args, args.problem)):
-        yield Tiling(2, 64 if summed <= 64 else 32, rows=128, stages=2, warp_strips=2)
-    for columns in (64, 32) if summed <= 128 else (32,):
-        yield Tiling(2, columns, rows=128, stages=2)
+    has_extras = args.param.has_dropout or applies_rules(args, args.problem)
+    two_strips = Tiling(2, 64 if summed <= 64 and not sweep.has_key_rows else 32, rows=128, stages=2, warp_strips=2)
+    one_strip = Tiling(2, 32 if has_extras and summed > 128 else 64, rows=128, stages=2)
+    if summed <= 128 and not has_extras:
+        return [two_strips, two_strips._replace(columns=32), one_strip]
+    return [one_strip, one_strip._replace(rows=64)]
 
 
 def _tiling(args: Args[FusedAttnParam], sweep: Pass) -> Tiling:
@@ -39,8 +41,10 @@ def _tiling(args: Args[FusedAttnParam], sweep: Pass) -> Tiling:
     usual = tiling_for(args, sweep, steps)
     if args.layouts["q"].dtype not in HALF_FLOATS or usual.slices > 1:
         return usual
-    size = partial(operands_bytes, args.problem, sweep)
-    return first_to_fill(_tall_tilings(args, sweep), size, args.cuda.gpu) or usual
+    tall, size, gpu = _tall_tilings(args, sweep), partial(operands_bytes, args.problem, sweep), args.cuda.gpu
+    if gpu.shared_bytes < AMPLE_SHARED_BYTES:  # those GPUs' tensor cores are so slow that four warps keep them busy
+        return next((each for each in tall if size(each) <= gpu.shared_bytes), usual)
+    return first_to_fill(tall, size, gpu) or usual
 
 
 def _places(args: Args[FusedAttnParam], sweep: Pass, tiling: Tiling) -> int:
@@ -101,18 +105,28 @@ class MmaFusedAttnBackward(PassesAlgorithm):
         args, shape, tiling = masking.args, masking.args.problem, _tiling(masking.args, sweep)
         constants = pass_constants(args, shape, sweep) | masking.constants() | tiling.constants
         shared_bytes, places = operands_bytes(shape, sweep, tiling), _places(args, sweep, tiling)
-        kernel = self.load(args, "attention_backward_mma", **constants, STAGES=tiling.stages, SHARED_BYTES=shared_bytes)
+        kernel = self.load(args, "attention_backward_mma", **constants, SHARED_BYTES=shared_bytes)
 
         def bind(tensors: Tensors) -> Launch:
             parts = tensors["key_parts"].shape[0] if sweep.has_key_rows and "key_parts" in tensors else 1
+            (rows, heads), schedule = sweep.rows(shape), schedule_for(masking, sweep, tiling.rows, parts, places)
+            if rows.storage is Storage.PACKED:
+                grid, order = most_tiles(rows, heads * parts, tiling.rows), None
+            else:
+                grid, order = dense_order(rows.batch, heads * parts, ceil_div(rows.rows, tiling.rows), schedule)
+            dealing = dealing_fields(shape, parts)
             return kernel.bind(
-                parts * most_tiles(*sweep.rows(shape), tiling.rows),
+                grid,
                 tiling.threads,
                 shared_bytes=shared_bytes,
                 problem=pass_fields(masking, sweep, tensors),
                 parts=key_parts_fields(tensors),
-                schedule=schedule_for(masking, sweep, tiling.rows, parts, places)._asdict(),
-                **dealing_fields(shape, parts),
+                group_size=divisor_fields(shape.group_size),
+                part_count=divisor_fields(parts),
+                heads_a_part=dealing["heads_a_part"],
+                runs=divisor_fields(dealing["runs"]),
+                order=order,
+                schedule=schedule._asdict(),
             )
 
         return bind

@@ -8,29 +8,47 @@ namespace ok {
 struct Absent {};
 
 template <int TOKENS, bool QUERIES> struct Operands {
-  MmaTile<Elem, TOKENS, HEAD_SIZE> for_scores;
-  Choose<QUERIES || FOR_SCORES, MmaTile<Elem, TOKENS, VALUE_SIZE>, Absent> for_dweights;
+  using ForScores = MmaTile<Elem, TOKENS, HEAD_SIZE>;
+  using ForDweights = MmaTile<Elem, TOKENS, VALUE_SIZE>;
+  static constexpr bool HAS_BOTH = QUERIES || FOR_SCORES;
+
+  ForScores for_scores;
+  Choose<HAS_BOTH, ForDweights, Absent> for_dweights;
   Choose<QUERIES, QueryTerms<TOKENS>, Absent> terms;
 
-  // By the whole block. It gives what `set_terms` takes, which is best left until that read has landed. The operands are
-  // complete after both, wait_for_copies and a barrier.
-  template <bool CAREFUL>
-  __forceinline__ QueryRow start_loading(const GradientProblem& problem, int batch, int head, const Sequence& sequence, int first) {
-    for_scores.load(QUERIES ? problem.forward.q : problem.forward.k, batch, head, sequence, first);
-    if constexpr (QUERIES || FOR_SCORES) for_dweights.load(QUERIES ? problem.diff : problem.forward.v, batch, head, sequence, first);
-    if (!QUERIES || threadIdx.x >= TOKENS) return {};
-    return read_row<CAREFUL>(problem, batch, head, sequence.start, sequence.length, first + threadIdx.x);
+  // One head of a sequence.
+  struct Source {
+    const GradientProblem& problem;
+    int batch;
+    int head;
+    Sequence sequence;
+    typename ForScores::Source for_scores{QUERIES ? problem.forward.q : problem.forward.k, batch, head, sequence.start, 0, sequence.length};
+    typename ForDweights::Source for_dweights{QUERIES ? problem.diff : problem.forward.v, batch, head, sequence.start, 0, sequence.length};
+
+    // Without a branch, so that it can run under a product. The sequence is not empty.
+    template <bool CAREFUL> __forceinline__ QueryRow read_terms(int first) const {
+      if (!QUERIES) return {};
+      const int query = min(first + int(threadIdx.x % TOKENS), sequence.length - 1);
+      return read_row<CAREFUL>(problem, batch, head, sequence.start, sequence.length, query);
+    }
+  };
+
+  // These are by the whole block. The operands are complete after both, wait_for_copies and a barrier.
+  __forceinline__ void load_tiles(const Source& source, int first) {
+    for_scores.load(source.for_scores, first);
+    if constexpr (HAS_BOTH) for_dweights.load(source.for_dweights, first);
   }
 
-  template <bool CAREFUL> __forceinline__ void set_terms(const ScoreRules& rules, const QueryRow& row) {
+  template <bool CAREFUL> __forceinline__ void set_terms(const Source& source, int first, const QueryRow& row) {
     if constexpr (QUERIES) {
-      if (threadIdx.x < TOKENS) terms.template set<CAREFUL>(threadIdx.x, rules, row);
+      const QueryRow own = first + int(threadIdx.x) < source.sequence.length ? row : QueryRow{minus_infinity(), 0.f, 0.f};
+      if (threadIdx.x < TOKENS) terms.template set<CAREFUL>(threadIdx.x, source.problem.forward.rules, own);
     }
   }
 
-  template <bool CAREFUL>
-  __forceinline__ void load(const GradientProblem& problem, int batch, int head, const Sequence& sequence, int first) {
-    set_terms<CAREFUL>(problem.forward.rules, start_loading<CAREFUL>(problem, batch, head, sequence, first));
+  template <bool CAREFUL> __forceinline__ void load(const Source& source, int first) {
+    load_tiles(source, first);
+    set_terms<CAREFUL>(source, first, source.sequence.length ? source.template read_terms<CAREFUL>(first) : QueryRow{});
   }
 };
 

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
   const KeyRange seen = policy.keys_seen_by(place.first_row, place.first_row + BLOCK_ROWS - 1);
   if (seen.begin >= seen.end) return;
 
-  rows.load<true>(p.problem, batch, head, queries, place.first_row);
+  rows.load<true>({p.problem, batch, head, queries}, place.first_row);
   ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_row, queries.length, keys.length);
   using Blocks = VisitedBlocks<BLOCK_COLUMNS>;
   const Blocks blocks = find_blocks<Blocks>(forward.rules, forward.queries, batch, head, queries, place.first_row, seen);
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
     const auto block = blocks.at(at, forward.rules);
     const int first_key = block.first_key;
     if (first_key >= seen.end || first_key + BLOCK_COLUMNS <= seen.begin) continue;
-    columns.load<true>(p.problem, batch, head / forward.group_size, keys, first_key);
+    columns.load<true>({p.problem, batch, head / forward.group_size, keys}, first_key);
     wait_for_copies();
     __syncthreads();
     Sums<BLOCK_COLUMNS> products = {}, dweights = {};

@@ -1,7 +1,8 @@
-// Attention on mma.sync, for sm_80 and later, with every feature. A block takes one tile of tiles.cuh. K and V have one buffer
-// each: V loads while the scores are computed, and the next K while they are used.
-// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, RESIDENT, SHARED_BYTES.
+// Attention on mma.sync, for sm_80 and later, with every feature. A block takes one tile of tiles.cuh. With one stage of K and V,
+// V loads while the scores are computed, and the next K while they are used.
+// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, STAGES, RESIDENT, SHARED_BYTES.
 #include "../shared/cache_scales.cuh"
+#include "../shared/dense_order.cuh"
 #include "../shared/mma_tiles.cuh"
 #include "online_softmax.cuh"
 #include "tiles.cuh"
@@ -12,9 +13,11 @@ struct Params {
   AttnProblem problem;
   PageTable page_table;
   Divisor page_size;
+  Divisor group_size;
   Packing packing;
   KeySplits splits;
-  Schedule schedule;
+  DenseOrder order;
+  Schedule schedule;  // where that does not apply
   StreamState state;
   CacheScales scales;
   float value_unit;  // the dtype's scale, where tokens have their own too
@@ -22,15 +25,16 @@ struct Params {
 
 struct Shared {
   MmaTile<Elem, BLOCK_ROWS, HEAD_SIZE> q;
-  MmaTile<Elem, BLOCK_KEYS, HEAD_SIZE> k;
-  MmaTile<Elem, BLOCK_KEYS, VALUE_SIZE> v;
+  MmaTile<Elem, BLOCK_KEYS, HEAD_SIZE> k[STAGES];
+  MmaTile<Elem, BLOCK_KEYS, VALUE_SIZE> v[STAGES];
   SlicedProduct<BLOCK_KEYS> scores;
-  float key_scales[BLOCK_KEYS];  // they multiply the products, which rounds nothing
-  Tile tile;                     // what lies here needs no register in the main loop
+  float key_scales[STAGES][BLOCK_KEYS];  // they multiply the products, which rounds nothing
+  Tile tile;                             // what lies here needs no register in the main loop
   WarpWork work[TILE_STRIPS];
   bool is_spoiled;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && BLOCK_ROWS == BLOCK_QUERIES);
+static_assert(PAGED || (is_same<KeyElem, Elem> && is_same<ValueElem, Elem>));
 
 using Context = Sums<slice_of(VALUE_SIZE)>;
 
@@ -38,20 +42,23 @@ using Context = Sums<slice_of(VALUE_SIZE)>;
 class KeyLoader {
  public:
   __forceinline__ KeyLoader(Shared& shared, const Params& p)
-      : shared_(shared), p_(p), batch_(uniform(shared.tile.batch)), kv_head_(uniform(shared.tile.first_head / p.problem.group_size)),
-        start_(uniform(shared.tile.key_start)), seen_{uniform(shared.tile.seen.begin), uniform(shared.tile.seen.end)} {}
+      : shared_(shared), p_(p), batch_(shared.tile.batch), kv_head_(divide(shared.tile.first_head, p.group_size).whole),
+        start_(shared.tile.key_start), seen_(shared.tile.seen), keys_(p.problem.k, batch_, kv_head_, start_, seen_.begin, seen_.end),
+        values_(p.problem.v, batch_, kv_head_, start_, seen_.begin, seen_.end) {}
 
-  __forceinline__ void load_keys(int first_key) const {
-    load<KeyElem>(shared_.k, p_.problem.k, first_key);
-    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) shared_.key_scales[threadIdx.x] = scale_of(p_.scales.k, first_key + threadIdx.x);
+  __forceinline__ void load_keys(int stage, int first_key) const {
+    if constexpr (!PAGED) return shared_.k[stage].load(keys_, first_key);
+    load_pages<KeyElem>(shared_.k[stage], p_.problem.k, first_key);
+    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) shared_.key_scales[stage][threadIdx.x] = scale_of(p_.scales.k, first_key + threadIdx.x);
   }
 
   // Values with a scale each become real values, which unlike scaled weights are sure to be within Elem's range.
-  __forceinline__ void load_values(int first_key) const {
+  __forceinline__ void load_values(int stage, int first_key) const {
+    if constexpr (!PAGED) return shared_.v[stage].load(values_, first_key);
     if constexpr (VALUE_SCALES == BY_TOKEN) {
-      load<ValueElem>(shared_.v, p_.problem.v, first_key, [&](int row) { return scale_of(p_.scales.v, first_key + row) * p_.value_unit; });
+      load_pages<ValueElem>(shared_.v[stage], p_.problem.v, first_key, [&](int row) { return scale_of(p_.scales.v, first_key + row) * p_.value_unit; });
     } else {
-      load<ValueElem>(shared_.v, p_.problem.v, first_key);
+      load_pages<ValueElem>(shared_.v[stage], p_.problem.v, first_key);
     }
   }
 
@@ -61,7 +68,6 @@ class KeyLoader {
   // A tile that would meet a bad page is spoiled, and loads nothing.
   __forceinline__ TokenPlace find(int key) const {
     if (key < seen_.begin || key >= seen_.end) return {0, 0, false};
-    if (!PAGED) return {batch_, start_ + key, true};
     const auto [entry, row] = divide(key, p_.page_size);
     return {*element<int>(p_.page_table.entries, batch_, entry), row, true};
   }
@@ -72,68 +78,85 @@ class KeyLoader {
   }
 
   template <class Stored, class Buffer, class... RowScale>
-  __forceinline__ void load(Buffer& buffer, const TensorRef& tensor, int first_key, RowScale... row_scale) const {
-    if constexpr (!PAGED && is_same<Stored, Elem>) {
-      buffer.load(element<Stored>(tensor, batch_, start_ + first_key, kv_head_), tensor.stride[1], seen_.begin - first_key, seen_.end - first_key);
-    } else {
-      const auto row_address = [&](int row) -> const Stored* {
-        const TokenPlace token = find(first_key + row);
-        return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head_) : nullptr;
-      };
-      buffer.template load<Stored>(row_address, row_scale...);
-    }
+  __forceinline__ void load_pages(Buffer& buffer, const TensorRef& tensor, int first_key, RowScale... row_scale) const {
+    const auto row_address = [&](int row) -> const Stored* {
+      const TokenPlace token = find(first_key + row);
+      return token.valid ? element<Stored>(tensor, token.outer, token.row, kv_head_) : nullptr;
+    };
+    buffer.template load<Stored>(row_address, row_scale...);
   }
 
   Shared& shared_;
   const Params& p_;
   const int batch_, kv_head_, start_;
   const KeyRange seen_;
+  const MmaTile<Elem, BLOCK_KEYS, HEAD_SIZE>::Source keys_;  // these two unless PAGED
+  const MmaTile<Elem, BLOCK_KEYS, VALUE_SIZE>::Source values_;
 };
 
 __forceinline__ const WarpWork& own_work(const Shared& shared, int strip) { return shared.work[warp_first_row() / STRIP_ROWS + strip]; }
 
 __forceinline__ void load_queries(Shared& shared, const AttnProblem& problem) {
-  const Tile tile = shared.tile;
-  shared.q.load<Elem>([&](int row) -> const Elem* {
-    const auto [head, query] = shared.work[row / STRIP_ROWS].strip[row % STRIP_ROWS];
-    return query < tile.queries ? element<Elem>(problem.q, tile.batch, tile.query_start + query, head) : nullptr;
+  const Tile& tile = shared.tile;
+  for_each_strip([&](int index) {
+    const Strip strip = own_work(shared, index).strip;
+    const int left = tile.queries - strip.first_query, count = strip.heads_left && left > 0 ? strip.heads_left : left;
+    const Elem* const first = element<Elem>(problem.q, tile.batch, tile.query_start + min(strip.first_query, tile.queries), strip.head);
+    shared.q.load_strip(warp_first_row() + index * STRIP_ROWS, first, strip.heads_left ? problem.q.stride[2] : problem.q.stride[1], count);
   });
+}
+
+__forceinline__ void wait_for_block() {
+  wait_for_copies();
+  __syncthreads();
+}
+
+// Past the last block, it loads zeros for keys that no tile has. That costs less than a branch.
+__forceinline__ int first_key_at(const Blocks& blocks, int at, const ScoreRules& rules) {
+  return at < blocks.end ? blocks.at(at, rules).first_key : 2 * PAST_ALL_QUERIES;
 }
 
 __forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxes, Shared& shared, const AttnProblem& problem,
                             const KeyLoader& loader) {
   const Blocks blocks = shared.tile.blocks.as_uniform(), own = own_work(shared, 0).blocks.as_uniform();
+  int stage = 0;
+  const auto load_early = [&](int at) {
+    if (STAGES == 1) return loader.load_values(0, blocks.at(at, problem.rules).first_key);
+    const int next = first_key_at(blocks, blocks.next(at), problem.rules);
+    loader.load_keys(stage ^ 1, next), loader.load_values(stage ^ 1, next);
+  };
+  const auto wait_and_load_late = [&](int at) {
+    if (STAGES == 1) wait_for_block(), loader.load_keys(0, first_key_at(blocks, blocks.next(at), problem.rules));
+  };
+  const auto only_load = [&](int first, int end) {
 #pragma unroll 1
-  for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
+    for (int at = first; at < end; at = blocks.next(at), stage ^= STAGES - 1) wait_for_block(), load_early(at), wait_and_load_late(at);
+  };
+  only_load(blocks.first, own.first);
+#pragma unroll 1
+  for (int at = own.first; at < own.end; at = blocks.next(at), stage ^= STAGES - 1) {
     const auto block = blocks.at(at, problem.rules);
-    const bool is_own = at >= own.first && at < own.end;
-    wait_for_copies();
-    __syncthreads();
-    loader.load_values(block.first_key);
     Sums<BLOCK_KEYS> scores = {};
-    if (is_own) shared.scores.find(scores, shared.q, shared.k);
+    wait_for_block();
+    shared.scores.find(scores, shared.q, shared.k[stage], [&] { load_early(at); });
     for_each_strip([&](int strip) {
 #pragma unroll
-      for (int e = 0; KEY_SCALES != UNSCALED && e < BLOCK_KEYS / 2; ++e) scores[strip][e] *= shared.key_scales[own_first_column() + column_of(e)];
-    });
-
-    wait_for_copies();
-    __syncthreads();
-    if (blocks.next(at) < blocks.end) loader.load_keys(blocks.at(blocks.next(at), problem.rules).first_key);
-    if (!is_own) continue;
-    LeftOperand<Elem, BLOCK_KEYS> weights;
-    for_each_strip([&](int strip) {
+      for (int e = 0; KEY_SCALES != UNSCALED && e < BLOCK_KEYS / 2; ++e) scores[strip][e] *= shared.key_scales[stage][own_first_column() + column_of(e)];
       OnlineSoftmax<>& softmax = softmaxes[strip];
       float rescale[2];
       softmax.apply_rules(scores[strip], softmax.load_terms(problem.rules, block), problem.rules, block);
       if (softmax.raise_largest(scores[strip], rescale, problem.rules)) scale_rows(context[strip], rescale);
     });
+
+    wait_and_load_late(at);
+    LeftOperand<Elem, BLOCK_KEYS> weights;
     for_each_strip([&](int strip) {
       softmaxes[strip].weigh(scores[strip], weights[strip], problem.rules);
       softmaxes[strip].drop(weights[strip], problem.dropout, block.first_key);
     });
-    add_product_nn(context, weights, shared.v);
+    add_product_nn(context, weights, shared.v[stage]);
   }
+  only_load(own.end, blocks.end);
 }
 
 template <int N> __forceinline__ void fill_record(const Params& p, const Tile& tile, const Strip& strip, int first_row,
@@ -165,8 +188,10 @@ __forceinline__ void compute_tile(Shared& shared, const Params& p) {
   const AttnProblem& problem = p.problem;
   const Tile& tile = shared.tile;
   const KeyLoader loader(shared, p);
-  load_queries(shared, problem);
-  if (!tile.blocks.is_empty()) loader.load_keys(tile.blocks.at(tile.blocks.first, problem.rules).first_key);
+  const int first_key = first_key_at(tile.blocks, tile.blocks.first, problem.rules);
+  loader.load_keys(0, first_key);
+  if (own_slice() == 0) load_queries(shared, problem);
+  if (STAGES == 2) loader.load_values(0, first_key);
   ByStrip<OnlineSoftmax<>> softmaxes([&](int strip) {
     return OnlineSoftmax<>(problem, tile.batch, own_work(shared, strip).strip, tile.queries, tile.keys);
   });
@@ -198,9 +223,13 @@ __forceinline__ void spoil_tile(const Shared& shared, const AttnProblem& problem
 __forceinline__ void pick_tile(Shared& shared, const Params& p, int turn) {
   TilePicker picker(p.problem, p.packing, p.splits);
   Tile tile;
+  if (p.order.tiles) {
+    tile = picker.whole_tile(place_of_block<BLOCK_ROWS, true>(p.order, p.problem.queries.batch));
+  } else {
 #pragma unroll 1
-  do tile = picker.next({p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
-  while (turn-- && tile.batch >= 0);
+    do tile = picker.next({p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
+    while (turn-- && tile.batch >= 0);
+  }
   if (threadIdx.x == 0) shared.tile = tile;
   if (tile.batch < 0) return;
   if (threadIdx.x < TILE_STRIPS) shared.work[threadIdx.x] = picker.work_of(tile, threadIdx.x);

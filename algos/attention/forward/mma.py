@@ -16,6 +16,7 @@ from ....opr.attention.sequences import Storage
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, in_sequence, register_algorithm
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
+from ..shared.dense_order import dense_order
 from ..shared.fields import FUNCTION_TAKES, page_table_fields, scale_constants, scale_fields
 from ..shared.key_splits import KeySplits, is_worth_splitting
 from ..shared.listing import LISTED, carved, listed_or_not, listing_attribute, masking_for
@@ -31,9 +32,9 @@ FORCED = None
 
 
 def _shared_bytes(shape: AttnShape, tiling: Tiling) -> int:
-    tiles = tiling.tile_bytes(tiling.rows + tiling.columns, shape.head_size)
-    tiles += tiling.tile_bytes(tiling.columns, shape.value_size)
-    return tiles + tiling.sliced_product_bytes + 4 * tiling.columns + _OTHER_BYTES
+    a_stage = tiling.tile_bytes(tiling.columns, shape.head_size, shape.value_size) + 4 * tiling.columns
+    others = tiling.sliced_product_bytes + _OTHER_BYTES
+    return tiling.tile_bytes(tiling.rows, shape.head_size) + tiling.stages * a_stage + others
 
 
 def _tall_tilings(args: Args[FusedAttnParam]) -> Iterator[Tiling]:
@@ -43,11 +44,13 @@ def _tall_tilings(args: Args[FusedAttnParam]) -> Iterator[Tiling]:
         yield FORCED
     if args.layouts["q"].dtype not in HALF_FLOATS or count_slices(args) > 1:
         return
+    if shape.value_size <= 64:
+        yield Tiling(2, 64, rows=128, stages=2, warp_strips=2)
     if shape.value_size <= 128:
         has_extras = args.param.has_dropout or adjusts_scores(args, shape)
         for columns in (32,) if has_extras and shape.value_size > 64 else (64, 32):
             yield Tiling(2, columns, rows=128, warp_strips=2)
-    yield from (Tiling(2, columns, rows=128) for columns in (64, 32))
+    yield from (Tiling(2, columns, rows) for columns in (64, 32) for rows in (64, 128))
 
 
 def _fit(args: Args[FusedAttnParam]) -> Tiling | None:
@@ -58,15 +61,26 @@ def _fit(args: Args[FusedAttnParam]) -> Tiling | None:
 class _Launching:
     """How a problem that fits is cut into blocks."""
 
-    def __init__(self, args: Args[FusedAttnParam], is_listed: bool) -> None:
+    def __init__(self, args: Args[FusedAttnParam], is_listed: bool, is_short: bool = False) -> None:
         self.masking = masking_for(args, is_listed, has_key_lists=False)
         self.args, self.packing, tiling = self.masking.args, packing_for(self.masking), _fit(self.masking.args)
         assert tiling
         gpu, size = args.cuda.gpu, partial(_shared_bytes, args.problem)
-        self.tiling, self.shared_bytes = tiling, size(tiling)
-        self.places = gpu.sm_count * count_resident(tiling, size, gpu)
+        # Each new function would wait for a second kernel to compile.
+        self.may_be_short = tiling.warp_strips == 2 and not (is_listed or args.param.has_functions)
+        self.tiling = tiling._replace(rows=tiling.rows // 2, warp_strips=1) if is_short else tiling
+        self.shared_bytes = size(self.tiling)
+        self.places = gpu.sm_count * count_resident(self.tiling, size, gpu)
 
-    def prefers_to_split(self) -> bool:
+    def variants(self) -> list[Variant]:
+        """The best guess first. Lengths change their order, and never which there are."""
+        whole, split = (Variant(self.masking.is_listed, is_split) for is_split in (False, True))
+        found = [whole, *[whole._replace(is_short=True)] * self.may_be_short]
+        if self.packing.most_tiles(self.args.problem, self.tiling.rows) <= self.args.cuda.gpu.sm_count:
+            found.reverse()  # one block keeps an SM's tensor cores only half busy
+        return [split, *found] if self._prefers_to_split() else [*found, split]
+
+    def _prefers_to_split(self) -> bool:
         shape: AttnShape = self.args.problem
         work = work_of(self.args.param, shape, self.packing, self.tiling.rows)
         turns = ceil_div(work.tiles, self.places) if work.seen == 1 else work.tiles * work.seen / self.places
@@ -93,11 +107,7 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return "latent_mma" if max(args.problem.head_size, args.problem.value_size) > MAX_HEAD_SIZE else None
 
     def configs(self, args: Args[FusedAttnParam]) -> list[Variant]:
-        found = []
-        for is_listed in (way == LISTED for way in listed_or_not(args, has_key_lists=False)):
-            splits_first = bool(_Launching(args, is_listed).prefers_to_split())
-            found += [Variant(is_listed, splits_first), Variant(is_listed, not splits_first)]
-        return found
+        return [each for way in listed_or_not(args, False) for each in _Launching(args, way == LISTED).variants()]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         if args.config.is_split:
@@ -105,19 +115,24 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return self.attribute | listing_attribute(args, args.config.is_listed)
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
-        launching = _Launching(args, args.config.is_listed)
+        launching = _Launching(args, args.config.is_listed, args.config.is_short)
         chunks = (launching.splits().chunks if args.config.is_split else {}) | launching.masking.chunks()
         return WorkspaceBundle(None, [layout.nbytes for layout in chunks.values()])
 
     def prepare(self, args: Args[FusedAttnParam], config: Variant) -> Binder:
         # Everything is compiled now, so that a later length that prefers another variant compiles nothing.
-        ways = {way == LISTED: _Launching(args, way == LISTED) for way in listed_or_not(args, has_key_lists=False)}
-        compiled = {is_listed: (self._compile(way), way.masking.prepare()) for is_listed, way in ways.items()}
-        launching, (kernel, build), merge = ways[config.is_listed], compiled[config.is_listed], prepare_merge(args)
+        ways = {each: _Launching(args, each.is_listed, each.is_short) for each in self.configs(args) if not each.is_split}
+        compiled = {each: (self._compile(way), way.masking.prepare()) for each, way in ways.items()}
+        unsplit, merge = config._replace(is_split=False), prepare_merge(args)
+        launching, (kernel, build) = ways[unsplit], compiled[unsplit]
         args, shape, masking, packing = launching.args, args.problem, launching.masking, launching.packing
         tiling, splits = launching.tiling, launching.splits() if config.is_split else None
-        grid = maximum(packing.most_tiles(shape, tiling.rows) + (splits.shares if splits else 0), 1)
         schedule = schedule_for(masking, packing, tiling.rows, config.is_split, launching.places)
+        if splits or shape.queries.storage is Storage.PACKED:
+            grid, order = maximum(packing.most_tiles(shape, tiling.rows) + (splits.shares if splits else 0), 1), None
+        else:
+            tiles = ceil_div(packing.count_strips(shape.queries.rows), tiling.rows // STRIP_ROWS)
+            grid, order = dense_order(shape.batch, shape.heads // packing.heads, tiles, schedule)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             tensors = {**tensors, **carved(masking.chunks(), bundle, len(splits.chunks) if splits else 0)}
@@ -134,6 +149,8 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
                 problem=problem,
                 page_table=page_table_fields(tensors, "k"),
                 page_size=divisor_fields(maximum(tensors["k"].shape[1], 1)) if "page_table" in tensors else None,
+                group_size=divisor_fields(shape.group_size),
+                order=order,
                 schedule=schedule._asdict(),
                 scales=scale_fields(tensors),
                 value_unit=tensors["v"].dtype.unit,

@@ -56,11 +56,14 @@ class TilePicker {
         if (splits_keys() && blockIdx.x == 0) *splits_.records_used = scheduler_.part().record;
         return Tile{{-1}};
       }
-      Tile tile = make_tile(place);
+      Tile tile = make_tile(place, scheduler_.part());
       if (!splits_keys() || tile.part.count == 1 || narrow_to_part(tile)) return tile;
       splits_.headers[tile.part.record].count = 0;
     }
   }
+
+  // For a kernel that has its own order, and splits no keys.
+  __forceinline__ Tile whole_tile(const TilePlace& place) const { return place.batch < 0 ? Tile{{-1}} : make_tile(place, {0, 1, -1}); }
 
   __forceinline__ WarpWork work_of(const Tile& tile, int strip) const {
     const KeyRange seen = keys_seen_by(tile, strip / STRIPS_TOGETHER * STRIPS_TOGETHER, STRIPS_TOGETHER);
@@ -93,7 +96,7 @@ class TilePicker {
     return policy.keys_seen_by(tile.strip(packing, index).first_query, tile.last_query(packing, index + count));
   }
 
-  __forceinline__ Tile make_tile(const TilePlace& place) const {
+  __forceinline__ Tile make_tile(const TilePlace& place, const TilePart& part) const {
     const Sequence queries = find_sequence(problem_.queries, place.batch), keys = find_sequence(problem_.keys, place.batch);
     const int strips = count_strips(narrowed(packing_), rows_to_write(problem_.queries, queries.length));
     const int first_head = place.head * packing_.heads.value;
@@ -111,7 +114,7 @@ class TilePicker {
     tile.seen = keys_seen_by(tile, 0, TILE_STRIPS);
     tile.blocks = find_blocks<Blocks>(problem_.rules, problem_.queries, place.batch, first_head, queries, first_query, tile.seen);
     if (HAS_BLOCK_MASK && tile.seen.end == 0) tile.blocks.end = tile.blocks.first;
-    tile.part = scheduler_.part();
+    tile.part = part;
     tile.has_bad_length = !queries.valid || !keys.valid;
     return tile;
   }

@@ -68,20 +68,43 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
     }
   }
 
-  // From rows that are `step` apart, of which those from `begin` to before `end` exist.
-  __forceinline__ void load(const T* first, long long step, int begin, int end) {
-    const T* source = first + own_row_of(0) * step + own_channel();
-    const bool is_whole = begin <= 0 && end >= ROWS;
-    const auto load_rows = [&](auto exists) {
+  // A thread's share of one head's rows, of which those from `begin` to before `end` exist. It lasts over a main loop.
+  class Source {
+   public:
+    __forceinline__ Source(const TensorRef& tensor, int batch, int head, int start, int begin, int end)
+        : own_(element<T>(tensor, batch, start + own_row_of(0), head) + own_channel()), step_(tensor.stride[1]),
+          past_begin_(own_row_of(0) - begin), count_(end - begin) {
+      asm volatile("" : "+l"(own_));  // or each block would work it out again
+    }
+
+   private:
+    friend MmaTile;
+    const T* own_;
+    const long long& step_;
+    int past_begin_;
+    unsigned count_;
+  };
+
+  __forceinline__ void load(const Source& source, unsigned first_row) {
+    const T* own = source.own_ + first_row * source.step_;
 #pragma unroll
-      for (int turn = 0; turn < TURNS; ++turn, source += ROWS / TURNS * step) load_row(turn, source, exists(own_row_of(turn)), 1.f);
-    };
-    is_whole ? load_rows([](int) { return true; }) : load_rows([=](int row) { return row >= begin && row < end; });
+    for (int turn = 0; turn < TURNS; ++turn, own += ROWS / TURNS * source.step_) {
+      load_row(turn, own, source.past_begin_ + first_row + turn * (ROWS / TURNS) < source.count_, 1.f);
+    }
   }
 
   // From one head of a sequence, with zeros past its end.
   __forceinline__ void load(const TensorRef& tensor, int batch, int head, const Sequence& sequence, int first_row) {
-    load(element<T>(tensor, batch, sequence.start + first_row, head), tensor.stride[1], 0, sequence.length - first_row);
+    load(Source(tensor, batch, head, sequence.start, 0, sequence.length), first_row);
+  }
+
+  // By one warp, of a strip's rows, which are `step` apart. The first `count` exist.
+  __forceinline__ void load_strip(int first_row, const T* first, long long step, int count) {
+    const int row = threadIdx.x % 32 / 8, channel = threadIdx.x % 8 * WORD;
+#pragma unroll
+    for (int more = 0; more < 16; more += 4) {
+      load_words<8>(at(first_row + row + more % 8, channel), more / 8 * 8, first + (row + more) * step + channel, row + more < count, 1.f);
+    }
   }
 
  private:
@@ -91,12 +114,16 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
   static __forceinline__ int own_channel() { return threadIdx.x % LANES * WORD; }
 
   template <class Stored> __forceinline__ void load_row(int turn, const Stored* source, bool exists, float scale) {
-    const Place own = at(own_row_of(0), own_channel());
-    const auto is_below = [](int first, int end) { return first + LANES * WORD <= end || first + own_channel() < end; };
+    load_words<LANES>(at(own_row_of(0), own_channel()), turn * (ROWS / TURNS), source, exists, scale);
+  }
+
+  // ABREAST lanes fill the row that is `rows` after their place.
+  template <int ABREAST, class Stored>
+  static __forceinline__ void load_words(const Place& own, int rows, const Stored* source, bool exists, float scale) {
+    const auto is_below = [](int first, int end) { return first + ABREAST * WORD <= end || first + threadIdx.x % ABREAST * WORD < end; };
 #pragma unroll
-    for (int first = 0; first < SLICES * slice_of(WIDTH); first += LANES * WORD) {
-      if (!is_below(first, SLICES * slice_of(WIDTH))) continue;
-      load_word(own.moved(turn * (ROWS / TURNS), first), source + first, exists && is_below(first, WIDTH), scale);
+    for (int first = 0; first < SLICES * slice_of(WIDTH); first += ABREAST * WORD) {
+      if (is_below(first, SLICES * slice_of(WIDTH))) load_word(own.moved(rows, first), source + first, exists && is_below(first, WIDTH), scale);
     }
   }
 
@@ -120,6 +147,10 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
   }
 };
 
+struct Nothing {
+  __forceinline__ void operator()() const {}
+};
+
 template <int N> struct Number { static constexpr int VALUE = N; };
 
 // sum[16 x 16] += a[16 x 16] * b[16 x 16]
@@ -131,14 +162,17 @@ template <class T> __forceinline__ void mma_two_tiles(float* sum, const unsigned
 template <class T, int COLUMNS> using LeftOperand = Choose<is_same<T, float>, Sums<COLUMNS>, unsigned[WARP_STRIPS][COLUMNS / 4]>;
 
 // sum += the warp's rows of a * bᵀ, over its slice of their channels. It is TURNED if a has the keys.
-template <bool TURNED = false, class T, int N, int WIDTH>
-__forceinline__ void add_product_nt(Sums<N>& sum, const MmaTile<T, BLOCK_ROWS, WIDTH>& a, const MmaTile<T, N, WIDTH>& b) {
+// What is done `meanwhile` runs under its first instructions.
+template <bool TURNED = false, class T, int N, int WIDTH, class Meanwhile = Nothing>
+__forceinline__ void add_product_nt(Sums<N>& sum, const MmaTile<T, BLOCK_ROWS, WIDTH>& a, const MmaTile<T, N, WIDTH>& b,
+                                    Meanwhile meanwhile = {}) {
   constexpr int DEPTH = slice_of(WIDTH), WORD = elements_a_word<T>;
   const unsigned lane = threadIdx.x % 32;
   const auto in_a = a.in_own_slice(warp_first_row() + lane % 16, lane / 16 * WORD);
   const auto in_b = b.in_own_slice(lane / 16 * 8 + lane % 8, lane / 8 % 2 * WORD);
   if constexpr (is_same<T, float>) {
     static_assert(WARP_STRIPS == 1 || sizeof(T) != sizeof(float));
+    meanwhile();
     // A run is a slab.
     const auto add_run = [&](int run, auto length) {
       const auto read_a = [&](auto& fragment, int term) { load_matrices(fragment, in_a.moved(0, term) + run * BLOCK_ROWS * FLOAT_RUN); };
@@ -158,6 +192,7 @@ __forceinline__ void add_product_nt(Sums<N>& sum, const MmaTile<T, BLOCK_ROWS, W
         load_matrices(from_b, in_b.moved(row, channel));
         for_each_strip([&](int strip) { mma_two_tiles<T>(sum[strip] + row / 2, from_a[strip], from_b); });
       }
+      if (channel == 0) meanwhile();
     }
   }
 }
@@ -166,8 +201,8 @@ __forceinline__ void add_product_nt(Sums<N>& sum, const MmaTile<T, BLOCK_ROWS, W
 template <int COLUMNS> class SlicedProduct {
  public:
   // `sum` starts as zeros. The block must meet at a barrier between two calls.
-  template <bool TURNED = false, class A, class B> __forceinline__ void find(Sums<COLUMNS>& sum, const A& a, const B& b) {
-    add_product_nt<TURNED>(sum, a, b);
+  template <bool TURNED = false, class... Operands> __forceinline__ void find(Sums<COLUMNS>& sum, const Operands&... operands) {
+    add_product_nt<TURNED>(sum, operands...);
     if constexpr (SLICES > 1) {
       const int first_warp = threadIdx.x / 32 - own_slice(), lane = threadIdx.x % 32;
       float* const own = sum[0];

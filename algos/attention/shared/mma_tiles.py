@@ -10,7 +10,8 @@ from ....handle.symbols import maximum
 from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Unavailable
 
-_SLICE_BYTES, _AMPLE_SHARED_BYTES = 512, 160 << 10
+AMPLE_SHARED_BYTES = 160 << 10
+_SLICE_BYTES = 512
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
 
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
     @property
     def constants(self) -> dict[str, Constant]:
         sizes = {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns}
-        return {**sizes, "WARP_STRIPS": self.warp_strips, "SLICES": self.slices, "RESIDENT": self.resident}
+        return {**sizes, "STAGES": self.stages, "WARP_STRIPS": self.warp_strips, "SLICES": self.slices, "RESIDENT": self.resident}
 
     @property
     def sliced_product_bytes(self) -> int:
@@ -60,9 +61,11 @@ class Variant(NamedTuple):
 
     is_listed: bool
     is_split: bool
+    is_short: bool = False
+    """Whether its tiles have half the rows, for a problem with few."""
 
     def __str__(self) -> str:
-        return "-".join(["listed"] * self.is_listed + ["split"] * self.is_split) or "whole"
+        return "-".join(["listed"] * self.is_listed + ["short"] * self.is_short + ["split"] * self.is_split) or "whole"
 
 
 Size = Callable[[Tiling], int]
@@ -83,7 +86,7 @@ def count_slices(args: Args[Any]) -> int:
     head_bytes = args.layouts["q"].dtype.itemsize * max(args.problem.head_size, args.problem.value_size)
     if head_bytes <= _SLICE_BYTES:
         return 1
-    return 2 if head_bytes <= 2 * _SLICE_BYTES and args.cuda.gpu.shared_bytes >= _AMPLE_SHARED_BYTES else 4
+    return 2 if head_bytes <= 2 * _SLICE_BYTES and args.cuda.gpu.shared_bytes >= AMPLE_SHARED_BYTES else 4
 
 
 def fit_tiling(args: Args[Any], steps: Sequence[tuple[int, int]], size: Size) -> Tiling | None:
