@@ -236,13 +236,14 @@ FusedAttnForward:
       v: "float32[2,130,1,E] alignment(16)"
       seqlens_k: "int32[2] values(130,77)"
       available: [mma, proxy]
-    float32-heads-512:  # too wide for `mma` in 99 KB of shared memory
+    float32-heads-512:
       param: {causal: true}
       q: "float32[2,100,2,512]"
       k: "float32[2,130,1,512]"
       v: "float32[2,130,1,512] alignment(16)"
       seqlens_k: "int32[2] values(130,77)"
-      available: [proxy]
+      available: [mma, proxy]
+      needs_shared_bytes: 166912  # an A100's
     wide-heads:
       sweep: {T D E: [[float16, 512, 512], [bfloat16, 264, 40], [bfloat16, 72, 392], [bfloat16, 576, 512]]}
       param: {causal: true}

@@ -37,6 +37,8 @@ class Handle(ABC):
 
     can_launch = True
     """False on a handle that only compiles."""
+    is_posing = False
+    """True on a handle whose GPU runs the kernels of another."""
 
     def __init__(self, device: Device, stream: object = None) -> None:
         load_plugins()

@@ -2,6 +2,8 @@
 
 import ctypes
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from .base import Handle
 from .cpu import CpuHandle
@@ -10,6 +12,10 @@ from .cuda.driver import library
 from .cuda.handle import CudaHandle
 from .device import CPU, Device, parse_device
 from .errors import ArgumentError, DeviceError, OprkitError
+
+GpuMaker = Callable[[Device, object], CudaHandle]
+
+_gpu_makers: list[GpuMaker] = []
 
 
 def driver_version() -> int | None:
@@ -23,21 +29,37 @@ def driver_version() -> int | None:
     return version.value
 
 
-def _open_gpu(device: Device, stream: object) -> CudaHandle:
+@contextmanager
+def opening(device: Device) -> Iterator[None]:
+    """Around the making of a GPU's handle. Whatever is missing becomes a DeviceError that says what to install."""
     version = driver_version()
     if version is None:
         raise DeviceError(f"{device} needs an NVIDIA driver, and this machine has none")
     extra = "cuda13" if version >= 13000 else "cuda12"
     advice = f"{device} needs oprkit's {extra} extra: pip install 'oprkit[{extra}]'"
     try:
-        handle = CudaHandle(device, stream)
+        yield
     except OprkitError:
         raise
     except Exception as error:  # packages that are missing, or are for another CUDA, raise many types
         raise DeviceError(f"{advice} ({type(error).__name__}: {error})") from error
-    if nvrtc.major_version() > version // 1000:
+    if nvrtc.release()[0] > version // 1000:
         raise DeviceError(f"{advice} (the driver runs CUDA {version // 1000}, and NVRTC is {nvrtc.version()})")
-    return handle
+
+
+@contextmanager
+def making_gpu_handles(make: GpuMaker) -> Iterator[None]:
+    """Within it, `create_handle` calls `make` in place of CudaHandle."""
+    _gpu_makers.append(make)
+    try:
+        yield
+    finally:
+        _gpu_makers.remove(make)
+
+
+def _open_gpu(device: Device, stream: object) -> CudaHandle:
+    with opening(device):
+        return (_gpu_makers[-1] if _gpu_makers else CudaHandle)(device, stream)
 
 
 def create_handle(device: object = None, *, stream: object = None) -> Handle:

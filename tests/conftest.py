@@ -4,6 +4,7 @@ from threadpoolctl import threadpool_limits
 
 from oprkit.handle.cuda import nvrtc
 from oprkit.opr.core.tuning import store
+from oprkit.testing.pytest_plugin import skip_unsupported
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -50,5 +51,5 @@ def make(handle):
 @pytest.fixture
 def hopper(cuda_handle):
     if cuda_handle.gpu.sm != 90:
-        pytest.skip("wgmma needs sm_90")
+        skip_unsupported(cuda_handle, "wgmma needs sm_90")
     return cuda_handle

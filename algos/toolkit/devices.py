@@ -8,6 +8,8 @@ from ...opr.core.algorithm import Availability, Unavailable
 
 
 def has_real_gpu(handle: Handle) -> Availability:
+    if handle.is_posing:
+        return Unavailable("the GPU is posing as another, and its library would run the real one's kernels")
     return True if handle.can_launch else Unavailable("its library needs a real GPU")
 
 

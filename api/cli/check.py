@@ -17,6 +17,7 @@ from ..handle.create import create_handle
 from ..handle.errors import ArgumentError, OprkitError
 from ..opr.core.algorithm import Unavailable
 from ..testing.case import Case
+from ..testing.posing import PosingHandle
 from ..testing.run_case import Declined, checks_of, ever_runs, never_runs, run_check
 from ..testing.specs import BUILTIN_SPECS, load_specs
 from .common import DeviceOption, JsonOption, MatchOption, print_json, with_progress
@@ -32,14 +33,18 @@ class Outcome(NamedTuple):
     reason: str | None = None
 
 
+def _handle_on(device: str | None, pose_as: str | None) -> Handle:
+    return create_handle(device) if pose_as is None else PosingHandle(pose_as, device or "cuda")
+
+
 @cache
-def _opened(path: Path, device: str, match: str) -> tuple[list[Case], Handle]:
-    handle = create_handle(device)
+def _opened(path: Path, device: str, match: str, pose_as: str | None) -> tuple[list[Case], Handle]:
+    handle = _handle_on(device, pose_as)
     return [case for case in matching(load_specs(path), match, path) if handle.device.kind in case.devices], handle
 
 
-def _run(path: Path, device: str, match: str, job: tuple[int, str | None]) -> Outcome:
-    (cases, handle), (index, name) = _opened(path, device, match), job
+def _run(path: Path, device: str, match: str, pose_as: str | None, job: tuple[int, str | None]) -> Outcome:
+    (cases, handle), (index, name) = _opened(path, device, match, pose_as), job
     case = cases[index]
     outcome = partial(Outcome, str(case), name)
     try:
@@ -82,10 +87,11 @@ def check(
     algorithm: Annotated[list[str] | None, typer.Option(help="Only this one.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. By default one a core, up to 8.")] = None,
     as_json: JsonOption = False,
+    pose_as: Annotated[str | None, typer.Option(help="Make the GPU pose as an older one, such as sm_80.")] = None,
 ) -> None:
     """Run a spec file's cases on every algorithm of this machine. Exits with 1 if one fails, or takes no case."""
     _opened.cache_clear()
-    place = (file or BUILTIN_SPECS, str(create_handle(device).device), match)
+    place = (file or BUILTIN_SPECS, str(_handle_on(device, pose_as).device), match, pose_as)
     cases, handle = _opened(*place)
     require_algorithms(algorithm, cases, handle)
     work = [
@@ -106,11 +112,13 @@ def check(
     counts = Counter(outcome.status for outcome in outcomes)
     totals = {status: counts[status] for status in ("passed", "failed", "declined", "skipped")}
     if as_json:
-        print_json({"file": place[0], "device": place[1], **totals, "checks": [each._asdict() for each in outcomes]})
+        checks = [each._asdict() for each in outcomes]
+        print_json({"file": place[0], "device": place[1], "pose_as": pose_as, **totals, "checks": checks})
     else:
         for each in (each for each in outcomes if each.status == "failed"):
             typer.echo(f"FAILED {place[0].name}: {each.case} on {each.algorithm or 'no algorithm'}: {each.reason}")
         for name, reason in dict.fromkeys((x.algorithm, x.reason) for x in outcomes if x.status == "skipped"):
             typer.echo(f"skipped {name}: {reason}")
-        typer.echo(f"{', '.join(f'{count} {status}' for status, count in totals.items())} on {handle.device}")
+        where = f"{handle.device}, posing as {pose_as}" if pose_as else handle.device
+        typer.echo(f"{', '.join(f'{count} {status}' for status, count in totals.items())} on {where}")
     raise typer.Exit(bool(counts["failed"]))

@@ -1,7 +1,8 @@
 """Running an operator on a shared handle, with outputs and workspace from the caller's library."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..handle.attribute import Attribute
 from ..handle.base import Handle
 from ..handle.create import create_handle
-from ..handle.device import Device, parse_device
+from ..handle.device import CPU, Device, parse_device
 from ..handle.interop import device_of
 from ..opr.core.algorithm import Tensors
 from ..opr.core.call import Site, site_of
@@ -33,6 +34,24 @@ def shared_handle(device: object) -> Handle:
         if wanted not in _handles:
             _handles[wanted] = create_handle(wanted)
         return _handles[wanted]
+
+
+@contextmanager
+def fresh_gpu_handles() -> Iterator[None]:
+    """Within it the GPUs' shared handles are made anew. Afterwards the earlier ones serve again."""
+
+    def exchange(incoming: dict[Device, Handle]) -> dict[Device, Handle]:
+        with _lock:
+            outgoing = {device: _handles.pop(device) for device in _handles.keys() - {CPU}}
+            _handles.update(incoming)
+            _dispatchers.clear()
+        return outgoing
+
+    earlier = exchange({})
+    try:
+        yield
+    finally:
+        exchange(earlier)
 
 
 def shared_state(handle: Handle, operator: type[Operator[Any]], param: Any) -> Tensors:

@@ -4,6 +4,7 @@ from .case import Case
 from .checker import Checker, CheckError
 from .generate import generate_tests
 from .offline import OfflineHandle
+from .posing import PosingHandle, posing_as
 from .specs import BUILTIN_SPECS, SpecError, load_specs
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     "CheckError",
     "Checker",
     "OfflineHandle",
+    "PosingHandle",
     "SpecError",
     "generate_tests",
     "load_specs",
+    "posing_as",
 ]

@@ -46,6 +46,8 @@ class Case:
     """Words of the error that the case must raise. Such a case's arguments are taken as they stand."""
     tolerance: float | None = None
     devices: tuple[str, ...] = ("cpu", "cuda")
+    needs_shared_bytes: int = 0
+    """On a GPU whose blocks have less shared memory, `available` does not hold."""
 
     def __str__(self) -> str:
         return f"{self.operator.name}-{self.name}" if self.name else self.operator.name

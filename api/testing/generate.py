@@ -25,7 +25,7 @@ def generate_tests(
     """
     import pytest
 
-    from .pytest_plugin import DeclinedCase, handle_for
+    from .pytest_plugin import DeclinedCase, handle_for, skip_unsupported
 
     names, cases = algorithm_names(algorithms), load_specs(path)
     rows = [
@@ -50,6 +50,6 @@ def generate_tests(
                 raise never_runs(case.operator, result.reason)
             raise DeclinedCase(f"declined by {result.reason}")
         if isinstance(result, Unavailable):
-            pytest.skip(f"{algorithm}: {result.reason}")
+            skip_unsupported(handle_for(device), f"{algorithm}: {result.reason}")
 
     return pytest.mark.parametrize(("device", "case", "algorithm"), rows)(test)

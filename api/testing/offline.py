@@ -6,31 +6,31 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..handle.base import Handle
-from ..handle.cuda.handle import CudaHandle, Gpu
+from ..handle.cuda.handle import CudaHandle
 from ..handle.cuda.kernel import Kernel
 from ..handle.cuda.nvrtc import Constant
 from ..handle.device import Device
-from ..handle.errors import DeviceError, UnknownNameError, unknown_name
-
-GPUS = {
-    "sm_80": Gpu("A100", 80, 108, 163 << 10, 40 << 20),
-    "sm_86": Gpu("A10", 86, 72, 99 << 10, 6 << 20),
-    "sm_89": Gpu("L4", 89, 58, 99 << 10, 48 << 20),
-    "sm_90": Gpu("H100", 90, 132, 227 << 10, 50 << 20),
-}
+from ..handle.errors import ArgumentError, DeviceError
+from .gpus import gpu_of, pose
+from .posed_kernel import load_posed_kernel
 
 
 class OfflineHandle(CudaHandle):
     """Answers queries and compiles plans for one of GPUS, with NVRTC alone. It cannot allocate or launch, and
-    algorithms that need a vendor library are unavailable on it. `kernels` collects what was compiled."""
+    algorithms that need a vendor library are unavailable on it. `kernels` collects what was compiled.
+
+    With `posed_by`, another of GPUS, it compiles what `PosingHandle(target, real_size=real_size)` loads on that one.
+    """
 
     can_launch = False
 
-    def __init__(self, target: str = "sm_90") -> None:
-        if not isinstance(target, str) or target not in GPUS:
-            raise UnknownNameError(unknown_name("target", target, GPUS))
+    def __init__(self, target: str = "sm_90", *, posed_by: str | None = None, real_size: bool = False) -> None:
+        self.gpu, self.is_posing = gpu_of(target), posed_by is not None
+        if self.is_posing:
+            self.gpu = pose(gpu_of(posed_by), self.gpu, real_size)
+        elif real_size:
+            raise ArgumentError("real_size is that of the GPU that poses, and posed_by names none")
         Handle.__init__(self, Device("cuda"))
-        self.gpu = GPUS[target]
         self.kernels: dict[Kernel, dict[str, Constant]] = {}
 
     def activate(self) -> AbstractContextManager[object]:
@@ -40,6 +40,11 @@ class OfflineHandle(CudaHandle):
         kernel = super().load_kernel(path, entry, **constants)
         self.kernels[kernel] = constants
         return kernel
+
+    def _load_kernel(self, path: Path, entry: str, declarations: str) -> Kernel:
+        if self.is_posing:
+            return load_posed_kernel(path, entry, self.gpu, declarations, self.device.ordinal)
+        return super()._load_kernel(path, entry, declarations)
 
     def synchronize(self) -> None:
         """Nothing is ever pending."""

@@ -1,14 +1,17 @@
-"""Handle fixtures, and the option `--require-gpu`. Load it with `-p oprkit.testing.pytest_plugin`."""
+"""Handle fixtures, `--require-gpu` and `--pose-as`. Load it with `-p oprkit.testing.pytest_plugin`."""
 
 from collections.abc import Generator
+from contextlib import ExitStack
 from functools import cache
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import pytest
 
 from ..handle.base import Handle
 from ..handle.create import create_handle
-from ..handle.errors import DeviceError
+from ..handle.errors import ArgumentError, DeviceError
+from .gpus import GPUS
+from .posing import posing_as
 
 Report = TypeVar("Report", pytest.TestReport, pytest.CollectReport)
 
@@ -49,8 +52,33 @@ def cuda_handle() -> Handle:
     return create_handle(handle_for("cuda").device)
 
 
+def skip_unsupported(handle: Handle, reason: str) -> NoReturn:
+    """`--require-gpu` allows it on a posing handle, which lacks instructions and libraries on purpose."""
+    if handle.is_posing:
+        raise DeclinedCase(reason)
+    pytest.skip(reason)
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--require-gpu", action="store_true", help="fail every skip but that of a declined case")
+    parser.addoption("--pose-as", choices=GPUS, help="make the GPU pose as this older one")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if (target := config.getoption("--pose-as")) is None:
+        return
+    config.add_cleanup((posing := ExitStack()).close)
+    posing.enter_context(posing_as(target))
+    posing.callback(_open.cache_clear)
+    _open.cache_clear()
+    try:
+        _open("cuda")
+    except ArgumentError as error:
+        raise pytest.UsageError(f"--pose-as: {error}") from None
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return [f"oprkit: the GPU poses as {target}"] if (target := config.getoption("--pose-as")) else []
 
 
 @pytest.hookimpl(wrapper=True)

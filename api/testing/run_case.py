@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from ..handle.base import Handle
+from ..handle.cuda.handle import CudaHandle
 from ..handle.errors import NoAlgorithmError, OprkitError
 from ..handle.registry import is_built_in, registry
 from ..handle.tensor import Tensor
@@ -40,7 +41,8 @@ def check_availability(handle: Handle, case: Case, algorithm: str) -> Literal[Tr
     answer = _offer(handle, case, algorithm)
     if isinstance(answer, Declined):
         words = case.unavailable.get(algorithm, "")
-        if algorithm in case.available or algorithm == "naive" or words not in answer.reason:
+        has_room = not isinstance(handle, CudaHandle) or handle.gpu.shared_bytes >= case.needs_shared_bytes
+        if (has_room and algorithm in case.available) or algorithm == "naive" or words not in answer.reason:
             raise CheckError(f"{case} is declined by {answer.reason}")
     elif algorithm in case.unavailable:
         raise CheckError(f"{algorithm} takes {case}, and should decline it: {case.unavailable[algorithm]}")

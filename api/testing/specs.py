@@ -30,7 +30,7 @@ MAX_SWEEP = 10_000
 MAX_CASES = 50_000
 BUILTIN_SPECS = Path(_opr_init).parent.parent / "opr_specs.yaml"
 
-_CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance", "gpu_only")
+_CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance", "gpu_only", "needs_shared_bytes")
 _INHERIT_KEYS = ("except", "gpu_only", "available")
 _LONGEST_MESSAGE = 2000
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -233,6 +233,10 @@ def _read_case(operator: type[Operator[Any]], name: str, body: dict[str, Any]) -
                     _typed(words, str)
             elif key == "gpu_only":
                 fields["devices"] = ("cuda",) if _typed(value, bool) else Case.devices
+            elif key == "needs_shared_bytes":
+                if type(value) is not int or value < 0:
+                    raise ArgumentError(f"{value!r} is no number of bytes")
+                fields[key] = value
             else:
                 fields[key] = _typed(value, str) if key == "refused" else as_tolerance(value)
         except (ValueError, TypeError, OverflowError) as error:

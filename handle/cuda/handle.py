@@ -117,7 +117,10 @@ class CudaHandle(Handle):
 
         The source sees each constant by name: an int or a bool as a constexpr, a dtype as its element type.
         """
-        return load_kernel(Path(path), entry, self.gpu.arch, nvrtc.declare(constants), self.device.ordinal)
+        return self._load_kernel(Path(path), entry, nvrtc.declare(constants))
+
+    def _load_kernel(self, path: Path, entry: str, declarations: str) -> Kernel:
+        return load_kernel(path, entry, self.gpu.arch, declarations, self.device.ordinal)
 
     def stream_state(self, stream: int) -> StreamState:
         """For `Kernel.bind`, when the kernel counts work or reports faults."""

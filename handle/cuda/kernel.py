@@ -17,10 +17,13 @@ from .stream_state import StreamState
 class Kernel:
     """Made by `handle.load_kernel`. It takes one struct by value, whose fields `bind` fills by name."""
 
+    _static_shared_bytes = 0
+    """Known once it is loaded."""
+
     def __init__(self, path: Path, entry: str, arch: str, declarations: str, ordinal: int) -> None:
         source = f"{declarations}\n{nvrtc.read_source(path)}"
         self.entry = entry
-        self._ordinal, self._can_start_early = ordinal, int(arch.removeprefix("sm_").rstrip("a")) >= 90
+        self._ordinal, self._can_start_early = ordinal, nvrtc.sm_of(arch) >= 90
         self._params = read_params(source, entry)
         size_check = f'static_assert(sizeof({self._params.name}) == {self._params.size}, "the host packs it so");'
         self._cubin, self.log = nvrtc.compile_source(f"{source}\n{size_check}\n", path.name, arch)
@@ -33,6 +36,7 @@ class Kernel:
             module = checked(driver.cuModuleLoadData(self._cubin))
             function = checked(driver.cuModuleGetFunction(module, self.entry.encode()))
             static = checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            self._static_shared_bytes = static
             room = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
             checked(
                 driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)

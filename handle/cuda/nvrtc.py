@@ -109,8 +109,9 @@ def version() -> str:
     return f"{major}.{minor} ({Path(library.abs_path).stat().st_size} bytes)"
 
 
-def major_version() -> int:
-    return int(version().partition(".")[0])
+def release() -> tuple[int, ...]:
+    """As (13, 0)."""
+    return tuple(map(int, version().partition(" ")[0].split(".")))
 
 
 @cache
@@ -120,15 +121,21 @@ def known_targets() -> tuple[int, ...]:
     return tuple(_api().nvrtcGetSupportedArchs()[1])
 
 
+def sm_of(arch: str) -> int:
+    """As 90 for sm_90a or compute_90."""
+    return int(arch.partition("_")[2].removesuffix("a"))
+
+
 def target_for(arch: str) -> str:
     """`arch`, or for a GPU that is newer than NVRTC, the newest portable PTX, which the driver then compiles."""
-    sm = int(arch.removeprefix("sm_").removesuffix("a"))
+    sm = sm_of(arch)
     if sm in known_targets():
         return arch
     return f"compute_{max(known for known in known_targets() if known < sm)}"
 
 
 def compile_source(source: str, name: str, arch: str) -> Binary:
+    """For an `arch` such as compute_80 it gives PTX."""
     target = target_for(arch)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space", "-Xptxas=-v"]
     if tuple(_api().nvrtcVersion()[1:]) >= (12, 9):
@@ -138,7 +145,7 @@ def compile_source(source: str, name: str, arch: str) -> Binary:
     binary = _read_entry(entry)
     if binary is None:
         start = time.perf_counter()
-        binary = _run_nvrtc(source, name, options, "CUBIN" if target == arch else "PTX")
+        binary = _run_nvrtc(source, name, options, "CUBIN" if target.startswith("sm_") else "PTX")
         logger.info("compiled %s for %s in %.1f s", name, target, time.perf_counter() - start)
         _write_entry(entry, binary)
     return binary

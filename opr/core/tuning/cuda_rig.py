@@ -81,7 +81,7 @@ class CudaRig(Rig):
 
     def microseconds(self, launch: Launch) -> float:
         """The flushes of L2 last as long as the host took to queue the last launch, so its cost is left out."""
-        driver, stream, size = api(), self._stream.ptr, 2 * self._handle.gpu.l2_bytes
+        driver, stream, size = api(), self._stream.ptr, 2 * self._l2_bytes
         self._flushed = self._flushed or self._allocate(size)
         flushes = min(2 + int(self._host_microseconds * _BYTES_A_MICROSECOND / size), _MOST_FLUSHES)
         with self._handle.activate():
@@ -102,6 +102,11 @@ class CudaRig(Rig):
     @property
     def _stream(self) -> Any:
         return _stream_of(self._handle.device.ordinal)
+
+    @cached_property
+    def _l2_bytes(self) -> int:
+        """The device's own, which a posing handle does not tell."""
+        return context_of(self._handle.device.ordinal).attribute("L2_CACHE_SIZE")
 
     @cached_property
     def _events(self) -> list[Any]:
