@@ -14,6 +14,8 @@ from lineup import COMPILED_PEERS, Contender, line_up
 from report import Report
 from timing import Call, Replay, alternate
 
+import oprkit as ok
+
 WHOLE_CASE = "all"
 # The parent has imported torch and has not touched CUDA, so a fork starts at once.
 _PROCESSES = multiprocessing.get_context("fork")
@@ -36,6 +38,8 @@ def measure(options: Namespace, report: Report) -> None:
             elif kind == "machine" and is_first:
                 report.machine(*details)
                 is_first = False
+            elif kind == "refused":
+                raise SystemExit(*details)
             elif kind == "failed" or (kind == "died" and waiting):
                 report.failed(waiting[0], running, *details)
                 options.skip.append(f"{running}:{waiting[0]}")
@@ -56,6 +60,11 @@ def _messages(work: Callable[[Send], None]) -> Iterator[tuple[Any, ...]]:
 
 
 def _measure_cases(cases: list[str], options: Namespace, send: Send) -> None:
+    if options.pose_as:
+        try:
+            ok.create_handle("cuda")
+        except ok.OprkitError as error:
+            return send(("refused", f"--pose-as: {error}"))
     versions = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     send(("machine", f"{torch.cuda.get_device_name()}, {versions}"))
     with torch.cuda.stream(torch.cuda.Stream()):

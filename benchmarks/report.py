@@ -26,6 +26,9 @@ class Report:
 
     def machine(self, description: str) -> None:
         print(description)
+        if target := self._options.pose_as:
+            print(f"oprkit is POSING as {target}: its PTX and shared-memory limit, on this GPU's SMs and L2,")
+            print("and without cuDNN or cuBLASLt. The peers run as usual. These are not the times of a real such GPU.")
         if self._options.apart:
             print("Each time includes a tiny kernel before the call.")
         unit = GROUPS[self._options.group][1]
@@ -62,5 +65,6 @@ class Report:
 
     def _write(self, **fields: Any) -> None:
         if self._options.json:
+            run = {name: getattr(self._options, name) for name in ("group", "apart", "pose_as")}
             with self._options.json.open("a") as file:
-                print(json.dumps({"group": self._options.group, "apart": self._options.apart, **fields}), file=file)
+                print(json.dumps(run | fields), file=file)

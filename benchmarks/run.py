@@ -1,6 +1,8 @@
 """Time oprkit beside its peers, on suite.yaml or on random cases: python benchmarks/run.py prefill [CASE ...]"""
 
 import argparse
+import importlib
+from contextlib import ExitStack
 from pathlib import Path
 
 from checkout import import_checkout
@@ -9,6 +11,9 @@ from measuring import compile_ahead, measure
 from random_cases import RANDOM_GROUPS, draw_cases
 from report import Report
 from timing import ROUNDS
+
+from oprkit.testing import posing_as
+from oprkit.testing.gpus import GPUS
 
 _MOST_RANDOM = 10_000
 
@@ -24,6 +29,7 @@ def read_options() -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="none if empty; default: %(default)s")
     add("--skip", nargs="+", default=[], metavar="CONTENDER:CASE", help="leave these out; * matches any text")
     add("--baseline", type=Path, metavar="FOLDER", help="also time the same algorithms of another checkout")
+    add("--pose-as", choices=GPUS, help="oprkit takes that GPU's PTX and shared-memory limit, on all of this one's SMs")
     add("--variants", nargs="+", choices=VARIANTS, default=[], help="of the prefill, decode, step or mla cases")
     add("--apart", action="store_true", help="put a tiny kernel before each call, to part it from the last")
     add("--rounds", type=int, default=ROUNDS, help="turns that each contender takes; default: %(default)s")
@@ -44,14 +50,28 @@ def read_options() -> argparse.Namespace:
         if not (options.baseline / "api" / "__init__.py").is_file():
             parser.error(f"--baseline {options.baseline} is not a checkout of oprkit: it has no api/__init__.py")
         import_checkout(options.baseline)
+        if options.pose_as and not (options.baseline / "api" / "testing" / "posing.py").is_file():
+            parser.error(f"--baseline {options.baseline} is of an oprkit that cannot pose")
     options.cases = {name: suite[name] for name in options.cases or suite}
     return options
+
+
+def posing(options: argparse.Namespace) -> ExitStack:
+    """The peers fill the GPU, so oprkit keeps its size too. It opens no GPU, and the forked processes inherit it."""
+    stack = ExitStack()
+    if options.pose_as:
+        stack.enter_context(posing_as(options.pose_as, real_size=True))
+        if options.baseline:
+            testing = importlib.import_module(f"{import_checkout(options.baseline).__name__}.testing")
+            stack.enter_context(testing.posing_as(options.pose_as, real_size=True))
+    return stack
 
 
 def main() -> None:
     options = read_options()
     report = Report(options)
-    (compile_ahead if options.compile else measure)(options, report)
+    with posing(options):
+        (compile_ahead if options.compile else measure)(options, report)
     report.summarise()
     raise SystemExit(any(name not in PEERS for _, name in report.failures))
 
