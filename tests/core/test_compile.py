@@ -18,6 +18,8 @@ pytestmark = pytest.mark.usefixtures("needs_nvrtc")
 
 ALGOS = Path(ok.algos.__file__).parent
 TARGETS = ["sm_80", "sm_86", "sm_90"]
+SAMPLED_TARGETS = ["sm_89", "sm_100", "sm_120"]
+"""They run the code of sm_80 and sm_86, but for fp8's conversions and the functions' steps."""
 CASES = [case for case in load_specs() if not case.refused]
 KERNEL_NAMES = {
     entry for path in ALGOS.rglob("*.cuh") for entry in re.findall(r"(\w+)\(const __grid_constant__", path.read_text())
@@ -141,9 +143,29 @@ def compile_all_configs(operator, **layouts):
             operator.plan(**layouts)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+class SamplingHandle(OfflineHandle):
+    """Of each kernel it compiles the first variant, the first with fp8, and the first with a function."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        self._samples = {}
+
+    def load_kernel(self, path, entry, **constants):
+        assert constants.get("SHARED_BYTES", 0) <= self.gpu.shared_bytes, (entry, constants)
+        kinds = {getattr(each, "name", type(each).__name__) for each in constants.values()}
+        missing = [
+            kind for kind in (kinds & {"qfloat8", "GeneratedSource"}) | {None} if (entry, kind) not in self._samples
+        ]
+        for kind in missing:
+            self._samples[entry, kind] = super().load_kernel(path, entry, **constants)
+        return self._samples[entry, None]
+
+
+@pytest.mark.parametrize("target", [*TARGETS, *(pytest.param(x, id=f"sampled-{x}") for x in SAMPLED_TARGETS)])
 def test_every_kernel_family_compiles(target):
-    handle = OfflineHandle(target)
+    if nvrtc.sm_of(target) not in nvrtc.known_targets():
+        pytest.skip(f"NVRTC {nvrtc.version()} has no {target}")
+    handle = (SamplingHandle if target in SAMPLED_TARGETS else OfflineHandle)(target)
     wanted = r"Forward-(everything-float16|paged-int8|paged-fp8|boolean-mask-2,1|packed-float32)|Add-broadcast"
     wanted += r"|Backward-(dbias-everything-float16|shared-pages|many-queries-float16)"
     wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
