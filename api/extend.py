@@ -15,6 +15,7 @@ from .algos.toolkit.divisor import divisor_fields
 from .algos.toolkit.dropout import apply_dropout, dropout_factors, dropout_fields
 from .algos.toolkit.kernel_algorithm import KernelAlgorithm
 from .algos.toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values, sum_to
+from .algos.toolkit.plan_cost import has_unreached_tensor_cores, repays_plan
 from .algos.toolkit.rounding import round_and_saturate
 from .algos.toolkit.strided import THREADS, Walk, grid_for
 from .algos.toolkit.vendor import kept_plan, or_unavailable, raising_device_errors, register_library
@@ -81,6 +82,7 @@ __all__ = [  # noqa: RUF022 (by subject)
     # Vendor libraries
     "has_real_gpu", "or_unavailable", "raising_device_errors", "kept_plan", "register_library", "has_cudnn", "frontend",
     "library_handle", "data_type", "build_plan", "BuiltGraph", "kept_graph", "builds_attention_backward",
+    "has_unreached_tensor_cores", "repays_plan",
     # Attention
     "AttnShape", "Sequences", "Storage", "MAX_TOKENS", "ScoreParam", "has_float_bias", "as_attention", "KVCache",
     "CacheWindow", "CacheWindowParam", "SeenTokens", "CACHE_OF", "table_of", "locate_slots", "locate_tokens",

@@ -15,6 +15,8 @@ class Attribute(IntFlag):
     """A sample's result may vary with the rest of the batch."""
     EXACT = 16
     """Integer results equal `naive`'s bit for bit."""
+    SLOW_TO_PLAN = 32
+    """Each new shape costs the host about a second."""
 
     def __str__(self) -> str:
         return self.name or "DEFAULT"

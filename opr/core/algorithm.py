@@ -146,6 +146,11 @@ class Algorithm(ABC, Generic[P]):
         """The name of an algorithm of lower priority that is faster here. It is asked before `is_available`."""
         return None
 
+    def goes_before(self, args: Args[P]) -> str | None:
+        """The name of an algorithm of higher priority that is slower here. It is asked first, of every problem, and
+        must be traceable; so must `get_attribute`, which is then asked without a config."""
+        return None
+
     def configs(self, args: Args[P]) -> Sequence[Hashable]:
         """Its variants for this problem, the best guess first."""
         return (None,)

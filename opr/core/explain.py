@@ -96,7 +96,7 @@ class Explanation:
 
 def explain(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Explanation:
     findings: list[Finding] = []
-    for algorithm in algorithms_for(args):
+    for algorithm in algorithms_for(args, constraints):
         pinned = algorithm.name == policy.algo
         verdict = assess(algorithm, args, policy if pinned else UNPINNED, constraints)
         if isinstance(verdict, Unavailable):

@@ -53,6 +53,7 @@ class Memos:
         self.selections = _BySizes(_KEPT)
         self.rankings = LruCache(_KEPT)
         self.measured = LruCache(_KEPT)
+        self.planned_shapes = LruCache(_KEPT)
         self._warned = LruCache(_KEPT)
         self.tuned_problems: dict[type, set[str]] = defaultdict(set)
         self.retunings = 0

@@ -86,7 +86,7 @@ class Plan:
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)
-            if self._asked and choice.algorithm.steps_aside:
+            if self._asked and choice.steps_aside:
                 workspace = room = None if workspace is None else as_workspace(workspace, 0)
                 choice = step_aside(choice, *self._asked, room)
             return _bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)

@@ -18,11 +18,13 @@ from ..preprocess import PREPROCESSED, narrow, view_stored
 from .algorithm import Algorithm, Args, Availability, SubOperator, Tensors, Unavailable, in_sequence
 from .memos import LruCache, memos_of
 from .policy import Constraints, ExecutionPolicy
+from .slow_plans import count_plan
 
 BindAll = Callable[[Tensors, Tensor | None], Launch]
 """Takes tensors and a workspace that are known to fit."""
 
 UNPINNED = ExecutionPolicy()
+_UNCONSTRAINED = Constraints()
 # A composed algorithm has these only if all its parts do, and any other attribute if one part does.
 _NEEDS_ALL_PARTS = Attribute.REPRODUCIBLE | Attribute.EXACT
 
@@ -45,6 +47,18 @@ class Choice:
     @property
     def is_traceable(self) -> bool:
         return self.algorithm.traceable and all(part.is_traceable for part in self.args.parts)
+
+    @property
+    def steps_aside(self) -> bool:
+        return self.algorithm.steps_aside or self._has_overtaking_part
+
+    @cached_property
+    def _has_overtaking_part(self) -> bool:
+        """Such a part makes the workspace grow at some sizes alone, which a caller cannot foresee."""
+        return any(
+            (part.algorithm.steps_aside and part.algorithm.goes_before(part.args)) or part._has_overtaking_part
+            for part in self.args.parts
+        )
 
     @property
     def parts_by_role(self) -> dict[str, "Choice"]:
@@ -85,7 +99,7 @@ class Choice:
 Verdict = Choice | Unavailable
 
 
-def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
+def algorithms_for(args: Args[Any], constraints: Constraints = _UNCONSTRAINED) -> list[Algorithm[Any]]:
     """The most preferred first."""
     order: list[Algorithm[Any]] = []
     for each in reversed(registry.algorithms(args.operator, args.handle.device.kind)):
@@ -93,6 +107,12 @@ def algorithms_for(args: Args[Any]) -> list[Algorithm[Any]]:
         has_say = type(each).goes_after is not Algorithm.goes_after and not args.writes_nothing
         faster = each.goes_after(args) if has_say and _may_be_asked(each, args) else None
         order.insert(next((place for place, other in enumerate(order, 1) if other.name == faster), 0), each)
+    for each in () if args.writes_nothing else order.copy():
+        # One that the attributes exclude stays behind, where it is not asked for a plan.
+        if (slower := each.goes_before(args)) and not constraints.attribute_complaint(each.get_attribute(args)):
+            ahead = [other.name for other in order[: order.index(each)]]
+            if slower in ahead:
+                order.insert(ahead.index(slower), order.pop(len(ahead)))
     return order
 
 
@@ -109,7 +129,7 @@ def choose(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
         least = verdict.workspace_in_bytes
         problem = f"the workspace limit of {constraints.limit} bytes is too low; the least that would do is {least}"
     lines = [f"{problem}\n  {args}"]
-    for algorithm in algorithms_for(args):
+    for algorithm in algorithms_for(args, constraints):
         if policy.algo in (None, algorithm.name):
             each = assess(algorithm, args, policy, constraints)
             lines.append(
@@ -130,12 +150,14 @@ def usable(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -
 def step_aside(choice: Choice, policy: ExecutionPolicy, constraints: Constraints, workspace: Tensor | None) -> Choice:
     """If the choice needs more workspace than that, and its algorithm allows, the next that fits, with a warning."""
     room = workspace.layout.nbytes if workspace else 0
-    if not choice.algorithm.steps_aside or room >= choice.workspace_in_bytes:
+    if not choice.steps_aside or room >= choice.workspace_in_bytes:
         return choice
     args = choice.args.configured(None)
     if other := usable(args, policy, constraints._replace(limit=room)):
         slow, fast = (ExecutionPolicy(each.algorithm.name, config=each.args.config) for each in (other, choice))
         message = f"{args.operator.name} runs {slow} for want of workspace; {fast} is faster"
+        if slow == fast:
+            message = f"{args.operator.name} runs {slow} on slower parts for want of workspace"
         memos_of(args.handle).warn_once((fast.algo, args.operator), f"{message}. Ask get_workspace_in_bytes")
     return other or choice
 
@@ -173,7 +195,7 @@ def assess(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPolicy, 
 def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints, memo: LruCache) -> Verdict:
     def search() -> Verdict:
         if policy.algo is None:
-            return _best((assess(each, args, policy, constraints) for each in algorithms_for(args)), constraints)
+            return _best(_candidates(args, policy, constraints), constraints)
         algorithms = {each.name: each for each in registry.algorithms(args.operator, args.handle.device.kind)}
         if policy.algo not in algorithms:
             kind = f"{args.handle.device.kind} algorithm of {args.operator.name}"
@@ -181,6 +203,16 @@ def _nearest(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints,
         return assess(algorithms[policy.algo], args, policy, constraints)
 
     return memo.get((args.key, policy, constraints, registry.generation), search)
+
+
+def _candidates(args: Args[Any], policy: ExecutionPolicy, constraints: Constraints) -> Iterator[Verdict]:
+    """Asking one that is slow to plan has its cost even if it is not chosen. So if that is excluded, it comes last."""
+    order = algorithms_for(args, constraints)
+    for each in sorted(order, key=lambda each: Attribute.SLOW_TO_PLAN in each.attribute & constraints.negative):
+        verdict = assess(each, args, policy, constraints)
+        if Attribute.SLOW_TO_PLAN in each.attribute and isinstance(verdict, Choice) and not args.writes_nothing:
+            count_plan(each.name, args)
+        yield verdict
 
 
 def _best(verdicts: Iterator[Verdict], constraints: Constraints) -> Verdict:

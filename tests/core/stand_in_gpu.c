@@ -6,11 +6,13 @@
 #define ANSWER(name, type, answer) int name(type* out) { *out = answer; return 0; }
 #define ACCEPT(name) int name() { return 0; }
 
+int major = 9;  // of the compute capability. A test may set it
+
 int cuDeviceGetAttribute(int* value, int which) {
   switch (which) {
     case 16: *value = 132; break;        // SMs
     case 38: *value = 50 << 20; break;   // L2
-    case 75: *value = 9; break;          // the compute capability's major number
+    case 75: *value = major; break;
     case 81: *value = 228 << 10; break;  // the shared memory of an SM
     case 97: *value = 227 << 10; break;  // and of a block
     default: *value = 0;
@@ -19,7 +21,7 @@ int cuDeviceGetAttribute(int* value, int which) {
 }
 
 int cudaDeviceGetAttribute(int* value, int which) { return cuDeviceGetAttribute(value, which); }
-int cudaGetDeviceProperties(int* words) { words[90] = 9, words[91] = 0; return 0; }  // major and minor
+int cudaGetDeviceProperties(int* words) { words[90] = major, words[91] = 0; return 0; }  // major and minor
 int cuDeviceGetName(char* name) { strcpy(name, "H100"); return 0; }
 int cuStreamGetCtx(void* stream, long* context) { *context = 1; return 0; }
 int cudaStreamIsCapturing(void* stream, int* status) { *status = 0; return 0; }

@@ -148,6 +148,21 @@ def test_the_backward_pass_of_one_query_is_declined_before_planning(stand_in):
     assert not any("cudnn" in key[0].__module__ for key in memos_of(handle).vendor_plans._entries)
 
 
+@pytest.mark.parametrize("name", ["FusedAttn", "FusedAttnBackward"])
+def test_on_a_b200_a_large_problem_gets_a_plan_that_repeats_its_bits(stand_in, monkeypatch, name):
+    """It needs cuDNN 9.18."""
+    cudnn, handle = cudnn_library.frontend(), OfflineHandle("sm_100")
+    device = cudnn.create_device_properties(json.dumps(H100 | {"deviceVer": 1000, "multiProcessorCount": 148}))
+    monkeypatch.setattr(cudnn, "pygraph", partial(cudnn.pygraph, device_property=device))
+    monkeypatch.setattr(ctypes.c_int.in_dll(stand_in, "major"), "value", 10)
+    handle.can_launch, heads = True, half(1, 8192, 32, 128)
+    saved = {"diff": heads, "out": heads, "lse": ok.TensorLayout((1, 32, 8192), ok.float32)}
+    layouts = dict.fromkeys("qkv", heads) | (saved if name == "FusedAttnBackward" else {})
+    explanation = handle.create_operator(name, causal=True).explain(**layouts)
+    assert explanation.chosen == "cudnn", explanation
+    assert ok.Attribute.REPRODUCIBLE in explanation["cudnn"].info.attribute
+
+
 def test_a_handle_that_cannot_be_made_leaves_cudnn_unavailable(stand_in, plan, monkeypatch):
     monkeypatch.setattr(ctypes.c_int.in_dll(stand_in, "create_status"), "value", 1001)
     finding, _ = plan("causal")

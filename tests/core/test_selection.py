@@ -64,6 +64,16 @@ def test_an_algorithm_goes_after_the_one_that_it_names_wherever_that_goes(cpu_ha
     assert [info.name for info in cpu_handle.create_operator(chain).get_all_algorithms_info(SRC)] == list("dbace")
 
 
+def test_an_algorithm_goes_before_the_one_that_it_names_unless_the_attributes_exclude_it(cpu_handle):
+    queue = define("Queue")
+    for priority, name, slower in ((5, "a", "c"), (4, "b", None), (3, "c", "absent"), (2, "d", "b")):
+        attribute = Attribute.NAIVE if name == "d" else Attribute.DEFAULT
+        add_algorithm(queue, name, priority=priority, attribute=attribute, goes_before=lambda *_, slower=slower: slower)
+    assert [finding.name for finding in cpu_handle.create_operator(queue).explain(SRC)] == list("adbc")
+    cpu_handle.negative_attr = Attribute.NAIVE
+    assert [finding.name for finding in cpu_handle.create_operator(queue).explain(SRC)] == list("abcd")
+
+
 def test_an_algorithm_is_asked_for_its_place_only_on_problems_that_it_takes(cpu_handle):
     picky, asked = define("Picky"), []
     add_algorithm(picky, "any")

@@ -8,21 +8,33 @@ from ....opr.attention.backward import FusedAttnBackward
 from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.cudnn_library import BuiltGraph, builds_attention_backward, has_cudnn
-from ..forward.cudnn_graph import GRAPH_TAKES, attention_graph, fits_graph
+from ..forward.cudnn_graph import GRAPH_TAKES, attention_graph, fits_graph, has_deterministic_backward
+from ..forward.cudnn_preference import prefers_cudnn
 from ..forward.tiles import is_banded
 from .staging import StagingAlgorithm
+
+# float32 sums of every gradient, for every query head, stay within this. Scores soon exceed it.
+_WORKSPACE_A_BYTE, _FIXED_WORKSPACE = 4, 16 << 20
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=30)
 class CudnnFusedAttnBackward(StagingAlgorithm):
-    """cuDNN's graph attention, for the problems that it gets right on any values. It adds to dq atomically."""
+    """cuDNN's graph attention, for the problems that it gets right on any values. It adds to dq atomically, unless
+    it `has_deterministic_backward`."""
 
     name = "cudnn"
     takes = replace(GRAPH_TAKES, dtypes=(...,))  # quantised pages are copied for it
-    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
+    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH | Attribute.SLOW_TO_PLAN
+    steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_cudnn(handle)
+
+    def goes_before(self, args: Args[FusedAttnParam]) -> str | None:
+        return "mma" if prefers_cudnn(args) and has_deterministic_backward(args.handle) else None
+
+    def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
+        return self.attribute | Attribute.REPRODUCIBLE if has_deterministic_backward(args.handle) else self.attribute
 
     def takes_in_place(self, args: Args[FusedAttnParam]) -> Availability:
         if not (fits := fits_graph(args)):
@@ -43,8 +55,12 @@ class CudnnFusedAttnBackward(StagingAlgorithm):
             return Unavailable(f"with {keys} keys, an odd multiple of 64, cuDNN gives NaN for very low logits")
         if not (builds := builds_attention_backward()):
             return builds
-        graph = attention_graph(args)
-        return graph if isinstance(graph, Unavailable) else True
+        if isinstance(graph := attention_graph(args), Unavailable):
+            return graph
+        linear = _FIXED_WORKSPACE + _WORKSPACE_A_BYTE * sum(layout.nbytes for layout in args.layouts.values())
+        if has_deterministic_backward(args.handle) and graph.workspace_bytes > linear:
+            return Unavailable(f"its deterministic plan needs {graph.workspace_bytes} bytes, as if to store the scores")
+        return True
 
     def bundle_in_place(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         return WorkspaceBundle(None, [cast(BuiltGraph, attention_graph(args)).workspace_bytes])

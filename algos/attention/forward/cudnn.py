@@ -11,6 +11,7 @@ from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
 from ..shared.fields import page_table_fields
 from .cudnn_graph import GRAPH_TAKES, LENGTHS, OFFSETS, attention_graph, fits_graph
+from .cudnn_preference import prefers_cudnn
 from .problem import fits_tensor_cores, problem_constants, problem_fields
 
 
@@ -20,12 +21,13 @@ def _may_have_empty_rows(shape: AttnShape) -> bool:
 
 @register_algorithm(FusedAttnForward, device="cuda", priority=30)
 class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
-    """cuDNN's graph attention. It ranks below the own kernels because each new shape costs it a second."""
+    """cuDNN's graph attention. Each new shape costs it a second, so it mostly ranks below the own kernels."""
 
     name = "cudnn"
     takes = GRAPH_TAKES
     traceable = False
-    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH
+    attribute = Attribute.ACCURACY_DEPEND_ON_BATCH | Attribute.SLOW_TO_PLAN
+    steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_cudnn(handle)
@@ -38,6 +40,9 @@ class CudnnFusedAttn(KernelAlgorithm[FusedAttnParam]):
             return Unavailable("queries and keys must be both packed, or neither")
         graph = attention_graph(args)
         return graph if isinstance(graph, Unavailable) else True
+
+    def goes_before(self, args: Args[FusedAttnParam]) -> str | None:
+        return "mma" if prefers_cudnn(args) else None
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         # For a single query, the last bits of cuDNN's lse change from run to run.

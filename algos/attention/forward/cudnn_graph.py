@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from ....handle.base import Handle
 from ....handle.layout import Shape
 from ....opr.attention.forward import AttnShape, FusedAttnParam
 from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Availability, Unavailable
 from ....opr.core.takes import UNQUANTIZED, Takes
-from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend, kept_graph, library_handle
+from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend, has_cudnn, kept_graph, library_handle
+from ...toolkit.plan_cost import has_unreached_tensor_cores
 from .problem import adjusts_scores
 
 LENGTHS = ("queries", "keys")
@@ -17,6 +19,13 @@ GRAPH_TAKES = Takes(
     inputs=("seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k", "page_table", "rng_state", "lse", "reservespace"),
     dtypes=UNQUANTIZED,
 )
+_OLDEST_DETERMINISTIC_BACKEND = 91800  # on sm_100 and sm_103
+
+
+def has_deterministic_backward(handle: Handle) -> bool:
+    """It is asked for where the heuristic may prefer cuDNN, as a default must repeat its bits."""
+    is_wanted = has_unreached_tensor_cores(handle) and has_cudnn(handle)
+    return bool(is_wanted and frontend().backend_version() >= _OLDEST_DETERMINISTIC_BACKEND)
 
 
 def fits_graph(args: Args[FusedAttnParam]) -> Availability:
@@ -59,6 +68,8 @@ class _Builder:
     def add_backward(self) -> None:
         queries, keys = self._shape.queries, self._shape.keys
         options = self._options()
+        if has_deterministic_backward(self._args.handle):
+            options["use_deterministic_algorithm"] = True
         by_query = (self._tokens(self._new(), name, queries) for name in ("out", "diff", "lse"))
         gradients = self.graph.sdpa_backward(*self._qkv(), *by_query, **options)
         for gradient, name, side in zip(gradients, ("dq", "dk", "dv"), (queries, keys, keys), strict=True):

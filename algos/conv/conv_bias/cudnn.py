@@ -10,10 +10,12 @@ from ....opr.conv.conv_bias_param import ConvBiasParam, Format, NonlineMode
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend, has_cudnn, kept_graph, library_handle
 from ...toolkit.kernel_algorithm import KernelAlgorithm
+from ...toolkit.plan_cost import has_unreached_tensor_cores, repays_plan
 from ...toolkit.strided import THREADS, grid_for
 from .problem import TOO_DEEP, is_deep, problem_constants, problem_fields
 
 _LONGEST_STRIDE = 8
+_FEWEST_CHANNELS = 32  # of a group. Fewer leave most of a tensor core's tile empty
 _UIDS = {"src": 1, "filter": 2, "sums": 3}
 _INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD", "NONDETERMINISTIC")
 
@@ -26,6 +28,23 @@ def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
 def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
     is_plain = not args.layouts["src"].dtype.is_quantized and args.param.nonline_mode is NonlineMode.IDENTITY
     return not is_plain or "bias" in args.layouts or "z" in args.layouts or args.layouts["dst"] != _sums(args)
+
+
+def _fits_graph(args: Args[ConvBiasParam]) -> Availability:
+    formats = (Format.NHWC,) if args.layouts["src"].dtype.is_quantized else (Format.NCHW, Format.NHWC)
+    if args.param.format not in formats:
+        return Unavailable(f"the format is {args.param.format}; it takes floats in NCHW or NHWC, and int8 in NHWC")
+    if max(args.param.stride) > _LONGEST_STRIDE:
+        return Unavailable(f"the strides are {args.param.stride}; cuDNN can be wrong above {_LONGEST_STRIDE}")
+    if args.layouts["dst"].dtype.name == "qint32":
+        return Unavailable("dst is qint32; cuDNN gives sums only as float32, which may round them")
+    if is_deep(args):
+        return TOO_DEEP
+    for name in ("src", "filter"):
+        layout = args.layouts[name]
+        if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
+            return Unavailable(f"{name} is {layout}; it must be contiguous, aligned to 16 bytes and not empty")
+    return True
 
 
 def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
@@ -62,26 +81,26 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
     name = "cudnn"
     traceable = False
     attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
+    attribute |= Attribute.SLOW_TO_PLAN
+    steps_aside = True
 
     def is_supported(self, handle: Handle) -> Availability:
         return has_cudnn(handle)
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
-        formats = (Format.NHWC,) if args.layouts["src"].dtype.is_quantized else (Format.NCHW, Format.NHWC)
-        if args.param.format not in formats:
-            return Unavailable(f"the format is {args.param.format}; it takes floats in NCHW or NHWC, and int8 in NHWC")
-        if max(args.param.stride) > _LONGEST_STRIDE:
-            return Unavailable(f"the strides are {args.param.stride}; cuDNN can be wrong above {_LONGEST_STRIDE}")
-        if args.layouts["dst"].dtype.name == "qint32":
-            return Unavailable("dst is qint32; cuDNN gives sums only as float32, which may round them")
-        if is_deep(args):
-            return TOO_DEEP
-        for name in ("src", "filter"):
-            layout = args.layouts[name]
-            if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
-                return Unavailable(f"{name} is {layout}; it must be contiguous, aligned to 16 bytes and not empty")
-        graph = kept_graph(args, _build)
+        graph = _fits_graph(args) and kept_graph(args, _build)
         return graph if isinstance(graph, Unavailable) else True
+
+    def goes_before(self, args: Args[ConvBiasParam]) -> str | None:
+        shape, dtype = args.problem, args.layouts["src"].dtype
+        # It keeps float32 off the tensor cores.
+        if not has_unreached_tensor_cores(args.handle) or dtype == float32:
+            return None
+        if shape.inputs < _FEWEST_CHANNELS or shape.outputs < _FEWEST_CHANNELS:
+            return None
+        flops = shape.pixels * shape.channels * shape.terms * (1 if dtype.is_quantized else 2)  # int8 is twice as fast
+        second_pass = 2 * _sums(args).nbytes * _needs_epilogue(args)
+        return "mma" if repays_plan(args, flops, second_pass) and _fits_graph(args) else None
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         return WorkspaceBundle(
