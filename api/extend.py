@@ -22,7 +22,7 @@ from .algos.toolkit.vendor import kept_plan, or_unavailable, raising_device_erro
 from .handle.cuda.nvrtc import Constant, GeneratedSource, add_include_folder
 from .handle.cuda.stream_state import COUNTERS
 from .handle.cuda.tensor_map import TensorMap, encode_im2col, encode_tiled
-from .handle.dtype import HALF_FLOATS
+from .handle.dtype import FLOATS, HALF_FLOATS
 from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
 from .handle.symbols import cheapest_first, gcd, lifted, maximum, minimum
 from .handle.tensor import Array
@@ -74,8 +74,8 @@ __all__ = [  # noqa: RUF022 (by subject)
     "add_include_folder", "encode_tiled", "encode_im2col", "TensorMap", "Walk", "THREADS", "grid_for",
     "divisor_fields", "COUNTERS",
     # Numbers and layouts
-    "ceil_div", "round_up", "alignment_of", "place_in_order", "layouts_of", "transposed", "HALF_FLOATS", "INT32_MAX",
-    "minimum", "maximum", "gcd", "cheapest_first", "lifted",
+    "ceil_div", "round_up", "alignment_of", "place_in_order", "layouts_of", "transposed", "FLOATS", "HALF_FLOATS",
+    "INT32_MAX", "minimum", "maximum", "gcd", "cheapest_first", "lifted",
     "real_values", "sum_to", "round_and_saturate",
     # Dropout
     "NextRngState", "RNG_STATE", "recorded_state", "dropout_fields", "dropout_factors", "apply_dropout",

@@ -8,7 +8,7 @@ from helpers import backward_arguments, ints, normal, on, qkv, reference
 from recording_gpu import RecordingGpu
 
 import oprkit as ok
-from oprkit.algos.attention.backward import wgmma
+from oprkit.algos.attention.backward import mma, wgmma
 from oprkit.testing import Checker, OfflineHandle
 
 REPEATS, DEPENDS = ok.Attribute.REPRODUCIBLE, ok.Attribute.ACCURACY_DEPEND_ON_BATCH
@@ -53,13 +53,14 @@ def gradient_bits(handle, arrays, config=None, **param):
     ids=str,
 )
 @pytest.mark.parametrize("form", ["dense", "padded", "packed"])
-def test_tiles_of_keys_are_right_in_any_number_of_parts(hopper, monkeypatch, form, parts, size, param):
-    monkeypatch.setattr(wgmma, "count_key_parts", lambda *_: parts)
+@pytest.mark.parametrize("algorithm", ["wgmma", "mma"])
+def test_tiles_of_keys_are_right_in_any_number_of_parts(hopper, monkeypatch, algorithm, form, parts, size, param):
+    monkeypatch.setattr({"wgmma": wgmma, "mma": mma}[algorithm], "count_key_parts", lambda *_: parts)
     arrays, handle = grouped(1 if form == "dense" else 5, 330, 270, size, form), ok.create_handle(hopper.device)
     backward = handle.create_operator("FusedAttnBackward", **param)
     results = reference("FusedAttnForward", backward.param, **arrays)
     arguments = backward_arguments(backward, arrays, results, normal(*results.out.shape, dtype=ok.bfloat16))
-    assert Checker(handle, type(backward), backward.param).check("wgmma", **arguments)
+    assert Checker(handle, type(backward), backward.param).check(algorithm, **arguments)
 
 
 @pytest.mark.parametrize("size", [64, 128])

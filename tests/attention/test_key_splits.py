@@ -1,4 +1,4 @@
-"""`wgmma` on few queries: a tile's keys split over several blocks, and strips whose rows are heads."""
+"""`wgmma` and `mma` on few queries: a tile's keys split over several blocks, and strips whose rows are heads."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from recording_gpu import RecordingGpu
 
 import oprkit as ok
 from oprkit.algos.attention.forward import tiles
-from oprkit.testing import Checker
+from oprkit.testing import Checker, OfflineHandle
 
 DEPENDS = ok.Attribute.ACCURACY_DEPEND_ON_BATCH
 KEYS = 1500
@@ -34,10 +34,10 @@ def attention_inputs(form, queries, heads, size, dtype=ok.bfloat16):
     return in_form(form, arrays, lengths, ints(1488, 1, 777, 0))
 
 
-def split_policy(operator, **arguments):
-    operator.execution_policy = "wgmma"
-    (config,) = [each for each in operator.plan(**arguments).all_configs if str(each).endswith("-split")]
-    return ok.ExecutionPolicy("wgmma", config=config)
+def split_policy(operator, algorithm="wgmma", **arguments):
+    operator.execution_policy = algorithm
+    (config,) = [each for each in operator.plan(**arguments).all_configs if str(each).endswith("split")]
+    return ok.ExecutionPolicy(algorithm, config=config)
 
 
 def deal(monkeypatch, shares):
@@ -52,7 +52,8 @@ def layouts(batch, queries, keys, heads, kv_heads):
 @pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize(("queries", "heads", "shares"), [(1, 40, 30), (3, 14, 1000), (150, 4, 60)])
 @pytest.mark.parametrize("form", ["dense", "padded", "packed", "paged"])
-def test_split_keys_are_right(hopper, monkeypatch, form, queries, heads, shares, rules):
+@pytest.mark.parametrize("algorithm", ["wgmma", "mma"])
+def test_split_keys_are_right(hopper, monkeypatch, algorithm, form, queries, heads, shares, rules):
     deal(monkeypatch, shares)
     (size, param, extras), handle = RULES[rules], ok.create_handle(hopper.device)
     arrays = attention_inputs(form, queries, heads, size)
@@ -60,7 +61,27 @@ def test_split_keys_are_right(hopper, monkeypatch, form, queries, heads, shares,
         values = normal(heads, *(queries if n == "queries" else n for n in axes), dtype=ok.float32)
         arrays[name] = abs(values) / 300 if name == "alibi_slopes" else values
     forward = handle.create_operator("FusedAttnForward", max_seqlen_q=queries, **param)
-    assert Checker(handle, type(forward), forward.param).check(split_policy(forward, **on(handle, arrays)), **arrays)
+    policy = split_policy(forward, algorithm, **on(handle, arrays))
+    assert Checker(handle, type(forward), forward.param).check(policy, **arrays)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(ok.float32, 36), (ok.float32, 256), (ok.bfloat16, 320)], ids=str)
+def test_split_keys_are_right_in_float32_and_in_slices(cuda_handle, monkeypatch, dtype, size):
+    deal(monkeypatch, 60)
+    forward, arrays = cuda_handle.create_operator("FusedAttnForward"), attention_inputs("padded", 40, 4, size, dtype)
+    assert Checker(cuda_handle, "FusedAttnForward").check(
+        split_policy(forward, "mma", **on(cuda_handle, arrays)), **arrays
+    )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "config"),
+    [((1, 4, 8192, 32, 8), "split"), ((1, 256, 256, 32, 8), "short"), ((8, 2048, 2048, 32, 8), "whole")],
+    ids=str,
+)
+def test_mma_cuts_a_problem_as_finely_as_fills_the_gpu(needs_nvrtc, sizes, config):
+    forward = OfflineHandle("sm_80").create_operator("FusedAttnForward", causal=True)
+    assert str(forward.get_algorithm_info_heuristic(**layouts(*sizes)).policy) == f"mma ({config})"
 
 
 @pytest.mark.parametrize("keys", [2100, 5000, 9000, 40_000])
@@ -117,12 +138,13 @@ def test_a_fault_in_one_part_spoils_its_whole_sequence_and_no_other(hopper, faul
     assert_close(results.out.numpy()[::2], expected.out.numpy()[::2])
 
 
-def test_sequences_that_a_bad_offset_makes_overlap_stay_within_the_workspace(hopper):
+@pytest.mark.parametrize("algorithm", ["wgmma", "mma"])
+def test_sequences_that_a_bad_offset_makes_overlap_stay_within_the_workspace(hopper, algorithm):
     handle, pool = ok.create_handle(hopper.device), normal(512, 16, 1, 128)
     arrays = {"q": normal(512, 8, 128), "k": pool, "v": pool, "page_table": np.tile(ints(*range(512)), (3, 1))}
     inputs = on(handle, arrays | {"cu_seqlens_q": ints(0, 512, 0, 512), "seqlens_k": ints(8192, 8192, 8192)})
     forward = handle.create_operator("FusedAttnForward", causal=True)
-    forward.execution_policy = split_policy(forward, **inputs)
+    forward.execution_policy = split_policy(forward, algorithm, **inputs)
     needed = forward.get_workspace_in_bytes(**inputs)
     memory = handle.tensor(np.full(2 * needed, 7, np.uint8))
     forward(**inputs, workspace=memory[:needed])

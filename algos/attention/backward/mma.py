@@ -15,13 +15,20 @@ from ..forward.problem import WIDEST_HEADS, fits_tensor_cores
 from ..forward.tiles import most_tiles
 from ..shared.dense_order import dense_order
 from ..shared.listing import LISTED, Masking, listed_or_not, listing_attribute, masking_for
-from ..shared.mma_tiles import AMPLE_SHARED_BYTES, Tiling, Variant, count_resident, count_slices, first_to_fill, lacks_room
+from ..shared.mma_tiles import (
+    AMPLE_SHARED_BYTES,
+    Tiling,
+    Variant,
+    count_resident,
+    count_slices,
+    first_to_fill,
+    lacks_room,
+)
 from .key_parts import count_key_parts, dealing_fields, key_parts_fields, key_parts_layout
 from .mma_operands import fit_operands, operands_bytes, tiling_for
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
 from .schedule import schedule_for
-
 
 
 def _tall_tilings(args: Args[FusedAttnParam], sweep: Pass) -> list[Tiling]:

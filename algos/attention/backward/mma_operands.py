@@ -25,7 +25,9 @@ def operands_bytes(shape: AttnShape, sweep: Pass, tiling: Tiling) -> int:
     return sides + 2 * tiling.sliced_product_bytes + _ALIGNMENT_BYTES
 
 
-def fit_operands(args: Args[FusedAttnParam], sweep: Pass, steps: Sequence[tuple[int, int]] = _ONE_STAGE) -> Tiling | None:
+def fit_operands(
+    args: Args[FusedAttnParam], sweep: Pass, steps: Sequence[tuple[int, int]] = _ONE_STAGE
+) -> Tiling | None:
     return fit_tiling(args, steps, partial(operands_bytes, args.problem, sweep))
 
 

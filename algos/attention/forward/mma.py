@@ -121,7 +121,9 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
 
     def prepare(self, args: Args[FusedAttnParam], config: Variant) -> Binder:
         # Everything is compiled now, so that a later length that prefers another variant compiles nothing.
-        ways = {each: _Launching(args, each.is_listed, each.is_short) for each in self.configs(args) if not each.is_split}
+        ways = {
+            each: _Launching(args, each.is_listed, each.is_short) for each in self.configs(args) if not each.is_split
+        }
         compiled = {each: (self._compile(way), way.masking.prepare()) for each, way in ways.items()}
         unsplit, merge = config._replace(is_split=False), prepare_merge(args)
         launching, (kernel, build) = ways[unsplit], compiled[unsplit]

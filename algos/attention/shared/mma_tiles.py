@@ -39,7 +39,13 @@ class Tiling(NamedTuple):
     @property
     def constants(self) -> dict[str, Constant]:
         sizes = {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns}
-        return {**sizes, "STAGES": self.stages, "WARP_STRIPS": self.warp_strips, "SLICES": self.slices, "RESIDENT": self.resident}
+        return {
+            **sizes,
+            "STAGES": self.stages,
+            "WARP_STRIPS": self.warp_strips,
+            "SLICES": self.slices,
+            "RESIDENT": self.resident,
+        }
 
     @property
     def sliced_product_bytes(self) -> int:
