@@ -1,5 +1,7 @@
 // One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes BLOCK_ROWS rows of one head, or one part of them.
-// Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, STAGES, RESIDENT, SHARED_BYTES.
+// With two ROLES, one warp finds the weights and sums dv, and hands them to another, which loads and sums dk. Each then has registers
+// for twice the rows, and reads half as much of shared memory.
+// Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, STAGES, SHARED_BYTES.
 #include "../shared/dense_order.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include "key_parts.cuh"
@@ -20,12 +22,44 @@ struct Params {
 
 using Columns = Operands<BLOCK_COLUMNS, KEY_ROWS>;
 
+enum Role { DOES_ALL, WEIGHS, DIFFERENTIATES };
+constexpr Role FIRST_ROLE = ROLES == 1 ? DOES_ALL : WEIGHS, LAST_ROLE = ROLES == 1 ? DOES_ALL : DIFFERENTIATES;
+
+// The scores of a pair of warps, on their way from one to the other. The block meets at a barrier between two.
+class Handover {
+ public:
+  __forceinline__ void give(const Sums<BLOCK_COLUMNS>& scores) {
+    for_each_quad([&](float4& quad, int strip, int e) { quad = {scores[strip][e], scores[strip][e + 1], scores[strip][e + 2], scores[strip][e + 3]}; });
+    asm volatile("bar.arrive %0, 64;" ::"r"(1 + own_pair()) : "memory");
+  }
+
+  __forceinline__ void take(Sums<BLOCK_COLUMNS>& scores) {
+    asm volatile("bar.sync %0, 64;" ::"r"(1 + own_pair()) : "memory");
+    for_each_quad([&](float4 quad, int strip, int e) {
+      scores[strip][e] = quad.x, scores[strip][e + 1] = quad.y, scores[strip][e + 2] = quad.z, scores[strip][e + 3] = quad.w;
+    });
+  }
+
+ private:
+  static __forceinline__ int own_pair() { return warp_first_row() / WARP_ROWS; }
+
+  template <class Visit> __forceinline__ void for_each_quad(Visit visit) {
+    for_each_strip([&](int strip) {
+#pragma unroll
+      for (int e = 0; e < BLOCK_COLUMNS / 2; e += 4) visit(quads_[own_pair()][strip][e / 4][threadIdx.x % 32], strip, e);
+    });
+  }
+
+  float4 quads_[BLOCK_ROWS / WARP_ROWS][WARP_STRIPS][BLOCK_COLUMNS / 8][32];
+};
+
 struct Shared {
   Operands<BLOCK_ROWS, !KEY_ROWS> rows;
   Columns columns[STAGES];
   SlicedProduct<BLOCK_COLUMNS> scores, dweights;
+  Choose<ROLES == 2, Handover, Absent> handover;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && BLOCK_ROWS <= BLOCK_THREADS);
+static_assert(sizeof(Shared) <= SHARED_BYTES && (ROLES == 1 || (FOR_SCORES && FOR_VALUES)));
 
 using Blocks = VisitedBlocks<BLOCK_COLUMNS, DROPOUT_BLOCK>;
 
@@ -56,28 +90,34 @@ template <class Rows, class Columns> __forceinline__ const auto& terms_among(con
   }
 }
 
-template <class Gradient, class Rows, class Columns, class Block, class Meanwhile>
-__forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Shared& shared, const Rows& rows, const Columns& columns,
-                               Block block, Meanwhile meanwhile) {
-  const auto& terms = terms_among(rows, columns);
+// The types are parameters so that what a pass lacks is not compiled.
+template <Role ROLE, class Gradient, class Room, class Stage, class Block, class Meanwhile>
+__forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Room& shared, const Stage& columns, Block block,
+                               Meanwhile meanwhile) {
+  const auto& terms = terms_among(shared.rows, columns);
   Sums<BLOCK_COLUMNS> scores = {}, dweights = {};
-  LeftOperand<Elem, BLOCK_COLUMNS> weights;
-  shared.scores.find<KEY_ROWS>(scores, rows.for_scores, columns.for_scores, meanwhile);
-  for_each_strip([&](int strip) {
-    const bool meets_large = gradients[strip].meets_large(terms);
-    sums.has_totals |= meets_large;
-    gradients[strip].weigh(scores[strip], weights[strip], terms, block, gradients[strip].load(block), meets_large);
-  });
-  if constexpr (FOR_VALUES) add_product_nn(sums.dv, weights, columns.for_dweights);
-  if constexpr (FOR_SCORES) {
-    shared.dweights.find<KEY_ROWS>(dweights, rows.for_dweights, columns.for_dweights);
+  if constexpr (ROLE != DIFFERENTIATES) {
+    LeftOperand<Elem, BLOCK_COLUMNS> weights;
+    shared.scores.template find<KEY_ROWS>(scores, shared.rows.for_scores, columns.for_scores, meanwhile);
+    for_each_strip([&](int strip) {
+      const bool meets_large = gradients[strip].meets_large(terms);
+      sums.has_totals |= meets_large;
+      gradients[strip].weigh(scores[strip], weights[strip], terms, block, gradients[strip].load(block), meets_large);
+    });
+    if constexpr (ROLE == WEIGHS) shared.handover.give(scores);
+    if constexpr (FOR_VALUES) add_product_nn(sums.dv, weights, columns.for_dweights);
+  }
+  if constexpr (FOR_SCORES && ROLE != WEIGHS) {
+    shared.dweights.template find<KEY_ROWS>(dweights, shared.rows.for_dweights, columns.for_dweights);
+    if constexpr (ROLE == DIFFERENTIATES) meanwhile(), shared.handover.take(scores);
     for_each_strip([&](int strip) { gradients[strip].differentiate(scores[strip], dweights[strip], terms); });
     add_product_nn(sums.from_scores, scores, columns.for_scores);
   }
 }
 
 // What the tile's rows get from the columns of one query head.
-template <bool CAREFUL> __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, const Tile& tile, int head) {
+template <Role ROLE, bool CAREFUL>
+__forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, const Tile& tile, int head) {
   const AttnProblem& forward = p.problem.forward;
   const int own_first = tile.first_row + warp_first_row(), column_head = KEY_ROWS ? head : divide(head, p.group_size).whole;
   const ScorePolicy policy = pass_policy(forward.rules, tile.batch, head, tile.rows.length, tile.columns.length);
@@ -88,7 +128,7 @@ template <bool CAREFUL> __forceinline__ void add_head(Gradients& sums, Shared& s
   if (blocks.is_empty() || !tile.columns.length) return;
   const Columns::Source source{p.problem, tile.batch, column_head, tile.columns};
   __syncthreads();
-  shared.columns[0].load<CAREFUL>(source, blocks.at(blocks.first, forward.rules).first_key);
+  if (ROLE != WEIGHS) shared.columns[0].load<CAREFUL>(source, blocks.at(blocks.first, forward.rules).first_key);
   using Gradient = ScoreGradient<KEY_ROWS ? BLOCK_COLUMNS : BLOCK_ROWS, CAREFUL>;
   ByStrip<Gradient> gradients([&](int strip) {
     return Gradient(forward, tile.batch, head, own_first + 16 * strip, tile.rows.length, tile.columns.length);
@@ -101,17 +141,20 @@ template <bool CAREFUL> __forceinline__ void add_head(Gradients& sums, Shared& s
     QueryRow next_terms;
     Columns& spare = shared.columns[stage ^ STAGES - 1];
     const auto load_next = [&] {
+      if (ROLE == WEIGHS) return;
       next_terms = source.read_terms<CAREFUL>(next);
       if (STAGES == 2) spare.load_tiles(source, next);
     };
     wait_for_copies();
     __syncthreads();
     if (block.first_key < own.end && block.first_key + BLOCK_COLUMNS > own.begin) {
-      add_block(sums, gradients, shared, shared.rows, shared.columns[stage], block, load_next);
+      add_block<ROLE>(sums, gradients, shared, shared.columns[stage], block, load_next);
     } else {
       load_next();
     }
-    if (STAGES == 1) __syncthreads(), spare.load_tiles(source, next);
+    if (STAGES == 1) __syncthreads();
+    if (ROLE == WEIGHS) continue;
+    if (STAGES == 1) spare.load_tiles(source, next);
     spare.set_terms<CAREFUL>(source, next, next_terms);
   }
   wait_for_copies();
@@ -134,15 +177,27 @@ __forceinline__ void store_strip(const Params& p, const Tile& tile, int first_ro
   }
 }
 
-__forceinline__ void finish_strip(const Params& p, const Tile& tile, const Gradients& sums, int strip) {
+template <Role ROLE> __forceinline__ void finish_strip(const Params& p, const Tile& tile, const Gradients& sums, int strip) {
   const int first_row = tile.first_row + warp_first_row() + 16 * strip;
   RowGradients<slice_of(HEAD_SIZE) / 2, slice_of(VALUE_SIZE) / 2> own;
   memcpy(own.from_scores, sums.from_scores[strip], sizeof(own.from_scores));
   memcpy(own.dv, sums.dv[strip], sizeof(own.dv));
   own.totals[0] = sums.totals[strip][0], own.totals[1] = sums.totals[strip][1], own.has_totals = sums.has_totals;
   own.finish(p.problem, tile.batch, tile.head, first_row, tile.rows.start, tile.rows.length);
-  if constexpr (FOR_SCORES) store_strip<false>(p, tile, first_row, KEY_ROWS ? p.problem.dk : p.problem.dq, own.from_scores);
-  if constexpr (FOR_VALUES) store_strip<true>(p, tile, first_row, p.problem.dv, own.dv);
+  if constexpr (FOR_SCORES && ROLE != WEIGHS) store_strip<false>(p, tile, first_row, KEY_ROWS ? p.problem.dk : p.problem.dq, own.from_scores);
+  if constexpr (FOR_VALUES && ROLE != DIFFERENTIATES) store_strip<true>(p, tile, first_row, p.problem.dv, own.dv);
+}
+
+template <Role ROLE> __forceinline__ void compute_tile(Shared& shared, const Params& p, const Tile& tile) {
+  Gradients sums;
+  with_needed_care(p.problem, [&](auto care) {
+    constexpr bool CAREFUL = decltype(care)::IS_SET;
+    if (ROLE != WEIGHS) shared.rows.load<CAREFUL>({p.problem, tile.batch, tile.head, tile.rows}, tile.first_row);
+#pragma unroll 1
+    for (int head = 0; head < (KEY_ROWS ? p.heads_a_part : 1); ++head) add_head<ROLE, CAREFUL>(sums, shared, p, tile, tile.first_query_head + head);
+  });
+  wait_for_copies();
+  for_each_strip([&](int strip) { finish_strip<ROLE>(p, tile, sums, strip); });
 }
 
 // It starts afresh at each turn, since a scheduler would take registers from the main loop.
@@ -174,7 +229,7 @@ __forceinline__ Tile pick_tile(const Params& p, int turn) {
   return tile;
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT) attention_backward_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_backward_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (is_pass_needless(p.problem)) return;
@@ -183,15 +238,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT) attention_
   for (int turn = 0;; ++turn) {
     const Tile tile = pick_tile(p, turn);
     if (tile.batch < 0) return;
-    Gradients sums;
-    with_needed_care(p.problem, [&](auto care) {
-      constexpr bool CAREFUL = decltype(care)::IS_SET;
-      shared.rows.load<CAREFUL>({p.problem, tile.batch, tile.head, tile.rows}, tile.first_row);
-#pragma unroll 1
-      for (int head = 0; head < (KEY_ROWS ? p.heads_a_part : 1); ++head) add_head<CAREFUL>(sums, shared, p, tile, tile.first_query_head + head);
-    });
-    wait_for_copies();
-    for_each_strip([&](int strip) { finish_strip(p, tile, sums, strip); });
+    const bool weighs = ROLES == 1 || uniform(threadIdx.x < ROLE_THREADS);
+    weighs ? compute_tile<FIRST_ROLE>(shared, p, tile) : compute_tile<LAST_ROLE>(shared, p, tile);
     if (!row_side(p.problem.forward).packed) return;
     __syncthreads();
   }

@@ -30,6 +30,8 @@ from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, applies_rules, main_passes, pass_constants, pass_fields
 from .schedule import schedule_for
 
+FORCED = {}
+
 
 def _tall_tilings(args: Args[FusedAttnParam], sweep: Pass) -> list[Tiling]:
     """For 16-bit heads that are not sliced, the best first. Each has the most columns that leave it registers."""
@@ -43,6 +45,8 @@ def _tall_tilings(args: Args[FusedAttnParam], sweep: Pass) -> list[Tiling]:
 
 
 def _tiling(args: Args[FusedAttnParam], sweep: Pass) -> Tiling:
+    if forced := FORCED.get(sweep.has_key_rows):
+        return forced
     # A second block on the SM hides a load as well as a second stage does.
     steps = [(32, 2), (16, 2), (16, 1)] if count_slices(args) > 1 else [(32, 2), (32, 1), (16, 2), (16, 1)]
     usual = tiling_for(args, sweep, steps)
@@ -61,7 +65,7 @@ def _places(args: Args[FusedAttnParam], sweep: Pass, tiling: Tiling) -> int:
 
 
 def _passes(args: Args[FusedAttnParam]) -> list[Pass]:
-    return main_passes(args, args.problem, count_slices(args))
+    return main_passes(args, args.problem, 2 if FORCED.get(True) and FORCED[True].roles == 2 else count_slices(args))
 
 
 def _best_parts(args: Args[FusedAttnParam]) -> int:

@@ -11,6 +11,7 @@ template <int TOKENS, bool QUERIES> struct Operands {
   using ForScores = MmaTile<Elem, TOKENS, HEAD_SIZE>;
   using ForDweights = MmaTile<Elem, TOKENS, VALUE_SIZE>;
   static constexpr bool HAS_BOTH = QUERIES || FOR_SCORES;
+  static_assert(!QUERIES || TOKENS <= ROLE_THREADS);
 
   ForScores for_scores;
   Choose<HAS_BOTH, ForDweights, Absent> for_dweights;
@@ -28,12 +29,12 @@ template <int TOKENS, bool QUERIES> struct Operands {
     // Without a branch, so that it can run under a product. The sequence is not empty.
     template <bool CAREFUL> __forceinline__ QueryRow read_terms(int first) const {
       if (!QUERIES) return {};
-      const int query = min(first + int(threadIdx.x % TOKENS), sequence.length - 1);
+      const int query = min(first + int(thread_in_role() % TOKENS), sequence.length - 1);
       return read_row<CAREFUL>(problem, batch, head, sequence.start, sequence.length, query);
     }
   };
 
-  // These are by the whole block. The operands are complete after both, wait_for_copies and a barrier.
+  // These are by all threads of one role. The operands are complete after both, wait_for_copies and a barrier.
   __forceinline__ void load_tiles(const Source& source, int first) {
     for_scores.load(source.for_scores, first);
     if constexpr (HAS_BOTH) for_dweights.load(source.for_dweights, first);
@@ -41,8 +42,8 @@ template <int TOKENS, bool QUERIES> struct Operands {
 
   template <bool CAREFUL> __forceinline__ void set_terms(const Source& source, int first, const QueryRow& row) {
     if constexpr (QUERIES) {
-      const QueryRow own = first + int(threadIdx.x) < source.sequence.length ? row : QueryRow{minus_infinity(), 0.f, 0.f};
-      if (threadIdx.x < TOKENS) terms.template set<CAREFUL>(threadIdx.x, source.problem.forward.rules, own);
+      const QueryRow own = first + int(thread_in_role()) < source.sequence.length ? row : QueryRow{minus_infinity(), 0.f, 0.f};
+      if (thread_in_role() < TOKENS) terms.template set<CAREFUL>(thread_in_role(), source.problem.forward.rules, own);
     }
   }
 

@@ -14,7 +14,7 @@ _ALIGNMENT_BYTES = 128
 
 
 def operands_bytes(shape: AttnShape, sweep: Pass, tiling: Tiling) -> int:
-    """At least the size of the rows' and the columns' Operands, and of the room for their two products."""
+    """At least the size of the rows' and the columns' Operands, and of the room for their products."""
 
     def side(tokens: int, has_queries: bool) -> int:
         widths = (shape.head_size, shape.value_size) if has_queries or sweep is not Pass.VALUES else (shape.head_size,)
@@ -22,7 +22,8 @@ def operands_bytes(shape: AttnShape, sweep: Pass, tiling: Tiling) -> int:
         return tiling.tile_bytes(tokens, *widths) + terms + _ALIGNMENT_BYTES
 
     sides = side(tiling.rows, not sweep.has_key_rows) + tiling.stages * side(tiling.columns, sweep.has_key_rows)
-    return sides + 2 * tiling.sliced_product_bytes + _ALIGNMENT_BYTES
+    handed_over = 4 * tiling.rows * tiling.columns * (tiling.roles - 1)
+    return sides + handed_over + 2 * tiling.sliced_product_bytes + _ALIGNMENT_BYTES
 
 
 def fit_operands(

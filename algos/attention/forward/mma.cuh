@@ -1,6 +1,6 @@
 // Attention on mma.sync, for sm_80 and later, with every feature. A block takes one tile of tiles.cuh. With one stage of K and V,
 // V loads while the scores are computed, and the next K while they are used.
-// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, STAGES, RESIDENT, SHARED_BYTES.
+// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, STAGES, SHARED_BYTES.
 #include "../shared/cache_scales.cuh"
 #include "../shared/dense_order.cuh"
 #include "../shared/mma_tiles.cuh"
@@ -239,7 +239,7 @@ __forceinline__ void pick_tile(Shared& shared, const Params& p, int turn) {
   if (tile.part.record >= 0) p.splits.headers[tile.part.record] = {tile, tile.part.index, tile.part.count, spoils};
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT) attention_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   tend_to_batch(p.problem, p.state, thread_in_grid(), threads_in_grid());

@@ -1,7 +1,8 @@
 // Tiles of rows for blocks on mma.sync: loading them, their products, and storing the sums.
 // A warp has WARP_STRIPS strips of 16 rows. With two, each matrix that it reads of the columns feeds twice the products.
 // SLICES warps share those rows. Each takes a slice of the channels, and all of them hold all the scores.
-// Constants: BLOCK_ROWS, WARP_STRIPS, SLICES.
+// With two ROLES, a second set of warps does another job on the same rows. One set loads the tiles.
+// Constants: BLOCK_ROWS, WARP_STRIPS, SLICES, ROLES.
 #pragma once
 #include <oprkit/mma.cuh>
 #include <oprkit/mma_tf32.cuh>
@@ -10,10 +11,12 @@
 
 namespace ok {
 
-constexpr int WARP_ROWS = 16 * WARP_STRIPS, BLOCK_THREADS = BLOCK_ROWS / WARP_ROWS * SLICES * 32;
+constexpr int WARP_ROWS = 16 * WARP_STRIPS, ROLE_THREADS = BLOCK_ROWS / WARP_ROWS * SLICES * 32, BLOCK_THREADS = ROLES * ROLE_THREADS;
+static_assert(ROLES == 1 || SLICES == 1);
 constexpr int FLOAT_RUN = 32;  // the terms that tensor cores sum of a float32 product
 
-__forceinline__ int warp_first_row() { return threadIdx.x / (32 * SLICES) * WARP_ROWS; }
+__forceinline__ unsigned thread_in_role() { return ROLES == 1 ? threadIdx.x : threadIdx.x % ROLE_THREADS; }
+__forceinline__ int warp_first_row() { return thread_in_role() / (32 * SLICES) * WARP_ROWS; }
 __forceinline__ int own_slice() { return threadIdx.x / 32 % SLICES; }
 constexpr int slice_of(int width) { return SLICES == 1 ? round_up(width, 16) : ceil_div(width, 32 * SLICES) * 32; }
 
@@ -108,9 +111,9 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
   }
 
  private:
-  static constexpr int LANES = BLOCK_THREADS > 8 * ROWS ? BLOCK_THREADS / ROWS : 8, TURNS = ROWS * LANES / BLOCK_THREADS;
+  static constexpr int LANES = ROLE_THREADS > 8 * ROWS ? ROLE_THREADS / ROWS : 8, TURNS = ROWS * LANES / ROLE_THREADS;
 
-  static __forceinline__ int own_row_of(int turn) { return turn * (ROWS / TURNS) + threadIdx.x / LANES; }
+  static __forceinline__ int own_row_of(int turn) { return turn * (ROWS / TURNS) + thread_in_role() / LANES; }
   static __forceinline__ int own_channel() { return threadIdx.x % LANES * WORD; }
 
   template <class Stored> __forceinline__ void load_row(int turn, const Stored* source, bool exists, float scale) {

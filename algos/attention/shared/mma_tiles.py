@@ -11,7 +11,7 @@ from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Unavailable
 
 AMPLE_SHARED_BYTES = 160 << 10
-_SLICE_BYTES = 512
+_SLICE_BYTES, _THREADS_AN_SM = 512, 256
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
 
@@ -25,27 +25,21 @@ class Tiling(NamedTuple):
     slices: int = 1
     stages: int = 1
     warp_strips: int = 1
-    warps_an_sm: int = 8
+    roles: int = 1
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows * self.slices // self.warp_strips
+        return 2 * self.rows * self.slices * self.roles // self.warp_strips
 
     @property
     def resident(self) -> int:
         """The blocks that an SM has registers for."""
-        return 32 * self.warps_an_sm // self.threads
+        return _THREADS_AN_SM // self.threads
 
     @property
     def constants(self) -> dict[str, Constant]:
-        sizes = {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns}
-        return {
-            **sizes,
-            "STAGES": self.stages,
-            "WARP_STRIPS": self.warp_strips,
-            "SLICES": self.slices,
-            "RESIDENT": self.resident,
-        }
+        sizes = {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns, "STAGES": self.stages}
+        return {**sizes, "WARP_STRIPS": self.warp_strips, "SLICES": self.slices, "ROLES": self.roles}
 
     @property
     def sliced_product_bytes(self) -> int:
