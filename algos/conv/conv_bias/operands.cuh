@@ -3,21 +3,10 @@
 #include <oprkit/early_start.cuh>
 #include <oprkit/numeric.cuh>
 #include <oprkit/params.cuh>
+#include "folding.cuh"
 #include "pixels.cuh"
 
 using namespace ok;
-
-// What a byte of a pixel holds. Past the last, `h` is FOLD_H or more if the image is folded.
-struct Content {
-  int h;
-  int w;
-  int channel;
-};
-
-__forceinline__ Content content_of(int byte) {
-  constexpr int CHANNELS = FEW_CHANNELS ? FEW_CHANNELS : 1;
-  return FEW_CHANNELS ? Content{byte / CHANNELS / FOLD_W, byte / CHANNELS % FOLD_W, byte % CHANNELS} : Content{0, 0, byte};
-}
 
 struct PackParams {
   TensorRef filter;  // [group, output, input, height, width]

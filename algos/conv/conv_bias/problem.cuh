@@ -65,24 +65,30 @@ __forceinline__ float activate(float x, int nonlinearity) {
   }
 }
 
-// Adds the bias and z to one sum, activates it and stores it. Each step is rounded by itself, as in `naive`.
+// Adds the bias and z to one sum, and activates it. Each step is rounded by itself, as in `naive`.
 // Integers are added in 64 bits: a quantiser gives a dead channel a bias at the very end of int32.
-template <class Total, class Dst = DstElem, class Bias = BiasElem>
-__forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel, int channel, const StreamState& state) {
-  const Bias bias = p.bias.data ? *at<Bias>(p.bias, pixel, channel) : Bias{};
-  const Dst z = p.z.data ? *at<Dst>(p.z, pixel, channel) : Dst{};
-  Dst& dst = *at<Dst>(p.dst, pixel, channel);
+template <class Total, class Bias, class Dst>
+__forceinline__ Dst finished(const ConvProblem& p, Total sum, Bias bias, Dst z, float unit, int nonlinearity) {
   if constexpr (is_same<Total, float>) {
-    dst = from_float<Dst>(activate(sum + to_float(bias) + to_float(z), p.nonlinearity));
+    return from_float<Dst>(activate(sum + to_float(bias) + to_float(z), nonlinearity));
   } else if constexpr (is_same<Dst, float>) {
-    dst = activate(__fadd_rn(__fadd_rn(__fmul_rn(sum, unit_of(p, channel, state)), bias), z), p.nonlinearity);
+    return activate(__fadd_rn(__fadd_rn(__fmul_rn(sum, unit), bias), z), nonlinearity);
   } else if (is_same<Dst, qint32_t> && p.stays_integer) {
     const long long total = static_cast<long long>(sum) + bias + z, limit = 1ll << 31;
-    dst = min(max(total, p.nonlinearity == RELU ? 0ll : -limit), limit - 1);
+    return min(max(total, nonlinearity == RELU ? 0ll : -limit), limit - 1);
   } else {
-    const float real = __fmul_rn(__ll2float_rn(static_cast<long long>(sum) + bias), unit_of(p, channel, state));
-    dst = quantize<Dst>(activate(__fadd_rn(real, __fmul_rn(z, p.z_scale)), p.nonlinearity), p.dst_scale);
+    const float real = __fmul_rn(__ll2float_rn(static_cast<long long>(sum) + bias), unit);
+    return quantize<Dst>(activate(__fadd_rn(real, __fmul_rn(z, p.z_scale)), nonlinearity), p.dst_scale);
   }
+}
+
+// The same for one element of dst, with its loads and its store.
+template <class Total>
+__forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel, int channel, const StreamState& state) {
+  const BiasElem bias = p.bias.data ? *at<BiasElem>(p.bias, pixel, channel) : BiasElem{};
+  const DstElem z = p.z.data ? *at<DstElem>(p.z, pixel, channel) : DstElem{};
+  const float unit = is_same<Total, float> ? 1.f : unit_of(p, channel, state);
+  *at<DstElem>(p.dst, pixel, channel) = finished(p, sum, bias, z, unit, p.nonlinearity);
 }
 
 }  // namespace ok

@@ -31,21 +31,13 @@ struct Window {
   int steps;
 };
 
-// The pixels that tiles run over: those of dst, or where taps share a tile, those of the padded image. There, the ones
-// whose window hangs over the edge are dropped.
-struct Walk {
-  Divisor height;
-  Divisor width;
-  int pixels;
-};
-
 struct Params {
   TensorMap image;
   TensorMap filter;
   const uint4* staged;
   ConvProblem problem;
   Window window;
-  Walk walk;
+  Walk walk;  // over dst, or where taps share a tile, the padded image; windows that hang over its edge are dropped
   Pitches pitches;
   StreamState state;
   int safe_bias;  // up to this size, a bias and any sum add up within int32
@@ -79,12 +71,6 @@ __forceinline__ Columns find_columns(const ConvProblem& p) {
   const int runs = ceil_div(p.outputs, BLOCK_CHANNELS), group = p.groups == 1 ? 0 : blockIdx.x / runs;
   const int first = (blockIdx.x - group * runs) * BLOCK_CHANNELS;
   return {group, first, group * p.outputs + first, p.outputs - first};
-}
-
-__forceinline__ Pixel find_pixel(const Walk& walk, int index) {
-  const auto [row, w] = divide(index, walk.width);
-  const auto [batch, h] = divide(row, walk.height);
-  return {batch, h, w};
 }
 
 // The pixels of dst that a thread has, when its first row of the tile is pixel `first` of the walk.

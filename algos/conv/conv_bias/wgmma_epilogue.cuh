@@ -2,7 +2,7 @@
 //
 // A thread has two pixels, 8 apart, of each tile of 64, and 16 adjacent channels of each run of 64.
 #pragma once
-#include "problem.cuh"
+#include "quick_steps.cuh"
 
 namespace ok {
 
@@ -50,9 +50,6 @@ __forceinline__ void write_exactly(const ConvProblem& p, const Columns& columns,
   }
 }
 
-// A nonlinearity that commutes with scaling is applied to steps of dst, and the others to real values.
-constexpr bool IN_STEPS = NONLINEARITY == IDENTITY || NONLINEARITY == RELU;
-
 // A channel's value is (sum + bias) * scale. The bias is added as an integer, as it may cancel most of the sum.
 struct alignas(16) Factors {
   float scale[BLOCK_CHANNELS];
@@ -78,14 +75,6 @@ struct RunFactors {
 __forceinline__ RunFactors read_run(const Factors& factors, int run) {
   return {reinterpret_cast<const RunFactors::Sixteen<float>&>(factors.scale[first_column(run)]),
           reinterpret_cast<const RunFactors::Sixteen<int>&>(factors.bias[first_column(run)])};
-}
-
-// To nearest, ties to even, saturating.
-__forceinline__ unsigned pack_int8(const float (&x)[4]) {
-  unsigned high, word;
-  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(__float2int_rn(x[3])), "r"(__float2int_rn(x[2])));
-  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(__float2int_rn(x[1])), "r"(__float2int_rn(x[0])), "r"(high));
-  return word;
 }
 
 // int8 in whole words, with the scales folded into one factor. It is made before the products, so that z loads
@@ -137,16 +126,6 @@ template <bool MAY_OVERFLOW> class FoldedEpilogue {
     if (!MAY_OVERFLOW) return sum + bias;
     const int unshared = sum ^ bias, half = (sum & bias) + (unshared >> 1);  // rounded down; it always fits
     return fmaf(half, 2.f, unshared & 1 ? 1.f : 0.f);
-  }
-
-  static __forceinline__ float activate_quickly(float x) {
-    if constexpr (NONLINEARITY == SIGMOID) return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x));
-    return NONLINEARITY == RELU ? fmaxf(x, 0.f) : activate(x, NONLINEARITY);
-  }
-
-  // Through the mantissa of 2^23, as the conversion from a byte runs at an eighth of the rate.
-  static __forceinline__ float byte_of(unsigned word, int i) {
-    return __uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4b000000u, 0x7440 + i)) - (0x1p23f + 128.f);
   }
 
   __forceinline__ bool exists(int row, int run) const {
