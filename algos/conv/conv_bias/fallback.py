@@ -15,6 +15,7 @@ from ....opr.conv.relayout_format import RelayoutFormat, RelayoutFormatParam, Re
 from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable, register_algorithm
 from ....opr.core.composed import ComposedAlgorithm, Recipe
 from ....opr.preprocess import PREPROCESSED
+from ...toolkit.devices import is_hopper
 
 _CHUNKS = (("src",), ("filter",), ("bias", "filter_scale"), ("z",), ("dst",))
 
@@ -31,7 +32,7 @@ def _carve(recipe: Recipe, layouts: dict[str, TensorLayout]) -> dict[str, Tensor
 
 class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
-    traceable = repacks = True
+    traceable = repacks = steps_aside = True
     format: ClassVar[Format]
     there: ClassVar[RelayoutMode]
     back: ClassVar[RelayoutMode]
@@ -124,8 +125,10 @@ class FallbackNhwcQs8(NchwFallback):
     format, there, back = Format.NHWC, RelayoutMode.NCHW_NHWC, RelayoutMode.NHWC_NCHW
 
     def inner_algorithm(self, args: Args[ConvBiasParam]) -> str | None:
+        if args.handle.device.kind != "cuda":
+            return None
         # Any other would gain nothing from the detour.
-        return "wgmma" if args.handle.device.kind == "cuda" else None
+        return "wgmma" if is_hopper(args.handle) else "mma"
 
     def convert_filter(self, recipe: Recipe, source: Tensor, target: Tensor) -> None:
         last = source.ndim - 1

@@ -1,0 +1,15 @@
+// The warp-wide MMA on int8. Byte for byte, its fragments are laid out as those of 16-bit floats are.
+#pragma once
+#include "mma.cuh"
+
+namespace ok {
+
+// sum[16 x 8] += a[16 x 32] * b[32 x 8]
+template <class T> __forceinline__ void mma(int* sum, const unsigned* a, unsigned b0, unsigned b1) {
+  static_assert(is_same<T, qint8_t>, "mma with integer sums takes int8 elements");
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+}  // namespace ok
