@@ -166,7 +166,7 @@ templates:
     filter: "qint8(0.01)[80,3,3,32]"
     bias: "qint32(0.0002)[1,1,1,80] integers(-90000,90000)"
     dst: "qint8(0.4)"
-    available: [wgmma, dp4a, simt]
+    available: [wgmma, mma, dp4a, simt]
   - &float_conv {src: "float32[1,4,8,8]", filter: "float32[6,4,3,3]"}
   - &activations [IDENTITY, RELU, H_SWISH, SIGMOID]
 
@@ -2691,34 +2691,34 @@ ConvBiasForward:
       src: "qint8(0.02)[2,14,14,C]"
       filter: "qint8(0.01)[272,R,R,C]"
       dst: "qint8(0.5)"
-      available: [wgmma, cudnn, dp4a]
+      available: [wgmma, mma, cudnn, dp4a]
     shared-rows:
       sweep: {C S P U: [[64, 3, 1, 1], [192, 2, 0, 2], [256, 3, 2, 1], [32, 7, 3, 1], [128, 5, 1, 3]]}
       param: {format: NHWC, pad_h: 1, pad_w: P, stride_h: U}
       src: "qint8(0.02)[3,13,17,C]"
       filter: "qint8(0.01)[80,2,S,C]"
       dst: "qint8(0.5)"
-      available: [wgmma]
+      available: [wgmma, mma]
     many-turns:
       sweep: {C R P: [[256, 1, 0], [64, 3, 1], [3, 3, 1]]}
       param: {format: NHWC, pad_h: P, pad_w: P}
       src: "qint8(0.02)[5,150,151,C]"
       filter: "qint8(0.01)[16,R,R,C]"
       dst: "qint8(0.4)"
-      available: [wgmma]
+      available: [wgmma, mma]
     many-tiles:
       param: {format: NHWC}
       src: "qint8(0.02)[2,47,46,16]"
       filter: "qint8(0.01)[1040,1,1,16]"
       z: "qint8(0.1)[2,47,46,1040]"
       dst: "qint8(0.15)"
-      available: [wgmma]
+      available: [wgmma, mma]
     many-deep-tiles:
       param: *nhwc
       src: "qint8(0.02)[1,50,47,256]"
       filter: "qint8(0.01)[1024,3,3,256]"
       dst: "qint8(1.2)"
-      available: [wgmma]
+      available: [wgmma, mma]
     geometry:
       sweep:
         R S P Q U V D M:
@@ -2735,20 +2735,41 @@ ConvBiasForward:
       src: "qint8(0.02)[2,29,32,C]"
       filter: "qint8(0.01)[64,R,R,C]"
       dst: "qint8(0.2)"
-      available: [wgmma]
+      available: [wgmma, mma]
     odd-channels:
       sweep: {C O: [[19, 7], [100, 130]]}
       <<: *int8_nhwc
       src: "qint8(0.02)[3,9,11,C]"
       filter: "qint8(0.01)[O,3,3,C]"
       bias: null
-      available: [wgmma, simt]
+      available: [wgmma, mma, simt]
     nhwc-groups:
       sweep: {O: [48, 5]}
       <<: *int8_nhwc
       param: {<<: *nhwc, sparse: GROUP}
       filter: "qint8(0.01)[2,O,3,3,16]"
       bias: null
+    narrow-groups:
+      sweep: {G I C O: [[16, 4, 64, 4], [6, 8, 48, 16], [9, 3, 27, 5], [2, 24, 48, 24]]}
+      param: {<<: *nhwc, sparse: GROUP}
+      src: "qint8(0.02)[2,9,11,C]"
+      filter: "qint8(0.01)[G,O,3,3,I]"
+      dst: "qint8(0.2)"
+      available: [mma]
+    tile-edges:
+      sweep: {W O: [[255, 112], [256, 128], [257, 144], [129, 132], [33, 24]]}
+      param: {format: NHWC, pad_w: 1}
+      src: "qint8(0.02)[1,1,W,96]"
+      filter: "qint8(0.01)[O,1,3,96]"
+      dst: "qint8(0.5)"
+      available: [wgmma, mma]
+    ring-depths:
+      sweep: {C: [16, 128, 192, 256, 272, 528, 1296]}
+      param: {format: NHWC}
+      src: "qint8(0.02)[1,5,7,C]"
+      filter: "qint8(0.01)[80,1,1,C]"
+      dst: "qint8(0.6)"
+      available: [wgmma, mma]
     nhwc-outputs:
       sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}
       <<: *int8_nhwc
@@ -2760,7 +2781,7 @@ ConvBiasForward:
       filter: "qint8(1)[16,1,1,1024] constant(127)"
       bias: "qint32(1)[1,1,1,16] integers(-16516104,-16516088)"
       dst: "qint8(0.07)"
-      available: [wgmma, dp4a]
+      available: [wgmma, mma, dp4a]
     extreme-bias:
       sweep: {L U: [[2147483000, 2147483647], [-2147483647, -2147483000]]}
       <<: *int8_nhwc
@@ -2773,21 +2794,26 @@ ConvBiasForward:
       src: "qint8(0.02)[3,9,11,32] strides(8000,640,48,1) alignment(16)"
       z: "qint8(0.1)[3,9,11,80] strides(9504,1056,96,1)"
       dst: "qint8(0.4)[3,9,11,80] strides(12672,1408,128,1) alignment(16)"
+    mirrored:
+      <<: *int8_nhwc
+      src: "qint8(0.02)[3,9,11,32] strides(0,-352,-32,1)"
+      dst: "qint8(0.4)[3,9,11,80] strides(-7920,880,-80,1)"
+    nhwc-only-padding: {<<: *int8_nhwc, param: {format: NHWC, pad_h: 2}, src: "qint8(0.02)[2,0,5,32]", available: [mma]}
     nhwc-any-strides:
       <<: *int8_nhwc
       src: "qint8(0.02)[3,9,11,32] order(0,3,1,2) alignment(1)"
       dst: "qint8(0.4)[3,9,11,80] alignment(1)"
-      available: [wgmma, simt]
+      available: [wgmma, mma, simt]
       unavailable: {dp4a: aligned fours}
     long-stride:
       <<: *int8_nhwc
       param: {format: NHWC, stride_w: 9}
-      available: [dp4a]
+      available: [mma, dp4a]
       unavailable: {wgmma: strides, cudnn: strides}
     far-padding:
       <<: *int8_nhwc
       param: {format: NHWC, pad_h: 128, stride_h: 8}
-      available: [dp4a]
+      available: [mma, dp4a]
       unavailable: {wgmma: padding}
 
     # Packed formats
@@ -2797,13 +2823,35 @@ ConvBiasForward:
       filter: "qint8(0.01)[2,6,2,3,3,4]"
       bias: "qint32(0.0002)[1,3,1,1,4]"
       dst: "qint8(0.2)[2,3,9,5,4]"
-      available: [dp4a, simt]
+      available: [mma, dp4a, simt]
     nchw32:
       param: {format: NCHW32, dilate_h: 3}
       src: "qint8(0.02)[2,4,9,7,32]"
       filter: "qint8(0.01)[96,4,3,3,32]"
       dst: "qint8(0.8)[2,3,3,5,32]"
-      available: [dp4a, simt]
+      available: [mma, dp4a, simt]
+    packed-residual:
+      sweep: {F L I O: [[NCHW4, 4, 18, 24], [NCHW32, 32, 2, 3]]}
+      param: {<<: *same, format: F, nonline_mode: RELU, stride_w: 2}
+      src: "qint8(0.02)[3,I,9,21,L]"
+      filter: "qint8(0.01)[96,I,3,3,L]"
+      bias: "qint32(0.0002)[1,O,1,1,L] integers(-90000,90000)"
+      z: "qint8(0.1)[3,O,9,11,L]"
+      dst: "qint8(0.5)"
+      available: [mma, dp4a]
+    nchw4-stem:
+      param: {format: NCHW4, pad_h: 3, pad_w: 3, stride_h: 2, stride_w: 2}
+      src: "qint8(0.02)[2,1,19,22,4]"
+      filter: "qint8(0.01)[24,1,7,7,4]"
+      dst: "qint8(0.4)"
+      available: [mma, dp4a]
+    nchw32-groups:
+      sweep: {T: [qint8(0.4), float32]}
+      param: {format: NCHW32, sparse: GROUP}
+      src: "qint8(0.02)[2,4,5,7,32]"
+      filter: "qint8(0.01)[2,48,2,1,1,32]"
+      dst: T
+      available: [mma, dp4a]
     chwn4-groups:
       param: {format: CHWN4, sparse: GROUP, dilate_h: 2}
       src: "qint8(0.02)[6,7,6,5,4]"
@@ -2812,6 +2860,7 @@ ConvBiasForward:
       z: "qint8(0.1)[3,3,4,5,4]"
       dst: "qint8(0.2)[3,3,4,5,4]"
       available: [dp4a, simt]
+      unavailable: {mma: CHWN4}
     packed-floats: {param: {format: NCHW4}, src: "float16[2,2,5,5,4]", filter: "float16[8,2,3,3,4]", available: [simt]}
 
     # Depthwise
@@ -2839,13 +2888,40 @@ ConvBiasForward:
       bias: "T[1,16,1,1]"
       z: "T[2,16,9,6]"
       available: [cudnn, simt]
-      unavailable: {dp4a: qint8, fallback_nchw_qs8: qint8}
+      unavailable: {mma: NHWC, dp4a: qint8, fallback_nchw_qs8: qint8}
     floats-nhwc:
       sweep: {<<: *floats, M: [CROSS_CORRELATION, CONVOLUTION]}
       param: {<<: *nhwc, mode: M, dilate_h: 2, compute_mode: FLOAT32}
       src: "T[2,9,11,64]"
       filter: "T[72,3,3,64]"
       available: [simt]
+    halves:
+      sweep: {T A: [[float16, RELU], [float16, SIGMOID], [bfloat16, H_SWISH]]}
+      param: {<<: *nhwc, nonline_mode: A}
+      src: "T[3,9,11,40]"
+      filter: "T[136,3,3,40] normal(0,0.05)"
+      bias: "T[1,1,1,136]"
+      z: "T[3,9,11,136]"
+      available: [mma]
+    halves-few-channels:
+      sweep: {C R U O: [[3, 7, 2, 40], [3, 4, 4, 20], [10, 3, 1, 7]]}
+      param: {<<: *nhwc, stride_h: U, stride_w: U}
+      src: "float16[2,17,19,C]"
+      filter: "float16[O,R,R,C]"
+      available: [mma]
+    halves-groups:
+      sweep: {I C O: [[8, 24, 40], [2, 6, 2]]}
+      param: {<<: *nhwc, sparse: GROUP}
+      src: "bfloat16[2,9,11,C]"
+      filter: "bfloat16[3,O,3,3,I]"
+      available: [mma]
+    halves-any-strides:
+      param: *nhwc
+      src: "float16[2,9,11,16] strides(-2000,200,-18,1) alignment(2)"
+      filter: "float16[40,3,3,16] order(3,2,1,0)"
+      bias: "float16[2,9,11,40]"
+      dst: "float16[2,9,11,40] order(0,3,1,2)"
+      available: [mma]
     float-groups:
       sweep: *floats
       param: {sparse: GROUP}
