@@ -121,8 +121,10 @@ CONVOLUTION = {
     "int8 NHWC, 3 channels": convolution("NHWC", (8, 14, 14, 3), (64, 3, 3, 3)),
     "int8 NCHW": convolution("NCHW", (8, 64, 14, 14), (64, 64, 3, 3)),
     "int8 NCHW4": convolution("NCHW4", (8, 16, 14, 14, 4), (64, 16, 3, 3, 4)),
+    "int8 NCHW32": convolution("NCHW32", (8, 2, 14, 14, 32), (64, 2, 3, 3, 32)),
     "int8 NCHW, depthwise": convolution("NCHW", (8, 64, 14, 14), (64, 1, 1, 3, 3), sparse="GROUP"),
-    "Floats": convolution("NCHW", (8, 64, 14, 14), (64, 64, 3, 3), ok.float16),
+    "float16, bfloat16 in NHWC": convolution("NHWC", (8, 14, 14, 64), (64, 3, 3, 64), ok.float16),
+    "Other floats": convolution("NCHW", (8, 64, 14, 14), (64, 64, 3, 3), ok.float16),
 }
 TABLES = {
     ok.FusedAttnForward: ATTENTION | SERVING,

@@ -70,7 +70,7 @@ def test_exact_algorithms_round_ties_away_from_zero(handle):
     src = CPU.tensor(np.int8([1, 3, 5, -1, -5]).reshape(1, 1, 5, 1), ONE)
     arguments = on(handle, {"src": src, "filter": full((16, 1, 1, 1), 1)}) | {"dst": ok.QuantizedS8(2)}
     for policy in each_policy(operator, **arguments):
-        folds = policy.algo == "wgmma" and "exact" not in str(policy.config)
+        folds = policy.algo in ("wgmma", "mma") and "exact" not in str(policy.config)
         assert operator(**arguments).dst.numpy()[0, 0, :, 0].tolist() == (
             [0, 2, 2, 0, -2] if folds else [1, 2, 3, -1, -3]
         )
@@ -124,11 +124,10 @@ def test_the_fallback_has_six_chunks_and_its_inner_algorithm_can_be_pinned():
     layouts = {name: ok.TensorLayout(shape, ONE) for name, shape in shapes.items()}
     layouts["bias"] = ok.TensorLayout((1, 6, 1, 1), ok.QuantizedS32(1))
     info = operator.get_algorithm_info_heuristic(**layouts)
-    assert (info.name, {role: part.name for role, part in info.parts.items()}) == (
-        "fallback_nchw_qs8",
-        {"conv": "dp4a"},
-    )
-    assert info.workspace_in_bytes == ok.WorkspaceBundle(None, [2688, 864, 48, 1344, 1344, 0]).total_size_in_bytes()
+    assert (info.name, {role: part.name for role, part in info.parts.items()}) == ("fallback_nchw_qs8", {"conv": "mma"})
+    operator.execution_policy = ok.ExecutionPolicy("fallback_nchw_qs8", ["dp4a"])
+    chunks = ok.WorkspaceBundle(None, [2688, 864, 48, 1344, 1344, 0])
+    assert operator.get_workspace_in_bytes(**layouts) == chunks.total_size_in_bytes()
     operator.execution_policy = ok.ExecutionPolicy("fallback_nchw_qs8", ["simt"])
     assert operator.explain(**layouts)["fallback_nchw_qs8"].info.parts["conv"].name == "simt"
     operator.execution_policy = ok.ExecutionPolicy("fallback_nchw_qs8", ["wgmma"])
@@ -136,10 +135,11 @@ def test_the_fallback_has_six_chunks_and_its_inner_algorithm_can_be_pinned():
         operator.get_workspace_in_bytes(**layouts)
 
 
-@pytest.mark.parametrize(("target", "chosen"), [("sm_90", "fallback_nhwc_qs8"), ("sm_80", "fallback_nchw_qs8")])
-def test_nchw_reaches_the_tensor_cores_where_there_is_a_kernel(target, chosen):
+@pytest.mark.parametrize(("target", "inner"), [("sm_90", "wgmma"), ("sm_80", "mma")])
+def test_nchw_reaches_the_tensor_cores(target, inner):
     layouts = (ok.TensorLayout(shape, ONE) for shape in ((8, 3, 224, 224), (64, 3, 7, 7)))
-    assert OfflineHandle(target).create_operator("ConvBias").explain(*layouts).chosen == chosen
+    info = OfflineHandle(target).create_operator("ConvBias").get_algorithm_info_heuristic(*layouts)
+    assert (info.name, info.parts["conv"].name) == ("fallback_nhwc_qs8", inner)
 
 
 @pytest.mark.parametrize("format", ["NCHW", "NHWC"])
@@ -183,7 +183,9 @@ def test_a_preprocessed_filter_leaves_the_limit_and_attributes_in_force(handle, 
     assert ok.Attribute.EXACT in operator.plan(**arguments).attribute
     expected = reference("ConvBias", operator.param, **inputs, **constants, dst=arguments["dst"]).dst
     assert_close(operator(**arguments).dst, expected, 0)
-    if operator.get_workspace_in_bytes(**arguments):
+    if ready.algorithm == "mma":
+        assert not operator.get_algorithm_info_heuristic(**arguments, workspace_limit_in_bytes=0).workspace_in_bytes
+    elif operator.get_workspace_in_bytes(**arguments):
         with pytest.raises(ok.NoAlgorithmError, match="limit of 0 bytes is too low"):
             operator.get_algorithm_info_heuristic(**arguments, workspace_limit_in_bytes=0)
 
@@ -234,7 +236,7 @@ def test_images_past_two_to_the_31_bytes(cuda_handle):
     expected = reference("ConvBias", operator.param, **inputs, **constants, dst=scale).dst.numpy()
     src = torch.zeros((1026, 256, 256, 32), dtype=torch.int8, device="cuda")
     src[-1] = torch.tensor(inputs["src"].numpy()[0])
-    for name in ("wgmma", "dp4a"):
+    for name in ("wgmma", "mma", "dp4a"):
         operator.execution_policy = name
         dst = operator(cuda_handle.tensor(src, ONE), **on(cuda_handle, constants), dst=scale).dst
         assert np.abs(dst[-1:].numpy().astype(int) - expected).max() <= 1

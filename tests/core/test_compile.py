@@ -286,6 +286,23 @@ def test_convolution_tilings_neither_spill_nor_serialise():
         assert "Performance Loss" not in compiled.log, (constants, compiled.log)
 
 
+@pytest.mark.parametrize(
+    ("target", "format", "dtype"),
+    [("sm_80", "NHWC", ok.QuantizedS8(1)), ("sm_86", "NCHW4", ok.QuantizedS8(1)), ("sm_90", "NHWC", ok.bfloat16)],
+    ids=str,
+)
+def test_mma_convolution_tilings_do_not_spill(target, format, dtype):
+    handle, shape = OfflineHandle(target), ok.Format[format].shape
+    src, filter = ok.TensorLayout(shape(64, 256, 14, 14), dtype), ok.TensorLayout(shape(256, 256, 3, 3), dtype)
+    operator = handle.create_operator("ConvBias", format=format, nonline_mode="RELU", pad_h=1, pad_w=1)
+    operator.execution_policy = "mma"
+    for config in operator.plan(src, filter, z=src, dst=src).all_configs:
+        operator.execution_policy = ok.ExecutionPolicy("mma", config=config)
+        operator.plan(src, filter, z=src, dst=src)
+    for compiled, constants in handle.kernels.items():
+        assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (constants, compiled.log)
+
+
 def test_a_divisor_is_exact_for_every_index():
     for value in (1, 2, 3, 7, 57, 115, 65535, 2**30 - 1, 2**30):
         fields, last = divisor_fields(value), (2**31 - 1) // value * value

@@ -162,12 +162,18 @@ def convolution(draw):
     return "ConvBias", {"format": "NHWC", "pad_h": 1, "pad_w": 1}, layouts | {"dst": L((batch, 14, 14, 128), dst)}
 
 
+def packed_convolution(draw):
+    batch, (src, filter, dst) = draw.randint(1, 64), (ok.QuantizedS8(draw.uniform(0.01, 1)) for _ in range(3))
+    layouts = {"src": L((batch, 16, 14, 14, 4), src), "filter": L((128, 16, 3, 3, 4), filter)}
+    return "ConvBias", {"format": "NCHW4", "pad_h": 1, "pad_w": 1}, layouts | {"dst": L((batch, 32, 14, 14, 4), dst)}
+
+
 def copy(draw):
     return "Relayout", {}, {"src": L((length(draw), length(draw), 3), ok.float32).permute(1, 0, 2)}
 
 
 PROBLEMS = [prefill, masked, packed, backward, decode, wide_decode, one_query, serving_step, shared_prefix]
-PROBLEMS += [latent_step, odd_heads, append, merge, convolution, copy]
+PROBLEMS += [latent_step, odd_heads, append, merge, convolution, packed_convolution, copy]
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.__name__)

@@ -86,6 +86,8 @@ def main(shard):
     for case in sampled_cases()[shard::SHARDS]:
         if check_availability(handle, case, ALGORITHMS[case.operator]):
             run_each_config(handle, case, ALGORITHMS[case.operator])
+        if case.operator is ok.ConvBiasForward and check_availability(handle, case, "mma"):
+            run_each_config(handle, case, "mma")
     for case in (serving_cases() + latent_cases())[shard::SHARDS]:
         operator = handle.create_operator(case.operator, **case.param)
         for info in operator.get_all_algorithms_info(**case.layouts()):

@@ -49,7 +49,7 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
             return "depthwise"
         if layouts["src"].dtype.is_quantized:
             return None
-        # cuDNN loses by its second pass, which a bare convolution lacks. Narrow groups of floats leave tiles mostly empty.
+        # cuDNN loses by its second pass, which a bare convolution lacks. Narrow groups leave tiles mostly empty.
         is_bare = args.param.nonline_mode is NonlineMode.IDENTITY and not layouts.keys() & {"bias", "z"}
         return "cudnn" if is_bare or (shape.groups > 1 and 2 * shape.outputs < NARROWEST_TILE) else None
 

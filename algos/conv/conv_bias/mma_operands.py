@@ -57,8 +57,8 @@ def widest_piece(layout: TensorLayout, form: Format, channels: int, most_bytes: 
 
 class MmaOperands:
     """The kernel copies words of 16 bytes, each of one pixel and one group. An image that has no such words is staged:
-    copied, with each group's channels padded to whole words. The filter is packed as a matrix with a row for each output
-    channel, unless it is one already.
+    copied, with each group's channels padded to whole words. The filter is packed as a matrix with a row for each
+    output channel, unless it is one already.
 
     An image of few channels is folded, so that a stride's worth of padded pixels becomes one. Narrow groups are merged,
     under a block-diagonal filter. Either multiplies values that are no part of a sum by zero, so floats, which may be

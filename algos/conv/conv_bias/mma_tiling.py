@@ -7,7 +7,7 @@ from ....handle.layout import ceil_div, round_up
 from .mma_operands import NARROWEST_TILE, MmaOperands
 from .operands import WORD_BYTES
 
-# Up to this many bytes a sum takes less time than a block's first load and its stores, which only other blocks can hide.
+# A sum of so few bytes takes less time than a block's first load and its stores, which only other blocks can hide.
 _SHORT_SUM_BYTES = 256
 # A smaller tile loads more for each product, so a larger one is better even with some of the SMs idle.
 _LEAST_BUSY_PERCENT = 70
