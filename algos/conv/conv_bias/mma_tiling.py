@@ -82,17 +82,24 @@ class Tilings:
     """It loads or stores few channels at a time, which over 64 x 64 sums would spill."""
 
     @property
-    def ladders(self) -> list[list[Tiling]]:
+    def _light(self) -> Tiling:
+        if self.operands.outputs <= NARROWEST_TILE:
+            return _NARROW
+        return replace(_LIGHT, min_blocks=2) if self.has_long_epilogue else _LIGHT
+
+    @property
+    def _largest(self) -> Tiling:
+        outputs, is_short = self.operands.outputs, self.operands.words * WORD_BYTES <= _SHORT_SUM_BYTES
+        if is_short or self.has_long_epilogue or outputs <= NARROWEST_TILE:
+            return self._light
+        is_wasteful = 8 * round_up(outputs, _SQUARE.channels) > 9 * round_up(outputs, _TALL.channels)
+        return _TALL if is_wasteful else _SQUARE
+
+    @property
+    def _ladders(self) -> list[list[Tiling]]:
         """For the usual epilogue and for the exact one, what the heuristic chooses from, largest first."""
-        outputs = self.operands.outputs
-        if outputs <= NARROWEST_TILE:
-            light, usual = _NARROW, [_NARROW, TINY]
-        elif self.has_long_epilogue or self.operands.words * WORD_BYTES <= _SHORT_SUM_BYTES:
-            light, usual = _LIGHT, [_LIGHT, _SMALL, TINY]
-        else:
-            is_wasteful = 8 * round_up(outputs, _SQUARE.channels) > 9 * round_up(outputs, _TALL.channels)
-            light, usual = _LIGHT, [_TALL if is_wasteful else _SQUARE, _SMALL, TINY]
-        exact = [replace(each, is_exact=True, min_blocks=2) for each in (light, TINY)]
+        usual = [self._largest, *[_SMALL] * (self.operands.outputs > NARROWEST_TILE), TINY]
+        exact = [replace(each, is_exact=True, min_blocks=2) for each in (self._light, TINY)]
         return [usual] * (not self.must_be_exact) + [exact] * self.is_int8
 
     def ranked(self, pixels: int, gpu: Gpu) -> list[Tiling]:
@@ -101,14 +108,14 @@ class Tilings:
         def is_busy(tiling: Tiling) -> bool:
             return 100 * tiling.blocks(self.operands, pixels) >= _LEAST_BUSY_PERCENT * gpu.sm_count
 
-        guesses = [next(filter(is_busy, ladder[:-1]), ladder[-1]) for ladder in self.ladders]
+        guesses = [next(filter(is_busy, ladder[:-1]), ladder[-1]) for ladder in self._ladders]
         large = () if self.has_long_epilogue else (_HUGE, _SQUARE, _TALL)
-        usual = () if self.must_be_exact else (*large, _LIGHT, _SMALL)
+        usual = () if self.must_be_exact else (*large, self._light)
         others = [each for each in usual if each.channels < 2 * round_up(self.operands.outputs, NARROWEST_TILE)]
-        others += [each for ladder in self.ladders for each in ladder]
+        others += [each for ladder in self._ladders for each in ladder]
         others += [replace(_GATHERING, is_exact=self.is_int8)] * self.operands.needs_staging
         return list(dict.fromkeys(guesses + others))
 
     def rivals(self, tiling: Tiling) -> list[Tiling]:
         """It, and those that another batch size would get in its place."""
-        return next((ladder for ladder in self.ladders if tiling in ladder), [tiling])
+        return next((ladder for ladder in self._ladders if tiling in ladder), [tiling])
