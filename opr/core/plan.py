@@ -86,14 +86,16 @@ class Plan:
         tensors = args.operator.view_arguments(args.handle, given, stream)
         if pinned is None:
             _check_layouts(tensors, args.layouts)
-            if self._asked and choice.steps_aside:
-                workspace = room = None if workspace is None else as_workspace(workspace, 0)
-                choice = step_aside(choice, *self._asked, room)
-            return _bind_step(choice, {**tensors, **self._own_tensors}, workspace, stream)
-        held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
-        layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
-        _check_layouts(tensors, layouts)
-        choice = choose(args.operator.make_args(args.handle, args.param, layouts, pinned), self.policy, Constraints())
+            tensors = {**tensors, **self._own_tensors}
+        else:
+            held = {name: dense(layout) for name, layout in args.layouts.items() if name in pinned.constants}
+            layouts = {**args.layouts, **held, PREPROCESSED: tensors[PREPROCESSED].layout}
+            _check_layouts(tensors, layouts)
+            with_pin = args.operator.make_args(args.handle, args.param, layouts, pinned)
+            choice = choose(with_pin, self.policy, Constraints())
+        if self._asked and choice.steps_aside:
+            workspace = room = None if workspace is None else as_workspace(workspace, 0)
+            choice = step_aside(choice, *self._asked, room)
         return _bind_step(choice, tensors, workspace, stream)
 
     def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> Preprocessed:

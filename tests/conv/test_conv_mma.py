@@ -109,6 +109,7 @@ def test_a_preprocessed_filter_still_runs_without_a_workspace(gpu, format, input
     ready = plan.preprocess(filter=tensors.pop("filter"))
     with pytest.warns(UserWarning, match=r"mma \(64x64 gathering exact\) for want of workspace"):
         assert len(gpu.recorded(partial(operator.exec, **tensors, preprocessed_filter=ready))) == 1
+    assert len(gpu.recorded(plan.bind(**tensors, preprocessed_filter=ready))) == 1
 
 
 def test_operands_beyond_its_offsets_are_left_to_others():

@@ -25,7 +25,6 @@ from oprkit.testing.run_case import check_availability
 pytest_plugins = ["pytester"]
 
 HEADS = ok.TensorLayout((1, 64, 2, 64), ok.float16)
-NEED_HOPPERS_PARTS = {"fallback_nhwc_qs8"}
 STATIC_BYTES = 4096
 SOURCE = f"""
 struct Params {{
@@ -188,7 +187,7 @@ def test_oprkit_check_poses():
 def test_algorithms_are_available_as_the_specs_say_under_each_limit_of_shared_memory(target):
     handle = OfflineHandle(target, posed_by="sm_90")
     for case in (case for case in load_specs() if not case.refused):
-        stated = {*case.available, *case.unavailable} - NEED_HOPPERS_PARTS
+        stated = {*case.available, *case.unavailable}
         for each in registry.algorithms(case.operator, "cuda"):
             if each.name in stated and each.is_supported(handle):
                 check_availability(handle, case, each.name)

@@ -41,10 +41,11 @@ class Pass(Enum):
         return sum(shape.value_size if name == "dv" else shape.head_size for name in self.value)
 
 
-def main_passes(args: Args[FusedAttnParam], shape: AttnShape, slices: int = 1) -> list[Pass]:
-    """In the order in which they run. The others need that of the queries for large rows, even if dq is not wanted."""
+def main_passes(args: Args[FusedAttnParam], shape: AttnShape, sharers: int = 1) -> list[Pass]:
+    """In the order in which they run. The others need that of the queries for large rows, even if dq is not wanted.
+    `sharers` are the warps that share the sums of a row."""
     wanted = args.layouts.keys() | {"dq"}
-    is_joint = {"dk", "dv"} <= wanted and shape.head_size + shape.value_size <= slices * _WIDEST_JOINT_PASS
+    is_joint = {"dk", "dv"} <= wanted and shape.head_size + shape.value_size <= sharers * _WIDEST_JOINT_PASS
     by_key = [Pass.KEYS_AND_VALUES] if is_joint else [Pass.KEYS, Pass.VALUES]
     return [each for each in (Pass.QUERIES, *by_key) if each.value[0] in wanted]
 

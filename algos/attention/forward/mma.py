@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -6,7 +5,7 @@ from typing import Any
 from ....handle.attribute import Attribute
 from ....handle.base import Launch
 from ....handle.cuda.kernel import Kernel
-from ....handle.dtype import FLOATS, HALF_FLOATS
+from ....handle.dtype import FLOATS
 from ....handle.layout import ceil_div
 from ....handle.symbols import maximum
 from ....handle.workspace import WorkspaceBundle
@@ -20,42 +19,14 @@ from ..shared.dense_order import dense_order
 from ..shared.fields import FUNCTION_TAKES, page_table_fields, scale_constants, scale_fields
 from ..shared.key_splits import KeySplits, is_worth_splitting
 from ..shared.listing import LISTED, carved, listed_or_not, listing_attribute, masking_for
-from ..shared.mma_tiles import Tiling, Variant, count_resident, count_slices, first_to_fill, fit_tiling, lacks_room
+from ..shared.mma_tiles import Variant, count_resident, lacks_room
 from ..shared.packing import STRIP_ROWS
 from .merge_splits import prepare_merge
-from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, adjusts_scores, fits_tensor_cores, problem_constants, problem_fields
+from .mma_tiling import find_tiling, shared_bytes
+from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, fits_tensor_cores, problem_constants, problem_fields
 from .tiles import key_splits, packing_for, schedule_for, work_of
 
-_OTHER_BYTES = 512  # the tile and its strips
 _TO_START_A_TILE = 170  # in keys
-FORCED = None
-
-
-def _shared_bytes(shape: AttnShape, tiling: Tiling) -> int:
-    a_stage = tiling.tile_bytes(tiling.columns, shape.head_size, shape.value_size) + 4 * tiling.columns
-    others = tiling.sliced_product_bytes + _OTHER_BYTES
-    return tiling.tile_bytes(tiling.rows, shape.head_size) + tiling.stages * a_stage + others
-
-
-def _tall_tilings(args: Args[FusedAttnParam]) -> Iterator[Tiling]:
-    """For 16-bit heads that are not sliced, the best first."""
-    shape = args.problem
-    if FORCED:
-        yield FORCED
-    if args.layouts["q"].dtype not in HALF_FLOATS or count_slices(args) > 1:
-        return
-    if shape.value_size <= 64:
-        yield Tiling(2, 64, rows=128, stages=2, warp_strips=2)
-    if shape.value_size <= 128:
-        has_extras = args.param.has_dropout or adjusts_scores(args, shape)
-        for columns in (32,) if has_extras and shape.value_size > 64 else (64, 32):
-            yield Tiling(2, columns, rows=128, warp_strips=2)
-    yield from (Tiling(2, columns, rows) for columns in (64, 32) for rows in (64, 128))
-
-
-def _fit(args: Args[FusedAttnParam]) -> Tiling | None:
-    size = partial(_shared_bytes, args.problem)
-    return first_to_fill(_tall_tilings(args), size, args.cuda.gpu) or fit_tiling(args, [(32, 1), (16, 1)], size)
 
 
 class _Launching:
@@ -63,9 +34,9 @@ class _Launching:
 
     def __init__(self, args: Args[FusedAttnParam], is_listed: bool, is_short: bool = False) -> None:
         self.masking = masking_for(args, is_listed, has_key_lists=False)
-        self.args, self.packing, tiling = self.masking.args, packing_for(self.masking), _fit(self.masking.args)
+        self.args, self.packing, tiling = self.masking.args, packing_for(self.masking), find_tiling(self.masking.args)
         assert tiling
-        gpu, size = args.cuda.gpu, partial(_shared_bytes, args.problem)
+        gpu, size = args.cuda.gpu, partial(shared_bytes, args.problem)
         # Each new function would wait for a second kernel to compile.
         self.may_be_short = tiling.warp_strips == 2 and not (is_listed or args.param.has_functions)
         self.tiling = tiling._replace(rows=tiling.rows // 2, warp_strips=1) if is_short else tiling
@@ -101,7 +72,8 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
     steps_aside = True
 
     def is_available(self, args: Args[FusedAttnParam]) -> Availability:
-        return fits_tensor_cores(args, widest=WIDEST_HEADS, dtypes=FLOATS) and (bool(_fit(args)) or lacks_room(args))
+        fits = fits_tensor_cores(args, widest=WIDEST_HEADS, dtypes=FLOATS)
+        return fits and (bool(find_tiling(args)) or lacks_room(args))
 
     def goes_after(self, args: Args[FusedAttnParam]) -> str | None:
         return "latent_mma" if max(args.problem.head_size, args.problem.value_size) > MAX_HEAD_SIZE else None

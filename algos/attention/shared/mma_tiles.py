@@ -10,7 +10,7 @@ from ....handle.symbols import maximum
 from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Unavailable
 
-AMPLE_SHARED_BYTES = 160 << 10
+_AMPLE_SHARED_BYTES = 160 << 10
 _SLICE_BYTES, _THREADS_AN_SM = 512, 256
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
@@ -81,12 +81,21 @@ def first_to_fill(tilings: Iterable[Tiling], size: Size, gpu: Gpu) -> Tiling | N
     return next((each for each in tilings if count_resident(each, size, gpu) == each.resident), None)
 
 
+def _first_to_fit(tilings: Iterable[Tiling], size: Size, gpu: Gpu) -> Tiling | None:
+    return next((each for each in tilings if size(each) <= gpu.shared_bytes), None)
+
+
+def best_for(gpu: Gpu, tilings: Iterable[Tiling], size: Size) -> Tiling | None:
+    """GPUs with little shared memory also have tensor cores so slow that four warps should keep them busy."""
+    return (first_to_fill if gpu.shared_bytes >= _AMPLE_SHARED_BYTES else _first_to_fit)(tilings, size, gpu)
+
+
 def count_slices(args: Args[Any]) -> int:
     """They decide how scores are rounded, on which all kernels of both passes must agree."""
     head_bytes = args.layouts["q"].dtype.itemsize * max(args.problem.head_size, args.problem.value_size)
     if head_bytes <= _SLICE_BYTES:
         return 1
-    return 2 if head_bytes <= 2 * _SLICE_BYTES and args.cuda.gpu.shared_bytes >= AMPLE_SHARED_BYTES else 4
+    return 2 if head_bytes <= 2 * _SLICE_BYTES and args.cuda.gpu.shared_bytes >= _AMPLE_SHARED_BYTES else 4
 
 
 def fit_tiling(args: Args[Any], steps: Sequence[tuple[int, int]], size: Size) -> Tiling | None:
@@ -94,8 +103,7 @@ def fit_tiling(args: Args[Any], steps: Sequence[tuple[int, int]], size: Size) ->
     itemsize, slices, gpu = args.layouts["q"].dtype.itemsize, count_slices(args), args.cuda.gpu
     for rows in (each for each in (64, 32, 16) if each * slices <= 128):
         tilings = [Tiling(itemsize, columns, rows, slices, stages) for columns, stages in steps]
-        fitting = (each for each in tilings if size(each) <= gpu.shared_bytes)
-        if found := first_to_fill(tilings, size, gpu) or next(fitting, None):
+        if found := first_to_fill(tilings, size, gpu) or _first_to_fit(tilings, size, gpu):
             return found
     return None
 
