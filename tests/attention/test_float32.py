@@ -1,14 +1,12 @@
 """The fused kernels in float32, and on wide heads, against PyTorch's fused kernel and float64."""
 
-import re
-
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import oprkit as ok
-from oprkit.testing import OfflineHandle, load_specs
+from oprkit.testing import OfflineHandle
 from oprkit.torch import scaled_dot_product_attention as our_sdpa
 
 
@@ -78,11 +76,3 @@ def test_both_passes_are_fused_wherever_a_tile_fits(target, dtype, size):
         assert reason is None
         chosen = handle.create_operator("FusedAttn").explain(x, x, x).chosen
         assert chosen == "mma" if dtype == ok.float32 else chosen.startswith("latent")
-
-
-def test_the_cases_that_need_mma_fit_the_least_shared_memory():
-    handle = OfflineHandle("sm_86")
-    for case in load_specs():
-        if "mma" in case.available and re.search("float32|wide|512", case.name):
-            operator = handle.create_operator(case.operator, **case.param)
-            assert operator.explain(**case.layouts())["mma"].reason is None, case

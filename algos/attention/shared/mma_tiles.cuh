@@ -112,6 +112,7 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
 
  private:
   static constexpr int LANES = ROLE_THREADS > 8 * ROWS ? ROLE_THREADS / ROWS : 8, TURNS = ROWS * LANES / ROLE_THREADS;
+  static_assert(ROWS / TURNS % 8 == 0);
 
   static __forceinline__ int own_row_of(int turn) { return turn * (ROWS / TURNS) + thread_in_role() / LANES; }
   static __forceinline__ int own_channel() { return threadIdx.x % LANES * WORD; }
