@@ -8,15 +8,17 @@ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// At the barrier in the same place of one of the cluster's blocks.
+__forceinline__ void arrive_in_block(Barrier& barrier, unsigned block) {
+  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(shared_address(&barrier)),
+               "r"(block)
+               : "memory");
+}
+
 // By a whole warp, which counts as one reader of this stage in each of the cluster's BLOCKS.
 template <int BLOCKS, int STAGES> __forceinline__ void release_in_cluster(Ring<STAGES>& ring, Cursor<STAGES>& at) {
   if constexpr (BLOCKS == 1) return ring.release(at);
-  if (const unsigned block = threadIdx.x % 32; block < BLOCKS) {
-    asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(
-                     shared_address(&ring.empty[at.stage])),
-                 "r"(block)
-                 : "memory");
-  }
+  if (const unsigned block = threadIdx.x % 32; block < BLOCKS) arrive_in_block(ring.empty[at.stage], block);
   __syncwarp();
   at.advance();
 }

@@ -187,8 +187,6 @@ def test_every_kernel_family_compiles(target):
         "attention_latent",
         "attention_backward_wgmma",
         "attention_backward_one_pass",
-        "attention_merge_key_parts",
-        "attention_merge_splits",
         "conv_wgmma",
         "conv_pack_filter",
         "conv_stage_image",

@@ -150,7 +150,8 @@ __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, 
     if (block.first_key < own.end && block.first_key + BLOCK_COLUMNS > own.begin) {
       add_block<ROLE>(sums, gradients, shared, shared.columns[stage], block, load_next);
     } else {
-      load_next();
+      load_next(), shared.scores.sit_out();
+      if (FOR_SCORES) shared.dweights.sit_out();
     }
     if (STAGES == 1) __syncthreads();
     if (ROLE == WEIGHS) continue;

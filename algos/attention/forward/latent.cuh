@@ -169,7 +169,9 @@ class Summer {
   }
 
   template <int COUNT> static __forceinline__ void release(Ring<COUNT>& ring, Cursor<COUNT> at) {
-    PARTNERS == 1 ? ring.release_by_lanes(at) : release_in_cluster<PARTNERS>(ring, at);
+    if (PARTNERS == 2 && threadIdx.x % 32 == 0) arrive_in_block(ring.empty[at.stage], blockIdx.x % 2 ^ 1);
+    __syncwarp();
+    ring.release_by_lanes(at);
   }
 
   // 128 channels an instruction, as in start_product_nn_in_two.
@@ -233,7 +235,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(PARTNERS, 
   if (threadIdx.x == 0) {
     if (BOX_KEYS > 0) prefetch_map(p.k.map), prefetch_map(p.v.map);
     shared.pieces.init(16);
-    constexpr int RELEASES_A_HALF = PARTNERS == 1 ? 128 : 4 * PARTNERS;
+    constexpr int RELEASES_A_HALF = 128 + 4 * (PARTNERS - 1);  // the block's own lanes, and its partner's warps
     shared.ring.init(128, 2 * RELEASES_A_HALF), shared.scarce_ring.init(128, RELEASES_A_HALF);
     for (int stage = 0; stage < STAGES; ++stage) shared.scored[stage].init(4), shared.weighed[stage].init(128);
     shared.ending.init(128, 256);

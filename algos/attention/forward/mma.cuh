@@ -130,7 +130,9 @@ __forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxe
   };
   const auto only_load = [&](int first, int end) {
 #pragma unroll 1
-    for (int at = first; at < end; at = blocks.next(at), stage ^= STAGES - 1) wait_for_block(), load_early(at), wait_and_load_late(at);
+    for (int at = first; at < end; at = blocks.next(at), stage ^= STAGES - 1) {
+      wait_for_block(), load_early(at), shared.scores.sit_out(), wait_and_load_late(at);
+    }
   };
   only_load(blocks.first, own.first);
 #pragma unroll 1

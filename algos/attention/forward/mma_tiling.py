@@ -24,5 +24,6 @@ def find_tiling(args: Args[FusedAttnParam]) -> Tiling | None:
     shape, gpu, size = args.problem, args.cuda.gpu, partial(shared_bytes, args.problem)
     if args.layouts["q"].dtype not in HALF_FLOATS or count_slices(args) > 1:
         return fit_tiling(args, [(32, 1), (16, 1)], size)
-    of_two_strips = [_NARROW] * (shape.value_size <= 64) + _USUAL * (shape.value_size <= 128)
+    widest = 96 if gpu.sm == 90 else 128  # compiled for Hopper, two strips of wider heads spill
+    of_two_strips = [_NARROW] * (shape.value_size <= 64) + _USUAL * (shape.value_size <= widest)
     return first_to_fill(of_two_strips, size, gpu) or best_for(gpu, _WIDE, size)

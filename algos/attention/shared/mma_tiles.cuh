@@ -212,7 +212,7 @@ template <int COLUMNS> class SlicedProduct {
       float* const own = sum[0];
 #pragma unroll
       for (int e = 0; e < OWN; e += 4) parts_[threadIdx.x / 32][e / 4][lane] = {own[e], own[e + 1], own[e + 2], own[e + 3]};
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + first_warp / SLICES), "n"(32 * SLICES) : "memory");
+      __syncthreads();
 #pragma unroll
       for (int e = 0; e < OWN; e += 4) {
         float4 total = parts_[first_warp][e / 4][lane];
@@ -224,6 +224,11 @@ template <int COLUMNS> class SlicedProduct {
         own[e] = total.x, own[e + 1] = total.y, own[e + 2] = total.z, own[e + 3] = total.w;
       }
     }
+  }
+
+  // In place of `find`, by the warps whose rows skip these columns.
+  __forceinline__ void sit_out() const {
+    if constexpr (SLICES > 1) __syncthreads();
   }
 
  private:
