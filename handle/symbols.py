@@ -216,10 +216,8 @@ def _refined(result: Any, operation: Operation, left: Any, right: Any) -> Any:
 
 
 def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any], Any]:
-    compute, neutral = (
-        getattr(operator, f"__{name}__"),
-        {"add": 0, "sub": 0, "or": 0, "mul": 1, "floordiv": 1}.get(name),
-    )
+    compute = getattr(operator, f"__{name}__")
+    neutral = {"add": 0, "sub": 0, "or": 0, "mul": 1, "floordiv": 1}.get(name)
 
     def method(self: Symbol, other: Any) -> Any:
         if other is None or isinstance(other, str):

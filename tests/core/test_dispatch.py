@@ -330,10 +330,14 @@ def test_an_algorithm_that_has_not_opted_in_sees_only_real_numbers(gpu, monkeypa
     assert seen == {int}
 
 
-def test_a_plugin_with_a_tensor_map_and_two_kernels_is_replayed(gpu, full_calls, monkeypatch, tmp_path):
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_algorithms", {key: list(each) for key, each in registry._algorithms.items()})
+
+
+def test_a_plugin_with_a_tensor_map_and_two_kernels_is_replayed(gpu, full_calls, scratch_registry, tmp_path):
     source = "struct Params { ok::TensorMap src; float* dst; int rows; };\nvoid pass_over(const Params p) {}"
     (tmp_path / "passes.cuh").write_text(source)
-    monkeypatch.setattr(registry, "_algorithms", {key: list(each) for key, each in registry._algorithms.items()})
 
     @ok.register_algorithm("Softmax", device="cuda", priority=200)
     class TwoPasses(ok.Algorithm):
@@ -464,9 +468,8 @@ def test_calls_that_take_turns_launch_their_own_parameters_and_pack_none_again(g
         assert_exec_equals_the_plan(gpu, *turn)
 
 
-def test_a_replay_names_a_number_that_its_field_cannot_hold(gpu, full_calls, monkeypatch, tmp_path):
+def test_a_replay_names_a_number_that_its_field_cannot_hold(gpu, full_calls, scratch_registry, tmp_path):
     (tmp_path / "count.cuh").write_text("struct Params { float* dst; int rows; };\nvoid count(const Params p) {}")
-    monkeypatch.setattr(registry, "_algorithms", {key: list(each) for key, each in registry._algorithms.items()})
 
     @ok.register_algorithm("Softmax", device="cuda", priority=200)
     class Count(ok.Algorithm):

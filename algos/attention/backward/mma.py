@@ -13,11 +13,8 @@ from ...toolkit.divisor import divisor_fields
 from ..forward.problem import WIDEST_HEADS, fits_tensor_cores
 from ..forward.tiles import most_tiles
 from ..shared.dense_order import dense_order
-from ..shared.listing import LISTED, Masking, listed_or_not, listing_attribute, masking_for
-from ..shared.mma_tiles import (
-    Variant,
-    lacks_room,
-)
+from ..shared.listing import LISTED, Masking, listed_or_not, masking_for
+from ..shared.mma_tiles import Variant, lacks_room
 from .key_parts import count_key_parts, dealing_fields, key_parts_fields, key_parts_layout
 from .mma_operands import fit_operands, operands_bytes
 from .mma_tiling import count_places, passes_of, tiling_of
@@ -54,9 +51,7 @@ class MmaFusedAttnBackward(PassesAlgorithm):
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
         if args.config is None:  # its parts have their own
             return self.attribute
-        if args.config.is_split:
-            return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
-        return self.attribute | listing_attribute(args, args.config.is_listed)
+        return self.attribute | Variant.attribute(args.config, args)
 
     def masking(self, args: Args[FusedAttnParam]) -> Masking:
         return masking_for(args, args.config.is_listed, has_key_lists=True)

@@ -18,7 +18,7 @@ from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..shared.dense_order import dense_order
 from ..shared.fields import FUNCTION_TAKES, page_table_fields, scale_constants, scale_fields
 from ..shared.key_splits import KeySplits, is_worth_splitting
-from ..shared.listing import LISTED, carved, listed_or_not, listing_attribute, masking_for
+from ..shared.listing import LISTED, carved, listed_or_not, masking_for
 from ..shared.mma_tiles import Variant, count_resident, lacks_room
 from ..shared.packing import STRIP_ROWS
 from .merge_splits import prepare_merge
@@ -82,9 +82,7 @@ class MmaFusedAttn(KernelAlgorithm[FusedAttnParam]):
         return [each for way in listed_or_not(args, False) for each in _Launching(args, way == LISTED).variants()]
 
     def get_attribute(self, args: Args[FusedAttnParam]) -> Attribute:
-        if args.config.is_split:
-            return self.attribute | Attribute.ACCURACY_DEPEND_ON_BATCH
-        return self.attribute | listing_attribute(args, args.config.is_listed)
+        return self.attribute | Variant.attribute(args.config, args)
 
     def get_workspace_bundle(self, args: Args[FusedAttnParam]) -> WorkspaceBundle:
         launching = _Launching(args, args.config.is_listed, args.config.is_short)

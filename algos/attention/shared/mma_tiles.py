@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ....handle.attribute import Attribute
 from ....handle.cuda.handle import Gpu
 from ....handle.cuda.nvrtc import Constant
 from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import maximum
 from ....opr.attention.sequences import Sequences, Storage
 from ....opr.core.algorithm import Args, Unavailable
+from .listing import listing_attribute
 
 _AMPLE_SHARED_BYTES = 160 << 10
 _SLICE_BYTES, _THREADS_AN_SM = 512, 256
@@ -66,6 +68,10 @@ class Variant(NamedTuple):
 
     def __str__(self) -> str:
         return "-".join(["listed"] * self.is_listed + ["short"] * self.is_short + ["split"] * self.is_split) or "whole"
+
+    def attribute(self, args: Args[Any]) -> Attribute:
+        """What it adds to the algorithm's."""
+        return Attribute.ACCURACY_DEPEND_ON_BATCH if self.is_split else listing_attribute(args, self.is_listed)
 
 
 Size = Callable[[Tiling], int]
