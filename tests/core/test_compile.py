@@ -197,6 +197,14 @@ def test_every_kernel_family_compiles(target):
     assert not any(has_illegal_copy(each._cubin) for each in handle.kernels if each.entry in STREAM_BY_ROWS)
 
 
+def assert_tuned(handle):
+    for compiled, constants in handle.kernels.items():
+        spilled = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups()
+        assert spilled == ("0", "0"), (constants, compiled.log)
+        assert "Performance Loss" not in compiled.log, (constants, compiled.log)
+        assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
+
+
 @pytest.mark.parametrize("size", [32, 64, 96, 128, 256])
 @pytest.mark.parametrize("target", TARGETS)
 def test_tuned_variants_neither_spill_nor_serialise(target, size):
@@ -205,11 +213,15 @@ def test_tuned_variants_neither_spill_nor_serialise(target, size):
     if target == "sm_90":
         lse = ok.TensorLayout((1, 2, 1024), ok.float32)
         handle.create_operator("FusedAttnBackward").plan(layout, layout, layout, layout, out=layout, lse=lse)
-    for compiled, constants in handle.kernels.items():
-        spilled = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups()
-        assert spilled == ("0", "0"), (constants, compiled.log)
-        assert "Performance Loss" not in compiled.log, (constants, compiled.log)
-        assert constants.get("SHARED_BYTES", 0) <= handle.gpu.shared_bytes
+    assert_tuned(handle)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_keys_wider_than_their_values_do_not_spill(target):
+    handle = OfflineHandle(target)
+    keys, values = (ok.TensorLayout((1, 1024, 2, size), ok.bfloat16) for size in (192, 128))
+    handle.create_operator("FusedAttn").plan(keys, keys, values)
+    assert_tuned(handle)
 
 
 def has_illegal_copy(cubin):
