@@ -309,8 +309,7 @@ def test_mma_convolution_tilings_do_not_spill(target, format, dtype):
     for config in operator.plan(src, filter, z=src, dst=src).all_configs:
         operator.execution_policy = ok.ExecutionPolicy("mma", config=config)
         operator.plan(src, filter, z=src, dst=src)
-    for compiled, constants in handle.kernels.items():
-        assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (constants, compiled.log)
+    assert_tuned(handle)
 
 
 def test_a_divisor_is_exact_for_every_index():

@@ -2,10 +2,12 @@
 // With two ROLES, one warp finds the weights and sums dv, and hands them to another, which loads and sums dk. Each then has registers
 // for twice the rows, and reads half as much of shared memory.
 // Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, STAGES, SHARED_BYTES.
+#include <oprkit/pipeline.cuh>
 #include "../shared/dense_order.cuh"
 #include "../shared/tile_scheduler.cuh"
 #include "key_parts.cuh"
 #include "mma_operands.cuh"
+#include "pass_tile.cuh"
 
 using namespace ok;
 
@@ -30,11 +32,11 @@ class Handover {
  public:
   __forceinline__ void give(const Sums<BLOCK_COLUMNS>& scores) {
     for_each_quad([&](float4& quad, int strip, int e) { quad = {scores[strip][e], scores[strip][e + 1], scores[strip][e + 2], scores[strip][e + 3]}; });
-    asm volatile("bar.arrive %0, 64;" ::"r"(1 + own_pair()) : "memory");
+    named_barrier_arrive<64>(1 + own_pair());
   }
 
   __forceinline__ void take(Sums<BLOCK_COLUMNS>& scores) {
-    asm volatile("bar.sync %0, 64;" ::"r"(1 + own_pair()) : "memory");
+    named_barrier_sync<64>(1 + own_pair());
     for_each_quad([&](float4 quad, int strip, int e) {
       scores[strip][e] = quad.x, scores[strip][e + 1] = quad.y, scores[strip][e + 2] = quad.z, scores[strip][e + 3] = quad.w;
     });
@@ -63,12 +65,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && (ROLES == 1 || (FOR_SCORES && FO
 
 using Blocks = VisitedBlocks<BLOCK_COLUMNS, DROPOUT_BLOCK>;
 
-struct Tile {
-  int batch;
-  int head;
-  int part;
-  int first_query_head;
-  int first_row;
+struct Tile : PassTile {
   Sequence rows;
   Sequence columns;
 };
@@ -79,8 +76,6 @@ struct Gradients {
   float totals[WARP_STRIPS][2] = {};
   bool has_totals = RENORMALIZE;
 };
-
-__forceinline__ const Sequences& row_side(const AttnProblem& forward) { return KEY_ROWS ? forward.keys : forward.queries; }
 
 template <class Rows, class Columns> __forceinline__ const auto& terms_among(const Rows& rows, const Columns& columns) {
   if constexpr (KEY_ROWS) {
@@ -214,19 +209,16 @@ __forceinline__ Tile pick_tile(const Params& p, int turn) {
     do place = scheduler.next(row_side(forward), heads, {p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
     while (turn-- && place.batch >= 0);
   }
-  if (place.batch < 0) return {-1};
+  if (place.batch < 0) return {{-1}};
   const auto found = [&](const Sequences& all) {
     const Sequence sequence = find_sequence(all, place.batch);
     return Sequence{uniform(sequence.start), uniform(sequence.length), true};
   };
   const int index = uniform(place.head), first_query_head = KEY_ROWS ? divide(index, p.runs).whole * p.heads_a_part : index;
   const auto [head, part] = divide(index, p.part_count);
-  Tile tile{uniform(place.batch), head, part, first_query_head, uniform(place.first_row), found(row_side(forward)),
+  Tile tile{{uniform(place.batch), head, part, first_query_head, uniform(place.first_row)}, found(row_side(forward)),
             found(KEY_ROWS ? forward.queries : forward.keys)};
-  if constexpr (HAS_BLOCK_MASK && BLOCK_ROWS == MASK_SIDE) {
-    const int first = first_tile(forward.rules.lists, row_side(forward), tile.batch, first_query_head, tile.rows.start);
-    tile.first_row = reordered(forward.rules.lists, first, tile.first_row, tile.rows.length);
-  }
+  if constexpr (HAS_BLOCK_MASK && BLOCK_ROWS == MASK_SIDE) tile.first_row = reordered_first_row(forward, tile, tile.rows);
   return tile;
 }
 

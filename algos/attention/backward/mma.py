@@ -17,7 +17,7 @@ from ..shared.listing import LISTED, Masking, listed_or_not, masking_for
 from ..shared.mma_tiles import Variant, lacks_room
 from .key_parts import count_key_parts, dealing_fields, key_parts_fields, key_parts_layout
 from .mma_operands import fit_operands, operands_bytes
-from .mma_tiling import count_places, passes_of, tiling_of
+from .mma_tiling import passes_of, places_of, tiling_of
 from .passes import BindKernels, PassesAlgorithm
 from .problem import Pass, pass_constants, pass_fields
 from .schedule import schedule_for
@@ -27,7 +27,7 @@ def _best_parts(args: Args[FusedAttnParam]) -> int:
     if not (sweep := passes_of(args)[-1]).has_key_rows:
         return 1
     tiling = tiling_of(args, sweep)
-    return count_key_parts(args.param, args.problem, tiling.rows, count_places(args, sweep, tiling))
+    return count_key_parts(args.param, args.problem, tiling.rows, places_of(args, sweep, tiling))
 
 
 @register_algorithm(FusedAttnBackward, device="cuda", priority=70)
@@ -68,7 +68,7 @@ class MmaFusedAttnBackward(PassesAlgorithm):
     def prepare_pass(self, masking: Masking, sweep: Pass) -> BindKernels:
         args, shape, tiling = masking.args, masking.args.problem, tiling_of(masking.args, sweep)
         constants = pass_constants(args, shape, sweep) | masking.constants() | tiling.constants
-        shared_bytes, places = operands_bytes(shape, sweep, tiling), count_places(args, sweep, tiling)
+        shared_bytes, places = operands_bytes(shape, sweep, tiling), places_of(args, sweep, tiling)
         kernel = self.load(args, "attention_backward_mma", **constants, SHARED_BYTES=shared_bytes)
 
         def bind(tensors: Tensors) -> Launch:

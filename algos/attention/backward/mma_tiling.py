@@ -5,7 +5,7 @@ from functools import partial
 from ....handle.dtype import HALF_FLOATS
 from ....opr.attention.forward import FusedAttnParam
 from ....opr.core.algorithm import Args
-from ..shared.mma_tiles import Tiling, best_for, count_resident, count_slices
+from ..shared.mma_tiles import Tiling, best_for, count_places, count_slices
 from .mma_operands import operands_bytes, tiling_for
 from .problem import Pass, applies_rules, main_passes
 
@@ -48,7 +48,5 @@ def tiling_of(args: Args[FusedAttnParam], sweep: Pass) -> Tiling:
     return tiling_for(args, sweep, [(32, 2), *[(32, 1)] * (count_slices(args) == 1), (16, 2), (16, 1)])
 
 
-def count_places(args: Args[FusedAttnParam], sweep: Pass, tiling: Tiling) -> int:
-    """The tiles that run at once."""
-    gpu = args.cuda.gpu
-    return gpu.sm_count * count_resident(tiling, partial(operands_bytes, args.problem, sweep), gpu)
+def places_of(args: Args[FusedAttnParam], sweep: Pass, tiling: Tiling) -> int:
+    return count_places(tiling, partial(operands_bytes, args.problem, sweep), args.cuda.gpu)

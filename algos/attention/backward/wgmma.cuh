@@ -11,6 +11,7 @@
 #include "../shared/tile_scheduler.cuh"
 #include <oprkit/wgmma.cuh>
 #include "key_parts.cuh"
+#include "pass_tile.cuh"
 #include "score_gradient.cuh"
 
 using namespace ok;
@@ -45,12 +46,7 @@ struct Params {
 using Blocks = VisitedBlocks<BLOCK_COLUMNS>;
 static_assert(BLOCK_ROWS == MASK_SIDE);
 
-struct Tile {
-  int batch;
-  int head;
-  int part;
-  int first_query_head;
-  int first_row;
+struct Tile : PassTile {
   int row_start;
   int rows;
   int column_start;
@@ -81,8 +77,6 @@ struct Shared {
   __forceinline__ BiasBuffer& bias(int stage) { return reinterpret_cast<BiasBuffer*>(this + 1)[stage]; }
 };
 static_assert(sizeof(Shared) + STAGES_BIAS * STAGES * sizeof(BiasBuffer) <= SHARED_BYTES);
-
-__forceinline__ const Sequences& row_side(const AttnProblem& forward) { return KEY_ROWS ? forward.keys : forward.queries; }
 
 // A tile of keys meets its query heads in turn.
 template <class Work> __forceinline__ void for_each_query_head(const Params& p, const Tile& tile, Work work) {
@@ -121,17 +115,14 @@ template <class Work> __forceinline__ void for_each_block(const Params& p, const
 __forceinline__ int count_parts(const Params& p) { return KEY_ROWS ? p.parts.count : 1; }
 
 __forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
-  if (place.batch < 0) return Tile{-1};
+  if (place.batch < 0) return Tile{{-1}};
   const AttnProblem& forward = p.problem.forward;
   const auto [batch, index, first_row] = place;
   const Sequence rows = find_sequence(row_side(forward), batch);
   const Sequence columns = find_sequence(KEY_ROWS ? forward.queries : forward.keys, batch);
   const int parts = count_parts(p), first_query_head = KEY_ROWS ? index / p.runs * p.heads_a_part : index;
-  Tile tile{batch, index / parts, index % parts, first_query_head, first_row, rows.start, rows.length, columns.start, columns.length};
-  if constexpr (HAS_BLOCK_MASK) {
-    const int first = first_tile(forward.rules.lists, row_side(forward), batch, first_query_head, rows.start);
-    tile.first_row = reordered(forward.rules.lists, first, first_row, rows.length);
-  }
+  Tile tile{{batch, index / parts, index % parts, first_query_head, first_row}, rows.start, rows.length, columns.start, columns.length};
+  if constexpr (HAS_BLOCK_MASK) tile.first_row = reordered_first_row(forward, tile, rows);
   tile.blocks = find_columns(p, tile, first_query_head);
   return tile;
 }

@@ -19,7 +19,7 @@ from ..shared.dense_order import dense_order
 from ..shared.fields import FUNCTION_TAKES, page_table_fields, scale_constants, scale_fields
 from ..shared.key_splits import KeySplits, is_worth_splitting
 from ..shared.listing import LISTED, carved, listed_or_not, masking_for
-from ..shared.mma_tiles import Variant, count_resident, lacks_room
+from ..shared.mma_tiles import Variant, count_places, lacks_room
 from ..shared.packing import STRIP_ROWS
 from .merge_splits import prepare_merge
 from .mma_tiling import find_tiling, shared_bytes
@@ -41,7 +41,7 @@ class _Launching:
         self.may_be_short = tiling.warp_strips == 2 and not (is_listed or args.param.has_functions)
         self.tiling = tiling._replace(rows=tiling.rows // 2, warp_strips=1) if is_short else tiling
         self.shared_bytes = size(self.tiling)
-        self.places = gpu.sm_count * count_resident(self.tiling, size, gpu)
+        self.places = count_places(self.tiling, size, gpu)
 
     def variants(self) -> list[Variant]:
         """The best guess first. Lengths change their order, and never which there are."""
