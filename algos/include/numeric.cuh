@@ -10,6 +10,7 @@ using qint32_t = int;
 using int64_t = long long;
 using uint8_t = unsigned char;
 using qint8_t = signed char;
+using quint8_t = unsigned char;
 using bool_t = bool;
 struct float16_t { unsigned short bits; };
 struct bfloat16_t { unsigned short bits; };
@@ -51,9 +52,10 @@ __forceinline__ float min_or_nan(float a, float b) {
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
 
-// Quantised types give their stored value, without the scale.
+// Quantised types give their stored value, without the scale or the zero point.
 __forceinline__ float to_float(float x) { return x; }
 __forceinline__ float to_float(qint8_t x) { return x; }
+__forceinline__ float to_float(quint8_t x) { return x; }
 __forceinline__ float to_float(bfloat16_t x) { return __uint_as_float(unsigned(x.bits) << 16); }
 __forceinline__ float to_float(float16_t x) {
   float y;

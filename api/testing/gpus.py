@@ -24,7 +24,8 @@ def gpu_of(target: object) -> Gpu:
 def pose(real: Gpu, target: Gpu, real_size: bool) -> Gpu:
     """What algorithms are told. Tuned results are kept under its name, and so apart from those of either GPU."""
     if real_size:
-        target = replace(target, sm_count=real.sm_count, l2_bytes=real.l2_bytes)
+        spare = real.shared_bytes - target.shared_bytes
+        target = replace(target, sm_count=real.sm_count, l2_bytes=real.l2_bytes, unoffered_shared_bytes=spare)
     if obstacle := _obstacle(real, target):
         raise ArgumentError(f"the {real.name} (sm_{real.sm}) cannot pose as sm_{target.sm}: {obstacle}")
     return replace(target, name=f"{real.name} posing as sm_{target.sm}")

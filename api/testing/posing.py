@@ -17,7 +17,8 @@ from .posed_kernel import load_posed_kernel
 
 class PosingHandle(CudaHandle):
     """Chooses, compiles and launches as on `target`, such as "sm_80": that GPU's PTX, within its shared memory, for
-    its SM count and L2 size. With `real_size` those two are the device's own, so that launches fill it.
+    its SM count and L2 size. With `real_size` those two are the device's own, and so is the number of blocks that
+    an SM holds, so that launches fill it.
 
     Algorithms that need a vendor library are unavailable on it, as they would run the real GPU's kernels.
     """

@@ -41,6 +41,8 @@ class Gpu:
     shared_bytes: int
     """The most shared memory that one block can have."""
     l2_bytes: int
+    unoffered_shared_bytes: int = 0
+    """What an SM has beyond that under a pose. It lets more blocks run at once."""
 
     @property
     def arch(self) -> str:

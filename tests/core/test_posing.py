@@ -76,7 +76,7 @@ def machine(monkeypatch):
 def test_it_is_described_as_the_target_or_keeps_its_size():
     name = "H100 posing as sm_86"
     assert PosingHandle("sm_86").gpu == replace(GPUS["sm_86"], name=name)
-    assert PosingHandle("sm_86", real_size=True).gpu == ok.Gpu(name, 86, 132, 99 << 10, 50 << 20)
+    assert PosingHandle("sm_86", real_size=True).gpu == ok.Gpu(name, 86, 132, 99 << 10, 50 << 20, 128 << 10)
     for real_size in (False, True):
         offline = OfflineHandle("sm_86", posed_by="sm_90", real_size=real_size)
         assert offline.gpu == PosingHandle("sm_86", real_size=real_size).gpu

@@ -36,7 +36,7 @@ def _measured_tilings(args: Args[FusedAttnParam], sweep: Pass) -> list[Tiling]:
     if sweep is not Pass.KEYS_AND_VALUES:
         return [Tiling(2, 32), tall(32, stages=1)]
     if max(shape.head_size, shape.value_size) <= 128:
-        return [tall(64, warp_strips=2, roles=2), Tiling(2, 64, warp_strips=2, roles=2)]
+        return [tall(64, warp_strips=2, roles=2), Tiling(2, 32, stages=2, warp_strips=2, roles=2)]
     return [Tiling(2, 32, stages=2, roles=2), Tiling(2, 32, rows=32, roles=2)]
 
 

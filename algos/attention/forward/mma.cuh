@@ -31,6 +31,7 @@ struct Shared {
   float key_scales[STAGES][BLOCK_KEYS];  // they multiply the products, which rounds nothing
   Tile tile;                             // what lies here needs no register in the main loop
   WarpWork work[TILE_STRIPS];
+  int turn;
   bool is_spoiled;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && BLOCK_ROWS == BLOCK_QUERIES);
@@ -94,7 +95,16 @@ class KeyLoader {
   const MmaTile<Elem, BLOCK_KEYS, VALUE_SIZE>::Source values_;
 };
 
-__forceinline__ const WarpWork& own_work(const Shared& shared, int strip) { return shared.work[warp_first_row() / STRIP_ROWS + strip]; }
+__forceinline__ const WarpWork& own_work(const Shared& shared, int strip, unsigned thread = threadIdx.x) {
+  return shared.work[thread / (32 * SLICES) * WARP_STRIPS + strip];
+}
+
+// What the compiler derives from threadIdx, it would keep in registers through the main loop.
+__forceinline__ unsigned reread_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
 
 __forceinline__ void load_queries(Shared& shared, const AttnProblem& problem) {
   const Tile& tile = shared.tile;
@@ -202,8 +212,9 @@ __forceinline__ void compute_tile(Shared& shared, const Params& p) {
   wait_for_copies();
 
   const float scale = VALUE_SCALES == BY_HEAD && !tile.blocks.is_empty() ? loader.scale_of_head() : 1.f;
+  const unsigned thread = reread_thread();
   for_each_strip([&](int index) {
-    const Strip strip = own_work(shared, index).strip;
+    const Strip strip = own_work(shared, index, thread).strip;
     if (VALUE_SCALES == BY_HEAD) scale_rows(context[index], {scale, scale});
     if (tile.is_split()) {
       fill_record(p, tile, strip, warp_first_row() + index * STRIP_ROWS, softmaxes[index], context[index]);
@@ -222,7 +233,8 @@ __forceinline__ void spoil_tile(const Shared& shared, const AttnProblem& problem
 }
 
 // By one warp. It starts afresh at each turn, since a picker would take registers from the main loop.
-__forceinline__ void pick_tile(Shared& shared, const Params& p, int turn) {
+__forceinline__ void pick_tile(Shared& shared, const Params& p) {
+  int turn = uniform(threadIdx.x ? 0 : shared.turn++);
   TilePicker picker(p.problem, p.packing, p.splits);
   Tile tile;
   if (p.order.tiles) {
@@ -245,10 +257,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   tend_to_batch(p.problem, p.state, thread_in_grid(), threads_in_grid());
+  if (threadIdx.x == 0) shared.turn = 0;
   // There is a block for every tile, unless bad offsets make sequences overlap. The first also counts the records.
 #pragma unroll 1
-  for (int turn = 0;; ++turn) {
-    if (threadIdx.x < 32) pick_tile(shared, p, turn);
+  while (true) {
+    if (threadIdx.x < 32) pick_tile(shared, p);
     __syncthreads();
     if (shared.tile.batch < 0) return;
     shared.is_spoiled ? spoil_tile(shared, p.problem) : compute_tile(shared, p);

@@ -22,7 +22,7 @@ from ..shared.listing import LISTED, carved, listed_or_not, masking_for
 from ..shared.mma_tiles import Variant, count_places, lacks_room
 from ..shared.packing import STRIP_ROWS
 from .merge_splits import prepare_merge
-from .mma_tiling import find_tiling, shared_bytes
+from .mma_tiling import find_tiling, shared_bytes, shortened
 from .problem import MAX_HEAD_SIZE, WIDEST_HEADS, fits_tensor_cores, problem_constants, problem_fields
 from .tiles import key_splits, packing_for, schedule_for, work_of
 
@@ -39,7 +39,7 @@ class _Launching:
         gpu, size = args.cuda.gpu, partial(shared_bytes, args.problem)
         # Each new function would wait for a second kernel to compile.
         self.may_be_short = tiling.warp_strips == 2 and not (is_listed or args.param.has_functions)
-        self.tiling = tiling._replace(rows=tiling.rows // 2, warp_strips=1) if is_short else tiling
+        self.tiling = shortened(tiling) if is_short else tiling
         self.shared_bytes = size(self.tiling)
         self.places = count_places(self.tiling, size, gpu)
 
@@ -47,8 +47,10 @@ class _Launching:
         """The best guess first. Lengths change their order, and never which there are."""
         whole, split = (Variant(self.masking.is_listed, is_split) for is_split in (False, True))
         found = [whole, *[whole._replace(is_short=True)] * self.may_be_short]
-        if self.packing.most_tiles(self.args.problem, self.tiling.rows) <= self.args.cuda.gpu.sm_count:
-            found.reverse()  # one block keeps an SM's tensor cores only half busy
+        # One block keeps an SM's tensor cores only half busy, and a single wave waits for its longest tile.
+        few = self.places if self.args.param.causal else self.args.cuda.gpu.sm_count
+        if self.packing.most_tiles(self.args.problem, self.tiling.rows) <= few:
+            found.reverse()
         return [split, *found] if self._prefers_to_split() else [*found, split]
 
     def _prefers_to_split(self) -> bool:

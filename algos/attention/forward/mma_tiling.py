@@ -10,7 +10,8 @@ from ..shared.mma_tiles import Tiling, best_for, count_slices, first_to_fill, fi
 _OTHER_BYTES = 512  # the tile and its strips
 # For 16-bit heads, the best first.
 _NARROW = Tiling(2, 64, rows=128, stages=2, warp_strips=2)
-_USUAL = Tiling(2, 32, rows=128, stages=2, warp_strips=2)  # with one stage it spills
+_USUAL = Tiling(2, 32, rows=128, stages=2, warp_strips=2)
+_THRIFTY = _USUAL._replace(stages=1)
 _WIDE = [Tiling(2, columns, rows) for columns in (64, 32) for rows in (64, 128)]
 
 
@@ -26,4 +27,10 @@ def find_tiling(args: Args[FusedAttnParam]) -> Tiling | None:
         return fit_tiling(args, [(32, 1), (16, 1)], size)
     widest = 96 if gpu.sm == 90 else 128  # compiled for Hopper, two strips of wider heads spill
     of_two_strips = [_NARROW] * (shape.value_size <= 64) + [_USUAL] * (shape.value_size <= widest)
+    of_two_strips += [_THRIFTY] * (max(shape.head_size, shape.value_size) <= widest)
     return first_to_fill(of_two_strips, size, gpu) or best_for(gpu, _WIDE, size)
+
+
+def shortened(tiling: Tiling) -> Tiling:
+    """With half the rows, which leave room for a second stage. Its blocks of keys, and so its bits, are the same."""
+    return tiling._replace(rows=tiling.rows // 2, warp_strips=1, stages=2)

@@ -78,18 +78,18 @@ Size = Callable[[Tiling], int]
 """The shared memory that a kernel needs."""
 
 
-def _count_resident(tiling: Tiling, size: Size, gpu: Gpu) -> int:
-    return min(tiling.resident, (gpu.shared_bytes + _RESERVED_BYTES) // (size(tiling) + _RESERVED_BYTES))
+def _count_resident(tiling: Tiling, size: Size, room: int) -> int:
+    return min(tiling.resident, (room + _RESERVED_BYTES) // (size(tiling) + _RESERVED_BYTES))
 
 
 def count_places(tiling: Tiling, size: Size, gpu: Gpu) -> int:
     """The tiles that run at once."""
-    return gpu.sm_count * _count_resident(tiling, size, gpu)
+    return gpu.sm_count * _count_resident(tiling, size, gpu.shared_bytes + gpu.unoffered_shared_bytes)
 
 
 def first_to_fill(tilings: Iterable[Tiling], size: Size, gpu: Gpu) -> Tiling | None:
     """The first with shared memory for all the blocks that an SM has registers for."""
-    return next((each for each in tilings if _count_resident(each, size, gpu) == each.resident), None)
+    return next((each for each in tilings if _count_resident(each, size, gpu.shared_bytes) == each.resident), None)
 
 
 def _first_to_fit(tilings: Iterable[Tiling], size: Size, gpu: Gpu) -> Tiling | None:
