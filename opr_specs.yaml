@@ -2371,6 +2371,7 @@ Relayout:
     odd-runs: {src: "float16[4,7] alignment(2)", dst: "float16[4,7] strides(12,1)"}
     reversed-and-broadcast: {src: "int32[4,3,8] strides(-8,0,1)"}
     scalar: {src: "float32[]"}
+    zero-point: {src: "quint8(0.5,7)[5,9] order(1,0)"}
     other-dtype: {src: "float32[2]", dst: "float16[2]", refused: dtype must be float32}
 
 Add:
@@ -2378,6 +2379,49 @@ Add:
     same: {sweep: *floats, a: "T[3,50,7]", b: "T[3,50,7] order(2,1,0)", available: [strided]}
     broadcast: {a: "float32[3,50,7]", b: "float32[50,1]"}
     shapes: {a: "float32[3]", b: "float32[2]", refused: broadcast}
+    runs-and-a-rest: {sweep: *floats, a: "T[5,207]", b: "T[5,207]"}
+    quantised:
+      sweep:
+        A B D:
+          - ["qint8(0.05,-128)", "qint8(0.11,9)", "qint8(0.13,-40)"]
+          - ["quint8(0.5,131)", "qint8(0.25)", "quint8(1,120)"]
+          - ["qint8(1e-30)", "quint8(2e-30,255)", "qint8(3e-30,100)"]
+      a: "A[7,1031]"
+      b: "B[7,1031]"
+      dst: D
+      available: [strided]
+    quantised-by-channel: {a: "qint8(0.1,3)[3,9,48] strides(640,64,1)", b: "quint8(0.02,7)[48]"}
+    quantised-any-strides: {a: "qint8(0.1,3)[9,48] alignment(1)", b: "qint8(0.3)[9,48] order(1,0)"}
+    mixed: {a: "qint8(0.1)[3]", b: "float32[3]", refused: must be qint8 or quint8}
+    plain-bytes: {a: "uint8[3]", b: "uint8[3]", refused: Give it a scale with Quantized8Asymm}
+
+TypeCvt:
+  cases:
+    quantise:
+      sweep: {<<: *floats, D: ["qint8(0.023,-7)", "quint8(0.015625,128)", qint32(0.00001)]}
+      src: "T[5,811] hide(0.01)"
+      dst: D
+      available: [strided]
+    dequantise:
+      sweep: {<<: *floats, S: ["qint8(0.023,-7)", "quint8(0.4,255)", qint32(0.001)]}
+      src: "S[5,811]"
+      dst: T
+    requantise:
+      sweep:
+        S D:
+          - ["qint8(0.1,-128)", "quint8(0.1,0)"]
+          - ["quint8(0.5,100)", "qint8(1,-3)"]
+          - ["qint8(1e30,5)", qint8(1e-30)]
+          - ["quint8(0.3,9)", qint32(0.0007)]
+      src: "S[3,1001]"
+      dst: D
+    wide: {sweep: {D: [qint32(1), qint32(0.7), "qint8(1e7,3)"]}, src: "qint32(1)[999] integers(-2147483648,2147483647)", dst: D}
+    floats: {sweep: {S D: [[float32, float16], [float16, bfloat16], [bfloat16, float32]]}, src: "S[3,333] hide(0.1)", dst: D}
+    not-a-number: {sweep: {D: ["qint8(0.5,9)", qint32(1)]}, src: "float32[8] values(nan,inf,-inf,0.25,-0.25,0.75,3e38,-0)", dst: D}
+    any-strides: {src: "float32[2,3,9,11]", dst: "qint8(0.02,5)[2,3,9,11] order(0,2,3,1) alignment(1)"}
+    scalar: {src: "float32[]", dst: "quint8(0.1,3)"}
+    no-dtype: {src: "float32[3]", refused: dst is missing}
+    plain-integers: {src: "float32[3]", dst: int32, refused: its dtype must be}
 
 Fill:
   cases:
@@ -2625,6 +2669,54 @@ RelayoutFormat:
     groups: {param: {mode: NCHW_NCHW4, group: 4}, src: "qint8(1)[2,6,4,4]", refused: "multiple of group, 4"}
     too-many-channels: {param: {mode: NCHW4_NCHW, oc: 9}, src: "qint8(1)[2,2,4,4,4]", refused: oc is 9}
     other-dtype: {param: {mode: NCHW_NHWC}, src: "qint8(1)[2,2,4,4]", dst: float32, refused: dtype must be qint8}
+    zero-point-padding:
+      sweep: {T: ["qint8(0.1,-128)", "quint8(0.1,200)"], A: [1, 16]}
+      param: {mode: NCHW_NCHW4, group: 2}
+      src: "T[2,10,5,7] alignment(A)"
+    other-zero-point:
+      sweep: {S D: [["qint8(0.1,-128)", "quint8(0.1,0)"], ["quint8(0.5,100)", "qint8(1,-3)"], ["qint8(1,4)", "qint8(1,5)"]]}
+      param: {mode: NCHW_NCHW4}
+      src: "S[2,7,5,7]"
+      dst: D
+
+PoolingForward:
+  cases:
+    stem:
+      sweep:
+        T: [float32, float16, bfloat16, "qint8(0.1,-128)", "quint8(0.1,77)"]
+        M: &pooling_modes [MAX, AVERAGE, AVERAGE_COUNT_EXCLUDE_PADDING]
+      param: {format: NHWC, mode: M, window_h: 3, window_w: 3, pad_h: 1, pad_w: 1}
+      src: "T[3,12,11,48]"
+      available: [windows]
+    planar:
+      sweep: {T: [float16, "qint8(0.1,5)"], M: *pooling_modes}
+      param: {mode: M, window_w: 3, stride_w: 1, pad_bottom: 1, pad_w: 2, pad_right: 0}
+      src: "T[2,5,9,14]"
+    packed:
+      sweep: {F S: [[NCHW4, "2,3,9,8,4"], [NCHW32, "2,2,9,8,32"], [CHWN4, "3,9,8,6,4"]], M: [MAX, AVERAGE]}
+      param: {format: F, mode: M}
+      src: "qint8(0.1,-9)[S]"
+    global:
+      sweep:
+        F S H W: [[NHWC, "3,7,7,80", 7, 7], [NHWC, "1,40,33,6", 40, 33], [NCHW, "3,21,14,14", 14, 14]]
+        T D: [["qint8(0.1,-128)", "qint8(0.07,-100)"], ["quint8(0.1,128)", "qint8(0.01,3)"], [bfloat16, bfloat16]]
+      param: {format: F, mode: AVERAGE, window_h: H, window_w: W}
+      src: "T[S]"
+      dst: D
+    large-windows:
+      sweep: {T: [float32, "quint8(1,3)"], M: *pooling_modes}
+      param: {format: NHWC, mode: M, window_h: 9, window_w: 13, pad_h: 4, pad_w: 6, stride_h: 1, stride_w: 3}
+      src: "T[2,10,11,20]"
+    channels-last: {src: "float16[2,16,9,9] order(0,2,3,1)", dst: "float16[2,16,4,4] order(0,2,3,1)"}
+    any-strides: {param: {format: NHWC}, src: "qint8(1)[2,8,8,16] strides(-2100,260,-32,2) alignment(1)"}
+    not-a-number: {src: "float32[1,1,2,6] values(nan,1,-inf,-inf,1,2,2,3,-inf,-inf,inf,nan)"}
+    only-padding: {param: {mode: AVERAGE, pad_h: 3, pad_w: 2}, src: "quint8(1,9)[2,3,2,2]"}
+    no-images: {src: "float32[0,3,4,4]"}
+    empty-window: {param: {pad_bottom: 2}, src: "float32[1,1,4,4]", refused: wholly in its padding}
+    large-window: {param: {window_h: 5}, src: "float32[1,1,4,4]", refused: must hold the 5x2 window}
+    huge-window: {param: {window_h: 4096, window_w: 4096}, src: "float32[1,1,4,4]", refused: at most 8388608 pixels}
+    rescaled-maximum: {src: "qint8(1)[1,1,4,4]", dst: qint8(2), refused: dtype must be qint8(1.0)}
+    lanes: {param: {format: NCHW4}, src: "float32[1,1,4,4]", refused: "[N, C/4, H, W, 4]"}
 
 ConvBiasForward:
   cases:
@@ -2816,6 +2908,109 @@ ConvBiasForward:
       available: [mma, dp4a]
       unavailable: {wgmma: padding}
 
+    # Zero points and uint8
+    zero-points:
+      sweep:
+        S Z D A:
+          - ["qint8(0.02,19)", "qint8(0.1,-30)", "qint8(0.4,-128)", RELU]
+          - ["quint8(0.02,140)", "qint8(0.01,5)", "quint8(0.04,50)", RELU6]
+          - ["quint8(0.02,0)", "quint8(0.1,255)", "qint8(0.6,11)", SILU]
+          - ["qint8(0.02,-128)", "quint8(0.1,100)", "quint8(0.5,20)", GELU]
+      param: {<<: *nhwc, nonline_mode: A}
+      src: "S[3,9,11,32]"
+      filter: "qint8(0.01)[80,3,3,32]"
+      bias: "qint32(0.0002)[1,1,1,80] integers(-90000,90000)"
+      filter_scale: "float32[80] uniform(0.5,2)"
+      z: "Z[3,9,11,80]"
+      dst: D
+      available: [wgmma, mma, cudnn, dp4a, simt]
+    zero-point-borders:
+      sweep:
+        H W R S P Q B E U D M:
+          - [9, 11, 3, 3, 0, 0, 1, 1, 2, 1, CROSS_CORRELATION]
+          - [9, 11, 5, 3, 2, 0, 1, 2, 1, 1, CONVOLUTION]
+          - [1, 2, 3, 3, 1, 1, 1, 1, 1, 1, CROSS_CORRELATION]
+          - [9, 11, 3, 3, 6, 6, 6, 6, 1, 6, CONVOLUTION]
+          - [4, 5, 2, 1, 4, 2, 3, 0, 1, 1, CROSS_CORRELATION]
+      param:
+        {format: NHWC, pad_h: P, pad_w: Q, pad_bottom: B, pad_right: E, stride_h: U, stride_w: U, dilate_h: D, dilate_w: D, mode: M}
+      src: "qint8(0.02,-77)[3,H,W,32]"
+      filter: "qint8(0.01)[48,R,S,32]"
+      dst: "qint8(0.5,3)"
+      available: [wgmma, mma, dp4a]
+    zero-point-wide:
+      param: {<<: *nhwc, nonline_mode: RELU}
+      src: "qint8(0.02,19)[2,14,14,128]"
+      filter: "qint8(0.01)[272,3,3,128]"
+      dst: "qint8(0.5,-128)"
+      available: [wgmma, mma]
+    zero-point-stem:
+      sweep: {S: ["qint8(0.02,-14)", "quint8(0.02,114)"]}
+      param: {format: NHWC, pad_h: 2, pad_w: 3, pad_bottom: 3, stride_h: 2, stride_w: 2}
+      src: "S[2,29,32,3]"
+      filter: "qint8(0.01)[64,7,7,3]"
+      dst: "qint8(0.2)"
+      available: [wgmma, mma]
+    zero-point-groups:
+      param: {<<: *nhwc, sparse: GROUP}
+      src: "quint8(0.02,200)[2,9,11,48]"
+      filter: "qint8(0.01)[3,20,3,3,16]"
+      dst: "quint8(0.5,128)"
+      available: [wgmma, mma, dp4a]
+    zero-point-extreme-bias:
+      <<: *int8_nhwc
+      src: "qint8(0.02,127)[3,9,11,32]"
+      bias: "qint32(0.0002)[1,1,1,80] integers(-2147483647,2147483647)"
+      dst: "qint8(4000,9)"
+    zero-point-outputs:
+      sweep: {T B: [[float32, float32], [qint32(0.0002), qint32(0.0002)]]}
+      <<: *int8_nhwc
+      src: "quint8(0.02,31)[3,9,11,32]"
+      bias: "B[1,1,1,80]"
+      dst: T
+    zero-point-nchw:
+      sweep: {S: ["qint8(0.02,-128)", "quint8(0.02,99)"]}
+      <<: *int8_nchw
+      param: {<<: *same, pad_right: 0, nonline_mode: H_SWISH}
+      src: "S[2,6,9,7]"
+      z: "quint8(0.07,128)[2,5,9,6]"
+      dst: "qint8(0.2,-100)"
+    zero-point-packed:
+      sweep: {F L I: [[NCHW4, 4, 3], [NCHW32, 32, 1]]}
+      param: {<<: *same, format: F, pad_bottom: 2}
+      src: "quint8(0.02,99)[2,I,9,7,L]"
+      filter: "qint8(0.01)[32,I,3,3,L]"
+      dst: "quint8(0.3,128)"
+      available: [mma, dp4a, simt]
+    inner-rounding:
+      sweep: {A X: [[RELU, 0.2], [H_SWISH, 0.3]]}
+      <<: *int8_nhwc
+      param: {<<: *nhwc, nonline_mode: A, inner_scale: 0.23, inner_zero_point: -40}
+      src: "qint8(0.02,19)[3,9,11,32]"
+      z: "qint8(0.1,7)[3,9,11,80]"
+      dst: "qint8(X,-100)"
+    inner-rounding-depthwise:
+      param: {<<: *same, sparse: GROUP, nonline_mode: SILU, inner_scale: 0.02}
+      src: "qint8(0.02,19)[2,6,9,7]"
+      filter: "qint8(0.01)[6,1,1,3,3]"
+      dst: "quint8(0.03,10)"
+      available: [sliding, depthwise, fallback_nchw_qs8]
+    zero-point-many-borders:
+      param: {format: NHWC, pad_h: 8, pad_w: 8}
+      src: "qint8(0.02,5)[1,4,4,16]"
+      filter: "qint8(0.01)[16,17,17,16]"
+      dst: "qint8(0.3)"
+      available: [mma, dp4a]
+      unavailable: {wgmma: kinds of border}
+    odd-outputs:
+      sweep: {O: [24, 255, 192]}
+      param: {format: NHWC}
+      src: "qint8(0.02,-128)[2,13,14,96]"
+      filter: "qint8(0.01)[O,1,1,96]"
+      z: "qint8(0.1,7)[2,13,14,O]"
+      dst: "qint8(0.5,-3)"
+      available: [wgmma, mma]
+
     # Packed formats
     nchw4:
       param: {<<: *same, format: NCHW4, sparse: GROUP, dilate_w: 2}
@@ -2877,7 +3072,76 @@ ConvBiasForward:
       src: "T[2,9,13,24]"
       filter: "T[24,1,5,5,1]"
       bias: "T[1,1,1,24]"
+      available: [sliding, depthwise]
+    sliding:
+      sweep:
+        S C R U D:
+          - ["qint8(0.02,-128)", 40, 3, 1, 1]
+          - ["quint8(0.02,99)", 40, 3, 2, 1]
+          - ["qint8(0.02,19)", 6, 7, 1, 1]
+          - [qint8(0.02), 5, 3, 1, 3]
+      param: {<<: *nhwc, sparse: GROUP, stride_h: U, stride_w: U, dilate_h: D, dilate_w: D, pad_right: 2, nonline_mode: RELU6}
+      src: "S[3,21,14,C]"
+      filter: "qint8(0.01)[C,1,R,R,1]"
+      bias: "qint32(0.0002)[1,1,1,C] integers(-9000,9000)"
+      filter_scale: "float32[C] uniform(0.5,2)"
+      dst: "qint8(0.03,-100)"
+      available: [sliding, depthwise]
+    sliding-any-strides:
+      param: {<<: *nhwc, sparse: GROUP, mode: CONVOLUTION, stride_h: 3, nonline_mode: SILU}
+      src: "bfloat16[2,9,13,8] strides(-2000,220,-16,2) alignment(2)"
+      filter: "bfloat16[8,1,2,3,1]"
+      bias: "bfloat16[2,4,13,8]"
+      z: "bfloat16[2,4,13,8] order(0,3,1,2)"
+      available: [sliding]
+    sliding-planar:
+      sweep: {F S W: [[NCHW, "3,6,17,19", "6,2,1,3,3"], [NHWC, "3,17,19,6", "6,2,3,3,1"]]}
+      param: {<<: *same, format: F, sparse: GROUP}
+      src: "float16[S]"
+      filter: "float16[W]"
+      available: [sliding]
+    sliding-to-float:
+      param: {<<: *nhwc, sparse: GROUP}
+      src: "quint8(0.02,7)[2,9,13,8]"
+      filter: "qint8(0.01)[8,1,3,3,1]"
+      z: "float32[2,9,13,8]"
+      dst: float32
+      available: [sliding]
+    depthwise-large-filter:
+      param: {<<: *nhwc, sparse: GROUP}
+      src: "qint8(0.02,9)[1,19,19,4]"
+      filter: "qint8(0.01)[4,1,17,17,1]"
+      dst: "qint8(0.2)"
       available: [depthwise]
+      unavailable: {sliding: too few registers}
+
+    # Narrow groups
+    sliding-groups:
+      sweep:
+        S G I C U:
+          - ["qint8(0.02,19)", 10, 4, 40, 1]
+          - ["quint8(0.02,99)", 8, 8, 64, 2]
+          - [qint8(0.02), 2, 32, 64, 1]
+      param: {<<: *nhwc, sparse: GROUP, stride_h: U, stride_w: U, nonline_mode: RELU}
+      src: "S[3,13,11,C]"
+      filter: "qint8(0.01)[G,I,3,3,I]"
+      bias: "qint32(0.0002)[1,1,1,C] integers(-9000,9000)"
+      dst: "qint8(0.1,-128)"
+      available: [sliding_mma]
+    sliding-groups-halves:
+      sweep: {T G I C D: [[float16, 5, 8, 40, 1], [bfloat16, 3, 4, 12, 2], [float16, 2, 16, 32, 1]]}
+      param: {format: NHWC, sparse: GROUP, pad_h: D, pad_w: D, dilate_h: D, dilate_w: D, mode: CONVOLUTION}
+      src: "T[3,13,11,C]"
+      filter: "T[G,I,3,3,I] normal(0,0.1)"
+      bias: "T[1,1,1,C]"
+      z: "T[3,13,11,C]"
+      available: [sliding_mma]
+    sliding-groups-any-strides:
+      param: {format: NHWC, sparse: GROUP}
+      src: "quint8(0.02,3)[2,7,9,16] order(0,3,1,2) alignment(1)"
+      filter: "qint8(0.01)[4,4,1,2,4] order(4,3,2,1,0)"
+      bias: "qint32(0.0002)[2,7,8,16]"
+      available: [sliding_mma]
 
     # Floats
     floats:
@@ -2902,13 +3166,30 @@ ConvBiasForward:
       filter: "T[136,3,3,40] normal(0,0.05)"
       bias: "T[1,1,1,136]"
       z: "T[3,9,11,136]"
-      available: [mma]
+      available: [wgmma, mma]
+    halves-wide:
+      sweep: {T O A: [[float16, 320, SILU], [bfloat16, 256, GELU]]}
+      param: {<<: *nhwc, nonline_mode: A, pad_bottom: 0}
+      src: "T[2,15,14,128]"
+      filter: "T[O,3,3,128] normal(0,0.03)"
+      z: "T[2,14,14,O]"
+      available: [wgmma, mma]
+    halves-wide-groups:
+      param: {<<: *nhwc, sparse: GROUP, nonline_mode: RELU6}
+      src: "float16[2,9,11,96]"
+      filter: "float16[3,24,3,3,32] normal(0,0.2)"
+      available: [wgmma, mma]
+    later-activations:
+      sweep: {A: [RELU6, SILU, GELU]}
+      <<: *float_conv
+      param: {nonline_mode: A, pad_h: 1, pad_bottom: 2, pad_right: 1}
+      available: [cudnn, simt]
     halves-few-channels:
       sweep: {C R U O: [[3, 7, 2, 40], [3, 4, 4, 20], [10, 3, 1, 7]]}
       param: {<<: *nhwc, stride_h: U, stride_w: U}
       src: "float16[2,17,19,C]"
       filter: "float16[O,R,R,C]"
-      available: [mma]
+      available: [wgmma, mma]
     halves-groups:
       sweep: {I C O: [[8, 24, 40], [2, 6, 2]]}
       param: {<<: *nhwc, sparse: GROUP}
@@ -2976,4 +3257,9 @@ ConvBiasForward:
     float-filter-scale: {<<: *float_conv, filter_scale: "float32[6]", refused: for a qint8 filter}
     mixed-dtypes: {<<: *int8_nchw, filter: "float32[5,6,3,3]", available: [], refused: must be qint8}
     z-without-dst: {src: "qint8(1)[1,1,1,1]", filter: "qint8(1)[1,1,1,1]", z: "qint8(1)[1,1,1,1]", refused: pass dst=}
+    filter-zero-point: {src: "qint8(1)[1,1,1,1]", filter: "qint8(1,3)[1,1,1,1]", refused: zero point must be 0}
+    unsigned-filter: {src: "quint8(1,0)[1,1,1,1]", filter: "quint8(1,128)[1,1,1,1]", refused: symmetric int8}
+    inner-floats: {<<: *float_conv, param: {inner_scale: 1}, refused: as inner_scale is given}
+    inner-zero-point: {<<: *int8_nchw, param: {inner_zero_point: 3}, available: [], refused: needs inner_scale}
+    negative-padding: {<<: *float_conv, param: {pad_right: -1}, refused: pad_right is -1}
     zero-stride: {<<: *float_conv, param: {stride_h: 0}, refused: stride_h is 0}

@@ -14,6 +14,7 @@ from .handle.cuda.kernel import Kernel
 from .handle.device import Device
 from .handle.dtype import (
     DType,
+    Quantized8Asymm,
     QuantizedF8,
     QuantizedS8,
     QuantizedS32,
@@ -59,12 +60,13 @@ from .opr.attention.sequence_copy import PageScatter, SequenceGather, SequenceSc
 from .opr.attention.softmax import AttnSoftmax, AttnSoftmaxBackward
 from .opr.attention.weights import AttnWeights
 from .opr.basic.dropout import DropoutBackward, DropoutForward
-from .opr.basic.elementwise import Add, Fill, Relayout
+from .opr.basic.elementwise import Add, Fill, Relayout, TypeCvt
 from .opr.basic.matrix_mul import MatrixMul
 from .opr.basic.reduce import ReduceSum
 from .opr.basic.softmax import SoftmaxBackward, SoftmaxForward
 from .opr.conv.conv_bias import ConvBiasForward
 from .opr.conv.conv_bias_param import ComputeMode, ConvMode, Format, NonlineMode, Sparse
+from .opr.conv.pooling import PoolingForward, PoolingMode
 from .opr.conv.relayout_format import RelayoutFormat, RelayoutMode
 from .opr.core.algorithm import Algorithm, Args, Availability, Binder, SubOperator, Unavailable, register_algorithm
 from .opr.core.composed import ComposedAlgorithm, Recipe
@@ -136,7 +138,10 @@ __all__ = [
     "PageScatter",
     "Param",
     "Plan",
+    "PoolingForward",
+    "PoolingMode",
     "PreprocessedFilter",
+    "Quantized8Asymm",
     "QuantizedF8",
     "QuantizedS8",
     "QuantizedS32",
@@ -162,6 +167,7 @@ __all__ = [
     "TuningCache",
     "TuningCacheError",
     "TuningRecord",
+    "TypeCvt",
     "Unavailable",
     "UnknownNameError",
     "UnsupportedError",

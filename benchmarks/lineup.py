@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import backward
+import between_convs
 import conv
 import decode
 import dense_masks
@@ -44,11 +45,17 @@ GROUPS = {
     "sdpa-training": (partial(drop_in.workload, True), "TFLOP/s"),
     "layer": (layer.workload, "TFLOP/s"),
     "training": (training.workload, "TFLOP/s"),
-    "conv": (conv.workload, "TOP/s"),
+    "conv": (partial(conv.workload, torch.int8, conv.ZERO_POINT), "TOP/s"),
+    "conv-symmetric": (partial(conv.workload, torch.int8, 0), "TOP/s"),
+    "conv-grouped": (partial(conv.workload, torch.int8, conv.ZERO_POINT), "TOP/s"),
+    "more-conv": (partial(conv.workload, torch.int8, conv.ZERO_POINT), "TOP/s"),
+    "conv16": (partial(conv.workload, torch.half, 0), "TFLOP/s"),
+    "more-conv16": (partial(conv.workload, torch.half, 0), "TFLOP/s"),
+    "between-convs": (between_convs.workload, "TB/s"),
     "relayout": (relayout.workload, "TB/s"),
 }
 VARIANTS = prefill.VARIANTS + decode.VARIANTS + step.VARIANTS + mla.VARIANTS
-DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "copy", "fa2", "module", "composed", "sdpa"]
+DEFAULT_PEERS = ["cudnn", "cudnn-int8", "cudnn-fp16", "cudnn-no-epilogue", "copy", "fa2", "module", "composed", "sdpa"]
 # These compile for up to minutes on first use.
 COMPILED_PEERS = ["flashinfer-fa3", "flashinfer", "xqa", "flex"]
 PEERS = [*DEFAULT_PEERS, "fa3", "fa3-planned", "fa3-deterministic", "flashmla", "efficient", *COMPILED_PEERS]
@@ -66,6 +73,9 @@ class Contender(NamedTuple):
 def cases_of(group: str) -> dict[str, dict[str, Any]]:
     suite = yaml.safe_load(Path(__file__).with_name("suite.yaml").read_text())
     suite["backward"] = {name: case for name, case in suite["prefill"].items() if "min_len" not in case}
+    suite["conv-grouped"] = {name: case for name, case in suite["conv16"].items() if "groups" in case}
+    suite["conv16"], suite["conv-symmetric"] = suite["conv"] | suite["conv16"], suite["conv"]
+    suite["more-conv16"] = suite["more-conv"]
     for name in ("rules", "more-rules", "dense-masks"):
         suite[name] = {label: {"rule": label} | case for label, case in suite[name].items()}
     return suite["layer" if group == "training" else group.removesuffix("-backward").removesuffix("-training")]

@@ -11,25 +11,15 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from importlib.resources import files
 from pathlib import Path
 
 import torch
 import transformers
-from PIL import Image, ImageOps
+from int8.photographs import FOR_TESTING, bundled, load_photograph
 from transformers import AutoConfig, ConvNextImageProcessorPil, ResNetConfig, ResNetForImageClassification
 
 import oprkit as ok
 
-# These come with scikit-image.
-PHOTOGRAPHS = [
-    "astronaut.png",  # NASA, public domain
-    "camera.png",  # Lav Varshney, CC0
-    "chelsea.png",  # Stefan van der Walt, CC0
-    "coffee.png",  # Rachel Michetti, courtesy of Pikolo Espresso Bar, CC0
-    "rocket.jpg",  # SpaceX, public domain
-]
 GPU_BATCH = 64
 GPU_REPEATS = 100
 TINY = 1e-12
@@ -56,16 +46,6 @@ def choose_gains(*samples: torch.Tensor) -> torch.Tensor:
     return (peaks / peaks.max()).clamp(min=0.03) ** 0.6
 
 
-def max_pool(source: torch.Tensor, target: torch.Tensor) -> None:
-    """3x3 with stride 2 and padding 1, in NHWC, overwriting `source`. On a GPU, max_pool2d does not take int8."""
-    for _ in range(2):
-        centres, between = source[:, ::2], source[:, 1::2]
-        for part in (centres[:, : between.shape[1]], centres[:, 1:]):
-            torch.maximum(part, between[:, : part.shape[1]], out=part)
-        source = centres.transpose(1, 2)
-    target.copy_(source)
-
-
 class Int8ResNet:
     """Calibrated on `photographs`, and bound to `batch`. Each is NCHW floats, and the model has no batch norms left."""
 
@@ -81,7 +61,9 @@ class Int8ResNet:
         stem = self.convolve(model.resnet.embedder.embedder, x)
         x = self.allocate(model.resnet.embedder.pooler(stem.floats), stem.gains)
         x = replace(x, scale=stem.scale)
-        self.steps.append(partial(max_pool, stem.data, x.data))
+        pooling = handle.create_operator("PoolingForward", format="NHWC", window_h=3, window_w=3, pad_h=1, pad_w=1)
+        images = [handle.tensor(each.data, ok.QuantizedS8(stem.scale)) for each in (stem, x)]
+        self.steps.append(pooling.plan(*images).bind(*images))
         for stage in model.resnet.encoder.stages:
             x = self.add_stage(stage.layers, x)
         self.features, linear = x.data, model.classifier[1]
@@ -194,17 +176,6 @@ def load_model(name: str) -> ResNetForImageClassification:
     return model
 
 
-def load_photograph(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    # Pillow would clip 16-bit grey to white. From a PGM, and in old releases from a PNG, it opens that as I.
-    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PNG", "PPM"))
-    return (image.convert("I").point(lambda v: v / 257) if is_16_bit else image).convert("RGB")
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -216,7 +187,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        paths = options.images or [files("skimage") / "data" / name for name in PHOTOGRAPHS]
+        paths = options.images or bundled(FOR_TESTING)
         if options.batch is not None and options.batch < len(paths):
             raise ValueError(f"--batch must be at least {len(paths)}, the number of photographs")
         images = [load_photograph(path) for path in paths]

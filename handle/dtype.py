@@ -1,24 +1,34 @@
 """Element types."""
 
 import math
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from .errors import ArgumentError, ArgumentTypeError
-from .symbols import example, lifted
+from .symbols import Symbol, example, lifted
 
 
 @dataclass(frozen=True, slots=True)
 class DType:
-    """An element type. A quantised one stands for `stored value * scale`."""
+    """An element type. A quantised one stands for `(stored value - zero_point) * scale`."""
 
     name: str
     storage: np.dtype[Any]
     scale: float | None = None
+    zero_point: int = 0
+    numbers: tuple[Any, ...] = field(init=False, compare=False)
+    """Its scale and zero point, if it is quantised. Kernels take them at run time."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "numbers", () if self.scale is None else (self.scale, self.zero_point))
+
+    def with_numbers(self, numbers: Sequence[Any]) -> "DType":
+        return DType(self.name, self.storage, *numbers)
 
     @property
     def itemsize(self) -> int:
@@ -34,7 +44,10 @@ class DType:
         return 1.0 if self.scale is None else self.scale
 
     def __repr__(self) -> str:
-        return self.name if self.scale is None else f"{self.name}({np.float32(example(self.scale))!s})"
+        if self.scale is None:
+            return self.name
+        zero_point = f", {self.zero_point}" if self.name == "quint8" or example(self.zero_point) else ""
+        return f"{self.name}({np.float32(example(self.scale))!s}{zero_point})"
 
 
 float32 = DType("float32", np.dtype(np.float32))
@@ -47,6 +60,7 @@ bool_ = DType("bool", np.dtype(np.bool_))
 
 HALF_FLOATS = (float16, bfloat16)
 FLOATS = (float32, *HALF_FLOATS)
+FLOAT_NAMES = tuple(dtype.name for dtype in FLOATS)
 PLAIN_DTYPES = {dtype.name: dtype for dtype in (*FLOATS, int32, int64, uint8, bool_)}
 
 
@@ -56,18 +70,32 @@ def to_float32(number: float) -> float:
         return float(np.float32(number))
 
 
-def _quantized(name: str, storage: type, scale: float) -> DType:
+def _quantized(name: str, storage: type, scale: float, zero_point: int = 0) -> DType:
     if not isinstance(scale, Real):
         raise ArgumentTypeError(f"the scale of {name} is {scale!r}; it must be a number")
     rounded = to_float32(scale)
     if not 0 < rounded < math.inf:
         raise ArgumentError(f"the scale of {name} is {scale!r}; it must be positive and finite in float32")
-    return DType(name, np.dtype(storage), rounded)
+    return DType(name, np.dtype(storage), rounded, zero_point)
 
 
-def QuantizedS8(scale: float) -> DType:
-    """int8 with a scale."""
-    return _quantized("qint8", np.int8, scale)
+def _as_zero_point(name: str, value: Any, low: int) -> Any:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise ArgumentTypeError(f"the zero point of {name} is {value!r}; it must be an integer")
+    whole: Any = value if type(value) is Symbol else int(value)
+    if not low <= whole <= low + 255:
+        raise ArgumentError(f"the zero point of {name} is {value}; it must be from {low} to {low + 255}")
+    return whole
+
+
+def QuantizedS8(scale: float, zero_point: int = 0) -> DType:
+    """int8 that stands for `(stored value - zero_point) * scale`."""
+    return _quantized("qint8", np.int8, scale, _as_zero_point("qint8", zero_point, -128))
+
+
+def Quantized8Asymm(scale: float, zero_point: int) -> DType:
+    """uint8 that stands for `(stored value - zero_point) * scale`."""
+    return _quantized("quint8", np.uint8, scale, _as_zero_point("quint8", zero_point, 0))
 
 
 def QuantizedS32(scale: float) -> DType:
@@ -80,7 +108,14 @@ def QuantizedF8(scale: float) -> DType:
     return _quantized("qfloat8", ml_dtypes.float8_e4m3fn, scale)
 
 
-QUANTIZED_DTYPES = {"qint8": QuantizedS8, "qint32": QuantizedS32, "qfloat8": QuantizedF8}
+QUANTIZED_DTYPES: dict[str, Callable[..., DType]] = {
+    "qint8": QuantizedS8,
+    "quint8": Quantized8Asymm,
+    "qint32": QuantizedS32,
+    "qfloat8": QuantizedF8,
+}
+QUANTIZED_BYTES = ("qint8", "quint8")
+"""The names of the dtypes that have a zero point."""
 _BYTE_RELABELS = {("uint8", "qfloat8"), ("int8", "uint8")}
 
 

@@ -1,3 +1,3 @@
 """The small operators' algorithms."""
 
-from . import add, dropout, fill, matrix_mul, next_rng_state, reduce_sum, relayout, softmax
+from . import add, dropout, fill, matrix_mul, next_rng_state, reduce_sum, relayout, softmax, type_cvt

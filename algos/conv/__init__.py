@@ -1,3 +1,3 @@
-"""The algorithms of convolution and its formats."""
+"""The algorithms of convolution, pooling and their formats."""
 
-from . import conv_bias, relayout_format
+from . import conv_bias, pooling, relayout_format

@@ -14,8 +14,8 @@ NAIVE_PRIORITY = 100
 
 
 def real_values(tensor: Tensor) -> Array:
-    """As float64, with a quantised dtype's scale applied."""
-    return tensor.numpy().astype(np.float64) * tensor.dtype.unit
+    """As float64, with a quantised dtype's scale and zero point applied."""
+    return (tensor.numpy().astype(np.float64) - tensor.dtype.zero_point) * tensor.dtype.unit
 
 
 def sum_to(values: Array, shape: tuple[int, ...]) -> Array:

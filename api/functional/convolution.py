@@ -5,12 +5,12 @@ from functools import partial
 from numbers import Real
 from typing import Any, TypeVar, cast
 
-from ..handle.dtype import DType, QuantizedS8, QuantizedS32, float32
+from ..handle.dtype import DType, Quantized8Asymm, QuantizedS8, QuantizedS32, float32
 from ..handle.enums import as_enum
-from ..handle.errors import ArgumentError
+from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.interop import as_tensor, device_of, is_torch_tensor
 from ..handle.tensor import Tensor
-from ..opr.conv.conv_bias import ConvBiasForward, unsigned_error
+from ..opr.conv.conv_bias import ConvBiasForward
 from ..opr.conv.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
 from ..opr.conv.relayout_format import RelayoutFormat, RelayoutMode
 from .calls import Arrays, shared_handle
@@ -20,20 +20,27 @@ from .scales import with_scale
 
 A = TypeVar("A")
 Outputs = dict[str, DType | None]
+PADDING_FORMS = "one number, (height, width) or (top, left, bottom, right)"
 
 
 def _is_plain(array: Any, dtype: str) -> bool:
     return not isinstance(array, Tensor) and str(getattr(array, "dtype", "")).removeprefix("torch.") == dtype
 
 
-def refuse_unsigned(**arrays: Any) -> None:
-    for name, array in arrays.items():
-        if str(getattr(array, "dtype", "")).endswith("uint8"):
-            raise unsigned_error(name)
+def _as_quantized(name: str, array: Any, scale: float | None, zero_point: int = 0) -> Any:
+    is_unsigned = _is_plain(array, "uint8") and name != "filter"
+    if scale is None:
+        if is_unsigned or _is_plain(array, "int8"):
+            raise ArgumentError(f"{name} is {'u' * is_unsigned}int8, so it needs {name}_scale")
+        _refuse_lone_zero_point(name, zero_point)
+    if array is None or scale is None:
+        return array
+    return as_tensor(array, (Quantized8Asymm if is_unsigned else QuantizedS8)(scale, zero_point))
 
 
-def _as_int8(array: Any, scale: float | None) -> Any:
-    return array if array is None or scale is None else as_tensor(array, QuantizedS8(scale))
+def _refuse_lone_zero_point(name: str, zero_point: int) -> None:
+    if zero_point != 0:
+        raise ArgumentError(f"{name}_zero_point is {zero_point!r}, so it needs {name}_scale")
 
 
 def _by_axis(name: str, field: str, value: int | Sequence[int]) -> dict[str, int]:
@@ -52,44 +59,55 @@ def _conv_arguments(
     filter_scale: Any,
     z_scale: float | None,
     dst_scale: float | None,
+    src_zero_point: int,
+    z_zero_point: int,
+    dst_zero_point: int,
 ) -> tuple[Arrays, Outputs]:
     """The inputs with their scales attached, and the dtype of `dst` if that must be given."""
-    refuse_unsigned(src=src, filter=filter, z=z)
-    for name, array, scale in (("src", src, src_scale), ("filter", filter, filter_scale), ("z", z, z_scale)):
-        if _is_plain(array, "int8") and scale is None:
-            raise ArgumentError(f"{name} is int8, so it needs {name}_scale")
-    arrays = {"src": _as_int8(src, src_scale), "bias": bias, "z": _as_int8(z, z_scale)}
+    if _is_plain(filter, "uint8"):
+        raise ArgumentTypeError("filter is uint8; it must be symmetric int8. If its zero point is 128, subtract that")
+    arrays = {"src": _as_quantized("src", src, src_scale, src_zero_point), "bias": bias}
     if isinstance(filter_scale, Real | None):
-        arrays["filter"] = _as_int8(filter, cast(float | None, filter_scale))
+        arrays["filter"] = _as_quantized("filter", filter, cast(float | None, filter_scale))
     else:
-        arrays |= {"filter": _as_int8(filter, 1 if _is_plain(filter, "int8") else None), "filter_scale": filter_scale}
+        whole = _as_quantized("filter", filter, 1 if _is_plain(filter, "int8") else None)
+        arrays |= {"filter": whole, "filter_scale": filter_scale}
+    arrays["z"] = _as_quantized("z", z, z_scale, z_zero_point)
     kinds = [x.dtype if isinstance(x := arrays[name], Tensor) else float32 for name in ("src", "filter")]
     if kinds[0].is_quantized and kinds[1].is_quantized and _is_plain(bias, "int32"):
         arrays["bias"] = as_tensor(bias, QuantizedS32(kinds[0].unit * kinds[1].unit))
     if dst_scale is not None:
-        return arrays, {"dst": QuantizedS8(dst_scale)}
+        like_src = Quantized8Asymm if kinds[0].name == "quint8" else QuantizedS8
+        return arrays, {"dst": like_src(dst_scale, dst_zero_point)}
+    _refuse_lone_zero_point("dst", dst_zero_point)
     return arrays, {"dst": float32} if kinds[0].is_quantized else {}
+
+
+def _padding_fields(padding: int | Sequence[int]) -> dict[str, int]:
+    if isinstance(padding, Sequence) and not isinstance(padding, str):
+        if len(padding) == 4:
+            return dict(zip(("pad_h", "pad_w", "pad_bottom", "pad_right"), padding, strict=True))
+        if len(padding) != 2:
+            raise ArgumentError(f"padding is {padding!r}; it must be {PADDING_FORMS}")
+    return _by_axis("padding", "pad", padding)
 
 
 def conv_fields(
     stride: int | Sequence[int], padding: int | Sequence[int], dilation: int | Sequence[int]
 ) -> dict[str, Any]:
-    return (
-        _by_axis("stride", "stride", stride)
-        | _by_axis("padding", "pad", padding)
-        | _by_axis("dilation", "dilate", dilation)
-    )
+    return _by_axis("stride", "stride", stride) | _padding_fields(padding) | _by_axis("dilation", "dilate", dilation)
 
 
 def convolve(
     run: Callable[[Any, Arrays, Outputs, dict[str, Any]], Arrays],
     operands: tuple[Any, Any, Any, Any],
-    scales: tuple[Any, Any, Any, Any],
+    scales: tuple[Any, ...],
     fields: dict[str, Any],
     channels_last: bool,
 ) -> Any:
     """`dst`, from `run(like, arrays, outputs, fields)`. The operands are src, filter, bias and z, and the scales those
-    of src, filter, z and dst. An NCHW problem with `channels_last` runs as NHWC, so `dst` has its channels last too."""
+    of src, filter, z and dst, and then the zero points of src, z and dst. An NCHW problem with `channels_last` runs as
+    NHWC, so `dst` has its channels last too."""
     src, filter, bias, z = operands
     if not (
         channels_last
@@ -132,11 +150,18 @@ def conv_bias(
     filter_scale: float | A | None = None,
     z_scale: float | None = None,
     dst_scale: float | None = None,
+    src_zero_point: int = 0,
+    z_zero_point: int = 0,
+    dst_zero_point: int = 0,
 ) -> A:
-    """ConvBiasForward. int8 arrays need their scales; the filter's may be an array, by output channel. An int32 bias
-    is in units of `src_scale * filter_scale`. int8 gives int8 with `dst_scale`, and without
-    it float32, with a float32 bias. An NCHW `src` whose channels are last in memory gives such a `dst`."""
-    operands, scales = (src, filter, bias, z), (src_scale, filter_scale, z_scale, dst_scale)
+    """ConvBiasForward. `padding` is one number, (height, width) or (top, left, bottom, right). An NCHW `src` whose
+    channels are last in memory gives such a `dst`.
+
+    int8 and uint8 arrays need their scales, and stand for `(stored - zero_point) * scale`. The filter is int8 with no
+    zero point, and its scale may be an array, by output channel. An int32 bias is in units of `src_scale *
+    filter_scale`. With `dst_scale`, `dst` has the integer type of `src`; without, it and the bias are float32."""
+    operands = (src, filter, bias, z)
+    scales = (src_scale, filter_scale, z_scale, dst_scale, src_zero_point, z_zero_point, dst_zero_point)
     fields = {"format": format, "sparse": sparse, "mode": mode, "nonline_mode": nonline_mode}
     fields |= conv_fields(stride, padding, dilation)
     return cast(A, convolve(partial(call, ConvBiasForward), operands, scales, fields, _has_channels_last(src)))

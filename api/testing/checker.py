@@ -9,7 +9,7 @@ import numpy as np
 from ..handle.attribute import Attribute
 from ..handle.base import Handle
 from ..handle.cpu import CpuHandle
-from ..handle.dtype import DType, uint8
+from ..handle.dtype import QUANTIZED_BYTES, DType, uint8
 from ..handle.errors import ArgumentTypeError, OprkitError
 from ..handle.layout import TensorLayout
 from ..handle.tensor import Array, Tensor
@@ -44,8 +44,8 @@ class Checker:
     A check fails on a wrong or unwritten element, errors that are too large or too one-sided on average, a write
     outside an output or the workspace, a changed input, or two runs of a REPRODUCIBLE algorithm that differ.
     An input that is updated in place must equal `naive`'s exactly.
-    An int8 output may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the 16-bit dtypes.
-    Each run is an operator's first call, so all draw the same dropout mask. Where `naive` has several
+    An output of quantised bytes may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the
+    16-bit dtypes. Each run is an operator's first call, so all draw the same dropout mask. Where `naive` has several
     configurations, each is a right answer.
     """
 
@@ -128,14 +128,15 @@ class Checker:
         self._operator.execution_policy = policy
         label = f"{policy.algo}" if policy.config is None else f"{policy.algo} ({policy.config})"
         first, second = (self._run(label, layouts, inputs, poison) for poison in _POISONS)
-        attribute = self._operator.plan(**layouts).attribute
+        attribute, present = self._operator.plan(**layouts).attribute, {name: x for name, x in layouts.items() if x}
+        steps = 0 if Attribute.EXACT in attribute else self._operator.steps_allowed(self._operator.param, present)
         runs = {label: (first, second)}
         if self._operator.preprocesses and any(values.size for values in first.values()):
             runs[f"{label}, preprocessed"] = (first, self._run(label, layouts, inputs, _POISONS[0], preprocess=True))
         for (label, pair), name in product(runs.items(), first):
             if name not in self._operator.reserves:
                 for run in pair:
-                    faults = [self._fault(name, run[name], each[name], inputs, attribute) for each in answers]
+                    faults = [self._fault(name, run[name], each[name], inputs, steps) for each in answers]
                     if all(faults):
                         others = (f"\nAgainst naive's other answer: {x}" for x in faults[:-1] if x != faults[-1])
                         raise CheckError(f"{label}: {faults[-1]}{''.join(others)}")
@@ -177,7 +178,7 @@ class Checker:
         return {name: found[name].values for name in (*self._operator.all_outputs(), *updated) if name in found}
 
     def _fault(
-        self, name: str, actual: Array, expected: Tensor, inputs: Mapping[str, Tensor], attribute: Attribute
+        self, name: str, actual: Array, expected: Tensor, inputs: Mapping[str, Tensor], steps: int
     ) -> str | None:
         exact, dtype, floor = name in inputs, expected.dtype, 0.0
         if self._operator.forward and (diff := inputs.get("diff")):
@@ -188,9 +189,9 @@ class Checker:
         if self._tolerance is not None and tolerance and dtype.itemsize == 2:
             tolerance = self._tolerance
         wanted = expected.numpy()
-        if expected.dtype.name == "qint8" and not exact and Attribute.EXACT not in attribute:
-            errors, tolerance = np.abs(np.array(actual, np.float64, ndmin=1) - wanted), 1
-            drifts = step_drifts(actual, wanted)
+        if expected.dtype.name in QUANTIZED_BYTES and not exact and steps:
+            errors, tolerance = np.abs(np.array(actual, np.float64, ndmin=1) - wanted), steps
+            drifts = step_drifts(*(x.astype(np.int16) - expected.dtype.zero_point for x in (actual, wanted)))
         elif tolerance:
             errors = relative_errors(actual, wanted, floor)
             drifts = float_drifts(actual, wanted, dtype, tolerance, floor)

@@ -42,6 +42,10 @@ _DISTRIBUTIONS: dict[str, Callable[..., Array]] = {
     "values": _values,
     "lengths": _running_sum,
 }
+_QUANTIZED_FORMS = {name: [f"{name}(scale)"] for name in QUANTIZED_DTYPES} | {
+    "qint8": ["qint8(scale)", "qint8(scale,zero_point)"],
+    "quint8": ["quint8(scale,zero_point)"],
+}
 _LARGEST_WHOLE = 2**53  # numbers are read as floats
 _LISTED = ("values", "lengths")
 _MODIFIERS = (*_DISTRIBUTIONS, "hide", "strides", "order", "alignment")
@@ -57,6 +61,13 @@ def _whole(numbers: list[float]) -> list[int]:
     if max(map(abs, numbers), default=0) > _LARGEST_WHOLE:
         raise ArgumentError(f"{numbers} must be within the limit of 2**53")
     return list(map(int, numbers))
+
+
+def _quantized(name: str, numbers: list[float]) -> DType:
+    forms = _QUANTIZED_FORMS[name]
+    if len(numbers) not in (form.count(",") + 1 for form in forms):
+        raise ArgumentError(f"{name} has {numbers}; write {' or '.join(forms)}")
+    return QUANTIZED_DTYPES[name](numbers[0], *_whole(numbers[1:]))
 
 
 def _check_contents(name: str, numbers: list[float], dtype: DType, shape: list[int]) -> None:
@@ -95,11 +106,11 @@ class TensorSpec:
         if head is None or not _ONLY_MODIFIERS.fullmatch(text, head.end()):
             raise ArgumentError(f"cannot read {text!r}; write a tensor like 'float16[2,3] uniform(0,1)'")
         if head["dtype"] in QUANTIZED_DTYPES and head["scale"]:
-            dtype = QUANTIZED_DTYPES[head["dtype"]](float(head["scale"]))
+            dtype = _quantized(head["dtype"], _numbers(head["scale"]))
         elif head["dtype"] in PLAIN_DTYPES and head["scale"] is None:
             dtype = PLAIN_DTYPES[head["dtype"]]
         else:
-            known = [*PLAIN_DTYPES, *(f"{name}(scale)" for name in QUANTIZED_DTYPES)]
+            known = [*PLAIN_DTYPES, *(forms[0] for forms in _QUANTIZED_FORMS.values())]
             raise UnknownNameError(unknown_name("dtype", head["dtype"], known))
         modifiers = {match["name"]: _numbers(match["numbers"]) for match in _MODIFIER.finditer(text, head.end())}
         for name in modifiers.keys() - _MODIFIERS:
@@ -135,6 +146,8 @@ class TensorSpec:
             values = _DISTRIBUTIONS[name](rng, layout.shape, *self.modifiers[name])
         elif self.dtype == bool_:
             values = rng.random(layout.shape) < 0.5
+        elif self.dtype.name == "quint8":
+            values = rng.integers(0, 256, layout.shape)
         elif self.dtype.storage.kind in "iu":
             values = rng.integers(-128 if self.dtype.storage.kind == "i" else 0, 128, layout.shape)
         else:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..functional.calls import Arrays
 from ..functional.channels_last import as_nchw, has_channels_last
-from ..functional.convolution import Outputs, conv_fields, convolve, refuse_unsigned
-from ..handle.dtype import QuantizedS8, float32
+from ..functional.convolution import PADDING_FORMS, Outputs, conv_fields, convolve
+from ..handle.dtype import float32
 from ..handle.enums import as_enum
-from ..handle.errors import UnsupportedError
+from ..handle.errors import ArgumentError, UnsupportedError
 from ..handle.layout import TensorLayout
 from ..opr.conv.conv_bias import ConvBiasForward, conv_shape
 from ..opr.conv.conv_bias_param import ConvMode, Format, NonlineMode, Sparse
@@ -50,8 +50,12 @@ def _conv_bias(
     z_scale: float | None,
     dst_scale: float | None,
     channels_last: bool = False,
+    src_zero_point: int = 0,
+    z_zero_point: int = 0,
+    dst_zero_point: int = 0,
 ) -> Tensor:
-    scales = (src_scale, filter_scale if channel_scales is None else channel_scales, z_scale, dst_scale)
+    of_filter = filter_scale if channel_scales is None else channel_scales
+    scales = (src_scale, of_filter, z_scale, dst_scale, src_zero_point, z_zero_point, dst_zero_point)
     fields = _fields((stride, padding, dilation), (format, sparse, mode, nonline_mode))
     # Detached, it is no view, which autograd would not let the caller change in place.
     return convolve(_run, (src, filter, bias, z), scales, fields, channels_last).detach()
@@ -60,15 +64,12 @@ def _conv_bias(
 @_conv_bias.register_fake
 def _(src: Tensor, filter: Tensor, *rest: Any) -> Tensor:
     require_one_device(src, filter, *rest)
-    param, dtype = (
-        ConvBiasForward.Param(**_fields(rest[3:6], rest[6:10])),
-        QuantizedS8(1) if src.dtype == torch.int8 else float32,
-    )
+    param = ConvBiasForward.Param(**_fields(rest[3:6], rest[6:10]))
     shape = conv_shape(
-        param, {name: TensorLayout(map(int, x.shape), dtype) for name, x in (("src", src), ("filter", filter))}
+        param, {name: TensorLayout(map(int, x.shape), float32) for name, x in (("src", src), ("filter", filter))}
     )
-    kind = torch.float32 if src.dtype == torch.int8 and rest[13] is None else src.dtype
-    if any(rest[14:]) and param.format is Format.NCHW:
+    kind = torch.float32 if not src.is_floating_point() and rest[13] is None else src.dtype
+    if any(rest[14:15]) and param.format is Format.NCHW:
         return as_nchw(src.new_empty((shape.batch, *shape.result, shape.channels), dtype=kind)).detach()
     return src.new_empty(param.format.shape(shape.batch, shape.channels, *shape.result), dtype=kind)
 
@@ -109,6 +110,14 @@ def _both_axes(name: str, value: Any) -> tuple[int, int]:
     return both, both
 
 
+def _as_padding(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str) or not (isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0) or len(value) == 2:
+        return _both_axes("padding", value)
+    if len(value) != 4:
+        raise ArgumentError(f"padding is {value!r}; it must be {PADDING_FORMS}")
+    return tuple(as_number("padding", each, int) for each in value)
+
+
 def _name(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
@@ -132,18 +141,22 @@ def conv_bias(
     filter_scale: float | Tensor | None = None,
     z_scale: float | None = None,
     dst_scale: float | None = None,
+    src_zero_point: int = 0,
+    z_zero_point: int = 0,
+    dst_zero_point: int = 0,
 ) -> Tensor:
     """`oprkit.functional.conv_bias` as an op. It has no gradient, and a backward pass through it raises."""
     refuse_forward_mode()
     require_tensors(2, src=src, filter=filter, bias=bias, z=z)
-    refuse_unsigned(src=src, filter=filter, z=z)
     # Decided out here, since a compiler may change the strides that the op sees.
     channels_last = src.layout == torch.strided and has_channels_last(src.shape, src.stride())
     if src.is_floating_point():
         src, filter, bias, z = autocast(src, filter, bias, z)
     by_channel, whole = (filter_scale, None) if isinstance(filter_scale, Tensor) else (None, filter_scale)
-    geometry = _both_axes("stride", stride), _both_axes("padding", padding), _both_axes("dilation", dilation)
+    geometry = _both_axes("stride", stride), _as_padding(padding), _both_axes("dilation", dilation)
     names = [_name(*each) for each in zip(_ENUMS, (format, sparse, mode, nonline_mode), strict=True)]
     given = {"src_scale": src_scale, "filter_scale": whole, "z_scale": z_scale, "dst_scale": dst_scale}
     scales = [as_optional_float(*each) for each in given.items()]
-    return _conv_bias(src, filter, bias, z, by_channel, *geometry, *names, *scales, channels_last)
+    shifts = {"src_zero_point": src_zero_point, "z_zero_point": z_zero_point, "dst_zero_point": dst_zero_point}
+    zero_points = [as_number(name, value, int) for name, value in shifts.items()]
+    return _conv_bias(src, filter, bias, z, by_channel, *geometry, *names, *scales, channels_last, *zero_points)

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ...handle.dtype import FLOATS, DType, QuantizedS32, float32, to_float32, uint8
-from ...handle.errors import ArgumentError, ArgumentTypeError
+from ...handle.dtype import FLOAT_NAMES, FLOATS, QUANTIZED_BYTES, DType, QuantizedS32, float32, to_float32
+from ...handle.errors import ArgumentError
 from ...handle.layout import MAX_NDIM, Shape, TensorLayout
 from ...handle.symbols import example, maximum
 from ..core.algorithm import Tensors
 from ..core.operator import Deduced, Deduction, Operator, register_operator
 from ..core.param import INT32_MAX
-from ..core.rules import Layouts, require, require_dtype, require_shape
+from ..core.rules import Layouts, require, require_dtype, require_kind, require_shape
 from .conv_bias_param import MAX_EXTENT, ConvBiasParam, NonlineMode, Sparse
 
 # A few roundings of float32, so that a product taken in float64 also passes.
 _SCALE_TOLERANCE = 1e-6
+_STEEPEST = 1.5  # slope of a nonlinearity
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def conv_shape(param: ConvBiasParam, layouts: Layouts) -> ConvShape:
     rule = f"its {groups * outputs} output channels must be a multiple of {lanes} in {form}"
     require(groups * outputs % lanes == 0, layouts, "filter", rule)
 
-    padded = [side + 2 * pad for side, pad in zip(image, param.pad, strict=True)]
+    padded = param.padded(image)
     reach = [(count - 1) * step + 1 for count, step in zip(taps, param.dilation, strict=True)]
     rule = f"dilated it covers {reach[0]}x{reach[1]}, more than the padded image's {padded[0]}x{padded[1]}"
     require(reach[0] <= padded[0] and reach[1] <= padded[1], layouts, "filter", rule)
@@ -109,39 +110,25 @@ def has_full_bias(param: ConvBiasParam, layouts: Layouts) -> bool:
     return (batch, height, width) != (1, 1, 1)
 
 
-def _require_kind(layouts: Layouts, name: str, kind: str, why: str) -> None:
-    if name in layouts and layouts[name].dtype.name != kind:
-        raise ArgumentTypeError(f"{name} is {layouts[name]}; its dtype must be {kind}, {why}")
-
-
-def unsigned_error(name: str) -> ArgumentTypeError:
-    return ArgumentTypeError(
-        f"{name} is uint8; uint8 and zero points are not taken yet. Quantise the model to symmetric int8, or, if the "
-        "zero point is 128, subtract it and convert to int8"
-    )
-
-
 def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
-    for name in ("src", "filter", "z", "dst"):
-        if (layouts[name].dtype if name in layouts else wanted if name == "dst" else None) == uint8:
-            raise unsigned_error(name)
     source = layouts["src"].dtype
     if source in FLOATS:
         require_dtype(layouts, "filter bias z", source)
         require("filter_scale" not in layouts, layouts, "filter_scale", f"it is for a qint8 filter, not {source}")
         return source
-    _require_kind(layouts, "src", "qint8", "float32, float16 or bfloat16")
-    _require_kind(layouts, "filter", "qint8", "as that of src is")
+    require_kind("src", layouts["src"], *QUANTIZED_BYTES, *FLOAT_NAMES)
+    require_kind("filter", layouts["filter"], "qint8", why="as src is quantised and a filter is symmetric int8")
+    rule = "a filter is symmetric, so its zero point must be 0"
+    require(layouts["filter"].dtype.zero_point == 0, layouts, "filter", rule)
     require_dtype(layouts, "filter_scale", float32)
     unit, factors = sum_scale(layouts), f"src's {source} times filter's {layouts['filter'].dtype}"
     if not float(np.finfo(np.float32).tiny) <= unit < math.inf:
         raise ArgumentError(f"the scale of {factors} is {unit}; it must be within float32's range")
     dtype = wanted or QuantizedS32(unit)
-    if dtype.name not in ("qint8", "qint32", "float32"):
-        raise ArgumentTypeError(f"dst is {dtype}; from qint8 its dtype must be qint8, qint32 or float32")
+    require_kind("dst", dtype, *QUANTIZED_BYTES, "qint32", "float32", why="as src is quantised")
     why = f"as dst is {dtype}" + ("" if wanted else " (pass dst= for another dtype)")
-    _require_kind(layouts, "z", dtype.name, why)
-    _require_kind(layouts, "bias", "float32" if dtype == float32 else "qint32", why)
+    require_kind("z", layouts.get("z"), *(QUANTIZED_BYTES if dtype.name in QUANTIZED_BYTES else [dtype.name]), why=why)
+    require_kind("bias", layouts.get("bias"), "float32" if dtype == float32 else "qint32", why=why)
     if "bias" in layouts and dtype != float32:
         rule = f"its scale must be {np.float32(example(unit))!s}, {factors}"
         require(_is_same_scale(layouts["bias"].dtype, unit), layouts, "bias", rule)
@@ -150,7 +137,8 @@ def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
 
 @register_operator
 class ConvBiasForward(Operator[ConvBiasParam]):
-    """A 2-D convolution with a bias, a residual `z` and a nonlinearity, in floats or int8. `dst` may be `z` itself."""
+    """A 2-D convolution with a bias, a residual `z` and a nonlinearity, in floats or quantised bytes. Padding is real
+    zero. `dst` may be `z` itself."""
 
     aliases = ("ConvBias",)
     Param = ConvBiasParam
@@ -159,12 +147,14 @@ class ConvBiasForward(Operator[ConvBiasParam]):
     outputs = ("dst",)
     optional = ("bias", "z")
     in_place = (("dst", "z"),)
-    preprocesses = True
+    preprocesses = has_zero_points = True
     fixed_axes = MappingProxyType({"filter": tuple(range(MAX_NDIM))})
 
     @classmethod
     def deduce(cls, param: ConvBiasParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
         dtype, shape = _deduce_dtype(layouts, output_dtypes.get("dst")), conv_shape(param, layouts)
+        if param.inner_scale is not None:
+            require_kind("dst", dtype, *QUANTIZED_BYTES, why="as inner_scale is given")
         whole = param.format.shape(shape.batch, shape.channels, *shape.result)
         require_shape(layouts, "bias", "by channel, or that of dst", param.format.shape(1, shape.channels, 1, 1), whole)
         require_shape(layouts, "z", "that of dst", whole)
@@ -175,6 +165,12 @@ class ConvBiasForward(Operator[ConvBiasParam]):
     def constant_inputs(cls, param: ConvBiasParam, layouts: Layouts) -> tuple[str, ...]:
         names = ("filter", "filter_scale", *(() if has_full_bias(param, layouts) else ("bias",)))
         return tuple(name for name in names if name in layouts)
+
+    @classmethod
+    def steps_allowed(cls, param: ConvBiasParam, layouts: Layouts) -> int:
+        """One of the inner steps, which may be coarser than those of dst."""
+        slope = _STEEPEST if param.nonline_mode in (NonlineMode.H_SWISH, NonlineMode.SILU, NonlineMode.GELU) else 1
+        return math.floor(min(slope * (param.inner_scale or 0) / layouts["dst"].dtype.unit, 254)) + 1
 
     @classmethod
     def sample_values(cls, param: ConvBiasParam, layouts: Layouts) -> Mapping[str, Any]:

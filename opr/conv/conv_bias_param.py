@@ -1,10 +1,13 @@
 """ConvBiasForward's settings, and where each format keeps its axes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from types import MappingProxyType
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from ...handle.dtype import DType, QuantizedS8, to_float32
+from ...handle.errors import ArgumentError
 from ...handle.layout import Shape, TensorLayout
 from ...handle.tensor import Tensor
 from ..core.param import Param
@@ -20,6 +23,9 @@ class NonlineMode(Enum):
     RELU = 1
     SIGMOID = 2
     H_SWISH = 3
+    RELU6 = 4
+    SILU = 5
+    GELU = 6
 
 
 class ConvMode(Enum):
@@ -74,8 +80,45 @@ class Format(Enum):
 
 
 @dataclass(frozen=True)
-class ConvBiasParam(Param):
+class WindowParam(Param):
+    """Of an operator that slides a window over padded images. A subclass gives the other fields their positions."""
+
+    if TYPE_CHECKING:  # a field declared here would come first in every subclass
+
+        def __getattr__(self, name: str) -> int: ...
+
+    pad_bottom: int | None = field(default=None, kw_only=True)
+    """None is the same as `pad_h`."""
+    pad_right: int | None = field(default=None, kw_only=True)
+    """None is the same as `pad_w`."""
+
+    def check(self) -> None:
+        self.require_range("pad_h pad_w pad_bottom pad_right", 0, MAX_EXTENT)
+        self.require_range("stride_h stride_w", 1, MAX_EXTENT)
+
+    @property
+    def pad(self) -> Shape:
+        """At the top and on the left."""
+        return self.pad_h, self.pad_w
+
+    @property
+    def pad_end(self) -> Shape:
+        """At the bottom and on the right."""
+        bottom, right = self.pad_bottom, self.pad_right
+        return self.pad_h if bottom is None else bottom, self.pad_w if right is None else right
+
+    @property
+    def stride(self) -> Shape:
+        return self.stride_h, self.stride_w
+
+    def padded(self, image: Sequence[int]) -> Shape:
+        return tuple(map(sum, zip(image, self.pad, self.pad_end, strict=True)))
+
+
+@dataclass(frozen=True)
+class ConvBiasParam(WindowParam):
     aliases = MappingProxyType({"nonlineMode": "nonline_mode"})
+    scales = ("inner_scale", "inner_zero_point")
 
     nonline_mode: NonlineMode = NonlineMode.IDENTITY
     mode: ConvMode = ConvMode.CROSS_CORRELATION
@@ -89,18 +132,23 @@ class ConvBiasParam(Param):
     dilate_w: int = 1
     compute_mode: ComputeMode = ComputeMode.DEFAULT
     """Floats are summed in float32 under both."""
+    inner_scale: float | None = field(default=None, kw_only=True)
+    """With it, the sum and its bias are first rounded and saturated as `QuantizedS8(inner_scale, inner_zero_point)`, as a
+    model has it in which `z` or the nonlinearity is a node of its own."""
+    inner_zero_point: int = field(default=0, kw_only=True)
 
     def check(self) -> None:
-        self.require_range("pad_h pad_w", 0, MAX_EXTENT)
-        self.require_range("stride_h stride_w dilate_h dilate_w", 1, MAX_EXTENT)
+        super().check()
+        if self.inner_scale is not None and not to_float32(self.inner_scale) > 0:
+            raise ArgumentError(f"inner_scale is {self.inner_scale}; it must be positive in float32")
+        if self.inner_scale is None and self.inner_zero_point:
+            raise ArgumentError(f"inner_zero_point is {self.inner_zero_point}, so it needs inner_scale")
+        self.require_range("inner_zero_point", -128, 127)
+        self.require_range("dilate_h dilate_w", 1, MAX_EXTENT)
 
     @property
-    def pad(self) -> Shape:
-        return self.pad_h, self.pad_w
-
-    @property
-    def stride(self) -> Shape:
-        return self.stride_h, self.stride_w
+    def inner_dtype(self) -> DType | None:
+        return None if self.inner_scale is None else QuantizedS8(self.inner_scale, self.inner_zero_point)
 
     @property
     def dilation(self) -> Shape:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from ...handle.dtype import DType
+from ...handle.dtype import QUANTIZED_BYTES, DType
 from ...handle.errors import ArgumentError
 from ...handle.layout import Shape, TensorLayout, ceil_div, round_up
 from ..core.operator import Deduced, Operator, register_operator
@@ -66,15 +66,17 @@ def _converted_shape(param: RelayoutFormatParam, layouts: Layouts) -> Shape:
 
 @register_operator
 class RelayoutFormat(Operator[RelayoutFormatParam]):
-    """Copies `src` to another format, with zeros in any padding. A quantised integer `dst` may have another scale."""
+    """Copies `src` to another format, with real zeros in any padding. A quantised integer `dst` may have another
+    scale, and one of bytes another zero point and sign."""
 
     Param = RelayoutFormatParam
     inputs = ("src",)
     outputs = ("dst",)
+    has_zero_points = True
 
     @classmethod
     def deduce(cls, param: RelayoutFormatParam, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
         dtype = layouts["src"].dtype
         wanted = output_dtypes.get("dst", dtype)
-        is_rescaled = wanted.name == dtype.name and dtype.name in ("qint8", "qint32")
+        is_rescaled = {wanted.name, dtype.name} <= {*QUANTIZED_BYTES} or wanted.name == dtype.name == "qint32"
         return {"dst": TensorLayout(_converted_shape(param, layouts), wanted if is_rescaled else dtype)}

@@ -24,8 +24,8 @@ from .tuning.lookup import select
 if TYPE_CHECKING:
     from .operator import Operator
 
-Extent = tuple[Shape, Shape, float | None]
-"""An array's shape and strides, and its dtype's scale."""
+Extent = tuple[Shape, Shape, tuple[Any, ...]]
+"""An array's shape and strides, and its dtype's numbers."""
 Allocate = Callable[[Extent, object, tuple[object, ...]], tuple[Any, int]]
 """Given also a call's stream and arguments, a new array and its address."""
 Allocator = Callable[[Handle, DType], Allocate]
@@ -75,7 +75,7 @@ def site_of(*properties: Any, types: tuple[type, ...] = ()) -> Site:
 
 
 def layouts_in(dtype: DType) -> Callable[[Extent], TensorLayout]:
-    return lru_cache(maxsize=64)(lambda extent: TensorLayout(extent[0], replace(dtype, scale=extent[2]), extent[1]))
+    return lru_cache(maxsize=64)(lambda extent: TensorLayout(extent[0], dtype.with_numbers(extent[2]), extent[1]))
 
 
 def allocate_tensors(handle: Handle, dtype: DType) -> Allocate:
@@ -132,10 +132,10 @@ class Call:
     def makers(self) -> Makers:
         def maker(name: str, layout: TensorLayout) -> tuple[str, Allocate, Extent]:
             layout, dtype = layout.permute(*self._axes[name]) if name in self._axes else layout, layout.dtype
-            unscaled = dtype if dtype.scale is None else replace(dtype, scale=1.0)
+            unscaled = dtype if dtype.scale is None else dtype.with_numbers((1.0, 0))
             allocator = (name == "workspace" and self._site.workspace_allocator) or self._site.allocator
             allocate = cast(Allocator, allocator)(self._handle, unscaled)
-            return name, allocate, (layout.shape, layout.strides, dtype.scale)
+            return name, allocate, (layout.shape, layout.strides, dtype.numbers)
 
         return tuple(maker(name, layout) for name, layout in self.missing.items())
 

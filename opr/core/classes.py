@@ -55,7 +55,7 @@ def classify(signature: Signature) -> tuple[Hashable, Numbers]:
     numbers, held = take_numbers(site, settings)
     kinds = _kinds_of_settings(site, numbers)
     for form in forms:
-        numbers += (*form[0], *form[1], form[2])
+        numbers += (*form[0], *form[1], *form[2])
         kinds += len(form[0]), form[3:]
     return (site, keywords, *kinds), numbers + held
 
@@ -67,11 +67,12 @@ def _reader_like(signature: Signature) -> Callable[[Signature], Numbers | None]:
         key = classify(signature)[0]
         return lambda other: found[1] if other[0] is site and (found := classify(other))[0] == key else None
     rows = [
-        [[f"n{i}_{side}_{axis}," for axis in range(len(form[0]))] for side in (0, 1)] for i, form in enumerate(forms)
+        ["".join(f"n{i}_{part}_{place}," for place in range(len(form[part]))) for part in range(3)]
+        for i, form in enumerate(forms)
     ]
     rests = ["".join(f"k{i}_{place}," for place in range(3, len(form))) for i, form in enumerate(forms)]
-    targets = [f"(({''.join(row[0])}), ({''.join(row[1])}), s{i}, {rests[i]})," for i, row in enumerate(rows)]
-    numbers = [f"{''.join(shape + strides)} s{i}," for i, (shape, strides) in enumerate(rows)]
+    targets = ["(({}), ({}), ({}), {}),".format(*row, rest) for row, rest in zip(rows, rests, strict=True)]
+    numbers = [names for row in rows for names in row]
     kinds = _kinds_of_settings(site, settings)
     seen = [f"type(settings[{i}])," if kind in (int, float) else f"settings[{i}]," for i, kind in enumerate(kinds)]
     source = f"""def read(signature):
@@ -125,7 +126,7 @@ class Example:
         for (name, viewed), value, form, address in zip(
             self.viewed.items(), self.values, forms, addresses, strict=False
         ):
-            own = [next(symbols) for _ in range(2 * len(form[0]) + 1)] if numbers else []
+            own = [[next(symbols) for _ in part] for part in form[:3]] if numbers else []
             given[name] = _with_symbols(viewed, value, address, own)
         if numbers:
             settings = put_numbers(site, settings, self.signature[1], symbols)
@@ -225,17 +226,17 @@ def _symbols(trace: Trace, numbers: Numbers, sources: Sequence[int | None]) -> l
     return found
 
 
-def _with_symbols(viewed: Any, original: Any, address: int, numbers: list[Any]) -> Any:
-    """`numbers` are the shape, strides and scale of the original's Form, or nothing."""
-    if isinstance(viewed, DType) and numbers:
-        return replace(viewed, scale=numbers[-1])
+def _with_symbols(viewed: Any, original: Any, address: int, numbers: list[list[Any]]) -> Any:
+    """`numbers` are the first three parts of the original's Form, or nothing."""
+    shape, strides, of_dtype = numbers or ([], [], [])
+    if isinstance(viewed, DType) and of_dtype:
+        return viewed.with_numbers(of_dtype)
     if not isinstance(viewed, Tensor):
         return viewed
-    layout, ndim, unit = viewed.layout, len(numbers) // 2, original.itemsize if is_cupy_array(original) else 1
-    shape, strides = numbers[:ndim], numbers[ndim:-1]
+    layout, unit = viewed.layout, original.itemsize if is_cupy_array(original) else 1
     if numbers and tuple(map(example, shape)) == layout.shape and not any(unit > 1 and step % unit for step in strides):
-        dtype = layout.dtype if numbers[-1] is None else replace(layout.dtype, scale=numbers[-1])
+        dtype = layout.dtype.with_numbers(of_dtype) if of_dtype else layout.dtype
         layout = TensorLayout(shape, dtype, [step // unit for step in strides], layout.alignment)
     else:  # such as a workspace, which is viewed as bytes
-        list(map(pinned, numbers))
+        list(map(pinned, shape + strides + of_dtype))
     return replace(viewed, ptr=address, layout=layout)

@@ -26,7 +26,7 @@ from .memos import memos_of
 from .param import field_values
 from .plan import Plan, make_plan
 from .policy import ExecutionPolicy, as_policy, constraints_for
-from .rules import Layouts, require
+from .rules import Layouts, refuse_zero_points, require
 from .selection import UNPINNED, BindAll, choose
 from .tuning.lookup import Selection, select, tune
 from .tuning.results import Tuning
@@ -81,6 +81,8 @@ class Operator(ABC, Generic[P]):
     """By input, the axes that a model fixes, such as heads. Along the others, near lengths share a tuned result."""
     later_dtypes: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of an input and a dtype that it could not have in oprkit 0.1.0. To take one, `Takes` names the dtype."""
+    has_zero_points: ClassVar[bool] = False
+    """Whether `deduce` allows for Quantized8Asymm and for zero points other than 0. If not, both are refused."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -158,6 +160,11 @@ class Operator(ABC, Generic[P]):
     @classmethod
     def check_values(cls, param: P, tensors: Tensors) -> None:
         """On the CPU, raise for bad values, such as lengths, before anything is written."""
+
+    @classmethod
+    def steps_allowed(cls, param: P, layouts: Layouts) -> int:
+        """How far an algorithm that is not EXACT may leave a quantised byte from `naive`'s."""
+        return 1
 
     @classmethod
     def sample_values(cls, param: P, layouts: Layouts) -> Mapping[str, Any]:
@@ -369,6 +376,8 @@ class Operator(ABC, Generic[P]):
             if name not in layouts and name not in cls.optional:
                 raise ArgumentTypeError(f"{name} is missing; {cls.name} needs it")
         dtypes = {name: getattr(value, "dtype", value) for name in cls.all_outputs() if (value := given.get(name))}
+        if not cls.has_zero_points:
+            refuse_zero_points(cls.name, given)
         deduced = cls.deduce(param, layouts, cast(Mapping[str, DType], dtypes))
         for name in cls.updated_inputs(layouts):
             require(

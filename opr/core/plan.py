@@ -164,7 +164,9 @@ def bind_checked(choice: Choice, tensors: Tensors, workspace: Tensor | None, fre
 
 
 def _is_same_view(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is not None and b is not None and (a.ptr, a.shape, a.strides) == (b.ptr, b.shape, b.strides)
+    if a is None or b is None:
+        return False
+    return (a.ptr, a.shape, a.strides, a.dtype.itemsize) == (b.ptr, b.shape, b.strides, b.dtype.itemsize)
 
 
 def _check_written(tensors: Mapping[str, Tensor], written: tuple[str, ...], sharing: tuple[str, ...]) -> None:

@@ -24,6 +24,21 @@ def require_dtype(layouts: Layouts, names: str, *allowed: DType) -> None:
             raise ArgumentTypeError(f"{name} is {layouts[name]}; its dtype must be {choices}")
 
 
+def require_kind(name: str, given: TensorLayout | DType | None, *kinds: str, why: str = "") -> None:
+    """The argument, if present, has a dtype of one of these names, with any scale."""
+    dtype = given.dtype if isinstance(given, TensorLayout) else given
+    if dtype and dtype.name not in kinds:
+        hint = ". Give it a scale with Quantized8Asymm" if dtype.name == "uint8" and "quint8" in kinds else ""
+        raise ArgumentTypeError(f"{name} is {given}; its dtype must be {' or '.join(kinds)}{why and ', '}{why}{hint}")
+
+
+def refuse_zero_points(operator: str, given: Mapping[str, TensorLayout | DType | None]) -> None:
+    for name, value in given.items():
+        dtype = value.dtype if isinstance(value, TensorLayout) else value
+        if dtype and (dtype.zero_point or dtype.name == "quint8"):
+            raise ArgumentTypeError(f"{name} is {value}; {operator} takes no dtype with a zero point")
+
+
 def require_shape(layouts: Layouts, name: str, meaning: str, *allowed: Shape) -> None:
     """The argument, if present, has one of the shapes."""
     if name in layouts and layouts[name].shape not in allowed:

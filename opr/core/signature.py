@@ -12,7 +12,8 @@ from ...handle.tensor import Tensor
 from ..preprocess import Preprocessed
 
 Form = tuple[Any, ...]
-"""An argument's shape, its strides in its library's unit and its scale; then all else but its address and contents."""
+"""An argument's shape, its strides in its library's unit and its dtype's numbers; then all else but its address and
+contents."""
 
 _LOW_BITS = MAX_ALIGNMENT - 1
 _ALIGNMENTS = [alignment_of(low_bits) for low_bits in range(MAX_ALIGNMENT)]
@@ -24,27 +25,27 @@ def _reader_for(value: object) -> Callable[[Any], tuple[int, Form]] | None:
     if is_cupy_array(value):
         return _read_cupy
     if isinstance(value, np.ndarray):
-        return lambda x: (x.ctypes.data, (x.shape, x.strides, None, x.dtype, x.flags.writeable))
+        return lambda x: (x.ctypes.data, (x.shape, x.strides, (), x.dtype, x.flags.writeable))
     if isinstance(value, Tensor):
         return _read_tensor
     if isinstance(value, Preprocessed):
-        return lambda x: (0, ((), (), None, x._identity))
+        return lambda x: (0, ((), (), (), x._identity))
     if isinstance(value, DType):
-        return lambda x: (0, ((), (), x.scale, x.name))
-    return (lambda x: (0, ((), (), None, x))) if isinstance(value, TensorLayout | None) else None
+        return lambda x: (0, ((), (), x.numbers, x.name))
+    return (lambda x: (0, ((), (), (), x))) if isinstance(value, TensorLayout | None) else None
 
 
 def _read_torch(x: Any) -> tuple[int, Form]:
     at, shape = x.data_ptr(), x.shape
     # One that has no memory must not pass for one that has.
     alignment = None if not at else _ALIGNMENTS[at & _LOW_BITS] if shape else at % x.itemsize
-    return at, (shape, x.stride(), None, alignment, x.dtype, x.get_device(), x.is_neg())
+    return at, (shape, x.stride(), (), alignment, x.dtype, x.get_device(), x.is_neg())
 
 
 def _read_cupy(x: Any) -> tuple[int, Form]:
     at, shape = x.data.ptr, x.shape
     alignment = _ALIGNMENTS[at & _LOW_BITS] if shape else at % x.itemsize
-    return at, (shape, x.strides, None, alignment, x.dtype, x.data.device_id)
+    return at, (shape, x.strides, (), alignment, x.dtype, x.data.device_id)
 
 
 def _read_tensor(x: Tensor) -> tuple[int, Form]:
@@ -52,7 +53,7 @@ def _read_tensor(x: Tensor) -> tuple[int, Form]:
     return x.ptr, (
         layout.shape,
         layout.strides,
-        dtype.scale,
+        dtype.numbers,
         dtype.name,
         layout.alignment,
         x.device,

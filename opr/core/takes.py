@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Names = tuple[str | EllipsisType, ...]
 UNQUANTIZED = ("float32", "float16", "bfloat16", "int32", "int64", "uint8", "bool")
+ZERO_POINT = "zero_point"
 
 
 @cache
@@ -36,7 +37,7 @@ class Takes:
     params: Names = (...,)
     """The fields that may differ from their defaults. An enum's members go one by one, as "alignment=TOP_LEFT"."""
     dtypes: Names = (...,)
-    """Of any argument, by name, as "qint8"."""
+    """Of any argument, by name, as "qint8". With "zero_point", it takes zero points other than 0."""
 
     def __post_init__(self) -> None:
         for kind, names in vars(self).items():
@@ -59,7 +60,9 @@ class Takes:
             return f"it does not take {', '.join(operator.as_grouped(refused))}"
         for name, layout in args.layouts.items():
             is_unnamed = (name, layout.dtype.name) in operator.later_dtypes and layout.dtype.name not in self.dtypes
-            if is_unnamed or _beyond([layout.dtype.name], self.dtypes, operator, "dtypes"):
+            # An algorithm that takes zero points does not look at them, so that its trace serves any.
+            kinds = [layout.dtype.name, *[ZERO_POINT] * bool(ZERO_POINT not in self.dtypes and layout.dtype.zero_point)]
+            if is_unnamed or _beyond(kinds, self.dtypes, operator, "dtypes"):
                 return f"{name} is {layout.dtype}, which it does not take"
         return None
 

@@ -15,7 +15,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet_int8.py"
 
 @pytest.fixture(scope="module")
 def example():
-    return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLE.parent)
+        return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
 @pytest.fixture
@@ -84,17 +86,6 @@ def test_a_different_top_class_is_a_failure(cpu_handle, example, run, tmp_path, 
 
     monkeypatch.setattr(example.Int8ResNet, "__call__", spoil_a_repeat)
     assert run(cpu_handle, save_resnet(tmp_path), "--batch", 7)[0] == "The top class differs for camera.png."
-
-
-@pytest.mark.parametrize("size", [(1, 2), (7, 10), (12, 5)])
-def test_max_pool_matches_torch(handle, example, size):
-    import torch
-
-    source = torch.randint(-128, 128, (2, *size, 4), dtype=torch.int8, generator=torch.Generator().manual_seed(0))
-    expected = torch.nn.functional.max_pool2d(source.permute(0, 3, 1, 2).float(), 3, 2, 1).permute(0, 2, 3, 1)
-    target = torch.empty(expected.shape, dtype=torch.int8, device=str(handle.device))
-    example.max_pool(source.to(target.device), target)
-    assert torch.equal(target.cpu().float(), expected)
 
 
 def test_photographs_in_other_modes_and_orientations(cpu_handle, example, run, tmp_path):

@@ -171,6 +171,7 @@ def test_every_kernel_family_compiles(target):
     wanted += r"|AttnWeights-band|Dropout\w+-planes-float16|ReduceSum-.*float16"
     wanted += r"|MatrixMul-shared-b-float16|Softmax\w+-large|DecodeAttn-(everything-float32|mixed-caches)"
     wanted += r"|ConvBias\w+-(depthwise-1|rgb-stem|nhwc-groups-48)|RelayoutFormat-(weight|tiles-unaligned-dst)"
+    wanted += r"|ConvBias\w+-(zero-point-groups|sliding-groups-any)|PoolingForward-channels-last|TypeCvt-scalar"
     wanted += r"|Forward-freed-pages|KVCacheAppend-slots-(skipped|strided)|MergeAttn-no-lse"
     wanted += r"|FusedAttnBackward-(function-dense|wide-dropout|float32-True)|FusedAttnForward-slots-latent-5"
     for case in CASES:
@@ -179,8 +180,9 @@ def test_every_kernel_family_compiles(target):
     constants = {"Elem": ok.float16, "HEAD_SIZE": 64, "VALUE_SIZE": 64, **score_constants({})}
     for entry in ("cudnn_prepare_lengths", "cudnn_clear_rows", "cudnn_redo_rows"):
         handle.load_kernel(ALGOS / "attention" / "forward" / "cudnn.cuh", entry, **constants)
-    constants = dict.fromkeys(("Elem", "BiasElem", "DstElem", "StoredSum"), ok.float16) | {"LANES": 1}
-    handle.load_kernel(ALGOS / "conv" / "conv_bias" / "cudnn.cuh", "conv_finish_sums", **constants)
+    constants = dict.fromkeys(("Elem", "BiasElem", "ZElem", "DstElem", "StoredSum"), ok.float16) | {"LANES": 1}
+    for entry in ("conv_sign_bytes", "conv_finish_sums"):
+        handle.load_kernel(ALGOS / "conv" / "conv_bias" / "cudnn.cuh", entry, **constants)
     for_hopper = {
         "attention_wgmma",
         "attention_step",
@@ -188,7 +190,6 @@ def test_every_kernel_family_compiles(target):
         "attention_backward_wgmma",
         "attention_backward_one_pass",
         "conv_wgmma",
-        "conv_pack_filter",
         "conv_stage_image",
         "matrix_mul_wgmma",
     }

@@ -1,22 +1,28 @@
-// dst = a + b on any layouts. Constant: Elem.
-#include <oprkit/numeric.cuh>
-#include <oprkit/params.cuh>
+// dst = a + b on any layouts. Constants: those of elementwise.cuh, AElem, BElem, DstElem.
+#include "../../toolkit/elementwise.cuh"
 
 using namespace ok;
 
 struct Params {
-  Axes axes;
-  long long count;
+  Elements elements;
   TensorRef dst;
   TensorRef a;
   TensorRef b;
+  Steps dst_steps;
+  Steps a_steps;
+  Steps b_steps;
 };
 
 extern "C" __global__ void add_strided(const __grid_constant__ Params p) {
-  for (long long index = thread_in_grid(); index < p.count; index += threads_in_grid()) {
-    long long at[3];
-    locate_element(p.axes, index, {&p.dst, &p.a, &p.b}, at);
-    const float sum = to_float(element<Elem>(p.a)[at[1]]) + to_float(element<Elem>(p.b)[at[2]]);
-    element<Elem>(p.dst)[at[0]] = from_float<Elem>(sum);
-  }
+  for_each_run(p.elements, {&p.dst, &p.a, &p.b}, [&](const long long (&at)[3], auto length) {
+    constexpr int N = decltype(length)::VALUE;
+    const auto a = Run<AElem, N>::from(element<AElem>(p.a) + at[1]);
+    const auto b = Run<BElem, N>::from(element<BElem>(p.b) + at[2]);
+    float sums[N];
+#pragma unroll
+    for (int e = 0; e < N; ++e) sums[e] = __fadd_rn(a.real(e, p.a_steps), b.real(e, p.b_steps));
+    Run<DstElem, N> dst;
+    dst.set(sums, p.dst_steps);
+    dst.store(element<DstElem>(p.dst) + at[0]);
+  });
 }

@@ -5,6 +5,7 @@ from ....opr.basic.elementwise import Relayout
 from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ....opr.core.param import Param
 from ...toolkit.kernel_algorithm import KernelAlgorithm
+from ...toolkit.quantized import WITH_ZERO_POINTS
 from ...toolkit.strided import THREADS, Walk, grid_for
 
 
@@ -22,6 +23,7 @@ def _in_words(dst: TensorLayout, src: TensorLayout) -> tuple[Walk, int]:
 @register_algorithm(Relayout, device="cuda", priority=50)
 class StridedRelayout(KernelAlgorithm[Param]):
     name = "strided"
+    takes = WITH_ZERO_POINTS
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
 
     def prepare(self, args: Args[Param], config: None) -> Binder:

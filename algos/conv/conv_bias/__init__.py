@@ -1,3 +1,3 @@
 """Algorithms of ConvBiasForward."""
 
-from . import cudnn, depthwise, fallback, mma, naive, simt, wgmma
+from . import cudnn, depthwise, fallback, mma, naive, simt, sliding, wgmma

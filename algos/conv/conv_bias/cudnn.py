@@ -3,7 +3,7 @@ from typing import Any, cast
 from ....handle.attribute import Attribute
 from ....handle.base import Handle, Launch
 from ....handle.dtype import float32
-from ....handle.layout import TensorLayout
+from ....handle.layout import TensorLayout, ceil_div
 from ....handle.workspace import WorkspaceBundle
 from ....opr.conv.conv_bias import ConvBiasForward
 from ....opr.conv.conv_bias_param import ConvBiasParam, Format, NonlineMode
@@ -12,7 +12,8 @@ from ...toolkit.cudnn_library import BuiltGraph, build_plan, data_type, frontend
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.plan_cost import has_unreached_tensor_cores, repays_plan
 from ...toolkit.strided import THREADS, grid_for
-from .problem import TOO_DEEP, is_deep, problem_constants, problem_fields
+from .problem import EVERY_CONVOLUTION, is_deep, problem_constants, problem_fields, too_deep
+from .tap_sums import TapSums
 
 _LONGEST_STRIDE = 8
 _FEWEST_CHANNELS = 32  # of a group. Fewer leave most of a tensor core's tile empty
@@ -23,6 +24,17 @@ _INACCURATE = ("DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WIN
 def _sums(args: Args[ConvBiasParam]) -> TensorLayout:
     dtype = args.layouts["src"].dtype
     return TensorLayout(args.layouts["dst"].shape, float32 if dtype.is_quantized else dtype)
+
+
+def _is_unsigned(args: Args[ConvBiasParam]) -> bool:
+    """cuDNN then reads a signed copy."""
+    return args.layouts["src"].dtype.name == "quint8"
+
+
+def _tap_sums(args: Args[ConvBiasParam]) -> TapSums | None:
+    """If what cuDNN reads has a zero point."""
+    is_shifted = args.layouts["src"].dtype.zero_point != 128 * _is_unsigned(args)
+    return TapSums(args, with_borders=True) if is_shifted else None
 
 
 def _needs_epilogue(args: Args[ConvBiasParam]) -> bool:
@@ -39,7 +51,9 @@ def _fits_graph(args: Args[ConvBiasParam]) -> Availability:
     if args.layouts["dst"].dtype.name == "qint32":
         return Unavailable("dst is qint32; cuDNN gives sums only as float32, which may round them")
     if is_deep(args):
-        return TOO_DEEP
+        return too_deep(args)
+    if (tap_sums := _tap_sums(args)) and not (fits := tap_sums.fits()):
+        return fits
     for name in ("src", "filter"):
         layout = args.layouts[name]
         if not (layout.size and layout.is_contiguous() and layout.alignment >= 16):
@@ -49,7 +63,7 @@ def _fits_graph(args: Args[ConvBiasParam]) -> Availability:
 
 def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
     cudnn, param, shape = frontend(), args.param, args.problem
-    graph, dtype = cudnn.pygraph(handle=library_handle(args.handle)), args.layouts["src"].dtype
+    graph, dtype = cudnn.pygraph(handle=library_handle(args.handle)), args.layouts["filter"].dtype
     filter = TensorLayout(param.format.shape(shape.channels, shape.inputs, *shape.taps), dtype)
 
     def describe(tensor: Any, name: str, layout: TensorLayout) -> Any:
@@ -58,11 +72,11 @@ def _build(args: Args[ConvBiasParam]) -> BuiltGraph:
         strides = [layout.strides[param.format.name.index(letter)] for letter in "NCHW"]
         return tensor.set_dim(nchw.shape[:4]).set_stride(strides).set_data_type(data_type(layout)).set_uid(_UIDS[name])
 
-    operands = (("src", args.layouts["src"]), ("filter", filter))
+    operands = (("src", TensorLayout(args.layouts["src"].shape, dtype)), ("filter", filter))
     sums = graph.conv_fprop(
         *(describe(graph.tensor(dim=(1,) * 4, stride=(1,) * 4), name, layout) for name, layout in operands),
         pre_padding=param.pad,
-        post_padding=param.pad,
+        post_padding=param.pad_end,
         stride=param.stride,
         dilation=param.dilation,
         convolution_mode=getattr(cudnn._pybind_module.convolution_mode, param.mode.name),
@@ -79,6 +93,7 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
     """cuDNN's plain convolution, then the own epilogue, so that int8 is rounded and saturated as everywhere else."""
 
     name = "cudnn"
+    takes = EVERY_CONVOLUTION
     traceable = False
     attribute = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE | Attribute.ACCURACY_DEPEND_ON_BATCH
     attribute |= Attribute.SLOW_TO_PLAN
@@ -103,26 +118,36 @@ class CudnnConvBias(KernelAlgorithm[ConvBiasParam]):
         return "mma" if repays_plan(args, flops, second_pass) and _fits_graph(args) else None
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
-        return WorkspaceBundle(
-            None,
-            [cast(BuiltGraph, kept_graph(args, _build)).workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)],
-        )
+        graph, tap_sums = cast(BuiltGraph, kept_graph(args, _build)), _tap_sums(args)
+        chunks = [graph.workspace_bytes, _sums(args).nbytes * _needs_epilogue(args)]
+        if tap_sums or _is_unsigned(args):
+            chunks += [args.layouts["src"].size * _is_unsigned(args), tap_sums.layout.nbytes if tap_sums else 0]
+        return WorkspaceBundle(None, chunks)
 
     def prepare(self, args: Args[ConvBiasParam], config: None) -> Binder:
-        graph = cast(BuiltGraph, kept_graph(args, _build))
-        kernel = self.load(args, "conv_finish_sums", **problem_constants(args), StoredSum=_sums(args).dtype)
+        graph, tap_sums = cast(BuiltGraph, kept_graph(args, _build)), _tap_sums(args)
+        constants = problem_constants(args) | {"StoredSum": _sums(args).dtype}
+        kernel, sum_kernel = self.load(args, "conv_finish_sums", **constants), tap_sums and tap_sums.load_kernel()
+        sign_kernel = self.load(args, "conv_sign_bytes", **constants) if _is_unsigned(args) else None
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
             sums, workspace = bundle.get(1) if _needs_epilogue(args) else tensors["dst"].ptr, bundle.get(0)
-            convolve = graph.bind({"src": tensors["src"].ptr, "filter": tensors["filter"].ptr, "sums": sums}, workspace)
+            before, src, count = [], tensors["src"].ptr, args.layouts["src"].size
+            if sign_kernel:
+                grid, src = grid_for(ceil_div(count, 16), args.cuda.gpu), bundle.get(2)
+                before.append(sign_kernel.bind(grid, THREADS, src=tensors["src"], copy=src, count=count))
+            if tap_sums and sum_kernel:
+                before.append(tap_sums.fill(sum_kernel, tensors["filter"], bundle.get(3)))
+            convolve = graph.bind({"src": src, "filter": tensors["filter"].ptr, "sums": sums}, workspace)
             finish = kernel.bind(
                 grid_for(args.layouts["dst"].size * _needs_epilogue(args), args.cuda.gpu),
                 THREADS,
                 state=args.cuda.fault_state,
                 problem=problem_fields(args, tensors),
                 sums=sums,
+                tap_sums=tap_sums and tap_sums.fields(bundle.get(3)),
                 channels_last=args.param.format is Format.NHWC,
             )
-            return in_sequence(convolve, finish)
+            return in_sequence(*before, convolve, finish)
 
         return bind

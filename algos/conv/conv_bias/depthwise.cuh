@@ -25,11 +25,11 @@ extern "C" __global__ void conv_depthwise(const __grid_constant__ Params params)
       const int h = first.h * p.stride.h - p.pad.h + i * p.dilation.h;
       const Elem* const row = at<Elem>(p.src, {first.batch, h, 0}, group);
       for (int j = 0; j < p.taps.w; ++j) {
-        const Sum weight = to_sum(*element<Elem>(p.filter, group, channel - group * p.outputs, 0, i, j));
+        const Sum weight = widened(*element<FilterElem>(p.filter, group, channel - group * p.outputs, 0, i, j));
 #pragma unroll
         for (int e = 0; e < RUN; ++e) {
           const int w = min(first.w + e, p.result.w - 1) * p.stride.w - p.pad.w + j * p.dilation.w;
-          sums[e] += weight * (is_inside(p.image, h, w) ? to_sum(row[w * p.src.stride[3]]) : 0);
+          sums[e] += weight * read_src(p, row + w * p.src.stride[3], is_inside(p.image, h, w));
         }
       }
     }

@@ -4,14 +4,19 @@ from ....opr.conv.conv_bias_param import ConvBiasParam, Format
 from ....opr.core.algorithm import Args, Availability, Binder, Unavailable, register_algorithm
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.strided import THREADS, grid_for
-from .problem import EXACTLY, is_deep, pair, problem_constants, problem_fields
+from ..pixels import pair
+from .problem import EVERY_CONVOLUTION, EXACTLY, is_deep, problem_constants, problem_fields
 
 _RUN = 4
 
 
 @register_algorithm(ConvBiasForward, device="cuda", priority=80)
 class DepthwiseConvBias(KernelAlgorithm[ConvBiasParam]):
+    """Any filter, slowly."""
+
     name = "depthwise"
+    takes = EVERY_CONVOLUTION
+    is_last_resort = True
     attribute = EXACTLY
 
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:

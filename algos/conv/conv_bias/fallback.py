@@ -16,6 +16,8 @@ from ....opr.core.algorithm import Args, Availability, Tensors, Unavailable, reg
 from ....opr.core.composed import ComposedAlgorithm, Recipe
 from ....opr.preprocess import PREPROCESSED
 from ...toolkit.devices import is_hopper
+from .problem import EVERY_CONVOLUTION
+from .sliding import has_narrow_groups
 
 _CHUNKS = (("src",), ("filter",), ("bias", "filter_scale"), ("z",), ("dst",))
 
@@ -32,6 +34,7 @@ def _carve(recipe: Recipe, layouts: dict[str, TensorLayout]) -> dict[str, Tensor
 
 class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
+    takes = EVERY_CONVOLUTION
     traceable = repacks = steps_aside = True
     format: ClassVar[Format]
     there: ClassVar[RelayoutMode]
@@ -47,7 +50,7 @@ class NchwFallback(ComposedAlgorithm[ConvBiasParam]):
         if args.param.format is not Format.NCHW:
             return Unavailable(f"the format is {args.param.format}; it converts from NCHW")
         if not args.layouts["src"].dtype.is_quantized:
-            return Unavailable(f"src is {args.layouts['src'].dtype}; it takes qint8")
+            return Unavailable(f"src is {args.layouts['src'].dtype}; it takes qint8 or quint8")
         return True
 
     def compose(self, args: Args[ConvBiasParam], recipe: Recipe) -> None:
@@ -128,6 +131,8 @@ class FallbackNhwcQs8(NchwFallback):
         if args.handle.device.kind != "cuda":
             return None
         # Any other would gain nothing from the detour.
+        if has_narrow_groups(args):
+            return "sliding_mma"
         return "wgmma" if is_hopper(args.handle) else "mma"
 
     def convert_filter(self, recipe: Recipe, source: Tensor, target: Tensor) -> None:

@@ -14,7 +14,7 @@ struct Params {
   Divisor tiles_across;
   Divisor tiles_a_group;
   int outputs;  // of one group of `operands`, which may be several of the problem's
-  int safe_bias;  // up to this size, a bias and any sum add up within int32
+  TapSums tap_sums;
   StreamState state;
 };
 
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) conv_mma(const
     if (step < steps) loader.load(shared.stages[step], step);
     end_copy_group();
   }
-  shared.epilogue.prepare(p.problem, p.walk, block, p.safe_bias, p.state);
+  shared.epilogue.prepare(p.problem, p.tap_sums, p.walk, block, p.state);
   Sums sums = {};
   multiply(shared, loader, steps, sums);
   shared.epilogue.write(p.problem, p.walk, block, sums);

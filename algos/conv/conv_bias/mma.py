@@ -9,31 +9,31 @@ from ....opr.conv.conv_bias import ConvBiasForward, has_full_bias
 from ....opr.conv.conv_bias_param import MAX_EXTENT, ConvBiasParam, Format, NonlineMode
 from ....opr.core.algorithm import Args, Availability, Binder, Tensors, Unavailable, in_sequence, register_algorithm
 from ....opr.core.param import INT32_MAX
-from ....opr.preprocess import PREPROCESSED, store_together, view_stored
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
-from .mma_operands import MOST_BYTES, NARROWEST_TILE, MmaOperands, widest_piece
+from ..pixels import WORD_BYTES, PixelWalk
+from .mma_operands import MOST_BYTES, NARROWEST_TILE, MmaOperands
 from .mma_tiling import TINY, Tiling, Tilings
-from .operands import WORD_BYTES, PixelWalk
-from .problem import EXACTLY, TOO_DEEP, is_deep, largest_sum, problem_constants, problem_fields
+from .problem import (
+    EVERY_CONVOLUTION,
+    EXACTLY,
+    dst_piece,
+    epilogue_constants,
+    is_deep,
+    largest_sum,
+    may_fold_scales,
+    problem_fields,
+    too_deep,
+)
 
 _INT8_FORMATS = (Format.NHWC, Format.NCHW4, Format.NCHW32)
-
-
-def _dst_piece(args: Args[ConvBiasParam], operands: MmaOperands) -> int:
-    images = (args.layouts[name] for name in ("dst", "z") if name in args.layouts)
-    return min(widest_piece(image, args.param.format, operands.outputs, WORD_BYTES) for image in images)
 
 
 def _tilings(args: Args[ConvBiasParam], operands: MmaOperands) -> Tilings:
     is_int8, by_element = args.layouts["src"].dtype.is_quantized, has_full_bias(args.param, args.layouts)
     # The part of a bias that is added as a float must be beyond what a sum can cancel.
-    may_fold = args.layouts["dst"].dtype.name == "qint8" and not by_element and 2 * largest_sum(args) <= INT32_MAX
-    return Tilings(operands, is_int8, is_int8 and not may_fold, by_element or _dst_piece(args, operands) < 4)
-
-
-def _packs(args: Args[ConvBiasParam], operands: MmaOperands) -> bool:
-    return PREPROCESSED not in args.layouts and operands.needs_packing
+    may_fold = may_fold_scales(args) and 2 * largest_sum(args) <= INT32_MAX
+    return Tilings(operands, is_int8, is_int8 and not may_fold, by_element or dst_piece(args, operands.outputs) < 4)
 
 
 @register_algorithm(ConvBiasForward, device="cuda", priority=82)
@@ -41,6 +41,7 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
     """Implicit GEMM on the tensor cores of sm_80 and later."""
 
     name = "mma"
+    takes = EVERY_CONVOLUTION
     repacks = steps_aside = True
 
     def goes_after(self, args: Args[ConvBiasParam]) -> str | None:
@@ -56,14 +57,14 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
     def is_available(self, args: Args[ConvBiasParam]) -> Availability:
         dtype, form = args.layouts["src"].dtype, args.param.format
         if not (form in _INT8_FORMATS if dtype.is_quantized else dtype in HALF_FLOATS and form is Format.NHWC):
-            taken = "qint8 in NHWC, NCHW4 or NCHW32, and float16 or bfloat16 in NHWC"
+            taken = "qint8 or quint8 in NHWC, NCHW4 or NCHW32, and float16 or bfloat16 in NHWC"
             return Unavailable(f"src is {dtype} in {form}; it takes {taken}")
         if is_deep(args):
-            return TOO_DEEP
+            return too_deep(args)
         operands, pixels = MmaOperands(args), args.problem.pixels
         if maximum(pixels, operands.words, TINY.blocks(operands, pixels)) > MAX_EXTENT:
             return Unavailable(f"dst's pixels, its tiles or a sum's words of 16 bytes are over {MAX_EXTENT}")
-        if maximum(operands.staged_bytes, operands.packed.nbytes) > MOST_BYTES:
+        if maximum(operands.staged_bytes, operands.filter.layout.nbytes) > MOST_BYTES:
             return Unavailable(f"src or filter, padded to words of 16 bytes, is over {MOST_BYTES} bytes")
         return True
 
@@ -76,45 +77,36 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         operands = MmaOperands(args)
         staged_bytes = 0 if args.config.gathers else operands.staged_bytes
-        return WorkspaceBundle(None, [staged_bytes, operands.packed.nbytes * _packs(args, operands)])
+        return WorkspaceBundle(None, [staged_bytes, *operands.filter.chunks])
 
     def preprocess(self, args: Args[ConvBiasParam], constants: Tensors, stream: object) -> Tensor:
-        operands = MmaOperands(args)
-        packed = args.handle.allocate(operands.packed, stream, ())
-        launch = operands.pack(operands.load_kernel("pack_filter"), constants["filter"], packed.ptr)
-        launch(args.handle.launch_stream(stream, ()).pointer)
-        return store_together(args.handle, {**constants, "filter": packed}, stream)
+        return MmaOperands(args).filter.preprocess(constants, stream)
 
     def prepare(self, args: Args[ConvBiasParam], config: Tiling) -> Binder:
         operands, shape = MmaOperands(args), args.problem
         # All at once, so that a new batch size compiles nothing.
         kernels = {each: self._load(args, operands, each) for each in _tilings(args, operands).rivals(config)}
-        stage_kernel = operands.load_kernel("stage_image") if operands.staged_bytes and not config.gathers else None
-        pack_kernel = operands.load_kernel("pack_filter") if _packs(args, operands) else None
+        stage_kernel = operands.load_stage_kernel() if operands.staged_bytes and not config.gathers else None
+        bind_filter = operands.filter.prepare(first_chunk=1)
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
-            staged, filter = bundle.get(0), bundle.get(1) if pack_kernel else tensors["filter"].ptr
-            launches = [operands.stage(stage_kernel, tensors["src"], staged)] if stage_kernel else []
-            if pack_kernel:
-                launches.append(operands.pack(pack_kernel, tensors["filter"], filter))
-            if PREPROCESSED in tensors:
-                stored = view_stored(tensors[PREPROCESSED], {**args.constants, "filter": operands.packed})
-                filter, tensors = stored.pop("filter").ptr, {**tensors, **stored}
+            staged, filter = bundle.get(0), bind_filter(tensors, bundle)
+            staging = [operands.stage(stage_kernel, tensors["src"], staged)] if stage_kernel else []
             product = kernels[config].bind(
                 config.blocks(operands, shape.pixels),
                 config.threads,
                 shared_bytes=config.shared_bytes(operands, args.cuda.gpu),
                 state=args.cuda.fault_state,
                 starts_early=True,
-                problem=problem_fields(args, tensors),
-                operands=operands.fields(tensors["src"], staged, filter),
+                problem=problem_fields(args, filter.tensors),
+                operands=operands.fields(tensors["src"], staged, filter.packed),
                 walk=PixelWalk(shape.result[0], shape.result[1], shape.pixels).fields(),
                 tiles_across=divisor_fields(operands.groups * config.tiles_a_group(operands)),
                 tiles_a_group=divisor_fields(config.tiles_a_group(operands)),
                 outputs=operands.outputs,
-                safe_bias=maximum(INT32_MAX - largest_sum(args), 0),
+                tap_sums=filter.tap_sums,
             )
-            return in_sequence(*launches, product)
+            return in_sequence(*staging, *filter.launches, product)
 
         return bind
 
@@ -122,7 +114,7 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return self.load(
             args,
             "conv_mma",
-            **problem_constants(args),
+            **epilogue_constants(args, tiling.is_exact, dst_piece(args, operands.outputs)),
             **operands.gather_constants(tiling.gathers),
             BLOCK_PIXELS=tiling.pixels,
             BLOCK_CHANNELS=tiling.channels,
@@ -133,9 +125,5 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
             MIN_BLOCKS=tiling.min_blocks,
             EPILOGUE_BYTES=tiling.epilogue_bytes,
             GATHERS=tiling.gathers,
-            FOLDS_SCALES=args.layouts["src"].dtype.is_quantized and not tiling.is_exact,
-            NONLINEARITY=args.param.nonline_mode.value,
-            HAS_Z="z" in args.layouts,
-            HAS_FULL_BIAS=has_full_bias(args.param, args.layouts),
-            DST_PIECE=_dst_piece(args, operands),
+            FILLS_PADDING=operands.filter.tap_sums.is_needed and any((*args.param.pad, *args.param.pad_end)),
         )

@@ -1,4 +1,4 @@
-// From the image and the filter to the mma kernel's stages. Constants: GATHERS.
+// From the image and the filter to the mma kernel's stages. Constants: GATHERS, and FILLS_PADDING, if that is not zero bytes.
 #pragma once
 #include "mma_gather.cuh"
 #include "mma_tiles.cuh"
@@ -19,7 +19,7 @@ struct Operands {
   const uint4* filter;  // [output channel, word of the sum]
   const uint4* image;
   WordStrides strides;
-  Source source;  // with GATHERS, in place of the last two
+  Source source;  // with GATHERS, its image is read in place of the last two
   Pair extent;
   Pair pad;
   Pair stride;
@@ -28,6 +28,14 @@ struct Operands {
   Divisor words_a_tap;
   int words;
 };
+
+// Without a branch, which would keep the compiler from spreading the copies among the products.
+__forceinline__ void copy_or_fill(uint4* target, const uint4* source, bool copies, unsigned fill) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; @!p st.shared.v4.b32 [%0], {%3, %3, %3, %3}; }" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(int(copies)), "r"(fill)
+               : "memory");
+}
 
 // A thread copies the same word of several rows, so it finds that word's tap once a step.
 class Loader {
@@ -46,11 +54,11 @@ class Loader {
     }
 #pragma unroll
     for (int j = 0; j < COLUMNS; ++j) {
-      columns_[j] = kept((block.first_channel + min(channel_of_column(row + j * APART), block.channels - 1)) * in_.words);
+      columns_[j] = kept((block.first_channel + min(channel_of_column<RUN>(row + j * APART), block.channels - 1)) * in_.words);
     }
   }
 
-  // Padding, and words past the end of the sum, are zeros.
+  // Padding is real zero. Past the end of the sum, the filter is zeros.
   __forceinline__ void load(Stage& stage, int step) const {
     const int place = place_in_tile(threadIdx.x / STEP_WORDS, threadIdx.x % STEP_WORDS);
     const int word = step * STEP_WORDS + threadIdx.x % STEP_WORDS;
@@ -60,12 +68,15 @@ class Loader {
     const Pair shift{down * in_.dilation.h, across * in_.dilation.w}, extent{is_term ? in_.extent.h : 0, in_.extent.w};
     const unsigned in_pixel = group_ * in_.words_a_tap.value + part;
     const unsigned offset = offset_of(shift) + in_pixel / 2 * in_.strides.pair + in_pixel % 2 * in_.strides.word;
+    const uint4 padding{in_.source.padding, in_.source.padding, in_.source.padding, in_.source.padding};
 #pragma unroll
     for (int i = 0; i < PIXELS; ++i) {
       uint4* const target = stage.image + place + i * THREADS;
       const int h = corners_[i].h + shift.h, w = corners_[i].w + shift.w;
       if constexpr (GATHERS) {
-        *target = is_inside(extent, h, w) ? gather_word(in_.source, {windows_[i], h, w}, group_, part) : uint4{};
+        *target = is_inside(extent, h, w) ? gather_word(in_.source, {windows_[i], h, w}, group_, part) : padding;
+      } else if constexpr (FILLS_PADDING) {
+        copy_or_fill(target, in_.image + int(windows_[i] + offset), is_inside(extent, h, w), padding.x);
       } else {
         copy_async(target, in_.image + int(windows_[i] + offset), is_inside(extent, h, w));
       }

@@ -6,34 +6,35 @@ from pathlib import Path
 from ....handle.base import Launch
 from ....handle.cuda.kernel import Kernel
 from ....handle.cuda.nvrtc import Constant
-from ....handle.dtype import uint8
-from ....handle.layout import Shape, TensorLayout, ceil_div
+from ....handle.layout import Shape, ceil_div
 from ....handle.tensor import Tensor
 from ....opr.conv.conv_bias_param import ConvBiasParam, ConvMode, Format
 from ....opr.core.algorithm import Args
 from ....opr.core.param import INT32_MAX
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.strided import THREADS
-from .operands import WORD_BYTES, PixelWalk
-from .problem import as_correlation, pair, problem_constants
+from ..pixels import WORD_BYTES, PixelWalk, pair, widest_piece
+from .filter import PackedFilter, Packing
+from .folding import UNFOLDED, folding_constants
+from .problem import padding_word, problem_constants
+from .tap_sums import TapSums
 
 MOST_BYTES = INT32_MAX * WORD_BYTES
 """Of an operand, as the kernel counts its words in an int."""
 NARROWEST_TILE = 32
 _MOST_MERGED_INPUTS = 64
-_UNFOLDED = (1, 1)
 
 
 def _fold_of(args: Args[ConvBiasParam]) -> Shape:
     """The pixels that become one."""
     shape, stride, dtype = args.problem, args.param.stride, args.layouts["src"].dtype
     if shape.groups > 1 or shape.inputs * dtype.itemsize >= WORD_BYTES or args.param.dilation != (1, 1):
-        return _UNFOLDED
+        return UNFOLDED
     if not dtype.is_quantized and any(taps % step for taps, step in zip(shape.taps, stride, strict=True)):
-        return _UNFOLDED
+        return UNFOLDED
     words_a_tap = ceil_div(math.prod(stride) * shape.inputs * dtype.itemsize, WORD_BYTES)
     is_shorter = math.prod(map(ceil_div, shape.taps, stride)) * words_a_tap < math.prod(shape.taps)
-    return stride if is_shorter else _UNFOLDED
+    return stride if is_shorter else UNFOLDED
 
 
 def _merged_groups(args: Args[ConvBiasParam]) -> int:
@@ -46,15 +47,6 @@ def _merged_groups(args: Args[ConvBiasParam]) -> int:
     return next((count for count in counts if count * shape.inputs % WORD_BYTES == 0), max(counts, default=1))
 
 
-def widest_piece(layout: TensorLayout, form: Format, channels: int, most_bytes: int) -> int:
-    """How many of a group's `channels` in this image can move in one aligned load or store."""
-    size = layout.dtype.itemsize
-    piece = most_bytes // size if form.lanes == 1 else min(most_bytes // size, form.lanes)
-    while piece > 1 and (channels % piece or not layout.has_aligned_rows(piece * size)):
-        piece //= 2
-    return piece
-
-
 class MmaOperands:
     """The kernel copies words of 16 bytes, each of one pixel and one group. An image that has no such words is staged:
     copied, with each group's channels padded to whole words. The filter is packed as a matrix with a row for each
@@ -63,14 +55,12 @@ class MmaOperands:
     An image of few channels is folded, so that a stride's worth of padded pixels becomes one. Narrow groups are merged,
     under a block-diagonal filter. Either multiplies values that are no part of a sum by zero, so floats, which may be
     infinite, are never merged, and are folded only if the filter is whole strides.
-
-    The packed filter depends on neither the batch nor the image.
     """
 
     def __init__(self, args: Args[ConvBiasParam]) -> None:
         self._args, shape, src = args, args.problem, args.layouts["src"]
         self._fold, self._merged = _fold_of(args), _merged_groups(args)
-        self._is_folded, self._inputs = self._fold != _UNFOLDED, shape.inputs * self._merged
+        self._is_folded, self._inputs = self._fold != UNFOLDED, shape.inputs * self._merged
         self.groups: int = shape.groups // self._merged
         self.outputs: int = shape.outputs * self._merged
 
@@ -78,7 +68,10 @@ class MmaOperands:
         self._words_a_tap = ceil_div(math.prod(self._fold) * self._inputs * src.dtype.itemsize, WORD_BYTES)
         self.words: int = math.prod(self._taps) * self._words_a_tap
         """Of one sum."""
-        self.packed = TensorLayout((shape.channels, self.words * WORD_BYTES), uint8)
+        words = self._taps[1] * self._words_a_tap, self._words_a_tap
+        folding = self._fold, self._inputs * self._is_folded
+        packing = Packing(shape.outputs, self._taps[0], *words, *folding, self._merged, is_in_place=self._is_matrix())
+        self.filter = PackedFilter(args, packing, TapSums(args, with_borders=False))
 
         folded_extent = (side + taps - 1 for side, taps in zip(shape.result, self._taps, strict=True))
         self._extent: Shape = tuple(folded_extent) if self._is_folded else shape.image
@@ -87,42 +80,20 @@ class MmaOperands:
         self.needs_staging = not (has_words and 0 < src.nbytes <= MOST_BYTES)
         self.staged_bytes: int = self._pixels * self.groups * self._words_a_tap * WORD_BYTES * self.needs_staging
 
-    @property
-    def needs_packing(self) -> bool:
+    def _is_matrix(self) -> bool:
         param, shape, filter = self._args.param, self._args.problem, self._args.layouts["filter"]
         is_in_order = shape.taps == (1, 1) or (param.format is Format.NHWC and param.mode is ConvMode.CROSS_CORRELATION)
         has_no_zeros = self._merged == 1 and shape.inputs * filter.dtype.itemsize % WORD_BYTES == 0
-        return not (is_in_order and has_no_zeros and filter.is_contiguous() and filter.alignment >= WORD_BYTES)
+        return is_in_order and has_no_zeros and filter.is_contiguous() and filter.alignment >= WORD_BYTES
 
     def gather_constants(self, gathers: bool) -> dict[str, Constant]:
         """Those of mma_gather.cuh. A kernel that does not gather gets the same for every image."""
-        rows, columns = self._fold if gathers else _UNFOLDED
-        few_channels = self._inputs if gathers and self._is_folded else 0
-        piece = self._src_piece(4) if gathers else 1
-        return {"FOLD_H": rows, "FOLD_W": columns, "FEW_CHANNELS": few_channels, "SRC_PIECE": piece}
+        folding = folding_constants(self._fold if gathers else UNFOLDED, self._inputs * (gathers and self._is_folded))
+        return folding | {"SRC_PIECE": self._src_piece(4) if gathers else 1}
 
-    def load_kernel(self, job: str) -> Kernel:
-        """`pack_filter` for `pack`, or `stage_image` for `stage`."""
+    def load_stage_kernel(self) -> Kernel:
         constants = problem_constants(self._args) | self.gather_constants(gathers=True)
-        return self._args.cuda.load_kernel(Path(__file__).with_suffix(".cuh"), f"conv_mma_{job}", **constants)
-
-    def pack(self, kernel: Kernel, filter: Tensor, packed: int) -> Launch:
-        shape = self._args.problem
-        return kernel.bind(
-            ceil_div(shape.channels * self.words, THREADS),
-            THREADS,
-            starts_early=True,
-            filter=as_correlation(self._args.param, filter),
-            packed=packed,
-            words=shape.channels * self.words,
-            inputs=shape.inputs,
-            outputs=divisor_fields(shape.outputs),
-            merged=divisor_fields(self._merged),
-            taps=pair(shape.taps),
-            words_a_channel=divisor_fields(self.words),
-            words_a_tap=divisor_fields(self._words_a_tap),
-            taps_a_row=divisor_fields(self._taps[1]),
-        )
+        return self._args.cuda.load_kernel(Path(__file__).with_suffix(".cuh"), "conv_mma_stage_image", **constants)
 
     def stage(self, kernel: Kernel, src: Tensor, staged: int) -> Launch:
         return kernel.bind(
@@ -164,6 +135,7 @@ class MmaOperands:
             "image": pair(self._args.problem.image),
             "pad": pair(param.pad if self._is_folded else (0, 0)),
             "inputs": self._inputs,
+            "padding": padding_word(self._args.layouts),
         }
 
     def _word_strides(self) -> Shape:

@@ -4,6 +4,7 @@
 // A word is 16 bytes of a sum's terms, and a slice is the two words that one instruction takes.
 #pragma once
 #include <oprkit/mma_int8.cuh>
+#include "columns.cuh"
 #include "problem.cuh"
 
 namespace ok {
@@ -26,14 +27,8 @@ struct Block {
 __forceinline__ int first_row_of_warp() { return threadIdx.x / 32 / WARPS_ACROSS * WARP_PIXELS; }
 __forceinline__ int first_column_of_warp() { return threadIdx.x / 32 % WARPS_ACROSS * WARP_CHANNELS; }
 
-// A thread's sums are columns 8j + 2q and the next. Channels are dealt to columns so that those are runs of adjacent
-// channels, a word of dst long if the thread has so many.
+// A thread's runs of adjacent channels are a word of dst long, if it has so many.
 constexpr int RUN = elements_a_word<DstElem> < 2 * COLUMN_TILES ? elements_a_word<DstElem> : 2 * COLUMN_TILES;
-
-constexpr int channel_of_column(unsigned column) {
-  const unsigned within = column % (4 * RUN);
-  return column - within + within % 8 / 2 * RUN + within / 8 * 2 + within % 2;
-}
 
 // Swizzled, so that one word of eight adjacent rows covers all banks. The pattern repeats every eight rows.
 constexpr int place_in_tile(unsigned row, unsigned word) {

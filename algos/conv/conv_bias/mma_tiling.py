@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
+from ..pixels import WORD_BYTES
 from .mma_operands import NARROWEST_TILE, MmaOperands
-from .operands import WORD_BYTES
 
 # A sum of so few bytes takes less time than a block's first load and its stores, which only other blocks can hide.
 _SHORT_SUM_BYTES = 256

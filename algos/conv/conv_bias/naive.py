@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 
 from ....handle.tensor import Array
@@ -7,6 +9,7 @@ from ....opr.core.algorithm import Args, Tensors, register_algorithm
 from ....opr.core.rules import layouts_of
 from ...toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm
 from ...toolkit.rounding import round_and_saturate
+from .problem import EVERY_CONVOLUTION
 
 
 def _join_lanes(blocks: Array) -> Array:
@@ -32,13 +35,22 @@ def _convolve(param: ConvBiasParam, shape: ConvShape, src: Array, filter: Array)
     return sums.reshape(shape.batch, shape.channels, height, width)
 
 
+_erfc = np.vectorize(math.erfc, [np.float64])
+
+
 def _activate(x: Array, mode: NonlineMode) -> Array:
-    """In the dtype of x. The sigmoid is rounded once, so that it does not depend on one library's exp."""
-    if mode is NonlineMode.SIGMOID:
-        return np.asarray(1 / (np.exp(-x.astype(np.float64)) + 1), x.dtype)
-    if mode is NonlineMode.H_SWISH:
-        return np.asarray(x * (x + 3).clip(0, 6) * (1 / 6))
-    return np.maximum(x, 0) if mode is NonlineMode.RELU else x
+    """In the dtype of x. What needs exp or erfc is rounded once, so that it does not depend on one library's."""
+    wide = x.astype(np.float64) if mode in (NonlineMode.SIGMOID, NonlineMode.SILU, NonlineMode.GELU) else x
+    match mode:
+        case NonlineMode.SIGMOID | NonlineMode.SILU:
+            return np.asarray((wide if mode is NonlineMode.SILU else 1) / (np.exp(-wide) + 1), x.dtype)
+        case NonlineMode.GELU:
+            return np.asarray(0.5 * wide * _erfc(-math.sqrt(0.5) * wide), x.dtype)
+        case NonlineMode.H_SWISH:
+            return np.asarray(x * (x + 3).clip(0, 6) * (1 / 6))
+        case NonlineMode.RELU | NonlineMode.RELU6:
+            return x.clip(0, 6 if mode is NonlineMode.RELU6 else None)
+    return x
 
 
 def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: Array | int, z: Array | int) -> Array:
@@ -49,6 +61,8 @@ def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: 
     # Each operation from here on is rounded to float32.
     factors = tensors["filter_scale"].numpy()[:, None, None] if "filter_scale" in tensors else 1
     x = sums.astype(np.float32) * (np.float32(sum_scale(layouts)) * factors) + (0 if dtype.is_quantized else bias)
+    if inner := param.inner_dtype:
+        x = (round_and_saturate(x / inner.unit, inner).astype(np.float32) - inner.zero_point) * inner.unit
     if "z" in tensors:
         x = x + np.asarray(z, np.float32) * tensors["z"].dtype.unit
     x = _activate(x, param.nonline_mode)
@@ -57,11 +71,14 @@ def _finish_integers(param: ConvBiasParam, tensors: Tensors, sums: Array, bias: 
 
 @register_algorithm(ConvBiasForward, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveConvBias(NaiveAlgorithm[ConvBiasParam]):
+    takes = EVERY_CONVOLUTION
+
     def compute(self, args: Args[ConvBiasParam], tensors: Tensors) -> None:
         param = args.param
 
         def in_nchw(name: str) -> Array:
-            return _join_lanes(param.format.in_blocks(tensors[name]).numpy())
+            stored = _join_lanes(param.format.in_blocks(tensors[name]).numpy())
+            return stored.astype(np.int16) - zero_point if (zero_point := tensors[name].dtype.zero_point) else stored
 
         filter = _join_lanes(param.filter_in_blocks(tensors["filter"]).numpy())
         sums = _convolve(param, args.problem, in_nchw("src"), filter)

@@ -1,5 +1,6 @@
 // Implicit GEMM without tensor cores, for any format and strides. A block computes 64 pixels of 64 channels.
-// Constants: WIDTH, the input channels that are loaded and multiplied as one word: 1, or 4 for dp4a; IS_DEEP.
+// Constants: WIDTH, the input channels that are loaded and multiplied as one word: 1, or 4 for dp4a; IS_DEEP; and
+// HAS_ZERO_POINT, under which dp4a also sums what real zeros would give, to subtract that.
 #include "problem.cuh"
 
 using namespace ok;
@@ -24,14 +25,23 @@ struct Shared {
   alignas(16) Sum filter[DEPTH][TILE + 4];
 };
 
-__forceinline__ Sum load_word(const Elem* address) {
+template <class T> __forceinline__ Sum load_word(const T* address) {
   if constexpr (WIDTH == 4) return *reinterpret_cast<const int*>(address);
-  return to_sum(*address);
+  return widened(*address);
+}
+
+__forceinline__ Sum load_src(const ConvProblem& p, const Elem* address, bool is_in_image) {
+  return WIDTH == 1 ? read_src(p, address, is_in_image) : is_in_image ? load_word(address) : Sum(p.padding);
 }
 
 __forceinline__ Sum multiply_add(Sum a, Sum b, Sum sum) {
-  if constexpr (WIDTH == 4) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(reinterpret_cast<int&>(sum)) : "r"(int(a)), "r"(int(b)));
-  return WIDTH == 4 ? sum : sum + a * b;
+  if constexpr (WIDTH == 1) return sum + a * b;
+  if constexpr (is_same<Elem, quint8_t>) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(reinterpret_cast<int&>(sum)) : "r"(int(a)), "r"(int(b)));
+  } else {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(reinterpret_cast<int&>(sum)) : "r"(int(a)), "r"(int(b)));
+  }
+  return sum;
 }
 
 __forceinline__ Term find_term(const ConvProblem& p, int group, unsigned index) {
@@ -63,18 +73,23 @@ __forceinline__ void compute_tile(Shared& shared, const Params& params, long lon
       const int k = threadIdx.x / TILE + 4 * i, output = high + 16 * i;
       const Term& term = shared.terms[(first + k) % THREADS];
       const bool is_read = first + k < terms && is_inside(p.image, corner.h + term.shift.h, corner.w + term.shift.w);
-      shared.src[k][threadIdx.x % TILE] = is_read ? load_word(window + term.src) : 0;
-      const Elem* const weights = element<Elem>(p.filter, 0, min(first_output + output, p.outputs - 1));
+      shared.src[k][threadIdx.x % TILE] = load_src(p, window + term.src, is_read);
+      const FilterElem* const weights = element<FilterElem>(p.filter, 0, min(first_output + output, p.outputs - 1));
       shared.filter[low][output] = first + low < terms ? load_word(weights + shared.terms[(first + low) % THREADS].filter) : 0;
     }
     __syncthreads();
+    Sum of_zeros[4] = {};
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
+#pragma unroll
+      for (int j = 0; j < 4 * HAS_ZERO_POINT; ++j) of_zeros[j] = multiply_add(p.padding, shared.filter[k][4 * high + j], of_zeros[j]);
 #pragma unroll
       for (int e = 0; e < 16; ++e) {
         sums[e / 4][e % 4] = multiply_add(shared.src[k][low + e / 4 * 16], shared.filter[k][4 * high + e % 4], sums[e / 4][e % 4]);
       }
     }
+#pragma unroll
+    for (int e = 0; e < 16 * HAS_ZERO_POINT; ++e) sums[e / 4][e % 4] -= of_zeros[e % 4];
 #pragma unroll
     for (int e = 0; e < 16 * IS_DEEP; ++e) {
       carried[e / 4][e % 4] += sums[e / 4][e % 4];

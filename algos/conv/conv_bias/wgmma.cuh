@@ -1,18 +1,18 @@
-// int8 convolution as an implicit GEMM on Hopper: pixels by output channels, summed over taps and input channels.
+// Convolution as an implicit GEMM on Hopper: pixels by output channels, summed over taps and input channels.
 //
 // A block keeps BLOCK_CHANNELS output channels and walks over tiles of pixels. The first warpgroup loads, by TMA's
-// im2col mode or in strips (operands.py), while CONSUMERS others multiply and write out.
+// im2col mode or in strips (wgmma_operands.py), while CONSUMERS others multiply and write out.
 // The grid is [runs of channels, blocks that share each run].
 // The CLUSTER blocks of a cluster have the same pixels, and each loads a part of them for all.
 // A step is STEP_BYTES of one tap's channels, and a stage of the ring holds STEPS_A_STAGE of them.
 // With SHARES_ROWS a stage is a row of taps, which read one tile of pixels, each one pixel further on.
 // With IN_TURNS each warpgroup has tiles of its own, and writes one out while the next warpgroup multiplies.
-// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, FOLDS_SCALES, IN_STRIPS.
+// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, IN_STRIPS.
 #include <oprkit/cluster.cuh>
 #include <oprkit/divisor.cuh>
 #include <oprkit/early_start.cuh>
-#include <oprkit/wgmma_int8.cuh>
 #include "wgmma_epilogue.cuh"
+#include "wgmma_products.cuh"
 
 using namespace ok;
 
@@ -40,12 +40,12 @@ struct Params {
   Walk walk;  // over dst, or where taps share a tile, the padded image; windows that hang over its edge are dropped
   Pitches pitches;
   StreamState state;
-  int safe_bias;  // up to this size, a bias and any sum add up within int32
+  TapSums tap_sums;
 };
 
 // The widest tile spills unless the loaders give it every register that they can.
-constexpr int LOADER_REGISTERS = BLOCK_CHANNELS == 256 ? 24 : 40;
-constexpr int CONSUMER_REGISTERS = CONSUMERS != 2 ? 152 : BLOCK_CHANNELS == 256 ? 240 : 232;
+constexpr bool IS_WIDEST = BLOCK_CHANNELS == 256 || ROW_TILES * BLOCK_CHANNELS > 256;
+constexpr int LOADER_REGISTERS = IS_WIDEST ? 24 : 40, CONSUMER_REGISTERS = CONSUMERS != 2 ? 152 : IS_WIDEST ? 240 : 232;
 // NVRTC before 12.9 runs products one at a time if their sums were never assigned, though the first ignores them.
 constexpr bool ASSIGNS_SUMS = __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9;
 constexpr int IMAGES_A_STAGE = SHARES_ROWS ? 1 : STEPS_A_STAGE;
@@ -58,7 +58,7 @@ using FilterTile = SwizzledTile<BLOCK_CHANNELS, STEP_BYTES, STEP_BYTES>;
 struct Shared {
   FilterTile filter[FILTER_SLOTS];
   ImageTile image[STAGES][IMAGES_A_STAGE];
-  Factors factors;
+  BlockFactors factors;
   Ring<STAGES> ring;
 
   __forceinline__ FilterTile* filters_of(int stage, int first_step) {
@@ -74,7 +74,7 @@ __forceinline__ Columns find_columns(const ConvProblem& p) {
 }
 
 // The pixels of dst that a thread has, when its first row of the tile is pixel `first` of the walk.
-__forceinline__ OwnPixels find_own_pixels(const Params& params, int first) {
+__forceinline__ OwnPixels find_own_pixels(const Params& params, const Corrections& corrections, int first) {
   const Pair& result = params.problem.result;
   OwnPixels own;
 #pragma unroll
@@ -83,18 +83,22 @@ __forceinline__ OwnPixels find_own_pixels(const Params& params, int first) {
     const Pixel at = find_pixel(params.walk, index);
     const bool exists = index < params.walk.pixels && (!WALKS_PADDING || is_inside(result, at.h, at.w));
     own.at[row] = !exists ? -1 : WALKS_PADDING ? (int(at.batch) * result.h + at.h) * result.w + at.w : index;
+    if (const int border = HAS_BORDERS && exists ? find_border(params.problem, params.tap_sums, at.h, at.w) : 0) {
+      own.borders[row / 2] |= border << row % 2 * 16;
+      corrections.prefetch(border);
+    }
   }
   return own;
 }
 
 // Starts the loads of one step of the tile whose first pixel is `first`.
-__forceinline__ void load_image(ImageTile& tile, const Params& params, int first_channel, int first, int step, Barrier& full) {
+__forceinline__ void load_image(ImageTile& tile, const Params& params, int first_byte, int first, int step, Barrier& full) {
   const Window& window = params.window;
   const auto [tap, part] = divide(step, window.steps_a_tap);
   if constexpr (IN_STRIPS) {
     load_bytes(&tile, params.staged + first + tap * params.walk.width.value + part * STEP_BYTES / 16, sizeof(tile), full);
   } else {
-    const int own_pixel = blockIdx.x % CLUSTER * BLOCK_PIXELS / CLUSTER, channel = first_channel + part * STEP_BYTES;
+    const int own_pixel = blockIdx.x % CLUSTER * BLOCK_PIXELS / CLUSTER, channel = first_byte + part * STEP_BYTES;
     const Pixel at = find_pixel(params.walk, first + own_pixel);
     const BoxCorner corner{{at.w * window.stride.w - window.pad.w, at.h * window.stride.h - window.pad.h, int(at.batch)}};
     const auto [i, j] = divide(tap, window.taps_a_row);
@@ -115,7 +119,7 @@ __forceinline__ int place_in_filter(const Window& window, int first_step, int i)
 // The loaders take the stages in turn.
 __forceinline__ void load_stages(Shared& shared, const Params& params, const Columns& columns, int loader) {
   const ConvProblem& p = params.problem;
-  const BoxCorner filter_rows{{columns.group * round_up(p.outputs, 64) + columns.first_in_group, 0, 0}};
+  const BoxCorner filter_rows{{columns.group * round_up(p.outputs, 4 * RUN) + columns.first_in_group, 0, 0}};
   const int own_first = blockIdx.y * BLOCK_PIXELS;
   Cursor<STAGES> at{loader};
 #pragma unroll 1
@@ -131,7 +135,7 @@ __forceinline__ void load_stages(Shared& shared, const Params& params, const Col
     for (int i = 0; i < STEPS_A_STAGE; ++i) {
       const int place = place_in_filter(params.window, step, i);
       if (loads_filter) load_box(shared.filters_of(at.stage, step) + i, params.filter, place * STEP_BYTES, filter_rows, full);
-      if (i < IMAGES_A_STAGE) load_image(shared.image[at.stage][i], params, columns.group * p.inputs, first, place, full);
+      if (i < IMAGES_A_STAGE) load_image(shared.image[at.stage][i], params, columns.group * p.inputs * bytes_of<Elem>, first, place, full);
     }
   }
 }
@@ -143,14 +147,14 @@ __forceinline__ void multiply(Shared& shared, Sums& sums, int steps, int first_r
 #pragma unroll 1
   for (int step = 0; step < steps; step += STEPS_A_STAGE, loaded.advance()) {
     shared.ring.wait_full(loaded);
-    start_int8_products<STEPS_A_STAGE, SHARES_ROWS ? STEP_BYTES : sizeof(ImageTile)>(
+    start_products<STEPS_A_STAGE, SHARES_ROWS ? STEP_BYTES : sizeof(ImageTile)>(
         sums, shared.image[loaded.stage][0], first_row, shared.filters_of(loaded.stage, step), step > 0);
     if (step == 0) continue;
-    wgmma_wait_int8<1>(sums);
+    wait_for_products<1>(sums);
     release_in_cluster<CLUSTER>(shared.ring, at);
   }
   then();
-  wgmma_wait_int8<0>(sums);
+  wait_for_products<0>(sums);
   release_in_cluster<CLUSTER>(shared.ring, at);
 }
 
@@ -159,7 +163,8 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
   // Found again here: values that both copies of this loop share would spill.
   const Columns columns = find_columns(p);
   const int warp = uniform(threadIdx.x / 32 - 4);
-  const RunFactors of_first_run = FOLDS_SCALES ? read_run(shared.factors, 0) : RunFactors{};
+  const RunFactors of_first_run = IS_EXACT ? RunFactors{} : read_run(shared.factors, 0);
+  const Corrections corrections(p, params.tap_sums, columns);
   constexpr int TEAMS = CONSUMERS / TEAM;
   const int team = warp / 4 / TEAM, first_row = warp / 4 % TEAM * 64 * ROW_TILES;
   const int steps = params.window.steps, block_first = blockIdx.y * BLOCK_PIXELS, apart = gridDim.y * BLOCK_PIXELS;
@@ -168,7 +173,7 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
   at.skip(team * (steps / STEPS_A_STAGE));
 #pragma unroll 1
   for (int first = block_first + team * apart; first < params.walk.pixels; first += TEAMS * apart) {
-    const OwnPixels pixels = find_own_pixels(params, first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
+    const OwnPixels pixels = find_own_pixels(params, corrections, first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
     Sums unassigned;
     Sums& sums = ASSIGNS_SUMS ? zeroed_once : unassigned;
     const auto multiply_in_turn = [&] {
@@ -177,14 +182,16 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
         if (IN_TURNS && first + apart < params.walk.pixels) named_barrier_arrive<256>(team == TEAMS - 1 ? 2 : 3 + team);
       });
       if (IN_TURNS) at.skip((TEAMS - 1) * (steps / STEPS_A_STAGE));
+      corrections.add_borders(sums, pixels);
+      if (IS_EXACT || MAY_OVERFLOW) corrections.add_offsets(sums);
     };
-    if constexpr (FOLDS_SCALES) {
-      const FoldedEpilogue<MAY_OVERFLOW> epilogue(p, params.pitches, columns, pixels);
+    if constexpr (IS_EXACT) {
+      multiply_in_turn();
+      write_exactly(p, columns, pixels, sums, shared.factors);
+    } else {
+      QuickEpilogue<MAY_OVERFLOW> epilogue(p, params.pitches, columns, pixels);
       multiply_in_turn();
       epilogue.write(sums, of_first_run, shared.factors);
-    } else {
-      multiply_in_turn();
-      write_exactly(p, columns, pixels, sums, params.state);
     }
   }
   // The block must outlive the other blocks' arrivals at its barriers, of which these are the last.
@@ -193,12 +200,13 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
 
 // A block with a bias near the ends of int32 has a loop of its own: the usual one has no register for a flag.
 __forceinline__ void consume(Shared& shared, const Params& params, const Columns& columns) {
+  constexpr bool FOLDS_SCALES = IS_QUANTIZED && !IS_EXACT;
+  shared.factors.load(params.problem, params.tap_sums, columns, FOLDS_SCALES, params.state);
   if constexpr (FOLDS_SCALES) {
-    for (int i = threadIdx.x - 128; i < BLOCK_CHANNELS; i += 128 * CONSUMERS) {
-      shared.factors.load(params.problem, columns, i, params.safe_bias, params.state);
+    if (uniform(shared.factors.may_overflow)) {
+      shared.factors.load(params.problem, params.tap_sums, columns, false, params.state);
+      return consume_tiles<true>(shared, params);
     }
-    named_barrier_sync<128 * CONSUMERS>(1);
-    if (uniform(shared.factors.may_overflow)) return consume_tiles<true>(shared, params);
   }
   consume_tiles<false>(shared, params);
 }

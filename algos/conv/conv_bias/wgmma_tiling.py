@@ -7,7 +7,8 @@ from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import cheapest_first, maximum, minimum
 from ....opr.conv.conv_bias import ConvShape
-from .operands import CHANNEL_RUN, MOST_STRIP_BYTES, WORD_BYTES, Operands, PixelWalk, Window
+from ..pixels import WORD_BYTES, PixelWalk
+from .wgmma_operands import MOST_STRIP_BYTES, Operands, Window
 
 # The barriers and the channels' factors.
 _SMALL_PARTS_BYTES = 3 << 10
@@ -44,7 +45,7 @@ class Tiling:
     in_turns: bool = False
     """Each warpgroup has tiles of its own. That costs no more loads only if the filter stays."""
     is_exact: bool = False
-    """It has the exact epilogue, which is long, so it is unrolled only over small tiles."""
+    """Its epilogue is exact, and takes any dst. That is long, so it is unrolled only over small tiles."""
 
     @property
     def pixels(self) -> int:
@@ -111,21 +112,25 @@ class Tiling:
 
 
 _EXACT = (Tiling(2, 1, 64, is_exact=True), Tiling(1, 1, 64, is_exact=True))
-_FOLDING = (
+_QUICK = (
     *(Tiling(2, 1, 256), Tiling(2, 2, 128), Tiling(3, 1, 128), Tiling(2, 1, 128)),
     *(Tiling(3, 2, 64), Tiling(2, 2, 64), Tiling(3, 1, 64), Tiling(2, 1, 64), Tiling(1, 1, 64)),
 )
 _IN_TURNS = tuple(Tiling(*each, in_turns=True) for each in ((3, 1, 128), (3, 2, 64), (3, 1, 64)))
+# Only for the layers whose channels they divide, and the usual widths do not.
+_ODD = (Tiling(2, 1, 192), Tiling(2, 2, 160), Tiling(2, 1, 160))
 
 
-def tilings(shape: ConvShape, operands: Operands, may_fold_scales: bool, gpu: Gpu) -> list[Tiling]:
+def tilings(shape: ConvShape, operands: Operands, may_be_quick: bool, gpu: Gpu) -> list[Tiling]:
     """The best guess first."""
-    widest = 2 * round_up(shape.outputs, CHANNEL_RUN) * may_fold_scales
-    folding, window = [each for each in _FOLDING if each.channels < widest], operands.window
+    widest, window = 2 * round_up(shape.outputs, 64) * may_be_quick, operands.window
+    quick = [each for each in _QUICK if each.channels < widest]
     may_pair = ceil_div(shape.outputs, 128) % 2 == 0 and not window.in_strips
-    paired = [replace(each, cluster=2) for each in folding if may_pair and each.channels == 128]
-    folding += [each for each in _IN_TURNS if each.channels < widest]
-    sharing = [replace(each, shares_rows=True) for each in folding if operands.may_share_rows]
-    fitting = [each for each in (*folding, *paired, *sharing, *_EXACT) if each.fits(window, gpu)]
+    paired = [replace(each, cluster=2) for each in quick if may_pair and each.channels == 128]
+    if may_be_quick and shape.outputs % 128:
+        quick += [x for x in _ODD if x.channels % operands.channel_run == 0 == shape.outputs % x.channels]
+    quick += [each for each in _IN_TURNS if each.channels < widest]
+    sharing = [replace(each, shares_rows=True) for each in quick if operands.may_share_rows]
+    fitting = [each for each in (*quick, *paired, *sharing, *_EXACT) if each.fits(window, gpu)]
     groups = ([each for each in fitting if each.is_exact == is_exact] for is_exact in (False, True))
     return [each for group in groups for each in cheapest_first(group, lambda x: x.cycles(shape, operands, gpu))]

@@ -3,6 +3,13 @@
 
 using namespace ok;
 
+// What a dtype stores. Only a quantised integer's fields ever differ between src and dst.
+struct Encoding {
+  double scale;
+  int zero_point;
+  bool is_unsigned;
+};
+
 struct Params {
   Axes axes;  // padding included
   long long count;
@@ -12,8 +19,9 @@ struct Params {
   TensorRef filter;   // likewise
   long long channels;  // from these numbers on, an element is padding
   long long filters;
-  double src_scale;  // these differ only for qint8 and qint32
-  double dst_scale;
+  Encoding source;
+  Encoding target;
+  bool rescales;
   int element_bytes;
   bool dst_is_padded;
 };
@@ -21,7 +29,9 @@ struct Params {
 // In double, because a float does not hold every int32.
 template <class Elem> __forceinline__ Elem rescale(const Params& p, Elem x) {
   constexpr double LIMIT = 1ULL << (8 * sizeof(Elem) - 1);
-  return static_cast<Elem>(fmin(fmax(round(x * p.src_scale / p.dst_scale), -LIMIT), LIMIT - 1));
+  const double stored = p.source.is_unsigned ? x & 0xff : x, lowest = p.target.is_unsigned ? 0 : -LIMIT;
+  const double steps = round((stored - p.source.zero_point) * p.source.scale / p.target.scale) + p.target.zero_point;
+  return static_cast<long long>(fmin(fmax(steps, lowest), lowest + 2 * LIMIT - 1));
 }
 
 template <class Elem> __forceinline__ void gather(const Params& p) {
@@ -30,9 +40,9 @@ template <class Elem> __forceinline__ void gather(const Params& p) {
     locate_element(p.axes, index, {&p.dst, &p.src, &p.channel, &p.filter}, at);
     if (at[2] < p.channels && at[3] < p.filters) {
       const Elem x = static_cast<const Elem*>(p.src.data)[at[1]];
-      static_cast<Elem*>(p.dst.data)[at[0]] = p.src_scale == p.dst_scale ? x : rescale(p, x);
+      static_cast<Elem*>(p.dst.data)[at[0]] = p.rescales ? rescale(p, x) : x;
     } else if (p.dst_is_padded) {
-      static_cast<Elem*>(p.dst.data)[at[0]] = 0;
+      static_cast<Elem*>(p.dst.data)[at[0]] = p.target.zero_point;
     }
   }
 }

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ....handle.dtype import DType
 from ....handle.layout import Shape, TensorLayout, ceil_div
 from ....opr.conv.relayout_format import PERMUTATIONS, RelayoutFormatParam, RelayoutMode
 from ....opr.core.algorithm import Args, Binder
@@ -37,6 +38,10 @@ def _padded_walk(param: RelayoutFormatParam, src: TensorLayout, dst: TensorLayou
     return Walk.over(shape, [*tensors, (0, 0, 4, 0, 0, 1), (0, 1, 0, 0, 0, 0)]), channels, filters
 
 
+def _encoding(dtype: DType) -> dict[str, object]:
+    return {"scale": dtype.scale, "zero_point": dtype.zero_point, "is_unsigned": dtype.name == "quint8"}
+
+
 def prepare_gather(args: Args[RelayoutFormatParam]) -> Binder:
     src, dst = args.layouts["src"], args.layouts["dst"]
     kernel = args.cuda.load_kernel(Path(__file__).with_suffix(".cuh"), "relayout_format_gather")
@@ -54,8 +59,9 @@ def prepare_gather(args: Args[RelayoutFormatParam]) -> Binder:
         filter={"data": None, "stride": filter_steps},
         channels=channels,
         filters=filters,
-        src_scale=src.dtype.scale,
-        dst_scale=dst.dtype.scale,
+        source=_encoding(src.dtype),
+        target=_encoding(dst.dtype),
+        rescales=src.dtype != dst.dtype,
         element_bytes=src.dtype.itemsize,
         dst_is_padded=args.param.mode is not RelayoutMode.NCHW4_NCHW,
     )

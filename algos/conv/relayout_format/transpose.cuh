@@ -39,6 +39,7 @@ struct Params {
   int skew;             // added after every VECTOR rows, against bank conflicts
   int run_rows;         // a run is contiguous in both the planar tensor and shared memory
   Divisor run_vectors;  // the most that a run touches
+  int padding;
 };
 
 // Small elements are packed into whole registers.
@@ -136,7 +137,7 @@ __forceinline__ void copy_planar(const Tile& tile) {
 
 __forceinline__ void clear_padding(const Tile& tile) {
   for (int row = tile.rows; row < tile.padded_rows; ++row) {
-    for (int pixel = threadIdx.x; pixel < tile.pixels; pixel += THREADS) tile.shared_row(row)[pixel] = 0;
+    for (int pixel = threadIdx.x; pixel < tile.pixels; pixel += THREADS) tile.shared_row(row)[pixel] = tile.p.padding;
   }
 }
 

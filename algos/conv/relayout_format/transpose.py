@@ -36,6 +36,8 @@ class Transposition:
     image_stride: int
     slab_stride: int
     pixel_stride: int
+    padding: int
+    """Real zero, as it is stored."""
 
     @property
     def vector(self) -> int:
@@ -103,6 +105,7 @@ def as_transposition(param: RelayoutFormatParam, src: TensorLayout, dst: TensorL
         image_stride=interleaved.nbytes // size // images,
         slab_stride=slab_stride,
         pixel_stride=pixel_stride,
+        padding=dst.dtype.zero_point,
     ).with_images_joined()
     return problem if math.prod(problem.tile_counts()) <= _MAX_BLOCKS else None
 
@@ -149,6 +152,7 @@ def prepare_transpose(handle: CudaHandle, p: Transposition) -> Binder:
         "tile_pixels": _divisor(tile_pixels),
         "pitch": pitch,
         "skew": skew,
+        "padding": p.padding,
         "run_rows": run_rows,
         "run_vectors": _divisor(ceil_div(run_rows * tile_pixels, p.vector) + (run_alignment % p.vector > 0)),
     }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ....handle.dtype import DType, bfloat16, float16, float32
+from ....handle.dtype import QUANTIZED_BYTES, DType, bfloat16, float16, float32
 from ....handle.layout import TensorLayout
 from ....handle.tensor import Array
 from ..rules import Layouts
@@ -17,7 +17,8 @@ def tolerance_for(layouts: Layouts) -> float:
     return max((_TOLERANCES.get(layout.dtype, 0) for layout in layouts.values()), default=0)
 
 
-def disagreement(actual: Array, expected: Array, layout: TensorLayout, tolerance: float) -> str | None:
+def disagreement(actual: Array, expected: Array, layout: TensorLayout, tolerance: float, steps: int = 1) -> str | None:
+    """`steps` are allowed between quantised bytes."""
     words = f"u{actual.itemsize}"
     if np.array_equal(actual.view(words), expected.view(words)):
         return None
@@ -25,7 +26,7 @@ def disagreement(actual: Array, expected: Array, layout: TensorLayout, tolerance
         error = _largest_row_error(actual, expected)
         return None if error <= tolerance else f"a row is off by {error:.2g} of its size"
     step = np.abs(actual.astype(np.float32 if actual.itemsize == 1 else np.float64) - expected).max()
-    return None if step <= (layout.dtype.name == "qint8") else f"an element is off by {step:g}"
+    return None if step <= steps * (layout.dtype.name in QUANTIZED_BYTES) else f"an element is off by {step:g}"
 
 
 def _largest_row_error(actual: Array, expected: Array) -> float:

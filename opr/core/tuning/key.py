@@ -35,6 +35,8 @@ def _form(layout: TensorLayout, has_fixed_rows: bool) -> str:
     is_aligned = layout.has_aligned_rows(16) if has_fixed_rows else layout.alignment >= 16
     if not is_aligned and layout.ndim > 1 and layout.dtype != int32:
         notes.append("unaligned")
+    if layout.dtype.zero_point:
+        notes.append("zero-point")
     return "".join(f" {note}" for note in notes)
 
 
@@ -48,7 +50,11 @@ def problem_key(args: Args[Any]) -> str:
         return "~{}" if is_bucketed else "{}"
 
     changed = args.param.changed_fields().items()
-    fields = [f"{name}={place(value, name in args.param.lengths)}" for name, value in changed if name != "seed"]
+    fields = [
+        name if name in args.param.scales else f"{name}={place(value, name in args.param.lengths)}"
+        for name, value in changed
+        if name != "seed"
+    ]
     tensors = []
     for name, layout in args.layouts.items():
         if name in operator.incidental_outputs and name in operator.outputs:

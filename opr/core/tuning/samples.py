@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....handle.cpu import CpuHandle
-from ....handle.dtype import FLOATS, bool_, int64, uint8
+from ....handle.dtype import FLOATS, QUANTIZED_BYTES, bool_, int64, uint8
 from ....handle.layout import TensorLayout
 from ....handle.tensor import Tensor
 from ..algorithm import Args, Tensors
@@ -27,8 +27,10 @@ def _sample(args: Args[Any], layout: TensorLayout, values: Any, rng: np.random.G
         normal = rng.standard_normal(min(layout.size, _PERIOD), np.float32)
         if dtype in FLOATS or dtype.name == "qfloat8":
             drawn = values(normal) if values else normal
+        elif dtype.name in QUANTIZED_BYTES:
+            drawn = np.clip(40 * normal, -127, 127) + 128 * (dtype.name == "quint8")
         else:
-            drawn = np.clip(40 * normal, -127, 127) if dtype.name == "qint8" else np.full_like(normal, dtype == bool_)
+            drawn = np.full_like(normal, dtype == bool_)
         values = np.resize(drawn.astype(dtype.storage), layout.shape)
     host.numpy()[...] = values
     return rig_of(args.handle).copy_of(host)

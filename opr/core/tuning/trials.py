@@ -79,8 +79,9 @@ class Trials:
     def fault(self, launch: Launch) -> str | None:
         """How its results differ from the trusted ones."""
         layouts = self._args.layouts
+        limits = tolerance_for(layouts), self._args.operator.steps_allowed(self._args.param, layouts)
         for name, values in self._results(launch).items():
-            if found := disagreement(values, self._expected[name], layouts[name], tolerance_for(layouts)):
+            if found := disagreement(values, self._expected[name], layouts[name], *limits):
                 return f"its {name} disagrees with that of {self._trusted}: {found}"
         return None
 

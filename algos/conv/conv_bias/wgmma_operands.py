@@ -14,11 +14,12 @@ from ....opr.conv.conv_bias_param import MAX_EXTENT, ConvBiasParam
 from ....opr.core.algorithm import Args
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.strided import THREADS, grid_for
-from .problem import as_correlation, pair
+from ..pixels import WORD_BYTES, PixelWalk, pair
+from .filter import PackedFilter, Packing
+from .folding import UNFOLDED, folding_constants
+from .problem import padding_word
+from .tap_sums import TapSums
 
-WORD_BYTES = 16
-CHANNEL_RUN = 64
-"""The packed filter's output channels are permuted within runs of this many."""
 _WIDEST_FOLDED_PIXEL = 64
 MOST_STRIP_BYTES = 8 << 10
 _MOST_SHARING_TAPS = 7
@@ -29,8 +30,10 @@ class Window:
     """The convolution that TMA's im2col mode walks."""
 
     channels: int
+    """In bytes."""
     taps: Shape
     pad: Shape
+    pad_end: Shape
     stride: Shape
     dilation: Shape
     in_strips: bool = False
@@ -38,7 +41,7 @@ class Window:
 
     @property
     def upper_corner(self) -> Shape:
-        return tuple(p - (n - 1) * d for p, n, d in zip(self.pad, self.taps, self.dilation, strict=True))
+        return tuple(p - (n - 1) * d for p, n, d in zip(self.pad_end, self.taps, self.dilation, strict=True))
 
     @property
     def step_bytes(self) -> int:
@@ -62,72 +65,57 @@ class Window:
         }
 
 
-@dataclass(frozen=True)
-class PixelWalk:
-    """The pixels that the kernel's tiles run over."""
-
-    height: int
-    width: int
-    pixels: int
-
-    def fields(self) -> dict[str, object]:
-        return {"height": divisor_fields(self.height), "width": divisor_fields(self.width), "pixels": self.pixels}
-
-
 class Operands:
     """TMA needs pixels of 16 bytes, and a few channels would leave the products mostly zeros. So such an image is
     folded: each stride's worth of padded pixels becomes one, and a whole row of taps is read as that pixel's channels.
 
-    The packed filter depends on neither the batch nor the image.
+    Floats may be infinite, so none may meet a zero weight that is no part of its sum. They are folded only along rows,
+    and TMA cuts each row of taps off where it ends.
     """
 
     def __init__(self, args: Args[ConvBiasParam]) -> None:
-        param, shape = args.param, args.problem
-        self._args, self._shape, folded_bytes = args, shape, shape.inputs * math.prod(param.stride)
-        is_narrow = shape.groups == 1 and shape.inputs < WORD_BYTES and folded_bytes <= _WIDEST_FOLDED_PIXEL
+        param, shape, dtype = args.param, args.problem, args.layouts["src"].dtype
+        fold, input_bytes = (param.stride_h if dtype.is_quantized else 1, param.stride_w), shape.inputs * dtype.itemsize
+        self._args, self._shape, folded_bytes = args, shape, input_bytes * math.prod(fold)
+        is_narrow = shape.groups == 1 and input_bytes < WORD_BYTES and folded_bytes <= _WIDEST_FOLDED_PIXEL
         self._is_folded = is_narrow and param.dilation == (1, 1)
-        self._fold = param.stride if self._is_folded else (1, 1)
+        self._fold = fold if self._is_folded else UNFOLDED
         staged: Shape
         if self._is_folded:
-            rows, columns = map(ceil_div, shape.taps, self._fold)
-            self._pixel_bytes = round_up(folded_bytes, WORD_BYTES)
-            staged = (shape.result[0] + rows - 1, shape.result[1] + columns - 1, self._pixel_bytes)
-            in_strips = self._pixel_bytes == WORD_BYTES and shape.batch * staged[0] * staged[1] <= MAX_EXTENT
-            self.window = Window(columns * self._pixel_bytes, (rows, 1), (0, 0), (1, 1), (1, 1), in_strips)
+            (rows, columns), down = map(ceil_div, shape.taps, fold), param.stride_h // fold[0]
+            pixel_bytes = round_up(folded_bytes, WORD_BYTES)
+            staged = ((shape.result[0] - 1) * down + rows, shape.result[1] + columns - 1, pixel_bytes)
+            whole, rest = (columns, 0) if dtype.is_quantized else divmod(shape.taps[1], fold[1])
+            in_strips = dtype.is_quantized and pixel_bytes == WORD_BYTES
+            in_strips = in_strips and shape.batch * staged[0] * staged[1] <= MAX_EXTENT
+            row_bytes = whole * pixel_bytes + rest * input_bytes
+            self.window = Window(row_bytes, (rows, 1), (0, 0), (0, 0), (down, 1), (1, 1), in_strips)
         else:
-            self.window = Window(shape.inputs, shape.taps, param.pad, param.stride, param.dilation)
-            self._pixel_bytes = round_up(shape.inputs, self.window.step_bytes)
-            staged = (*shape.image, round_up(shape.groups * shape.inputs, WORD_BYTES))
+            self.window = Window(input_bytes, shape.taps, param.pad, param.pad_end, param.stride, param.dilation)
+            pixel_bytes = round_up(input_bytes, self.window.step_bytes)
+            staged = (*shape.image, round_up(shape.groups * input_bytes, WORD_BYTES))
         needs_copy = self._is_folded or not _tma_can_read(args.layouts["src"])
         self.staged = TensorLayout((shape.batch * needs_copy, *staged), uint8)
         """The copy of src; empty if TMA reads src itself."""
         self.staging_bytes = self.staged.nbytes + self.window.in_strips * MOST_STRIP_BYTES
         """The last strips run past the copy, into bytes whose products are dropped."""
-        rows = shape.groups * round_up(shape.outputs, CHANNEL_RUN)
-        self.packed = TensorLayout((rows, self.window.steps * self.window.step_bytes), uint8)
-
-    def load_kernels(self) -> tuple[Kernel, Kernel]:
-        """Those for `pack` and `stage`."""
-        path, handle, (rows, columns) = Path(__file__).with_suffix(".cuh"), self._args.cuda, self._fold
-        constants = {"FOLD_H": rows, "FOLD_W": columns, "FEW_CHANNELS": self._shape.inputs * self._is_folded}
-        pack, stage = (handle.load_kernel(path, f"conv_{job}", **constants) for job in ("pack_filter", "stage_image"))
-        return pack, stage
-
-    def pack(self, kernel: Kernel, filter: Tensor, packed: Tensor) -> Launch:
-        shape = self._shape
-        return kernel.bind(
-            grid_for(self.packed.size // 4, self._args.cuda.gpu),
-            THREADS,
-            filter=as_correlation(self._args.param, filter),
-            packed=packed,
-            words=self.packed.size // 4,
-            inputs=shape.inputs,
-            outputs=shape.outputs,
-            taps=pair(shape.taps),
-            channel_bytes=self.packed.shape[1],
-            row_bytes=self.packed.shape[1] // self.window.taps[0],
-            pixel_bytes=self._pixel_bytes,
+        self.channel_run = 4 * WORD_BYTES // dtype.itemsize
+        """The packed filter's output channels are permuted within runs of this many."""
+        packing = Packing(
+            rows_a_group=round_up(shape.outputs, self.channel_run),
+            rows_of_taps=self.window.taps[0],
+            words_a_row_of_taps=self.window.steps * self.window.step_bytes // self.window.taps[0] // WORD_BYTES,
+            words_a_tap=pixel_bytes // WORD_BYTES,
+            fold=self._fold,
+            few_channels=shape.inputs * self._is_folded,
+            column_run=self.channel_run // 4,
         )
+        self.filter = PackedFilter(args, packing, TapSums(args, not self._is_folded, self.channel_run))
+
+    def load_stage_kernel(self) -> Kernel:
+        constants = folding_constants(self._fold, self._shape.inputs * self._is_folded)
+        path, size = Path(__file__).with_suffix(".cuh"), self._args.layouts["src"].dtype.itemsize
+        return self._args.cuda.load_kernel(path, "conv_stage_image", **constants, ELEMENT_BYTES=size)
 
     def stage(self, kernel: Kernel, src: Tensor, staged: Tensor) -> Launch:
         return kernel.bind(
@@ -141,6 +129,7 @@ class Operands:
             image=pair(self._shape.image),
             pad=pair(self._args.param.pad if self._is_folded else (0, 0)),
             extent=pair(self.staged.shape[1:3]),
+            padding=padding_word(self._args.layouts),
         )
 
     def walk(self, shares_rows: bool) -> PixelWalk:
@@ -150,31 +139,32 @@ class Operands:
             return PixelWalk(rows, columns, (batch * rows - self.window.taps[0]) * columns + width)
         if shares_rows:
             # One row's padding on the left also serves as that on the right of the row before.
-            width = shape.image[1] + self.window.pad[1]
+            width = shape.image[1] + max(self.window.pad[1], self.window.pad_end[1])
         return PixelWalk(height, width, shape.batch * height * width)
 
     @property
     def may_share_rows(self) -> bool:
         """Whether each tap of a row sees the pixels of the tap before, one further on."""
         taps, window = self.window.taps[1], self.window
-        is_dense = window.stride[1] == window.dilation[1] == 1 and window.pad[1] < taps
+        is_dense = window.stride[1] == window.dilation[1] == 1 and min(window.pad[1], window.pad_end[1]) < taps
         return is_dense and 1 < taps <= _MOST_SHARING_TAPS and self.walk(shares_rows=True).pixels <= MAX_EXTENT
 
     def image_map(self, src: Tensor, staged: Tensor, pixels: int, shares_rows: bool) -> TensorMap | None:
         if self.window.in_strips:
             return None
         image, window = staged if self.staged.size else src, self.window
-        batch, height, width, channels = image.shape
+        (batch, height, width, channels), size = image.shape, image.dtype.itemsize
+        channels *= size
         if self._is_folded:
             # Neighbouring pixels overlap.
             width, channels = self._shape.result[1], window.channels
         lower, upper = [-pad for pad in window.pad[::-1]], window.upper_corner[::-1]
         if shares_rows:
-            upper = (0, upper[1])
-        sizes, strides = (channels, width, height, batch), image.strides[2::-1]
+            upper = (max(window.pad_end[1] - window.pad[1], 0), upper[1])
+        sizes, strides = (channels, width, height, batch), [step * size for step in image.strides[2::-1]]
         return encode_im2col(image.ptr, sizes, strides, lower, upper, window.stride[::-1], window.step_bytes, pixels)
 
 
 def _tma_can_read(image: TensorLayout) -> bool:
-    steps_fit = all(0 < step < 1 << 40 and step % WORD_BYTES == 0 for step in image.strides[:3])
-    return steps_fit and image.has_aligned_rows(WORD_BYTES)
+    steps = (step * image.dtype.itemsize for step in image.strides[:3])
+    return all(0 < step < 1 << 40 and step % WORD_BYTES == 0 for step in steps) and image.has_aligned_rows(WORD_BYTES)

@@ -1,0 +1,3 @@
+"""Algorithms of TypeCvt."""
+
+from . import naive, strided

@@ -1,0 +1,3 @@
+"""Algorithms of PoolingForward."""
+
+from . import naive, windows

@@ -1,0 +1,42 @@
+"""The host's side of elementwise.cuh."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...handle.base import Launch
+from ...handle.cuda.kernel import Kernel
+from ...handle.layout import TensorLayout
+from ...handle.symbols import maximum
+from ...opr.core.algorithm import Args, Binder, Tensors
+from .quantized import steps_fields
+from .strided import THREADS, Walk, grid_for
+
+_WORD_BYTES = 16
+
+
+def run_length(args: Args[Any]) -> int:
+    """A word of the widest dtype, so that a warp's accesses to every tensor are dense."""
+    return _WORD_BYTES // max(layout.dtype.itemsize for layout in args.layouts.values())
+
+
+def _count_runs(walk: Walk, layouts: Mapping[str, TensorLayout], run: int) -> int:
+    for layout, (*outer, inner) in zip(layouts.values(), walk.strides, strict=True):
+        if inner != 1 or layout.alignment < run * layout.dtype.itemsize or any(step % run for step in outer):
+            return 0
+    return 0 if len(walk.shape) > 1 and walk.shape[-1] % run else walk.count // run
+
+
+def prepare_elementwise(args: Args[Any], kernel: Kernel) -> Binder:
+    """The kernel has `elements`, and for each argument a TensorRef and its Steps, as `dst` and `dst_steps`."""
+    layouts, run = {"dst": args.layouts["dst"], **args.layouts}, run_length(args)
+    walk = Walk.over_layouts(*layouts.values())
+    runs = _count_runs(walk, layouts, run)
+    grid = grid_for(maximum(runs, walk.count - runs * run), args.cuda.gpu)
+    steps = {f"{name}_steps": steps_fields(layout.dtype) for name, layout in layouts.items()}
+
+    def bind(tensors: Tensors, _: object) -> Launch:
+        fields = walk.fields(**{name: tensors[name] for name in layouts})
+        elements = {"axes": fields.pop("axes"), "count": fields.pop("count"), "runs": runs}
+        return kernel.bind(grid, THREADS, starts_early=True, elements=elements, **fields, **steps)
+
+    return bind
