@@ -2709,6 +2709,7 @@ PoolingForward:
       src: "T[2,10,11,20]"
     channels-last: {src: "float16[2,16,9,9] order(0,2,3,1)", dst: "float16[2,16,4,4] order(0,2,3,1)"}
     any-strides: {param: {format: NHWC}, src: "qint8(1)[2,8,8,16] strides(-2100,260,-32,2) alignment(1)"}
+    broadcast-pixels: {param: {format: NHWC}, src: "qint8(1)[2,8,8,16] strides(128,16,0,1)"}
     not-a-number: {src: "float32[1,1,2,6] values(nan,1,-inf,-inf,1,2,2,3,-inf,-inf,inf,nan)"}
     only-padding: {param: {mode: AVERAGE, pad_h: 3, pad_w: 2}, src: "quint8(1,9)[2,3,2,2]"}
     no-images: {src: "float32[0,3,4,4]"}

@@ -13,16 +13,18 @@ from .algos.toolkit.cudnn_library import (
 from .algos.toolkit.devices import has_real_gpu, is_hopper
 from .algos.toolkit.divisor import divisor_fields
 from .algos.toolkit.dropout import apply_dropout, dropout_factors, dropout_fields
+from .algos.toolkit.elementwise import elementwise_constants, prepare_elementwise
 from .algos.toolkit.kernel_algorithm import KernelAlgorithm
 from .algos.toolkit.naive import NAIVE_PRIORITY, NaiveAlgorithm, real_values, sum_to
 from .algos.toolkit.plan_cost import has_unreached_tensor_cores, repays_plan
-from .algos.toolkit.rounding import round_and_saturate
+from .algos.toolkit.quantized import WITH_ZERO_POINTS, steps_fields
+from .algos.toolkit.rounding import as_stored, in_float32, round_and_saturate
 from .algos.toolkit.strided import THREADS, Walk, grid_for
 from .algos.toolkit.vendor import kept_plan, or_unavailable, raising_device_errors, register_library
 from .handle.cuda.nvrtc import Constant, GeneratedSource, add_include_folder
 from .handle.cuda.stream_state import COUNTERS
 from .handle.cuda.tensor_map import TensorMap, encode_im2col, encode_tiled
-from .handle.dtype import FLOATS, HALF_FLOATS
+from .handle.dtype import FLOATS, HALF_FLOATS, QUANTIZED_BYTES, to_float32
 from .handle.layout import Shape, alignment_of, ceil_div, place_in_order, round_up
 from .handle.symbols import cheapest_first, gcd, lifted, maximum, minimum
 from .handle.tensor import Array
@@ -72,11 +74,13 @@ __all__ = [  # noqa: RUF022 (by subject)
     "availability",
     # Kernels
     "add_include_folder", "encode_tiled", "encode_im2col", "TensorMap", "Walk", "THREADS", "grid_for",
-    "divisor_fields", "COUNTERS",
+    "divisor_fields", "COUNTERS", "elementwise_constants", "prepare_elementwise",
     # Numbers and layouts
     "ceil_div", "round_up", "alignment_of", "place_in_order", "layouts_of", "transposed", "FLOATS", "HALF_FLOATS",
     "INT32_MAX", "minimum", "maximum", "gcd", "cheapest_first", "lifted",
-    "real_values", "sum_to", "round_and_saturate",
+    "real_values", "sum_to", "to_float32",
+    # Quantised values
+    "QUANTIZED_BYTES", "WITH_ZERO_POINTS", "round_and_saturate", "in_float32", "as_stored", "steps_fields",
     # Dropout
     "NextRngState", "RNG_STATE", "recorded_state", "dropout_fields", "dropout_factors", "apply_dropout",
     # Vendor libraries

@@ -111,13 +111,15 @@ def convolution(
         "format": format,
         **fields,
         **tensors("src", *src, dtype=dtype),
-        **tensors("filter", *filter, dtype=dtype),
+        **tensors("filter", *filter, dtype=INT8 if dtype.is_quantized else dtype),
         "dst": dtype,
     }
 
 
 CONVOLUTION = {
     "int8 NHWC": convolution("NHWC", (8, 14, 14, 64), (64, 3, 3, 64)),
+    "uint8 NHWC, with a zero point": convolution("NHWC", (8, 14, 14, 64), (64, 3, 3, 64), ok.Quantized8Asymm(1, 9)),
+    "int8 NHWC, groups of 8": convolution("NHWC", (8, 14, 14, 64), (8, 8, 3, 3, 8), sparse="GROUP"),
     "int8 NHWC, 3 channels": convolution("NHWC", (8, 14, 14, 3), (64, 3, 3, 3)),
     "int8 NCHW": convolution("NCHW", (8, 64, 14, 14), (64, 64, 3, 3)),
     "int8 NCHW4": convolution("NCHW4", (8, 16, 14, 14, 4), (64, 16, 3, 3, 4)),

@@ -2,8 +2,8 @@
 
     python examples/onnx_int8.py MODEL.onnx [--device cpu|cuda] [--images FILE...] [--batch N] [--no-fusion]
 
-MODEL takes RGB images in NCHW, and is in QDQ form or has QLinearConv nodes; quantize_onnx.py makes one. Residual sums and
-activations are fused into the convolutions, and on a GPU the model is one CUDA graph.
+MODEL takes RGB images in NCHW, and is in QDQ form or has QLinearConv nodes; quantize_onnx.py makes one. Residual sums
+and activations are fused into the convolutions, and on a GPU the model is one CUDA graph.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from int8.comparison import compare_layers, run_reference
 from int8.fusion import fuse
-from int8.layers import Model, UnsupportedModelError
+from int8.layers import UnsupportedModelError
 from int8.network import Network
 from int8.photographs import FOR_TESTING, as_batch, bundled
 from int8.reader import input_shape, read_model
@@ -38,21 +38,15 @@ def seconds_a_run(handle: ok.Handle, run: Callable[[], None]) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def check_layers(
-    handle: ok.Handle, file: onnx.ModelProto, model: Model, images: np.ndarray
-) -> tuple[np.ndarray, list[str]]:
-    """ONNX Runtime's first output, and a complaint for each layer that is more than a step from its own."""
-    reference = run_reference(file, model, images)
-    found = compare_layers(Network(handle, model), reference)
+def check_layers(network: Network, reference: dict[str, np.ndarray]) -> list[str]:
+    """A complaint for each layer that is more than a step from ONNX Runtime's."""
+    found = compare_layers(network, reference)
     print("Fed ONNX Runtime's inputs:")
     for kind, rounds_twice in (("layers", False), ("fused layers, which round twice,", True)):
         if some := [each for each in found if ("inner_scale" in each.layer.param) == rounds_twice]:
             steps, share = max(each.steps for each in some), max(each.share for each in some)
-            print(
-                f"{len(some):6}  {kind} differ from it in up to {share:.3%} of their values; the most is {steps:.0f} steps"
-            )
-    wrong = [f"{x.layer.nodes[0]} is off by {x.steps:.0f} steps." for x in found if not x.steps <= x.allowed]
-    return reference[file.graph.output[0].name], wrong
+            print(f"{len(some):6}  {kind} differ from it in up to {share:.3%} of their values, by {steps:.0f} at most")
+    return [f"{x.layer.nodes[0]} is off by {x.steps:.0f} steps." for x in found if not x.steps <= x.allowed]
 
 
 def main() -> None:
@@ -63,6 +57,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help=f"repeat the photographs to fill it (default on a GPU: {GPU_BATCH})")
     parser.add_argument("--no-fusion", action="store_true", help="run each node by itself")
     options = parser.parse_args()
+    if options.batch is not None and options.batch < 1:
+        parser.error("--batch must be at least 1")
     try:
         handle, file, paths = (
             ok.create_handle(options.device),
@@ -71,10 +67,8 @@ def main() -> None:
         )
         fixed_batch, channels, *sides = input_shape(file)[1]
         batch = options.batch or fixed_batch or max(len(paths), GPU_BATCH * (handle.device.kind == "cuda"))
-        if channels not in (0, 3) or batch < 1 or options.batch == 0 or fixed_batch not in (0, batch):
-            raise ValueError(
-                f"it takes [{fixed_batch or 'N'}, {channels}, H, W], and not {options.batch or batch} RGB images"
-            )
+        if channels not in (0, 3) or fixed_batch not in (0, batch):
+            raise ValueError(f"it takes [{fixed_batch or 'N'}, {channels}, H, W], and not {batch} RGB images")
         paths = paths[:batch]
         photographs = as_batch(paths, *(side or SIDE for side in sides))
         images = photographs[np.arange(batch) % len(paths)]
@@ -83,12 +77,13 @@ def main() -> None:
         model, small = (model, small) if options.no_fusion else (fuse(model), fuse(small))
         if not model.layers:
             raise ValueError("it has no layers")
+        reference = run_reference(file, small, checked)
     except UnsupportedModelError as error:
         parser.exit(2, f"{parser.prog}: {options.model}: {error}\n")
-    except (OSError, ValueError, DecodeError, ok.OprkitError) as error:
+    except (OSError, ValueError, DecodeError, onnx.checker.ValidationError, ok.OprkitError) as error:
         parser.exit(2, f"{parser.prog}: {options.model}: {' '.join(str(error).split())}\n")
 
-    expected, complaints = check_layers(handle, file, small, checked)
+    complaints = check_layers(Network(handle, small), reference)
     network = Network(handle, model)
     network.write(model.input, images)
     seconds = seconds_a_run(handle, network.capture())
@@ -97,7 +92,8 @@ def main() -> None:
     print(f"{batch / seconds:,.1f} images a second on {handle.device}, at batch {batch}.\n")
 
     print(f"{'Photograph':24} {'ONNX Runtime':>12} {'oprkit':>8}  Correlation of the outputs")
-    for path, theirs, ours in zip(paths, expected, next(iter(network.results().values())), strict=False):
+    name, results = next(iter(network.results().items()))
+    for path, theirs, ours in zip(paths, reference[name], results, strict=False):
         theirs, ours = theirs.ravel(), ours.ravel()
         # int8 logits have ties, and a class that is top in both agrees.
         shared = np.flatnonzero((theirs == theirs.max()) & (ours == ours.max()))

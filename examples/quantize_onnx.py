@@ -43,7 +43,7 @@ def main() -> None:
             height, width = (side or SIDE for side in input_shape(onnx.load(source))[1][2:])
             images = as_batch(options.images or bundled(FOR_CALIBRATION), height, width)
             quantise(source, options.output, images, per_channel=options.per_channel, quant_format=form)
-        except (OSError, ValueError, DecodeError) as error:
+        except (OSError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
             parser.exit(2, f"{parser.prog}: {' '.join(str(error).split())}\n")
     print(f"Wrote {options.output}, calibrated on {len(images)} photographs.")
 

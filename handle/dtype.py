@@ -80,9 +80,10 @@ def _quantized(name: str, storage: type, scale: float, zero_point: int = 0) -> D
 
 
 def _as_zero_point(name: str, value: Any, low: int) -> Any:
+    is_symbol, value = type(value) is Symbol, value[()] if isinstance(value, np.ndarray) else value
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise ArgumentTypeError(f"the zero point of {name} is {value!r}; it must be an integer")
-    whole: Any = value if type(value) is Symbol else int(value)
+    whole: Any = value if is_symbol else int(value)
     if not low <= whole <= low + 255:
         raise ArgumentError(f"the zero point of {name} is {value}; it must be from {low} to {low + 255}")
     return whole

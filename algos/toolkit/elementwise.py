@@ -5,7 +5,8 @@ from typing import Any
 
 from ...handle.base import Launch
 from ...handle.cuda.kernel import Kernel
-from ...handle.layout import TensorLayout
+from ...handle.cuda.nvrtc import Constant
+from ...handle.layout import TensorLayout, ceil_div
 from ...handle.symbols import maximum
 from ...opr.core.algorithm import Args, Binder, Tensors
 from .quantized import steps_fields
@@ -14,9 +15,18 @@ from .strided import THREADS, Walk, grid_for
 _WORD_BYTES = 16
 
 
-def run_length(args: Args[Any]) -> int:
+def _run_length(args: Args[Any]) -> int:
     """A word of the widest dtype, so that a warp's accesses to every tensor are dense."""
     return _WORD_BYTES // max(layout.dtype.itemsize for layout in args.layouts.values())
+
+
+def _runs_at_once(args: Args[Any]) -> int:
+    """Four loads a thread keep the memory busy."""
+    return 4 // (len(args.layouts) - 1)
+
+
+def elementwise_constants(args: Args[Any]) -> dict[str, Constant]:
+    return {"DstElem": args.layouts["dst"].dtype, "RUN": _run_length(args), "AT_ONCE": _runs_at_once(args)}
 
 
 def _count_runs(walk: Walk, layouts: Mapping[str, TensorLayout], run: int) -> int:
@@ -28,11 +38,11 @@ def _count_runs(walk: Walk, layouts: Mapping[str, TensorLayout], run: int) -> in
 
 def prepare_elementwise(args: Args[Any], kernel: Kernel) -> Binder:
     """The kernel has `elements`, and for each argument a TensorRef and its Steps, as `dst` and `dst_steps`."""
-    layouts, run = {"dst": args.layouts["dst"], **args.layouts}, run_length(args)
+    layouts, run = {"dst": args.layouts["dst"], **args.layouts}, _run_length(args)
     walk = Walk.over_layouts(*layouts.values())
     runs = _count_runs(walk, layouts, run)
-    grid = grid_for(maximum(runs, walk.count - runs * run), args.cuda.gpu)
-    steps = {f"{name}_steps": steps_fields(layout.dtype) for name, layout in layouts.items()}
+    grid = grid_for(maximum(ceil_div(runs, _runs_at_once(args)), walk.count - runs * run), args.cuda.gpu)
+    steps: dict[str, Any] = {f"{name}_steps": steps_fields(layout.dtype) for name, layout in layouts.items()}
 
     def bind(tensors: Tensors, _: object) -> Launch:
         fields = walk.fields(**{name: tensors[name] for name in layouts})

@@ -42,13 +42,17 @@ template <class T> __forceinline__ unsigned pack_bytes(int a, int b, int c, int 
   return word;
 }
 
-// x / scale, correctly rounded wherever a byte can hold it. Two corrections by the remainder cost less than a division.
-__forceinline__ float divided(float x, const Steps& steps) {
+// Correctly rounded, unless x or the divisor is near the ends of float32. Two corrections cost less than a division.
+__forceinline__ float divided(float x, float divisor, float reciprocal) {
+  float quotient = x * reciprocal;
+  quotient = fmaf(fmaf(-quotient, divisor, x), reciprocal, quotient);
+  return fmaf(fmaf(-quotient, divisor, x), reciprocal, quotient);
+}
+
+// x / scale, wherever a byte can hold it.
+__forceinline__ float in_steps(float x, const Steps& steps) {
   const float limit = 512.f * steps.scale;
-  x = min_or_nan(max_or_nan(x, -limit), limit);
-  float quotient = x * steps.reciprocal;
-  quotient = fmaf(fmaf(-quotient, steps.scale, x), steps.reciprocal, quotient);
-  return fmaf(fmaf(-quotient, steps.scale, x), steps.reciprocal, quotient);
+  return divided(min_or_nan(max_or_nan(x, -limit), limit), steps.scale, steps.reciprocal);
 }
 
 // To nearest, with ties away from zero, saturating. NaN becomes 0.
@@ -97,7 +101,7 @@ template <class T, int N> struct Run {
       int whole[N];
       if (BYTES == 1 && steps.reciprocal != 0.f) {
 #pragma unroll
-        for (int e = 0; e < N; ++e) whole[e] = round_away(divided(real[e], steps)) + steps.zero_point;
+        for (int e = 0; e < N; ++e) whole[e] = round_away(in_steps(real[e], steps)) + steps.zero_point;
       } else {
 #pragma unroll
         for (int e = 0; e < N; ++e) {
@@ -109,8 +113,9 @@ template <class T, int N> struct Run {
     }
   }
 
-  // These two move aligned pieces of PIECE elements, from the element e at `place(e)`, for each e below `count`.
+  // These two move aligned pieces of PIECE elements in global memory. The one from element e is at `place(e)`, if e < count.
   template <int PIECE, class Place> __forceinline__ void load(Place place, int count) {
+    static_assert(N % PIECE == 0);
 #pragma unroll
     for (int e = 0; e < N; e += PIECE) {
       const Piece<PIECE> piece = e < count ? *reinterpret_cast<const Piece<PIECE>*>(place(e)) : Piece<PIECE>{};
@@ -120,12 +125,13 @@ template <class T, int N> struct Run {
   }
 
   template <int PIECE, class Place> __forceinline__ void store(Place place, int count) const {
+    static_assert(N % PIECE == 0);
 #pragma unroll
     for (int e = 0; e < N; e += PIECE) {
       Piece<PIECE> piece;
 #pragma unroll
       for (int i = 0; 4 * i < PIECE * BYTES; ++i) piece.at[i] = bits[e * BYTES / 4 + i] >> e * BYTES % 4 * 8;
-      if (e < count) *reinterpret_cast<Piece<PIECE>*>(place(e)) = piece;
+      if (e < count) piece.store(place(e));
     }
   }
 
@@ -145,6 +151,17 @@ template <class T, int N> struct Run {
 
   template <int COUNT> struct alignas(COUNT * BYTES) Piece {
     Unsigned<COUNT * BYTES < 4 ? COUNT * BYTES : 4> at[ceil_div(COUNT * BYTES, 4)];
+
+    // The compiler splits some wide stores into words, which then take four times as long.
+    __forceinline__ void store(void* target) const {
+      if constexpr (COUNT * BYTES == 16) {
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+      } else if constexpr (COUNT * BYTES == 8) {
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(at[0]), "r"(at[1]));
+      } else {
+        *static_cast<Piece*>(target) = *this;
+      }
+    }
   };
 };
 

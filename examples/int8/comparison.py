@@ -28,16 +28,23 @@ def run_reference(file: onnx.ModelProto, model: Model, images: np.ndarray) -> di
     opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(names))
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(opened.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    results = session.run(None, {model.input.name: images})
+    try:
+        session = onnxruntime.InferenceSession(opened.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        results = session.run(None, {model.input.name: images})
+    except Exception as error:  # its errors have no common base
+        raise ValueError(f"ONNX Runtime cannot run it: {error}") from error
     return {model.input.name: images} | dict(zip((each.name for each in opened.graph.output), results, strict=True))
 
 
 def _as_stored(values: np.ndarray, view: View) -> np.ndarray:
-    """A maximum, or a sum before its ReLU, is floats in the file."""
-    dtype = view.layout.dtype
+    """The file may have int8, or for a maximum or a sum before its ReLU, floats."""
+    dtype, (top, left, _, _), (_, height, width, _) = view.layout.dtype, view.pads, view.layout.shape
+    if values.size > view.layout.size:  # it was padded before it was quantised
+        values = values[..., top : top + height, left : left + width]
     if values.dtype == dtype.storage:
         return values
+    if values.dtype == np.int8:
+        return values.view(np.uint8) ^ 0x80
     limits = np.iinfo(dtype.storage)
     return (
         (np.rint(values / np.float32(dtype.scale)) + dtype.zero_point)

@@ -20,7 +20,7 @@ def _without_unused(model: Model) -> Model:
 def _rounding_like(conv: Layer) -> dict[str, object]:
     """The file rounds and saturates what a convolution gives. A layer that did not could be a hundred steps off."""
     dtype = conv.dst.layout.dtype
-    return {"inner_scale": dtype.scale, "inner_zero_point": dtype.zero_point - 128 * (dtype.name == "quint8")}
+    return {"inner_scale": dtype.scale, "inner_zero_point": dtype.zero_point - 128}
 
 
 def _merged(conv: Layer, layer: Layer, view: View) -> Layer | None:

@@ -19,6 +19,11 @@ class Weights(NamedTuple):
     zero_point: np.ndarray | None
     axis: int = 0
 
+    @property
+    def real(self) -> np.ndarray:
+        """Of one with a single axis, or a single scale."""
+        return (self.stored - np.float64(0 if self.zero_point is None else self.zero_point)) * self.scale.ravel()
+
     def transposed(self) -> "Weights":
         return self._replace(stored=self.stored.T, axis=1 - self.axis % 2)
 
@@ -29,12 +34,13 @@ def require(holds: object, reason: str) -> None:
 
 
 def dtype_of(scale: Any, zero_point: Any, storage: np.dtype) -> ok.DType:
-    """`storage` counts only without a zero point."""
+    """`storage` counts only without a zero point. int8 is held as uint8, each value 128 more: what follows a ReLU
+    then has a zero point of 0, and padding costs nothing."""
     require(isinstance(scale, np.ndarray) and isinstance(zero_point, np.ndarray | None), "its scale is not constant")
     require(scale.size == 1, "it has a scale for each channel, which only a filter may have")
     storage, shift = (storage, 0) if zero_point is None else (zero_point.dtype, zero_point.item())
     require(storage in (np.int8, np.uint8), f"it is quantised to {storage}, and not to int8 or uint8")
-    return (ok.QuantizedS8 if storage == np.int8 else ok.Quantized8Asymm)(scale.item(), shift)
+    return ok.Quantized8Asymm(scale.item(), shift + 128 * (storage == np.int8))
 
 
 def nonlinearity_of(op_type: str, attributes: dict[str, Any], limits: list[Any]) -> str:
@@ -81,9 +87,7 @@ def conv_constants(weights: Any, bias: Any, groups: int, src: ok.DType, dst: ok.
     if bias is None:
         return constants
     require(isinstance(bias, Weights | np.ndarray), "its bias is not constant")
-    if isinstance(bias, Weights):
-        bias = (bias.stored - np.float64(0 if bias.zero_point is None else bias.zero_point)) * bias.scale.ravel()
-    real = np.broadcast_to(np.float64(bias), (1, 1, 1, outputs))
+    real = np.broadcast_to(np.float64(bias.real), (1, 1, 1, outputs))
     if not dst.is_quantized:
         return constants | {"bias": _CPU.tensor(real.astype(np.float32))}
     units = np.rint(real / (np.float32(src.scale) * scales)).clip(-(2**31), 2**31 - 1)

@@ -29,7 +29,9 @@ def export(model: torch.nn.Module, side: int, path: Path) -> None:
 
 def quantise(source: Path, target: Path, images: np.ndarray, **settings: object) -> None:
     """`settings` are those of `quantize_static`."""
-    name, shape = input_shape(onnx.load(source))
+    model = onnx.load(source)
+    name, shape = input_shape(model)
     with tempfile.TemporaryDirectory() as folder:
-        quantization.quant_pre_process(source, prepared := Path(folder, "prepared.onnx"), skip_symbolic_shape=True)
+        onnx.save(model, whole := Path(folder, "whole.onnx"))  # the next step cannot find weights in a file beside it
+        quantization.quant_pre_process(whole, prepared := Path(folder, "prepared.onnx"), skip_symbolic_shape=True)
         quantization.quantize_static(prepared, target, _Images(name, images, shape[0] or 1), **settings)

@@ -1,7 +1,7 @@
 """From an ONNX file, in QDQ form or with QLinear operators, to layers that each round as the file does."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -24,8 +24,8 @@ from .nodes import (
 _CPU = ok.create_handle("cpu")
 _PADS = ("pad_h", "pad_w", "pad_bottom", "pad_right")
 _TAKE_PADS = ("Conv", "QuantizeLinear", "DequantizeLinear")
-_UNKNOWN = object()
-"""What a node gives that cannot run."""
+_UNKNOWN, _UNKNOWN_CONSTANT = object(), object()
+"""What a node gives that cannot run, and what is worked out from the shape of that."""
 # For each QLinear operator, its plain form, and where its inputs' scales and its output's start.
 _QLINEAR = {
     "QLinearConv": ("Conv", (0, 3), 6),
@@ -37,6 +37,12 @@ _QLINEAR = {
     "QLinearAveragePool": ("AveragePool", (0,), 3),
     "QLinearGlobalAveragePool": ("GlobalAveragePool", (0,), 3),
 }
+
+
+class _HardGate(NamedTuple):
+    """HardSigmoid of `src`."""
+
+    src: View
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -101,13 +107,20 @@ class _Reader:
             return self._fold(inputs)
         kind = _QLINEAR.get(node.op_type, (node.op_type,))[0]
         method = self._activation if kind in ACTIVATIONS else getattr(self, f"_on_{kind.lower()}", None)
-        if any(each is _UNKNOWN for each in inputs):
-            require(method or not any(isinstance(each, View) for each in inputs), "oprkit has no such operator")
-            return _UNKNOWN
+        if node.op_type == "Shape" and inputs[0] is _UNKNOWN:
+            return _UNKNOWN_CONSTANT
+        if all(each is _UNKNOWN_CONSTANT or isinstance(each, np.ndarray | None) for each in inputs):
+            return _UNKNOWN_CONSTANT
         require(method and node.domain in ("", "ai.onnx", "com.microsoft"), "oprkit has no such operator")
+        if any(each is _UNKNOWN or each is _UNKNOWN_CONSTANT for each in inputs):
+            return _UNKNOWN
+        if isinstance(inputs[0], _HardGate) and "uantizeLinear" in kind:
+            return inputs[0]
         require(not any(self.users[name] for name in node.output[1:] if name), "it has a second output")
         inputs = self._dequantised(inputs) if node.op_type in _QLINEAR else inputs
-        require(isinstance(inputs[0], View), "its first input is constant")
+        is_gated = any(isinstance(each, _HardGate) for each in inputs)
+        require(kind == "Mul" or not is_gated, "it reads a HardSigmoid, which oprkit has only as part of HardSwish")
+        require(kind == "Mul" or isinstance(inputs[0], View), "its first input is constant")
         is_padded = any(any(each.pads) for each in inputs if isinstance(each, View))
         require(not is_padded or kind in _TAKE_PADS, "it follows a Pad, which only a convolution takes")
         return method(*inputs)
@@ -125,11 +138,15 @@ class _Reader:
         for value, scale, zero_point in (inputs[start : start + 3] for start in starts):
             if isinstance(value, View):
                 plain.append(value.labelled(dtype_of(scale, zero_point, value.layout.dtype.storage)))
+            elif isinstance(value, _HardGate):
+                plain.append(value)
             else:
                 is_by_column = self.node.op_type != "QLinearConv" and not self.attributes.get("transB")
                 plain.append(Weights(value, scale, zero_point, int(is_by_column)))
         if inputs[output] is not None:
-            self.quantised_as = dtype_of(inputs[output], inputs[output + 1], inputs[0].layout.dtype.storage)
+            self.quantised_as = dtype_of(
+                inputs[output], inputs[output + 1], getattr(inputs[2], "dtype", np.dtype(np.uint8))
+            )
         bias = {"QLinearConv": inputs[8:9], "QGemm": inputs[6:7]}.get(self.node.op_type, [None])[0]
         return plain if bias is None else [*plain, Weights(bias, inputs[1] * inputs[4], None)]
 
@@ -158,6 +175,14 @@ class _Reader:
         if quantiser := self._sole_user(nodes[-1].output[0], "QuantizeLinear"):
             return [*nodes, quantiser], nonlinearity, self._dtype_from(quantiser)
         return nodes, nonlinearity, ok.float32
+
+    def _dtype_after_flattening(self, name: str) -> ok.DType:
+        user, *others = [each for each in self.users[name] if not each or each.op_type != "Shape"] or [None]
+        if not user or others or user.op_type not in ("Reshape", "Flatten", "Squeeze", "QuantizeLinear"):
+            return ok.float32
+        return (
+            self._dtype_from(user) if user.op_type == "QuantizeLinear" else self._dtype_after_flattening(user.output[0])
+        )
 
     def _add_layer(self, nodes: list[onnx.NodeProto], layer: Layer, dtype: ok.DType, is_flat: bool) -> View:
         """Its dst is deduced here, and is then the value of all these nodes."""
@@ -219,16 +244,21 @@ class _Reader:
         kind = _QLINEAR.get(self.node.op_type, (self.node.op_type,))[0]
         return self._activate(nodes, src, nonlinearity_of(kind, self.attributes, list(limits)), dtype)
 
+    def _on_hardsigmoid(self, src: View) -> _HardGate:
+        slope, offset = self.attributes.get("alpha", 0.2), self.attributes.get("beta", 0.5)
+        require(np.isclose(slope, 1 / 6) and offset == 0.5, "oprkit has it only as part of HardSwish")
+        return _HardGate(src)
+
     def _on_mul(self, *factors: Any) -> View:
-        """Exporters write SiLU as x * sigmoid(x)."""
-        gates = {
-            x.dst.name: x.inputs["src"] for x in self.layers if x.is_activation and x.param["nonline_mode"] == "SIGMOID"
-        }
-        views = [each for each in factors if isinstance(each, View)]
-        src = next((x for x, gate in zip(views, views[::-1], strict=True) if gates.get(gate.name) == x), None)
-        require(src, "the only product that oprkit has is x * sigmoid(x)")
-        nodes, _, dtype = self._ending()
-        return self._activate(nodes, src, "SILU", dtype)
+        """Exporters write SiLU as x * sigmoid(x), and HardSwish likewise."""
+        sigmoids = (x for x in self.layers if x.is_activation and x.param["nonline_mode"] == "SIGMOID")
+        gated = {layer.dst.name: layer.inputs["src"] for layer in sigmoids}
+        for src, gate in (factors, factors[::-1]):
+            is_hard = isinstance(gate, _HardGate)
+            if isinstance(src, View) and src == (gate.src if is_hard else gated.get(getattr(gate, "name", ""))):
+                nodes, _, dtype = self._ending()
+                return self._activate(nodes, src, "H_SWISH" if is_hard else "SILU", dtype)
+        raise ValueError("the only products that oprkit has are SiLU and HardSwish")
 
     def _on_add(self, a: View, b: Any) -> View:
         require(isinstance(b, View), "it adds a constant")
@@ -251,6 +281,7 @@ class _Reader:
         nodes, dtype = [self.node], src.layout.dtype
         if mode != "MAX" and dtype.is_quantized:
             nodes, _, dtype = self._ending()
+            dtype = dtype if dtype.is_quantized else self._dtype_after_flattening(self.node.output[0])
             require(dtype.is_quantized, "its input is quantised, and its result is not")
         return self._add_layer(nodes, Layer([], "PoolingForward", {"src": src}, src, param), dtype, is_flat)
 
@@ -277,18 +308,22 @@ class _Reader:
         if (dtype := self._dtype_from(self.node)) == src.layout.dtype:
             return src
         converted = self._add_layer([self.node], Layer([], "TypeCvt", {"src": src}, src), dtype, src.is_flat)
-        return converted._replace(pads=src.pads)
+        self.layers[-1].dst = converted._replace(pads=src.pads)
+        return self.layers[-1].dst
 
     def _on_dequantizelinear(self, src: View, scale: Any, zero_point: Any = None) -> View:
         return src.labelled(dtype_of(scale, zero_point, src.layout.dtype.storage))
 
     def _on_pad(self, src: View, pads: Any = None, value: Any = None, axes: Any = None) -> View:
         pads = np.reshape(self.attributes["pads"] if pads is None else pads, (2, -1))
-        is_stored = value is not None and value.dtype.kind != "f"
+        value = (
+            value.real if isinstance(value, Weights) else self.attributes.get("value", 0.0) if value is None else value
+        )
+        value = np.asarray(value)
+        is_real = self.node.input[0] in self.real or not src.layout.dtype.is_quantized
         is_zero = (
-            self.attributes.get("value", 0) if value is None else value
-        ) == src.layout.dtype.zero_point * is_stored
-        is_zero &= is_stored or not src.layout.dtype.zero_point or self.node.input[0] in self.real
+            value == 0 if is_real else value.item() + 128 * (value.dtype == np.int8) == src.layout.dtype.zero_point
+        )
         is_plain = axes is None and pads.shape[1] == 4 and not pads[:, :2].any() and pads.min() >= 0
         require(
             is_plain and is_zero and self.attributes.get("mode", b"constant") == b"constant",
@@ -299,6 +334,19 @@ class _Reader:
     def _on_flatten(self, src: View) -> View:
         require(self.attributes.get("axis", 1) == 1, "it does not keep the batch apart")
         return src._replace(is_flat=True)
+
+    def _on_squeeze(self, src: View, axes: Any = None) -> View:
+        axes = self.attributes.get("axes", ()) if axes is None else axes
+        require(not src.is_flat and sorted(np.mod(axes, 4)) == [2, 3], "it does more than drop the axes of one pixel")
+        return src._replace(is_flat=True)
+
+    def _on_softmax(self, src: View) -> View:
+        require(src.is_flat and src.layout.shape[1:3] == (1, 1), "it is not over the classes of each image")
+        require(self.attributes.get("axis", -1) in (1, -1), "it is not over the classes of each image")
+        if src.layout.dtype.is_quantized:
+            dequantiser = onnx.helper.make_node("DequantizeLinear", [], [self.node.input[0]])
+            src = self._add_layer([dequantiser], Layer([], "TypeCvt", {"src": src}, src), ok.float32, True)
+        return self._add_layer([self.node], Layer([], "SoftmaxForward", {"src": src}, src), ok.float32, True)
 
     def _on_reshape(self, src: View, shape: Any) -> View:
         require(isinstance(shape, np.ndarray), "its shape is not constant")

@@ -118,7 +118,7 @@ class WindowParam(Param):
 @dataclass(frozen=True)
 class ConvBiasParam(WindowParam):
     aliases = MappingProxyType({"nonlineMode": "nonline_mode"})
-    scales = ("inner_scale", "inner_zero_point")
+    quantisation_fields = ("inner_scale", "inner_zero_point")
 
     nonline_mode: NonlineMode = NonlineMode.IDENTITY
     mode: ConvMode = ConvMode.CROSS_CORRELATION
@@ -133,8 +133,8 @@ class ConvBiasParam(WindowParam):
     compute_mode: ComputeMode = ComputeMode.DEFAULT
     """Floats are summed in float32 under both."""
     inner_scale: float | None = field(default=None, kw_only=True)
-    """With it, the sum and its bias are first rounded and saturated as `QuantizedS8(inner_scale, inner_zero_point)`, as a
-    model has it in which `z` or the nonlinearity is a node of its own."""
+    """With it, the sum and its bias are first rounded and saturated as `QuantizedS8(inner_scale, inner_zero_point)`,
+    as in a model where `z` or the nonlinearity is a node of its own."""
     inner_zero_point: int = field(default=0, kw_only=True)
 
     def check(self) -> None:

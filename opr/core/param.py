@@ -54,7 +54,7 @@ def field_values(param: Any) -> dict[str, Any]:
 def number_fields(param_class: "type[Param]") -> set[str]:
     """The floats, the lengths and the scales, which kernels take at run time."""
     floats = (name for name, kind in _field_types(param_class).items() if float in (kind, *get_args(kind)))
-    return {*floats, *param_class.lengths, *param_class.scales}
+    return {*floats, *param_class.lengths, *param_class.quantisation_fields}
 
 
 class _ParamType(type):
@@ -79,7 +79,7 @@ class Param(metaclass=_ParamType):
     may_be_infinite: ClassVar[tuple[str, ...]] = ()
     lengths: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a length. Problems whose lengths are near share a tuned result."""
-    scales: ClassVar[tuple[str, ...]] = ()
+    quantisation_fields: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a quantisation's numbers. Problems that differ only in their values share a tuned result."""
     holders: ClassVar[tuple[str, ...]] = ()
     """The fields whose values are frozen dataclasses with a tuple `numbers`, which kernels take at run time."""

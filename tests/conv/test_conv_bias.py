@@ -131,7 +131,9 @@ def test_the_fallback_has_six_chunks_and_its_inner_algorithm_can_be_pinned():
     operator.execution_policy = ok.ExecutionPolicy("fallback_nchw_qs8", ["simt"])
     assert operator.explain(**layouts)["fallback_nchw_qs8"].info.parts["conv"].name == "simt"
     operator.execution_policy = ok.ExecutionPolicy("fallback_nchw_qs8", ["wgmma"])
-    with pytest.raises(ok.NoAlgorithmError, match=r"its conv .* cannot run: .* takes qint8 in NHWC"):
+    with pytest.raises(
+        ok.NoAlgorithmError, match=r"its conv .* cannot run: .* takes qint8, quint8, float16 or bfloat16 in NHWC"
+    ):
         operator.get_workspace_in_bytes(**layouts)
 
 

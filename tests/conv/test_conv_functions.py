@@ -92,22 +92,44 @@ def test_a_scale_may_be_a_tensor_unless_it_would_lose_a_gradient():
         okt.conv_bias(src, src, src_scale=1, filter_scale=scale[None]).sum().backward()
 
 
+@pytest.mark.parametrize("format", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize(("dtype", "middle"), [(torch.int8, 0), (torch.uint8, 128)], ids=str)
+@pytest.mark.parametrize("front", FRONTS)
+def test_zero_points_and_uneven_padding(make, front, dtype, middle, format):
+    shapes = (2, 8, 7, 9), (6, 8, 3, 3), (2, 6, 8, 8)
+    src, filter, z = ((20 * make(*shape, grad=False)).round().clamp(-99, 99) for shape in shapes)
+    stored = (src + middle + 19).to(dtype, memory_format=format), filter.char(), None, (z + 100).byte()
+    scales = {"src_scale": 0.5, "filter_scale": 0.25, "z_scale": 3.0, "dst_scale": 8.0}
+    zero_points = {"src_zero_point": middle + 19, "z_zero_point": 100, "dst_zero_point": middle - 30}
+    dst = FRONTS[front]()(*stored, padding=(1, 0, 2, 1), **scales, **zero_points)
+    assert dst.dtype == dtype and dst.is_contiguous(memory_format=format)
+    sums = torch.conv2d(torch.nn.functional.pad(src.cpu().double(), (0, 1, 1, 2)), filter.cpu().double())
+    expected = ((sums / 8 + 3 * z.cpu()) / 8 - 30).clamp(-128, 127) + middle
+    assert (dst.cpu() - expected).abs().max() <= 0.5
+
+
 @EAGER
-@pytest.mark.parametrize("scale", [None, 0.1])
-@pytest.mark.parametrize("name", ["src", "filter", "z"])
-def test_uint8_is_refused_with_advice(conv_bias, name, scale):
-    arrays = dict.fromkeys(("src", "filter", "z"), torch.ones(1, 1, 1, 1, dtype=torch.int8))
-    scales = {"src_scale": 1, "filter_scale": 1, "z_scale": 1, "dst_scale": 1, f"{name}_scale": scale}
-    with pytest.raises(
-        ok.ArgumentTypeError, match=f"{name} is uint8; uint8 and zero points are not taken yet. Quantise"
-    ):
-        conv_bias(**arrays | {name: arrays[name].byte()}, **scales)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"filter": torch.ones(1, 1, 1, 1, dtype=torch.uint8)}, "filter is uint8; it must be symmetric int8"),
+        ({"src_scale": None}, "src is uint8, so it needs src_scale"),
+        ({"src_zero_point": -1}, "zero point of quint8 is -1; it must be from 0 to 255"),
+        ({"src_zero_point": 1.5}, "1.5"),
+        ({"z_zero_point": 3}, "z_zero_point is 3, so it needs z_scale"),
+        ({"dst_zero_point": 3}, "dst_zero_point is 3, so it needs dst_scale"),
+    ],
+)
+def test_a_zero_point_is_never_dropped(conv_bias, change, message):
+    ones = torch.ones(1, 1, 1, 1)
+    with pytest.raises(ok.OprkitError, match=message):
+        conv_bias(**{"src": ones.byte(), "filter": ones.char(), "src_scale": 1, "filter_scale": 1} | change)
 
 
-def test_the_operator_refuses_uint8_in_the_same_words(cpu_handle):
+def test_the_operator_says_how_to_label_uint8(cpu_handle):
     signed, operator = ok.TensorLayout((1, 1, 1, 1), ok.QuantizedS8(1)), cpu_handle.create_operator("ConvBias")
     for change in ({"src": ok.TensorLayout((1, 1, 1, 1), ok.uint8)}, {"dst": ok.uint8}):
-        with pytest.raises(ok.ArgumentTypeError, match="zero points are not taken yet"):
+        with pytest.raises(ok.ArgumentTypeError, match="Give it a scale with Quantized8Asymm"):
             operator.deduce_layout(**{"src": signed, "filter": signed} | change)
 
 

@@ -1,5 +1,6 @@
 """The mma convolution: when it is chosen, with which tiles, and what it keeps of the algorithms that it displaced."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -45,7 +46,7 @@ def placed(gpu, plan):
 )
 def test_it_comes_after_wgmma_and_what_is_faster_for_the_problem(problem, before):
     operator, layouts = layer(OfflineHandle("sm_80"), **problem)
-    names = [finding.name for finding in operator.explain(**layouts) if "fallback" not in finding.name]
+    names = [finding.name for finding in operator.explain(**layouts) if not re.match("fallback|sliding", finding.name)]
     assert names[: names.index("mma")] == ["wgmma", *before]
 
 
@@ -56,7 +57,7 @@ def test_it_comes_after_wgmma_and_what_is_faster_for_the_problem(problem, before
         ({"batch": 64, "outputs": 192}, "256x64"),
         ({"batch": 64, "outputs": 256, "taps": 1}, "128x64"),
         ({"batch": 64, "outputs": 24}, "128x32"),
-        ({"batch": 64, "groups": 32, "inputs": 4, "outputs": 4}, "128x32"),
+        ({"batch": 64, "groups": 32, "inputs": 6, "outputs": 4}, "128x32"),
         ({"batch": 2, "outputs": 256}, "64x64"),
         ({"batch": 1, "outputs": 256}, "32x32"),
     ],
@@ -121,14 +122,19 @@ def test_operands_beyond_its_offsets_are_left_to_others():
     assert operator.get_workspace_in_bytes(**layouts | {"src": far_apart}) >= small["src"].nbytes
 
 
-@pytest.mark.parametrize(("groups", "inputs", "stride"), [(1, 3, 2), (4, 2, 1), (1, 24, 1)])
+@pytest.mark.parametrize(
+    ("groups", "inputs", "stride"), [(1, 3, 2), (4, 2, 1), (1, 24, 1), (4, 8, 1), (8, 1, 1), (3, 32, 1)]
+)
 def test_an_infinity_reaches_only_the_sums_that_hold_it(handle, groups, inputs, stride):
     """A filter of 3 taps at a stride of 2, narrow groups and a last step that is part empty all invite zero weights."""
     src, filter = np.ones((1, 9, 9, groups * inputs), np.float16), np.ones((groups, 8, 3, 3, inputs), np.float16)
-    src[0, 3, 3, 0] = np.inf
+    src[0, 3, 3, -inputs] = np.inf
     checker = Checker(handle, "ConvBias", format="NHWC", sparse="GROUP", stride_h=stride, stride_w=stride)
-    (result,) = checker.check("mma" if handle.device.kind == "cuda" else "naive", src=src, filter=filter).values()
-    assert (~np.isfinite(result["dst"])).sum() == 8 * (9 if stride == 1 else 1)
+    operator = handle.create_operator("ConvBias", format="NHWC", sparse="GROUP", stride_h=stride, stride_w=stride)
+    offered = operator.get_all_algorithms_info(handle.tensor(src), handle.tensor(filter))
+    for name in (info.name for info in offered if info.name != "cudnn"):
+        dst = checker.check(name, src=src, filter=filter)[name]["dst"]
+        assert (~np.isfinite(dst)).sum() == np.isinf(dst).sum() == 8 * (9 if stride == 1 else 1), name
 
 
 def test_a_bias_that_cancels_the_longest_sums_leaves_every_unit(handle):

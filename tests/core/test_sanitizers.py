@@ -47,6 +47,12 @@ def latent_cases():
     return [case for case in load_specs() if re.search(wanted, str(case))]
 
 
+def quantised_cases():
+    wanted = r"ConvBias\w+-(sliding|zero-point-(borders|groups|stem)|odd-outputs-255|halves-few)"
+    wanted += r"|Pooling\w+-(planar|global|large-windows-q)|TypeCvt-requantise|Add-quantised"
+    return [case for case in load_specs() if re.search(wanted, str(case))]
+
+
 def run_each_config(handle, case, algorithm):
     operator = handle.create_operator(case.operator, **case.param)
     given = case.arguments()
@@ -86,9 +92,9 @@ def main(shard):
     for case in sampled_cases()[shard::SHARDS]:
         if check_availability(handle, case, ALGORITHMS[case.operator]):
             run_each_config(handle, case, ALGORITHMS[case.operator])
-        if case.operator is ok.ConvBiasForward and check_availability(handle, case, "mma"):
+        if case.operator in (ok.ConvBiasForward, ok.FusedAttnBackward) and check_availability(handle, case, "mma"):
             run_each_config(handle, case, "mma")
-    for case in (serving_cases() + latent_cases())[shard::SHARDS]:
+    for case in (serving_cases() + latent_cases() + quantised_cases())[shard::SHARDS]:
         operator = handle.create_operator(case.operator, **case.param)
         for info in operator.get_all_algorithms_info(**case.layouts()):
             if info.name != "cudnn":

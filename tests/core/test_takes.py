@@ -54,8 +54,8 @@ def test_a_new_member_of_an_enum_is_declined(monkeypatch):
 
 
 def test_a_new_dtype_is_declined():
-    src = ok.TensorLayout((4,), ok.DType("quint8", np.dtype(np.uint8), 1.0))
-    with pytest.raises(ok.NoAlgorithmError, match=r"src is quint8\(1.0\), which it does not take"):
+    src = ok.TensorLayout((4,), ok.DType("qint16", np.dtype(np.int16), 1.0))
+    with pytest.raises(ok.NoAlgorithmError, match=r"src is qint16\(1.0\), which it does not take"):
         ok.create_handle("cpu").create_operator("Relayout").plan(src)
 
 

@@ -2,7 +2,7 @@ from ....handle.attribute import Attribute
 from ....opr.basic.elementwise import Add
 from ....opr.core.algorithm import Args, Binder, register_algorithm
 from ....opr.core.param import Param
-from ...toolkit.elementwise import prepare_elementwise, run_length
+from ...toolkit.elementwise import elementwise_constants, prepare_elementwise
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ...toolkit.quantized import WITH_ZERO_POINTS
 
@@ -14,6 +14,6 @@ class StridedAdd(KernelAlgorithm[Param]):
     attribute = Attribute.REPRODUCIBLE | Attribute.EXACT
 
     def prepare(self, args: Args[Param], config: None) -> Binder:
-        a, b, dst = (args.layouts[name].dtype for name in ("a", "b", "dst"))
-        kernel = self.load(args, "add_strided", AElem=a, BElem=b, DstElem=dst, RUN=run_length(args))
+        a, b = (args.layouts[name].dtype for name in "ab")
+        kernel = self.load(args, "add_strided", AElem=a, BElem=b, **elementwise_constants(args))
         return prepare_elementwise(args, kernel)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 
 from ....opr.basic.elementwise import TypeCvt
@@ -10,7 +12,7 @@ from ...toolkit.rounding import as_stored, in_float32
 
 @register_algorithm(TypeCvt, device="cpu", priority=NAIVE_PRIORITY)
 class NaiveTypeCvt(NaiveAlgorithm[Param]):
-    takes = WITH_ZERO_POINTS
+    takes = replace(WITH_ZERO_POINTS, inputs=("src",))
 
     def compute(self, args: Args[Param], tensors: Tensors) -> None:
         src, dst = tensors["src"], tensors["dst"]

@@ -1,4 +1,4 @@
-// dst = src in another dtype, on any layouts. Constants: those of elementwise.cuh, SrcElem, DstElem.
+// dst = src in another dtype, on any layouts. Constants: those of elementwise.cuh, and SrcElem.
 #include "../../toolkit/elementwise.cuh"
 
 using namespace ok;
@@ -29,19 +29,22 @@ template <class Src, class Dst, int N> __forceinline__ void convert_widely(const
   }
 }
 
-extern "C" __global__ void type_cvt_strided(const __grid_constant__ Params p) {
-  for_each_run(p.elements, {&p.dst, &p.src}, [&](const long long (&at)[2], auto length) {
-    constexpr int N = decltype(length)::VALUE;
-    const auto src = Run<SrcElem, N>::from(element<SrcElem>(p.src) + at[1]);
-    Run<DstElem, N> dst;
-    if constexpr (is_same<SrcElem, qint32_t> || is_same<DstElem, qint32_t>) {
-      convert_widely(p, src, dst);
-    } else {
-      float real[N];
+template <int N> __forceinline__ Run<DstElem, N> converted(const Params& p, const Run<SrcElem, N>& src) {
+  Run<DstElem, N> dst;
+  if constexpr (is_same<SrcElem, qint32_t> || is_same<DstElem, qint32_t>) {
+    convert_widely(p, src, dst);
+  } else {
+    float real[N];
 #pragma unroll
-      for (int e = 0; e < N; ++e) real[e] = src.real(e, p.src_steps);
-      dst.set(real, p.dst_steps);
-    }
-    dst.store(element<DstElem>(p.dst) + at[0]);
-  });
+    for (int e = 0; e < N; ++e) real[e] = src.real(e, p.src_steps);
+    dst.set(real, p.dst_steps);
+  }
+  return dst;
+}
+
+extern "C" __global__ void type_cvt_strided(const __grid_constant__ Params p) {
+  const auto read = [&](const long long (&at)[2], auto length) {
+    return Run<SrcElem, decltype(length)::VALUE>::from(element<SrcElem>(p.src) + at[1]);
+  };
+  for_each_run(p.elements, {&p.dst, &p.src}, read, [&](const auto& src) { return converted(p, src); });
 }

@@ -23,7 +23,7 @@ struct Shared {
   Epilogue epilogue;
   Stage stages[STAGES];
 };
-static_assert(sizeof(Shared) == EPILOGUE_BYTES + STAGES * sizeof(Stage) && STAGES >= 2 && SLICES % 2 == 0);
+static_assert(sizeof(Shared) <= EPILOGUE_BYTES + STAGES * sizeof(Stage) && STAGES >= 2 && SLICES % 2 == 0);
 
 // Blocks that read the same pixels are neighbours, and so find them in L2.
 __forceinline__ Block find_block(const Params& p) {

@@ -17,7 +17,6 @@ from .mma_tiling import TINY, Tiling, Tilings
 from .problem import (
     EVERY_CONVOLUTION,
     EXACTLY,
-    dst_piece,
     epilogue_constants,
     is_deep,
     largest_sum,
@@ -33,7 +32,7 @@ def _tilings(args: Args[ConvBiasParam], operands: MmaOperands) -> Tilings:
     is_int8, by_element = args.layouts["src"].dtype.is_quantized, has_full_bias(args.param, args.layouts)
     # The part of a bias that is added as a float must be beyond what a sum can cancel.
     may_fold = may_fold_scales(args) and 2 * largest_sum(args) <= INT32_MAX
-    return Tilings(operands, is_int8, is_int8 and not may_fold, by_element or dst_piece(args, operands.outputs) < 4)
+    return Tilings(operands, is_int8, is_int8 and not may_fold, by_element or operands.dst_piece < 4)
 
 
 @register_algorithm(ConvBiasForward, device="cuda", priority=82)
@@ -114,16 +113,17 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return self.load(
             args,
             "conv_mma",
-            **epilogue_constants(args, tiling.is_exact, dst_piece(args, operands.outputs)),
+            **epilogue_constants(args, tiling.is_exact, operands.dst_piece),
             **operands.gather_constants(tiling.gathers),
             BLOCK_PIXELS=tiling.pixels,
             BLOCK_CHANNELS=tiling.channels,
             WARPS_DOWN=tiling.warps[0],
             WARPS_ACROSS=tiling.warps[1],
             STEP_WORDS=tiling.step_bytes // WORD_BYTES,
-            STAGES=tiling.stages(args.cuda.gpu),
+            STAGES=tiling.stages(operands, args.cuda.gpu),
             MIN_BLOCKS=tiling.min_blocks,
-            EPILOGUE_BYTES=tiling.epilogue_bytes,
+            EPILOGUE_BYTES=tiling.epilogue_bytes(operands),
+            TRADES_ROWS=operands.trades_rows,
             GATHERS=tiling.gathers,
             FILLS_PADDING=operands.filter.tap_sums.is_needed and any((*args.param.pad, *args.param.pad_end)),
         )

@@ -1,7 +1,7 @@
 // From a thread's sums to dst, in any format. A thread has two pixels, 8 apart, of each tile of 16, and RUNS runs of channels.
 #pragma once
-#include "epilogue.cuh"
 #include "mma_tiles.cuh"
+#include "row_stores.cuh"
 #include "tap_sums.cuh"
 
 namespace ok {
@@ -31,7 +31,7 @@ class Epilogue {
     columns_[threadIdx.x] = column;
   }
 
-  __forceinline__ void write(const ConvProblem& p, const Walk& walk, const Block& block, const Sums& sums) const {
+  __forceinline__ void write(const ConvProblem& p, const Walk& walk, const Block& block, const Sums& sums) {
     const int first_row = first_row_of_warp() + threadIdx.x % 32 / 4, rows_left = walk.pixels - block.first_pixel - first_row;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
@@ -58,7 +58,12 @@ class Epilogue {
           if (IS_QUANTIZED && IS_EXACT) own[e] += offsets[e];
         }
         load_full_bias(factors, p, in_bias_[first_row + 8 * row], channel, count(row));
-        store_dst(finish_run(p, own, factors, z[row]), p, in_dst_[first_row + 8 * row], channel, count(row));
+        const Run<DstElem, RUN> result = finish_run(p, own, factors, z[row]);
+        if (TRADES_ROWS) {
+          stores_.store(result, at<DstElem>(p.dst, {}, channel) + in_dst_[first_row + 8 * row], count(row));
+        } else {
+          store_dst(result, p, in_dst_[first_row + 8 * row], channel, count(row));
+        }
       }
     }
   }
@@ -73,6 +78,7 @@ class Epilogue {
   long long in_dst_[BLOCK_PIXELS];  // each row's pixel, as an offset in elements
   long long in_z_[BLOCK_PIXELS];
   long long in_bias_[BLOCK_PIXELS];
+  RowStores<RUN, THREADS / 32> stores_;
 };
 
 }  // namespace ok

@@ -16,7 +16,7 @@ from ...toolkit.strided import THREADS
 from ..pixels import WORD_BYTES, PixelWalk, pair, widest_piece
 from .filter import PackedFilter, Packing
 from .folding import UNFOLDED, folding_constants
-from .problem import padding_word, problem_constants
+from .problem import dst_piece, padding_word, problem_constants, trades_rows
 from .tap_sums import TapSums
 
 MOST_BYTES = INT32_MAX * WORD_BYTES
@@ -63,6 +63,9 @@ class MmaOperands:
         self._is_folded, self._inputs = self._fold != UNFOLDED, shape.inputs * self._merged
         self.groups: int = shape.groups // self._merged
         self.outputs: int = shape.outputs * self._merged
+
+        self.dst_piece = dst_piece(args, self.outputs)
+        self.trades_rows = trades_rows(args, self.dst_piece)
 
         self._taps = tuple(map(ceil_div, shape.taps, self._fold))
         self._words_a_tap = ceil_div(math.prod(self._fold) * self._inputs * src.dtype.itemsize, WORD_BYTES)

@@ -6,6 +6,7 @@ from ....handle.cuda.handle import Gpu
 from ....handle.layout import ceil_div, round_up
 from ..pixels import WORD_BYTES
 from .mma_operands import NARROWEST_TILE, MmaOperands
+from .problem import TRADING_BYTES
 
 # A sum of so few bytes takes less time than a block's first load and its stores, which only other blocks can hide.
 _SHORT_SUM_BYTES = 256
@@ -36,21 +37,21 @@ class Tiling:
     def threads(self) -> int:
         return 32 * self.warps[0] * self.warps[1]
 
-    @property
-    def epilogue_bytes(self) -> int:
-        """Three offsets for each pixel, and the factors of each channel."""
-        return 24 * self.pixels + 16 * self.channels
+    def epilogue_bytes(self, operands: MmaOperands) -> int:
+        """Three offsets for each pixel, the factors of each channel, and room to trade rows or to align the stages."""
+        rest = self.threads // 32 * TRADING_BYTES if operands.trades_rows else 128
+        return 24 * self.pixels + 16 * self.channels + rest
 
     @property
     def _stage_bytes(self) -> int:
         return (self.pixels + self.channels) * self.step_bytes
 
-    def stages(self, gpu: Gpu) -> int:
-        return min(self.most_stages, (gpu.shared_bytes - self.epilogue_bytes) // self._stage_bytes)
+    def stages(self, operands: MmaOperands, gpu: Gpu) -> int:
+        return min(self.most_stages, (gpu.shared_bytes - self.epilogue_bytes(operands)) // self._stage_bytes)
 
     def shared_bytes(self, operands: MmaOperands, gpu: Gpu) -> int:
         steps = ceil_div(operands.words * WORD_BYTES, self.step_bytes)
-        return self.epilogue_bytes + min(steps, self.stages(gpu)) * self._stage_bytes
+        return self.epilogue_bytes(operands) + min(steps, self.stages(operands, gpu)) * self._stage_bytes
 
     def tiles_a_group(self, operands: MmaOperands) -> int:
         return ceil_div(operands.outputs, self.channels)

@@ -9,7 +9,7 @@ from ....handle.dtype import QUANTIZED_BYTES, int32, to_float32
 from ....handle.symbols import maximum
 from ....handle.tensor import Tensor
 from ....opr.conv.conv_bias import ConvShape, has_full_bias, stays_integer, sum_scale
-from ....opr.conv.conv_bias_param import ConvBiasParam, ConvMode, NonlineMode
+from ....opr.conv.conv_bias_param import ConvBiasParam, ConvMode, Format, NonlineMode
 from ....opr.core.algorithm import Args, Tensors, Unavailable
 from ....opr.core.param import INT32_MAX
 from ....opr.core.rules import Layouts
@@ -23,10 +23,11 @@ EVERY_CONVOLUTION = replace(
         ...,
         "pad_bottom",
         "pad_right",
-        *ConvBiasParam.scales,
+        *ConvBiasParam.quantisation_fields,
         *(f"nonline_mode={each.name}" for each in NonlineMode),
     ),
 )
+TRADING_BYTES = 1 << 10
 _ROUNDER = 3 << 22
 _IN_STEPS = (NonlineMode.IDENTITY, NonlineMode.RELU, NonlineMode.RELU6)
 
@@ -60,6 +61,12 @@ def dst_piece(args: Args[ConvBiasParam], channels: int) -> int:
     """How many of each so many channels are adjacent and aligned in both dst and z."""
     images = (args.layouts[name] for name in ("dst", "z") if name in args.layouts)
     return min(widest_piece(image, args.param.format, channels, WORD_BYTES) for image in images)
+
+
+def trades_rows(args: Args[ConvBiasParam], piece: int) -> bool:
+    """Whether row_stores.cuh goes through shared memory, of which it then needs TRADING_BYTES for each warp."""
+    dst = args.layouts["dst"]
+    return bool(args.param.format is Format.NHWC and dst.strides[3] == 1 and piece * dst.dtype.itemsize <= 4)
 
 
 def problem_constants(args: Args[ConvBiasParam]) -> dict[str, Constant]:

@@ -135,13 +135,14 @@ class SlidingDepthwise(_SlidingConvBias):
     name = "sliding"
     on_tensor_cores = False
 
+    def goes_after(self, args: Args[ConvBiasParam]) -> str | None:
+        """A grey image's many outputs fill the tensor cores."""
+        is_grey = args.problem.groups == args.problem.inputs == 1
+        return "mma" if is_grey and args.param.format is Format.NHWC and args.layouts["src"].dtype != float32 else None
+
     def takes_channels(self, args: Args[ConvBiasParam]) -> Availability:
-        shape = args.problem
-        if shape.groups == 1 or shape.inputs > 1:
-            return Unavailable(
-                f"it has {shape.groups} groups of {shape.inputs} input channels; it takes several of one"
-            )
-        return True
+        inputs = args.problem.inputs
+        return True if inputs == 1 else Unavailable(f"a group has {inputs} input channels; it takes one")
 
     def tilings(self, args: Args[ConvBiasParam]) -> list[Tiling]:
         return depthwise_tilings(args)

@@ -1,5 +1,6 @@
 """Each thread's share in the sliding kernel. Only the height of a strip depends on the batch and the image."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -11,7 +12,9 @@ from ....opr.core.algorithm import Args
 THREADS = 128
 SLAB_BYTES = 32
 _REGISTERS_BY_BLOCKS = {4: 128, 3: 168, 2: 255}
-_OTHER_REGISTERS = 30
+_OTHER_REGISTERS = 42
+# Columns, channels and turns ahead, the fastest first.
+_DEPTHWISE_SHARES = ((2, 4, 3), (4, 2, 3), (4, 2, 2), (4, 1, 3), (2, 2, 2), (4, 1, 2), (2, 1, 1))
 _TURNS_TO_START = 3
 _MOST_STRIPS = 256
 
@@ -50,16 +53,17 @@ def _fitted(args: Args[ConvBiasParam], columns: int, channels: int, ahead: int, 
 def depthwise_tilings(args: Args[ConvBiasParam]) -> list[Tiling]:
     """The best guess first."""
     shape = args.problem
-    has_runs = args.param.format is Format.NHWC and shape.outputs == 1
-    depths = [each for each in (4, 2, 1) if each == 1 or (has_runs and shape.channels % each == 0)]
-    shares = [(columns, channels, ahead) for channels in depths for columns in (4, 2) for ahead in (2, 1, 3)]
-    return [tiling for share in shares if (tiling := _fitted(args, *share, on_tensor_cores=False))][:12]
+    deepest = math.gcd(shape.channels, 4) if args.param.format is Format.NHWC and shape.outputs == 1 else 1
+    fitting = (_fitted(args, *share, on_tensor_cores=False) for share in _DEPTHWISE_SHARES if share[1] <= deepest)
+    return [*filter(None, fitting)][:3]
 
 
 def group_tilings(args: Args[ConvBiasParam]) -> list[Tiling]:
-    channels = SLAB_BYTES // 4 // args.layouts["src"].dtype.itemsize
-    shares = [(columns, channels, ahead) for columns in (2, 4, 1) for ahead in (2, 1, 3)]
-    return [tiling for share in shares if (tiling := _fitted(args, *share, on_tensor_cores=True))]
+    dtype = args.layouts["src"].dtype
+    shares = [(4, 2), (2, 3), (1, 2)] if dtype.is_quantized else [(2, 2), (4, 3), (1, 2)]
+    channels = SLAB_BYTES // 4 // dtype.itemsize
+    fitting = (_fitted(args, columns, channels, ahead, on_tensor_cores=True) for columns, ahead in shares)
+    return [*filter(None, fitting)]
 
 
 @lifted

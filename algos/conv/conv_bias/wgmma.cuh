@@ -59,6 +59,7 @@ struct Shared {
   FilterTile filter[FILTER_SLOTS];
   ImageTile image[STAGES][IMAGES_A_STAGE];
   BlockFactors factors;
+  Scatter scatter;
   Ring<STAGES> ring;
 
   __forceinline__ FilterTile* filters_of(int stage, int first_step) {
@@ -74,7 +75,7 @@ __forceinline__ Columns find_columns(const ConvProblem& p) {
 }
 
 // The pixels of dst that a thread has, when its first row of the tile is pixel `first` of the walk.
-__forceinline__ OwnPixels find_own_pixels(const Params& params, const Corrections& corrections, int first) {
+__forceinline__ OwnPixels find_own_pixels(const Params& params, int first, int (&borders)[ROWS]) {
   const Pair& result = params.problem.result;
   OwnPixels own;
 #pragma unroll
@@ -83,10 +84,7 @@ __forceinline__ OwnPixels find_own_pixels(const Params& params, const Correction
     const Pixel at = find_pixel(params.walk, index);
     const bool exists = index < params.walk.pixels && (!WALKS_PADDING || is_inside(result, at.h, at.w));
     own.at[row] = !exists ? -1 : WALKS_PADDING ? (int(at.batch) * result.h + at.h) * result.w + at.w : index;
-    if (const int border = HAS_BORDERS && exists ? find_border(params.problem, params.tap_sums, at.h, at.w) : 0) {
-      own.borders[row / 2] |= border << row % 2 * 16;
-      corrections.prefetch(border);
-    }
+    borders[row] = HAS_BORDERS && exists ? find_border(params.problem, params.tap_sums, at.h, at.w) : 0;
   }
   return own;
 }
@@ -144,11 +142,12 @@ __forceinline__ void load_stages(Shared& shared, const Params& params, const Col
 template <class Then>
 __forceinline__ void multiply(Shared& shared, Sums& sums, int steps, int first_row, Cursor<STAGES>& at, Then then) {
   Cursor<STAGES> loaded = at;
+  __builtin_assume(steps > 0);  // a way round the loop would make the compiler wait for each product
 #pragma unroll 1
   for (int step = 0; step < steps; step += STEPS_A_STAGE, loaded.advance()) {
     shared.ring.wait_full(loaded);
     start_products<STEPS_A_STAGE, SHARES_ROWS ? STEP_BYTES : sizeof(ImageTile)>(
-        sums, shared.image[loaded.stage][0], first_row, shared.filters_of(loaded.stage, step), step > 0);
+        sums, shared.image[loaded.stage][0], first_row, shared.filters_of(loaded.stage, step), HAS_BORDERS || step > 0);
     if (step == 0) continue;
     wait_for_products<1>(sums);
     release_in_cluster<CLUSTER>(shared.ring, at);
@@ -173,16 +172,17 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
   at.skip(team * (steps / STEPS_A_STAGE));
 #pragma unroll 1
   for (int first = block_first + team * apart; first < params.walk.pixels; first += TEAMS * apart) {
-    const OwnPixels pixels = find_own_pixels(params, corrections, first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
+    int borders[ROWS];
+    const OwnPixels pixels = find_own_pixels(params, first + first_row + warp % 4 * 16 + threadIdx.x % 32 / 4, borders);
     Sums unassigned;
     Sums& sums = ASSIGNS_SUMS ? zeroed_once : unassigned;
+    if (HAS_BORDERS) corrections.start(sums, borders);
     const auto multiply_in_turn = [&] {
       if (IN_TURNS && first != block_first) named_barrier_sync<256>(2 + team);
       multiply(shared, sums, steps, first_row, at, [&] {
         if (IN_TURNS && first + apart < params.walk.pixels) named_barrier_arrive<256>(team == TEAMS - 1 ? 2 : 3 + team);
       });
       if (IN_TURNS) at.skip((TEAMS - 1) * (steps / STEPS_A_STAGE));
-      corrections.add_borders(sums, pixels);
       if (IS_EXACT || MAY_OVERFLOW) corrections.add_offsets(sums);
     };
     if constexpr (IS_EXACT) {
@@ -191,7 +191,7 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
     } else {
       QuickEpilogue<MAY_OVERFLOW> epilogue(p, params.pitches, columns, pixels);
       multiply_in_turn();
-      epilogue.write(sums, of_first_run, shared.factors);
+      epilogue.write(sums, of_first_run, shared.factors, shared.scatter);
     }
   }
   // The block must outlive the other blocks' arrivals at its barriers, of which these are the last.
@@ -201,6 +201,7 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
 // A block with a bias near the ends of int32 has a loop of its own: the usual one has no register for a flag.
 __forceinline__ void consume(Shared& shared, const Params& params, const Columns& columns) {
   constexpr bool FOLDS_SCALES = IS_QUANTIZED && !IS_EXACT;
+  Corrections(params.problem, params.tap_sums, columns).prefetch_table();
   shared.factors.load(params.problem, params.tap_sums, columns, FOLDS_SCALES, params.state);
   if constexpr (FOLDS_SCALES) {
     if (uniform(shared.factors.may_overflow)) {

@@ -15,7 +15,6 @@ from ..pixels import WORD_BYTES
 from .problem import (
     EVERY_CONVOLUTION,
     EXACTLY,
-    dst_piece,
     epilogue_constants,
     is_deep,
     may_fold_scales,
@@ -94,13 +93,13 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
 
     def prepare(self, args: Args[ConvBiasParam], config: Tiling) -> Binder:
         operands, shape, gpu = Operands(args), args.problem, args.cuda.gpu
-        window, buffers, walk = operands.window, config.buffers(operands.window, gpu), operands.walk(config.shares_rows)
+        window, buffers, walk = operands.window, config.buffers(operands, gpu), operands.walk(config.shares_rows)
         stage_kernel = operands.load_stage_kernel() if operands.staged.size else None
         bind_filter, tap_sums = operands.filter.prepare(first_chunk=1), operands.filter.tap_sums
         kernel = self.load(
             args,
             "conv_wgmma",
-            **epilogue_constants(args, config.is_exact, dst_piece(args, shape.outputs)),
+            **epilogue_constants(args, config.is_exact, operands.dst_piece),
             CONSUMERS=config.consumers,
             ROW_TILES=config.row_tiles,
             BLOCK_CHANNELS=config.channels,
@@ -115,6 +114,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             SHARES_ROWS=config.shares_rows,
             IN_TURNS=config.in_turns,
             IN_STRIPS=window.in_strips,
+            TRADES_ROWS=config.trades_rows(operands),
             HAS_BORDERS=tap_sums.is_needed and tap_sums.has_borders,
         )
         pitches = {name: _by_pixel(args.layouts[name]) for name in args.layouts.keys() & {"dst", "z"}}

@@ -4,7 +4,7 @@
 // A thread has two pixels, 8 apart, of each tile of 64, and RUN adjacent channels of each four runs.
 #pragma once
 #include <oprkit/pipeline.cuh>
-#include "epilogue.cuh"
+#include "row_stores.cuh"
 #include "tap_sums.cuh"
 
 namespace ok {
@@ -12,6 +12,7 @@ namespace ok {
 constexpr int RUN = elements_a_word<Elem>, RUNS = BLOCK_CHANNELS / (4 * RUN), ROWS = 2 * ROW_TILES;
 
 using Sums = Sum[ROW_TILES][BLOCK_CHANNELS / 2];
+using Scatter = RowStores<RUN, 4 * CONSUMERS>;
 
 // The block's output channels.
 struct Columns {
@@ -27,11 +28,9 @@ struct Pitches {
   long long z;
 };
 
+// Among those of dst, or negative for none.
 struct OwnPixels {
-  int at[ROWS];                    // among those of dst, or negative for none
-  unsigned borders[ROW_TILES] = {};  // 16 bits each
-
-  __forceinline__ int border(int row) const { return borders[row / 2] >> row % 2 * 16 & 0xffff; }
+  int at[ROWS];
 };
 
 constexpr int pixel_offset(int row) { return row / 2 * 64 + row % 2 * 8; }
@@ -46,34 +45,44 @@ class Corrections {
  public:
   __forceinline__ Corrections(const ConvProblem& p, const TapSums& table, const Columns& columns) : p_(p), table_(table), columns_(columns) {}
 
-  // Before the products, so that `add_borders` finds them in L1.
-  __forceinline__ void prefetch(int border) const {
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-      if (first_column(run) < columns_.left) asm volatile("prefetch.global.L1 [%0];" ::"l"(place(border, run)));
+  // By all consumers, so that the first tile does not wait for memory.
+  __forceinline__ void prefetch_table() const {
+    constexpr int LINES = ceil_div(BLOCK_CHANNELS, 32);
+    const Cuts& cuts = table_.cuts;
+    const int line = threadIdx.x - 128, column = line % LINES * 32;
+    if (HAS_BORDERS && line / LINES < cuts.top * cuts.bottom * cuts.left * cuts.right && column < columns_.left) {
+      prefetch_line(reinterpret_cast<unsigned long long>(sums_of(table_, line / LINES, columns_.group, columns_.first_in_group + column)));
     }
   }
 
-  // Afterwards the sums are as if padding had been real zero.
-  __forceinline__ void add_borders(Sums& sums, const OwnPixels& pixels) const {
+  // With what padding would add if it were real zero. These loads run while the warpgroup waits for its turn or its tile.
+  __forceinline__ void start(Sums& sums, const int (&borders)[ROWS]) const {
+    int any = 0;
 #pragma unroll
-    for (int row = 0; row < ROWS * HAS_BORDERS; ++row) {
-      if (!pixels.border(row)) continue;
+    for (int row = 0; row < ROWS; ++row) any |= borders[row];
+    Run<int, RUN> cut[ROWS][RUNS];
+    if (__any_sync(WHOLE_WARP, any)) {
 #pragma unroll
-      for (int run = 0; run < RUNS; ++run) {
-        const Run<int, RUN> cut = read(pixels.border(row), run);
-#pragma unroll
-        for (int e = 0; e < RUN; ++e) sum_at(sums, row, run, e) += p_.zero_point * cut.get(e);
+      for (int i = 0; i < ROWS * RUNS; ++i) {
+        const int* const first = place(borders[i / RUNS], i % RUNS);
+        cut[i / RUNS][i % RUNS].load<4>([&](int e) { return first + e; }, borders[i / RUNS] ? RUN : 0);
       }
+#pragma unroll
+      for (int e = 0; e < ROWS * RUNS * RUN; ++e) {
+        sum_at(sums, e / RUN / RUNS, e / RUN % RUNS, e % RUN) = p_.zero_point * cut[e / RUN / RUNS][e / RUN % RUNS].get(e % RUN);
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < ROWS * RUNS * RUN; ++e) sum_at(sums, e / RUN / RUNS, e / RUN % RUNS, e % RUN) = 0;
     }
   }
 
-  // And then as if real zero were 0, unless the biases see to that.
+  // After the products, so that real zero counts as 0, unless the biases see to that.
   __forceinline__ void add_offsets(Sums& sums) const {
     if (!IS_QUANTIZED || !table_.sums) return;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-      const Run<int, RUN> all = read(0, run);
+      const auto all = Run<int, RUN>::from(place(0, run));
 #pragma unroll
       for (int e = 0; e < ROWS * RUN; ++e) sum_at(sums, e / RUN, run, e % RUN) -= p_.zero_point * all.get(e % RUN);
     }
@@ -84,8 +93,6 @@ class Corrections {
   __forceinline__ const int* place(int border, int run) const {
     return sums_of(table_, border, columns_.group, columns_.first_in_group + (first_column(run) < columns_.left ? first_column(run) : 0));
   }
-
-  __forceinline__ Run<int, RUN> read(int border, int run) const { return Run<int, RUN>::from(place(border, run)); }
 
   const ConvProblem& p_;
   const TapSums& table_;
@@ -163,7 +170,7 @@ template <bool MAY_OVERFLOW> class QuickEpilogue {
   }
 
   // The first run's factors are read beforehand: shared memory is slow while another warpgroup multiplies.
-  __forceinline__ void write(const Sums& sums, const RunFactors& of_first_run, const BlockFactors& factors) {
+  __forceinline__ void write(const Sums& sums, const RunFactors& of_first_run, const BlockFactors& factors, Scatter& scatter) {
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
       const auto [scales, biases] = run == 0 && KEEPS_FIRST_RUN ? of_first_run : read_run(factors, run);
@@ -179,8 +186,7 @@ template <bool MAY_OVERFLOW> class QuickEpilogue {
           values[e] = MAY_OVERFLOW ? add_widely(sum, biases.at[e]) : sum + biases.at[e];
           if (IS_QUANTIZED) values[e] = fmaf(values[e], scales.at[e], folded_zero(p_));
         }
-        DstElem* const first = place<DstElem>(p_.dst, pitches_.dst, row, run);
-        finished_quickly(p_, values, z_[row][run]).template store<piece_of(RUN)>([&](int e) { return first + e; }, count(row, run));
+        scatter.store(finished_quickly(p_, values, z_[row][run]), place<DstElem>(p_.dst, pitches_.dst, row, run), count(row, run));
       }
     }
   }

@@ -17,7 +17,7 @@ from ...toolkit.strided import THREADS, grid_for
 from ..pixels import WORD_BYTES, PixelWalk, pair
 from .filter import PackedFilter, Packing
 from .folding import UNFOLDED, folding_constants
-from .problem import padding_word
+from .problem import dst_piece, padding_word, trades_rows
 from .tap_sums import TapSums
 
 _WIDEST_FOLDED_PIXEL = 64
@@ -101,6 +101,8 @@ class Operands:
         """The last strips run past the copy, into bytes whose products are dropped."""
         self.channel_run = 4 * WORD_BYTES // dtype.itemsize
         """The packed filter's output channels are permuted within runs of this many."""
+        self.dst_piece = dst_piece(args, shape.outputs)
+        self.trades_rows = trades_rows(args, self.dst_piece)
         packing = Packing(
             rows_a_group=round_up(shape.outputs, self.channel_run),
             rows_of_taps=self.window.taps[0],

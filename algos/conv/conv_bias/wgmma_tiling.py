@@ -8,6 +8,7 @@ from ....handle.layout import ceil_div, round_up
 from ....handle.symbols import cheapest_first, maximum, minimum
 from ....opr.conv.conv_bias import ConvShape
 from ..pixels import WORD_BYTES, PixelWalk
+from .problem import TRADING_BYTES
 from .wgmma_operands import MOST_STRIP_BYTES, Operands, Window
 
 # The barriers and the channels' factors.
@@ -20,6 +21,8 @@ _IMAGE_BYTES_IN_FLIGHT = 72 << 10
 _PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
 # and these are fixed costs, in cycles.
 _PAIRING, _STAGE, _STAGE_IN_TURNS = 400, 110, 80
+# Products of 64 channels take all the bandwidth of shared memory, which loads need too.
+_NARROW_COST = 1.1
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,12 @@ class Tiling:
             return steps, steps * (self.pixels * WORD_BYTES + 128)
         return window.taps[1] if self.shares_rows else 1, self.box_pixels(window) * self.cluster * window.step_bytes
 
-    def buffers(self, window: Window, gpu: Gpu) -> Buffers:
-        room = gpu.shared_bytes - _SMALL_PARTS_BYTES
+    def trades_rows(self, operands: Operands) -> bool:
+        return operands.trades_rows and not self.is_exact
+
+    def buffers(self, operands: Operands, gpu: Gpu) -> Buffers:
+        small_parts = _SMALL_PARTS_BYTES + self.trades_rows(operands) * 4 * self.consumers * TRADING_BYTES
+        window, room = operands.window, gpu.shared_bytes - small_parts
         (steps, image), filter = self._stage(window), self.channels * window.step_bytes
         stages = min(max(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), 3), _MOST_STAGES)
         if self.shares_rows:  # a shorter ring will do, if that lets the filter stay
@@ -83,18 +90,19 @@ class Tiling:
         if not (stays := window.steps <= slots):
             stages = min(room // (image + steps * filter), _MOST_STAGES)
             slots = stages * steps
-        shared_bytes = round_up(stages * image, 1024) + slots * filter + _SMALL_PARTS_BYTES
+        shared_bytes = round_up(stages * image, 1024) + slots * filter + small_parts
         return Buffers(stages, steps, slots, stays, shared_bytes)
 
-    def fits(self, window: Window, gpu: Gpu) -> bool:
+    def fits(self, operands: Operands, gpu: Gpu) -> bool:
+        window = operands.window
         if window.in_strips and self.pixels * WORD_BYTES + window.step_bytes > MOST_STRIP_BYTES:
             return False
-        buffers = self.buffers(window, gpu)
+        buffers = self.buffers(operands, gpu)
         return buffers.stages >= 3 and (buffers.filter_stays or not self.in_turns)
 
     def cycles(self, shape: ConvShape, operands: Operands, gpu: Gpu) -> float:
         window, walk = operands.window, operands.walk(self.shares_rows)
-        (columns, rows), buffers = self.grid(shape, walk, gpu), self.buffers(window, gpu)
+        (columns, rows), buffers = self.grid(shape, walk, gpu), self.buffers(operands, gpu)
         turns, depth = ceil_div(ceil_div(walk.pixels, self.pixels), rows), window.steps * window.step_bytes
         stages = turns * window.steps // buffers.steps_a_stage
         image = stages * self._stage(window)[1]
@@ -102,6 +110,7 @@ class Tiling:
         from_l2 = (image / self.cluster + filter) * minimum(columns * rows, gpu.sm_count)
         loading = from_l2 / _BYTES_FROM_L2
         multiplying = turns * self.pixels * self.channels * depth / _PRODUCTS_AN_SM
+        multiplying *= _NARROW_COST if self.channels == 64 and not self.in_turns else 1
         writing = self.pixels * self.channels / _OUTPUTS_AN_SM
         hidden = minimum((turns - 1) * writing, multiplying) * self.in_turns
         a_stage = _STAGE - (_STAGE - _STAGE_IN_TURNS) * (hidden > 0)
@@ -131,6 +140,6 @@ def tilings(shape: ConvShape, operands: Operands, may_be_quick: bool, gpu: Gpu) 
         quick += [x for x in _ODD if x.channels % operands.channel_run == 0 == shape.outputs % x.channels]
     quick += [each for each in _IN_TURNS if each.channels < widest]
     sharing = [replace(each, shares_rows=True) for each in quick if operands.may_share_rows]
-    fitting = [each for each in (*quick, *paired, *sharing, *_EXACT) if each.fits(window, gpu)]
+    fitting = [each for each in (*quick, *paired, *sharing, *_EXACT) if each.fits(operands, gpu)]
     groups = ([each for each in fitting if each.is_exact == is_exact] for is_exact in (False, True))
     return [each for group in groups for each in cheapest_first(group, lambda x: x.cycles(shape, operands, gpu))]

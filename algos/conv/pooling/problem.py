@@ -9,6 +9,7 @@ from ...toolkit.quantized import WITH_ZERO_POINTS
 
 EVERY_POOLING = replace(
     WITH_ZERO_POINTS,
+    inputs=("src",),
     params=(
         *(f"mode={each.name}" for each in PoolingMode),
         *(f"format={each.name}" for each in Format),

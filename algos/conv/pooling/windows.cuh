@@ -1,6 +1,6 @@
-// Pooling of RUN channels a thread. Images are [outer, block, height, width, inner].
-// Constants: Elem, DstElem, MODE, THREADS, RUN; LONE_H and LONE_W, a window that one thread reads, or else TEAM, the threads
-// that share one, and TEAM_IS_ABREAST, whether those are neighbours, as suits planar channels.
+// Pooling of RUN channels a thread, which it loads PIECE at a time. Images are [outer, block, height, width, inner].
+// Constants: Elem, DstElem, MODE, THREADS, RUN, PIECE; LONE_H and LONE_W, a window that one thread reads, or else TEAM, the
+// threads that share one; and IS_PLANAR, if channels lie apart, so that neighbouring threads take neighbouring pixels.
 #include <oprkit/early_start.cuh>
 #include <oprkit/params.cuh>
 #include "../../toolkit/quantized.cuh"
@@ -10,14 +10,21 @@ using namespace ok;
 
 enum Mode { MAX, AVERAGE, AVERAGE_COUNT_EXCLUDE_PADDING };
 
+struct Length {
+  long long value;
+  Divisor quick;  // if dst has under 2^31 runs
+};
+
 struct Params {
   TensorRef src;
   TensorRef dst;
   long long count;  // of runs in dst
-  long long blocks;
-  long long runs;  // of one pixel
+  long long channels;
+  Length blocks;  // if IS_PLANAR, of RUN channels each
+  Length runs;    // of one pixel in a block
+  Length rows;
+  Length columns;
   Pair image;
-  Pair result;
   Pair pad;
   Pair stride;
   int window_h;
@@ -41,30 +48,22 @@ class Pool {
   }
 
   __forceinline__ void add(const Pixels& run) {
-    Pool one;
 #pragma unroll
     for (int i = 0; i < PARTS; ++i) {
       if constexpr (BY_PAIRS) {
         // Even and odd bytes, as the upper halves of unsigned 16-bit numbers, whose lower halves only break ties.
-        one.parts_[i] = (run.bits[i / 2] ^ TO_UNSIGNED<Elem>) << (i % 2 ? 0 : 8);
+        include(i, (run.bits[i / 2] ^ TO_UNSIGNED<Elem>) << (i % 2 ? 0 : 8));
       } else if constexpr (IS_INTEGER) {
-        one.parts_[i] = int(run.bits[i / 4] << 24 - i % 4 * 8) >> 24 & (is_same<Elem, quint8_t> ? 0xff : -1);
+        parts_[i] = add_byte(parts_[i], run.bits[i / 4], i % 4);
       } else {
-        one.parts_[i] = run.from_zero(i, 0);
+        include(i, run.from_zero(i, 0));
       }
     }
-    add(one);
   }
 
   __forceinline__ void add(const Pool& other) {
 #pragma unroll
-    for (int i = 0; i < PARTS; ++i) {
-      if constexpr (BY_PAIRS) {
-        parts_[i] = __vmaxu2(parts_[i], other.parts_[i]);
-      } else {
-        parts_[i] = MODE == MAX ? max_or_nan(parts_[i], other.parts_[i]) : parts_[i] + other.parts_[i];
-      }
-    }
+    for (int i = 0; i < PARTS; ++i) include(i, other.parts_[i]);
   }
 
   // `inside` of the window's `pixels` were added.
@@ -75,18 +74,43 @@ class Pool {
       for (int i = 0; i < Pixels::WORDS; ++i) run.bits[i] = __byte_perm(parts_[2 * i], parts_[2 * i + 1], 0x7351) ^ TO_UNSIGNED<Elem>;
     } else {
       const int counted = MODE == AVERAGE ? pixels : inside, rest = (counted - inside) * p.padding - counted * p.src_steps.zero_point;
+      const float reciprocal = __frcp_rn(counted);
       float real[RUN];
 #pragma unroll
       for (int e = 0; e < RUN; ++e) {
-        real[e] = MODE == MAX ? parts_[e] : __fmul_rn(__fdiv_rn(parts_[e] + rest, counted), p.src_steps.scale);
+        real[e] = MODE == MAX ? parts_[e] : IS_INTEGER ? divided(parts_[e] + rest, counted, reciprocal) : parts_[e] * reciprocal;
       }
-      run.set(real, p.dst_steps);
+      if (IS_INTEGER && p.src_steps.scale == 1.f && p.dst_steps.scale == 1.f) {
+        int whole[RUN];
+#pragma unroll
+        for (int e = 0; e < RUN; ++e) whole[e] = round_away(real[e]) + p.dst_steps.zero_point;
+        run.set(whole);
+      } else {
+#pragma unroll
+        for (int e = 0; e < RUN * IS_INTEGER; ++e) real[e] = __fmul_rn(real[e], p.src_steps.scale);
+        run.set(real, p.dst_steps);
+      }
     }
     return run;
   }
 
  private:
-  Choose<IS_INTEGER, int, float> parts_[PARTS];
+  using Part = Choose<IS_INTEGER, int, float>;
+
+  __forceinline__ void include(int i, Part part) {
+    parts_[i] = BY_PAIRS ? Part(int(__vmaxu2(parts_[i], part))) : MODE == MAX ? Part(max_or_nan(parts_[i], part)) : parts_[i] + part;
+  }
+
+  static __forceinline__ int add_byte(int sum, unsigned word, int i) {
+    if constexpr (is_same<Elem, quint8_t>) {
+      asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1 << 8 * i));
+    } else {
+      asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1 << 8 * i));
+    }
+    return sum;
+  }
+
+  Part parts_[PARTS];
 };
 
 struct Place {
@@ -94,15 +118,28 @@ struct Place {
   long long block;
   Pair at;
   long long inner;
+  int count;  // of its channels that exist
 };
 
-// Much faster where an unsigned can hold the index.
+// Takes the innermost axis off an index.
+__forceinline__ int split(int& index, const Length& length) {
+  const Quotient found = divide(index, length.quick);
+  index = found.whole;
+  return found.rest;
+}
+
+__forceinline__ long long split(long long& index, const Length& length) {
+  const long long rest = index % length.value;
+  index /= length.value;
+  return rest;
+}
+
 template <class Index> __forceinline__ Place find_place(const Params& p, Index index) {
-  const Index pixel = index / Index(p.runs);
-  const auto [image, h, w] = find_pixel(p.result, pixel);
-  const Index outer = Index(image) / Index(p.blocks);
-  return {static_cast<long long>(outer), image - static_cast<long long>(outer) * p.blocks, {h, w},
-          static_cast<long long>(index - pixel * Index(p.runs)) * RUN};
+  const long long run = IS_PLANAR ? 0 : split(index, p.runs);
+  const int w = split(index, p.columns), h = split(index, p.rows);
+  const long long block = split(index, p.blocks);
+  if (IS_PLANAR) return {index, 0, {h, w}, block * RUN, int(min(p.channels - block * RUN, 1ll * RUN))};
+  return {index, block, {h, w}, run * RUN, RUN};
 }
 
 // Of `length` pixels from `first` on, those within `side`.
@@ -126,7 +163,12 @@ __forceinline__ void read_window(Pool& pool, const Params& p, const Place& place
   const Elem* const window = element<Elem>(p.src, place.outer, place.block, corner.h, corner.w, place.inner);
   const auto exists = [&](int i, int j) { return is_inside(p.image, corner.h + i, corner.w + j); };
   const Pixels nothing = neutral<Elem>();
-  const auto read = [&](int i, int j) { return exists(i, j) ? Pixels::from(window + i * p.src.stride[2] + j * p.src.stride[3]) : nothing; };
+  const auto read = [&](int i, int j) {
+    const Elem* const first = window + i * p.src.stride[2] + j * p.src.stride[3];
+    Pixels run;
+    run.load<PIECE>([&](int e) { return first + e * p.src.stride[4]; }, exists(i, j) ? place.count : 0);
+    return exists(i, j) ? run : nothing;
+  };
   if constexpr (TEAM == 1) {
 #pragma unroll
     for (int tap = 0; tap < LONE_H * LONE_W; ++tap) pool.add(read(tap / LONE_W, tap % LONE_W));
@@ -146,19 +188,19 @@ __forceinline__ void join_team(Pool& pool, int member) {
   for (int half = TEAM / 2; half > 0; half /= 2) {
     if (member >= half && member < 2 * half) pools[threadIdx.x] = pool;
     __syncthreads();
-    if (member < half) pool.add(pools[threadIdx.x + half * (TEAM_IS_ABREAST ? 1 : THREADS / TEAM)]);
+    if (member < half) pool.add(pools[threadIdx.x + half * (IS_PLANAR ? 1 : THREADS / TEAM)]);
   }
   if (TEAM > 1) __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pooling_windows(const __grid_constant__ Params p) {
   constexpr int TEAMS = THREADS / TEAM;
-  const int team = TEAM_IS_ABREAST ? threadIdx.x / TEAM : threadIdx.x % TEAMS;
-  const int member = TEAM_IS_ABREAST ? threadIdx.x % TEAM : threadIdx.x / TEAMS;
+  const int team = IS_PLANAR ? threadIdx.x / TEAM : threadIdx.x % TEAMS;
+  const int member = IS_PLANAR ? threadIdx.x % TEAM : threadIdx.x / TEAMS;
   wait_for_previous_kernel();
   for (long long first = 1ll * blockIdx.x * TEAMS; first < p.count; first += 1ll * gridDim.x * TEAMS) {
     const long long index = min(first + team, p.count - 1);
-    const Place place = p.count >> 32 ? find_place(p, index) : find_place(p, unsigned(index));
+    const Place place = p.count >> 31 ? find_place(p, index) : find_place(p, int(index));
     const Pair corner{place.at.h * p.stride.h - p.pad.h, place.at.w * p.stride.w - p.pad.w};
     Pool pool;
     pool.clear();
@@ -166,7 +208,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pooling_windows(const __gr
     join_team(pool, member);
     if (member || first + team >= p.count) continue;
     const int inside = count_inside(corner.h, p.window_h, p.image.h) * count_inside(corner.w, p.window_w.value, p.image.w);
-    pool.finish(p, inside, p.window_h * p.window_w.value)
-        .store(element<DstElem>(p.dst, place.outer, place.block, place.at.h, place.at.w, place.inner));
+    DstElem* const target = element<DstElem>(p.dst, place.outer, place.block, place.at.h, place.at.w, place.inner);
+    pool.finish(p, inside, p.window_h * p.window_w.value).store<PIECE>([&](int e) { return target + e * p.dst.stride[4]; }, place.count);
   }
 }

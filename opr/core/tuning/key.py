@@ -51,7 +51,7 @@ def problem_key(args: Args[Any]) -> str:
 
     changed = args.param.changed_fields().items()
     fields = [
-        name if name in args.param.scales else f"{name}={place(value, name in args.param.lengths)}"
+        name if name in args.param.quantisation_fields else f"{name}={place(value, name in args.param.lengths)}"
         for name, value in changed
         if name != "seed"
     ]
