@@ -15,6 +15,7 @@ _REGISTERS_BY_BLOCKS = {4: 128, 3: 168, 2: 255}
 _OTHER_REGISTERS = 42
 # Columns, channels and turns ahead, the fastest first.
 _DEPTHWISE_SHARES = ((2, 4, 3), (4, 2, 3), (4, 2, 2), (4, 1, 3), (2, 2, 2), (4, 1, 2), (2, 1, 1))
+_MOST_TAPS_IN_FOURS = 16
 _TURNS_TO_START = 3
 _MOST_STRIPS = 256
 
@@ -53,7 +54,8 @@ def _fitted(args: Args[ConvBiasParam], columns: int, channels: int, ahead: int, 
 def depthwise_tilings(args: Args[ConvBiasParam]) -> list[Tiling]:
     """The best guess first."""
     shape = args.problem
-    deepest = math.gcd(shape.channels, 4) if args.param.format is Format.NHWC and shape.outputs == 1 else 1
+    has_runs = args.param.format is Format.NHWC and shape.outputs == 1
+    deepest = math.gcd(shape.channels, 4 if math.prod(shape.taps) <= _MOST_TAPS_IN_FOURS else 2) if has_runs else 1
     fitting = (_fitted(args, *share, on_tensor_cores=False) for share in _DEPTHWISE_SHARES if share[1] <= deepest)
     return [*filter(None, fitting)][:3]
 
