@@ -287,9 +287,10 @@ def test_latent_variants_are_not_serialised_and_serve_every_step(heads):
     assert not any("Performance Loss" in compiled.log for compiled in handle.kernels)
 
 
-def test_convolution_tilings_neither_spill_nor_serialise():
-    handle, dtype = OfflineHandle(), ok.QuantizedS8(1)
-    src, filter = ok.TensorLayout((64, 14, 14, 256), dtype), ok.TensorLayout((256, 3, 3, 256), dtype)
+@pytest.mark.parametrize("dtype", [ok.QuantizedS8(1), ok.QuantizedS8(1, 19), ok.float16], ids=str)
+def test_convolution_tilings_neither_spill_nor_serialise(dtype):
+    handle, weights = OfflineHandle(), ok.QuantizedS8(1) if dtype.is_quantized else dtype
+    src, filter = ok.TensorLayout((64, 14, 14, 256), dtype), ok.TensorLayout((256, 3, 3, 256), weights)
     operator = handle.create_operator("ConvBias", format="NHWC", nonline_mode="RELU", pad_h=1, pad_w=1)
     compile_all_configs(operator, src=src, filter=filter, z=src, dst=src)
     for compiled, constants in handle.kernels.items():
@@ -310,6 +311,18 @@ def test_mma_convolution_tilings_do_not_spill(target, format, dtype):
     for config in operator.plan(src, filter, z=src, dst=src).all_configs:
         operator.execution_policy = ok.ExecutionPolicy("mma", config=config)
         operator.plan(src, filter, z=src, dst=src)
+    assert_tuned(handle)
+
+
+@pytest.mark.parametrize(("inputs", "taps", "stride"), [(1, 3, 1), (1, 3, 2), (1, 5, 1), (1, 7, 1), (8, 3, 1)])
+@pytest.mark.parametrize("dtype", [ok.QuantizedS8(1, 19), ok.float16], ids=str)
+def test_the_usual_sliding_convolutions_do_not_spill(dtype, inputs, taps, stride):
+    handle, src = OfflineHandle(), ok.TensorLayout((64, 28, 28, 96), dtype)
+    filter = ok.TensorLayout(
+        (96 // inputs, inputs, taps, taps, inputs), ok.QuantizedS8(1) if dtype.is_quantized else dtype
+    )
+    operator = handle.create_operator("ConvBias", format="NHWC", sparse="GROUP", stride_h=stride, stride_w=stride)
+    assert operator.plan(src, filter, dst=dtype).algorithm.startswith("sliding")
     assert_tuned(handle)
 
 

@@ -68,7 +68,7 @@ extern "C" __global__ void conv_sum_taps(const __grid_constant__ SumParams p) {
   extern __shared__ int of_tap[];
   const Cuts& cuts = p.table.cuts;
   const int group = blockIdx.x / p.outputs, output = blockIdx.x % p.outputs, taps = p.taps.h * p.taps.w;
-  const int borders = cuts.top * cuts.bottom * cuts.left * cuts.right, kept = borders > 1 ? taps : 1;
+  const int borders = count_borders(cuts), kept = borders > 1 ? taps : 1;
   for (int tap = threadIdx.x; tap < kept; tap += blockDim.x) of_tap[tap] = 0;
   __syncthreads();
   wait_for_previous_kernel();

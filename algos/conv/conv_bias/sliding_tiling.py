@@ -12,7 +12,7 @@ from ....opr.core.algorithm import Args
 THREADS = 128
 SLAB_BYTES = 32
 _REGISTERS_BY_BLOCKS = {4: 128, 3: 168, 2: 255}
-_OTHER_REGISTERS = 42
+_OTHER_REGISTERS = 30
 # Columns, channels and turns ahead, the fastest first.
 _DEPTHWISE_SHARES = ((2, 4, 3), (4, 2, 3), (4, 2, 2), (4, 1, 3), (2, 2, 2), (4, 1, 2), (2, 1, 1))
 _MOST_TAPS_IN_FOURS = 16
@@ -45,8 +45,9 @@ def _fitted(args: Args[ConvBiasParam], columns: int, channels: int, ahead: int, 
     factors = channels // (1 + on_tensor_cores) * (3 if dtype.is_quantized else 1) + columns * words * (
         "z" in args.layouts
     )
-    operands = ahead * min(rows, down) * span * words + (16 if on_tensor_cores else span * channels // 2)
+    operands = ahead * min(rows, down) * span * words + (8 if on_tensor_cores else span * channels // 2)
     registers = rows * taps * channels + sums + factors + operands + _OTHER_REGISTERS
+    registers += 12 * (down > 1 or rows * taps > _MOST_TAPS_IN_FOURS)  # addresses of more rows or columns
     fitting = (blocks for blocks, most in _REGISTERS_BY_BLOCKS.items() if registers <= most)
     return Tiling(columns, channels, ahead, blocks) if (blocks := next(fitting, 0)) else None
 

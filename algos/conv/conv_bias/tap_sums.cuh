@@ -12,6 +12,8 @@ struct Cuts {
   int right;
 };
 
+__forceinline__ int count_borders(const Cuts& cuts) { return cuts.top * cuts.bottom * cuts.left * cuts.right; }
+
 struct TapSums {
   int* sums;  // [border, channel], or null without a zero point
   int pitch;
@@ -19,21 +21,22 @@ struct TapSums {
   Cuts cuts;
   Divisor down;  // the dilations
   Divisor across;
+  Pair overhang;  // how much larger a window is than the image; usually negative
 };
 
 // The taps that lie `beyond` pixels or more past an edge.
-__forceinline__ int count_cut(int beyond, const Divisor& dilation, int choices) {
-  return beyond > 0 ? min(divide(beyond - 1, dilation).whole + 1, choices - 1) : 0;
+template <bool MAY_DILATE> __forceinline__ int count_cut(int beyond, const Divisor& dilation, int choices) {
+  return max(min(MAY_DILATE && beyond > 0 ? divide(beyond - 1, dilation).whole + 1 : beyond, choices - 1), 0);
 }
 
 // The row of the table for a pixel of dst. It is 0 for one whose window is inside the image.
-__forceinline__ int find_border(const ConvProblem& p, const TapSums& table, int h, int w) {
-  const int top = p.pad.h - h * p.stride.h, bottom = (p.taps.h - 1) * p.dilation.h + 1 - p.image.h - top;
-  const int left = p.pad.w - w * p.stride.w, right = (p.taps.w - 1) * p.dilation.w + 1 - p.image.w - left;
-  if (max(max(top, bottom), max(left, right)) <= 0) return 0;
+template <bool MAY_DILATE = true> __forceinline__ int find_border(const ConvProblem& p, const TapSums& table, int h, int w) {
+  const int top = p.pad.h - h * p.stride.h, bottom = table.overhang.h - top;
+  const int left = p.pad.w - w * p.stride.w, right = table.overhang.w - left;
+  const auto cut = count_cut<MAY_DILATE>;
   const Cuts& cuts = table.cuts;
-  const int rows = count_cut(top, table.down, cuts.top) * cuts.bottom + count_cut(bottom, table.down, cuts.bottom);
-  return (rows * cuts.left + count_cut(left, table.across, cuts.left)) * cuts.right + count_cut(right, table.across, cuts.right);
+  const int rows = cut(top, table.down, cuts.top) * cuts.bottom + cut(bottom, table.down, cuts.bottom);
+  return (rows * cuts.left + cut(left, table.across, cuts.left)) * cuts.right + cut(right, table.across, cuts.right);
 }
 
 __forceinline__ const int* sums_of(const TapSums& table, int border, int group, int output) {

@@ -51,10 +51,13 @@ class TapSums:
         return True
 
     def fields(self, address: int | None) -> dict[str, Any]:
-        down, across = map(divisor_fields, self._args.param.dilation)
+        shape, dilation = self._args.problem, self._args.param.dilation
+        down, across = map(divisor_fields, dilation)
+        axes = zip(shape.taps, dilation, shape.image, strict=True)
+        overhang = pair(tuple((taps - 1) * step + 1 - side for taps, step, side in axes))
         cuts = dict(zip(("top", "bottom", "left", "right"), self._cuts, strict=True))
         sizes = {"pitch": self.layout.shape[1], "channels_a_group": self._channels_a_group}
-        return {"sums": address, **sizes, "cuts": cuts, "down": down, "across": across}
+        return {"sums": address, **sizes, "cuts": cuts, "down": down, "across": across, "overhang": overhang}
 
     def load_kernel(self) -> Kernel:
         constants = problem_constants(self._args) | folding_constants(UNFOLDED, 0) | {"COLUMN_RUN": 2}

@@ -7,7 +7,7 @@
 // A step is STEP_BYTES of one tap's channels, and a stage of the ring holds STEPS_A_STAGE of them.
 // With SHARES_ROWS a stage is a row of taps, which read one tile of pixels, each one pixel further on.
 // With IN_TURNS each warpgroup has tiles of its own, and writes one out while the next warpgroup multiplies.
-// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, IN_STRIPS.
+// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, IN_STRIPS, and with HAS_BORDERS, IS_DILATED.
 #include <oprkit/cluster.cuh>
 #include <oprkit/divisor.cuh>
 #include <oprkit/early_start.cuh>
@@ -45,7 +45,8 @@ struct Params {
 
 // The widest tile spills unless the loaders give it every register that they can.
 constexpr bool IS_WIDEST = BLOCK_CHANNELS == 256 || ROW_TILES * BLOCK_CHANNELS > 256;
-constexpr int LOADER_REGISTERS = IS_WIDEST ? 24 : 40, CONSUMER_REGISTERS = CONSUMERS != 2 ? 152 : IS_WIDEST ? 240 : 232;
+constexpr int CONSUMER_REGISTERS = CONSUMERS != 2 ? 160 : IS_WIDEST ? 240 : 232;
+constexpr int LOADER_REGISTERS = CONSUMERS != 2 ? 32 : IS_WIDEST ? 24 : 40;
 // NVRTC before 12.9 runs products one at a time if their sums were never assigned, though the first ignores them.
 constexpr bool ASSIGNS_SUMS = __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9;
 constexpr int IMAGES_A_STAGE = SHARES_ROWS ? 1 : STEPS_A_STAGE;
@@ -84,7 +85,7 @@ __forceinline__ OwnPixels find_own_pixels(const Params& params, int first, int (
     const Pixel at = find_pixel(params.walk, index);
     const bool exists = index < params.walk.pixels && (!WALKS_PADDING || is_inside(result, at.h, at.w));
     own.at[row] = !exists ? -1 : WALKS_PADDING ? (int(at.batch) * result.h + at.h) * result.w + at.w : index;
-    borders[row] = HAS_BORDERS && exists ? find_border(params.problem, params.tap_sums, at.h, at.w) : 0;
+    borders[row] = HAS_BORDERS && exists ? find_border<IS_DILATED>(params.problem, params.tap_sums, at.h, at.w) : 0;
   }
   return own;
 }
@@ -201,7 +202,6 @@ template <bool MAY_OVERFLOW> __forceinline__ void consume_tiles(Shared& shared, 
 // A block with a bias near the ends of int32 has a loop of its own: the usual one has no register for a flag.
 __forceinline__ void consume(Shared& shared, const Params& params, const Columns& columns) {
   constexpr bool FOLDS_SCALES = IS_QUANTIZED && !IS_EXACT;
-  Corrections(params.problem, params.tap_sums, columns).prefetch_table();
   shared.factors.load(params.problem, params.tap_sums, columns, FOLDS_SCALES, params.state);
   if constexpr (FOLDS_SCALES) {
     if (uniform(shared.factors.may_overflow)) {

@@ -96,6 +96,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         window, buffers, walk = operands.window, config.buffers(operands, gpu), operands.walk(config.shares_rows)
         stage_kernel = operands.load_stage_kernel() if operands.staged.size else None
         bind_filter, tap_sums = operands.filter.prepare(first_chunk=1), operands.filter.tap_sums
+        has_borders = tap_sums.is_needed and tap_sums.has_borders
         kernel = self.load(
             args,
             "conv_wgmma",
@@ -115,7 +116,8 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
             IN_TURNS=config.in_turns,
             IN_STRIPS=window.in_strips,
             TRADES_ROWS=config.trades_rows(operands),
-            HAS_BORDERS=tap_sums.is_needed and tap_sums.has_borders,
+            HAS_BORDERS=has_borders,
+            IS_DILATED=has_borders and window.dilation != (1, 1),
         )
         pitches = {name: _by_pixel(args.layouts[name]) for name in args.layouts.keys() & {"dst", "z"}}
 

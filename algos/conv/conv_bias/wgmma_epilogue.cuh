@@ -45,16 +45,6 @@ class Corrections {
  public:
   __forceinline__ Corrections(const ConvProblem& p, const TapSums& table, const Columns& columns) : p_(p), table_(table), columns_(columns) {}
 
-  // By all consumers, so that the first tile does not wait for memory.
-  __forceinline__ void prefetch_table() const {
-    constexpr int LINES = ceil_div(BLOCK_CHANNELS, 32);
-    const Cuts& cuts = table_.cuts;
-    const int line = threadIdx.x - 128, column = line % LINES * 32;
-    if (HAS_BORDERS && line / LINES < cuts.top * cuts.bottom * cuts.left * cuts.right && column < columns_.left) {
-      prefetch_line(reinterpret_cast<unsigned long long>(sums_of(table_, line / LINES, columns_.group, columns_.first_in_group + column)));
-    }
-  }
-
   // With what padding would add if it were real zero. These loads run while the warpgroup waits for its turn or its tile.
   __forceinline__ void start(Sums& sums, const int (&borders)[ROWS]) const {
     int any = 0;
@@ -107,12 +97,26 @@ struct alignas(16) BlockFactors {
 
   // By all consumers. `with_offsets`, the biases correct the sums for the zero point too.
   __forceinline__ void load(const ConvProblem& p, const TapSums& table, const Columns& columns, bool with_offsets, const StreamState& state) {
+    // This brings the table's first rows into L1. A later load would queue behind a whole ring of TMA's.
+    constexpr int SECTORS = BLOCK_CHANNELS / 8, TURNS = ceil_div(16 * SECTORS, 128 * CONSUMERS);
+    int warming[TURNS] = {};
+#pragma unroll
+    for (int turn = 0; turn < TURNS * HAS_BORDERS; ++turn) {
+      const int sector = threadIdx.x - 128 + turn * 128 * CONSUMERS, border = sector / SECTORS, column = sector % SECTORS * 8;
+      if (border < count_borders(table.cuts) && column < columns.left) {
+        warming[turn] = *sums_of(table, border, columns.group, columns.first_in_group + column);
+      }
+    }
     for (int column = threadIdx.x - 128; column < BLOCK_CHANNELS; column += 128 * CONSUMERS) {
       const int nearest = min(column, columns.left - 1);
       const Bias own = HAS_FULL_BIAS ? 0 : read_bias(p, {}, columns.first + nearest);
       bias[column] = with_offsets ? wrapped_sum(own, offset_of_sum(p, table, columns.group, columns.first_in_group + nearest)) : own;
       scale[column] = folded_scale(p, unit_of(p, columns.first + nearest, state));
       if (with_offsets && (own > p.folding.safe_bias || own < -p.folding.safe_bias)) atomicOr(&may_overflow, 1);
+    }
+#pragma unroll
+    for (int turn = 0; turn < TURNS * HAS_BORDERS; ++turn) {
+      if (warming[turn] < -(1 << 30)) atomicOr(&may_overflow, 1);  // never, but a load stays only if it is used
     }
     named_barrier_sync<128 * CONSUMERS>(1);
   }

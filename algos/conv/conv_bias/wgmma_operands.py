@@ -101,6 +101,7 @@ class Operands:
         """The last strips run past the copy, into bytes whose products are dropped."""
         self.channel_run = 4 * WORD_BYTES // dtype.itemsize
         """The packed filter's output channels are permuted within runs of this many."""
+        self.is_quantized = dtype.is_quantized
         self.dst_piece = dst_piece(args, shape.outputs)
         self.trades_rows = trades_rows(args, self.dst_piece)
         packing = Packing(

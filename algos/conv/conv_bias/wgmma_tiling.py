@@ -23,6 +23,8 @@ _PRODUCTS_AN_SM, _OUTPUTS_AN_SM, _BYTES_FROM_L2 = 4096, 20, 5000
 _PAIRING, _STAGE, _STAGE_IN_TURNS = 400, 110, 80
 # Products of 64 channels take all the bandwidth of shared memory, which loads need too.
 _NARROW_COST = 1.1
+# In bytes. Turns hide the epilogue, which in floats is short, and a deeper filter would leave too short a ring.
+_DEEPEST_FLOATS_IN_TURNS = 2048
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,8 @@ def tilings(shape: ConvShape, operands: Operands, may_be_quick: bool, gpu: Gpu) 
     paired = [replace(each, cluster=2) for each in quick if may_pair and each.channels == 128]
     if may_be_quick and shape.outputs % 128:
         quick += [x for x in _ODD if x.channels % operands.channel_run == 0 == shape.outputs % x.channels]
-    quick += [each for each in _IN_TURNS if each.channels < widest]
+    if operands.is_quantized or window.steps * window.step_bytes <= _DEEPEST_FLOATS_IN_TURNS:
+        quick += [each for each in _IN_TURNS if each.channels < widest]
     sharing = [replace(each, shares_rows=True) for each in quick if operands.may_share_rows]
     fitting = [each for each in (*quick, *paired, *sharing, *_EXACT) if each.fits(operands, gpu)]
     groups = ([each for each in fitting if each.is_exact == is_exact] for is_exact in (False, True))
