@@ -20,9 +20,9 @@ def gpu(monkeypatch, cache):
     return recording
 
 
-def layer(handle, format="NHWC", batch=8, inputs=64, outputs=64, taps=3, groups=1, dtype=INT8, **fields):
+def layer(handle, format="NHWC", batch=8, inputs=64, outputs=64, taps=3, groups=1, dtype=INT8, zero_point=0, **fields):
     shape, fields = ok.Format[format].shape, {"nonline_mode": "RELU", **fields}
-    src = ok.TensorLayout(shape(batch, groups * inputs, 28, 28), dtype)
+    src = ok.TensorLayout(shape(batch, groups * inputs, 28, 28), ok.QuantizedS8(1, zero_point) if zero_point else dtype)
     filter = ok.TensorLayout((groups, *shape(outputs, inputs, taps, taps)), dtype)
     operator = handle.create_operator("ConvBias", format=format, sparse="GROUP", **fields)
     return operator, {"src": src, "filter": filter, "dst": dtype}
@@ -55,6 +55,7 @@ def test_it_comes_after_wgmma_and_what_is_faster_for_the_problem(problem, before
     [
         ({"batch": 64, "outputs": 256}, "128x128"),
         ({"batch": 64, "outputs": 192}, "256x64"),
+        ({"batch": 64, "outputs": 192, "zero_point": 19, "pad_h": 1, "pad_w": 1}, "128x64"),
         ({"batch": 64, "outputs": 256, "taps": 1}, "128x64"),
         ({"batch": 64, "outputs": 24}, "128x32"),
         ({"batch": 64, "groups": 32, "inputs": 6, "outputs": 4}, "128x32"),

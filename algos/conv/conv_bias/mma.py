@@ -28,11 +28,16 @@ from .problem import (
 _INT8_FORMATS = (Format.NHWC, Format.NCHW4, Format.NCHW32)
 
 
+def _fills_padding(args: Args[ConvBiasParam], operands: MmaOperands) -> bool:
+    return operands.filter.tap_sums.is_needed and any((*args.param.pad, *args.param.pad_end))
+
+
 def _tilings(args: Args[ConvBiasParam], operands: MmaOperands) -> Tilings:
     is_int8, by_element = args.layouts["src"].dtype.is_quantized, has_full_bias(args.param, args.layouts)
     # The part of a bias that is added as a float must be beyond what a sum can cancel.
     may_fold = may_fold_scales(args) and 2 * largest_sum(args) <= INT32_MAX
-    return Tilings(operands, is_int8, is_int8 and not may_fold, by_element or operands.dst_piece < 4)
+    has_long_epilogue = by_element or operands.dst_piece < 4
+    return Tilings(operands, is_int8, is_int8 and not may_fold, has_long_epilogue, _fills_padding(args, operands))
 
 
 @register_algorithm(ConvBiasForward, device="cuda", priority=82)
@@ -125,5 +130,5 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
             EPILOGUE_BYTES=tiling.epilogue_bytes(operands),
             TRADES_ROWS=operands.trades_rows,
             GATHERS=tiling.gathers,
-            FILLS_PADDING=operands.filter.tap_sums.is_needed and any((*args.param.pad, *args.param.pad_end)),
+            FILLS_PADDING=_fills_padding(args, operands),
         )

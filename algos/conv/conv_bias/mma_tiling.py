@@ -81,6 +81,12 @@ class Tilings:
     must_be_exact: bool
     has_long_epilogue: bool
     """It loads or stores few channels at a time, which over 64 x 64 sums would spill."""
+    fills_padding: bool
+    """Its threads write a zero point into the padding, which at 8 pixels a thread would spill."""
+
+    @property
+    def _tall(self) -> Tiling:
+        return self._light if self.fills_padding else _TALL
 
     @property
     def _light(self) -> Tiling:
@@ -94,7 +100,7 @@ class Tilings:
         if is_short or self.has_long_epilogue or outputs <= NARROWEST_TILE:
             return self._light
         is_wasteful = 8 * round_up(outputs, _SQUARE.channels) > 9 * round_up(outputs, _TALL.channels)
-        return _TALL if is_wasteful else _SQUARE
+        return self._tall if is_wasteful else _SQUARE
 
     @property
     def _ladders(self) -> list[list[Tiling]]:
@@ -110,7 +116,7 @@ class Tilings:
             return 100 * tiling.blocks(self.operands, pixels) >= _LEAST_BUSY_PERCENT * gpu.sm_count
 
         guesses = [next(filter(is_busy, ladder[:-1]), ladder[-1]) for ladder in self._ladders]
-        large = () if self.has_long_epilogue else (_HUGE, _SQUARE, _TALL)
+        large = () if self.has_long_epilogue else (_HUGE, _SQUARE, self._tall)
         usual = () if self.must_be_exact else (*large, self._light)
         others = [each for each in usual if each.channels < 2 * round_up(self.operands.outputs, NARROWEST_TILE)]
         others += [each for ladder in self._ladders for each in ladder]
