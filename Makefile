@@ -8,6 +8,7 @@ GPU_EXTRAS := $(if $(CUDA),cuda$(CUDA)$(comma)cudnn$(CUDA))
 # PyPI's torch is built for CUDA 13 from 2.11 on.
 TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0,torch==2.13.0)
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+KERNELS = $(shell find algos examples tests -name '*.cuh' -not -path '*/build/*')
 
 .PHONY: demo test lint
 
@@ -19,9 +20,10 @@ test: $(VENV)/.installed-tests
 
 # mypy cannot follow the editable install, so it checks a real one.
 lint: $(VENV)/.installed-tests
-	$(PIP) ruff mypy types-PyYAML
+	$(PIP) ruff mypy types-PyYAML 'clang-format==23.1.*'
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS)
 	rm -rf build
 	$(PIP) --no-deps --target build/installed .
 	cd build/installed && $(abspath $(VENV))/bin/mypy --config-file ../../pyproject.toml -p oprkit

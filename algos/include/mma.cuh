@@ -11,7 +11,8 @@ __forceinline__ int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0
 
 // Copies 16 bytes, or writes zeros without reading.
 __forceinline__ void copy_async(void* target, const void* source, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(16 * read)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(16 * read)
                : "memory");
 }
 
@@ -21,17 +22,19 @@ template <int BYTES> __forceinline__ void stream_async(void* target, const void*
   unsigned long long policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(source), "r"(size),
-                 "l"(policy)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(source),
+                 "r"(size), "l"(policy)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 8, %2, %3;" ::"r"(address), "l"(source), "r"(size),
-                 "l"(policy)
+    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 8, %2, %3;" ::"r"(address), "l"(source),
+                 "r"(size), "l"(policy)
                  : "memory");
   }
 }
 
-__forceinline__ void prefetch_line(unsigned long long address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__forceinline__ void prefetch_line(unsigned long long address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -68,10 +71,11 @@ template <class T> constexpr int mma_depth = 32 / bytes_of<T>;
 // sum[16 x 8] += a[16 x 16] * b[16 x 8]
 template <class T> __forceinline__ void mma(float* sum, const unsigned* a, unsigned b0, unsigned b1) {
   static_assert(is_half_float<T>, "mma takes float16 or bfloat16 elements");
-#define OK_MMA(TYPE)                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                       \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                            \
+#define OK_MMA(TYPE)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE   \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "              \
+      "{%8, %9}, {%0, %1, %2, %3};"                            \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_same<T, float16_t>) {
     OK_MMA("f16");

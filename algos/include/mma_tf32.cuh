@@ -1,5 +1,5 @@
-// Products of float32 matrices on the tensor cores of sm_80 and later, as accurate as float32's own. Each operand is the
-// sum of two TF32 numbers, and the three products that count are taken. An infinite operand gives NaN.
+// Products of float32 matrices on the tensor cores of sm_80 and later, as accurate as float32's own. Each operand is
+// the sum of two TF32 numbers, and the three products that count are taken. An infinite operand gives NaN.
 #pragma once
 #include "numeric.cuh"
 
@@ -21,7 +21,8 @@ template <int N> struct Tf32Parts {
 
 // sum[16 x 8] += a[16 x 8] * b[8 x 8]
 __forceinline__ void mma_tf32(float* sum, const unsigned* a, const unsigned* b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }

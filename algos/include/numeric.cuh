@@ -12,9 +12,15 @@ using uint8_t = unsigned char;
 using qint8_t = signed char;
 using quint8_t = unsigned char;
 using bool_t = bool;
-struct float16_t { unsigned short bits; };
-struct bfloat16_t { unsigned short bits; };
-struct qfloat8_t { unsigned char bits; };
+struct float16_t {
+  unsigned short bits;
+};
+struct bfloat16_t {
+  unsigned short bits;
+};
+struct qfloat8_t {
+  unsigned char bits;
+};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -25,12 +31,17 @@ template <class T> constexpr bool is_half_float = is_same<T, float16_t> || is_sa
 template <class T> constexpr int bytes_of = sizeof(T);
 template <class T> constexpr int elements_a_word = 16 / bytes_of<T>;
 
-template <bool FIRST, class A, class B> struct Chosen { using Type = A; };
-template <class A, class B> struct Chosen<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Chosen {
+  using Type = A;
+};
+template <class A, class B> struct Chosen<false, A, B> {
+  using Type = B;
+};
 template <bool FIRST, class A, class B> using Choose = typename Chosen<FIRST, A, B>::Type;
 
 template <int BYTES>
-using Unsigned = Choose<BYTES == 1, uint8_t, Choose<BYTES == 2, unsigned short, Choose<BYTES == 4, unsigned, unsigned long long>>>;
+using Unsigned =
+    Choose<BYTES == 1, uint8_t, Choose<BYTES == 2, unsigned short, Choose<BYTES == 4, unsigned, unsigned long long>>>;
 
 template <class To, class From> __forceinline__ To bit_cast(From from) {
   To to;

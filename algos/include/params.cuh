@@ -46,8 +46,15 @@ struct StreamState {
 };
 
 enum Fault {
-  BAD_LENGTH = 1, BAD_PAGE_NUMBER = 2, BAD_CACHE_LENGTH = 4, BAD_BEAM = 8, BAD_SCALE = 16,
-  BAD_CACHE_SCALE = 32, BAD_PREFIX = 64, BAD_POSITION = 128, BAD_SLOT = 256
+  BAD_LENGTH = 1,
+  BAD_PAGE_NUMBER = 2,
+  BAD_CACHE_LENGTH = 4,
+  BAD_BEAM = 8,
+  BAD_SCALE = 16,
+  BAD_CACHE_SCALE = 32,
+  BAD_PREFIX = 64,
+  BAD_POSITION = 128,
+  BAD_SLOT = 256
 };
 
 // handle.poll() raises for it, and names the sequence, token or channel `index`. A state of zeros reports nothing.

@@ -44,11 +44,10 @@ struct Barrier {
   }
 
   __forceinline__ void wait(int parity) {
-    asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
-            shared_address(this)),
-        "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
   }
 };
 
@@ -90,7 +89,9 @@ template <int STAGES> struct Ring {
   __forceinline__ void wait_full(const Cursor<STAGES>& at) { full[at.stage].wait(at.parity); }
 
   // Until every reader has released the stage before `at`.
-  __forceinline__ void wait_released(const Cursor<STAGES>& at) { empty[at.previous().stage].wait(at.previous().parity); }
+  __forceinline__ void wait_released(const Cursor<STAGES>& at) {
+    empty[at.previous().stage].wait(at.previous().parity);
+  }
 
   // By a whole warp, which counts as one reader.
   __forceinline__ void release(Cursor<STAGES>& at) {

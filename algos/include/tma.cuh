@@ -40,17 +40,18 @@ __forceinline__ void load_box(void* target, const TensorMap& map, int column, co
 
 // Into L2.
 __forceinline__ void prefetch_box(const TensorMap& map, int column, const BoxCorner& c) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column), "r"(c.at[0]),
-               "r"(c.at[1]), "r"(c.at[2]));
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column),
+               "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]));
 }
 
 // Both addresses and the size are multiples of 16.
 __forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& done, Use use = ONGOING) {
   if (use == FINAL) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-                     shared_address(target)),
-                 "l"(source), "r"(bytes), "r"(shared_address(&done)), "l"(evict_first())
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(shared_address(target)),
+        "l"(source), "r"(bytes), "r"(shared_address(&done)), "l"(evict_first())
+        : "memory");
   } else {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(target)),
@@ -63,18 +64,22 @@ __forceinline__ void load_bytes(void* target, const void* source, int bytes, Bar
 __forceinline__ void load_pixels(void* target, const TensorMap& map, int channel, const BoxCorner& c,
                                  unsigned short tap_w, unsigned short tap_h, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
+      "%5}], "
       "[%6], {%7, %8};" ::"r"(shared_address(target)),
-      "l"(&map), "r"(channel), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)), "h"(tap_w), "h"(tap_h)
+      "l"(&map), "r"(channel), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)), "h"(tap_w),
+      "h"(tap_h)
       : "memory");
 }
 
-__forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c, Use use = ONGOING) {
+__forceinline__ void store_box(const void* source, const TensorMap& map, int column, const BoxCorner& c,
+                               Use use = ONGOING) {
   if (use == FINAL) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(
-                     shared_address(source)),
-                 "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "l"(evict_first())
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(
+            shared_address(source)),
+        "l"(&map), "r"(column), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "l"(evict_first())
+        : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
                      shared_address(source)),
@@ -134,7 +139,8 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
 
   // These two copy the first BYTES of each row, through a map of elements T.
   template <class T, int BYTES = ROW_BYTES>
-  __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done, int first_row = 0, Use use = ONGOING) {
+  __forceinline__ void load(const TensorMap& map, const BoxCorner& from, Barrier& done, int first_row = 0,
+                            Use use = ONGOING) {
 #pragma unroll
     for (int slab = 0; slab < BYTES / SLAB_BYTES; ++slab) {
       load_box(slabs[slab] + first_row * SLAB_BYTES, map, slab * SLAB_BYTES / bytes_of<T>, from, done, use);
@@ -153,14 +159,17 @@ template <int ROWS, int ROW_BYTES, int SLAB_BYTES> struct alignas(1024) Swizzled
   template <int N> __forceinline__ void write_rows(int first_row, const unsigned (&pairs)[N]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int byte = 0; byte < 8 * N; byte += 32) store_matrices(at(first_row + lane % 16, byte + lane / 16 * 16), pairs + byte / 8);
+    for (int byte = 0; byte < 8 * N; byte += 32) {
+      store_matrices(at(first_row + lane % 16, byte + lane / 16 * 16), pairs + byte / 8);
+    }
   }
 
   // The reverse: its 16 rows as the left operand of a product.
   template <int N> __forceinline__ void read_rows(unsigned (&pairs)[N], int first_row) {
 #pragma unroll
     for (int byte = 0; byte < 8 * N; byte += 32) {
-      load_matrices(reinterpret_cast<unsigned(&)[4]>(pairs[byte / 8]), at(first_row + threadIdx.x % 16, byte + (threadIdx.x & 16)));
+      load_matrices(reinterpret_cast<unsigned (&)[4]>(pairs[byte / 8]),
+                    at(first_row + threadIdx.x % 16, byte + (threadIdx.x & 16)));
     }
   }
 

@@ -45,13 +45,14 @@ template <int ROWS, int SLAB_BYTES> __forceinline__ unsigned long long describe_
 
 // Starts sum[64 x 2 SUMS] = a[first_row.., :DEPTH] * b[:2 SUMS, :DEPTH]ᵀ, or with ADDS adds that to it.
 template <class T, int DEPTH, bool ADDS = false, int M, int N, int A_BYTES, int B_BYTES, int SLAB_BYTES, int SUMS>
-__forceinline__ void start_product_nt(float (&sum)[SUMS], const SwizzledTile<M, A_BYTES, SLAB_BYTES>& a,
-                                      int first_row, const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
+__forceinline__ void start_product_nt(float (&sum)[SUMS], const SwizzledTile<M, A_BYTES, SLAB_BYTES>& a, int first_row,
+                                      const SwizzledTile<N, B_BYTES, SLAB_BYTES>& b) {
   wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < DEPTH * bytes_of<T>; byte += mma_depth<T> * bytes_of<T>) {
     const int slab = byte / SLAB_BYTES, within = byte % SLAB_BYTES;
-    const auto from_a = describe_operand<M, SLAB_BYTES>(a.slabs[0] + first_row * SLAB_BYTES, slab * M * SLAB_BYTES + within);
+    const auto from_a =
+        describe_operand<M, SLAB_BYTES>(a.slabs[0] + first_row * SLAB_BYTES, slab * M * SLAB_BYTES + within);
     const auto from_b = describe_operand<N, SLAB_BYTES>(&b, slab * N * SLAB_BYTES + within);
     if (byte == 0) {
       Wgmma<2 * SUMS>::template shared_a<T, ADDS>(sum, from_a, from_b);
@@ -94,8 +95,8 @@ __forceinline__ void start_product_nn(float (&sum)[B_BYTES / bytes_of<T> / 2], u
   wgmma_commit();
 }
 
-// The same, 128 columns an instruction. ptxas fits each into the registers that a thread starts with, which in a block of
-// 512 threads are too few for a wider one.
+// The same, 128 columns an instruction. ptxas fits each into the registers that a thread starts with, which in a block
+// of 512 threads are too few for a wider one.
 template <class T, int DEPTH, int B_BYTES, int SLAB_BYTES>
 __forceinline__ void start_product_nn_in_two(float (&sum)[B_BYTES / bytes_of<T> / 2], unsigned (&a)[DEPTH / 4],
                                              const SwizzledTile<DEPTH, B_BYTES, SLAB_BYTES>& b) {
@@ -108,8 +109,8 @@ __forceinline__ void start_product_nn_in_two(float (&sum)[B_BYTES / bytes_of<T> 
     const auto from = [&](int column) {
       return describe_operand<DEPTH, SLAB_BYTES>(&b, column * bytes_of<T> * DEPTH + row * SLAB_BYTES);
     };
-    Wgmma<128>::template register_a<T>(reinterpret_cast<float(&)[64]>(sum), a + row / 4, from(0));
-    Wgmma<REST>::template register_a<T>(reinterpret_cast<float(&)[REST / 2]>(sum[64]), a + row / 4, from(128));
+    Wgmma<128>::template register_a<T>(reinterpret_cast<float (&)[64]>(sum), a + row / 4, from(0));
+    Wgmma<REST>::template register_a<T>(reinterpret_cast<float (&)[REST / 2]>(sum[64]), a + row / 4, from(128));
   }
   wgmma_commit();
 }

@@ -43,29 +43,29 @@ template <int N> struct Wgmma;
 #define OK_SUMS_256 OK_SUMS_240, OK_EIGHT(120)
 
 #define OK_OPCODE(N, TYPE) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" OK_NAMES_##N "}, "
-#define OK_FOR_TYPE(N, OPERANDS, ...)                                                     \
-  static_assert(is_half_float<T>, "wgmma takes float16 or bfloat16 elements");            \
-  if constexpr (is_same<T, float16_t>) {                                                  \
-    asm volatile(OK_OPCODE(N, "f16") OPERANDS : OK_SUMS_##N : __VA_ARGS__ : "memory");    \
-  } else {                                                                                \
-    asm volatile(OK_OPCODE(N, "bf16") OPERANDS : OK_SUMS_##N : __VA_ARGS__ : "memory");   \
+#define OK_FOR_TYPE(N, OPERANDS, ...)                                                   \
+  static_assert(is_half_float<T>, "wgmma takes float16 or bfloat16 elements");          \
+  if constexpr (is_same<T, float16_t>) {                                                \
+    asm volatile(OK_OPCODE(N, "f16") OPERANDS : OK_SUMS_##N : __VA_ARGS__ : "memory");  \
+  } else {                                                                              \
+    asm volatile(OK_OPCODE(N, "bf16") OPERANDS : OK_SUMS_##N : __VA_ARGS__ : "memory"); \
   }
 
 // I0 to I6 name the operands that follow the N / 2 sums.
-#define OK_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                                  \
-  template <> struct Wgmma<N> {                                                                                  \
-    /* sum (+)= a * b, both in shared memory, and K-major unless transposed. */                                  \
-    template <class T, bool ADD, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                           \
-    static __forceinline__ void shared_a(float (&sum)[N / 2], unsigned long long a, unsigned long long b) {      \
-      OK_FOR_TYPE(N, I0 ", " I1 ", " I2 ", 1, 1, " I3 ", " I4 ";", "l"(a), "l"(b), "n"(int(ADD)),                \
-                  "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))                                                \
-    }                                                                                                            \
-    /* sum (+)= a * b, with a in registers and b N-major if transposed. */                                       \
-    template <class T, bool ADD = true, bool B_TRANSPOSED = true>                                                \
-    static __forceinline__ void register_a(float (&sum)[N / 2], const unsigned* a, unsigned long long b) {       \
-      OK_FOR_TYPE(N, "{" I0 ", " I1 ", " I2 ", " I3 "}, " I4 ", " I5 ", 1, 1, " I6 ";", "r"(a[0]), "r"(a[1]),    \
-                  "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(B_TRANSPOSED)))                           \
-    }                                                                                                            \
+#define OK_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                               \
+  template <> struct Wgmma<N> {                                                                               \
+    /* sum (+)= a * b, both in shared memory, and K-major unless transposed. */                               \
+    template <class T, bool ADD, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                        \
+    static __forceinline__ void shared_a(float (&sum)[N / 2], unsigned long long a, unsigned long long b) {   \
+      OK_FOR_TYPE(N, I0 ", " I1 ", " I2 ", 1, 1, " I3 ", " I4 ";", "l"(a), "l"(b), "n"(int(ADD)),             \
+                  "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))                                             \
+    }                                                                                                         \
+    /* sum (+)= a * b, with a in registers and b N-major if transposed. */                                    \
+    template <class T, bool ADD = true, bool B_TRANSPOSED = true>                                             \
+    static __forceinline__ void register_a(float (&sum)[N / 2], const unsigned* a, unsigned long long b) {    \
+      OK_FOR_TYPE(N, "{" I0 ", " I1 ", " I2 ", " I3 "}, " I4 ", " I5 ", 1, 1, " I6 ";", "r"(a[0]), "r"(a[1]), \
+                  "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(B_TRANSPOSED)))                        \
+    }                                                                                                         \
   };
 
 OK_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")

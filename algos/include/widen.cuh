@@ -39,7 +39,9 @@ template <class T> __forceinline__ WidePairs widen(unsigned word, qfloat8_t) {
       : "r"(is_same<T, float16_t> ? __byte_perm(word, 0, 0x3120) : word));
   if constexpr (is_same<T, float16_t>) return {low, high};
   // Three bits of mantissa survive truncation.
-  const auto bits = [](unsigned half) { return __float_as_uint(to_float(float16_t{static_cast<unsigned short>(half)})); };
+  const auto bits = [](unsigned half) {
+    return __float_as_uint(to_float(float16_t{static_cast<unsigned short>(half)}));
+  };
   return {__byte_perm(bits(low), bits(high), 0x7632), __byte_perm(bits(low >> 16), bits(high >> 16), 0x7632)};
 #else
   const auto at = [word](int byte) { return to_float(qfloat8_t{static_cast<unsigned char>(word >> 8 * byte)}); };

@@ -13,19 +13,23 @@ struct Elements {
   long long runs;  // the elements after them go one by one
 };
 
-template <int N> struct Length { static constexpr int VALUE = N; };
+template <int N> struct Length {
+  static constexpr int VALUE = N;
+};
 
 // dst is the first of the tensors. For each run, of n elements, `read(offsets, Length<n>)` loads the inputs, and
 // `finish(inputs)` gives dst's run. A thread has AT_ONCE runs in flight.
 template <int TENSORS, class Read, class Finish>
-__forceinline__ void for_each_run(const Elements& all, const TensorRef* const (&tensors)[TENSORS], Read read, Finish finish) {
+__forceinline__ void for_each_run(const Elements& all, const TensorRef* const (&tensors)[TENSORS], Read read,
+                                  Finish finish) {
   long long at[AT_ONCE][TENSORS];
   const auto locate = [&](long long index, long long (&offsets)[TENSORS]) {
     if (all.axes.count > 1) return locate_element(all.axes, index, tensors, offsets);
     for (int t = 0; t < TENSORS; ++t) offsets[t] = index * tensors[t]->stride[0];
   };
   wait_for_previous_kernel();
-  for (long long first = 1ll * blockIdx.x * blockDim.x * AT_ONCE + threadIdx.x; first < all.runs; first += threads_in_grid() * AT_ONCE) {
+  for (long long first = 1ll * blockIdx.x * blockDim.x * AT_ONCE + threadIdx.x; first < all.runs;
+       first += threads_in_grid() * AT_ONCE) {
     decltype(read(at[0], Length<RUN>{})) inputs[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) locate(min(first + i * blockDim.x, all.runs - 1) * RUN, at[i]);

@@ -22,7 +22,9 @@ __forceinline__ float max_or_nan(float a, float b) {
 template <class T> constexpr unsigned TO_UNSIGNED = is_same<T, qint8_t> ? 0x80808080u : 0u;
 
 // What `unsigned_byte` must subtract, to count from a zero point.
-template <class T> __forceinline__ float origin_of(int zero_point) { return 0x1p23f + (TO_UNSIGNED<T> & 0x80) + zero_point; }
+template <class T> __forceinline__ float origin_of(int zero_point) {
+  return 0x1p23f + (TO_UNSIGNED<T> & 0x80) + zero_point;
+}
 
 // Through the mantissa of 2^23, as the conversion from a byte runs at an eighth of the rate.
 __forceinline__ float unsigned_byte(unsigned word, int i, float origin) {
@@ -66,7 +68,9 @@ template <class T, int N> struct Run {
 
   __forceinline__ T get(int e) const { return bit_cast<T>(Unsigned<BYTES>(bits[e * BYTES / 4] >> e * BYTES % 4 * 8)); }
   // Into a place that holds zero.
-  __forceinline__ void put(int e, T x) { bits[e * BYTES / 4] |= unsigned(bit_cast<Unsigned<BYTES>>(x)) << e * BYTES % 4 * 8; }
+  __forceinline__ void put(int e, T x) {
+    bits[e * BYTES / 4] |= unsigned(bit_cast<Unsigned<BYTES>>(x)) << e * BYTES % 4 * 8;
+  }
 
   // Without the scale.
   __forceinline__ float from_zero(int e, int zero_point) const {
@@ -80,14 +84,17 @@ template <class T, int N> struct Run {
   }
 
   __forceinline__ float real(int e, const Steps& steps) const {
-    return is_quantized_byte<T> || is_same<T, qint32_t> ? __fmul_rn(from_zero(e, steps.zero_point), steps.scale) : from_zero(e, 0);
+    return is_quantized_byte<T> || is_same<T, qint32_t> ? __fmul_rn(from_zero(e, steps.zero_point), steps.scale)
+                                                        : from_zero(e, 0);
   }
 
   // Bytes saturate.
   __forceinline__ void set(const int (&whole)[N]) {
     const auto at = [&](int e) { return e < N ? whole[e % N] : 0; };
 #pragma unroll
-    for (int i = 0; i < WORDS; ++i) bits[i] = BYTES == 4 ? whole[i] : pack_bytes<T>(at(4 * i), at(4 * i + 1), at(4 * i + 2), at(4 * i + 3));
+    for (int i = 0; i < WORDS; ++i) {
+      bits[i] = BYTES == 4 ? whole[i] : pack_bytes<T>(at(4 * i), at(4 * i + 1), at(4 * i + 2), at(4 * i + 3));
+    }
   }
 
   __forceinline__ void set(const float (&real)[N], const Steps& steps) {
@@ -113,7 +120,8 @@ template <class T, int N> struct Run {
     }
   }
 
-  // These two move aligned pieces of PIECE elements in global memory. The one from element e is at `place(e)`, if e < count.
+  // These two move aligned pieces of PIECE elements in global memory. The one from element e is at `place(e)`,
+  // if e < count.
   template <int PIECE, class Place> __forceinline__ void load(Place place, int count) {
     static_assert(N % PIECE == 0);
 #pragma unroll
@@ -149,13 +157,14 @@ template <class T, int N> struct Run {
  private:
   static constexpr int WIDEST_PIECE = N < elements_a_word<T> ? N : elements_a_word<T>;
 
-  template <int COUNT> struct alignas(COUNT * BYTES) Piece {
-    Unsigned<COUNT * BYTES < 4 ? COUNT * BYTES : 4> at[ceil_div(COUNT * BYTES, 4)];
+  template <int COUNT> struct alignas(COUNT* BYTES) Piece {
+    Unsigned < COUNT* BYTES<4 ? COUNT * BYTES : 4> at[ceil_div(COUNT * BYTES, 4)];
 
     // The compiler splits some wide stores into words, which then take four times as long.
     __forceinline__ void store(void* target) const {
       if constexpr (COUNT * BYTES == 16) {
-        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+                     "r"(at[3]));
       } else if constexpr (COUNT * BYTES == 8) {
         asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(at[0]), "r"(at[1]));
       } else {

@@ -22,7 +22,7 @@ SAMPLED_TARGETS = ["sm_89", "sm_100", "sm_120"]
 """They run the code of sm_80 and sm_86, but for fp8's conversions and the functions' steps."""
 CASES = [case for case in load_specs() if not case.refused]
 KERNEL_NAMES = {
-    entry for path in ALGOS.rglob("*.cuh") for entry in re.findall(r"(\w+)\(const __grid_constant__", path.read_text())
+    name for path in ALGOS.rglob("*.cuh") for name in re.findall(r"(\w+)\(\s*const __grid_constant__", path.read_text())
 }
 STREAM_BY_ROWS = ("decode_split_kv", "attention_step")
 SOURCE = """

@@ -1,4 +1,5 @@
-// Calls many score functions at every point of a grid. PROBES defines each in a namespace, with `Inputs` and `probe_all`.
+// Calls many score functions at every point of a grid. PROBES defines each in a namespace, with `Inputs` and
+// `probe_all`.
 #include <oprkit/params.cuh>
 #include "../../algos/attention/shared/function_steps.cuh"
 
@@ -20,9 +21,10 @@ template <class Inputs> __forceinline__ void probe(const Inputs& in, const Point
   float* const out = points.results + (function * points.count + at) * points.width;
   out[0] = score_mod(in, score, place[0], place[1], place[2], place[3]);
   out[1] = score_mod(in, score, place[0], place[1], place[2], place[3], out[2]);
-  for_each_table_slope(in, score, place[0], place[1], place[2], place[3], [&](int read, int table, long long element, float slope) {
-    out[3 + 3 * read] = table, out[4 + 3 * read] = element, out[5 + 3 * read] = slope;
-  });
+  for_each_table_slope(in, score, place[0], place[1], place[2], place[3],
+                       [&](int read, int table, long long element, float slope) {
+                         out[3 + 3 * read] = table, out[4 + 3 * read] = element, out[5 + 3 * read] = slope;
+                       });
 }
 
 PROBES

@@ -53,7 +53,8 @@ __forceinline__ void add_scores(float (&sums)[BLOCK_COLUMNS / 2], Shared& shared
   wait_for_copies();
   __syncthreads();
 
-  ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_query + warp_first_row(), queries.length, keys.length);
+  ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_query + warp_first_row(), queries.length,
+                                           keys.length);
   Sums<BLOCK_COLUMNS> scores = {}, dweights = {};
   unsigned unused[BLOCK_COLUMNS / 4];
   sliced_scores.find(scores, rows.for_scores, columns.for_scores);

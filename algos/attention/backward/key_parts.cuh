@@ -24,7 +24,8 @@ struct KeyPart {
   int length;
 
   // A warp's 16 rows, from their `first_run` on.
-  template <bool OF_VALUES, int N> __forceinline__ void store(const float (&sums)[N], int first_key, int first_run = 0) const {
+  template <bool OF_VALUES, int N>
+  __forceinline__ void store(const float (&sums)[N], int first_key, int first_run = 0) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int key = first_key + own_row(row);
@@ -57,7 +58,8 @@ __forceinline__ void merge_key_parts(const GradientProblem& problem, const KeyPa
     const int channel = (word / 4 - of_values * KEY_RUNS) * 16 + word % 4 * 2;
     const TensorRef& gradient = of_values ? problem.dv : problem.dk;
     if (!gradient.data) continue;
-    Elem* const to = element<Elem>(gradient, row / kv_heads / tokens, row / kv_heads % tokens, row % kv_heads) + channel;
+    Elem* const to =
+        element<Elem>(gradient, row / kv_heads / tokens, row / kv_heads % tokens, row % kv_heads) + channel;
     const int size = of_values ? VALUE_SIZE : HEAD_SIZE;
     if (channel < size) store_pair(to, sum.x, sum.y);
     if (channel + 8 < size) store_pair(to + 8, sum.z, sum.w);

@@ -1,6 +1,6 @@
-// One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes BLOCK_ROWS rows of one head, or one part of them.
-// With two ROLES, one warp finds the weights and sums dv, and hands them to another, which loads and sums dk. Each then has registers
-// for twice the rows, and reads half as much of shared memory.
+// One pass of attention's gradients on mma.sync, for sm_80 and later. A block takes BLOCK_ROWS rows of one head, or one
+// part of them. With two ROLES, one warp finds the weights and sums dv, and hands them to another, which loads and sums
+// dk. Each then has registers for twice the rows, and reads half as much of shared memory.
 // Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, STAGES, SHARED_BYTES.
 #include <oprkit/pipeline.cuh>
 #include "../shared/dense_order.cuh"
@@ -31,14 +31,17 @@ constexpr Role FIRST_ROLE = ROLES == 1 ? DOES_ALL : WEIGHS, LAST_ROLE = ROLES ==
 class Handover {
  public:
   __forceinline__ void give(const Sums<BLOCK_COLUMNS>& scores) {
-    for_each_quad([&](float4& quad, int strip, int e) { quad = {scores[strip][e], scores[strip][e + 1], scores[strip][e + 2], scores[strip][e + 3]}; });
+    for_each_quad([&](float4& quad, int strip, int e) {
+      quad = {scores[strip][e], scores[strip][e + 1], scores[strip][e + 2], scores[strip][e + 3]};
+    });
     named_barrier_arrive<64>(1 + own_pair());
   }
 
   __forceinline__ void take(Sums<BLOCK_COLUMNS>& scores) {
     named_barrier_sync<64>(1 + own_pair());
     for_each_quad([&](float4 quad, int strip, int e) {
-      scores[strip][e] = quad.x, scores[strip][e + 1] = quad.y, scores[strip][e + 2] = quad.z, scores[strip][e + 3] = quad.w;
+      scores[strip][e] = quad.x, scores[strip][e + 1] = quad.y, scores[strip][e + 2] = quad.z,
+      scores[strip][e + 3] = quad.w;
     });
   }
 
@@ -48,7 +51,9 @@ class Handover {
   template <class Visit> __forceinline__ void for_each_quad(Visit visit) {
     for_each_strip([&](int strip) {
 #pragma unroll
-      for (int e = 0; e < BLOCK_COLUMNS / 2; e += 4) visit(quads_[own_pair()][strip][e / 4][threadIdx.x % 32], strip, e);
+      for (int e = 0; e < BLOCK_COLUMNS / 2; e += 4) {
+        visit(quads_[own_pair()][strip][e / 4][threadIdx.x % 32], strip, e);
+      }
     });
   }
 
@@ -87,8 +92,8 @@ template <class Rows, class Columns> __forceinline__ const auto& terms_among(con
 
 // The types are parameters so that what a pass lacks is not compiled.
 template <Role ROLE, class Gradient, class Room, class Stage, class Block, class Meanwhile>
-__forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Room& shared, const Stage& columns, Block block,
-                               Meanwhile meanwhile) {
+__forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Room& shared, const Stage& columns,
+                               Block block, Meanwhile meanwhile) {
   const auto& terms = terms_among(shared.rows, columns);
   Sums<BLOCK_COLUMNS> scores = {}, dweights = {};
   if constexpr (ROLE != DIFFERENTIATES) {
@@ -114,12 +119,15 @@ __forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Ro
 template <Role ROLE, bool CAREFUL>
 __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, const Tile& tile, int head) {
   const AttnProblem& forward = p.problem.forward;
-  const int own_first = tile.first_row + warp_first_row(), column_head = KEY_ROWS ? head : divide(head, p.group_size).whole;
+  const int own_first = tile.first_row + warp_first_row(),
+            column_head = KEY_ROWS ? head : divide(head, p.group_size).whole;
   const ScorePolicy policy = pass_policy(forward.rules, tile.batch, head, tile.rows.length, tile.columns.length);
   const KeyRange seen = columns_seen_by(policy, tile.first_row, tile.first_row + BLOCK_ROWS - 1);
   const KeyRange own = columns_seen_by(policy, own_first, own_first + WARP_ROWS - 1);
-  const Blocks all = find_blocks<Blocks>(forward.rules, row_side(forward), tile.batch, head, tile.rows, tile.first_row, seen);
-  const Blocks blocks = (KEY_ROWS && p.runs.value > 1 ? all.run(divide(tile.part, p.runs).rest, p.runs.value) : all).as_uniform();
+  const Blocks all =
+      find_blocks<Blocks>(forward.rules, row_side(forward), tile.batch, head, tile.rows, tile.first_row, seen);
+  const Blocks blocks =
+      (KEY_ROWS && p.runs.value > 1 ? all.run(divide(tile.part, p.runs).rest, p.runs.value) : all).as_uniform();
   if (blocks.is_empty() || !tile.columns.length) return;
   const Columns::Source source{p.problem, tile.batch, column_head, tile.columns};
   __syncthreads();
@@ -132,7 +140,8 @@ __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, 
   for (int at = blocks.first, stage = 0; at < blocks.end; at = blocks.next(at), stage ^= STAGES - 1) {
     const auto block = blocks.at(at, forward.rules);
     // Past the last block, it loads zeros. That costs less than a branch.
-    const int next = blocks.next(at) < blocks.end ? blocks.at(blocks.next(at), forward.rules).first_key : tile.columns.length;
+    const int next =
+        blocks.next(at) < blocks.end ? blocks.at(blocks.next(at), forward.rules).first_key : tile.columns.length;
     QueryRow next_terms;
     Columns& spare = shared.columns[stage ^ STAGES - 1];
     const auto load_next = [&] {
@@ -154,11 +163,14 @@ __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, 
     spare.set_terms<CAREFUL>(source, next, next_terms);
   }
   wait_for_copies();
-  for_each_strip([&](int strip) { sums.totals[strip][0] = gradients[strip].total(0), sums.totals[strip][1] = gradients[strip].total(1); });
+  for_each_strip([&](int strip) {
+    sums.totals[strip][0] = gradients[strip].total(0), sums.totals[strip][1] = gradients[strip].total(1);
+  });
 }
 
 template <bool OF_VALUES, int N>
-__forceinline__ void store_strip(const Params& p, const Tile& tile, int first_row, const TensorRef& gradient, const float (&sums)[N]) {
+__forceinline__ void store_strip(const Params& p, const Tile& tile, int first_row, const TensorRef& gradient,
+                                 const float (&sums)[N]) {
   constexpr int WIDTH = OF_VALUES ? VALUE_SIZE : HEAD_SIZE;
   const Sequences& all = row_side(p.problem.forward);
   if (KEY_ROWS && p.parts.count > 1) {
@@ -173,14 +185,17 @@ __forceinline__ void store_strip(const Params& p, const Tile& tile, int first_ro
   }
 }
 
-template <Role ROLE> __forceinline__ void finish_strip(const Params& p, const Tile& tile, const Gradients& sums, int strip) {
+template <Role ROLE>
+__forceinline__ void finish_strip(const Params& p, const Tile& tile, const Gradients& sums, int strip) {
   const int first_row = tile.first_row + warp_first_row() + 16 * strip;
   RowGradients<slice_of(HEAD_SIZE) / 2, slice_of(VALUE_SIZE) / 2> own;
   memcpy(own.from_scores, sums.from_scores[strip], sizeof(own.from_scores));
   memcpy(own.dv, sums.dv[strip], sizeof(own.dv));
   own.totals[0] = sums.totals[strip][0], own.totals[1] = sums.totals[strip][1], own.has_totals = sums.has_totals;
   own.finish(p.problem, tile.batch, tile.head, first_row, tile.rows.start, tile.rows.length);
-  if constexpr (FOR_SCORES && ROLE != WEIGHS) store_strip<false>(p, tile, first_row, KEY_ROWS ? p.problem.dk : p.problem.dq, own.from_scores);
+  if constexpr (FOR_SCORES && ROLE != WEIGHS) {
+    store_strip<false>(p, tile, first_row, KEY_ROWS ? p.problem.dk : p.problem.dq, own.from_scores);
+  }
   if constexpr (FOR_VALUES && ROLE != DIFFERENTIATES) store_strip<true>(p, tile, first_row, p.problem.dv, own.dv);
 }
 
@@ -190,7 +205,9 @@ template <Role ROLE> __forceinline__ void compute_tile(Shared& shared, const Par
     constexpr bool CAREFUL = decltype(care)::IS_SET;
     if (ROLE != WEIGHS) shared.rows.load<CAREFUL>({p.problem, tile.batch, tile.head, tile.rows}, tile.first_row);
 #pragma unroll 1
-    for (int head = 0; head < (KEY_ROWS ? p.heads_a_part : 1); ++head) add_head<ROLE, CAREFUL>(sums, shared, p, tile, tile.first_query_head + head);
+    for (int head = 0; head < (KEY_ROWS ? p.heads_a_part : 1); ++head) {
+      add_head<ROLE, CAREFUL>(sums, shared, p, tile, tile.first_query_head + head);
+    }
   });
   wait_for_copies();
   for_each_strip([&](int strip) { finish_strip<ROLE>(p, tile, sums, strip); });
@@ -206,7 +223,9 @@ __forceinline__ Tile pick_tile(const Params& p, int turn) {
     const int heads = KEY_ROWS ? divide(forward.heads, p.group_size).whole * p.part_count.value : forward.heads;
     TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
 #pragma unroll 1
-    do place = scheduler.next(row_side(forward), heads, {p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
+    do
+      place =
+          scheduler.next(row_side(forward), heads, {p.schedule.heads_a_section, p.schedule.last_heads, false}, nullptr);
     while (turn-- && place.batch >= 0);
   }
   if (place.batch < 0) return {{-1}};
@@ -214,15 +233,20 @@ __forceinline__ Tile pick_tile(const Params& p, int turn) {
     const Sequence sequence = find_sequence(all, place.batch);
     return Sequence{uniform(sequence.start), uniform(sequence.length), true};
   };
-  const int index = uniform(place.head), first_query_head = KEY_ROWS ? divide(index, p.runs).whole * p.heads_a_part : index;
+  const int index = uniform(place.head),
+            first_query_head = KEY_ROWS ? divide(index, p.runs).whole * p.heads_a_part : index;
   const auto [head, part] = divide(index, p.part_count);
-  Tile tile{{uniform(place.batch), head, part, first_query_head, uniform(place.first_row)}, found(row_side(forward)),
+  Tile tile{{uniform(place.batch), head, part, first_query_head, uniform(place.first_row)},
+            found(row_side(forward)),
             found(KEY_ROWS ? forward.queries : forward.keys)};
-  if constexpr (HAS_BLOCK_MASK && BLOCK_ROWS == MASK_SIDE) tile.first_row = reordered_first_row(forward, tile, tile.rows);
+  if constexpr (HAS_BLOCK_MASK && BLOCK_ROWS == MASK_SIDE) {
+    tile.first_row = reordered_first_row(forward, tile, tile.rows);
+  }
   return tile;
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_backward_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
+    attention_backward_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (is_pass_needless(p.problem)) return;

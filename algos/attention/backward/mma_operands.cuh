@@ -23,8 +23,10 @@ template <int TOKENS, bool QUERIES> struct Operands {
     int batch;
     int head;
     Sequence sequence;
-    typename ForScores::Source for_scores{QUERIES ? problem.forward.q : problem.forward.k, batch, head, sequence.start, 0, sequence.length};
-    typename ForDweights::Source for_dweights{QUERIES ? problem.diff : problem.forward.v, batch, head, sequence.start, 0, sequence.length};
+    typename ForScores::Source for_scores{
+        QUERIES ? problem.forward.q : problem.forward.k, batch, head, sequence.start, 0, sequence.length};
+    typename ForDweights::Source for_dweights{
+        QUERIES ? problem.diff : problem.forward.v, batch, head, sequence.start, 0, sequence.length};
 
     // Without a branch, so that it can run under a product. The sequence is not empty.
     template <bool CAREFUL> __forceinline__ QueryRow read_terms(int first) const {
@@ -42,7 +44,8 @@ template <int TOKENS, bool QUERIES> struct Operands {
 
   template <bool CAREFUL> __forceinline__ void set_terms(const Source& source, int first, const QueryRow& row) {
     if constexpr (QUERIES) {
-      const QueryRow own = first + int(thread_in_role()) < source.sequence.length ? row : QueryRow{minus_infinity(), 0.f, 0.f};
+      const QueryRow own =
+          first + int(thread_in_role()) < source.sequence.length ? row : QueryRow{minus_infinity(), 0.f, 0.f};
       if (thread_in_role() < TOKENS) terms.template set<CAREFUL>(thread_in_role(), source.problem.forward.rules, own);
     }
   }

@@ -1,10 +1,12 @@
-// All of attention's gradients in one pass of five products, for sm_90a: persistent, warp-specialised, on TMA and wgmma.
+// All of attention's gradients in one pass of five products, for sm_90a: persistent and warp-specialised.
 //
 // A tile of 128 keys stays in shared memory, and two warpgroups sum dk and dv for 64 of them each. A step meets one
 // block of one head's queries, from the last block to the first, and gives it a share of dq. That product needs both
 // warpgroups' score gradients, so it runs a step late, and neither has to wait for the other. Shares are added in the
 // order of their keys.
-// The first warpgroup only moves data: one warp picks tiles and loads their keys, one loads queries, and two pass on sums.
+// At head size 64, steps of 128 queries gain nothing, and nor does running the product for dk a step late.
+// The first warpgroup only moves data: one warp picks tiles and loads their keys, one loads queries, and two pass on
+// sums.
 // Constants: those of score_gradient.cuh, WIDTH (of a head, padded), STAGES, KEY_STAGES, DSCORE_STAGES, SHARED_BYTES.
 #include <oprkit/divisor.cuh>
 #include <oprkit/early_start.cuh>
@@ -128,12 +130,16 @@ __forceinline__ void schedule_and_load_keys(Shared& shared, const Params& p) {
   TileScheduler<BLOCK_KEYS, false, true> scheduler;
   Cursor<KEY_STAGES> at;
   Cursor<1> notice;
-  const auto pick = [&] { return make_tile(p, scheduler.next(forward.keys, heads, p.schedule, own_counters(p.state))); };
+  const auto pick = [&] {
+    return make_tile(p, scheduler.next(forward.keys, heads, p.schedule, own_counters(p.state)));
+  };
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const BoxCorner k = find_corner(p.k, tile.batch, tile.kv_head, tile.key_start, tile.keys, tile.first_key);
     const BoxCorner v = find_corner(p.v, tile.batch, tile.kv_head, tile.key_start, tile.keys, tile.first_key);
     if (KEY_STAGES == 1 && elect_one()) {
-      for (int column = 0; column < WIDTH; column += 64) prefetch_box(p.k.map, column, k), prefetch_box(p.v.map, column, v);
+      for (int column = 0; column < WIDTH; column += 64) {
+        prefetch_box(p.k.map, column, k), prefetch_box(p.v.map, column, v);
+      }
     }
     shared.key_ring.wait_empty(at);
     if (elect_one()) {
@@ -170,7 +176,8 @@ template <bool CAREFUL> __forceinline__ void load_queries(Shared& shared, const 
         Barrier& done = shared.query_ring.full[at.stage];
         const auto load = [&](auto& buffer, const SequenceMap& tensor) {
           const int first = step.block * BLOCK_QUERIES;
-          buffer.template load<Elem>(tensor.map, find_corner(tensor, tile.batch, step.head, tile.query_start, tile.queries, first), done);
+          buffer.template load<Elem>(
+              tensor.map, find_corner(tensor, tile.batch, step.head, tile.query_start, tile.queries, first), done);
         };
         shared.query_ring.wait_empty(at);
         if (elect_one()) {
@@ -198,8 +205,8 @@ __forceinline__ void pass_on_sums(Shared& shared, const Params& p, int consumer)
       if (!gives_share(consumer, index)) continue;
       const Step step = find_step(p, tile, index);
       const int sum = (step.head * p.blocks_a_head + first_block + step.block) * SLABS + slab_of(consumer);
-      const Share share{p.dq_sums + static_cast<long long>(sum) * SUM_FLOATS, p.progress + sum, tile.first_key / BLOCK_KEYS,
-                        step.block >= tile.earlier_end, step.block < tile.later_first};
+      const Share share{p.dq_sums + static_cast<long long>(sum) * SUM_FLOATS, p.progress + sum,
+                        tile.first_key / BLOCK_KEYS, step.block >= tile.earlier_end, step.block < tile.later_first};
       passer.pass(share, index < CONSUMERS / SLABS, [&](const SumQuarter& quarter, int row) {
         const int query = step.block * BLOCK_QUERIES + row;
         const BoxCorner to = find_corner(p.dq, tile.batch, step.head, tile.query_start, tile.queries, query);
@@ -211,7 +218,8 @@ __forceinline__ void pass_on_sums(Shared& shared, const Params& p, int consumer)
       passer.pass_whole([&](const SumQuarter& quarter, int row) {
         const int key = tile.first_key + 64 * consumer + row, keys = rows_to_write(forward.keys, tile.keys);
         const auto store = [&](const auto& rows, const SequenceMap& tensor) {
-          store_box(&rows, tensor.map, column, find_corner(tensor, tile.batch, tile.kv_head, tile.key_start, keys, key), FINAL);
+          store_box(&rows, tensor.map, column, find_corner(tensor, tile.batch, tile.kv_head, tile.key_start, keys, key),
+                    FINAL);
         };
         store(quarter.rounded[0], p.dk), store(quarter.rounded[1], p.dv);
       });
@@ -245,7 +253,8 @@ template <bool CAREFUL> class Consumer {
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) giver_.give_whole(shared_.port(index_), sums.from_scores, sums.dv, slab);
     } else {
-      const KeyPart own{p_.parts, p_.problem.forward.keys, tile.batch, tile.kv_head, tile.part, tile.key_start, tile.keys};
+      const KeyPart own{p_.parts,  p_.problem.forward.keys, tile.batch, tile.kv_head,
+                        tile.part, tile.key_start,          tile.keys};
       own.store<false>(sums.from_scores, first_key), own.store<true>(sums.dv, first_key);
     }
   }
@@ -257,7 +266,9 @@ template <bool CAREFUL> class Consumer {
   // leaves under the product for dk.
   __forceinline__ void add_steps(Sums& sums, Gradient& gradient, int steps, int last_unit) {
     unsigned keys[WIDTH / 4], values[WIDTH / 4];
-    if (HOLDS_KEYS) shared_.k[key_at_.stage].read_rows(keys, warp_row()), shared_.v[key_at_.stage].read_rows(values, warp_row());
+    if (HOLDS_KEYS) {
+      shared_.k[key_at_.stage].read_rows(keys, warp_row()), shared_.v[key_at_.stage].read_rows(values, warp_row());
+    }
     float dq[32];
 #pragma unroll 1
     for (int step = steps - 1; step >= 0; --step) {
@@ -317,7 +328,8 @@ template <bool CAREFUL> class Consumer {
   }
 
   template <int SIZE, class Held, class Rows, class Columns>
-  __forceinline__ void start_scores(float (&scores)[BLOCK_QUERIES / 2], const Held& held, const Rows& rows, const Columns& columns) {
+  __forceinline__ void start_scores(float (&scores)[BLOCK_QUERIES / 2], const Held& held, const Rows& rows,
+                                    const Columns& columns) {
     if constexpr (HOLDS_KEYS) {
       start_product_nt<Elem, round_up(SIZE, mma_depth<Elem>), STARTS_FROM_TERMS>(scores, held, columns);
     } else {

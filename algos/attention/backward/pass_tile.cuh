@@ -13,7 +13,9 @@ struct PassTile {
   int first_row;
 };
 
-__forceinline__ const Sequences& row_side(const AttnProblem& forward) { return KEY_ROWS ? forward.keys : forward.queries; }
+__forceinline__ const Sequences& row_side(const AttnProblem& forward) {
+  return KEY_ROWS ? forward.keys : forward.queries;
+}
 
 // The first row that a block mask gives the tile, in a sequence with these `rows`.
 __forceinline__ int reordered_first_row(const AttnProblem& forward, const PassTile& tile, const Sequence& rows) {

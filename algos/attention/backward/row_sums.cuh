@@ -39,9 +39,11 @@ __forceinline__ void clear_unseeing_queries(const GradientProblem& problem) {
   for (int batch = blockIdx.x / blocks; batch < forward.queries.batch; batch += gridDim.x / blocks) {
     const Sequence queries = find_sequence(forward.queries, batch), keys = find_sequence(forward.keys, batch);
     if (!queries.valid || !keys.valid) continue;
-    const KeyRange seeing = ScorePolicy(forward.rules, batch, 0, queries.length, keys.length).queries_seeing(0, keys.length - 1);
+    const KeyRange seeing =
+        ScorePolicy(forward.rules, batch, 0, queries.length, keys.length).queries_seeing(0, keys.length - 1);
     const int skipped = seeing.end - seeing.begin, rows = rows_to_write(forward.queries, queries.length) - skipped;
-    for (int index = (blockIdx.x % blocks * blockDim.x + threadIdx.x) / 32; index < rows; index += blocks * blockDim.x / 32) {
+    for (int index = (blockIdx.x % blocks * blockDim.x + threadIdx.x) / 32; index < rows;
+         index += blocks * blockDim.x / 32) {
       const int row = queries.start + index + (index < seeing.begin ? 0 : skipped);
       for (int word = threadIdx.x % 32; word < forward.heads * WORDS; word += 32) {
         reinterpret_cast<uint4*>(element<Elem>(problem.dq, batch, row, word / WORDS))[word % WORDS] = uint4{0, 0, 0, 0};
@@ -55,8 +57,8 @@ extern "C" __global__ void attention_merge_key_parts(const __grid_constant__ Par
   merge_key_parts(p.problem, p.parts, p.key_outer);
 }
 
-// After the main passes, if there are lengths or rows without a share of dq. It clears those and the packed rows outside
-// all sequences, and reports and spoils each sequence that has a bad length on either side, a warp a sequence.
+// After the main passes, if there are lengths or rows without a share of dq. It clears those and the packed rows
+// outside all sequences, and reports and spoils each sequence that has a bad length on either side, a warp a sequence.
 extern "C" __global__ void attention_tend_gradients(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const AttnProblem& forward = p.problem.forward;

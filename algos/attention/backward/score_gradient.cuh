@@ -9,13 +9,13 @@
 //   FOR_TABLES   it wants that of the logits, for the tables of score_mod
 // Others: ADJUST_SCORES and DROPOUT, as in the forward pass, HAS_KEY_WINDOWS, RENORMALIZE and STARTS_FROM_TERMS.
 //
-// With STARTS_FROM_TERMS, the accumulators of plain scores start at minus their queries' terms, not at zero. Along a row
-// of keys each score has other terms, and reading those later would stall behind the products' own reads.
+// With STARTS_FROM_TERMS, the accumulators of plain scores start at minus their queries' terms, not at zero. Along a
+// row of keys each score has other terms, and reading those later would stall behind the products' own reads.
 //
 // A large lse swallows the log of its row's sum, so that exp(logit - lse) no longer sums to 1. The pass for dq measures
-// that sum, and leaves its log2, the `excess`, for the other passes. It does so for the rows whose lse is large, and with
-// RENORMALIZE, which goes with a float bias, for every row. Even looking for such rows slows the main loop, so a kernel
-// has it twice, and takes the CAREFUL one only if the batch has any. Both give the other rows the same bits.
+// that sum, and leaves its log2, the `excess`, for the other passes. It does so for the rows whose lse is large, and
+// with RENORMALIZE, which goes with a float bias, for every row. Even looking for such rows slows the main loop, so a
+// kernel has it twice, and takes the CAREFUL one only if the batch has any. Both give the other rows the same bits.
 #pragma once
 #include <oprkit/early_start.cuh>
 #include "../shared/bias_block.cuh"
@@ -28,9 +28,9 @@ constexpr ScoreInput SCORE_INPUT = FOR_BIAS ? BY_BIAS : FOR_TABLES ? BY_LOGIT : 
 // A large query's accumulators must start from nothing. Its excess times this is lost in the first product.
 constexpr float VANISHING = 0x1p-100f;
 
-// The base is lse, in the units in which it is subtracted, and the extra is the excess. A CAREFUL loop over plain scores
-// differs. Along rows of queries it scales lse itself. Along rows of keys the extra is 0, except that a large query has
-// lse there, and its excess times VANISHING as its base.
+// The base is lse, in the units in which it is subtracted, and the extra is the excess. A CAREFUL loop over plain
+// scores differs. Along rows of queries it scales lse itself. Along rows of keys the extra is 0, except that a large
+// query has lse there, and its excess times VANISHING as its base.
 struct QueryTerm {
   float base;  // an infinite one makes all of a row's weights zero
   float delta;
@@ -48,7 +48,8 @@ struct QueryRow {
 
 // A query past the end is one that sees nothing.
 template <bool CAREFUL>
-__forceinline__ QueryRow read_row(const GradientProblem& problem, int batch, int head, int start, int length, int query) {
+__forceinline__ QueryRow read_row(const GradientProblem& problem, int batch, int head, int start, int length,
+                                  int query) {
   if (query >= length) return {minus_infinity(), 0.f, 0.f};
   const float* at_delta = element<float>(problem.delta, batch, head, start + query);
   return {*element<float>(problem.forward.lse, batch, head, start + query), *at_delta,
@@ -58,8 +59,11 @@ __forceinline__ QueryRow read_row(const GradientProblem& problem, int batch, int
 template <bool CAREFUL> __forceinline__ QueryTerm make_term(const ScoreRules& rules, const QueryRow& row) {
   const auto [lse, delta, excess] = row;
   const bool is_empty = lse == minus_infinity();
-  QueryTerm term{is_empty ? infinity() : lse * (ADJUST_SCORES || (CAREFUL && !KEY_ROWS) ? 1.f : LOG2_E), is_empty ? 0.f : delta, 0.f};
-  if (STARTS_FROM_TERMS) term = {is_empty ? minus_infinity() : __fdividef(-lse, rules.scale), is_empty ? 0.f : -delta, 0.f};
+  QueryTerm term{is_empty ? infinity() : lse * (ADJUST_SCORES || (CAREFUL && !KEY_ROWS) ? 1.f : LOG2_E),
+                 is_empty ? 0.f : delta, 0.f};
+  if (STARTS_FROM_TERMS) {
+    term = {is_empty ? minus_infinity() : __fdividef(-lse, rules.scale), is_empty ? 0.f : -delta, 0.f};
+  }
   if (ADJUST_SCORES) term.extra = is_empty ? 0.f : excess;
   if (CAREFUL && !ADJUST_SCORES && KEY_ROWS && is_large(lse)) term.base = excess * VANISHING, term.extra = lse;
   return term;
@@ -86,8 +90,8 @@ __forceinline__ bool is_pass_needless(const GradientProblem& problem) {
   return !has_large_rows(problem);
 }
 
-// By whole warps, before they touch global memory. A pass along keys follows that for dq, or another along keys. It needs
-// nothing from those but the excess, so without any it does not wait for them.
+// By whole warps, before they touch global memory. A pass along keys follows that for dq, or another along keys. It
+// needs nothing from those but the excess, so without any it does not wait for them.
 __forceinline__ void wait_for_terms(const GradientProblem& problem) {
   if constexpr (KEY_ROWS && !RENORMALIZE) {
     run_beside_previous_kernel();
@@ -105,7 +109,9 @@ __forceinline__ void outlast_previous_pass() {
 __forceinline__ int* own_counters(const StreamState& state) { return state.counters + 32 * (KEY_ROWS + !FOR_SCORES); }
 
 // Calls work(Flag<CAREFUL>{}), by whole warps.
-template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
+template <bool VALUE> struct Flag {
+  static constexpr bool IS_SET = VALUE;
+};
 
 template <class Work> __forceinline__ void with_needed_care(const GradientProblem& problem, Work work) {
   if constexpr (RENORMALIZE) {
@@ -134,7 +140,10 @@ template <int N> __forceinline__ void fill_columns(float (&sums)[2 * N], const f
 template <int QUERIES, bool CAREFUL> class ScoreGradient {
  public:
   __forceinline__ ScoreGradient(const AttnProblem& problem, int batch, int head, int first_row, int rows, int columns)
-      : problem_(problem), own_row_(first_row + own_row(0)), rows_(rows), columns_(columns),
+      : problem_(problem),
+        own_row_(first_row + own_row(0)),
+        rows_(rows),
+        columns_(columns),
         policy_(pass_policy(problem.rules, batch, head, rows, columns)) {
     // Through a local, NVRTC reads the rules once. Through the member it reads them for each query.
     const ScorePolicy policy = pass_policy(problem.rules, batch, head, rows, columns);
@@ -181,7 +190,8 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   }
 
   // A block's bias and mask, which can arrive while its scores are computed. A staged bias is left to the caller.
-  template <template <int> class Block, int COLUMNS> __forceinline__ BlockTerms<COLUMNS / 2> load(Block<COLUMNS> columns) const {
+  template <template <int> class Block, int COLUMNS>
+  __forceinline__ BlockTerms<COLUMNS / 2> load(Block<COLUMNS> columns) const {
     const ScoreRules& rules = problem_.rules;
     BlockTerms<COLUMNS / 2> loaded{};
     loaded.shown.load(rules, columns, clamped_row(0), clamped_row(1), [&](int row, int unclamped) {
@@ -200,17 +210,21 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
     return loaded;
   }
 
-  // `weights` gets the weights as packed pairs or as floats, without dropout's scale. `scores` is left as `differentiate`
-  // needs it: each probability times its score's own slope, marked if it is dropped. `bases`, if given, are from `read_columns`.
+  // `weights` gets the weights as packed pairs or as floats, without dropout's scale. `scores` is left as
+  // `differentiate` needs it: each probability times its score's own slope, marked if it is dropped. `bases`, if given,
+  // are from `read_columns`.
   template <int N, class Weight>
   __forceinline__ void weigh(float (&scores)[N], Weight* weights, const QueryTerms<QUERIES>& terms,
-                             KeyBlock<2 * N> columns, BlockTerms<N> loaded, bool meets_large, const float* bases = nullptr) {
+                             KeyBlock<2 * N> columns, BlockTerms<N> loaded, bool meets_large,
+                             const float* bases = nullptr) {
     float row_bases[2] = {};
     if (SCALES_BASES) row_bases[0] = terms.base[term_of(0)] * LOG2_E, row_bases[1] = terms.base[term_of(2)] * LOG2_E;
     if constexpr (ADJUST_SCORES) {
       loaded.shown.keep_within(columns, own_[0].visible, own_[1].visible);
       loaded.bias.finish_turning();
-      const auto go_on = [&](auto masks) { exponentiate<decltype(masks)::IS_SET>(scores, weights, terms, columns, loaded, row_bases, bases); };
+      const auto go_on = [&](auto masks) {
+        exponentiate<decltype(masks)::IS_SET>(scores, weights, terms, columns, loaded, row_bases, bases);
+      };
       // A rare loop is not worth a second copy.
       (CAREFUL && !RENORMALIZE) || loaded.shown.hides_any() ? go_on(Flag<true>{}) : go_on(Flag<false>{});
     } else {
@@ -255,7 +269,8 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
       const float delta = deltas ? deltas[own_column_of(e)] : terms.delta[term_of(e)];
       if constexpr (DROPOUT && HAS_MOD_SLOPES) {
         const bool is_dropped = __float_as_uint(scores[e]) & 1;
-        scores[e] = marked(scores[e], true) * (is_dropped ? -delta : fmaf(dweights[e], problem_.dropout.keep_scale, -delta));
+        scores[e] =
+            marked(scores[e], true) * (is_dropped ? -delta : fmaf(dweights[e], problem_.dropout.keep_scale, -delta));
       } else if constexpr (DROPOUT) {
         scores[e] *= scores[e] > 0.f ? fmaf(dweights[e], problem_.dropout.keep_scale, -delta) : delta;
       } else {
@@ -300,8 +315,9 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
         // A large lse from another algorithm may lie far below the logits as they are rounded here.
         const float below_lse = CAREFUL ? min_or_nan(block[e] - base, 1.f) : block[e] - base;
         const float power = STARTS_FROM_TERMS ? block[e] * to_log2
-                            : ADJUST_SCORES   ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
-                                              : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -base);
+                            : ADJUST_SCORES
+                                ? fmaf(below_lse, LOG2_E, CAREFUL && !MEASURES_EXCESS ? -terms.extra[at] : 0.f)
+                                : fmaf(block[e], to_log2, SCALES_BASES ? -row_bases[row_of(e)] : -base);
         block[e] = fast_exp2(power);
         if (MEASURES_EXCESS && ADJUST_SCORES && CAREFUL) totals_[row_of(e)] += block[e];
         const float sloped =
@@ -330,7 +346,8 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
   // Rounds a large query's logits as the forward pass rounded its largest, so that lse cancels that one exactly, and
   // leaves the differences in the units of products. No weight exceeds 1, whichever algorithm gave lse.
   template <int N>
-  __forceinline__ void subtract_large_terms(float (&scores)[N], float (&row_bases)[2], const QueryTerms<QUERIES>& terms) const {
+  __forceinline__ void subtract_large_terms(float (&scores)[N], float (&row_bases)[2],
+                                            const QueryTerms<QUERIES>& terms) const {
     const ScoreRules& rules = problem_.rules;
     const float inverse = __fdividef(1.f, rules.scale);
 #pragma unroll
@@ -345,12 +362,14 @@ template <int QUERIES, bool CAREFUL> class ScoreGradient {
 
   // From products to logits, for the 16 columns from accumulator `first` on.
   template <int N>
-  __forceinline__ void adjust(float (&block)[8], ScoreTrail (&trails)[8], const BlockTerms<N>& loaded, int first, int own_column) const {
+  __forceinline__ void adjust(float (&block)[8], ScoreTrail (&trails)[8], const BlockTerms<N>& loaded, int first,
+                              int own_column) const {
     const ScorePolicy policy = policy_;  // as in the constructor
     const auto column = [&](int e) { return own_column + column_of(e); };
     const auto query_of = [&](int e) { return KEY_ROWS ? policy.query_seeing({}, column(e), 0) : own_[row_of(e)]; };
     const auto key_of = [&](int e) { return KEY_ROWS ? own_row_ + 8 * row_of(e) : column(e); };
-    ScorePolicy::to_logits(block, problem_.rules, query_of, key_of, [&](int e) { return loaded.bias.at(first + e); }, trails);
+    ScorePolicy::to_logits(
+        block, problem_.rules, query_of, key_of, [&](int e) { return loaded.bias.at(first + e); }, trails);
     // Along a row of keys, the queries' windows are not one span.
 #pragma unroll
     for (int e = 0; KEY_ROWS && HAS_KEY_WINDOWS && e < 8; ++e) {
@@ -394,7 +413,9 @@ template <int SCORE_SUMS, int VALUE_SUMS> struct RowGradients {
         // What rounding cannot explain belongs to keys outside this call, as in ring attention.
         if (!RENORMALIZE && fabsf(logf(total)) > 0x1p-20f * fabsf(lse)) continue;
         scales[row] /= total;
-        if (threadIdx.x % 4 == 0) element<float>(problem.delta, batch, head, start + index)[problem.to_excess] = log2f(total);
+        if (threadIdx.x % 4 == 0) {
+          element<float>(problem.delta, batch, head, start + index)[problem.to_excess] = log2f(total);
+        }
       }
     }
 #pragma unroll

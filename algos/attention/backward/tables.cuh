@@ -1,4 +1,5 @@
-// The gradients of a score function's tables, on mma.sync. A block takes BLOCK_ROWS queries of one head, past the keys that they see.
+// The gradients of a score function's tables, on mma.sync. A block takes BLOCK_ROWS queries of one head, past the keys
+// that they see.
 // Constants: those of score_gradient.cuh and mma_tiles.cuh, BLOCK_COLUMNS, SHARED_BYTES.
 #include "../shared/exact_sums.cuh"
 #include "mma_operands.cuh"
@@ -19,7 +20,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && WARP_STRIPS == 1);
 
 constexpr int OWN_SCORES = BLOCK_COLUMNS / 2;
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_dtables(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
+    attention_dtables(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   auto& [rows, columns, sliced_scores, sliced_dweights] = shared_memory[0];
   const AttnProblem& forward = p.problem.forward;
@@ -37,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
   rows.load<true>({p.problem, batch, head, queries}, place.first_row);
   ScoreGradient<BLOCK_ROWS, true> gradient(forward, batch, head, first_row, queries.length, keys.length);
   using Blocks = VisitedBlocks<BLOCK_COLUMNS>;
-  const Blocks blocks = find_blocks<Blocks>(forward.rules, forward.queries, batch, head, queries, place.first_row, seen);
+  const Blocks blocks =
+      find_blocks<Blocks>(forward.rules, forward.queries, batch, head, queries, place.first_row, seen);
   for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
     const auto block = blocks.at(at, forward.rules);
     const int first_key = block.first_key;
@@ -65,7 +68,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
 #pragma unroll
       for (int e = 0; e < OWN_SCORES; ++e) {
         const int query = first_row + own_row(row), key = first_key + own_first_column() + column_of(e);
-        if (row_of(e) == row && query < queries.length && key < keys.length) tables.add(dlogits[e], scores[e], batch, head, query, key);
+        if (row_of(e) == row && query < queries.length && key < keys.length) {
+          tables.add(dlogits[e], scores[e], batch, head, query, key);
+        }
       }
     }
   }

@@ -96,7 +96,8 @@ __forceinline__ KeyRange columns_seen_by(const AttnProblem& forward, const Tile&
 __forceinline__ Blocks find_columns(const Params& p, const Tile& tile, int head) {
   const AttnProblem& forward = p.problem.forward;
   const KeyRange seen = columns_seen_by(forward, tile, tile.first_row, BLOCK_ROWS);
-  const Blocks all = find_blocks<Blocks>(forward.rules, row_side(forward), tile.batch, head, {tile.row_start, tile.rows}, tile.first_row, seen);
+  const Blocks all = find_blocks<Blocks>(forward.rules, row_side(forward), tile.batch, head,
+                                         {tile.row_start, tile.rows}, tile.first_row, seen);
   return KEY_ROWS ? all.run(tile.part % p.runs, p.runs) : all;
 }
 
@@ -108,7 +109,9 @@ template <class Work> __forceinline__ void for_each_block(const Params& p, const
   for_each_query_head(p, tile, [&](int head) {
     const Blocks blocks = has_own_columns(p, tile, head) ? find_columns(p, tile, head) : tile.blocks;
 #pragma unroll 1
-    for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) work(head, blocks.at(at, p.problem.forward.rules));
+    for (int at = blocks.first; at < blocks.end; at = blocks.next(at)) {
+      work(head, blocks.at(at, p.problem.forward.rules));
+    }
   });
 }
 
@@ -121,7 +124,11 @@ __forceinline__ Tile make_tile(const Params& p, const TilePlace& place) {
   const Sequence rows = find_sequence(row_side(forward), batch);
   const Sequence columns = find_sequence(KEY_ROWS ? forward.queries : forward.keys, batch);
   const int parts = count_parts(p), first_query_head = KEY_ROWS ? index / p.runs * p.heads_a_part : index;
-  Tile tile{{batch, index / parts, index % parts, first_query_head, first_row}, rows.start, rows.length, columns.start, columns.length};
+  Tile tile{{batch, index / parts, index % parts, first_query_head, first_row},
+            rows.start,
+            rows.length,
+            columns.start,
+            columns.length};
   if constexpr (HAS_BLOCK_MASK) tile.first_row = reordered_first_row(forward, tile, rows);
   tile.blocks = find_columns(p, tile, first_query_head);
   return tile;
@@ -132,8 +139,12 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   const int heads = KEY_ROWS ? forward.heads / forward.group_size * p.parts.count : forward.heads;
   TileScheduler<BLOCK_ROWS, !KEY_ROWS> scheduler;
   Cursor<ROW_STAGES> at;
-  const auto pick = [&] { return make_tile(p, scheduler.next(row_side(forward), heads, p.schedule, own_counters(p.state))); };
-  if (KEY_ROWS || HAS_BLOCK_MASK || has_lengths(forward.queries) || has_lengths(forward.keys)) wait_for_terms(p.problem);
+  const auto pick = [&] {
+    return make_tile(p, scheduler.next(row_side(forward), heads, p.schedule, own_counters(p.state)));
+  };
+  if (KEY_ROWS || HAS_BLOCK_MASK || has_lengths(forward.queries) || has_lengths(forward.keys)) {
+    wait_for_terms(p.problem);
+  }
   shared.tiles.fill(pick, [&](const Tile& tile) {
     const auto load = [&](auto& buffer, const SequenceMap& tensor) {
       const BoxCorner from = find_corner(tensor, tile.batch, tile.head, tile.row_start, tile.rows, tile.first_row);
@@ -151,9 +162,11 @@ __forceinline__ void schedule_and_load_rows(Shared& shared, const Params& p) {
   outlast_previous_pass();
 }
 
-__forceinline__ void load_bias(Shared& shared, const Params& p, const Tile& tile, int head, int first_column, int stage) {
+__forceinline__ void load_bias(Shared& shared, const Params& p, const Tile& tile, int head, int first_column,
+                               int stage) {
   Barrier& landed = shared.column_ring.full[stage];
-  const BoxCorner from = find_corner(p.bias, tile.batch, head, 0, KEY_ROWS ? tile.columns : tile.rows, KEY_ROWS ? first_column : tile.first_row);
+  const BoxCorner from = find_corner(p.bias, tile.batch, head, 0, KEY_ROWS ? tile.columns : tile.rows,
+                                     KEY_ROWS ? first_column : tile.first_row);
   landed.expect(sizeof(BiasBuffer));
   shared.bias(stage).fetch(p.bias, from, KEY_ROWS ? tile.first_row : first_column, landed);
 }
@@ -168,7 +181,8 @@ __forceinline__ void load_columns(Shared& shared, const Params& p) {
       const int first = block.first_key;
       prefetch_bits(forward.rules, block);
       const auto load = [&](auto& buffer, const SequenceMap& tensor) {
-        const BoxCorner from = find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
+        const BoxCorner from =
+            find_corner(tensor, tile.batch, KEY_ROWS ? head : kv_head, tile.column_start, tile.columns, first);
         buffer.template load<Elem>(tensor.map, from, shared.column_ring.full[at.stage]);
       };
       shared.column_ring.wait_empty(at);
@@ -200,12 +214,15 @@ __forceinline__ void load_terms(Shared& shared, const Params& p, Ring<RING_STAGE
       ring.wait_empty(at);
 #pragma unroll
       for (int i = 0; 32 * i < TERMS; ++i) {
-        if (32 * i + lane < TERMS) shared.terms[at.stage].template set<CAREFUL>(32 * i + lane, p.problem.forward.rules, rows[i]);
+        if (32 * i + lane < TERMS) {
+          shared.terms[at.stage].template set<CAREFUL>(32 * i + lane, p.problem.forward.rules, rows[i]);
+        }
       }
       ring.full[at.stage].arrive();
       at.advance();
     };
-    KEY_ROWS ? for_each_block(p, tile, [&](int head, auto block) { load(head, block.first_key); }) : load(tile.head, tile.first_row);
+    KEY_ROWS ? for_each_block(p, tile, [&](int head, auto block) { load(head, block.first_key); })
+             : load(tile.head, tile.first_row);
   });
 }
 
@@ -239,14 +256,16 @@ template <bool CAREFUL> class Consumer {
     const AttnProblem& forward = problem_.forward;
     const int first_row = tile.first_row + 64 * index_;
     // These 64 rows may see fewer blocks than the tile does, or none.
-    const Blocks blocks = HAS_BLOCK_MASK ? tile.blocks : tile.blocks.within(columns_seen_by(forward, tile, first_row, 64)).as_uniform();
+    const Blocks blocks =
+        HAS_BLOCK_MASK ? tile.blocks : tile.blocks.within(columns_seen_by(forward, tile, first_row, 64)).as_uniform();
     const int blocks_before = HAS_BLOCK_MASK ? 0 : tile.blocks.count_before(blocks);
     const int blocks_after = HAS_BLOCK_MASK ? 0 : tile.blocks.count_after(blocks);
 
     Sums sums;
     shared_.row_ring.wait_full(row_at_);
     for_each_query_head(p_, tile, [&](int head) {
-      ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, tile.first_row + warp_row(), tile.rows, tile.columns);
+      ScoreGradient<TERMS, CAREFUL> gradient(forward, tile.batch, head, tile.first_row + warp_row(), tile.rows,
+                                             tile.columns);
       skip_blocks(blocks_before);
       const Blocks own = has_own_columns(p_, tile, head) ? find_columns(p_, tile, head) : blocks;
       if (const Blocks met = HAS_BLOCK_MASK ? own.as_uniform() : own; !met.is_empty()) add_blocks(sums, gradient, met);
@@ -293,7 +312,8 @@ template <bool CAREFUL> class Consumer {
       }
       auto loaded = gradient.load(columns);
       if (is_bias_staged(problem_.forward.rules)) {
-        KEY_ROWS ? loaded.bias.read_turned(shared_.bias(at_.stage), warp_row()) : loaded.bias.read(shared_.bias(at_.stage), warp_row());
+        KEY_ROWS ? loaded.bias.read_turned(shared_.bias(at_.stage), warp_row())
+                 : loaded.bias.read(shared_.bias(at_.stage), warp_row());
       }
       wgmma_wait<FOR_SCORES>(scores);
       if (!DRAIN && block != blocks.first) release(finished);

@@ -6,11 +6,11 @@
 using namespace ok;
 
 struct Params {
-  ScoreRules rules;  // its lists are those of the queries
+  ScoreRules rules;    // its lists are those of the queries
   BlockLists of_keys;  // null if unwanted
   Sequences queries;
   Sequences keys;
-  int heads;      // that have lists of their own
+  int heads;        // that have lists of their own
   int query_tiles;  // of one head
   int key_tiles;
   int* slots_drawn;  // null if every block has a slot of its own
@@ -23,24 +23,27 @@ struct Side {
   int rows;
   int columns;
 
-  __forceinline__ Side(const Params& p, bool of_keys, int batch, int head) : lists(of_keys ? p.of_keys : p.rules.lists) {
+  __forceinline__ Side(const Params& p, bool of_keys, int batch, int head)
+      : lists(of_keys ? p.of_keys : p.rules.lists) {
     const Sequences& all = of_keys ? p.keys : p.queries;
     const Sequence own = find_sequence(all, batch);
     first = first_tile(lists, all, batch, head, own.start);
     rows = own.length, columns = find_sequence(of_keys ? p.queries : p.keys, batch).length;
   }
 
-  __forceinline__ int2* entries(int tile) const { return reinterpret_cast<int2*>(lists.entries) + (first + tile) * lists.capacity; }
+  __forceinline__ int2* entries(int tile) const {
+    return reinterpret_cast<int2*>(lists.entries) + (first + tile) * lists.capacity;
+  }
 };
 
 __forceinline__ void store_bits(const BlockLists& lists, int slot, int row, const unsigned (&words)[WORDS_A_ROW]) {
   reinterpret_cast<uint4*>(lists.bits)[size_t(slot) * MASK_SIDE + row] = {words[0], words[1], words[2], words[3]};
 }
 
-// Warp w has the 32 queries of word w, a lane each. For a while the lanes take a key each, so that they read side by side
-// and what depends only on a key is found once.
-__forceinline__ void apply_masks(unsigned (&words)[WORDS_A_ROW], const ScoreRules& rules, const ScorePolicy& policy, int first_query,
-                                 int queries, int first_key, int keys) {
+// Warp w has the 32 queries of word w, a lane each. For a while the lanes take a key each, so that they read side by
+// side and what depends only on a key is found once.
+__forceinline__ void apply_masks(unsigned (&words)[WORDS_A_ROW], const ScoreRules& rules, const ScorePolicy& policy,
+                                 int first_query, int queries, int first_key, int keys) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   unsigned shown[WORDS_A_ROW] = {};
 #pragma unroll 8
@@ -49,7 +52,8 @@ __forceinline__ void apply_masks(unsigned (&words)[WORDS_A_ROW], const ScoreRule
     const Query query = policy.query_seeing({}, index, index);
 #pragma unroll
     for (int word = 0; word < WORDS_A_ROW; ++word) {
-      const unsigned votes = __ballot_sync(WHOLE_WARP, masks_show(rules, query, min(first_key + column_of_bit(word, lane), keys - 1)));
+      const unsigned votes =
+          __ballot_sync(WHOLE_WARP, masks_show(rules, query, min(first_key + column_of_bit(word, lane), keys - 1)));
       if (lane == bit) shown[word] = votes;
     }
   }
@@ -103,7 +107,9 @@ extern "C" __global__ void __launch_bounds__(MASK_SIDE) block_mask_classify(cons
     const int first_key = block * MASK_SIDE;
     unsigned words[WORDS_A_ROW];
 #pragma unroll
-    for (int word = 0; word < WORDS_A_ROW; ++word) words[word] = bits_of_span(word, visible.begin - first_key, visible.end - first_key);
+    for (int word = 0; word < WORDS_A_ROW; ++word) {
+      words[word] = bits_of_span(word, visible.begin - first_key, visible.end - first_key);
+    }
     const auto shows_any = [&] { return __syncthreads_or(words[0] | words[1] | words[2] | words[3]); };
     bool is_shown = shows_any();
     if ((HAS_MASK_MOD || LISTS_BIAS) && is_shown) {
@@ -147,8 +153,8 @@ extern "C" __global__ void block_mask_list(const __grid_constant__ Params p) {
   if (lane == 0) side.lists.counts[side.first + place.first_row / MASK_SIDE] = count;
 }
 
-// A block of threads ranks the tiles of one sequence and head. Kernels take tiles of queries from the last to the first, and
-// tiles of keys from the first to the last.
+// A block of threads ranks the tiles of one sequence and head. Kernels take tiles of queries from the last to the
+// first, and tiles of keys from the first to the last.
 extern "C" __global__ void block_mask_order(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   const bool of_keys = blockIdx.y;

@@ -11,7 +11,10 @@ __forceinline__ bool arrives_last(int* counter, int count) {
   if (count == 1) return true;
   int before = -1;
   if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(count - 1)
+                 : "memory");
   }
   return __syncthreads_or(before == count - 1);
 }
@@ -44,8 +47,8 @@ class Merger {
   }
 
   // The block that arrives last merges. Many pieces would take it long, so runs of them are merged first, each into its
-  // first record. A run counts on the counter of its first team, and the runs on that of the sequence's second. Those are
-  // free, as another sequence can start only in this one's last team.
+  // first record. A run counts on the counter of its first team, and the runs on that of the sequence's second. Those
+  // are free, as another sequence can start only in this one's last team.
   __forceinline__ void merge_pieces() const {
     const bool has_runs = piece_.count > 2 * PIECES_AT_ONCE && !step_.division.fixed_pieces;
 #pragma unroll 1
@@ -73,7 +76,9 @@ class Merger {
     for (int i = 0; i < WIDTH; ++i) {
       const float context[4] = {whole.context[i].x, whole.context[i].y, whole.context[i].z, whole.context[i].w};
 #pragma unroll
-      for (int e = 0; e < 4; ++e) out[(4 * STRANDS * i + e) * step_.out.stride[3]] = from_float<Elem>(context[e] * factor);
+      for (int e = 0; e < 4; ++e) {
+        out[(4 * STRANDS * i + e) * step_.out.stride[3]] = from_float<Elem>(context[e] * factor);
+      }
     }
     if (step_.lse.data && strand == 0) *element<float>(step_.lse, piece_.sequence, row.head, row.query) = result.lse;
   }

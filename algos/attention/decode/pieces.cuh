@@ -23,7 +23,7 @@ struct Piece {
   int length;  // from length_after
   int first_tile;
   int end_tile;
-  int index;         // among the sequence's pieces
+  int index;  // among the sequence's pieces
   int count;
   int first_record;  // where the sequence's first piece leaves its partial result
   int first_team;    // of the sequence, or -1 if this team has all its pieces

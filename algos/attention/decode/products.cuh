@@ -58,7 +58,9 @@ template <class T> class TensorCoreProducts {
     for_each_fragment<false>(keys, [&](int step, const unsigned* fragment) {
       const int sum = step % (SPARE_SUMS + 1);
 #pragma unroll
-      for (int t = 0; t < ROW_TILES; ++t) mma<T>(sum ? spare[sum] : scores[t], fragment, q_[t][step][0], q_[t][step][1]);
+      for (int t = 0; t < ROW_TILES; ++t) {
+        mma<T>(sum ? spare[sum] : scores[t], fragment, q_[t][step][0], q_[t][step][1]);
+      }
     });
 #pragma unroll
     for (int i = 4; i < 4 * (SPARE_SUMS + 1); ++i) scores[0][i % 4] += spare[i / 4][i % 4];

@@ -1,5 +1,5 @@
-// Brings a block's queries into shared memory, and appends the new tokens. Constants: COPIES_QUERIES, which says that the
-// queries are aligned and ready, and that there is nothing to append.
+// Brings a block's queries into shared memory, and appends the new tokens.
+// Constants: COPIES_QUERIES, which says that the queries are aligned and ready, and that there is nothing to append.
 #pragma once
 #include "step.cuh"
 
@@ -14,7 +14,8 @@ template <int BYTES, class Visit> __forceinline__ void for_each_query_run(const 
   rows.for_each_part<ceil_div(HEAD_SIZE, CHANNELS)>([&](int own_head, int index, int part) {
     const Row row = rows.find(own_head, index);
     const Elem* const query = element<Elem>(step.fresh.q.tokens, sequence, row.query, row.head);
-    visit(own_head, index, part * CHANNELS, query + part * CHANNELS * (COPIES_QUERIES ? 1 : step.fresh.q.tokens.stride[3]));
+    visit(own_head, index, part * CHANNELS,
+          query + part * CHANNELS * (COPIES_QUERIES ? 1 : step.fresh.q.tokens.stride[3]));
   });
 }
 
@@ -39,7 +40,8 @@ __forceinline__ void append_to_piece(const Step& step, const Piece& piece) {
     const int position = piece.length - window.appended + index;
     const NewToken token = place_token(step.positions, piece.sequence, index, position);
     if constexpr (HAS_SCALES) {
-      append_head(window.cache, step.scales, step.fresh, piece.sequence, position, token, head, item % PARTS < 32, step.state);
+      append_head(window.cache, step.scales, step.fresh, piece.sequence, position, token, head, item % PARTS < 32,
+                  step.state);
     } else {
       append_part(window.cache, step.fresh, piece.sequence, position, token, head, item % PARTS, step.state);
     }

@@ -1,8 +1,8 @@
 // One decoding step in one launch, for sm_80 and later: bias, rotation, append, attention and the merge of splits.
 //
-// A team of blocks takes pieces of the batch (pieces.cuh), and each of its blocks some of their rows (step.cuh). Within a
-// block, crews of one warp a head take the tiles in turn, each through its own ring of STAGES buffers. A short step is
-// bound by the latency of its instructions, so the way to the first load and from the last is kept short.
+// A team of blocks takes pieces of the batch (pieces.cuh), and each of its blocks some of their rows (step.cuh). Within
+// a block, crews of one warp a head take the tiles in turn, each through its own ring of STAGES buffers. A short step
+// is bound by the latency of its instructions, so the way to the first load and from the last is kept short.
 // Constants: STAGES, SHARED_BYTES, BLOCKS_AN_SM.
 #include <oprkit/early_start.cuh>
 #include "merging.cuh"
@@ -25,15 +25,20 @@ class PieceWork {
  public:
   // It starts to read the page table.
   __forceinline__ PieceWork(Shared& shared, const Step& step, const Piece& piece)
-      : shared_(shared), step_(step), piece_(piece), seen_(find_seen(step.window, piece.length)),
-        loader_(step.window, step.page_size, BlockRows::kv_head(0)), crew_(uniform(threadIdx.x / 32 / BLOCK_HEADS)),
+      : shared_(shared),
+        step_(step),
+        piece_(piece),
+        seen_(find_seen(step.window, piece.length)),
+        loader_(step.window, step.page_size, BlockRows::kv_head(0)),
+        crew_(uniform(threadIdx.x / 32 / BLOCK_HEADS)),
         head_scales_(step.scales, own_kv_head()) {
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) first_places_[stage] = find(first_tile() + stage * CREWS);
     __syncwarp();
   }
 
-  // The queries and the first tiles, into L2. More would hold up the reads of lengths and pages, which queue behind them.
+  // The queries and the first tiles, into L2. More would hold up the reads of lengths and pages, which queue behind
+  // them.
   __forceinline__ void prefetch() const {
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) {
@@ -57,7 +62,9 @@ class PieceWork {
   static __forceinline__ int own_kv_head() { return BlockRows::kv_head(place_in_crew()); }
   __forceinline__ Stage* ring() const { return shared_.crews[crew_].ring; }
   __forceinline__ int first_tile() const { return piece_.first_tile + crew_; }
-  __forceinline__ TokenPlaces find(int tile) const { return loader_.find(piece_.sequence, seen_, tile, piece_.end_tile); }
+  __forceinline__ TokenPlaces find(int tile) const {
+    return loader_.find(piece_.sequence, seen_, tile, piece_.end_tile);
+  }
 
   __forceinline__ void start_load(int stage, int tile, const TokenPlaces& places) {
     if (tile < piece_.end_tile) faults_ |= loader_.start_load(ring()[stage], places, step_.scales, own_kv_head());
@@ -82,7 +89,8 @@ class PieceWork {
     const CacheWindow& window = step_.window;
     const RowRange rows = BlockRows{window}.range();
     const int own_head = place_in_crew();
-    WarpAttention attention(window, shared_.q[own_head], piece_.sequence, piece_.length, BlockRows::kv_head(own_head), rows);
+    WarpAttention attention(window, shared_.q[own_head], piece_.sequence, piece_.length, BlockRows::kv_head(own_head),
+                            rows);
     const ScoreScaling of_head{step_.scaling.scale * head_scales_.key, step_.scaling.softcap};
     const ScoreScaling& scaling = KEY_SCALES == BY_HEAD ? of_head : step_.scaling;
     // Crews that share barriers go round equally often.

@@ -33,7 +33,9 @@ template <> class TileScales<true> {
   // Each lane answers for one of them.
   __forceinline__ bool has_bad_scale() const { return !is_valid_scale(scales_[own_head()][threadIdx.x % 32]); }
   __forceinline__ float key_scale(int token) const { return KEY_SCALES == BY_TOKEN ? scales_[own_head()][token] : 1.f; }
-  __forceinline__ float value_scale(int token) const { return VALUE_SCALES == BY_TOKEN ? scales_[own_head()][16 + token] : 1.f; }
+  __forceinline__ float value_scale(int token) const {
+    return VALUE_SCALES == BY_TOKEN ? scales_[own_head()][16 + token] : 1.f;
+  }
 
  private:
   static __forceinline__ int own_head() { return threadIdx.x / 32 % BLOCK_HEADS; }

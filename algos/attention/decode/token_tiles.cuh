@@ -79,8 +79,8 @@ template <class Element, int SIZE> class alignas(128) TokenTile {
   static constexpr bool SWIZZLED = COLUMNS % 8 == 0;
   static constexpr int PITCH = 16 * (SWIZZLED ? COLUMNS : COLUMNS | 1);
 
-  // A byte's offset has two terms. For places with no bit in common the first add up, and the second combine by XOR. So a
-  // lane swizzles its own place once, and reaches each of the others with one instruction.
+  // A byte's offset has two terms. For places with no bit in common the first add up, and the second combine by XOR. So
+  // a lane swizzles its own place once, and reaches each of the others with one instruction.
   static __forceinline__ int unswizzled(int row, int byte) { return row * PITCH + (SWIZZLED ? byte & ~0x70 : byte); }
   static __forceinline__ int swizzled(int row, int byte) { return SWIZZLED ? (byte ^ row << 4) & 0x70 : 0; }
   static __forceinline__ int offset(int row, int byte) { return unswizzled(row, byte) + swizzled(row, byte); }
@@ -130,7 +130,8 @@ class TileLoader {
   }
 
   // Returns the lane's Fault, or 0.
-  __forceinline__ int start_load(Stage& stage, const TokenPlaces& places, const CacheScales& scales, int kv_head) const {
+  __forceinline__ int start_load(Stage& stage, const TokenPlaces& places, const CacheScales& scales,
+                                 int kv_head) const {
     const unsigned long long address = address_of(places);
     stage.k.start_load(address, 0);
     stage.v.start_load(address, TILE_TOKENS);

@@ -43,7 +43,7 @@ class WarpAttention {
       const int index = tile.first_key + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
       return CachedToken{seen.position(index), index < seen.count()};
     };
-    auto& in_one_run = reinterpret_cast<float(&)[4 * ROW_TILES]>(scores);
+    auto& in_one_run = reinterpret_cast<float (&)[4 * ROW_TILES]>(scores);
     to_masked_logits(in_one_run, window, scaling, query_of, token_of, !tile.ends_after({0, seen.count()}));
     if (HAS_DRAFT_MASK && tile.first_key + TILE_TOKENS > seen.count() - window.queries) {
       hide_by_draft(in_one_run, window, draft, sequence_, seen.length, query_of, token_of);

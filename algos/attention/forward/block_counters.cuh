@@ -18,7 +18,8 @@ class BlockCounters {
   // Its place in their list, whose order changes no result.
   __forceinline__ int count_split_tile() { return atomicAdd(&progress_, SPLIT_TILE) / SPLIT_TILE; }
 
-  // Only then may a block wait for the others: one that has not started could be waiting for its SM. The last to start may.
+  // Only then may a block wait for the others: one that has not started could be waiting for its SM.
+  // The last to start may.
   __forceinline__ bool have_all_started() { return atomicAdd(&started_, 0) == gridDim.x; }
 
   // After the block's last part.
@@ -28,7 +29,9 @@ class BlockCounters {
     unsigned long long now = atomicAdd(&progress_, own) + own;
     if (!waits) return {0, 1, 0};
     const int block = now % GONE - 1;
-    while (now % GONE + now % SPLIT_TILE / GONE < gridDim.x) now = *static_cast<volatile unsigned long long*>(&progress_);
+    while (now % GONE + now % SPLIT_TILE / GONE < gridDim.x) {
+      now = *static_cast<volatile unsigned long long*>(&progress_);
+    }
     __threadfence();
     return {block, int(now % GONE), int(now / SPLIT_TILE)};
   }

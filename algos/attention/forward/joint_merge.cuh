@@ -1,5 +1,6 @@
-// Merges the parts of split tiles within their launch, in a fixed order, once every block has computed its own. The blocks
-// share out the tiles' rows, half a warp a row. Where a block has few rows, several crews each merge a run of the parts first.
+// Merges the parts of split tiles within their launch, in a fixed order, once every block has computed its own. The
+// blocks share out the tiles' rows, half a warp a row. Where a block has few rows, several crews each merge a run of
+// the parts first.
 #pragma once
 #include <oprkit/pipeline.cuh>
 #include "../shared/partials.cuh"
@@ -20,7 +21,9 @@ template <class Visit> __forceinline__ void for_each_own_quad(Visit visit) {
 
 __forceinline__ RowPiece load_piece(const float2* softmaxes, const float* contexts, long long at) {
   RowPiece piece{{}, __ldcg(softmaxes + at)};
-  for_each_own_quad([&](int i, int quad) { piece.context[i] = __ldcg(reinterpret_cast<const float4*>(contexts) + at * QUADS + quad); });
+  for_each_own_quad([&](int i, int quad) {
+    piece.context[i] = __ldcg(reinterpret_cast<const float4*>(contexts) + at * QUADS + quad);
+  });
   return piece;
 }
 
@@ -30,7 +33,9 @@ __forceinline__ void join_crews(RowPiece& own, RowPiece* pieces, int apart, int 
   named_barrier_sync<MERGING_THREADS>(barrier);
 #pragma unroll 1
   for (int i = crew; i * ROW_LANES < QUADS; i += crews) {
-    const auto load = [&](int other) { return Partial<>{{pieces[other * apart].context[i]}, pieces[other * apart].softmax}; };
+    const auto load = [&](int other) {
+      return Partial<>{{pieces[other * apart].context[i]}, pieces[other * apart].softmax};
+    };
     const Partial<> joined = merge_partials<4>(crews, load);
     pieces->context[i] = joined.context[0], own.softmax = joined.softmax;
   }
@@ -39,24 +44,30 @@ __forceinline__ void join_crews(RowPiece& own, RowPiece* pieces, int apart, int 
   if (crew == 0) for_each_own_quad([&](int i, int) { own.context[i] = pieces->context[i]; });
 }
 
-// By MERGING_THREADS threads, which have the named `barrier` and a piece each of `exchange`. The bits do not depend on how
-// many blocks take part. `find_tile(index)` has `rows()` and `parts()`, can `merge(row, first part, count)`, and `write(row, piece)`.
+// By MERGING_THREADS threads, which have the named `barrier` and a piece each of `exchange`. The bits do not depend on
+// how many blocks take part. `find_tile(index)` has `rows()` and `parts()`, can `merge(row, first part, count)`, and
+// `write(row, piece)`.
 template <bool HAS_CREWS, class FindTile>
-__forceinline__ void merge_jointly(const MergeShare& share, int thread, RowPiece* exchange, int barrier, FindTile find_tile) {
+__forceinline__ void merge_jointly(const MergeShare& share, int thread, RowPiece* exchange, int barrier,
+                                   FindTile find_tile) {
   const int tiles = share.tiles, slices = max(int(gridDim.x) / max(tiles, 1), 1), half_warp = thread / ROW_LANES;
 #pragma unroll 1
   for (int item = share.block; item < tiles * slices; item += share.blocks) {
     const int slice = item / tiles;
     const auto tile = find_tile(item - slice * tiles);
-    const int log_abreast = HAS_CREWS ? min(32 - __clz(ceil_div(tile.rows(), slices) - 1), 4) : 4, abreast = 1 << log_abreast;
+    const int log_abreast = HAS_CREWS ? min(32 - __clz(ceil_div(tile.rows(), slices) - 1), 4) : 4,
+              abreast = 1 << log_abreast;
     static_assert(CREWS == 1 << 4);
-    const int crews = CREWS >> log_abreast, crew = half_warp >> log_abreast, run = tile.parts() + crews - 1 >> 4 - log_abreast;
+    const int crews = CREWS >> log_abreast, crew = half_warp >> log_abreast,
+              run = tile.parts() + crews - 1 >> 4 - log_abreast;
 #pragma unroll 1
     for (int first = slice * abreast; first < tile.rows(); first += slices * abreast) {
       const int row = first + (half_warp & abreast - 1);
       RowPiece whole = tile.merge(row, crew * run, row < tile.rows() ? min(tile.parts() - crew * run, run) : 0);
       __syncwarp();
-      if (crews > 1) join_crews(whole, exchange + (thread & abreast * ROW_LANES - 1), abreast * ROW_LANES, crew, crews, barrier);
+      if (crews > 1) {
+        join_crews(whole, exchange + (thread & abreast * ROW_LANES - 1), abreast * ROW_LANES, crew, crews, barrier);
+      }
       if (crew == 0 && row < tile.rows()) tile.write(row, whole);
       __syncwarp();
     }

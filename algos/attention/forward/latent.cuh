@@ -59,13 +59,16 @@ class Scorer {
     shared_.ring.wait_full(at_.main);
     if constexpr (KEY_SLABS > HELD_SLABS) {
       unsigned unheld[(KEY_SLABS - HELD_SLABS) * PAIRS_A_SLAB + (KEY_SLABS == HELD_SLABS)];
-      reinterpret_cast<UnheldQueries&>(rows.slabs[(HELD_SLABS - SCARCE_SLABS) * (KEY_SLABS > HELD_SLABS)]).read_rows(unheld, warp_row());
+      reinterpret_cast<UnheldQueries&>(rows.slabs[(HELD_SLABS - SCARCE_SLABS) * (KEY_SLABS > HELD_SLABS)])
+          .read_rows(unheld, warp_row());
       shared_.unheld_queries().write_rows(warp_row(), unheld);
     }
-    rows.read_rows(reinterpret_cast<unsigned(&)[(HELD_SLABS - SCARCE_SLABS) * PAIRS_A_SLAB]>(queries[SCARCE_SLABS * PAIRS_A_SLAB]), warp_row());
+    rows.read_rows(reinterpret_cast<unsigned (&)[(HELD_SLABS - SCARCE_SLABS) * PAIRS_A_SLAB]>(
+                       queries[SCARCE_SLABS * PAIRS_A_SLAB]),
+                   warp_row());
     if constexpr (HAS_SCARCE) {
       shared_.scarce_ring.wait_full(at_.scarce);
-      shared_.scarce(at_).read_rows(reinterpret_cast<unsigned(&)[2 * PAIRS_A_SLAB]>(queries), warp_row());
+      shared_.scarce(at_).read_rows(reinterpret_cast<unsigned (&)[2 * PAIRS_A_SLAB]>(queries), warp_row());
     }
     fence_async_proxy();
     __syncwarp();
@@ -91,15 +94,19 @@ class Scorer {
     if (BOX_KEYS == 0) fence_async_proxy();  // those copies are ordinary writes
   }
 
-  template <int SLAB, int BYTE = 0> __forceinline__ void multiply_slab(float (&scores)[BLOCK_KEYS / 2], const unsigned* queries) {
+  template <int SLAB, int BYTE = 0>
+  __forceinline__ void multiply_slab(float (&scores)[BLOCK_KEYS / 2], const unsigned* queries) {
     if constexpr (BYTE < SLAB_BYTES && SLAB * SLAB_BYTES + BYTE < 2 * HEAD_SIZE) {
       constexpr bool ADDS = SLAB < KEY_SLABS - 1 || BYTE > 0;
       constexpr int FIRST = SLAB < SCARCE_SLABS ? 0 : SCARCE_SLABS;
-      const auto keys = describe_operand<BLOCK_KEYS, SLAB_BYTES>(shared_.slab(at_, FIRST), (SLAB - FIRST) * BLOCK_KEYS * SLAB_BYTES + BYTE);
+      const auto keys = describe_operand<BLOCK_KEYS, SLAB_BYTES>(shared_.slab(at_, FIRST),
+                                                                 (SLAB - FIRST) * BLOCK_KEYS * SLAB_BYTES + BYTE);
       if constexpr (SLAB < HELD_SLABS) {
-        Wgmma<BLOCK_KEYS>::template register_a<Elem, ADDS, false>(scores, queries + SLAB * PAIRS_A_SLAB + BYTE / 8, keys);
+        Wgmma<BLOCK_KEYS>::template register_a<Elem, ADDS, false>(scores, queries + SLAB * PAIRS_A_SLAB + BYTE / 8,
+                                                                  keys);
       } else {
-        const auto unheld = describe_operand<TILE_ROWS, SLAB_BYTES>(&shared_.unheld_queries(), (SLAB - HELD_SLABS) * Shared::SLAB + BYTE);
+        const auto unheld = describe_operand<TILE_ROWS, SLAB_BYTES>(&shared_.unheld_queries(),
+                                                                    (SLAB - HELD_SLABS) * Shared::SLAB + BYTE);
         Wgmma<BLOCK_KEYS>::template shared_a<Elem, ADDS>(scores, unheld, keys);
       }
       multiply_slab<SLAB, BYTE + 32>(scores, queries);
@@ -181,9 +188,10 @@ class Summer {
     wgmma_fence();
 #pragma unroll
     for (int key = 0; key < BLOCK_KEYS; key += mma_depth<Elem>) {
-      Wgmma<WIDTH>::template shared_a<Elem, true, false, true>(reinterpret_cast<float(&)[WIDTH / 2]>(context[FIRST / 2]),
-                                                              describe_operand<TILE_ROWS, 2 * BLOCK_KEYS>(&shared_.weights(at_), 2 * key),
-                                                              describe_operand<BLOCK_KEYS, SLAB_BYTES>(values, key * SLAB_BYTES));
+      Wgmma<WIDTH>::template shared_a<Elem, true, false, true>(
+          reinterpret_cast<float (&)[WIDTH / 2]>(context[FIRST / 2]),
+          describe_operand<TILE_ROWS, 2 * BLOCK_KEYS>(&shared_.weights(at_), 2 * key),
+          describe_operand<BLOCK_KEYS, SLAB_BYTES>(values, key * SLAB_BYTES));
     }
     wgmma_commit();
   }
@@ -228,7 +236,8 @@ __forceinline__ void pick_and_load(Shared& shared, const Params& p, int warp) {
   if (threadIdx.x == 0) shared.cuts.leave(p.records, counters);
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(PARTNERS, 1, 1) attention_latent(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(PARTNERS, 1, 1)
+    attention_latent(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const int warp = uniform(threadIdx.x / 32);

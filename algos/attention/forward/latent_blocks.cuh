@@ -20,26 +20,30 @@ static_assert(!VALUES_ARE_KEYS || VALUE_SLABS < KEY_SLABS);
 constexpr int BLOCK_SLABS = VALUES_ARE_KEYS ? KEY_SLABS : KEY_SLABS + VALUE_SLABS;
 
 // The slabs from FIRST to before END of some rows of keys and values, or of queries.
-template <int ROWS, int FIRST, int END> struct Slabs : SwizzledTile<ROWS, (END > FIRST ? END - FIRST : 1) * SLAB_BYTES, SLAB_BYTES> {
+template <int ROWS, int FIRST, int END>
+struct Slabs : SwizzledTile<ROWS, (END > FIRST ? END - FIRST : 1) * SLAB_BYTES, SLAB_BYTES> {
   // Calls visit(word, channel) for the thread's eight channels of each slab that it has of a head, whose first slab is
   // HEAD_SLAB. Eight lanes move a row.
   template <int HEAD_SLAB, int SIZE, class Visit> __forceinline__ void for_each_word(int row, Visit visit) {
     char* const first = static_cast<char*>(this->at(row, threadIdx.x % 8 * 16));
 #pragma unroll
-    for (int slab = FIRST > HEAD_SLAB ? FIRST : HEAD_SLAB; slab < END && (slab - HEAD_SLAB) * SLAB_CHANNELS < SIZE; ++slab) {
+    for (int slab = FIRST > HEAD_SLAB ? FIRST : HEAD_SLAB; slab < END && (slab - HEAD_SLAB) * SLAB_CHANNELS < SIZE;
+         ++slab) {
       visit(reinterpret_cast<uint4*>(first + (slab - FIRST) * ROWS * SLAB_BYTES), (slab - HEAD_SLAB) * SLAB_CHANNELS);
     }
   }
 
   // Bytes go to the start of the place of their widened values, so that no other thread needs them.
-  template <int HEAD_SLAB, int SIZE, class Stored> __forceinline__ void copy_head(int row, const Stored* head, bool exists) {
+  template <int HEAD_SLAB, int SIZE, class Stored>
+  __forceinline__ void copy_head(int row, const Stored* head, bool exists) {
     const int own = threadIdx.x % 8 * 8;
     for_each_word<HEAD_SLAB, SIZE>(row, [&](uint4* word, int channel) {
       const bool reads = exists && (channel + SLAB_CHANNELS <= SIZE || channel + own < SIZE);
       if constexpr (bytes_of<Stored> == 2) {
         copy_async(word, head + own + channel, reads);
       } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(word)), "l"(head + own + channel), "r"(8 * reads)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(word)),
+                     "l"(head + own + channel), "r"(8 * reads)
                      : "memory");
       }
     });
@@ -83,9 +87,11 @@ struct KeySources {
 
 constexpr int NOWHERE = -1;
 
-__forceinline__ const int* find_entry(const KeySources& sources, const Division& division, const Piece& piece, int key) {
+__forceinline__ const int* find_entry(const KeySources& sources, const Division& division, const Piece& piece,
+                                      int key) {
   if (PAGED) return element<int>(sources.page_table.entries, piece.batch, divide(key, sources.page_size).whole);
-  return element<int>(sources.key_slots, piece.batch, piece.query_start + divide(piece.first_row, division.rows_a_query).whole, key);
+  return element<int>(sources.key_slots, piece.batch,
+                      piece.query_start + divide(piece.first_row, division.rows_a_query).whole, key);
 }
 
 // A key's page, or its slot. It is read apart from its use, so that several reads can be in flight.
@@ -95,8 +101,8 @@ __forceinline__ int look_up(const KeySources& sources, const Division& division,
 }
 
 // From what `look_up` found. It reports a bad page or slot, and sets `spoils`.
-__forceinline__ TokenPlace place_key(const KeySources& sources, const Piece& piece, int key, int found, const StreamState& state,
-                                     int& spoils) {
+__forceinline__ TokenPlace place_key(const KeySources& sources, const Piece& piece, int key, int found,
+                                     const StreamState& state, int& spoils) {
   const bool is_seen = key >= piece.seen.begin && key < piece.seen.end;
   if (!HAS_KEY_SLOTS && !PAGED) return {piece.batch, piece.key_start + key, is_seen};
   const bool is_valid = unsigned(found) < unsigned(HAS_KEY_SLOTS ? sources.slot_count : sources.page_table.pages);
@@ -108,17 +114,21 @@ __forceinline__ TokenPlace place_key(const KeySources& sources, const Piece& pie
   return {HAS_KEY_SLOTS ? page : found, row, is_valid};
 }
 
-// For THREADS threads, from the block's first on. It may fill a block's slabs in several goes. Eight lanes copy a row in
-// each turn. One of them finds that row, as finding costs more than copying.
+// For THREADS threads, from the block's first on. It may fill a block's slabs in several goes. Eight lanes copy a row
+// in each turn. One of them finds that row, as finding costs more than copying.
 template <int THREADS> class RowLoader {
  public:
-  static __forceinline__ int look_up_own(const KeySources& sources, const Division& division, const Piece& piece, int first_key) {
+  static __forceinline__ int look_up_own(const KeySources& sources, const Division& division, const Piece& piece,
+                                         int first_key) {
     return has_row(own_turn()) ? look_up(sources, division, piece, first_key + row_of_turn(own_turn())) : NOWHERE;
   }
 
   // `found` is from `look_up_own`.
-  template <class Params> __forceinline__ RowLoader(const Params& p, const Piece& piece, int first_key, int found, int& spoils) {
-    if (has_row(own_turn())) place_ = place_key(p.sources, piece, first_key + row_of_turn(own_turn()), found, p.state, spoils);
+  template <class Params>
+  __forceinline__ RowLoader(const Params& p, const Piece& piece, int first_key, int found, int& spoils) {
+    if (has_row(own_turn())) {
+      place_ = place_key(p.sources, piece, first_key + row_of_turn(own_turn()), found, p.state, spoils);
+    }
     if (!place_.valid) return;
     key_ = element<KeyElem>(p.problem.k, place_.outer, place_.row, piece.kv_head);
     if (!VALUES_ARE_KEYS) value_ = element<ValueElem>(p.problem.v, place_.outer, place_.row, piece.kv_head);
@@ -130,13 +140,18 @@ template <int THREADS> class RowLoader {
       if (!has_row(turn)) continue;
       const KeyElem* const key = of_turn(key_, turn);
       rows.template copy_head<0, HEAD_SIZE>(row_of_turn(turn), key, key);
-      if (!VALUES_ARE_KEYS) rows.template copy_head<KEY_SLABS, VALUE_SIZE>(row_of_turn(turn), of_turn(value_, turn), key);
+      if (!VALUES_ARE_KEYS) {
+        rows.template copy_head<KEY_SLABS, VALUE_SIZE>(row_of_turn(turn), of_turn(value_, turn), key);
+      }
     }
   }
 
-  __forceinline__ void read_factors(KeyFactors& factors, const CacheScales& scales, const Piece& piece, const StreamState& state) const {
+  __forceinline__ void read_factors(KeyFactors& factors, const CacheScales& scales, const Piece& piece,
+                                    const StreamState& state) const {
     if (!HAS_KEY_FACTORS || threadIdx.x % 8 >= TURNS || !has_row(own_turn())) return;
-    const auto scale = [&](const TensorRef& own) { return read_scale(own, place_.outer, place_.row, piece.kv_head, piece.batch, state); };
+    const auto scale = [&](const TensorRef& own) {
+      return read_scale(own, place_.outer, place_.row, piece.kv_head, piece.batch, state);
+    };
     const int row = row_of_turn(own_turn());
     factors.of_scores[row] = !key_ ? -1.f : KEY_SCALES != UNSCALED ? scale(scales.k) : 1.f;
     if constexpr (VALUE_SCALES != UNSCALED) factors.of_weights[row] = key_ ? scale(scales.v) : 0.f;
@@ -157,9 +172,13 @@ template <int THREADS> class RowLoader {
   static __forceinline__ int own_turn() { return threadIdx.x % TURNS; }
   static __forceinline__ int row_of_turn(int turn) { return threadIdx.x / 8 + turn * ROWS_A_TURN; }
   // The same for a whole warp.
-  static __forceinline__ bool has_row(int turn) { return BLOCK_KEYS % ROWS_A_TURN == 0 || row_of_turn(turn) < BLOCK_KEYS; }
+  static __forceinline__ bool has_row(int turn) {
+    return BLOCK_KEYS % ROWS_A_TURN == 0 || row_of_turn(turn) < BLOCK_KEYS;
+  }
 
-  template <class T> static __forceinline__ const T* of_turn(const T* own, int turn) { return TURNS == 1 ? own : from_lane_of_row(own, turn); }
+  template <class T> static __forceinline__ const T* of_turn(const T* own, int turn) {
+    return TURNS == 1 ? own : from_lane_of_row(own, turn);
+  }
 
   TokenPlace place_{};
   const KeyElem* key_ = nullptr;  // if the key is not there

@@ -1,18 +1,22 @@
 // The first warpgroup of latent.cuh. Two PARTNERS, a cluster, each load half of every block for both.
+// That gains about 4% with 128 heads, where the GPU is at its power limit. Fetching queries or keys into L2 ahead of
+// time gains nothing, and with few heads it loses.
 #pragma once
 #include "latent_shared.cuh"
 
 namespace ok {
 
-__forceinline__ void load_box_for_partners(void* target, const TensorMap& map, int channel, const BoxCorner& c, Barrier& done, Use use) {
+__forceinline__ void load_box_for_partners(void* target, const TensorMap& map, int channel, const BoxCorner& c,
+                                           Barrier& done, Use use) {
   if constexpr (PARTNERS == 1) return load_box(target, map, channel, c, done, use);
   unsigned long long usual;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], "
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0], "
       "[%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(shared_address(target)),
-      "l"(&map), "r"(channel), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)), "h"((unsigned short)3),
-      "l"(use == FINAL ? evict_first() : usual)
+      "l"(&map), "r"(channel), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(shared_address(&done)),
+      "h"((unsigned short)3), "l"(use == FINAL ? evict_first() : usual)
       : "memory");
 }
 
@@ -48,8 +52,10 @@ class Loader {
   }
 
   __forceinline__ void load_queries(const Piece& piece) {
-    const auto [head, query] = find_row(p_.problem, p_.division, piece.kv_head, piece.first_row + threadIdx.x / 8 + threadIdx.x % 4 * 16);
-    const Elem* const own = query < piece.queries ? element<Elem>(p_.problem.q, piece.batch, piece.query_start + query, head) : nullptr;
+    const auto [head, query] =
+        find_row(p_.problem, p_.division, piece.kv_head, piece.first_row + threadIdx.x / 8 + threadIdx.x % 4 * 16);
+    const Elem* const own =
+        query < piece.queries ? element<Elem>(p_.problem.q, piece.batch, piece.query_start + query, head) : nullptr;
     shared_.ring.wait_empty(at_.main);
     if (HAS_SCARCE) shared_.scarce_ring.wait_empty(at_.scarce);
 #pragma unroll 1
@@ -65,7 +71,9 @@ class Loader {
 
   // The thread's entry of the table or of the slots, which is read a block before its use.
   __forceinline__ int look_ahead(const Piece& piece, int first_key) const {
-    if constexpr (BOX_KEYS > 0) return look_up(p_.sources, p_.division, piece, first_key + own_box() % BOXES_A_SLAB * BOX_KEYS);
+    if constexpr (BOX_KEYS > 0) {
+      return look_up(p_.sources, p_.division, piece, first_key + own_box() % BOXES_A_SLAB * BOX_KEYS);
+    }
     return RowLoader<128>::look_up_own(p_.sources, p_.division, piece, first_key);
   }
 
@@ -78,13 +86,17 @@ class Loader {
     const TokenPlace place = place_key(p_.sources, piece, key, found, p_.state, spoils(piece));
     found = look_ahead(piece, first_key + BLOCK_KEYS);
     const SequenceMap& tensor = VALUES_ARE_KEYS || slab < KEY_SLABS ? p_.k : p_.v;
-    const int length = place.valid ? min(piece.seen.end - key, BOX_KEYS) : 0, channel = (slab < KEY_SLABS ? slab : slab - KEY_SLABS) * SLAB_CHANNELS;
-    const BoxCorner from = find_corner(tensor, place.valid * place.outer, piece.kv_head, place.valid * place.row, length, 0);
+    const int length = place.valid ? min(piece.seen.end - key, BOX_KEYS) : 0,
+              channel = (slab < KEY_SLABS ? slab : slab - KEY_SLABS) * SLAB_CHANNELS;
+    const BoxCorner from =
+        find_corner(tensor, place.valid * place.outer, piece.kv_head, place.valid * place.row, length, 0);
     const bool is_own = box % PARTNERS == blockIdx.x % PARTNERS;
     const auto load = [&](Barrier& landed, bool has_box) {
       landed.arrive_expecting(has_box * BOX_KEYS * SLAB_BYTES);
       void* const target = static_cast<char*>(shared_.slab(at_, slab)) + row * SLAB_BYTES;
-      if (has_box && is_own) load_box_for_partners(target, tensor.map, channel, from, landed, p_.reads_once ? FINAL : ONGOING);
+      if (has_box && is_own) {
+        load_box_for_partners(target, tensor.map, channel, from, landed, p_.reads_once ? FINAL : ONGOING);
+      }
       __syncwarp();
     };
     shared_.ring.wait_empty(at_.main);

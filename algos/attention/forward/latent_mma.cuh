@@ -41,7 +41,8 @@ struct Queries {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const auto [head, query] = strip[own_row(row)];
-      const Elem* const source = element<Elem>(strip.problem.q, strip.piece.batch, strip.piece.query_start + query, head);
+      const Elem* const source =
+          element<Elem>(strip.problem.q, strip.piece.batch, strip.piece.query_start + query, head);
 #pragma unroll
       for (int i = 0; i < 2 * KEY_SLABS; ++i) {
         const int channel = i / 2 * SLAB_CHANNELS + own_quarter() * 16 + i % 2 * 8 + own_first_column();
@@ -66,7 +67,9 @@ __forceinline__ void leave_part(Shared& shared, const Queries& queries, KeyRows&
     }
   }
 #pragma unroll
-  for (int e = 0; e < SCORES; e += 4) shared.parts[own_strip()][own_quarter()][e / 4][lane] = {part[e], part[e + 1], part[e + 2], part[e + 3]};
+  for (int e = 0; e < SCORES; e += 4) {
+    shared.parts[own_strip()][own_quarter()][e / 4][lane] = {part[e], part[e + 1], part[e + 2], part[e + 3]};
+  }
 }
 
 __forceinline__ void add_parts(float (&scores)[SCORES], const Shared& shared) {
@@ -80,8 +83,10 @@ __forceinline__ void add_parts(float (&scores)[SCORES], const Shared& shared) {
   }
 }
 
-__forceinline__ void add_values(float (&context)[QUARTER_CHANNELS / 2], const unsigned (&weights)[SCORES / 2], KeyRows& keys) {
-  const unsigned lane = threadIdx.x % 32, first_byte = FIRST_VALUE_SLAB * SLAB_BYTES + 2 * own_quarter() * QUARTER_CHANNELS + lane / 16 * 16;
+__forceinline__ void add_values(float (&context)[QUARTER_CHANNELS / 2], const unsigned (&weights)[SCORES / 2],
+                                KeyRows& keys) {
+  const unsigned lane = threadIdx.x % 32,
+                 first_byte = FIRST_VALUE_SLAB * SLAB_BYTES + 2 * own_quarter() * QUARTER_CHANNELS + lane / 16 * 16;
 #pragma unroll
   for (int key = 0; key < BLOCK_KEYS; key += 16) {
 #pragma unroll
@@ -128,7 +133,8 @@ __forceinline__ void compute(Shared& shared, const Params& p, const Piece& piece
     float scores[SCORES] = {};
     unsigned weights[SCORES / 2];
     add_parts(scores, shared);
-    softmax.absorb(scores, weights, factors, shared.factors[block % STAGES], p.problem.rules, piece.first_key + block * BLOCK_KEYS);
+    softmax.absorb(scores, weights, factors, shared.factors[block % STAGES], p.problem.rules,
+                   piece.first_key + block * BLOCK_KEYS);
     scale_rows(context, factors);
     add_values(context, weights, keys);
   }

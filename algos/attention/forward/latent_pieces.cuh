@@ -4,7 +4,8 @@
 // those, a unit, and reads the same keys at the same time, so that L2 serves all but the first. The units' blocks of
 // keys lie on one line, and each team gets an equal stretch of it. A unit that spans stretches is cut into pieces, each
 // of which leaves a record for latent_merge.cuh.
-// Constants: TILE_ROWS, BLOCK_KEYS, HAS_KEY_SLOTS, and PARTNERS: so many of a team's blocks must meet the very same keys.
+// Constants: TILE_ROWS, BLOCK_KEYS, HAS_KEY_SLOTS, and PARTNERS: so many of a team's blocks must meet the very same
+// keys.
 #pragma once
 #include "../shared/packing.cuh"
 #include "block_counters.cuh"
@@ -66,10 +67,12 @@ __forceinline__ StripRow find_row(const AttnProblem& problem, const Division& di
 }
 
 // Of a row whose softmax is complete. `max_logits` has the axes of lse, and is null if unwanted.
-__forceinline__ void write_statistics(const AttnProblem& problem, const TensorRef& max_logits, int batch, int head, int token,
-                                      const float2& softmax, float lse) {
+__forceinline__ void write_statistics(const AttnProblem& problem, const TensorRef& max_logits, int batch, int head,
+                                      int token, const float2& softmax, float lse) {
   if (problem.lse.data) *element<float>(problem.lse, batch, head, token) = lse;
-  if (HAS_KEY_SLOTS && max_logits.data) *element<float>(max_logits, batch, head, token) = softmax.y > 0.f ? softmax.x : lse;
+  if (HAS_KEY_SLOTS && max_logits.data) {
+    *element<float>(max_logits, batch, head, token) = softmax.y > 0.f ? softmax.x : lse;
+  }
 }
 
 // In shared memory.
@@ -137,7 +140,8 @@ class PiecePicker {
       const int to = records_.cuts ? min(end_ - first, blocks) : blocks;
       Piece piece = make_piece(window_ + lane, work, unit);
       if (!from && to < blocks && is_leader_) {
-        const int pieces = unsigned(at_ - 1) / stretch_ + 1 - own_team(), rows = min(count_rows(piece.queries) - piece.first_row, records_.rows);
+        const int pieces = unsigned(at_ - 1) / stretch_ + 1 - own_team(),
+                  rows = min(count_rows(piece.queries) - piece.first_row, records_.rows);
         cuts_.own = {pieces, own_team(), piece.batch, piece.kv_head, piece.first_row, piece.query_start, rows};
       }
       if (partners_first_row(piece.first_row) >= count_rows(piece.queries)) continue;
@@ -164,7 +168,9 @@ class PiecePicker {
 
   __forceinline__ int own_team() const { return divide(blockIdx.x, division_.team).whole; }
   __forceinline__ int own_member() const { return divide(blockIdx.x, division_.team).rest; }
-  __forceinline__ int count_rows(int queries) const { return rows_to_write(problem_.queries, queries) * division_.rows_a_query.value; }
+  __forceinline__ int count_rows(int queries) const {
+    return rows_to_write(problem_.queries, queries) * division_.rows_a_query.value;
+  }
 
   static __forceinline__ int partners_first_row(int first_row) { return first_row - blockIdx.x % PARTNERS * TILE_ROWS; }
 
@@ -177,28 +183,50 @@ class PiecePicker {
     if (sequence >= problem_.queries.batch) return {};
     const Sequence queries = find_sequence(problem_.queries, sequence), keys = find_keys(sequence);
     const int middle = queries.length / 2;
-    const KeyRange seen = ScorePolicy(problem_.rules, sequence, 0, queries.length, keys.length).keys_seen_by(middle, middle);
-    const int units_a_head = divide(ceil_div(count_rows(queries.length), TILE_ROWS) + division_.team.value - 1, division_.team).whole;
-    return {queries.start, queries.length, keys.start, keys.length, !queries.valid || !keys.valid,
-            units_a_head * division_.kv_heads.value, START_COST + max(ceil_div(seen.end - seen.begin, BLOCK_KEYS), 1)};
+    const KeyRange seen =
+        ScorePolicy(problem_.rules, sequence, 0, queries.length, keys.length).keys_seen_by(middle, middle);
+    const int units_a_head =
+        divide(ceil_div(count_rows(queries.length), TILE_ROWS) + division_.team.value - 1, division_.team).whole;
+    return {queries.start,
+            queries.length,
+            keys.start,
+            keys.length,
+            !queries.valid || !keys.valid,
+            units_a_head * division_.kv_heads.value,
+            START_COST + max(ceil_div(seen.end - seen.begin, BLOCK_KEYS), 1)};
   }
 
   __forceinline__ Piece make_piece(int sequence, const Work& work, int unit) const {
-    const int units_a_head = divide(work.units, division_.kv_heads).whole, kv_head = unit < units_a_head ? 0 : unsigned(unit) / units_a_head;
+    const int units_a_head = divide(work.units, division_.kv_heads).whole,
+              kv_head = unit < units_a_head ? 0 : unsigned(unit) / units_a_head;
     const int turn = unit - kv_head * units_a_head, place = turn % 2 ? turn / 2 : units_a_head - 1 - turn / 2;
     const int first_row = (place * division_.team.value + own_member()) * TILE_ROWS;
-    const auto query_of = [&](int row) { return divide(partners_first_row(first_row) + row, division_.rows_a_query).whole; };
+    const auto query_of = [&](int row) {
+      return divide(partners_first_row(first_row) + row, division_.rows_a_query).whole;
+    };
     const ScorePolicy policy(problem_.rules, sequence, 0, work.queries, work.keys);
     const KeyRange seen = policy.keys_seen_by(query_of(0), query_of(PARTNERS * TILE_ROWS - 1));
-    return {sequence, kv_head, first_row, work.query_start, work.queries, work.key_start, work.keys, seen,
-            seen.begin / BLOCK_KEYS * BLOCK_KEYS, round_up(seen.end, BLOCK_KEYS), -1, work.is_spoiled};
+    return {sequence,
+            kv_head,
+            first_row,
+            work.query_start,
+            work.queries,
+            work.key_start,
+            work.keys,
+            seen,
+            seen.begin / BLOCK_KEYS * BLOCK_KEYS,
+            round_up(seen.end, BLOCK_KEYS),
+            -1,
+            work.is_spoiled};
   }
 
   // To the share from `from` to `to` of the `blocks` that the line gives it.
   __forceinline__ void narrow(Piece& piece, int from, int to, int blocks) const {
     const int first = piece.first_key, real = (piece.end_key - first) / BLOCK_KEYS;
     const float ratio = __fdividef(real, blocks);
-    const auto key_at = [&](int block) { return first + BLOCK_KEYS * (block == blocks ? real : min(__float2int_rn(block * ratio), real)); };
+    const auto key_at = [&](int block) {
+      return first + BLOCK_KEYS * (block == blocks ? real : min(__float2int_rn(block * ratio), real));
+    };
     piece.first_key = key_at(from), piece.end_key = key_at(to);
     piece.first_record_row = (2 * own_team() + !from) * records_.rows + own_member() * TILE_ROWS;
   }
@@ -212,7 +240,7 @@ class PiecePicker {
   int at_;  // on the line, as are the next two
   int end_;
   int own_end_;
-  Work own_{};      // each lane has one of the 32 sequences from `window_` on
+  Work own_{};  // each lane has one of the 32 sequences from `window_` on
   int window_ = 0;
 };
 

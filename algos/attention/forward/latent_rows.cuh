@@ -11,8 +11,12 @@ struct PieceStrip {
   const Piece& piece;
   int first;  // within the tile
 
-  __forceinline__ StripRow operator[](int row) const { return find_row(problem, division, piece.kv_head, piece.first_row + first + row); }
-  __forceinline__ bool is_written(const StripRow& row) const { return row.query < rows_to_write(problem.queries, piece.queries); }
+  __forceinline__ StripRow operator[](int row) const {
+    return find_row(problem, division, piece.kv_head, piece.first_row + first + row);
+  }
+  __forceinline__ bool is_written(const StripRow& row) const {
+    return row.query < rows_to_write(problem.queries, piece.queries);
+  }
   __forceinline__ bool has_record() const { return piece.first_record_row >= 0; }
   __forceinline__ int record_row(int row) const { return piece.first_record_row + first + row; }
 };
@@ -24,8 +28,8 @@ class PieceSoftmax {
 
   // From a block's products to its weights, and the factors for what was summed before.
   template <int N>
-  __forceinline__ void absorb(float (&scores)[N], unsigned (&weights)[N / 2], float (&rescale)[2], const KeyFactors& factors,
-                              const ScoreRules& rules, int first_key) {
+  __forceinline__ void absorb(float (&scores)[N], unsigned (&weights)[N / 2], float (&rescale)[2],
+                              const KeyFactors& factors, const ScoreRules& rules, int first_key) {
     const KeyBlock<2 * N> block{first_key};
     const auto of_score = [&](int e) { return factors.of_scores[own_first_column() + column_of(e)]; };
 #pragma unroll
@@ -45,8 +49,8 @@ class PieceSoftmax {
   }
 
   // Gives the factors on the sums of values. The warp that `writes` leaves lse, or the record's softmax.
-  __forceinline__ void finish(float (&factors)[2], const PieceStrip& strip, const Records& records, const TensorRef& max_logits,
-                              bool is_spoiled, bool writes) const {
+  __forceinline__ void finish(float (&factors)[2], const PieceStrip& strip, const Records& records,
+                              const TensorRef& max_logits, bool is_spoiled, bool writes) const {
     const AttnProblem& problem = strip.problem;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -54,19 +58,22 @@ class PieceSoftmax {
       float2 summary = softmax_.summary(row, problem.rules, own.query >= strip.piece.queries);
       if (is_spoiled) summary.y = not_a_number();
       const Normalizer result = normalize(summary.x, summary.y, sink_logit(problem.rules.sinks, own.head));
-      factors[row] = (strip.has_record() ? 1.f : result.factor) * problem.value_scale * (VALUE_SCALES == UNSCALED ? 1.f : unit_);
+      factors[row] =
+          (strip.has_record() ? 1.f : result.factor) * problem.value_scale * (VALUE_SCALES == UNSCALED ? 1.f : unit_);
       if (!writes || threadIdx.x % 4 || !strip.is_written(own)) continue;
       if (strip.has_record()) {
         records.softmaxes[strip.record_row(own_row(row))] = summary;
       } else {
-        write_statistics(problem, max_logits, strip.piece.batch, own.head, strip.piece.query_start + own.query, summary, result.lse);
+        write_statistics(problem, max_logits, strip.piece.batch, own.head, strip.piece.query_start + own.query, summary,
+                         result.lse);
       }
     }
   }
 
  private:
   // By the values' scales, over the largest so far, which keeps the weights within the range of float16.
-  template <int N> __forceinline__ void scale_weights(float (&weights)[N], float (&rescale)[2], const KeyFactors& factors) {
+  template <int N>
+  __forceinline__ void scale_weights(float (&weights)[N], float (&rescale)[2], const KeyFactors& factors) {
     const auto of_weight = [&](int e) { return factors.of_weights[own_first_column() + column_of(e)]; };
     float largest = unit_;
 #pragma unroll
@@ -83,8 +90,9 @@ class PieceSoftmax {
 };
 
 // The warp's 2 N channels from `first_channel` on, to `out` or to the record.
-template <int N> __forceinline__ void write_context(const float (&context)[N], const float (&factors)[2], int first_channel,
-                                                    const PieceStrip& strip, const Records& records) {
+template <int N>
+__forceinline__ void write_context(const float (&context)[N], const float (&factors)[2], int first_channel,
+                                   const PieceStrip& strip, const Records& records) {
   const int channels = VALUE_SIZE - first_channel;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -92,7 +100,8 @@ template <int N> __forceinline__ void write_context(const float (&context)[N], c
     const int written = strip.is_written(own) ? channels : 0;
     const auto scaled = [&](int e) { return context[e] * factors[row]; };
     if (strip.has_record()) {
-      float* const target = records.contexts + strip.record_row(own_row(row)) * VALUE_SIZE + first_channel + own_first_column();
+      float* const target =
+          records.contexts + strip.record_row(own_row(row)) * VALUE_SIZE + first_channel + own_first_column();
 #pragma unroll
       for (int e = 2 * row; e < N; e += 4) {
         if (column_of(e) < written) *reinterpret_cast<float2*>(target + column_of(e)) = {scaled(e), scaled(e + 1)};
@@ -100,14 +109,20 @@ template <int N> __forceinline__ void write_context(const float (&context)[N], c
       continue;
     }
     const int own_channel = threadIdx.x % 4 * 8;
-    Elem* const target = element<Elem>(strip.problem.out, strip.piece.batch, strip.piece.query_start + own.query, own.head) + first_channel + own_channel;
+    Elem* const target =
+        element<Elem>(strip.problem.out, strip.piece.batch, strip.piece.query_start + own.query, own.head) +
+        first_channel + own_channel;
 #pragma unroll
     for (int first = 0; first < N; first += 16) {
       unsigned words[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = pack_pair<Elem>(scaled(first + 4 * i + 2 * row), scaled(first + 4 * i + 2 * row + 1));
+      for (int i = 0; i < 4; ++i) {
+        words[i] = pack_pair<Elem>(scaled(first + 4 * i + 2 * row), scaled(first + 4 * i + 2 * row + 1));
+      }
       trade_pairs(words);
-      if (2 * first < written - own_channel) *reinterpret_cast<uint4*>(target + 2 * first) = {words[0], words[1], words[2], words[3]};
+      if (2 * first < written - own_channel) {
+        *reinterpret_cast<uint4*>(target + 2 * first) = {words[0], words[1], words[2], words[3]};
+      }
     }
   }
 }

@@ -1,6 +1,6 @@
 // What the warpgroups of latent.cuh share: its parameters, and the stages in shared memory.
-// Three blocks of 576 channels do not fit beside the rest of Q. So a block's first SCARCE_SLABS have a ring of only two,
-// and are multiplied last and freed first.
+// Three blocks of 576 channels do not fit beside the rest of Q. So a block's first SCARCE_SLABS have a ring of only
+// two, and are multiplied last and freed first.
 // Constants: STAGES, STAGE_BYTES, SCARCE_SLABS, HELD_SLABS, SHARED_BYTES, BOX_KEYS (0 if keys load by rows).
 #pragma once
 #include "../shared/sequence_map.cuh"
@@ -45,7 +45,8 @@ struct Place {
 };
 
 struct Shared {
-  static constexpr int SLAB = TILE_ROWS * SLAB_BYTES, SCARCE_AT = STAGES * STAGE_BYTES, UNHELD_AT = SCARCE_AT + 2 * SCARCE_SLABS * SLAB;
+  static constexpr int SLAB = TILE_ROWS * SLAB_BYTES, SCARCE_AT = STAGES * STAGE_BYTES,
+                       UNHELD_AT = SCARCE_AT + 2 * SCARCE_SLABS * SLAB;
 
   alignas(1024) char room[UNHELD_AT + (KEY_SLABS - HELD_SLABS) * SLAB];
   KeyFactors factors[STAGES];
@@ -62,12 +63,17 @@ struct Shared {
   template <class Rows> __forceinline__ Rows& at(int byte) { return *reinterpret_cast<Rows*>(room + byte); }
   __forceinline__ KeyRows& keys(const Place& place) { return at<KeyRows>(place.main.stage * STAGE_BYTES); }
   __forceinline__ QueryRows& queries(const Place& place) { return at<QueryRows>(place.main.stage * STAGE_BYTES); }
-  __forceinline__ ScarceRows& scarce(const Place& place) { return at<ScarceRows>(SCARCE_AT + place.scarce.stage * SCARCE_SLABS * SLAB); }
+  __forceinline__ ScarceRows& scarce(const Place& place) {
+    return at<ScarceRows>(SCARCE_AT + place.scarce.stage * SCARCE_SLABS * SLAB);
+  }
   __forceinline__ UnheldQueries& unheld_queries() { return at<UnheldQueries>(UNHELD_AT); }
-  __forceinline__ WeightRows& weights(const Place& place) { return *static_cast<WeightRows*>(slab(place, KEY_SLABS - 1)); }
+  __forceinline__ WeightRows& weights(const Place& place) {
+    return *static_cast<WeightRows*>(slab(place, KEY_SLABS - 1));
+  }
 
   __forceinline__ void* slab(const Place& place, int index) {
-    return index < SCARCE_SLABS ? scarce(place).slabs[0] + index * SLAB : keys(place).slabs[0] + (index - SCARCE_SLABS) * BLOCK_KEYS * SLAB_BYTES;
+    return index < SCARCE_SLABS ? scarce(place).slabs[0] + index * SLAB
+                                : keys(place).slabs[0] + (index - SCARCE_SLABS) * BLOCK_KEYS * SLAB_BYTES;
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && MERGING_THREADS * sizeof(RowPiece) <= sizeof(Shared::room));

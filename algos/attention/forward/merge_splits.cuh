@@ -19,7 +19,8 @@ struct alignas(4 * sizeof(Elem)) Quad {
   Elem at[4];
 };
 
-__forceinline__ void write_quad(const AttnProblem& problem, const TileRows& tile, const StripRow& row, int quad, const Partial<>& whole) {
+__forceinline__ void write_quad(const AttnProblem& problem, const TileRows& tile, const StripRow& row, int quad,
+                                const Partial<>& whole) {
   const float4& context = whole.context[0];
   const Normalizer result = normalize(whole.softmax.x, whole.softmax.y, sink_logit(problem.rules.sinks, row.head));
   const float factor = result.factor * problem.value_scale;
@@ -56,7 +57,9 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) attention_merge_split
     if (crews > 1) by_thread[threadIdx.x] = whole;
     const bool spoils = __syncthreads_or(sees_spoiled);
     if (is_real && crew == 0) {
-      if (crews > 1) whole = merge_partials<4>(crews, [&](int other) { return by_thread[other * crew_size + threadIdx.x]; });
+      if (crews > 1) {
+        whole = merge_partials<4>(crews, [&](int other) { return by_thread[other * crew_size + threadIdx.x]; });
+      }
       if (spoils) whole.softmax.y = not_a_number();
       write_quad(p.problem, tile, place, quad, whole);
     }

@@ -1,6 +1,9 @@
-// Attention on mma.sync, for sm_80 and later, with every feature. A block takes one tile of tiles.cuh. With one stage of K and V,
-// V loads while the scores are computed, and the next K while they are used.
-// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, STAGES, SHARED_BYTES.
+// Attention on mma.sync, for sm_80 and later, with every feature. A block takes one tile of tiles.cuh. With one stage
+// of K and V, V loads while the scores are computed, and the next K while they are used. Each warp's chain of
+// instructions is the limit: spreading the copies over a product, 128 keys a block and a third block on the SM gain
+// nothing.
+// Constants: those of tiles.cuh and mma_tiles.cuh, KeyElem, ValueElem, PAGED, KEY_SCALES, VALUE_SCALES, STAGES,
+// SHARED_BYTES.
 #include "../shared/cache_scales.cuh"
 #include "../shared/dense_order.cuh"
 #include "../shared/mma_tiles.cuh"
@@ -43,21 +46,29 @@ using Context = Sums<slice_of(VALUE_SIZE)>;
 class KeyLoader {
  public:
   __forceinline__ KeyLoader(Shared& shared, const Params& p)
-      : shared_(shared), p_(p), batch_(shared.tile.batch), kv_head_(divide(shared.tile.first_head, p.group_size).whole),
-        start_(shared.tile.key_start), seen_(shared.tile.seen), keys_(p.problem.k, batch_, kv_head_, start_, seen_.begin, seen_.end),
+      : shared_(shared),
+        p_(p),
+        batch_(shared.tile.batch),
+        kv_head_(divide(shared.tile.first_head, p.group_size).whole),
+        start_(shared.tile.key_start),
+        seen_(shared.tile.seen),
+        keys_(p.problem.k, batch_, kv_head_, start_, seen_.begin, seen_.end),
         values_(p.problem.v, batch_, kv_head_, start_, seen_.begin, seen_.end) {}
 
   __forceinline__ void load_keys(int stage, int first_key) const {
     if constexpr (!PAGED) return shared_.k[stage].load(keys_, first_key);
     load_pages<KeyElem>(shared_.k[stage], p_.problem.k, first_key);
-    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) shared_.key_scales[stage][threadIdx.x] = scale_of(p_.scales.k, first_key + threadIdx.x);
+    if (KEY_SCALES != UNSCALED && threadIdx.x < BLOCK_KEYS) {
+      shared_.key_scales[stage][threadIdx.x] = scale_of(p_.scales.k, first_key + threadIdx.x);
+    }
   }
 
   // Values with a scale each become real values, which unlike scaled weights are sure to be within Elem's range.
   __forceinline__ void load_values(int stage, int first_key) const {
     if constexpr (!PAGED) return shared_.v[stage].load(values_, first_key);
     if constexpr (VALUE_SCALES == BY_TOKEN) {
-      load_pages<ValueElem>(shared_.v[stage], p_.problem.v, first_key, [&](int row) { return scale_of(p_.scales.v, first_key + row) * p_.value_unit; });
+      load_pages<ValueElem>(shared_.v[stage], p_.problem.v, first_key,
+                            [&](int row) { return scale_of(p_.scales.v, first_key + row) * p_.value_unit; });
     } else {
       load_pages<ValueElem>(shared_.v[stage], p_.problem.v, first_key);
     }
@@ -111,8 +122,10 @@ __forceinline__ void load_queries(Shared& shared, const AttnProblem& problem) {
   for_each_strip([&](int index) {
     const Strip strip = own_work(shared, index).strip;
     const int left = tile.queries - strip.first_query, count = strip.heads_left && left > 0 ? strip.heads_left : left;
-    const Elem* const first = element<Elem>(problem.q, tile.batch, tile.query_start + min(strip.first_query, tile.queries), strip.head);
-    shared.q.load_strip(warp_first_row() + index * STRIP_ROWS, first, strip.heads_left ? problem.q.stride[2] : problem.q.stride[1], count);
+    const Elem* const first =
+        element<Elem>(problem.q, tile.batch, tile.query_start + min(strip.first_query, tile.queries), strip.head);
+    shared.q.load_strip(warp_first_row() + index * STRIP_ROWS, first,
+                        strip.heads_left ? problem.q.stride[2] : problem.q.stride[1], count);
   });
 }
 
@@ -126,8 +139,8 @@ __forceinline__ int first_key_at(const Blocks& blocks, int at, const ScoreRules&
   return at < blocks.end ? blocks.at(at, rules).first_key : 2 * PAST_ALL_QUERIES;
 }
 
-__forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxes, Shared& shared, const AttnProblem& problem,
-                            const KeyLoader& loader) {
+__forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxes, Shared& shared,
+                            const AttnProblem& problem, const KeyLoader& loader) {
   const Blocks blocks = shared.tile.blocks.as_uniform(), own = own_work(shared, 0).blocks.as_uniform();
   int stage = 0;
   const auto load_early = [&](int at) {
@@ -153,7 +166,9 @@ __forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxe
     shared.scores.find(scores, shared.q, shared.k[stage], [&] { load_early(at); });
     for_each_strip([&](int strip) {
 #pragma unroll
-      for (int e = 0; KEY_SCALES != UNSCALED && e < BLOCK_KEYS / 2; ++e) scores[strip][e] *= shared.key_scales[stage][own_first_column() + column_of(e)];
+      for (int e = 0; KEY_SCALES != UNSCALED && e < BLOCK_KEYS / 2; ++e) {
+        scores[strip][e] *= shared.key_scales[stage][own_first_column() + column_of(e)];
+      }
       OnlineSoftmax<>& softmax = softmaxes[strip];
       float rescale[2];
       softmax.apply_rules(scores[strip], softmax.load_terms(problem.rules, block), problem.rules, block);
@@ -171,11 +186,13 @@ __forceinline__ void attend(Context& context, ByStrip<OnlineSoftmax<>>& softmaxe
   only_load(own.end, blocks.end);
 }
 
-template <int N> __forceinline__ void fill_record(const Params& p, const Tile& tile, const Strip& strip, int first_row,
-                                                  const OnlineSoftmax<>& softmax, const float (&context)[N]) {
+template <int N>
+__forceinline__ void fill_record(const Params& p, const Tile& tile, const Strip& strip, int first_row,
+                                 const OnlineSoftmax<>& softmax, const float (&context)[N]) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int query = strip[own_row(row)].query, at = find_record_row(p.splits, tile.part.record, first_row + own_row(row));
+    const int query = strip[own_row(row)].query,
+              at = find_record_row(p.splits, tile.part.record, first_row + own_row(row));
     const float2 summary = softmax.summary(row, p.problem.rules, query >= tile.queries);
     const bool exists = query < rows_to_write(p.problem.queries, tile.queries);
     if (exists && threadIdx.x % 4 == 0 && own_slice() == 0) p.splits.softmaxes[at] = summary;
@@ -183,8 +200,9 @@ template <int N> __forceinline__ void fill_record(const Params& p, const Tile& t
   }
 }
 
-template <int N> __forceinline__ void write_output(const AttnProblem& problem, const Tile& tile, const Strip& strip,
-                                                   OnlineSoftmax<>& softmax, float (&context)[N]) {
+template <int N>
+__forceinline__ void write_output(const AttnProblem& problem, const Tile& tile, const Strip& strip,
+                                  OnlineSoftmax<>& softmax, float (&context)[N]) {
   float factors[2];
   softmax.finish(factors, problem, tile.batch, strip, tile.query_start, tile.queries);
   scale_rows(context, factors);
@@ -192,7 +210,8 @@ template <int N> __forceinline__ void write_output(const AttnProblem& problem, c
   for (int row = 0; row < 2; ++row) {
     const auto [head, query] = strip[own_row(row)];
     const bool exists = query < rows_to_write(problem.queries, tile.queries);
-    store_slice<VALUE_SIZE>(element<Elem>(problem.out, tile.batch, tile.query_start + query, head), context, row, exists);
+    store_slice<VALUE_SIZE>(element<Elem>(problem.out, tile.batch, tile.query_start + query, head), context, row,
+                            exists);
   }
 }
 
@@ -229,7 +248,9 @@ __forceinline__ void spoil_tile(const Shared& shared, const AttnProblem& problem
   const Tile& tile = shared.tile;
   if (threadIdx.x >= BLOCK_ROWS || tile.is_split()) return;
   const auto [head, query] = shared.work[threadIdx.x / STRIP_ROWS].strip[threadIdx.x % STRIP_ROWS];
-  if (query < rows_to_write(problem.queries, tile.queries)) fill_row(problem, tile.batch, tile.query_start + query, head, head + 1, true);
+  if (query < rows_to_write(problem.queries, tile.queries)) {
+    fill_row(problem, tile.batch, tile.query_start + query, head, head + 1, true);
+  }
 }
 
 // By one warp. It starts afresh at each turn, since a picker would take registers from the main loop.
@@ -247,13 +268,15 @@ __forceinline__ void pick_tile(Shared& shared, const Params& p) {
   if (threadIdx.x == 0) shared.tile = tile;
   if (tile.batch < 0) return;
   if (threadIdx.x < TILE_STRIPS) shared.work[threadIdx.x] = picker.work_of(tile, threadIdx.x);
-  const bool spoils = tile.has_bad_length || (PAGED && finds_bad_page(p.page_table, tile.batch, tile.seen.begin, tile.seen.end, p.state));
+  const bool spoils = tile.has_bad_length ||
+                      (PAGED && finds_bad_page(p.page_table, tile.batch, tile.seen.begin, tile.seen.end, p.state));
   if (threadIdx.x) return;
   shared.is_spoiled = spoils;
   if (tile.part.record >= 0) p.splits.headers[tile.part.record] = {tile, tile.part.index, tile.part.count, spoils};
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
+    attention_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   tend_to_batch(p.problem, p.state, thread_in_grid(), threads_in_grid());

@@ -28,7 +28,8 @@ __forceinline__ DropoutMask dropout_mask(const AttnProblem& problem, int batch, 
 }
 
 // Writes all of some heads' results for a token: those of one that attends to nothing, or else NaN.
-__forceinline__ void fill_row(const AttnProblem& problem, int batch, int row, int first_head, int end_head, bool spoils) {
+__forceinline__ void fill_row(const AttnProblem& problem, int batch, int row, int first_head, int end_head,
+                              bool spoils) {
   fill_heads<Elem, VALUE_SIZE>(problem.out, batch, row, first_head, end_head, spoils ? NAN_BITS : ZERO_BITS);
   if (!problem.lse.data) return;
 #pragma unroll 1
@@ -42,7 +43,8 @@ __forceinline__ void clear_row(const AttnProblem& problem, int row) {
   constexpr int WORDS = VALUE_SIZE / elements_a_word<Elem>;
 #pragma unroll 1
   for (int word = threadIdx.x % 32; word < problem.heads * WORDS; word += 32) {
-    __stcs(reinterpret_cast<uint4*>(element<Elem>(problem.out, 0, row, word / WORDS)) + word % WORDS, uint4{0, 0, 0, 0});
+    __stcs(reinterpret_cast<uint4*>(element<Elem>(problem.out, 0, row, word / WORDS)) + word % WORDS,
+           uint4{0, 0, 0, 0});
   }
 #pragma unroll 1
   for (int head = threadIdx.x % 32; problem.lse.data && head < problem.heads; head += 32) {
@@ -58,7 +60,8 @@ __forceinline__ void tend_to_batch(const AttnProblem& problem, const StreamState
   report_bad_lengths(problem.queries, state, thread, threads);
   report_bad_lengths(problem.keys, state, thread, threads);
   for_each_spare_row(problem.queries, thread / 32, threads / 32, [&](int row) { clear_row(problem, row); });
-  for_each_lost_row(problem.queries, thread, threads, [&](int row) { fill_row(problem, 0, row, 0, problem.heads, true); });
+  for_each_lost_row(problem.queries, thread, threads,
+                    [&](int row) { fill_row(problem, 0, row, 0, problem.heads, true); });
 }
 
 }  // namespace ok

@@ -23,10 +23,15 @@ struct Params {
 // It meets the keys once for each 32 OWN_CHANNELS channels of the output.
 __forceinline__ void attend(const Params& p, int batch, int row, int head, int first_channel) {
   const AttnProblem& problem = p.problem;
-  const int sequence = problem.queries.packed ? find_owner(problem.queries, row) : batch, kv_head = head / problem.group_size;
+  const int sequence = problem.queries.packed ? find_owner(problem.queries, row) : batch,
+            kv_head = head / problem.group_size;
   const Sequence span = problem.queries.batch ? find_sequence(problem.queries, sequence) : Sequence{0, 0, true};
-  const int slots = has_slots(p.users, sequence) && row >= span.start && row < span.start + span.length ? problem.keys.rows : 0, lane = threadIdx.x % 32;
-  float largest = -0x1.fffffep127f, sum = span.valid && is_valid_user(p.users, sequence) ? 0.f : not_a_number(), context[OWN_CHANNELS] = {};
+  const int slots = has_slots(p.users, sequence) && row >= span.start && row < span.start + span.length
+                        ? problem.keys.rows
+                        : 0,
+            lane = threadIdx.x % 32;
+  float largest = -0x1.fffffep127f, sum = span.valid && is_valid_user(p.users, sequence) ? 0.f : not_a_number(),
+        context[OWN_CHANNELS] = {};
   for (int index = 0; index < slots; ++index) {
     const int slot = *element<int>(p.key_slots, batch, row, index);
     if (slot < -1 || slot >= p.slot_count) report(p.state, BAD_PAGE_NUMBER, sequence), sum = not_a_number();
@@ -34,7 +39,8 @@ __forceinline__ void attend(const Params& p, int batch, int row, int head, int f
     const int page = slot / p.page_size, within = slot % p.page_size;
     float product = 0.f;
     for (int channel = lane; channel < HEAD_SIZE; channel += 32) {
-      product += to_float(*element<Elem>(problem.q, batch, row, head, channel)) * to_float(*element<KeyElem>(problem.k, page, within, kv_head, channel));
+      product += to_float(*element<Elem>(problem.q, batch, row, head, channel)) *
+                 to_float(*element<KeyElem>(problem.k, page, within, kv_head, channel));
     }
     float logit[1] = {lanes_sum<32>(product) * read_scale(p.scales.k, page, within, kv_head, sequence, p.state)};
     ScorePolicy::scale_and_cap<false>(logit, problem.rules, [](int) { return BiasElem{}; }, nullptr);
@@ -44,7 +50,10 @@ __forceinline__ void attend(const Params& p, int batch, int row, int head, int f
 #pragma unroll
     for (int i = 0; i < OWN_CHANNELS; ++i) {
       const int channel = first_channel + 32 * i + lane;
-      if (channel < VALUE_SIZE) context[i] = context[i] * rescale + scaled * to_float(*element<ValueElem>(problem.v, page, within, kv_head, channel));
+      if (channel < VALUE_SIZE) {
+        context[i] =
+            context[i] * rescale + scaled * to_float(*element<ValueElem>(problem.v, page, within, kv_head, channel));
+      }
     }
   }
   const auto [factor, lse] = normalize(largest, sum, sink_logit(problem.rules.sinks, head));
@@ -53,7 +62,10 @@ __forceinline__ void attend(const Params& p, int batch, int row, int head, int f
 #pragma unroll
   for (int i = 0; i < OWN_CHANNELS; ++i) {
     const int channel = first_channel + 32 * i + lane;
-    if (channel < VALUE_SIZE) *element<Elem>(problem.out, batch, row, head, channel) = from_float<Elem>(context[i] * factor * problem.value_scale);
+    if (channel < VALUE_SIZE) {
+      *element<Elem>(problem.out, batch, row, head, channel) =
+          from_float<Elem>(context[i] * factor * problem.value_scale);
+    }
   }
 }
 

@@ -15,7 +15,8 @@ __forceinline__ bool is_valid_user(const SlotUsers& users, int sequence) {
 }
 
 __forceinline__ bool has_slots(const SlotUsers& users, int sequence) {
-  return !users.given_lengths.data || (*element<int>(users.given_lengths, sequence) >= 0 && is_valid_user(users, sequence));
+  return !users.given_lengths.data ||
+         (*element<int>(users.given_lengths, sequence) >= 0 && is_valid_user(users, sequence));
 }
 
 }  // namespace ok

@@ -1,8 +1,8 @@
 // A serving step for sm_90a: any mix of prompts, drafts and single tokens over pages, in one persistent launch.
 //
 // Every block plans the step from the lengths (step_plan.cuh). Its first warpgroup then moves data, a warp a job
-// (step_movers.cuh). The next two compute (step_consumer.cuh), and at the end merge what was split (step_merge.cuh). A fourth
-// widens quantised pages.
+// (step_movers.cuh). The next two compute (step_consumer.cuh), and at the end merge what was split (step_merge.cuh). A
+// fourth widens quantised pages.
 #include <oprkit/early_start.cuh>
 #include "step_consumer.cuh"
 #include "step_merge.cuh"
@@ -62,7 +62,8 @@ __forceinline__ void compute_and_merge(Shared& shared, const Params& p, int warp
   meet_in_block();
   meet_in_block();  // in between, the picking warp waits for the other blocks
   static_assert(MERGING_THREADS == COMPUTING && MERGING_THREADS * sizeof(RowPiece) <= sizeof(shared.v));
-  merge_split_tiles(p.step, shared.merge_share, threadIdx.x - 128, reinterpret_cast<RowPiece*>(shared.v), EXCHANGE_BARRIER);
+  merge_split_tiles(p.step, shared.merge_share, threadIdx.x - 128, reinterpret_cast<RowPiece*>(shared.v),
+                    EXCHANGE_BARRIER);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_step(const __grid_constant__ Params p) {
@@ -85,9 +86,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_step(const __
     if (warp == 0) {
       pick_tiles(shared, p);
     } else if (warp == 1) {
-      load_blocks<HEAD_SIZE, true>(shared, p, p.k, p.step.problem.k, p.scales.k, shared.k, shared.k_ring, shared.k_landing);
+      load_blocks<HEAD_SIZE, true>(shared, p, p.k, p.step.problem.k, p.scales.k, shared.k, shared.k_ring,
+                                   shared.k_landing);
     } else if (warp == 2) {
-      load_blocks<VALUE_SIZE, false>(shared, p, p.v, p.step.problem.v, p.scales.v, shared.v, shared.v_ring, shared.v_landing);
+      load_blocks<VALUE_SIZE, false>(shared, p, p.v, p.step.problem.v, p.scales.v, shared.v, shared.v_ring,
+                                     shared.v_landing);
     } else {
       load_queries_and_check(shared, p);
     }

@@ -1,5 +1,5 @@
-// A computing warpgroup of a step. It runs a tile of many rows on wgmma, exactly as wgmma.cuh would, and shares one of few
-// with the other warpgroup, on mma.
+// A computing warpgroup of a step. It runs a tile of many rows on wgmma, exactly as wgmma.cuh would, and shares one of
+// few with the other warpgroup, on mma.
 #pragma once
 #include "step_results.cuh"
 #include "step_shared.cuh"
@@ -18,7 +18,9 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
  private:
   using Softmax = OnlineSoftmax<ValueOperand, IS_QUANTIZED>;
 
-  __forceinline__ Cursor<QUEUED_TILES> slot() const { return {int(done_ % QUEUED_TILES), int(done_ / QUEUED_TILES % 2)}; }
+  __forceinline__ Cursor<QUEUED_TILES> slot() const {
+    return {int(done_ % QUEUED_TILES), int(done_ / QUEUED_TILES % 2)};
+  }
   __forceinline__ Cursor<1> q_turn() const { return {0, int(done_ % 2)}; }
 
   // Once the queries are in their registers.
@@ -72,7 +74,8 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
     skip_blocks(tile.blocks.count_before(blocks));
   }
 
-  __forceinline__ void write_rows(const RowTarget (&targets)[2], const float (&context)[CONTEXT_SUMS], bool are_partial) const {
+  __forceinline__ void write_rows(const RowTarget (&targets)[2], const float (&context)[CONTEXT_SUMS],
+                                  bool are_partial) const {
     const auto for_each_pair = [&](auto use) {
 #pragma unroll
       for (int e = 0; e < sums_a_thread(VALUE_SIZE); e += 2) {
@@ -82,7 +85,9 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
     };
     if (are_partial) {
       return for_each_pair([&](int e, int channel, float2 sums) {
-        if (float* const partial = targets[row_of(e)].partial) __stcg(reinterpret_cast<float2*>(partial + channel), sums);
+        if (float* const partial = targets[row_of(e)].partial) {
+          __stcg(reinterpret_cast<float2*>(partial + channel), sums);
+        }
       });
     }
     unsigned pairs[CONTEXT_SUMS / 2] = {};
@@ -126,7 +131,8 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
     release_queries();
   }
 
-  __forceinline__ void merge_warps(const StepTile& tile, const float (&context)[CONTEXT_SUMS], int row, float2 summary) {
+  __forceinline__ void merge_warps(const StepTile& tile, const float (&context)[CONTEXT_SUMS], int row,
+                                   float2 summary) {
     ThinExchange& exchange = shared_.exchange;
     const int warp = warp_row() / STRIP_ROWS, lane = threadIdx.x % 32;
     float factors[THIN_WARPS];
@@ -156,7 +162,8 @@ class Consumer : WarpgroupLoop<Shared, THREADS, KeyOperand, ValueOperand> {
       __syncwarp(0xfu << (threadIdx.x & 28));  // the row's lanes, one of which may now overwrite that
     }
     if (tile.parts > 1 || tile.leads_to_segment()) {
-      target.leave_in(splits.partials, tile.parts > 1 ? tile.first_partial + tile.part * tile.count + row : of_sm, leads);
+      target.leave_in(splits.partials, tile.parts > 1 ? tile.first_partial + tile.part * tile.count + row : of_sm,
+                      leads);
     } else {
       target.finish(p_.step, tile, row, leads);
     }

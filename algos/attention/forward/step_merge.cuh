@@ -46,8 +46,10 @@ struct TileMerge {
   }
 };
 
-__forceinline__ void merge_split_tiles(const Step& step, const MergeShare& share, int thread, RowPiece* exchange, int barrier) {
-  merge_jointly<!IS_INVARIANT>(share, thread, exchange, barrier, [&](int index) { return TileMerge{step, step.splits.tiles[index]}; });
+__forceinline__ void merge_split_tiles(const Step& step, const MergeShare& share, int thread, RowPiece* exchange,
+                                       int barrier) {
+  merge_jointly<!IS_INVARIANT>(share, thread, exchange, barrier,
+                               [&](int index) { return TileMerge{step, step.splits.tiles[index]}; });
 }
 
 }  // namespace ok

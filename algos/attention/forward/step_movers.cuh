@@ -4,7 +4,8 @@
 
 namespace ok {
 
-// The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
+// The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free
+// sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
 
 __device__ const float UNIT_SCALE = 1.f;
@@ -42,15 +43,16 @@ __forceinline__ void pick_tiles(Shared& shared, const Params& p) {
 }
 
 // Of the block that was loaded last. Every lane arrives at the barrier.
-__forceinline__ void load_token_scales(float* target, const TensorRef& scales, const PagedBlock& block, const PagedBoxes& boxes,
-                                       Barrier& landed) {
+__forceinline__ void load_token_scales(float* target, const TensorRef& scales, const PagedBlock& block,
+                                       const PagedBoxes& boxes, Barrier& landed) {
 #pragma unroll
   for (int first = 0; first < BLOCK_KEYS; first += 32) {
     const int row = first + threadIdx.x % 32;
     const TokenPlace place = PAGING == BY_BOXES ? boxes.find(block, row) : block.find(row);
     const float* const source = place.valid ? element<float>(scales, place.outer, place.row, block.head) : &UNIT_SCALE;
     if (row < BLOCK_KEYS) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target + row)), "l"(source) : "memory");
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target + row)), "l"(source)
+                   : "memory");
     }
   }
   landed.arrive_after_copies();
@@ -67,7 +69,8 @@ __forceinline__ void load_blocks(Shared& shared, const Params& p, const Sequence
   shared.tiles.for_each_in_place([&](const StepTile& tile) {
     const Blocks blocks = tile.blocks.as_uniform();
     const int notice_block = blocks.next(blocks.first, BLOCKS_OF_NOTICE);
-    PagedBlock paged{p.page_table, tile.batch, tile.kv_head, blocks[blocks.last()].first_key, tile.seen.begin, tile.keys};
+    PagedBlock paged{p.page_table,    tile.batch, tile.kv_head, blocks[blocks.last()].first_key,
+                     tile.seen.begin, tile.keys};
     PagedBoxes boxes(p.page_size);
     if (PAGING == BY_BOXES) boxes.start(paged);
     if (GIVES_NOTICE && blocks.end <= notice_block) shared.nearly_loaded.arrive_warp();
@@ -99,7 +102,8 @@ __forceinline__ void load_blocks(Shared& shared, const Params& p, const Sequence
   });
 }
 
-// Whether the sequence has pages of its own where the first launch read those of the table's first row. By a whole warp.
+// Whether the sequence has pages of its own where the first launch read those of the table's first row. By a whole
+// warp.
 __forceinline__ bool strays_from_prefix(const Params& p, int sequence) {
   const int pages = ceil_div(keys_of_prefix_pass(p.step), p.page_table.page_size);
   bool differs = false;
@@ -143,7 +147,8 @@ __forceinline__ void load_queries_and_check(Shared& shared, const Params& p) {
       wait_free();
 #pragma unroll 1
       for (int first = 0; first < round_up(uniform(tile.count), 64); first += 32) {
-        copy_rows<HEAD_SIZE * bytes_of<Elem>, FINAL>(shared.q, first, find_query(p.step, tile, first + threadIdx.x % 32));
+        copy_rows<HEAD_SIZE * bytes_of<Elem>, FINAL>(shared.q, first,
+                                                     find_query(p.step, tile, first + threadIdx.x % 32));
       }
       shared.q_ring.full[0].arrive_after_copies();
     }
@@ -166,7 +171,8 @@ __forceinline__ void widen_block(const Params& p, const StepTile& tile, Buffer (
     float scale = 1.f;
     if (SCALES == BY_TOKEN) {
       // With the dtype's own scale, so that a value overflows only if its real one does.
-      scale = checked_scale(landing.scales[at.stage][row], tile.batch, p.state) * (ARE_VALUES ? p.step.problem.value_scale : 1.f);
+      scale = checked_scale(landing.scales[at.stage][row], tile.batch, p.state) *
+              (ARE_VALUES ? p.step.problem.value_scale : 1.f);
       landing.scales[at.stage][row] = scale;
     }
     const auto scaled = [=](unsigned pair) { return ARE_VALUES ? scaled_values(pair, scale, scale) : pair; };

@@ -1,7 +1,8 @@
 // A step's queries and quantised pages as 16-bit operands. Constants: QueryElem, Stored, KEY_SCALES, VALUE_SCALES.
 //
-// Quantised pages are multiplied as float16, to which they widen exactly, and in a quarter of the instructions that bfloat16
-// takes. Scales act in float32, on the scores and on the result. Only values with a scale a token are scaled as they widen.
+// Quantised pages are multiplied as float16, to which they widen exactly, and in a quarter of the instructions that
+// bfloat16 takes. Scales act in float32, on the scores and on the result. Only values with a scale a token are scaled
+// as they widen.
 #pragma once
 #include <oprkit/widen.cuh>
 #include "../shared/cache_scales.cuh"
@@ -50,7 +51,8 @@ __forceinline__ void widen_in_place(SwizzledTile<BLOCK_KEYS, ROW_BYTES, SLAB_BYT
 // Null for padding.
 __forceinline__ const QueryElem* find_query(const Step& step, const RowRun& rows, int row) {
   const auto [head, query] = find_row(step, rows, row);
-  return query < rows.queries ? element<QueryElem>(step.problem.q, rows.batch, rows.query_start + query, head) : nullptr;
+  return query < rows.queries ? element<QueryElem>(step.problem.q, rows.batch, rows.query_start + query, head)
+                              : nullptr;
 }
 
 template <class T> __forceinline__ uint4 read_eight_channels(const T* query, int channel) {
@@ -64,8 +66,8 @@ template <class T> __forceinline__ uint4 read_eight_channels(const T* query, int
   }
 }
 
-// From global memory, as the left operand of a product. With FOR_BYTES a lane has four adjacent channels of every 16, as it
-// has of the keys.
+// From global memory, as the left operand of a product. With FOR_BYTES a lane has four adjacent channels of every 16,
+// as it has of the keys.
 template <bool FOR_BYTES> __forceinline__ void read_queries(unsigned (&pairs)[KEY_BYTES / 8], const WarpRows& rows) {
   const int lane = threadIdx.x % 4;
 #pragma unroll
@@ -94,8 +96,8 @@ template <bool FOR_BYTES> __forceinline__ void read_queries(unsigned (&pairs)[KE
 
 constexpr bool NARROWS_QUERIES = is_same<QueryElem, bfloat16_t> && is_same<KeyOperand, float16_t>;
 
-// Turns one of the thread's rows from bfloat16 to float16, and gives the power of two that it was divided by. Its largest
-// channel lands just under the top of the range, so every channel down to 2^-31 of that is exact.
+// Turns one of the thread's rows from bfloat16 to float16, and gives the power of two that it was divided by. Its
+// largest channel lands just under the top of the range, so every channel down to 2^-31 of that is exact.
 __forceinline__ float narrow_query(unsigned (&pairs)[KEY_BYTES / 8], int row) {
   unsigned sizes = 0;
 #pragma unroll
@@ -106,7 +108,8 @@ __forceinline__ float narrow_query(unsigned (&pairs)[KEY_BYTES / 8], int row) {
   const float factor = __uint_as_float(268 - exponent << 23);
 #pragma unroll
   for (int i = row; i < KEY_BYTES / 8; i += 2) {
-    pairs[i] = pack_pair<float16_t>(__uint_as_float(pairs[i] << 16) * factor, __uint_as_float(pairs[i] & 0xffff0000u) * factor);
+    pairs[i] = pack_pair<float16_t>(__uint_as_float(pairs[i] << 16) * factor,
+                                    __uint_as_float(pairs[i] & 0xffff0000u) * factor);
   }
   return __uint_as_float(exponent - 14 << 23);
 }

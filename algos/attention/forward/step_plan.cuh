@@ -1,7 +1,10 @@
 // The plan of a step, which every block makes alike from the lengths.
 //
-// Sequences of few rows are bound by memory, and form the light queue. The others form the heavy one. Each queue starts with
-// its share of the SMs, so that both kinds of work run side by side. Times count the blocks of keys that a full tile meets.
+// Sequences of few rows are bound by memory, and form the light queue. The others form the heavy one. Each queue starts
+// with its share of the SMs, so that both kinds of work run side by side. Times count the blocks of keys that a full
+// tile meets.
+// Planning and the first read of the page table take about 6 microseconds, most of it one warp's dependent
+// instructions. Prefetching keys meanwhile slows that warp by as much as it gains.
 #pragma once
 #include "../shared/key_splits.cuh"
 #include "step_problem.cuh"
@@ -80,10 +83,12 @@ struct Survey {
       const StepSequence sequence(step, min(index, batch - 1));
       const Sequence& own = sequence.queries;
       const Sequences& all = step.problem.queries;
-      const bool leaves_rows = (index == 0 && own.start > 0) || (index == batch - 1 && own.start + own.length < all.rows);
+      const bool leaves_rows =
+          (index == 0 && own.start > 0) || (index == batch - 1 && own.start + own.length < all.rows);
       if ((all.packed && leaves_rows) || !own.valid || !sequence.keys.valid) atomicOr(&is_irregular, 1);
       const SequenceLoad load(step, sequence);
-      const bool exists = index < batch && load.rows, is_heavy = exists && !load.is_light(), leads = threadIdx.x % 32 == 0;
+      const bool exists = index < batch && load.rows, is_heavy = exists && !load.is_light(),
+                 leads = threadIdx.x % 32 == 0;
       const auto add = [&](unsigned& total, unsigned term) {
         if (term = __reduce_add_sync(WHOLE_WARP, term); leads) atomicAdd(&total, term);
       };
@@ -96,8 +101,11 @@ struct Survey {
           if (queue == LIGHT) atomicAdd(&light_tiles, __popc(members));
         }
       }
-      add(cached_blocks, exists * load.cached), add(heavy_tiles, is_heavy * load.tiles), add(heavy_rows, is_heavy * load.rows);
-      if (const unsigned most = __reduce_max_sync(WHOLE_WARP, is_heavy * load.longest); leads) atomicMax(&longest_heavy, most);
+      add(cached_blocks, exists * load.cached), add(heavy_tiles, is_heavy * load.tiles),
+          add(heavy_rows, is_heavy * load.rows);
+      if (const unsigned most = __reduce_max_sync(WHOLE_WARP, is_heavy * load.longest); leads) {
+        atomicMax(&longest_heavy, most);
+      }
     }
   }
 
@@ -118,9 +126,11 @@ struct StepPlan {
   }
 
   // Parts shrink towards the queue's end, so that the SMs finish together whatever the order of the lengths.
-  __forceinline__ int count_light_parts(const SequenceLoad& load, float blocks_after_for_an_sm, const StepCosts& costs) const {
+  __forceinline__ int count_light_parts(const SequenceLoad& load, float blocks_after_for_an_sm,
+                                        const StepCosts& costs) const {
     // More rows cost more to merge, so they get longer parts, up to an SM's whole share.
-    const float fewest = fmaxf(fmaxf(share_of_blocks * costs.last_part, fminf(load.rows / 8, share_of_blocks)), FEWEST_BLOCKS);
+    const float fewest =
+        fmaxf(fmaxf(share_of_blocks * costs.last_part, fminf(load.rows / 8, share_of_blocks)), FEWEST_BLOCKS);
     const float most = fmaxf(fewest, blocks_after_for_an_sm);
     const int blocks = load.longest;
     if ((blocks - most) * costs.light_block <= costs.to_meet) return 1;
@@ -132,7 +142,8 @@ struct StepPlan {
   }
 
  private:
-  // Each lane tries a number of parts for the longest tiles: the small numbers, then those that make whole quarter waves.
+  // Each lane tries a number of parts for the longest tiles: the small numbers, then those that make whole quarter
+  // waves.
   __forceinline__ void cut_heavy_tiles(const Step& step, const Survey& survey, const StepCosts& costs) {
     const auto over = [](float a, float b) { return __fdividef(a, b); };
     const int lane = threadIdx.x % 32;

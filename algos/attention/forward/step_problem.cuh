@@ -1,8 +1,9 @@
-// A serving step, as its kernel sees it. The rows of a sequence and a KV head are its queries' heads, token by token, with
-// no gaps. A tile takes a run of them. Constants: BLOCK_KEYS, HAS_PREFIX, IS_INVARIANT, SEGMENT_BLOCKS.
+// A serving step, as its kernel sees it. The rows of a sequence and a KV head are its queries' heads, token by token,
+// with no gaps. A tile takes a run of them.
+// Constants: BLOCK_KEYS, HAS_PREFIX, IS_INVARIANT, SEGMENT_BLOCKS.
 //
-// With IS_INVARIANT a row's bits depend on nothing but its own query and keys. Those are cut at fixed places, into segments,
-// whose results are folded from the last to the first: by the merge, or by an SM that meets them in turn.
+// With IS_INVARIANT a row's bits depend on nothing but its own query and keys. Those are cut at fixed places, into
+// segments, whose results are folded from the last to the first: by the merge, or by an SM that meets them in turn.
 #pragma once
 #include "../shared/packing.cuh"
 #include "problem.cuh"
@@ -79,13 +80,16 @@ struct WarpRows {
 
 __forceinline__ bool is_prefix_pass(const Step& step) { return HAS_PREFIX && step.prefix.is_this_pass; }
 
-// The keys of the first launch: whole blocks within whole pages, or none if they would not repay the rows that it has to leave.
+// The keys of the first launch: whole blocks within whole pages, or none if they would not repay the rows that it has
+// to leave.
 __forceinline__ int keys_of_prefix_pass(const Step& step) {
   const SharedPrefix& prefix = step.prefix;
   if (!HAS_PREFIX || !prefix.tokens) return 0;
   const int tokens = *prefix.tokens, rows = find_sequence(prefix.all_queries, 0).length * step.group_size.value;
   const bool repays = tokens >= 2 * BLOCK_KEYS && float(tokens) * (prefix.sequences - 1) >= 2.f * rows;
-  return repays && rows > 0 && tokens <= prefix.most_tokens ? (tokens - tokens % prefix.page_size) / BLOCK_KEYS * BLOCK_KEYS : 0;
+  return repays && rows > 0 && tokens <= prefix.most_tokens
+             ? (tokens - tokens % prefix.page_size) / BLOCK_KEYS * BLOCK_KEYS
+             : 0;
 }
 
 struct StepSequence {

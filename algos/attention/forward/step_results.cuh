@@ -8,7 +8,8 @@ namespace ok {
 
 constexpr bool FOLDS = HAS_PREFIX || IS_INVARIANT;
 
-// Adds a row's earlier result to its latest. Each step is rounded by itself, so that it gives the same bits in any kernel.
+// Adds a row's earlier result to its latest. Each step is rounded by itself, so that it gives the same bits in any
+// kernel.
 struct Fold {
   float of_latest;
   float of_earlier;

@@ -57,7 +57,8 @@ struct Shared {
     if (KEY_SCALES != BY_TOKEN) return;
 #pragma unroll
     for (int e = 0; e < N; e += 4) {
-      const float2 scales = reinterpret_cast<const float2&>(k_landing.scales[stage][first + own_first_column() + column_of(e)]);
+      const float2 scales =
+          reinterpret_cast<const float2&>(k_landing.scales[stage][first + own_first_column() + column_of(e)]);
       scores[e] *= scales.x, scores[e + 1] *= scales.y, scores[e + 2] *= scales.x, scores[e + 3] *= scales.y;
     }
     __syncwarp();
@@ -67,7 +68,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __forceinline__ void meet_in_block() { named_barrier_sync<32 * (CONSUMER_WARPS + 1)>(MEETING_BARRIER); }
 
-template <int SCALES> __forceinline__ float scale_of_head(const TensorRef& scales, const RowRun& rows, const StreamState& state) {
+template <int SCALES>
+__forceinline__ float scale_of_head(const TensorRef& scales, const RowRun& rows, const StreamState& state) {
   return SCALES == BY_HEAD ? checked_scale(*element<float>(scales, 0, 0, rows.kv_head), rows.batch, state) : 1.f;
 }
 

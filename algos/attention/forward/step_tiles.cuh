@@ -95,7 +95,8 @@ class StepPicker {
 
   __forceinline__ void enter(int queue) { queue_ = queue, window_start_ = survey_.first[queue] - 32, end_index_ = 0; }
 
-  // The lane whose sequence has the piece `index_`, or -1 past the last. Indices only grow, so the window only moves forward.
+  // The lane whose sequence has the piece `index_`, or -1 past the last. Indices only grow, so the window only moves
+  // forward.
   __forceinline__ int find_owner() {
     unsigned reaching;
 #pragma unroll 1
@@ -109,7 +110,8 @@ class StepPicker {
   __forceinline__ void fill_window() {
     const int lane = threadIdx.x % 32, end = survey_.end[queue_], heads = step_.kv_heads.value;
     const bool is_first = window_start_ == survey_.first[queue_];
-    const int partials_before = is_first ? 0 : window_[31].end_partial, blocks_before = is_first ? 0 : window_[31].end_block;
+    const int partials_before = is_first ? 0 : window_[31].end_partial,
+              blocks_before = is_first ? 0 : window_[31].end_block;
     __syncwarp();
     WindowEntry& own = window_[lane];
     const StepSequence sequence(step_, min(window_start_ + lane, end - 1));
@@ -148,7 +150,8 @@ class StepPicker {
   __forceinline__ KeyRange keys_seen_by(const StepTile& tile, int row, int count) const {
     if (row >= tile.count) return {0, 0};
     const ScorePolicy policy(step_.problem.rules, tile.batch, 0, tile.queries, tile.keys);
-    return policy.keys_seen_by(find_row(step_, tile, row).query, find_row(step_, tile, min(row + count, tile.count) - 1).query);
+    return policy.keys_seen_by(find_row(step_, tile, row).query,
+                               find_row(step_, tile, min(row + count, tile.count) - 1).query);
   }
 
   // A sequence's longest tiles come first. Its heads run side by side, unless L2 would lose keys that other tiles need.
@@ -164,7 +167,8 @@ class StepPicker {
     const int turn = parts > 1 ? within_head / parts : within_head, end = rows - turn * TILE_ROWS,
               first = max(end - TILE_ROWS, 0);
 
-    StepTile tile{{batch, head, first, end - first, sequence.queries.start, sequence.queries.length, sequence.first_key > 0}};
+    StepTile tile{
+        {batch, head, first, end - first, sequence.queries.start, sequence.queries.length, sequence.first_key > 0}};
     tile.key_start = sequence.keys.start, tile.keys = sequence.keys.length;
     tile.seen = keys_seen_by(tile, 0, TILE_ROWS);
     tile.seen.begin = min(max(tile.seen.begin, sequence.first_key), tile.seen.end);

@@ -1,6 +1,6 @@
 // The tiles of wgmma.cuh and mma.cuh: which rows and which blocks of keys each has.
-// Constants: BLOCK_KEYS, TILE_STRIPS, STRIPS_TOGETHER (those that one warp or warpgroup computes), and MAY_CUT_FINER: whether
-// tiles may split their keys or have strips of heads.
+// Constants: BLOCK_KEYS, TILE_STRIPS, STRIPS_TOGETHER (those that one warp or warpgroup computes), and MAY_CUT_FINER:
+// whether tiles may split their keys or have strips of heads.
 #pragma once
 #include <oprkit/early_start.cuh>
 #include "../shared/block_mask.cuh"
@@ -12,7 +12,9 @@ namespace ok {
 constexpr int BLOCK_QUERIES = STRIP_ROWS * TILE_STRIPS;
 
 // These two let the compiler drop what a kernel does not have.
-__forceinline__ Strip narrowed(const Strip& strip) { return {strip.head, strip.first_query, MAY_CUT_FINER ? strip.heads_left : 0}; }
+__forceinline__ Strip narrowed(const Strip& strip) {
+  return {strip.head, strip.first_query, MAY_CUT_FINER ? strip.heads_left : 0};
+}
 __forceinline__ Packing narrowed(const Packing& packing) {
   return {packing.heads, packing.abreast, MAY_CUT_FINER && packing.rows_are_heads};
 }
@@ -44,7 +46,9 @@ class TilePicker {
   __forceinline__ TilePicker(const AttnProblem& problem, const Packing& packing, const KeySplits& splits)
       : problem_(problem), packing_(packing), splits_(splits) {
     // Otherwise the first tile is picked without global memory.
-    if (HAS_BLOCK_MASK || has_lengths(problem.queries) || has_lengths(problem.keys) || splits_keys()) wait_for_previous_kernel();
+    if (HAS_BLOCK_MASK || has_lengths(problem.queries) || has_lengths(problem.keys) || splits_keys()) {
+      wait_for_previous_kernel();
+    }
     if (splits_keys()) shares_.deal(splits, problem.queries.batch, [this](int sequence) { return measure(sequence); });
   }
 
@@ -63,7 +67,9 @@ class TilePicker {
   }
 
   // For a kernel that has its own order, and splits no keys.
-  __forceinline__ Tile whole_tile(const TilePlace& place) const { return place.batch < 0 ? Tile{{-1}} : make_tile(place, {0, 1, -1}); }
+  __forceinline__ Tile whole_tile(const TilePlace& place) const {
+    return place.batch < 0 ? Tile{{-1}} : make_tile(place, {0, 1, -1});
+  }
 
   __forceinline__ WarpWork work_of(const Tile& tile, int strip) const {
     const KeyRange seen = keys_seen_by(tile, strip / STRIPS_TOGETHER * STRIPS_TOGETHER, STRIPS_TOGETHER);
@@ -71,7 +77,9 @@ class TilePicker {
   }
 
   // These three are for the scheduler.
-  __forceinline__ int count_tiles(int queries) const { return ceil_div(count_strips(narrowed(packing_), queries), TILE_STRIPS); }
+  __forceinline__ int count_tiles(int queries) const {
+    return ceil_div(count_strips(narrowed(packing_), queries), TILE_STRIPS);
+  }
   __forceinline__ bool splits_keys() const { return MAY_CUT_FINER && splits_.shares; }
   __forceinline__ int count_parts(int sequence) const { return shares_.count_parts(measure(sequence).blocks); }
 
@@ -97,22 +105,28 @@ class TilePicker {
   }
 
   __forceinline__ Tile make_tile(const TilePlace& place, const TilePart& part) const {
-    const Sequence queries = find_sequence(problem_.queries, place.batch), keys = find_sequence(problem_.keys, place.batch);
+    const Sequence queries = find_sequence(problem_.queries, place.batch),
+                   keys = find_sequence(problem_.keys, place.batch);
     const int strips = count_strips(narrowed(packing_), rows_to_write(problem_.queries, queries.length));
     const int first_head = place.head * packing_.heads.value;
     // The tile that leaves warps idle is a sequence's first, which under a causal mask has the fewest keys.
-    int start = place.first_row / STRIP_ROWS - (round_up(strips, TILE_STRIPS) - round_up(strips, STRIPS_TOGETHER)), first_query = 0;
+    int start = place.first_row / STRIP_ROWS - (round_up(strips, TILE_STRIPS) - round_up(strips, STRIPS_TOGETHER)),
+        first_query = 0;
     if constexpr (HAS_BLOCK_MASK) {
       // Heads are packed only if a sequence has a single list.
       const BlockLists& lists = problem_.rules.lists;
       const int first = first_tile(lists, problem_.queries, place.batch, first_head, queries.start);
-      if (packing_.heads.value == 1) first_query = BLOCK_QUERIES < MASK_SIDE ? place.first_row : reordered(lists, first, place.first_row, queries.length);
+      if (packing_.heads.value == 1) {
+        first_query =
+            BLOCK_QUERIES < MASK_SIDE ? place.first_row : reordered(lists, first, place.first_row, queries.length);
+      }
       start = (packing_.heads.value == 1 ? first_query : place.first_row) / STRIP_ROWS;
     }
     const int end = min(start + TILE_STRIPS, strips);
     Tile tile{{place.batch, first_head, max(start, 0), end, queries.start, queries.length}, keys.start, keys.length};
     tile.seen = keys_seen_by(tile, 0, TILE_STRIPS);
-    tile.blocks = find_blocks<Blocks>(problem_.rules, problem_.queries, place.batch, first_head, queries, first_query, tile.seen);
+    tile.blocks =
+        find_blocks<Blocks>(problem_.rules, problem_.queries, place.batch, first_head, queries, first_query, tile.seen);
     if (HAS_BLOCK_MASK && tile.seen.end == 0) tile.blocks.end = tile.blocks.first;
     tile.part = part;
     tile.has_bad_length = !queries.valid || !keys.valid;
@@ -127,7 +141,9 @@ class TilePicker {
     if (tile.part.index >= tile.part.count) return false;
     const Blocks own = tile.blocks = tile.blocks.run(tile.part.index, tile.part.count);
     const auto first_key = [&](int at) { return own.at(at, problem_.rules).first_key; };
-    if (!HAS_BLOCK_MASK) tile.seen = {max(tile.seen.begin, first_key(own.first)), min(tile.seen.end, first_key(own.end))};
+    if (!HAS_BLOCK_MASK) {
+      tile.seen = {max(tile.seen.begin, first_key(own.first)), min(tile.seen.end, first_key(own.end))};
+    }
     return true;
   }
 

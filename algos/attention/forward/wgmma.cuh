@@ -1,9 +1,11 @@
 // Attention for sm_90a: persistent, warp-specialised, on TMA and wgmma.
 //
 // The first warpgroup only moves data, a warp a job: one picks tiles and loads Q, one loads K, one V, and one stores
-// the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q was,
-// or in a record if the tile's keys are split (key_splits.cuh). With one stage of Q, it stores the result by itself.
-// The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
+// the output. Each other warpgroup computes four of a tile's strips (packing.cuh), and leaves its result where its Q
+// was, or in a record if the tile's keys are split (key_splits.cuh). With one stage of Q, it stores the result by
+// itself. The loaders wait for the previous kernel as late as they can, so that the first tile is picked under its end.
+// Long problems run at the GPU's power limit. There it gains nothing to share K and V between two SMs by multicast,
+// or to cut short the last block's product with V.
 // Constants: QUERY_STAGES, SHARED_BYTES, and those of tiles.cuh and wgmma_loop.cuh.
 #include <oprkit/early_start.cuh>
 #include "../shared/staged_bias.cuh"
@@ -14,7 +16,8 @@
 
 using namespace ok;
 
-// The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free sooner.
+// The next tile is drawn when this many blocks are left to load. Drawn earlier, it might miss an SM that is free
+// sooner.
 constexpr int BLOCKS_OF_NOTICE = 3;
 constexpr int CONSUMER_WARPS = TILE_STRIPS;
 constexpr int QUEUED_TILES = 3;  // one is being stored, one computed and one loaded
@@ -75,9 +78,12 @@ struct QueryBox {
   }
 
   __forceinline__ BoxCorner corner(const SequenceMap& tensor, const Tile& tile, int rows) const {
-    if (!narrowed(strip).heads_left) return find_corner(tensor, tile.batch, strip.head, tile.query_start, rows, strip.first_query);
+    if (!narrowed(strip).heads_left) {
+      return find_corner(tensor, tile.batch, strip.head, tile.query_start, rows, strip.first_query);
+    }
     const bool exists = strip.first_query < rows;
-    return find_corner(tensor, tile.batch, tile.query_start + exists * strip.first_query, strip.head, exists * strip.heads_left, 0);
+    return find_corner(tensor, tile.batch, tile.query_start + exists * strip.first_query, strip.head,
+                       exists * strip.heads_left, 0);
   }
 };
 
@@ -85,7 +91,9 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
   TilePicker picker(p.problem, p.packing, p.splits);
   const auto pick = [&] { return picker.next(p.schedule, p.state.counters); };
   const auto share_out = [&](const Tile& tile) {
-    if (const int warp = threadIdx.x % 32; warp < CONSUMER_WARPS) shared.work_of(tile)[warp] = picker.work_of(tile, warp);
+    if (const int warp = threadIdx.x % 32; warp < CONSUMER_WARPS) {
+      shared.work_of(tile)[warp] = picker.work_of(tile, warp);
+    }
     __syncwarp();
   };
   unsigned loaded = 0;
@@ -105,7 +113,9 @@ __forceinline__ void schedule_and_load_queries(Shared& shared, const Params& p) 
       ring.wait_empty(at);
       if (elect_one()) ring.full[at.stage].arrive_expecting(64 * KEY_BYTES);
       __syncwarp();
-      if (box.consumer == consumer) shared.q[at.stage].load<Elem, KEY_BYTES>(p.q.map, from, ring.full[at.stage], box.row, FINAL);
+      if (box.consumer == consumer) {
+        shared.q[at.stage].load<Elem, KEY_BYTES>(p.q.map, from, ring.full[at.stage], box.row, FINAL);
+      }
       __syncwarp();
     }
     shared.nearly_loaded.wait(loaded++ % 2);
@@ -146,7 +156,9 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
       if (ARE_KEYS) prefetch_bits(p.problem.rules, at_cursor(block));
       const auto wait_free = [&] {
         ring.wait_empty(at);
-        if (ARE_KEYS && is_bias_staged(p.problem.rules)) load_bias(shared, p, tile, at_cursor(block).first_key, at.stage);
+        if (ARE_KEYS && is_bias_staged(p.problem.rules)) {
+          load_bias(shared, p, tile, at_cursor(block).first_key, at.stage);
+        }
       };
       if constexpr (PAGING == BY_ROWS) {
         load_by_rows<Elem, SIZE>(buffers[at.stage], pool, paged(block), ring.full[at.stage], wait_free);
@@ -154,12 +166,13 @@ __forceinline__ void load_key_blocks(Shared& shared, const Params& p, const Sequ
         if (HAS_BLOCK_MASK) boxes.start(paged(block));  // it need not be next to the one before
         boxes.load<Elem, SIZE>(buffers[at.stage], tensor, paged(block), ring.full[at.stage], wait_free);
       } else {
-        const BoxCorner from = find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, at_cursor(block).first_key);
+        const BoxCorner from =
+            find_corner(tensor, tile.batch, kv_head, tile.key_start, tile.keys, at_cursor(block).first_key);
         load_whole_block(buffers[at.stage], tensor, from, ring.full[at.stage], wait_free);
       }
     }
   };
-  ARE_KEYS && STAGES_BIAS ? shared.tiles.for_each_in_place(load_tile) : shared.tiles.for_each(load_tile);
+  (ARE_KEYS && STAGES_BIAS) ? shared.tiles.for_each_in_place(load_tile) : shared.tiles.for_each(load_tile);
 }
 
 // This warp has time to spare, so it checks a tile's pages while the tile is computed.
@@ -211,7 +224,9 @@ class Consumer : WarpgroupLoop<Shared, 128 * (1 + CONSUMERS)> {
     float context[CONTEXT_SUMS] = {}, factors[2];
     const auto finish = [&] {
       if (!STAGES_OUTPUT) shared_.q_rings[index_].release(q_at_);
-      if (!tile.is_split()) softmax.finish(factors, problem_, tile.batch, narrowed(work.strip), tile.query_start, tile.queries);
+      if (!tile.is_split()) {
+        softmax.finish(factors, problem_, tile.batch, narrowed(work.strip), tile.query_start, tile.queries);
+      }
     };
 
     skip_blocks(tile.blocks.count_after(blocks));
@@ -223,7 +238,8 @@ class Consumer : WarpgroupLoop<Shared, 128 * (1 + CONSUMERS)> {
       if (HOLDS_QUERIES) shared_.q[q_at_.stage].read_rows(queries_, warp_row());
       attend(context, softmax, shared_.q[q_at_.stage], problem_.rules, problem_.dropout, blocks, end_key, finish);
     }
-    tile.is_split() ? fill_record(tile, work.strip, softmax, context) : write_output(tile, work.strip, context, factors);
+    tile.is_split() ? fill_record(tile, work.strip, softmax, context)
+                    : write_output(tile, work.strip, context, factors);
     hand_over(tile);
     skip_blocks(tile.blocks.count_before(blocks));
   }
@@ -243,7 +259,8 @@ class Consumer : WarpgroupLoop<Shared, 128 * (1 + CONSUMERS)> {
       for (int row = 0; row < 2; ++row) {
         const auto [head, query] = strip[own_row(row)];
         const bool exists = query < rows_to_write(problem_.queries, tile.queries);
-        store_row<VALUE_SIZE>(element<Elem>(problem_.out, tile.batch, tile.query_start + query, head), pairs, row, exists);
+        store_row<VALUE_SIZE>(element<Elem>(problem_.out, tile.batch, tile.query_start + query, head), pairs, row,
+                              exists);
       }
     }
   }
@@ -252,7 +269,8 @@ class Consumer : WarpgroupLoop<Shared, 128 * (1 + CONSUMERS)> {
                                    const float (&context)[CONTEXT_SUMS]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = strip[own_row(row)].query, at = find_record_row(splits_, tile.part.record, warp_row() + own_row(row));
+      const int query = strip[own_row(row)].query,
+                at = find_record_row(splits_, tile.part.record, warp_row() + own_row(row));
       const float2 summary = softmax.summary(row, problem_.rules, query >= tile.queries);
       if (query >= rows_to_write(problem_.queries, tile.queries)) continue;
       if (threadIdx.x % 4 == 0) splits_.softmaxes[at] = summary;

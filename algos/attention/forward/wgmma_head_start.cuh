@@ -1,5 +1,5 @@
-// Picking the first tile takes microseconds, in which DRAM would be idle. So in a decoding step, the warps that have nothing
-// to compute yet guess its first keys, as if all sequences were equally long, and bring them into L2.
+// Picking the first tile takes microseconds, in which DRAM would be idle. So in a decoding step, the warps that have
+// nothing to compute yet guess its first keys, as if all sequences were equally long, and bring them into L2.
 // Constants: BLOCK_KEYS, PAGING.
 #pragma once
 #include <oprkit/divisor.cuh>
@@ -15,7 +15,8 @@ struct HeadStart {
 };
 
 // A thread takes a key. Blocks of keys run last to first.
-__forceinline__ void prefetch_first_keys(const HeadStart& start, const AttnProblem& problem, const PageTable& table, int thread) {
+__forceinline__ void prefetch_first_keys(const HeadStart& start, const AttnProblem& problem, const PageTable& table,
+                                         int thread) {
   if (thread >= start.keys) return;
   const auto [tile, part] = divide(blockIdx.x, start.parts);
   const auto [sequence, head] = divide(tile, start.kv_heads);

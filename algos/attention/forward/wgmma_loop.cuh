@@ -20,8 +20,8 @@ static_assert(STAGES >= 2, "a block's V is still in use while the next one's loa
 using KeyBuffer = SwizzledTile<BLOCK_KEYS, KEY_BYTES, SLAB_BYTES>;
 using ValueBuffer = SwizzledTile<BLOCK_KEYS, VALUE_BYTES, SLAB_BYTES>;
 
-// `Shared` has the buffers `k` and `v`, their rings, `scale_by_key`, and with STAGES_BIAS `bias`. The named barriers from 1
-// to CONSUMERS are taken.
+// `Shared` has the buffers `k` and `v`, their rings, `scale_by_key`, and with STAGES_BIAS `bias`. The named barriers
+// from 1 to CONSUMERS are taken.
 template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand = Elem> class WarpgroupLoop {
  public:
   __forceinline__ WarpgroupLoop(Shared& shared, int index) : shared_(shared), index_(index) {
@@ -34,8 +34,9 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
   // A turn on the tensor cores is one block's scores and the values of the block before. `q` is read only if the
   // queries are not held. `meanwhile` runs under the last product.
   template <class Softmax, class Queries, class Blocks, class Meanwhile>
-  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], Softmax& softmax, const Queries& q, const ScoreRules& rules,
-                              const DropoutRule& dropout, const Blocks& blocks, int end_key, Meanwhile meanwhile) {
+  __forceinline__ void attend(float (&context)[CONTEXT_SUMS], Softmax& softmax, const Queries& q,
+                              const ScoreRules& rules, const DropoutRule& dropout, const Blocks& blocks, int end_key,
+                              Meanwhile meanwhile) {
     float scores[BLOCK_KEYS / 2];
     unsigned weights[BLOCK_KEYS / 4];
     const auto edge = blocks.at(blocks.last(), rules);
@@ -102,7 +103,8 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
 
  private:
   // Of the last block of plain scores, only the keys that some query sees are multiplied, in runs of 32.
-  template <int KEYS = (ADJUST_SCORES || HAS_SOFTCAP || HAS_BLOCK_MASK ? BLOCK_KEYS : 32), class Softmax, class Queries, class Block>
+  template <int KEYS = (ADJUST_SCORES || HAS_SOFTCAP || HAS_BLOCK_MASK ? BLOCK_KEYS : 32), class Softmax, class Queries,
+            class Block>
   __forceinline__ void absorb_edge(unsigned (&weights)[BLOCK_KEYS / 4], Softmax& softmax, const Queries& q,
                                    const ScoreRules& rules, Block edge, int seen) {
     if constexpr (KEYS < BLOCK_KEYS) {
@@ -125,7 +127,8 @@ template <class Shared, int THREADS, class KeyOperand = Elem, class ValueOperand
   }
 
   // A staged bias travels with the keys, and so is read before they are released.
-  template <class Softmax, class Block> __forceinline__ auto load_terms(const Softmax& softmax, const ScoreRules& rules, Block block) {
+  template <class Softmax, class Block>
+  __forceinline__ auto load_terms(const Softmax& softmax, const ScoreRules& rules, Block block) {
     auto terms = softmax.load_terms(rules, block);
     if constexpr (STAGES_BIAS) {
       if (is_bias_staged(rules)) terms.bias.read(shared_.bias(k_at_.stage), warp_row());

@@ -1,6 +1,6 @@
 // Loading a block of paged keys or values into a swizzled tile, by one whole warp. The page table is read before the
-// tile is free, which `wait_free` waits for. Keys past the sequence's end or in a bad page load as zeros, and so do pages
-// behind a window, which may have been freed. Another warp reports the bad ones.
+// tile is free, which `wait_free` waits for. Keys past the sequence's end or in a bad page load as zeros, and so do
+// pages behind a window, which may have been freed. Another warp reports the bad ones.
 // Constants: Elem, BLOCK_KEYS, SLAB_BYTES, and BOX_KEYS, which divides both a block and, with BY_BOXES, a page.
 #pragma once
 #include <oprkit/divisor.cuh>
@@ -22,7 +22,9 @@ struct PagedBlock {
   int keys;        // of the sequence
 
   // Of `run` rows from `row` on.
-  __forceinline__ bool has(int row, int run = 1) const { return first_key + row < keys && first_key + row + run > first_seen; }
+  __forceinline__ bool has(int row, int run = 1) const {
+    return first_key + row < keys && first_key + row + run > first_seen;
+  }
 
   __forceinline__ TokenPlace find(int row) const {
     return row < BLOCK_KEYS && has(row) ? find_paged_token(table, sequence, first_key + row, StreamState{})
@@ -31,9 +33,9 @@ struct PagedBlock {
 };
 
 // Without pages, a block is one box.
-template <class Buffer, class WaitFree> __forceinline__ void load_whole_block(Buffer& buffer, const SequenceMap& tensor,
-                                                                              const BoxCorner& from, Barrier& landed,
-                                                                              WaitFree wait_free) {
+template <class Buffer, class WaitFree>
+__forceinline__ void load_whole_block(Buffer& buffer, const SequenceMap& tensor, const BoxCorner& from, Barrier& landed,
+                                      WaitFree wait_free) {
   wait_free();
   if (elect_one()) {
     landed.arrive_expecting(sizeof(buffer.slabs));
@@ -41,8 +43,8 @@ template <class Buffer, class WaitFree> __forceinline__ void load_whole_block(Bu
   }
 }
 
-// The boxes of a tile's blocks, last to first. A lane looks up one, so a read of the table serves several blocks in turn,
-// and the next read is in flight meanwhile: under load it takes as long as a block.
+// The boxes of a tile's blocks, last to first. A lane looks up one, so a read of the table serves several blocks in
+// turn, and the next read is in flight meanwhile: under load it takes as long as a block.
 class PagedBoxes {
  public:
   __forceinline__ PagedBoxes(const Divisor& page_size) : page_size_(page_size) {}
@@ -51,8 +53,8 @@ class PagedBoxes {
 
   // Narrower elements fill the start of each row.
   template <class T, int SIZE, class Buffer, class WaitFree>
-  __forceinline__ void load(Buffer& buffer, const SequenceMap& pool, const PagedBlock& block, Barrier& landed, WaitFree wait_free,
-                            Use use = ONGOING) {
+  __forceinline__ void load(Buffer& buffer, const SequenceMap& pool, const PagedBlock& block, Barrier& landed,
+                            WaitFree wait_free, Use use = ONGOING) {
     constexpr int ROW_BYTES = round_up(SIZE * bytes_of<T>, SLAB_BYTES);
     if (++turn_ == TURNS) take_next_pages(block);
     const BoxCorner own = find_corner(pool, page_, block.head, 0, end_in_page_, row_in_page_);
@@ -63,7 +65,9 @@ class PagedBoxes {
     for (int first = 0; first < BOXES; first += AT_ONCE) {
       BoxCorner corners[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) corners[i] = {of_box(own.at[0], first + i), of_box(own.at[1], first + i), own.at[2]};
+      for (int i = 0; i < AT_ONCE; ++i) {
+        corners[i] = {of_box(own.at[0], first + i), of_box(own.at[1], first + i), own.at[2]};
+      }
       const auto start_boxes = [&](Use known) {
 #pragma unroll
         for (int i = 0; i < AT_ONCE && first + i < BOXES; ++i) {
@@ -86,7 +90,9 @@ class PagedBoxes {
   __forceinline__ int of_box(int value, int box) const { return __shfl_sync(WHOLE_WARP, value, turn_ * BOXES + box); }
 
   // From the first key of the first turn's block, so it is negative in later turns.
-  static __forceinline__ int own_row() { return threadIdx.x % 32 % BOXES * BOX_KEYS - threadIdx.x % 32 / BOXES * BLOCK_KEYS; }
+  static __forceinline__ int own_row() {
+    return threadIdx.x % 32 % BOXES * BOX_KEYS - threadIdx.x % 32 / BOXES * BLOCK_KEYS;
+  }
 
   __forceinline__ int look_up(const PagedBlock& block, int row) const {
     const int slot = divide(block.first_key + row, page_size_).whole;
@@ -110,9 +116,11 @@ class PagedBoxes {
   int end_in_page_;
 };
 
-// A slab's worth of lanes copies each of up to 32 rows from `first_row` on, whose addresses the lanes have. Null gives zeros.
+// A slab's worth of lanes copies each of up to 32 rows from `first_row` on, whose addresses the lanes have. Null gives
+// zeros.
 template <int ROW_BYTES, Use USE = ONGOING, int ROWS, int BUFFER_BYTES>
-__forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buffer, int first_row, const void* own_address) {
+__forceinline__ void copy_rows(SwizzledTile<ROWS, BUFFER_BYTES, SLAB_BYTES>& buffer, int first_row,
+                               const void* own_address) {
   constexpr int LANES_A_ROW = SLAB_BYTES / 16;
   const int lane = threadIdx.x % 32, own_byte = lane % LANES_A_ROW * 16;
 #pragma unroll

@@ -7,7 +7,7 @@ struct Params {
   KVCache cache;
   NewTokens fresh;
   Sequences sequences;
-  TensorRef out;        // null if unwanted, as is the next
+  TensorRef out;  // null if unwanted, as is the next
   TensorRef seqlens_k;
   int heads;  // of out
   bool appends;

@@ -32,9 +32,8 @@ template <int SIZE> struct StridedHead {
 
   __forceinline__ void store(Elem* channels, long long stride) const {
     for (int part = threadIdx.x % 32; part < ceil_div(SIZE, 4); part += 32) {
-      bias_and_rotate<SIZE>(source, rotary, token, head, part, [&](int channel, float value) {
-        channels[channel * stride] = from_float<Elem>(value);
-      });
+      bias_and_rotate<SIZE>(source, rotary, token, head, part,
+                            [&](int channel, float value) { channels[channel * stride] = from_float<Elem>(value); });
     }
   }
 
@@ -46,8 +45,8 @@ template <int SIZE> struct StridedHead {
 template <int SIZE> using NewHead = Choose<IS_WIDE, WideHead<SIZE>, StridedHead<SIZE>>;
 
 template <int SIZE, class Target>
-__forceinline__ void append_to_slot(const Params& p, const CacheSide& side, const TensorRef& scales, const TokenSource& source,
-                                    const NewToken& token, int head, long long slot) {
+__forceinline__ void append_to_slot(const Params& p, const CacheSide& side, const TensorRef& scales,
+                                    const TokenSource& source, const NewToken& token, int head, long long slot) {
   // Its loads do not wait for the slot's.
   const NewHead<SIZE> values{source, p.fresh.rotary, token, head};
   if (slot < 0 || slot >= p.slot_count) return;
@@ -66,10 +65,14 @@ extern "C" __global__ void kv_cache_append_slots(const __grid_constant__ Params 
     if (item < p.kv_heads) {
       append_to_slot<HEAD_SIZE, KeyTarget>(p, p.k, p.scales.k, p.fresh.k, token, item, slot);
     } else if (item < 2 * p.kv_heads) {
-      if (SIDES == 2) append_to_slot<VALUE_SIZE, ValueTarget>(p, p.v, p.scales.v, p.fresh.v, unrotated(token), item - p.kv_heads, slot);
+      if (SIDES == 2) {
+        append_to_slot<VALUE_SIZE, ValueTarget>(p, p.v, p.scales.v, p.fresh.v, unrotated(token), item - p.kv_heads,
+                                                slot);
+      }
     } else {
       const int head = item - 2 * p.kv_heads;
-      NewHead<HEAD_SIZE>{p.fresh.q, p.fresh.rotary, token, head}.store(element<Elem>(p.out, batch, row, head), p.out.stride[3]);
+      NewHead<HEAD_SIZE>{p.fresh.q, p.fresh.rotary, token, head}.store(element<Elem>(p.out, batch, row, head),
+                                                                       p.out.stride[3]);
     }
   }
   const bool uses_position = slot != SKIPPED || p.heads;

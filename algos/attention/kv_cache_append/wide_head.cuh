@@ -9,7 +9,8 @@ namespace ok {
 
 template <int SIZE> class WideHead {
  public:
-  __forceinline__ WideHead(const TokenSource& source, const Rotary& rotary, const NewToken& token, int head) : token_(token) {
+  __forceinline__ WideHead(const TokenSource& source, const Rotary& rotary, const NewToken& token, int head)
+      : token_(token) {
     static_assert(SIZE % WIDTH == 0 && SIZE <= LANES * WIDTH);
     // Lanes past the head's end repeat its last run, and store nothing.
     const int first = min(first_channel(), SIZE - WIDTH);
@@ -23,7 +24,9 @@ template <int SIZE> class WideHead {
 
   // The channels are adjacent.
   __forceinline__ void store(Elem* channels, long long) const {
-    if (first_channel() < SIZE) store_run(channels + first_channel(), values_, [](float x) { return from_float<Elem>(x); });
+    if (first_channel() < SIZE) {
+      store_run(channels + first_channel(), values_, [](float x) { return from_float<Elem>(x); });
+    }
   }
 
   template <class Stored, int KIND> __forceinline__ void store(const HeadTarget<Stored, KIND>& target) const {
@@ -56,7 +59,8 @@ template <int SIZE> class WideHead {
   }
 
   template <int PAIRS>
-  __forceinline__ void load_angles(float (&cos)[PAIRS], float (&sin)[PAIRS], const Rotary& rotary, int first_pair) const {
+  __forceinline__ void load_angles(float (&cos)[PAIRS], float (&sin)[PAIRS], const Rotary& rotary,
+                                   int first_pair) const {
     load_run(cos, element<RotaryElem>(rotary.cos, token_.position) + first_pair);
     load_run(sin, element<RotaryElem>(rotary.sin, token_.position) + first_pair);
   }

@@ -21,7 +21,8 @@ struct Params {
 extern "C" __global__ void merge_attention_rows(const __grid_constant__ Params p) {
   for (long long row = thread_in_grid() / LANES; row < p.rows; row += threads_in_grid() / LANES) {
     const long long head = row % p.heads, token = row / p.heads % p.tokens, batch = row / p.heads / p.tokens;
-    const float lse_a = *element<float>(p.a.lse, batch, head, token), lse_b = *element<float>(p.b.lse, batch, head, token);
+    const float lse_a = *element<float>(p.a.lse, batch, head, token),
+                lse_b = *element<float>(p.b.lse, batch, head, token);
     const bool has_a = lse_a != minus_infinity(), has_b = lse_b != minus_infinity();
     const float top = has_a || has_b ? fmaxf(lse_a, lse_b) : 0.f;
     const float weight_a = expf(lse_a - top), weight_b = expf(lse_b - top), total = weight_a + weight_b;
@@ -37,6 +38,8 @@ extern "C" __global__ void merge_attention_rows(const __grid_constant__ Params p
       store_run(at(p.merged), a, [](float x) { return from_float<Elem>(x); });
     }
     __syncwarp(own_group<LANES>());  // in place, all lanes must have read lse_a
-    if (p.merged.lse.data && threadIdx.x % LANES == 0) *element<float>(p.merged.lse, batch, head, token) = top + logf(total);
+    if (p.merged.lse.data && threadIdx.x % LANES == 0) {
+      *element<float>(p.merged.lse, batch, head, token) = top + logf(total);
+    }
   }
 }

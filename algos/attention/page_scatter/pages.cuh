@@ -1,5 +1,6 @@
-// Sums a dense batch into a pool of pages. A warp takes part of a page and searches the table for that page, so that one
-// which sequences share needs no atomic addition. Constants: SourceElem, Elem, WARP_ELEMENTS.
+// Sums a dense batch into a pool of pages. A warp takes part of a page and searches the table for that page, so that
+// one which sequences share needs no atomic addition.
+// Constants: SourceElem, Elem, WARP_ELEMENTS.
 #include <oprkit/numeric.cuh>
 #include "../shared/sequences.cuh"
 
@@ -60,7 +61,9 @@ extern "C" __global__ void page_scatter_pages(const __grid_constant__ Params p) 
       const bool is_own = slot < slots && find_paged_token(p.page_table, batch, slot * size, p.state).outer == page;
       const unsigned owners = __ballot_sync(WHOLE_WARP, is_own);
       const int first = slot * size;
-      if (is_own) uses[count + __popc(owners & (1u << threadIdx.x) - 1)] = {batch, first, start - first, length - first};
+      if (is_own) {
+        uses[count + __popc(owners & (1u << threadIdx.x) - 1)] = {batch, first, start - first, length - first};
+      }
       count += __popc(owners);
       if (count > MOST_USES) add_uses(p, uses, count, is_first), count = 0, is_first = false;
     }

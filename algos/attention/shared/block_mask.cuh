@@ -1,7 +1,7 @@
-// A block mask: for each tile of 128 rows, the list of the blocks of 128 columns that show it anything, in ascending order.
-// Rows are queries, and in a second set of lists keys. An entry has a block's index and its slot of bits, unless the block is
-// full. When the slots run out, a kernel works out the other blocks' bits as it meets them.
-// A caller may bring the lists, so nothing that is read from them leads out of bounds.
+// A block mask: for each tile of 128 rows, the list of the blocks of 128 columns that show it anything, in ascending
+// order. Rows are queries, and in a second set of lists keys. An entry has a block's index and its slot of bits, unless
+// the block is full. When the slots run out, a kernel works out the other blocks' bits as it meets them. A caller may
+// bring the lists, so nothing that is read from them leads out of bounds.
 // Constants: MAY_LACK_BITS, and LISTS_BIAS: whether `bias` is a mask that went into the lists.
 #pragma once
 #include "fragments.cuh"
@@ -68,7 +68,9 @@ template <int SIZE> struct ListedBlocks : KeyBlocks<SIZE> {
   }
 
   KeyBlock<SIZE> operator[](int) const = delete;
-  __forceinline__ ListedBlocks within(const KeyRange& keys) const { return {{this->first, keys.end ? this->end : this->first}}; }
+  __forceinline__ ListedBlocks within(const KeyRange& keys) const {
+    return {{this->first, keys.end ? this->end : this->first}};
+  }
   __forceinline__ ListedBlocks run(int index, int runs) const { return {KeyBlocks<SIZE>::run(index, runs)}; }
   __forceinline__ ListedBlocks as_uniform() const { return {KeyBlocks<SIZE>::as_uniform()}; }
 };
@@ -79,8 +81,8 @@ using VisitedBlocks = Choose<HAS_BLOCK_MASK, ListedBlocks<SIZE>, KeyBlocks<SIZE,
 
 // Those of the tile that has `row`, or without a block mask those that cover `seen`.
 template <class Blocks>
-__forceinline__ Blocks find_blocks(const ScoreRules& rules, const Sequences& all, int batch, int head, const Sequence& rows, int row,
-                                   const KeyRange& seen) {
+__forceinline__ Blocks find_blocks(const ScoreRules& rules, const Sequences& all, int batch, int head,
+                                   const Sequence& rows, int row, const KeyRange& seen) {
   if constexpr (HAS_BLOCK_MASK) {
     return Blocks::of(rules.lists, first_tile(rules.lists, all, batch, head, rows.start), row, rows.length);
   } else {
@@ -92,7 +94,8 @@ __forceinline__ Blocks find_blocks(const ScoreRules& rules, const Sequences& all
 template <int SIZE> __forceinline__ void prefetch_bits(const ScoreRules&, KeyBlock<SIZE>) {}
 template <int SIZE> __forceinline__ void prefetch_bits(const ScoreRules& rules, ListedBlock<SIZE> block) {
   if (unsigned(block.slot) >= unsigned(rules.lists.slots) || threadIdx.x % 32 >= WORDS_A_SLOT / 32) return;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(rules.lists.bits + size_t(block.slot) * WORDS_A_SLOT + threadIdx.x % 32 * 32));
+  asm volatile(
+      "prefetch.global.L1 [%0];" ::"l"(rules.lists.bits + size_t(block.slot) * WORDS_A_SLOT + threadIdx.x % 32 * 32));
 }
 
 // Which of a thread's accumulators on one block are shown. By whole warps.
@@ -102,12 +105,14 @@ class ShownScores {
   template <int SIZE, class Shows> __forceinline__ void load(const ScoreRules&, KeyBlock<SIZE>, int, int, Shows) {}
 
   template <int SIZE, class Shows>
-  __forceinline__ void load(const ScoreRules& rules, ListedBlock<SIZE> block, int upper_row, int lower_row, Shows shows) {
+  __forceinline__ void load(const ScoreRules& rules, ListedBlock<SIZE> block, int upper_row, int lower_row,
+                            Shows shows) {
     const int word = threadIdx.x % 4;
     hides_ = __any_sync(WHOLE_WARP, block.slot != FULL_BLOCK);
     if (unsigned(block.slot) < unsigned(rules.lists.slots)) {
       const unsigned* const own = rules.lists.bits + size_t(block.slot) * WORDS_A_SLOT + word;
-      words_[0] = own[upper_row % unsigned(MASK_SIDE) * WORDS_A_ROW], words_[1] = own[lower_row % unsigned(MASK_SIDE) * WORDS_A_ROW];
+      words_[0] = own[upper_row % unsigned(MASK_SIDE) * WORDS_A_ROW],
+      words_[1] = own[lower_row % unsigned(MASK_SIDE) * WORDS_A_ROW];
     }
     first_bit_ = SIZE == MASK_SIDE ? 0 : block.first_key % unsigned(MASK_SIDE) / WORDS_A_ROW;
     if (MAY_LACK_BITS && __any_sync(WHOLE_WARP, block.slot == BLOCK_WITHOUT_BITS)) {
@@ -116,13 +121,16 @@ class ShownScores {
       for (int bit = SIZE / WORDS_A_ROW - 2; bit >= 0; bit -= 2) {
         const int column = block.first_key + column_of_bit(word, 0) + bit * WORDS_A_ROW;
 #pragma unroll
-        for (int row = 0; row < 2; ++row) words_[row] = 4 * words_[row] + 2 * shows(row, column + 1) + shows(row, column);
+        for (int row = 0; row < 2; ++row) {
+          words_[row] = 4 * words_[row] + 2 * shows(row, column + 1) + shows(row, column);
+        }
       }
     }
   }
 
   // Also hides the columns outside each row's span.
-  template <int SIZE> __forceinline__ void keep_within(KeyBlock<SIZE> block, const KeyRange& upper, const KeyRange& lower) {
+  template <int SIZE>
+  __forceinline__ void keep_within(KeyBlock<SIZE> block, const KeyRange& upper, const KeyRange& lower) {
     const KeyRange both{max(upper.begin, lower.begin), min(upper.end, lower.end)};
     if (!__any_sync(WHOLE_WARP, !block.is_full(both))) return;
     const int word = threadIdx.x % 4, first = block.first_key;

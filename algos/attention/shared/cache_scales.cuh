@@ -21,7 +21,8 @@ __forceinline__ float checked_scale(float scale, int sequence, const StreamState
   return not_a_number();
 }
 
-__forceinline__ float read_scale(const TensorRef& scales, int outer, int row, int head, int sequence, const StreamState& state) {
+__forceinline__ float read_scale(const TensorRef& scales, int outer, int row, int head, int sequence,
+                                 const StreamState& state) {
   return scales.data ? checked_scale(*element<float>(scales, outer, row, head), sequence, state) : 1.f;
 }
 

@@ -1,5 +1,5 @@
-// Which of a cache's tokens the newest queries see, and the score policy on them. Constants: HAS_BEAMS, HAS_BIAS, BiasElem,
-// HAS_DRAFT_MASK.
+// Which of a cache's tokens the newest queries see, and the score policy on them.
+// Constants: HAS_BEAMS, HAS_BIAS, BiasElem, HAS_DRAFT_MASK.
 #pragma once
 #include "key_blocks.cuh"
 #include "kv_cache.cuh"
@@ -13,8 +13,8 @@ struct CacheWindow {
   TensorRef beams;         // [batch / beam_width, beam_width, slot]
   int beam_width;          // 0 without beams
   int queries;
-  int appended;    // `queries` or 0
-  int group_size;  // query heads that share a KV head
+  int appended;     // `queries` or 0
+  int group_size;   // query heads that share a KV head
   int keys_before;  // large when unbounded
   int keys_after;
 };
@@ -27,7 +27,9 @@ struct SeenTokens {
 
   __forceinline__ int count() const { return length - gap; }
   __forceinline__ int position(int index) const { return index < sinks ? index : index + gap; }
-  __forceinline__ bool has(int position) const { return position < sinks || (position >= sinks + gap && position < length); }
+  __forceinline__ bool has(int position) const {
+    return position < sinks || (position >= sinks + gap && position < length);
+  }
 };
 
 // `length` is from length_after.
@@ -80,7 +82,8 @@ __forceinline__ void to_masked_logits(float (&scores)[N], const CacheWindow& win
     return token_of(e).is_seen && is_in_band;
   };
   const auto bias_of = [&](int e) {
-    return is_visible(e) ? ScorePolicy::read_bias(rules, query_of(e), slot_of(window.cache, position_of(e))) : BiasElem{};
+    return is_visible(e) ? ScorePolicy::read_bias(rules, query_of(e), slot_of(window.cache, position_of(e)))
+                         : BiasElem{};
   };
   ScorePolicy::scale_and_cap<false>(scores, rules, bias_of, nullptr);
   // A single query sees all of SeenTokens.

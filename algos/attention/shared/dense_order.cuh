@@ -1,4 +1,5 @@
-// The tile of a block that has just one, where every sequence has equally many. TileScheduler's divisions would delay each.
+// The tile of a block that has just one, where every sequence has equally many. TileScheduler's divisions would delay
+// each.
 #pragma once
 #include <oprkit/divisor.cuh>
 #include "sequences.cuh"

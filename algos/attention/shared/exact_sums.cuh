@@ -1,6 +1,7 @@
 // The gradients of a score function's tables. Any thread may add to any element, and the bits must repeat, so the sums
-// are kept in fixed point, where their order does not matter. A kernel therefore runs twice, with the same work for each
-// thread: first it measures how large a sum can get, and then it adds. table_sums.py launches both, and what surrounds them.
+// are kept in fixed point, where their order does not matter. A kernel therefore runs twice, with the same work for
+// each thread: first it measures how large a sum can get, and then it adds. table_sums.py launches both, and what
+// surrounds them.
 #pragma once
 #include "functions.cuh"
 
@@ -40,16 +41,17 @@ class TableGradients {
     for_each_read([&](int read, int table) { runs_[read].to_half_units = power_of_two(units_log2(sums, table) - 1); });
   }
 
-  // `score` is what score_mod was given, and `dlogit` the gradient of what it gave. A hidden score, whose gradient is 0,
-  // adds nothing, even if its slopes are NaN.
+  // `score` is what score_mod was given, and `dlogit` the gradient of what it gave. A hidden score, whose gradient is
+  // 0, adds nothing, even if its slopes are NaN.
   __forceinline__ void add(float dlogit, float score, int batch, int head, int query, int key) {
     if (dlogit == 0.f) return;
-    for_each_table_slope(inputs_, score, batch, head, query, key, [&](int read, int table, long long element, float slope) {
-      if (!sums_.sums[table]) return;
-      Run& run = runs_[read];
-      if (element != run.element) end_run(run, table), run.element = element;
-      run.sum = fmaf(dlogit, slope, run.sum);
-    });
+    for_each_table_slope(inputs_, score, batch, head, query, key,
+                         [&](int read, int table, long long element, float slope) {
+                           if (!sums_.sums[table]) return;
+                           Run& run = runs_[read];
+                           if (element != run.element) end_run(run, table), run.element = element;
+                           run.sum = fmaf(dlogit, slope, run.sum);
+                         });
   }
 
   // For a sequence whose length is not valid.

@@ -44,7 +44,8 @@ __forceinline__ void trade_pairs(unsigned (&words)[4]) {
 }
 
 // Stores one of the thread's rows of pairs, if it `exists`, by a whole warp.
-template <int COLUMNS, int N> __forceinline__ void store_row(void* start, const unsigned (&pairs)[N], int row, bool exists) {
+template <int COLUMNS, int N>
+__forceinline__ void store_row(void* start, const unsigned (&pairs)[N], int row, bool exists) {
   const int lane = threadIdx.x % 4;
 #pragma unroll
   for (int first = 0; 8 * first < COLUMNS; first += 4) {
@@ -64,7 +65,8 @@ template <int N> __forceinline__ void scale_rows(float (&values)[N], const float
 
 // Sets to -inf the columns outside each row's span. Blocks away from the edges pay only the two votes.
 template <int N>
-__forceinline__ void hide_outside(float (&scores)[N], KeyBlock<2 * N> block, const KeyRange& upper, const KeyRange& lower) {
+__forceinline__ void hide_outside(float (&scores)[N], KeyBlock<2 * N> block, const KeyRange& upper,
+                                  const KeyRange& lower) {
   const int own_column = block.first_key + own_first_column();
   const KeyRange both{max(upper.begin, lower.begin), min(upper.end, lower.end)};
   if (__any_sync(WHOLE_WARP, block.ends_after(both))) {

@@ -1,6 +1,6 @@
-// What each step of a score or mask function means in a kernel; numpy_steps.py says the same in NumPy. These are inlined
-// for every score, so they have no slow paths. Integers wrap, and floats are fused only where the generator says so,
-// which gives every kernel the same bits.
+// What each step of a score or mask function means in a kernel; numpy_steps.py says the same in NumPy. These are
+// inlined for every score, so they have no slow paths. Integers wrap, and floats are fused only where the generator
+// says so, which gives every kernel the same bits.
 #pragma once
 #include <oprkit/numeric.cuh>
 
@@ -41,7 +41,8 @@ namespace steps {
 __forceinline__ long long wide_fma(int a, int b, long long sum) {
   asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;"
       "  mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
-      : "+l"(sum) : "r"(a), "r"(b));
+      : "+l"(sum)
+      : "r"(a), "r"(b));
   return sum;
 }
 
@@ -74,7 +75,8 @@ __forceinline__ int clamp_to_last(int index, int last) {
 #endif
 }
 
-// Not volatile, so that scores share a load and loops shed it. A kernel must therefore not start before the table's writer ends.
+// Not volatile, so that scores share a load and loops shed it. A kernel must therefore not start before the table's
+// writer ends.
 template <class T> __forceinline__ T read_only(long long address) {
   Choose<sizeof(T) == 8, unsigned long long, unsigned> word;
   if constexpr (sizeof(T) == 1) asm("ld.global.nc.u8 %0, [%1];" : "=r"(word) : "l"(address));
@@ -110,7 +112,8 @@ __forceinline__ int index_within(const Table& table, int axis, long long index) 
 }
 
 template <class Stride> __forceinline__ long long advance(long long address, const Table& table, int axis, int index) {
-  return is_same<Stride, int> ? wide_fma(index, int(table.stride[axis]), address) : address + index * table.stride[axis];
+  return is_same<Stride, int> ? wide_fma(index, int(table.stride[axis]), address)
+                              : address + index * table.stride[axis];
 }
 
 // Any kind.
@@ -152,8 +155,12 @@ template <class I> __forceinline__ I negative(I x) { return Bits<I>(0) - Bits<I>
 template <class I> __forceinline__ I absolute(I x) { return x < 0 ? negative(x) : x; }
 template <class I> __forceinline__ I minimum(I a, I b) { return min(a, b); }
 template <class I> __forceinline__ I maximum(I a, I b) { return max(a, b); }
-template <class I> __forceinline__ I left_shift(I x, I count) { return Bits<I>(count) < WIDTH<I> ? Bits<I>(x) << count : 0; }
-template <class I> __forceinline__ I right_shift(I x, I count) { return x >> min(Bits<I>(count), Bits<I>(WIDTH<I> - 1)); }
+template <class I> __forceinline__ I left_shift(I x, I count) {
+  return Bits<I>(count) < WIDTH<I> ? Bits<I>(x) << count : 0;
+}
+template <class I> __forceinline__ I right_shift(I x, I count) {
+  return x >> min(Bits<I>(count), Bits<I>(WIDTH<I> - 1));
+}
 
 // With ~x = -x - 1: for x < 0, floor(x / d) = ~(~x / d), and floor(x / -d) = ~floor((x - 1) / d).
 template <class I, class Divide> __forceinline__ I floored(I x, I divisor_sign, Divide by_magnitude) {
@@ -202,7 +209,9 @@ template <class I> __forceinline__ I power(I base, I exponent) {
   const int bounded = Bits<I>(exponent) > 63 ? 62 + (exponent & 1) : exponent;
   I result = exponent < 0 && base != 1 && base != -1 ? 0 : 1;
 #pragma unroll
-  for (int bit = 0; bit < 6; ++bit, base = multiply(base, base)) result = multiply(result, bounded >> bit & 1 ? base : I(1));
+  for (int bit = 0; bit < 6; ++bit, base = multiply(base, base)) {
+    result = multiply(result, bounded >> bit & 1 ? base : I(1));
+  }
   return result;
 }
 
@@ -258,7 +267,8 @@ __forceinline__ float cos(float x) { return __cosf(within_one_turn(x)); }
 
 __forceinline__ float power(float base, float exponent) {
   const bool is_whole = truncf(exponent) == exponent, is_odd = is_whole && truncf(exponent / 2) != exponent / 2;
-  const float magnitude = where(fabsf(base) == 1.f || exponent == 0.f, 1.f, exp2(multiply(exponent, log2f(fabsf(base)))));
+  const float magnitude =
+      where(fabsf(base) == 1.f || exponent == 0.f, 1.f, exp2(multiply(exponent, log2f(fabsf(base)))));
   const bool is_complex = base < 0.f && base > minus_infinity() && !is_whole;
   return where(is_complex, not_a_number(), where(base < 0.f && is_odd, -magnitude, magnitude));
 }

@@ -25,16 +25,20 @@ struct ScoreInputs {
 // The places where the function reads a table that the score has a derivative by.
 [[maybe_unused]] constexpr int TABLE_READS = 0;
 
-__forceinline__ float score_mod(const ScoreInputs& in, float score, int batch, int head, int query, int key) { return score; }
+__forceinline__ float score_mod(const ScoreInputs& in, float score, int batch, int head, int query, int key) {
+  return score;
+}
 
-__forceinline__ float score_mod(const ScoreInputs& in, float score, int batch, int head, int query, int key, float& slope) {
+__forceinline__ float score_mod(const ScoreInputs& in, float score, int batch, int head, int query, int key,
+                                float& slope) {
   slope = 1.f;
   return score;
 }
 
 // Calls `visit(read, table, element, slope)` for each of the TABLE_READS. Elements are numbered in row-major order.
 template <class Visit>
-__forceinline__ void for_each_table_slope(const ScoreInputs& in, float score, int batch, int head, int query, int key, Visit visit) {}
+__forceinline__ void for_each_table_slope(const ScoreInputs& in, float score, int batch, int head, int query, int key,
+                                          Visit visit) {}
 #endif
 
 #ifdef MASK_MOD_SOURCE

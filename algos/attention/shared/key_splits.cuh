@@ -35,7 +35,9 @@ struct KeySplits {
   float* contexts;    // [record, row, channel]
 };
 
-__forceinline__ int find_record_row(const KeySplits& splits, int record, int row) { return record * splits.rows_a_record + row; }
+__forceinline__ int find_record_row(const KeySplits& splits, int record, int row) {
+  return record * splits.rows_a_record + row;
+}
 
 // What a sequence asks of the GPU: so many tiles, which have at most so many blocks of keys.
 struct SequenceWork {

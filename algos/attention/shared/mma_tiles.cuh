@@ -1,6 +1,6 @@
 // Tiles of rows for blocks on mma.sync: loading them, their products, and storing the sums.
-// A warp has WARP_STRIPS strips of 16 rows. With two, each matrix that it reads of the columns feeds twice the products.
-// SLICES warps share those rows. Each takes a slice of the channels, and all of them hold all the scores.
+// A warp has WARP_STRIPS strips of 16 rows. With two, each matrix that it reads of the columns feeds twice the
+// products. SLICES warps share those rows. Each takes a slice of the channels, and all of them hold all the scores.
 // With two ROLES, a second set of warps does another job on the same rows. One set loads the tiles.
 // Constants: BLOCK_ROWS, WARP_STRIPS, SLICES, ROLES.
 #pragma once
@@ -11,7 +11,8 @@
 
 namespace ok {
 
-constexpr int WARP_ROWS = 16 * WARP_STRIPS, ROLE_THREADS = BLOCK_ROWS / WARP_ROWS * SLICES * 32, BLOCK_THREADS = ROLES * ROLE_THREADS;
+constexpr int WARP_ROWS = 16 * WARP_STRIPS, ROLE_THREADS = BLOCK_ROWS / WARP_ROWS * SLICES * 32,
+              BLOCK_THREADS = ROLES * ROLE_THREADS;
 static_assert(ROLES == 1 || SLICES == 1);
 constexpr int FLOAT_RUN = 32;  // the terms that tensor cores sum of a float32 product
 
@@ -32,11 +33,13 @@ template <class Visit> __forceinline__ void for_each_strip(Visit visit) {
 template <class T> struct ByStrip {
   T first, last;
 
-  template <class Make> __forceinline__ explicit ByStrip(Make make) : first(make(0)), last(WARP_STRIPS == 1 ? first : make(1)) {}
+  template <class Make>
+  __forceinline__ explicit ByStrip(Make make) : first(make(0)), last(WARP_STRIPS == 1 ? first : make(1)) {}
   __forceinline__ T& operator[](int strip) { return strip ? last : first; }
 };
 
-// It is stored as slabs of ROWS x SLAB bytes. A row's words are swizzled, so that those of a matrix lie in different banks.
+// It is stored as slabs of ROWS x SLAB bytes. A row's words are swizzled, so that those of a matrix lie in different
+// banks.
 template <class T, int ROWS, int WIDTH> struct MmaTile {
   static constexpr int WORD = elements_a_word<T>, SLICE_BYTES = round_up(slice_of(WIDTH), 32) * bytes_of<T>;
   static constexpr int SLAB = SLICE_BYTES % 128 ? 64 : 128;
@@ -49,7 +52,8 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
     // `rows` is a multiple of 8, or 1 from an even row of floats. `channels` has no bit in common with the place's own.
     __forceinline__ T* moved(int rows, int channels) const {
       const int byte = channels * bytes_of<T>;
-      return static_cast<T*>(__cvta_shared_to_generic((address ^ byte % SLAB ^ rows % 8 * 16) + (byte / SLAB * ROWS + rows) * SLAB));
+      return static_cast<T*>(
+          __cvta_shared_to_generic((address ^ byte % SLAB ^ rows % 8 * 16) + (byte / SLAB * ROWS + rows) * SLAB));
     }
   };
 
@@ -58,10 +62,12 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
     return {shared_address(bytes) + byte / SLAB * ROWS * SLAB + (plain ^ plain >> 3 & SLAB - 16)};
   }
 
-  __forceinline__ Place in_own_slice(int row, int channel) const { return at(row, own_slice() * slice_of(WIDTH) + channel); }
+  __forceinline__ Place in_own_slice(int row, int channel) const {
+    return at(row, own_slice() * slice_of(WIDTH) + channel);
+  }
 
-  // Starts filling the tile. Where row_address(row) is null, and past WIDTH, it gets zeros. Quantised bytes are multiplied by
-  // row_scale(row), if that is given.
+  // Starts filling the tile. Where row_address(row) is null, and past WIDTH, it gets zeros. Quantised bytes are
+  // multiplied by row_scale(row), if that is given.
   template <class Stored, class RowAddress, class... RowScale>
   __forceinline__ void load(RowAddress row_address, RowScale... row_scale) {
 #pragma unroll
@@ -75,8 +81,10 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
   class Source {
    public:
     __forceinline__ Source(const TensorRef& tensor, int batch, int head, int start, int begin, int end)
-        : own_(element<T>(tensor, batch, start + own_row_of(0), head) + own_channel()), step_(tensor.stride[1]),
-          past_begin_(own_row_of(0) - begin), count_(end - begin) {
+        : own_(element<T>(tensor, batch, start + own_row_of(0), head) + own_channel()),
+          step_(tensor.stride[1]),
+          past_begin_(own_row_of(0) - begin),
+          count_(end - begin) {
       asm volatile("" : "+l"(own_));  // or each block would work it out again
     }
 
@@ -106,7 +114,8 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
     const int row = threadIdx.x % 32 / 8, channel = threadIdx.x % 8 * WORD;
 #pragma unroll
     for (int more = 0; more < 16; more += 4) {
-      load_words<8>(at(first_row + row + more % 8, channel), more / 8 * 8, first + (row + more) * step + channel, row + more < count, 1.f);
+      load_words<8>(at(first_row + row + more % 8, channel), more / 8 * 8, first + (row + more) * step + channel,
+                    row + more < count, 1.f);
     }
   }
 
@@ -124,19 +133,27 @@ template <class T, int ROWS, int WIDTH> struct MmaTile {
   // ABREAST lanes fill the row that is `rows` after their place.
   template <int ABREAST, class Stored>
   static __forceinline__ void load_words(const Place& own, int rows, const Stored* source, bool exists, float scale) {
-    const auto is_below = [](int first, int end) { return first + ABREAST * WORD <= end || first + threadIdx.x % ABREAST * WORD < end; };
+    const auto is_below = [](int first, int end) {
+      return first + ABREAST * WORD <= end || first + threadIdx.x % ABREAST * WORD < end;
+    };
 #pragma unroll
     for (int first = 0; first < SLICES * slice_of(WIDTH); first += ABREAST * WORD) {
-      if (is_below(first, SLICES * slice_of(WIDTH))) load_word(own.moved(rows, first), source + first, exists && is_below(first, WIDTH), scale);
+      if (is_below(first, SLICES * slice_of(WIDTH))) {
+        load_word(own.moved(rows, first), source + first, exists && is_below(first, WIDTH), scale);
+      }
     }
   }
 
-  static __forceinline__ void load_word(T* target, const T* source, bool read, float) { copy_async(target, source, read); }
+  static __forceinline__ void load_word(T* target, const T* source, bool read, float) {
+    copy_async(target, source, read);
+  }
 
   // int8 and e4m3 convert exactly under a scale of 1, so scales go to the scores and the output where they can.
   template <class Byte> static __forceinline__ void load_word(T* target, const Byte* source, bool read, float scale) {
     static_assert(bytes_of<Byte> == 1, "only quantised bytes are converted");
-    struct alignas(WORD) Bytes { Byte at[WORD]; };
+    struct alignas(WORD) Bytes {
+      Byte at[WORD];
+    };
     Bytes bytes = {};
     if (read) bytes = *reinterpret_cast<const Bytes*>(source);
     const auto real = [&](int i) { return to_float(bytes.at[i]) * scale; };
@@ -155,7 +172,9 @@ struct Nothing {
   __forceinline__ void operator()() const {}
 };
 
-template <int N> struct Number { static constexpr int VALUE = N; };
+template <int N> struct Number {
+  static constexpr int VALUE = N;
+};
 
 // sum[16 x 16] += a[16 x 16] * b[16 x 16]
 template <class T> __forceinline__ void mma_two_tiles(float* sum, const unsigned* a, const unsigned (&b)[4]) {
@@ -163,7 +182,8 @@ template <class T> __forceinline__ void mma_two_tiles(float* sum, const unsigned
 }
 
 // The sums of one product as the left operand of the next: rounded to pairs, or in float32 as they are.
-template <class T, int COLUMNS> using LeftOperand = Choose<is_same<T, float>, Sums<COLUMNS>, unsigned[WARP_STRIPS][COLUMNS / 4]>;
+template <class T, int COLUMNS>
+using LeftOperand = Choose<is_same<T, float>, Sums<COLUMNS>, unsigned[WARP_STRIPS][COLUMNS / 4]>;
 
 // sum += the warp's rows of a * bᵀ, over its slice of their channels. It is TURNED if a has the keys.
 // What is done `meanwhile` runs under its first instructions.
@@ -179,8 +199,12 @@ __forceinline__ void add_product_nt(Sums<N>& sum, const MmaTile<T, BLOCK_ROWS, W
     meanwhile();
     // A run is a slab.
     const auto add_run = [&](int run, auto length) {
-      const auto read_a = [&](auto& fragment, int term) { load_matrices(fragment, in_a.moved(0, term) + run * BLOCK_ROWS * FLOAT_RUN); };
-      const auto read_b = [&](auto& fragment, int term, int row) { load_matrices(fragment, in_b.moved(row, term) + run * N * FLOAT_RUN); };
+      const auto read_a = [&](auto& fragment, int term) {
+        load_matrices(fragment, in_a.moved(0, term) + run * BLOCK_ROWS * FLOAT_RUN);
+      };
+      const auto read_b = [&](auto& fragment, int term, int row) {
+        load_matrices(fragment, in_b.moved(row, term) + run * N * FLOAT_RUN);
+      };
       add_float_product<N, decltype(length)::VALUE, TURNED>(sum[0], read_a, read_b);
     };
 #pragma unroll 4
@@ -205,13 +229,16 @@ __forceinline__ void add_product_nt(Sums<N>& sum, const MmaTile<T, BLOCK_ROWS, W
 template <int COLUMNS> class SlicedProduct {
  public:
   // `sum` starts as zeros. The block must meet at a barrier between two calls.
-  template <bool TURNED = false, class... Operands> __forceinline__ void find(Sums<COLUMNS>& sum, const Operands&... operands) {
+  template <bool TURNED = false, class... Operands>
+  __forceinline__ void find(Sums<COLUMNS>& sum, const Operands&... operands) {
     add_product_nt<TURNED>(sum, operands...);
     if constexpr (SLICES > 1) {
       const int first_warp = threadIdx.x / 32 - own_slice(), lane = threadIdx.x % 32;
       float* const own = sum[0];
 #pragma unroll
-      for (int e = 0; e < OWN; e += 4) parts_[threadIdx.x / 32][e / 4][lane] = {own[e], own[e + 1], own[e + 2], own[e + 3]};
+      for (int e = 0; e < OWN; e += 4) {
+        parts_[threadIdx.x / 32][e / 4][lane] = {own[e], own[e + 1], own[e + 2], own[e + 3]};
+      }
       __syncthreads();
 #pragma unroll
       for (int e = 0; e < OWN; e += 4) {
@@ -238,7 +265,8 @@ template <int COLUMNS> class SlicedProduct {
 
 // sum += a * the warp's slice of b
 template <class T, int N, int WIDTH>
-__forceinline__ void add_product_nn(Sums<slice_of(WIDTH)>& sum, const unsigned (&a)[WARP_STRIPS][N / 4], const MmaTile<T, N, WIDTH>& b) {
+__forceinline__ void add_product_nn(Sums<slice_of(WIDTH)>& sum, const unsigned (&a)[WARP_STRIPS][N / 4],
+                                    const MmaTile<T, N, WIDTH>& b) {
   const auto in_b = b.in_own_slice(threadIdx.x % 16, threadIdx.x % 32 / 16 * elements_a_word<T>);
 #pragma unroll
   for (int row = 0; row < N; row += mma_depth<T>) {
@@ -276,12 +304,15 @@ __forceinline__ void add_product_nn(Sums<slice_of(WIDTH)>& sum, const Sums<N>& a
 }
 
 // Writes the warp's slice of one of the thread's two rows of a strip, if that `exists`. By a whole warp.
-template <int WIDTH, class T, int N> __forceinline__ void store_slice(T* head, const float (&sum)[N], int row, bool exists) {
+template <int WIDTH, class T, int N>
+__forceinline__ void store_slice(T* head, const float (&sum)[N], int row, bool exists) {
   const int first = own_slice() * slice_of(WIDTH), room = exists ? WIDTH - first : 0;
   if constexpr (is_same<T, float>) {
 #pragma unroll
     for (int e = 2 * row; e < N; e += 4) {
-      if (const int column = own_first_column() + column_of(e); column < room) store_pair(head + first + column, sum[e], sum[e + 1]);
+      if (const int column = own_first_column() + column_of(e); column < room) {
+        store_pair(head + first + column, sum[e], sum[e + 1]);
+      }
     }
   } else {
 #pragma unroll

@@ -102,7 +102,8 @@ __forceinline__ void append_part(const KVCache& cache, const NewTokens& fresh, i
   if (part < KEY_PARTS) {
     bias_and_rotate<HEAD_SIZE>(fresh.k, fresh.rotary, token, head, part, writer(cache.k, KeyElem{}));
   } else {
-    bias_and_rotate<VALUE_SIZE>(fresh.v, fresh.rotary, unrotated(token), head, part - KEY_PARTS, writer(cache.v, ValueElem{}));
+    bias_and_rotate<VALUE_SIZE>(fresh.v, fresh.rotary, unrotated(token), head, part - KEY_PARTS,
+                                writer(cache.v, ValueElem{}));
   }
 }
 

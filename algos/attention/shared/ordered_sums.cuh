@@ -1,9 +1,9 @@
 // Sums of 64 x 64 floats to which several blocks each add a share, in an order that does not depend on timing.
 //
 // A warpgroup leaves its share in a SumPort, and a warp of its own passes it on by TMA. The first share is stored, and
-// later ones are added in L2. For the last one the sum so far comes to the port, so the warpgroup finishes and rounds it.
-// Nothing is cleared or converted by another kernel but one word a sum, its progress.
-// A share may wait only for blocks that are running or done. So tiles are drawn from a counter, in the shares' order.
+// later ones are added in L2. For the last one the sum so far comes to the port, so the warpgroup finishes and rounds
+// it. Nothing is cleared or converted by another kernel but one word a sum, its progress. A share may wait only for
+// blocks that are running or done. So tiles are drawn from a counter, in the shares' order.
 #pragma once
 #include <oprkit/early_start.cuh>
 #include <oprkit/tma.cuh>
@@ -61,7 +61,8 @@ template <class T> class SumGiver {
   }
 
   // Two sums that nobody else adds to: 64 columns of each of these, from column 64 * SLAB on.
-  template <int N> __forceinline__ void give_whole(const SumPort& port, const float (&a)[N], const float (&b)[N], int slab) {
+  template <int N>
+  __forceinline__ void give_whole(const SumPort& port, const float (&a)[N], const float (&b)[N], int slab) {
     SumQuarter& own = await_invitation(port);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
@@ -116,7 +117,8 @@ class SumPasser {
     if (!hurries) announce();
     send([&] {
       if (share.is_last) return store_quarters(store);
-      share.is_first ? store_bytes(share.sum, port_.quarters, SUM_BYTES) : add_floats(share.sum, port_.quarters, SUM_BYTES);
+      share.is_first ? store_bytes(share.sum, port_.quarters, SUM_BYTES)
+                     : add_floats(share.sum, port_.quarters, SUM_BYTES);
     });
     if (fetches) discard(share.sum);
     if (share.is_last) return;

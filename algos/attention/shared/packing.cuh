@@ -62,7 +62,8 @@ struct TileRows {
 
   // Of the strips before `end`.
   __forceinline__ int last_query(const Packing& packing, int end) const {
-    return find_strip(packing, min(first_strip + end, end_strip) - 1, 0).first_query + (packing.rows_are_heads ? 0 : STRIP_ROWS - 1);
+    return find_strip(packing, min(first_strip + end, end_strip) - 1, 0).first_query +
+           (packing.rows_are_heads ? 0 : STRIP_ROWS - 1);
   }
 };
 

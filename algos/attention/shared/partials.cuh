@@ -42,7 +42,8 @@ template <int AT_ONCE, class Load> __forceinline__ auto merge_partials(int count
       for (int i = 0; i < sizeof(part.context) / sizeof(float4); ++i) {
         float4& sum = total.context[i];
         const float4& term = part.context[i];
-        sum = {fmaf(factor, term.x, sum.x), fmaf(factor, term.y, sum.y), fmaf(factor, term.z, sum.z), fmaf(factor, term.w, sum.w)};
+        sum = {fmaf(factor, term.x, sum.x), fmaf(factor, term.y, sum.y), fmaf(factor, term.z, sum.z),
+               fmaf(factor, term.w, sum.w)};
       }
     }
   }

@@ -1,5 +1,5 @@
-// A softcap that is the only rule, as a rising function from q·k to the logit in powers of two. Near 0 it is a polynomial,
-// whose instructions fit between the softmax's exponentials. product_cap.py makes the fields.
+// A softcap that is the only rule, as a rising function from q·k to the logit in powers of two. Near 0 it is a
+// polynomial, whose instructions fit between the softmax's exponentials. product_cap.py makes the fields.
 #pragma once
 #include <oprkit/numeric.cuh>
 

@@ -16,14 +16,17 @@ template <class Stored, int KIND> struct HeadTarget {
   float unit;  // the dtype's scale
 
   __forceinline__ HeadTarget(const CacheSide& side, const TensorRef& scales, const TokenPlace& place, int head)
-      : channels(element<Stored>(side.tokens, place.outer, place.row, head)), stride(side.tokens.stride[3]),
-        scale(element<float>(scales, place.outer, place.row, head)), unit(side.scale) {}
+      : channels(element<Stored>(side.tokens, place.outer, place.row, head)),
+        stride(side.tokens.stride[3]),
+        scale(element<float>(scales, place.outer, place.row, head)),
+        unit(side.scale) {}
 
   __forceinline__ bool has_bad_scale() const { return KIND == BY_HEAD && !is_valid_scale(*scale); }
 
   // What the head is divided by. A token's own scale stores largest(), its largest magnitude, as the largest value, and
   // the thread that `writes` records it. The limits keep it valid for a head of zeros or with an infinity.
-  template <class Largest> __forceinline__ float settle_divisor(const NewToken& token, bool writes, Largest largest) const {
+  template <class Largest>
+  __forceinline__ float settle_divisor(const NewToken& token, bool writes, Largest largest) const {
     if constexpr (KIND == BY_TOKEN) {
       const float fitting = __fdiv_rn(largest(), __fmul_rn(is_same<Stored, qint8_t> ? 127.f : 448.f, unit));
       const float own = is_lost(token) ? not_a_number() : fminf(fmaxf(fitting, 0x1p-64f), 0x1p64f);
@@ -55,9 +58,8 @@ __forceinline__ void store_head(const HeadTarget<Stored, KIND>& target, const To
     for_each_channel([&](int, float value) { largest = fmaxf(largest, fabsf(value)); });
     return lanes_max<32>(largest);
   });
-  for_each_channel([&](int channel, float value) {
-    target.channels[channel * target.stride] = quantize<Stored>(value, divisor);
-  });
+  for_each_channel(
+      [&](int channel, float value) { target.channels[channel * target.stride] = quantize<Stored>(value, divisor); });
 }
 
 // The key or the value of one head, at `position` in its sequence. By a whole warp.

@@ -1,6 +1,7 @@
 // The score policy: which keys a query sees, how q·k becomes a logit, and the derivative of that. Every attention
-// kernel takes them from here. Constants: HAS_BIAS, BiasElem, HAS_DRAFT_MASK, HAS_BLOCK_MASK, those of functions.cuh, and
-// FIXES_RULES: whether HAS_SOFTCAP and HAS_ALIBI say what the kernel would otherwise find out as it runs.
+// kernel takes them from here.
+// Constants: HAS_BIAS, BiasElem, HAS_DRAFT_MASK, HAS_BLOCK_MASK, those of functions.cuh, and FIXES_RULES: whether
+// HAS_SOFTCAP and HAS_ALIBI say what the kernel would otherwise find out as it runs.
 #pragma once
 #include <oprkit/numeric.cuh>
 #include <oprkit/params.cuh>
@@ -22,16 +23,16 @@ struct BlockLists {
 };
 
 struct ScoreRules {
-  TensorRef bias;          // [batch, heads, queries, keys]
-  TensorRef alibi_slopes;  // [batch, heads]
-  TensorRef sinks;         // [heads]
-  TensorRef key_windows;   // [batch, 2, queries]
+  TensorRef bias;           // [batch, heads, queries, keys]
+  TensorRef alibi_slopes;   // [batch, heads]
+  TensorRef sinks;          // [heads]
+  TensorRef key_windows;    // [batch, 2, queries]
   TensorRef window_starts;  // [batch], if its last axis is that of the packed tokens
-  TensorRef draft_mask;    // [batch, query, key], over the last keys
-  int draft_tokens;        // its side
-  float scale;             // on q·k; includes the scale of quantised keys
-  float log2_scale;        // that times log2(e)
-  float pre_bias_scale;    // on a pre-scale bias
+  TensorRef draft_mask;     // [batch, query, key], over the last keys
+  int draft_tokens;         // its side
+  float scale;              // on q·k; includes the scale of quantised keys
+  float log2_scale;         // that times log2(e)
+  float pre_bias_scale;     // on a pre-scale bias
   float softcap;
   int keys_before;  // of the level key; large when unbounded
   int keys_after;
@@ -80,7 +81,11 @@ constexpr bool HAS_MOD_SLOPES = HAS_SCORE_MOD && !SCORE_MOD_ONLY_ADDS;
 class ScorePolicy {
  public:
   __forceinline__ ScorePolicy(const ScoreRules& rules, int batch, int head, int queries, int keys)
-      : rules_(rules), batch_(batch), head_(head), queries_(queries), keys_(keys),
+      : rules_(rules),
+        batch_(batch),
+        head_(head),
+        queries_(queries),
+        keys_(keys),
         alibi_slope_(has_alibi(rules) ? *element<float>(rules.alibi_slopes, batch, head) : 0.f) {}
 
   // The keys that `causal` and the window show to at least one of the queries from `first` to `last`.
@@ -96,7 +101,8 @@ class ScorePolicy {
 
   __forceinline__ bool draft_hides(int query, int key) const {
     const int column = key - (keys_ - queries_);
-    return is_drafting() && column >= 0 && column < queries_ && !*element<bool>(rules_.draft_mask, batch_, query, column);
+    return is_drafting() && column >= 0 && column < queries_ &&
+           !*element<bool>(rules_.draft_mask, batch_, query, column);
   }
 
   // The queries that they show at least one of the keys from `first` to `last`.
@@ -141,8 +147,11 @@ class ScorePolicy {
     return key < keys ? read_bias(rules, query, key) : BiasElem{};
   }
 
-  // The logit if the scale is the only rule. Never fused with the subtraction of the largest, which would then not cancel.
-  static __forceinline__ float scaled(float product, const ScoreRules& rules) { return __fmul_rn(product, rules.scale); }
+  // The logit if the scale is the only rule. Never fused with the subtraction of the largest, which would then not
+  // cancel.
+  static __forceinline__ float scaled(float product, const ScoreRules& rules) {
+    return __fmul_rn(product, rules.scale);
+  }
 
   // Turns products into logits in place. Score e has query_of(e), key_of(e) and bias_of(e). The caller then sets what a
   // query does not see to -inf, whatever came out. `trails`, if given, get what `times_own_slope` needs.
@@ -156,10 +165,13 @@ class ScorePolicy {
   // Its two halves, for a caller that skips the second unless `has_terms`. Each rule is its own pass, so that an unused
   // one costs a single branch. TRIES_SERIES repays a thread that has many scores.
   template <bool TRIES_SERIES, int N, class BiasOf>
-  static __forceinline__ void scale_and_cap(float (&scores)[N], const ScoreRules& rules, BiasOf bias_of, ScoreTrail* trails) {
+  static __forceinline__ void scale_and_cap(float (&scores)[N], const ScoreRules& rules, BiasOf bias_of,
+                                            ScoreTrail* trails) {
 #pragma unroll
     for (int e = 0; e < N; ++e) scores[e] = scaled(scores[e], rules);
-    if (BIAS_STANDS_ALONE || (HAS_BIAS && rules.pre_scale_bias)) add_bias(scores, bias_of, shared_slope<BY_BIAS>(rules));
+    if (BIAS_STANDS_ALONE || (HAS_BIAS && rules.pre_scale_bias)) {
+      add_bias(scores, bias_of, shared_slope<BY_BIAS>(rules));
+    }
     if (has_softcap(rules)) apply_softcap<TRIES_SERIES>(scores, rules, trails);
   }
 
@@ -184,7 +196,8 @@ class ScorePolicy {
     for (int e = 0; HAS_SCORE_MOD && e < N; ++e) {
       const Query& query = query_of(e);
       if (trails) trails[e].before_mod = scores[e];
-      scores[e] = trails ? score_mod(rules.score_inputs, scores[e], query.batch, query.head, query.index, key_of(e), trails[e].mod_slope)
+      scores[e] = trails ? score_mod(rules.score_inputs, scores[e], query.batch, query.head, query.index, key_of(e),
+                                     trails[e].mod_slope)
                          : score_mod(rules.score_inputs, scores[e], query.batch, query.head, query.index, key_of(e));
     }
     if (HAS_BIAS && BIAS_MASKS) add_bias(scores, bias_of, 1.f);
@@ -217,8 +230,12 @@ class ScorePolicy {
   // With no rule between their places, the two types of bias differ only in their weight, and need no branch.
   static constexpr bool BIAS_STANDS_ALONE = HAS_BIAS && !BIAS_MASKS && FIXES_RULES && !HAS_SOFTCAP && !HAS_ALIBI;
 
-  static __forceinline__ bool has_softcap(const ScoreRules& rules) { return FIXES_RULES ? HAS_SOFTCAP : rules.softcap > 0.f; }
-  static __forceinline__ bool has_alibi(const ScoreRules& rules) { return FIXES_RULES ? HAS_ALIBI : rules.alibi_slopes.data != nullptr; }
+  static __forceinline__ bool has_softcap(const ScoreRules& rules) {
+    return FIXES_RULES ? HAS_SOFTCAP : rules.softcap > 0.f;
+  }
+  static __forceinline__ bool has_alibi(const ScoreRules& rules) {
+    return FIXES_RULES ? HAS_ALIBI : rules.alibi_slopes.data != nullptr;
+  }
 
   // What to add to a query's index to get its level key.
   __forceinline__ int diagonal_shift() const { return rules_.bottom_right ? keys_ - queries_ : 0; }
@@ -228,7 +245,8 @@ class ScorePolicy {
     return fmaf(to_float(bias), weight, score);
   }
 
-  template <int N, class BiasOf> static __forceinline__ void add_bias(float (&scores)[N], BiasOf bias_of, float weight) {
+  template <int N, class BiasOf>
+  static __forceinline__ void add_bias(float (&scores)[N], BiasOf bias_of, float weight) {
 #pragma unroll
     for (int e = 0; e < N; ++e) scores[e] = with_bias(scores[e], bias_of(e), weight);
   }

@@ -112,7 +112,8 @@ constexpr unsigned ZERO_BITS = 0, NAN_BITS = ~0u;  // in every float type
 
 // Of one token. Heads are dense and aligned to 16 bytes.
 template <class T, int WIDTH>
-__forceinline__ void fill_heads(const TensorRef& tensor, int batch, int row, int first_head, int end_head, unsigned bits) {
+__forceinline__ void fill_heads(const TensorRef& tensor, int batch, int row, int first_head, int end_head,
+                                unsigned bits) {
 #pragma unroll 1
   for (int head = first_head; head < end_head; ++head) {
     uint4* const words = reinterpret_cast<uint4*>(element<T>(tensor, batch, row, head));
@@ -168,7 +169,8 @@ __forceinline__ TokenPlace find_paged_token(const PageTable& table, int sequence
 }
 
 // Whether a token from `begin` to before `end` lies in a page that the pool does not have. By a whole warp.
-__forceinline__ bool finds_bad_page(const PageTable& table, int sequence, int begin, int end, const StreamState& state) {
+__forceinline__ bool finds_bad_page(const PageTable& table, int sequence, int begin, int end,
+                                    const StreamState& state) {
   const int end_slot = begin < end ? (end - 1) / table.page_size + 1 : 0;
   unsigned highest = 0;
 #pragma unroll 4

@@ -10,7 +10,8 @@ template <int QUERIES, int KEYS> struct BiasTile : SwizzledTile<QUERIES, round_u
   static_assert(!STAGES_BIAS || (sizeof(BiasElem) == 2 && KEYS % 32 == 0));
 
   // One box of queries, into the rows from `first_row` on.
-  __forceinline__ void fetch(const SequenceMap& bias, const BoxCorner& from, int first_key, Barrier& landed, int first_row = 0) {
+  __forceinline__ void fetch(const SequenceMap& bias, const BoxCorner& from, int first_key, Barrier& landed,
+                             int first_row = 0) {
     constexpr int SLAB_KEYS = sizeof(this->slabs[0]) / QUERIES / 2;
 #pragma unroll
     for (int slab = 0; slab < KEYS / SLAB_KEYS; ++slab) {

@@ -25,7 +25,8 @@ template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler
   // With packed heads, a place's head is a pack, and its rows are the pack's strips. With split keys, each sequence is
   // one section.
   template <class Cuts = WholeTiles<ROWS>>
-  __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counters, const Cuts& cuts = {}) {
+  __forceinline__ TilePlace next(const Sequences& all, int heads, const Schedule& schedule, int* counters,
+                                 const Cuts& cuts = {}) {
     const int lane = threadIdx.x % 32;
     if (index_ < 0 && !DRAWS_ALL) {
       index_ = blockIdx.x;
@@ -73,7 +74,9 @@ template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler
 
   // The last block to leave clears both counters. That depends on no length, so no bad one can spoil a later launch.
   static __forceinline__ void leave(int* counters) {
-    if (atomicInc(reinterpret_cast<unsigned*>(&counters[BLOCKS_DONE]), gridDim.x - 1) == gridDim.x - 1) counters[DRAWN] = 0;
+    if (atomicInc(reinterpret_cast<unsigned*>(&counters[BLOCKS_DONE]), gridDim.x - 1) == gridDim.x - 1) {
+      counters[DRAWN] = 0;
+    }
   }
 
   // Heads with equally many tiles: those of a dense batch, or of one sequence. Past the last group, `tiles_a_head` is 0
@@ -108,8 +111,10 @@ template <int ROWS, bool LAST_FIRST, bool DRAWS_ALL = false> class TileScheduler
       }
       end_index_ = before + running_sum(tiles_ * parts_) * heads;
     }
-    const int owner = __ffs(reaching) - 1, tiles = of_lane(tiles_, owner), parts = cuts.splits_keys() ? of_lane(parts_, owner) : 1;
-    const int count = tiles * parts * heads, first_record = cuts.splits_keys() ? of_lane(end_record_, owner) - count : 0;
+    const int owner = __ffs(reaching) - 1, tiles = of_lane(tiles_, owner),
+              parts = cuts.splits_keys() ? of_lane(parts_, owner) : 1;
+    const int count = tiles * parts * heads,
+              first_record = cuts.splits_keys() ? of_lane(end_record_, owner) - count : 0;
     return {of_lane(end_index_, owner) - count, window_ + owner, heads * parts, tiles, parts, first_record};
   }
 
@@ -129,7 +134,8 @@ template <class Tile, int AHEAD = 2> struct TileQueue {
 
   __forceinline__ void init(int reading_warps) { ring.init(32, 32 * reading_warps); }
 
-  // By one whole warp. Any lane may `annotate` a queued tile in shared memory. Then it is handed over, and `work` follows.
+  // By one whole warp. Any lane may `annotate` a queued tile in shared memory. Then it is handed over, and `work`
+  // follows.
   template <class Pick, class Annotate, class Work> __forceinline__ void fill(Pick pick, Annotate annotate, Work work) {
     for (Cursor<AHEAD> at;; at.advance()) {
       const Tile picked = pick();

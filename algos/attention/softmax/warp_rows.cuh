@@ -95,7 +95,8 @@ extern "C" __global__ void attn_softmax_warp(const __grid_constant__ Params p) {
   });
 }
 
-template <ScoreInput INPUT> __forceinline__ float gradient(float dlogit, const ScoreRules& rules, const ScoreTrail& trail) {
+template <ScoreInput INPUT>
+__forceinline__ float gradient(float dlogit, const ScoreRules& rules, const ScoreTrail& trail) {
   return ScorePolicy::times_own_slope<INPUT>(dlogit, rules, trail) * ScorePolicy::shared_slope<INPUT>(rules);
 }
 
@@ -124,7 +125,8 @@ template <class AddToTables> __forceinline__ void write_gradients(const Params& 
       if (p.dbias.data) row.at<float>(p.dbias, key) = gradient<BY_BIAS>(dlogit, p.rules, trail);
     }
     if (p.dsinks.data && threadIdx.x % 32 == 0) {
-      row.at<float>(p.dsinks) = is_empty ? 0.f : -expf(sink_logit(p.rules.sinks, row.head) - softmax.normalizer.lse) * delta;
+      row.at<float>(p.dsinks) =
+          is_empty ? 0.f : -expf(sink_logit(p.rules.sinks, row.head) - softmax.normalizer.lse) * delta;
     }
   });
 }

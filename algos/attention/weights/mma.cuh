@@ -46,7 +46,8 @@ __forceinline__ void store_block(const Params& p, Shared& shared, const TilePlac
   __syncwarp();
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS) attention_weights_mma(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
+    attention_weights_mma(const __grid_constant__ Params p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const AttnProblem& problem = p.problem;
@@ -65,7 +66,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 256 / BLOCK_THREADS)
 
   const auto sweep = [&](auto use) {
     const auto load = [&](int stage, int at) {
-      if (at < blocks.end) shared.k[stage].load(problem.k, batch, head / problem.group_size, keys, blocks[at].first_key);
+      if (at < blocks.end) {
+        shared.k[stage].load(problem.k, batch, head / problem.group_size, keys, blocks[at].first_key);
+      }
     };
     __syncthreads();
     load(0, blocks.first);

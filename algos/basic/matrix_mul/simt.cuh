@@ -39,7 +39,7 @@ __forceinline__ void load_tile(float (&tile)[DEPTH][TILE + 1], const Elem* sourc
   }
 }
 
-extern "C" __global__ void __launch_bounds__(SIDE * SIDE) matrix_mul_simt(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(SIDE* SIDE) matrix_mul_simt(const __grid_constant__ Params p) {
   __shared__ float a_tile[DEPTH][TILE + 1], b_tile[DEPTH][TILE + 1];
   const long long tiles_down = (p.m + TILE - 1) / TILE, tiles_across = (p.n + TILE - 1) / TILE;
   const long long first_row = blockIdx.x / tiles_across % tiles_down * TILE;

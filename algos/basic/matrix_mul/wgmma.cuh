@@ -98,7 +98,8 @@ __forceinline__ void compute_tile(Shared& shared, const Params& p) {
   unsigned pairs[COLUMNS / 4];
 #pragma unroll
   for (int i = 0; i < COLUMNS / 4; ++i) {
-    pairs[i] = pack_pair<Elem>(sums[2 * i] + to_float(bias[i / 2 * 2]), sums[2 * i + 1] + to_float(bias[i / 2 * 2 + 1]));
+    pairs[i] =
+        pack_pair<Elem>(sums[2 * i] + to_float(bias[i / 2 * 2]), sums[2 * i + 1] + to_float(bias[i / 2 * 2 + 1]));
   }
   shared.c.write_rows(threadIdx.x / 32 * 16, pairs);
   fence_async_proxy();
@@ -106,7 +107,8 @@ __forceinline__ void compute_tile(Shared& shared, const Params& p) {
   if (threadIdx.x > 0) return;
 #pragma unroll
   for (int slab = 0; slab < COLUMNS / 64; ++slab) {
-    store_box(shared.c.slabs[slab], p.c.map, COLUMNS * blockIdx.x + 64 * slab, {{64 * int(blockIdx.y), int(blockIdx.z), 0}});
+    store_box(shared.c.slabs[slab], p.c.map, COLUMNS * blockIdx.x + 64 * slab,
+              {{64 * int(blockIdx.y), int(blockIdx.z), 0}});
   }
   drain_stores();
 }

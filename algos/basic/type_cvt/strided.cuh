@@ -12,7 +12,8 @@ struct Params {
 };
 
 // In double, because a float does not hold every int32.
-template <class Src, class Dst, int N> __forceinline__ void convert_widely(const Params& p, const Run<Src, N>& src, Run<Dst, N>& dst) {
+template <class Src, class Dst, int N>
+__forceinline__ void convert_widely(const Params& p, const Run<Src, N>& src, Run<Dst, N>& dst) {
   float real[N];
   int whole[N];
 #pragma unroll

@@ -16,7 +16,9 @@ extern "C" __global__ void conv_sign_bytes(const __grid_constant__ SignParams p)
     for (unsigned& bits : run.bits) bits ^= TO_UNSIGNED<qint8_t>;
     run.store(p.copy + 16 * word);
   }
-  if (const long long index = p.count / 16 * 16 + thread_in_grid(); index < p.count) p.copy[index] = p.src[index] ^ 0x80;
+  if (const long long index = p.count / 16 * 16 + thread_in_grid(); index < p.count) {
+    p.copy[index] = p.src[index] ^ 0x80;
+  }
 }
 
 struct Params {

@@ -1,6 +1,6 @@
 // From runs of adjacent channels' sums to dst, for the fast kernels.
-// Constants: NONLINEARITY, HAS_Z, HAS_FULL_BIAS, HAS_INNER_STEPS; IS_EXACT, without which quantised scales are folded into
-// one, and ties round to even; and DST_PIECE, the channels that are adjacent and aligned in both dst and z.
+// Constants: NONLINEARITY, HAS_Z, HAS_FULL_BIAS, HAS_INNER_STEPS; IS_EXACT, without which quantised scales are folded
+// into one, and ties round to even; and DST_PIECE, the channels that are adjacent and aligned in both dst and z.
 #pragma once
 #include "problem.cuh"
 
@@ -23,7 +23,9 @@ __forceinline__ float folded_scale(const ConvProblem& p, float unit) {
   return IS_EXACT ? unit : HAS_INNER_STEPS ? unit / p.inner_steps.scale : IN_STEPS ? unit / p.dst_steps.scale : unit;
 }
 
-__forceinline__ float folded_zero(const ConvProblem& p) { return HAS_INNER_STEPS ? ROUNDER : IN_STEPS ? p.folding.zero : 0.f; }
+__forceinline__ float folded_zero(const ConvProblem& p) {
+  return HAS_INNER_STEPS ? ROUNDER : IN_STEPS ? p.folding.zero : 0.f;
+}
 
 // The bias is added as an integer, as it may cancel most of the sum, but only as much of it as cannot overflow.
 __forceinline__ Factors read_factors(const ConvProblem& p, int channel, const StreamState& state) {
@@ -36,7 +38,9 @@ __forceinline__ Factors read_factors(const ConvProblem& p, int channel, const St
 
 // Only floats can bring a NaN, which then passes through.
 __forceinline__ float activate_quickly(float x) {
-  if (NONLINEARITY == SIGMOID || NONLINEARITY == SILU) return __fdividef(NONLINEARITY == SILU ? x : 1.f, 1.f + fast_exp2(-LOG2_E * x));
+  if (NONLINEARITY == SIGMOID || NONLINEARITY == SILU) {
+    return __fdividef(NONLINEARITY == SILU ? x : 1.f, 1.f + fast_exp2(-LOG2_E * x));
+  }
   return NONLINEARITY == GELU ? 0.5f * x * (1.f + erff(0.70710678f * x)) : activate(x, NONLINEARITY);
 }
 
@@ -51,7 +55,8 @@ __forceinline__ Run<Dst, N> finished_quickly(const ConvProblem& p, const float (
     for (int e = 0; e < N; ++e) {
       float x = values[e];
       if (HAS_INNER_STEPS) {
-        x = fmaf(fminf(fmaxf(x, folding.inner_low), folding.inner_high) - ROUNDER, folding.inner_factor, IN_STEPS ? folding.zero : 0.f);
+        x = fmaf(fminf(fmaxf(x, folding.inner_low), folding.inner_high) - ROUNDER, folding.inner_factor,
+                 IN_STEPS ? folding.zero : 0.f);
       }
       if (HAS_Z) x = fmaf(unsigned_byte(z.bits[e / 4] ^ TO_UNSIGNED<Z>, e % 4, folding.z_origin), folding.z_factor, x);
       if (NONLINEARITY == RELU || NONLINEARITY == RELU6) x = fmaxf(x, folding.zero);
@@ -70,13 +75,16 @@ __forceinline__ Run<Dst, N> finished_quickly(const ConvProblem& p, const float (
 
 // Either way.
 template <int N>
-__forceinline__ Run<DstElem, N> finish_run(const ConvProblem& p, const Sum (&sums)[N], const Factors (&factors)[N], const Run<ZElem, N>& z) {
+__forceinline__ Run<DstElem, N> finish_run(const ConvProblem& p, const Sum (&sums)[N], const Factors (&factors)[N],
+                                           const Run<ZElem, N>& z) {
   float values[N];
   Bias biases[N];
 #pragma unroll
   for (int e = 0; e < N; ++e) {
     const auto [bias, scale, addend] = factors[e];
-    biases[e] = bias, values[e] = !IS_QUANTIZED ? sums[e] + bias : IS_EXACT ? scale : fmaf(sums[e] + bias, scale, addend);
+    biases[e] = bias, values[e] = !IS_QUANTIZED ? sums[e] + bias
+                                  : IS_EXACT    ? scale
+                                                : fmaf(sums[e] + bias, scale, addend);
   }
   if constexpr (IS_QUANTIZED && IS_EXACT) {
     return finished(p, sums, biases, values, z, NONLINEARITY);
@@ -98,14 +106,18 @@ template <int N> __forceinline__ Run<ZElem, N> load_z(const ConvProblem& p, long
   return z;
 }
 
-template <int N> __forceinline__ void load_full_bias(Factors (&factors)[N], const ConvProblem& p, long long pixel, int channel, int count) {
+template <int N>
+__forceinline__ void load_full_bias(Factors (&factors)[N], const ConvProblem& p, long long pixel, int channel,
+                                    int count) {
 #pragma unroll
   for (int e = 0; e < N * HAS_FULL_BIAS; ++e) {
     if (e < count) factors[e].bias = widened(at<BiasElem>(p.bias, {}, channel + e)[pixel]);
   }
 }
 
-template <int N> __forceinline__ void store_dst(const Run<DstElem, N>& run, const ConvProblem& p, long long pixel, int channel, int count) {
+template <int N>
+__forceinline__ void store_dst(const Run<DstElem, N>& run, const ConvProblem& p, long long pixel, int channel,
+                               int count) {
   run.template store<piece_of(N)>([&](int e) { return at<DstElem>(p.dst, {}, channel + e) + pixel; }, count);
 }
 

@@ -30,7 +30,8 @@ __forceinline__ const FilterElem* find_weight(const PackParams& p, int row, int 
   const auto [down, in_row] = divide(word, p.words_a_row_of_taps);
   const auto [across, part] = divide(in_row, p.words_a_tap);
   const Content content = content_of(part * WORD + e);
-  const int output = channel_of_column<COLUMN_RUN>(column), i = down * FOLD_H + content.h, j = across * FOLD_W + content.w;
+  const int output = channel_of_column<COLUMN_RUN>(column), i = down * FOLD_H + content.h,
+            j = across * FOLD_W + content.w;
   const unsigned input = content.channel - divide(group, p.merged).rest * p.inputs;
   const bool exists = output < p.outputs && content.h < FOLD_H && input < p.inputs && is_inside(p.taps, i, j);
   return exists ? element<FilterElem>(p.filter, group, output, input / LANES, i, j, input % LANES) : nullptr;
@@ -63,7 +64,8 @@ struct SumParams {
   Pair taps;
 };
 
-// A block sums one output channel: first each tap, and then those of each border. Without borders, all taps count as one.
+// A block sums one output channel: first each tap, and then those of each border. Without borders, all taps count as
+// one.
 extern "C" __global__ void conv_sum_taps(const __grid_constant__ SumParams p) {
   extern __shared__ int of_tap[];
   const Cuts& cuts = p.table.cuts;
@@ -76,14 +78,17 @@ extern "C" __global__ void conv_sum_taps(const __grid_constant__ SumParams p) {
     const qint8_t* const weights = element<qint8_t>(p.filter, group, output, 0, tap / p.taps.w, tap % p.taps.w);
     int sum = 0;
 #pragma unroll 4
-    for (unsigned input = threadIdx.x % 32; input < p.inputs; input += 32) sum += weights[input / LANES * p.filter.stride[2] + input % LANES * p.filter.stride[5]];
+    for (unsigned input = threadIdx.x % 32; input < p.inputs; input += 32) {
+      sum += weights[input / LANES * p.filter.stride[2] + input % LANES * p.filter.stride[5]];
+    }
     sum = __reduce_add_sync(WHOLE_WARP, sum);
     if (threadIdx.x % 32 == 0) atomicAdd(of_tap + tap % kept, sum);
   }
   __syncthreads();
   for (int border = threadIdx.x; border < borders; border += blockDim.x) {
     const int rows = border / (cuts.left * cuts.right), columns = border % (cuts.left * cuts.right);
-    const int top = rows / cuts.bottom, bottom = rows % cuts.bottom, left = columns / cuts.right, right = columns % cuts.right;
+    const int top = rows / cuts.bottom, bottom = rows % cuts.bottom, left = columns / cuts.right,
+              right = columns % cuts.right;
     int sum = 0;
     for (int tap = 0; tap < kept; ++tap) {
       const int i = tap / p.taps.w, j = tap % p.taps.w;

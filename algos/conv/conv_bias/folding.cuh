@@ -13,7 +13,8 @@ struct Content {
 
 __forceinline__ Content content_of(int index) {
   constexpr int CHANNELS = FEW_CHANNELS ? FEW_CHANNELS : 1;
-  return FEW_CHANNELS ? Content{index / CHANNELS / FOLD_W, index / CHANNELS % FOLD_W, index % CHANNELS} : Content{0, 0, index};
+  return FEW_CHANNELS ? Content{index / CHANNELS / FOLD_W, index / CHANNELS % FOLD_W, index % CHANNELS}
+                      : Content{0, 0, index};
 }
 
 }  // namespace ok

@@ -1,5 +1,6 @@
-// Convolution as an implicit GEMM on the tensor cores of sm_80 and later: pixels by output channels, summed over taps and
-// input channels. A block computes one tile. All its threads copy with cp.async, STAGES steps ahead, and all multiply.
+// Convolution as an implicit GEMM on the tensor cores of sm_80 and later: pixels by output channels, summed over taps
+// and input channels. A block computes one tile. All its threads copy with cp.async, STAGES steps ahead, and all
+// multiply.
 // Other constants: MIN_BLOCKS, EPILOGUE_BYTES.
 #include <oprkit/early_start.cuh>
 #include "mma_epilogue.cuh"

@@ -1,4 +1,5 @@
-// From a thread's sums to dst, in any format. A thread has two pixels, 8 apart, of each tile of 16, and RUNS runs of channels.
+// From a thread's sums to dst, in any format. A thread has two pixels, 8 apart, of each tile of 16, and RUNS runs of
+// channels.
 #pragma once
 #include "mma_tiles.cuh"
 #include "row_stores.cuh"
@@ -32,16 +33,21 @@ class Epilogue {
   }
 
   __forceinline__ void write(const ConvProblem& p, const Walk& walk, const Block& block, const Sums& sums) {
-    const int first_row = first_row_of_warp() + threadIdx.x % 32 / 4, rows_left = walk.pixels - block.first_pixel - first_row;
+    const int first_row = first_row_of_warp() + threadIdx.x % 32 / 4,
+              rows_left = walk.pixels - block.first_pixel - first_row;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
       const int column = first_column_of_warp() + 4 * RUN * run + threadIdx.x % 4 * 2;
       const int channel = block.first_channel + channel_of_column<RUN>(column);
-      const auto count = [&](int row) { return 8 * row < rows_left ? block.channels - channel_of_column<RUN>(column) : 0; };
+      const auto count = [&](int row) {
+        return 8 * row < rows_left ? block.channels - channel_of_column<RUN>(column) : 0;
+      };
       // All of z comes first: dst may be z, so the compiler moves no load above a store.
       Run<ZElem, RUN> z[ROWS];
 #pragma unroll
-      for (int row = 0; row < ROWS * HAS_Z; ++row) z[row] = load_z<RUN>(p, in_z_[first_row + 8 * row], channel, count(row));
+      for (int row = 0; row < ROWS * HAS_Z; ++row) {
+        z[row] = load_z<RUN>(p, in_z_[first_row + 8 * row], channel, count(row));
+      }
       Factors factors[RUN];
       int offsets[RUN];
 #pragma unroll

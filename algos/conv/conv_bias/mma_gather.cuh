@@ -8,8 +8,8 @@ namespace ok {
 struct Source {
   TensorRef src;
   Pair image;
-  Pair pad;  // that a folded image includes
-  int inputs;  // of one group
+  Pair pad;          // that a folded image includes
+  int inputs;        // of one group
   unsigned padding;  // as in ConvProblem
 };
 

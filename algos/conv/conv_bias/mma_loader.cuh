@@ -1,4 +1,5 @@
-// From the image and the filter to the mma kernel's stages. Constants: GATHERS, and FILLS_PADDING, if that is not zero bytes.
+// From the image and the filter to the mma kernel's stages.
+// Constants: GATHERS, and FILLS_PADDING, if that is not zero bytes.
 #pragma once
 #include "mma_gather.cuh"
 #include "mma_tiles.cuh"
@@ -31,10 +32,11 @@ struct Operands {
 
 // Without a branch, which would keep the compiler from spreading the copies among the products.
 __forceinline__ void copy_or_fill(uint4* target, const uint4* source, bool copies, unsigned fill) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; @!p st.shared.v4.b32 [%0], {%3, %3, %3, %3}; }" ::"r"(
-                   shared_address(target)),
-               "l"(source), "r"(int(copies)), "r"(fill)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; @!p st.shared.v4.b32 [%0], "
+      "{%3, %3, %3, %3}; }" ::"r"(shared_address(target)),
+      "l"(source), "r"(int(copies)), "r"(fill)
+      : "memory");
 }
 
 // A thread copies the same word of several rows, so it finds that word's tap once a step.
@@ -44,7 +46,8 @@ class Loader {
 
  public:
   // Rows past the last pixel or channel repeat it, and the epilogue drops them.
-  __forceinline__ Loader(const Operands& operands, const Walk& walk, const Block& block) : in_(operands), group_(block.group) {
+  __forceinline__ Loader(const Operands& operands, const Walk& walk, const Block& block)
+      : in_(operands), group_(block.group) {
     const int row = threadIdx.x / STEP_WORDS;
 #pragma unroll
     for (int i = 0; i < PIXELS; ++i) {
@@ -54,7 +57,8 @@ class Loader {
     }
 #pragma unroll
     for (int j = 0; j < COLUMNS; ++j) {
-      columns_[j] = kept((block.first_channel + min(channel_of_column<RUN>(row + j * APART), block.channels - 1)) * in_.words);
+      columns_[j] =
+          kept((block.first_channel + min(channel_of_column<RUN>(row + j * APART), block.channels - 1)) * in_.words);
     }
   }
 
@@ -82,7 +86,9 @@ class Loader {
       }
     }
 #pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) copy_async(stage.filter + place + j * THREADS, in_.filter + (columns_[j] + word), is_term);
+    for (int j = 0; j < COLUMNS; ++j) {
+      copy_async(stage.filter + place + j * THREADS, in_.filter + (columns_[j] + word), is_term);
+    }
   }
 
  private:
@@ -92,11 +98,13 @@ class Loader {
     return value;
   }
 
-  __forceinline__ unsigned offset_of(const Pair& at) const { return at.h * in_.strides.row + at.w * in_.strides.column; }
+  __forceinline__ unsigned offset_of(const Pair& at) const {
+    return at.h * in_.strides.row + at.w * in_.strides.column;
+  }
 
   const Operands& in_;
   const int group_;
-  Pair corners_[PIXELS];  // the top left of each pixel's window
+  Pair corners_[PIXELS];      // the top left of each pixel's window
   unsigned windows_[PIXELS];  // its offset, or with GATHERS its place in the batch
   unsigned columns_[COLUMNS];
 };

@@ -39,7 +39,7 @@ struct ConvProblem {
   Pair pad;  // at the top and on the left
   Pair stride;
   Pair dilation;
-  int zero_point;   // of src
+  int zero_point;    // of src
   unsigned padding;  // four bytes of real zero, as src stores it
   float sum_scale;
   Steps inner_steps;  // zeros, unless the sum and its bias are rounded before z is added
@@ -103,8 +103,8 @@ __forceinline__ float activate(float x, int nonlinearity) {
 // Adds the biases and z to N channels' sums, and activates them. Each step is rounded by itself, as in `naive`.
 // Integers are added in 64 bits: a quantiser gives a dead channel a bias at the very end of int32.
 template <int N, class Total, class Dst = DstElem, class Z>
-__forceinline__ Run<Dst, N> finished(const ConvProblem& p, const Total (&sums)[N], const Bias (&biases)[N], const float (&units)[N],
-                                     const Run<Z, N>& z, int nonlinearity) {
+__forceinline__ Run<Dst, N> finished(const ConvProblem& p, const Total (&sums)[N], const Bias (&biases)[N],
+                                     const float (&units)[N], const Run<Z, N>& z, int nonlinearity) {
   Run<Dst, N> run;
   if constexpr (is_same<Dst, qint32_t>) {
     if (p.stays_integer) {
@@ -139,7 +139,8 @@ __forceinline__ Run<Dst, N> finished(const ConvProblem& p, const Total (&sums)[N
 
 // The same for one element of dst, with its loads and its store.
 template <class Total>
-__forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel, int channel, const StreamState& state) {
+__forceinline__ void finish(const ConvProblem& p, Total sum, const Pixel& pixel, int channel,
+                            const StreamState& state) {
   using One = Run<ZElem, 1>;
   const One z = p.z.data ? One::from(at<ZElem>(p.z, pixel, channel)) : One{};
   finished<1, Total>(p, {sum}, {read_bias(p, pixel, channel)}, {unit_of(p, channel, state)}, z, p.nonlinearity)

@@ -52,7 +52,8 @@ __forceinline__ Term find_term(const ConvProblem& p, int group, unsigned index) 
           element<Elem>(p.filter, group, 0, input / LANES, i, j, input % LANES) - element<Elem>(p.filter), shift};
 }
 
-__forceinline__ void compute_tile(Shared& shared, const Params& params, long long first_pixel, int group, int first_output) {
+__forceinline__ void compute_tile(Shared& shared, const Params& params, long long first_pixel, int group,
+                                  int first_output) {
   const ConvProblem& p = params.problem;
   const int terms = p.inputs / WIDTH * p.taps.h * p.taps.w, low = threadIdx.x % 16, high = threadIdx.x / 16;
   // The top left of the window whose values this thread loads.
@@ -75,17 +76,21 @@ __forceinline__ void compute_tile(Shared& shared, const Params& params, long lon
       const bool is_read = first + k < terms && is_inside(p.image, corner.h + term.shift.h, corner.w + term.shift.w);
       shared.src[k][threadIdx.x % TILE] = load_src(p, window + term.src, is_read);
       const FilterElem* const weights = element<FilterElem>(p.filter, 0, min(first_output + output, p.outputs - 1));
-      shared.filter[low][output] = first + low < terms ? load_word(weights + shared.terms[(first + low) % THREADS].filter) : 0;
+      shared.filter[low][output] =
+          first + low < terms ? load_word(weights + shared.terms[(first + low) % THREADS].filter) : 0;
     }
     __syncthreads();
     Sum of_zeros[4] = {};
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
 #pragma unroll
-      for (int j = 0; j < 4 * HAS_ZERO_POINT; ++j) of_zeros[j] = multiply_add(p.padding, shared.filter[k][4 * high + j], of_zeros[j]);
+      for (int j = 0; j < 4 * HAS_ZERO_POINT; ++j) {
+        of_zeros[j] = multiply_add(p.padding, shared.filter[k][4 * high + j], of_zeros[j]);
+      }
 #pragma unroll
       for (int e = 0; e < 16; ++e) {
-        sums[e / 4][e % 4] = multiply_add(shared.src[k][low + e / 4 * 16], shared.filter[k][4 * high + e % 4], sums[e / 4][e % 4]);
+        sums[e / 4][e % 4] =
+            multiply_add(shared.src[k][low + e / 4 * 16], shared.filter[k][4 * high + e % 4], sums[e / 4][e % 4]);
       }
     }
 #pragma unroll
@@ -104,7 +109,9 @@ __forceinline__ void compute_tile(Shared& shared, const Params& params, long lon
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int output = first_output + 4 * high + j;
-      if (output < p.outputs) finish(p, IS_DEEP ? carried[i][j] : sums[i][j], pixel, group * p.outputs + output, params.state);
+      if (output < p.outputs) {
+        finish(p, IS_DEEP ? carried[i][j] : sums[i][j], pixel, group * p.outputs + output, params.state);
+      }
     }
   }
 }

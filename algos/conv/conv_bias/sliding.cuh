@@ -1,8 +1,9 @@
-// Depthwise and narrow grouped convolution, from registers. A thread keeps its weights, and slides down a strip of the image
-// that is a few pixels wide and a few channels deep. Each turn reads the next rows of src once, adds them to every row of
-// dst that sees them, and writes the row that is then complete. Under a dilation, a strip's rows and columns are that far apart.
-// Constants: those of epilogue.cuh and sliding_products.cuh, THREADS, MIN_BLOCKS, SRC_PIECE, AHEAD (the turns that load at
-// once), and CHANNELS_LAST.
+// Depthwise and narrow grouped convolution, from registers. A thread keeps its weights, and slides down a strip of the
+// image that is a few pixels wide and a few channels deep. Each turn reads the next rows of src once, adds them to
+// every row of dst that sees them, and writes the row that is then complete. Under a dilation, a strip's rows and
+// columns are that far apart.
+// Constants: those of epilogue.cuh and sliding_products.cuh, THREADS, MIN_BLOCKS, SRC_PIECE, AHEAD (the turns that load
+// at once), and CHANNELS_LAST.
 #include <oprkit/early_start.cuh>
 #include "sliding_products.cuh"
 
@@ -10,20 +11,20 @@ using namespace ok;
 
 struct Params {
   ConvProblem problem;
-  int places;       // in the batch: strips down, times strips across
-  Divisor slabs;    // of channels: a thread's, or ON_TENSOR_CORES a warp's
+  int places;     // in the batch: strips down, times strips across
+  Divisor slabs;  // of channels: a thread's, or ON_TENSOR_CORES a warp's
   Divisor across;
   Divisor down;
   Divisor dilation_h;
   Divisor dilation_w;
-  int rows;         // of dst in one strip
+  int rows;  // of dst in one strip
   StreamState state;
 };
 
 constexpr int ROWS_A_TURN = STRIDE_H < TAPS_H ? STRIDE_H : TAPS_H, OPEN_ROWS = ceil_div(TAPS_H, STRIDE_H);
 
-// That which the thread `reads` or writes. Neighbouring threads are neighbours in memory. On the tensor cores a warp has four
-// places and one slab, and reads each place in two halves.
+// That which the thread `reads` or writes. Neighbouring threads are neighbours in memory. On the tensor cores a warp
+// has four places and one slab, and reads each place in two halves.
 __forceinline__ Strip find_strip(const Params& p, bool reads) {
   const int thread = blockIdx.x * THREADS + threadIdx.x, lane = threadIdx.x % 32;
   int place, slab;
@@ -41,7 +42,9 @@ __forceinline__ Strip find_strip(const Params& p, bool reads) {
     const auto [whole, phase] = divide(index, dilation);
     return phase + whole * length * dilation.value;
   };
-  const int channel = !ON_TENSOR_CORES ? slab * CHANNELS : reads ? (4 * slab + lane % 4) * CHANNELS : (8 * slab + lane / 4) * OUT_CHANNELS;
+  const int channel = !ON_TENSOR_CORES ? slab * CHANNELS
+                      : reads          ? (4 * slab + lane % 4) * CHANNELS
+                                       : (8 * slab + lane / 4) * OUT_CHANNELS;
   const int half = ON_TENSOR_CORES && reads ? lane / 4 % 2 * COLUMNS * p.dilation_w.value : 0;
   const bool exists = place < p.places && channel < p.problem.groups * p.problem.outputs;
   return {{batch, start(down, p.dilation_h, p.rows), start(across, p.dilation_w, OUT_COLUMNS) + half}, channel, exists};
@@ -50,7 +53,8 @@ __forceinline__ Strip find_strip(const Params& p, bool reads) {
 // The strip's rows of src, in order. Padding is real zero.
 class RowReader {
  public:
-  __forceinline__ RowReader(const ConvProblem& p, const Strip& strip, int rows) : p_(p), h_(strip.first.h * STRIDE_H - p.pad.h) {
+  __forceinline__ RowReader(const ConvProblem& p, const Strip& strip, int rows)
+      : p_(p), h_(strip.first.h * STRIDE_H - p.pad.h) {
     const int left = strip.first.w * STRIDE_W - p.pad.w;
     const long long end = h_ + ((rows - 1ll) * STRIDE_H + TAPS_H - 1) * p.dilation.h + 1;
     end_ = strip.exists ? max(min(end, 1ll * p.image.h), 0ll) : 0;
@@ -65,7 +69,9 @@ class RowReader {
     for (int i = 0; i < ROWS_A_TURN; ++i) {
       const bool has_row = unsigned(h_ + i * p_.dilation.h) < end_;
 #pragma unroll
-      for (int j = 0; j < SPAN; ++j) rows[i][j] = has_row && has_column_[j] ? load(row_ + i * down + j * across) : padding(p_);
+      for (int j = 0; j < SPAN; ++j) {
+        rows[i][j] = has_row && has_column_[j] ? load(row_ + i * down + j * across) : padding(p_);
+      }
     }
     h_ += STRIDE_H * p_.dilation.h, row_ += STRIDE_H * down;
   }
@@ -88,13 +94,19 @@ class RowReader {
 class RowWriter {
  public:
   __forceinline__ RowWriter(const ConvProblem& p, const Strip& strip, int rows)
-      : p_(p), next_(strip.first), channel_(strip.channel), end_(strip.exists ? min(next_.h + rows * p.dilation.h, p.result.h) : 0),
-        in_dst_(offset_of(p.dst, next_)), in_z_(offset_of(p.z, next_)) {}
+      : p_(p),
+        next_(strip.first),
+        channel_(strip.channel),
+        end_(strip.exists ? min(next_.h + rows * p.dilation.h, p.result.h) : 0),
+        in_dst_(offset_of(p.dst, next_)),
+        in_z_(offset_of(p.z, next_)) {}
 
   // Before the row's last products, which hide it.
   __forceinline__ void load_residual() {
 #pragma unroll
-    for (int c = 0; c < OUT_COLUMNS; ++c) z_[c] = load_z<OUT_CHANNELS>(p_, in_z_ + c * across(p_.z), channel_, count(c));
+    for (int c = 0; c < OUT_COLUMNS; ++c) {
+      z_[c] = load_z<OUT_CHANNELS>(p_, in_z_ + c * across(p_.z), channel_, count(c));
+    }
   }
 
   __forceinline__ void write(const Products& products, RowSums& sums) {
@@ -102,14 +114,17 @@ class RowWriter {
 #pragma unroll
     for (int c = 0; c < OUT_COLUMNS; ++c) {
       const Pixel pixel{next_.batch, next_.h, next_.w + c * p_.dilation.w};
-      store_dst(products.finish(p_, sums[c], z_[c], pixel, channel_, count(c)), p_, in_dst_ + c * across(p_.dst), channel_, count(c));
+      store_dst(products.finish(p_, sums[c], z_[c], pixel, channel_, count(c)), p_, in_dst_ + c * across(p_.dst),
+                channel_, count(c));
     }
     next_.h += p_.dilation.h, in_dst_ += p_.dilation.h * p_.dst.stride[2], in_z_ += p_.dilation.h * p_.z.stride[2];
   }
 
  private:
   __forceinline__ long long across(const TensorRef& image) const { return p_.dilation.w * image.stride[3]; }
-  __forceinline__ int count(int column) const { return next_.h < end_ && next_.w + column * p_.dilation.w < p_.result.w ? OUT_CHANNELS : 0; }
+  __forceinline__ int count(int column) const {
+    return next_.h < end_ && next_.w + column * p_.dilation.w < p_.result.w ? OUT_CHANNELS : 0;
+  }
 
   const ConvProblem& p_;
   Pixel next_;

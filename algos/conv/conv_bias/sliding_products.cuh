@@ -7,9 +7,11 @@
 
 namespace ok {
 
-// A thread reads CHANNELS channels under COLUMNS pixels of dst. On the tensor cores it writes half as many of twice as many.
+// A thread reads CHANNELS channels under COLUMNS pixels of dst. On the tensor cores it writes half as many of twice as
+// many.
 constexpr int SPAN = (COLUMNS - 1) * STRIDE_W + TAPS_W;
-constexpr int OUT_COLUMNS = ON_TENSOR_CORES ? 2 * COLUMNS : COLUMNS, OUT_CHANNELS = ON_TENSOR_CORES ? CHANNELS / 2 : CHANNELS;
+constexpr int OUT_COLUMNS = ON_TENSOR_CORES ? 2 * COLUMNS : COLUMNS,
+              OUT_CHANNELS = ON_TENSOR_CORES ? CHANNELS / 2 : CHANNELS;
 
 // A thread's part of src or of dst, by its first pixel of dst.
 struct Strip {
@@ -36,12 +38,15 @@ class ChannelFactors {
  public:
   __forceinline__ OpenSum start(int e) const { return starts_[e]; }
 
-  __forceinline__ Run<DstElem, OUT_CHANNELS> finish(const ConvProblem& p, const OpenSum (&sums)[OUT_CHANNELS], const Run<ZElem, OUT_CHANNELS>& z,
-                                                    const Pixel& pixel, int channel, int count) const {
+  __forceinline__ Run<DstElem, OUT_CHANNELS> finish(const ConvProblem& p, const OpenSum (&sums)[OUT_CHANNELS],
+                                                    const Run<ZElem, OUT_CHANNELS>& z, const Pixel& pixel, int channel,
+                                                    int count) const {
     if constexpr (STARTS_AS_BIAS) {
       float values[OUT_CHANNELS];
 #pragma unroll
-      for (int e = 0; e < OUT_CHANNELS; ++e) values[e] = IS_QUANTIZED ? fmaf(sums[e], factors_[e].scale, factors_[e].addend) : sums[e];
+      for (int e = 0; e < OUT_CHANNELS; ++e) {
+        values[e] = IS_QUANTIZED ? fmaf(sums[e], factors_[e].scale, factors_[e].addend) : sums[e];
+      }
       return finished_quickly(p, values, z);
     } else {
       Sum whole[OUT_CHANNELS];
@@ -73,7 +78,8 @@ class ChannelFactors {
 // For one input channel a group.
 template <class = void> class DepthwiseProducts : public ChannelFactors {
  public:
-  __forceinline__ DepthwiseProducts(const ConvProblem& p, int channel, int, const StreamState& state) : ChannelFactors(p, channel, state) {
+  __forceinline__ DepthwiseProducts(const ConvProblem& p, int channel, int, const StreamState& state)
+      : ChannelFactors(p, channel, state) {
     const int first_group = channel / p.outputs;  // several channels are of a group each
 #pragma unroll
     for (int e = 0; e < CHANNELS; ++e) {
@@ -103,8 +109,8 @@ template <class = void> class DepthwiseProducts : public ChannelFactors {
   float weights_[TAPS_H * TAPS_W][CHANNELS];
 };
 
-// For groups with as many outputs as inputs, which divide a slab of 32 bytes. A block-diagonal matrix multiplies the slabs of
-// eight pixels, as loads leave them: four lanes have one. In the result, eight lanes have two.
+// For groups with as many outputs as inputs, which divide a slab of 32 bytes. A block-diagonal matrix multiplies the
+// slabs of eight pixels, as loads leave them: four lanes have one. In the result, eight lanes have two.
 template <class T = Elem, class S = OpenSum> class GroupProducts : public ChannelFactors {
   static constexpr int TILES = ceil_div(OUT_CHANNELS, 2), IN_A_WORD = 4 / bytes_of<T>;
 
@@ -116,12 +122,14 @@ template <class T = Elem, class S = OpenSum> class GroupProducts : public Channe
 #pragma unroll
     for (int i = 0; i < 4 * TILES; ++i) {
       const unsigned input = first_input + i % 4 / 2 * IN_A_WORD - first;
-      const FilterElem* const own = element<FilterElem>(p.filter, group, first_output + i / 4 * 2 + i % 2 - first, int(input));
+      const FilterElem* const own =
+          element<FilterElem>(p.filter, group, first_output + i / 4 * 2 + i % 2 - first, int(input));
 #pragma unroll
       for (int tap = 0; tap < TAPS_H * TAPS_W; ++tap) {
         const FilterElem* const word = own + tap / TAPS_W * p.filter.stride[3] + tap % TAPS_W * p.filter.stride[4];
         Run<FilterElem, IN_A_WORD> run;
-        run.template load<WEIGHT_PIECE>([&](int e) { return word + e * p.filter.stride[2]; }, input < p.inputs && group < p.groups ? IN_A_WORD : 0);
+        run.template load<WEIGHT_PIECE>([&](int e) { return word + e * p.filter.stride[2]; },
+                                        input < p.inputs && group < p.groups ? IN_A_WORD : 0);
         weights_[tap][i / 4][i % 4] = run.bits[0];
       }
     }
@@ -132,7 +140,9 @@ template <class T = Elem, class S = OpenSum> class GroupProducts : public Channe
 #pragma unroll
     for (int j = 0; j < TAPS_W; ++j) {
 #pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) add_tap(sums[c], sums[OUT_COLUMNS / 2 + c], row[c * STRIDE_W + j], i * TAPS_W + j);
+      for (int c = 0; c < COLUMNS; ++c) {
+        add_tap(sums[c], sums[OUT_COLUMNS / 2 + c], row[c * STRIDE_W + j], i * TAPS_W + j);
+      }
     }
   }
 
@@ -146,7 +156,9 @@ template <class T = Elem, class S = OpenSum> class GroupProducts : public Channe
       if (__builtin_expect(all == all || !row.exists, 1)) return;
 #pragma unroll 1
       for (int k = 0; k < COUNT; ++k) {
-        const float again = sum_directly(p, {row.first.batch, row.first.h, row.first.w + k / OUT_CHANNELS * p.dilation.w}, row.channel + k % OUT_CHANNELS);
+        const float again =
+            sum_directly(p, {row.first.batch, row.first.h, row.first.w + k / OUT_CHANNELS * p.dilation.w},
+                         row.channel + k % OUT_CHANNELS);
 #pragma unroll
         for (int e = 0; e < COUNT; ++e) {
           float& sum = sums[e / OUT_CHANNELS][e % OUT_CHANNELS];
@@ -157,7 +169,8 @@ template <class T = Elem, class S = OpenSum> class GroupProducts : public Channe
   }
 
  private:
-  __forceinline__ void add_tap(S (&left)[OUT_CHANNELS], S (&right)[OUT_CHANNELS], const Channels& pixel, int tap) const {
+  __forceinline__ void add_tap(S (&left)[OUT_CHANNELS], S (&right)[OUT_CHANNELS], const Channels& pixel,
+                               int tap) const {
 #pragma unroll
     for (int tile = 0, e = 0; tile < TILES; ++tile, e += 2) {
       S sums[4] = {left[e], right[e], left[e + 1], right[e + 1]};
@@ -185,8 +198,10 @@ template <class T = Elem, class S = OpenSum> class GroupProducts : public Channe
 #pragma unroll 1
     for (int term = 0; term < TAPS_H * TAPS_W * p.inputs; ++term) {
       const int i = term / TAPS_W % TAPS_H, j = term % TAPS_W, input = term / (TAPS_H * TAPS_W);
-      const Pixel from{pixel.batch, pixel.h * STRIDE_H - p.pad.h + i * p.dilation.h, pixel.w * STRIDE_W - p.pad.w + j * p.dilation.w};
-      const float value = read_src(p, at<Elem>(p.src, from, channel - output + input), is_inside(p.image, from.h, from.w));
+      const Pixel from{pixel.batch, pixel.h * STRIDE_H - p.pad.h + i * p.dilation.h,
+                       pixel.w * STRIDE_W - p.pad.w + j * p.dilation.w};
+      const float value =
+          read_src(p, at<Elem>(p.src, from, channel - output + input), is_inside(p.image, from.h, from.w));
       sum = fmaf(value, to_float(*element<FilterElem>(p.filter, channel / p.inputs, output, input, i, j)), sum);
     }
     return sum;

@@ -30,7 +30,8 @@ template <bool MAY_DILATE> __forceinline__ int count_cut(int beyond, const Divis
 }
 
 // The row of the table for a pixel of dst. It is 0 for one whose window is inside the image.
-template <bool MAY_DILATE = true> __forceinline__ int find_border(const ConvProblem& p, const TapSums& table, int h, int w) {
+template <bool MAY_DILATE = true>
+__forceinline__ int find_border(const ConvProblem& p, const TapSums& table, int h, int w) {
   const int top = p.pad.h - h * p.stride.h, bottom = table.overhang.h - top;
   const int left = p.pad.w - w * p.stride.w, right = table.overhang.w - left;
   const auto cut = count_cut<MAY_DILATE>;

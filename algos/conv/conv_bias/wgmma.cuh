@@ -4,10 +4,12 @@
 // im2col mode or in strips (wgmma_operands.py), while CONSUMERS others multiply and write out.
 // The grid is [runs of channels, blocks that share each run].
 // The CLUSTER blocks of a cluster have the same pixels, and each loads a part of them for all.
+// Sharing the filter that way is no faster.
 // A step is STEP_BYTES of one tap's channels, and a stage of the ring holds STEPS_A_STAGE of them.
 // With SHARES_ROWS a stage is a row of taps, which read one tile of pixels, each one pixel further on.
 // With IN_TURNS each warpgroup has tiles of its own, and writes one out while the next warpgroup multiplies.
-// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, IN_STRIPS, and with HAS_BORDERS, IS_DILATED.
+// Other constants: STAGES, LOADERS, FILTER_SLOTS, FILTER_STAYS, SHARED_BYTES, IN_STRIPS, and with HAS_BORDERS,
+// IS_DILATED.
 #include <oprkit/cluster.cuh>
 #include <oprkit/divisor.cuh>
 #include <oprkit/early_start.cuh>
@@ -91,15 +93,18 @@ __forceinline__ OwnPixels find_own_pixels(const Params& params, int first, int (
 }
 
 // Starts the loads of one step of the tile whose first pixel is `first`.
-__forceinline__ void load_image(ImageTile& tile, const Params& params, int first_byte, int first, int step, Barrier& full) {
+__forceinline__ void load_image(ImageTile& tile, const Params& params, int first_byte, int first, int step,
+                                Barrier& full) {
   const Window& window = params.window;
   const auto [tap, part] = divide(step, window.steps_a_tap);
   if constexpr (IN_STRIPS) {
-    load_bytes(&tile, params.staged + first + tap * params.walk.width.value + part * STEP_BYTES / 16, sizeof(tile), full);
+    load_bytes(&tile, params.staged + first + tap * params.walk.width.value + part * STEP_BYTES / 16, sizeof(tile),
+               full);
   } else {
     const int own_pixel = blockIdx.x % CLUSTER * BLOCK_PIXELS / CLUSTER, channel = first_byte + part * STEP_BYTES;
     const Pixel at = find_pixel(params.walk, first + own_pixel);
-    const BoxCorner corner{{at.w * window.stride.w - window.pad.w, at.h * window.stride.h - window.pad.h, int(at.batch)}};
+    const BoxCorner corner{
+        {at.w * window.stride.w - window.pad.w, at.h * window.stride.h - window.pad.h, int(at.batch)}};
     const auto [i, j] = divide(tap, window.taps_a_row);
     const int down = i * window.dilation.h, across = j * window.dilation.w;
     void* const target = reinterpret_cast<char*>(&tile) + own_pixel * STEP_BYTES;
@@ -133,8 +138,12 @@ __forceinline__ void load_stages(Shared& shared, const Params& params, const Col
 #pragma unroll
     for (int i = 0; i < STEPS_A_STAGE; ++i) {
       const int place = place_in_filter(params.window, step, i);
-      if (loads_filter) load_box(shared.filters_of(at.stage, step) + i, params.filter, place * STEP_BYTES, filter_rows, full);
-      if (i < IMAGES_A_STAGE) load_image(shared.image[at.stage][i], params, columns.group * p.inputs * bytes_of<Elem>, first, place, full);
+      if (loads_filter) {
+        load_box(shared.filters_of(at.stage, step) + i, params.filter, place * STEP_BYTES, filter_rows, full);
+      }
+      if (i < IMAGES_A_STAGE) {
+        load_image(shared.image[at.stage][i], params, columns.group * p.inputs * bytes_of<Elem>, first, place, full);
+      }
     }
   }
 }

@@ -18,12 +18,13 @@ struct StageParams {
   int channels;
   Pair image;
   Pair pad;
-  Pair extent;  // of `staged`
+  Pair extent;       // of `staged`
   unsigned padding;  // real zero, as src stores it
 };
 
 // One word of the staged image. IS_PLAIN says that all its pixels are inside the image, and adjacent along a row.
-template <bool IS_PLAIN> __forceinline__ uint4 gather_word(const StageParams& p, long long batch, int top, int left, int first) {
+template <bool IS_PLAIN>
+__forceinline__ uint4 gather_word(const StageParams& p, long long batch, int top, int left, int first) {
   const Bits* const corner = element<Bits>(p.src, batch, top, left);
   unsigned bytes[4] = {};
 #pragma unroll
@@ -31,7 +32,10 @@ template <bool IS_PLAIN> __forceinline__ uint4 gather_word(const StageParams& p,
     const auto [h, w, channel] = content_of(first + e);
     const long long in_row = IS_PLAIN ? w * FEW_CHANNELS + channel : w * p.src.stride[2] + channel * p.src.stride[3];
     const bool exists = IS_PLAIN || (channel < p.channels && is_inside(p.image, top + h, left + w));
-    if (h < FOLD_H) bytes[e * ELEMENT_BYTES / 4] |= unsigned(exists ? corner[h * p.src.stride[1] + in_row] : Bits(p.padding)) << e * ELEMENT_BYTES % 4 * 8;
+    if (h < FOLD_H) {
+      bytes[e * ELEMENT_BYTES / 4] |= unsigned(exists ? corner[h * p.src.stride[1] + in_row] : Bits(p.padding))
+                                      << e * ELEMENT_BYTES % 4 * 8;
+    }
   }
   return {bytes[0], bytes[1], bytes[2], bytes[3]};
 }
@@ -44,7 +48,8 @@ extern "C" __global__ void conv_stage_image(const __grid_constant__ StageParams 
     const long long index = word / words_a_pixel;
     const Pixel pixel = index >> 32 ? find_pixel(p.extent, index) : find_pixel(p.extent, unsigned(index));
     const int top = pixel.h * FOLD_H - p.pad.h, left = pixel.w * FOLD_W - p.pad.w, first = word % words_a_pixel * WORD;
-    const bool is_plain = is_dense && is_inside(p.image, top, left) && is_inside(p.image, top + FOLD_H - 1, left + FOLD_W - 1);
+    const bool is_plain =
+        is_dense && is_inside(p.image, top, left) && is_inside(p.image, top + FOLD_H - 1, left + FOLD_W - 1);
     static_cast<uint4*>(p.staged)[word] = is_plain ? gather_word<true>(p, pixel.batch, top, left, first)
                                                    : gather_word<false>(p, pixel.batch, top, left, first);
   }

@@ -6,17 +6,19 @@
 namespace ok {
 
 // sum = a * bᵀ over 32 bytes, plus the old sum if `adds`. A, B and ADDS name the operands that follow the sums.
-#define OK_PRODUCT(N, KINDS, OPERANDS, ADDS, REST)                                                                          \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N KINDS " {" OK_NAMES_##N \
-               "}, " OPERANDS ", p" REST "; }"                                                                              \
-               : OK_SUMS_##N : "l"(a), "l"(b), "r"(int(adds)) : "memory")
-#define OK_PRODUCTS(SUM, N, ONE, ONE_KINDS, OTHER_KINDS, OPERANDS, ADDS, REST)                                               \
-  __forceinline__ void start_product(SUM (&sum)[N / 2], unsigned long long a, unsigned long long b, bool adds) {            \
-    if constexpr (is_same<Elem, ONE>) {                                                                                     \
-      OK_PRODUCT(N, ONE_KINDS, OPERANDS, ADDS, REST);                                                                       \
-    } else {                                                                                                                \
-      OK_PRODUCT(N, OTHER_KINDS, OPERANDS, ADDS, REST);                                                                     \
-    }                                                                                                                       \
+#define OK_PRODUCT(N, KINDS, OPERANDS, ADDS, REST)                                                      \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N KINDS \
+               " {" OK_NAMES_##N "}, " OPERANDS ", p" REST "; }"                                        \
+               : OK_SUMS_##N                                                                            \
+               : "l"(a), "l"(b), "r"(int(adds))                                                         \
+               : "memory")
+#define OK_PRODUCTS(SUM, N, ONE, ONE_KINDS, OTHER_KINDS, OPERANDS, ADDS, REST)                                  \
+  __forceinline__ void start_product(SUM(&sum)[N / 2], unsigned long long a, unsigned long long b, bool adds) { \
+    if constexpr (is_same<Elem, ONE>) {                                                                         \
+      OK_PRODUCT(N, ONE_KINDS, OPERANDS, ADDS, REST);                                                           \
+    } else {                                                                                                    \
+      OK_PRODUCT(N, OTHER_KINDS, OPERANDS, ADDS, REST);                                                         \
+    }                                                                                                           \
   }
 
 #define OK_OF_FLOATS(N, OPERANDS, ADDS) \
@@ -30,7 +32,8 @@ OK_OF_FLOATS(256, "%128, %129", "%130")
 // The register tables of wgmma_shapes.cuh, over integers.
 #undef OK_FOUR
 #define OK_FOUR(i) "+r"(sum[i]), "+r"(sum[i + 1]), "+r"(sum[i + 2]), "+r"(sum[i + 3])
-#define OK_OF_BYTES(N, OPERANDS, ADDS) OK_PRODUCTS(int, N, qint8_t, "k32.s32.s8.s8", "k32.s32.u8.s8", OPERANDS, ADDS, "")
+#define OK_OF_BYTES(N, OPERANDS, ADDS) \
+  OK_PRODUCTS(int, N, qint8_t, "k32.s32.s8.s8", "k32.s32.u8.s8", OPERANDS, ADDS, "")
 OK_OF_BYTES(64, "%32, %33", "%34")
 OK_OF_BYTES(128, "%64, %65", "%66")
 OK_OF_BYTES(192, "%96, %97", "%98")
@@ -45,11 +48,13 @@ template <int ROWS, int ROW_BYTES> struct alignas(128) Strip {
 template <int M, int BYTES>
 __forceinline__ unsigned long long describe_rows(const Strip<M, BYTES>& a, int first_row, int more_rows, int byte) {
   constexpr unsigned long long next_in_row = 16 >> 4, next_eight_rows = 128 >> 4;
-  return (shared_address(a.words + first_row) >> 4 & 0x3fff) + more_rows + byte / 16 | next_in_row << 16 | next_eight_rows << 32;
+  return (shared_address(a.words + first_row) >> 4 & 0x3fff) + more_rows + byte / 16 | next_in_row << 16 |
+         next_eight_rows << 32;
 }
 
 template <int M, int BYTES>
-__forceinline__ unsigned long long describe_rows(const SwizzledTile<M, BYTES, BYTES>& a, int first_row, int more_rows, int byte) {
+__forceinline__ unsigned long long describe_rows(const SwizzledTile<M, BYTES, BYTES>& a, int first_row, int more_rows,
+                                                 int byte) {
   return describe_operand<M, BYTES>(a.slabs[0] + first_row * BYTES, more_rows * BYTES + byte);
 }
 

@@ -1,6 +1,7 @@
 // Pooling of RUN channels a thread, which it loads PIECE at a time. Images are [outer, block, height, width, inner].
-// Constants: Elem, DstElem, MODE, THREADS, RUN, PIECE; LONE_H and LONE_W, a window that one thread reads, or else TEAM, the
-// threads that share one; and IS_PLANAR, if channels lie apart, so that neighbouring threads take neighbouring pixels.
+// Constants: Elem, DstElem, MODE, THREADS, RUN, PIECE; LONE_H and LONE_W, a window that one thread reads, or else TEAM,
+// the threads that share one; and IS_PLANAR, if channels lie apart, so that neighbouring threads take neighbouring
+// pixels.
 #include <oprkit/early_start.cuh>
 #include <oprkit/params.cuh>
 #include "../../toolkit/quantized.cuh"
@@ -71,14 +72,19 @@ class Pool {
     Run<DstElem, RUN> run;
     if constexpr (BY_PAIRS) {
 #pragma unroll
-      for (int i = 0; i < Pixels::WORDS; ++i) run.bits[i] = __byte_perm(parts_[2 * i], parts_[2 * i + 1], 0x7351) ^ TO_UNSIGNED<Elem>;
+      for (int i = 0; i < Pixels::WORDS; ++i) {
+        run.bits[i] = __byte_perm(parts_[2 * i], parts_[2 * i + 1], 0x7351) ^ TO_UNSIGNED<Elem>;
+      }
     } else {
-      const int counted = MODE == AVERAGE ? pixels : inside, rest = (counted - inside) * p.padding - counted * p.src_steps.zero_point;
+      const int counted = MODE == AVERAGE ? pixels : inside,
+                rest = (counted - inside) * p.padding - counted * p.src_steps.zero_point;
       const float reciprocal = __frcp_rn(counted);
       float real[RUN];
 #pragma unroll
       for (int e = 0; e < RUN; ++e) {
-        real[e] = MODE == MAX ? parts_[e] : IS_INTEGER ? divided(parts_[e] + rest, counted, reciprocal) : parts_[e] * reciprocal;
+        real[e] = MODE == MAX  ? parts_[e]
+                  : IS_INTEGER ? divided(parts_[e] + rest, counted, reciprocal)
+                               : parts_[e] * reciprocal;
       }
       if (IS_INTEGER && p.src_steps.scale == 1.f && p.dst_steps.scale == 1.f) {
         int whole[RUN];
@@ -98,7 +104,9 @@ class Pool {
   using Part = Choose<IS_INTEGER, int, float>;
 
   __forceinline__ void include(int i, Part part) {
-    parts_[i] = BY_PAIRS ? Part(int(__vmaxu2(parts_[i], part))) : MODE == MAX ? Part(max_or_nan(parts_[i], part)) : parts_[i] + part;
+    parts_[i] = BY_PAIRS      ? Part(int(__vmaxu2(parts_[i], part)))
+                : MODE == MAX ? Part(max_or_nan(parts_[i], part))
+                              : parts_[i] + part;
   }
 
   static __forceinline__ int add_byte(int sum, unsigned word, int i) {
@@ -143,7 +151,9 @@ template <class Index> __forceinline__ Place find_place(const Params& p, Index i
 }
 
 // Of `length` pixels from `first` on, those within `side`.
-__forceinline__ int count_inside(int first, int length, int side) { return max(min(first + length, side) - max(first, 0), 0); }
+__forceinline__ int count_inside(int first, int length, int side) {
+  return max(min(first + length, side) - max(first, 0), 0);
+}
 
 // What stands for a pixel outside the image, so that no branch keeps the loads apart.
 template <class T> __forceinline__ Run<T, RUN> neutral() {
@@ -207,8 +217,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) pooling_windows(const __gr
     read_window(pool, p, place, corner, member);
     join_team(pool, member);
     if (member || first + team >= p.count) continue;
-    const int inside = count_inside(corner.h, p.window_h, p.image.h) * count_inside(corner.w, p.window_w.value, p.image.w);
+    const int inside =
+        count_inside(corner.h, p.window_h, p.image.h) * count_inside(corner.w, p.window_w.value, p.image.w);
     DstElem* const target = element<DstElem>(p.dst, place.outer, place.block, place.at.h, place.at.w, place.inner);
-    pool.finish(p, inside, p.window_h * p.window_w.value).store<PIECE>([&](int e) { return target + e * p.dst.stride[4]; }, place.count);
+    pool.finish(p, inside, p.window_h * p.window_w.value)
+        .store<PIECE>([&](int e) { return target + e * p.dst.stride[4]; }, place.count);
   }
 }

@@ -15,8 +15,8 @@ struct Params {
   long long count;
   TensorRef dst;
   TensorRef src;
-  TensorRef channel;  // no data: its offset is the channel's number in its group
-  TensorRef filter;   // likewise
+  TensorRef channel;   // no data: its offset is the channel's number in its group
+  TensorRef filter;    // likewise
   long long channels;  // from these numbers on, an element is padding
   long long filters;
   Encoding source;

@@ -43,7 +43,7 @@ struct Params {
 };
 
 // Small elements are packed into whole registers.
-struct alignas(WIDTH * ELEMENT_BYTES) Word {
+struct alignas(WIDTH* ELEMENT_BYTES) Word {
   static constexpr int PACKED = ceil_div(4, ELEMENT_BYTES) < WIDTH ? ceil_div(4, ELEMENT_BYTES) : WIDTH;
   using Part = Unsigned<PACKED * ELEMENT_BYTES>;
   Part parts[WIDTH / PACKED];

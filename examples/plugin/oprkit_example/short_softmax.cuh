@@ -17,5 +17,7 @@ extern "C" __global__ void short_softmax(const __grid_constant__ Params p) {
   for (int i = 0; i < WIDTH; ++i) top = fmaxf(top, values[i] = to_float(*element<Elem>(p.src, row, i)));
   // A row that is all -inf gives zeros. In any other, the largest weight is 1.
   for (int i = 0; i < WIDTH; ++i) sum += values[i] = expf(values[i] - (top == minus_infinity() ? 0.f : top));
-  for (int i = 0; i < WIDTH; ++i) *element<Elem>(p.dst, row, i) = from_float<Elem>(values[i] / (sum == 0.f ? 1.f : sum));
+  for (int i = 0; i < WIDTH; ++i) {
+    *element<Elem>(p.dst, row, i) = from_float<Elem>(values[i] / (sum == 0.f ? 1.f : sum));
+  }
 }
