@@ -1,4 +1,4 @@
-# What every operator must do. pytest runs each case on each algorithm and both handles; docs/testing.md has the format.
+# What every operator must do. pytest runs each case on each algorithm and device. Format: docs/reference/testing.md.
 version: 1
 
 templates:

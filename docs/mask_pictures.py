@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-GUIDE = Path(__file__).with_name("masks.md")
+GUIDE = Path(__file__).parent / "guides" / "masks.md"
 TOKENS = 36
 _CELL = 4
 _SHADES = ("#d6e6f2", "#aecde4", "#82b0d2", "#5290bc", "#2471a3")

@@ -5,7 +5,7 @@ from pathlib import Path
 import oprkit as ok
 from oprkit.testing import OfflineHandle
 
-PAGE = Path(__file__).with_name("algorithm-support.md")
+PAGE = Path(__file__).parent / "reference" / "algorithm-support.md"
 INTRODUCTION = """# Algorithm support
 
 `docs/support_table.py` writes this page by asking each GPU algorithm about a sample problem.

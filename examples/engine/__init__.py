@@ -1,4 +1,4 @@
-"""A small continuous-batching engine, which docs/inference-engine.md explains."""
+"""A small continuous-batching engine, which docs/guides/inference-engine.md explains."""
 
 from .models import Model
 from .runner import Runner

@@ -1,4 +1,4 @@
-"""The dropout rule of docs/training.md, and when a mask is fresh."""
+"""The dropout rule of docs/reference/training.md, and when a mask is fresh."""
 
 import dataclasses
 

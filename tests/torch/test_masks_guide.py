@@ -1,4 +1,4 @@
-"""The recipes of docs/masks.md run, and its pictures are theirs."""
+"""The recipes of docs/guides/masks.md run, and its pictures are theirs."""
 
 import runpy
 from functools import partial

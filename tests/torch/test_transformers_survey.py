@@ -18,7 +18,7 @@ NOT_BUILT = set(re.sub("#.*", "", (TESTS / "support" / "survey" / "not_built.txt
 
 def refusals_in_the_manual():
     """For each type, the row of the table that names it, and whether that holds for only some releases."""
-    section = (TESTS.parent / "docs" / "transformers.md").read_text().split("## Refused models")[1]
+    section = (TESTS.parent / "docs/reference/transformers.md").read_text().split("## Refused models")[1]
     rows = re.findall(r"^\| (.+?) \| (.+) \|$", section, re.MULTILINE)
     return {name: (what, bool(mark)) for what, names in rows for name, mark in re.findall(r"`([\w.-]+)`(†?)", names)}
 
