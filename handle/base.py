@@ -25,20 +25,29 @@ T = TypeVar("T")
 OperatorT = TypeVar("OperatorT", bound="Operator[Any]")
 
 Launch = Callable[[int], None]
-"""Queues work on the stream at the given address. On the CPU it does the work."""
+"""A function that enqueues work on the CUDA stream whose address it is given. On the CPU it does the work at once."""
 
 COUNTER = TensorLayout((), int64, alignment=8)
 _SETTINGS = ("workspace_limit_in_bytes", "positive_attr", "negative_attr", "_strategy")
 
 
 class Handle(ABC):
-    """Serves one thread at a time. `workspace_limit_in_bytes`, `positive_attr` and `negative_attr` are the
-    defaults for every choice of algorithm."""
+    """The context of one device: it creates operators, allocates tensors and remembers choices of algorithm.
+
+    Get one from `create_handle`. A handle serves one thread at a time; separate handles can work in parallel.
+
+    Attributes:
+        device: The device that its operators run on.
+        workspace_limit_in_bytes: The most workspace that a chosen algorithm may need, or None for no limit. Like the
+            next two, it can be assigned, and does not apply to a pinned algorithm.
+        positive_attr: The `Attribute` flags that a chosen algorithm must all have.
+        negative_attr: The `Attribute` flags that a chosen algorithm must not have.
+        can_launch: False on a handle that only compiles, such as `oprkit.testing.OfflineHandle`.
+        is_posing: True on a handle that runs the kernels of another GPU model, such as `oprkit.testing.PosingHandle`.
+    """
 
     can_launch = True
-    """False on a handle that only compiles."""
     is_posing = False
-    """True on a handle whose GPU runs the kernels of another."""
 
     def __init__(self, device: Device, stream: object = None) -> None:
         load_plugins()
@@ -65,7 +74,10 @@ class Handle(ABC):
 
     @property
     def stream(self) -> object:
-        """Where launches go unless a call says otherwise. None follows the arrays' library."""
+        """The stream for calls that name none: a CuPy or torch stream, or a stream's address. It can be assigned.
+
+        With None, a call uses torch's current stream if any of its arrays is a torch tensor, and otherwise CuPy's.
+        """
         return self._stream and (self._stream.owner or self._stream.pointer)
 
     @stream.setter
@@ -74,7 +86,7 @@ class Handle(ABC):
 
     @property
     def strategy(self) -> Strategy:
-        """What to do about a problem that has no tuned result. A name can be assigned too."""
+        """The `Strategy` for problems that have no tuned result. A member or its name can be assigned."""
         return self._strategy
 
     @strategy.setter
@@ -86,11 +98,34 @@ class Handle(ABC):
     @overload
     def create_operator(self, operator: str, /, param: object = None, **fields: Any) -> "Operator[Any]": ...
     def create_operator(self, operator: object, /, param: object = None, **fields: Any) -> "Operator[Any]":
-        """An operator by name or class. Keywords set fields of its Param."""
+        """Create an operator that runs on this handle.
+
+        Args:
+            operator: A registered operator's class, name or alias.
+            param: An instance of the operator's `Param`. By default one is built from `fields`.
+            **fields: Fields of the Param, which override those of `param`. An enum member may be given by name.
+
+        Raises:
+            UnknownNameError: No operator, or no member of a field's enum, has that name.
+            ArgumentTypeError: A field is unknown, missing or of the wrong type.
+            ArgumentError: A field's value is out of range.
+        """
         return registry.operator(operator)(self, param, **fields)
 
     def tensor(self, array: object, dtype: DType | None = None) -> Tensor:
-        """Wrap an array on this device, or copy one from elsewhere. `dtype` relabels and never converts."""
+        """Return `array` as a Tensor on this device: a view if it is already there, and otherwise a copy.
+
+        A copy keeps the strides, and waits for the device.
+
+        Args:
+            array: A Tensor; a NumPy, CuPy or torch array; or any array with DLPack or the CUDA array interface.
+            dtype: Reinterprets the elements and never converts them. int8 and float8 arrays need it for their scale, as
+                in `QuantizedS8(0.02)`. uint8 bytes may be reinterpreted as `QuantizedF8`.
+
+        Raises:
+            ArgumentTypeError: `array` is not such an array, its dtype is unsupported (float64, for one), or `dtype` has
+                another storage type.
+        """
         source = as_tensor(array, dtype, self.launch_stream(None, ()))
         if source.device == self.device:
             return source
@@ -101,14 +136,22 @@ class Handle(ABC):
         return target
 
     def empty(self, layout: TensorLayout) -> Tensor:
-        """An uninitialised tensor."""
+        """Allocate an uninitialised tensor with the shape, dtype and strides of `layout`, aligned to 256 bytes.
+
+        On a GPU the memory belongs to the handle's stream, or else to CuPy's current one. If another stream uses it,
+        keep the tensor alive until that work is done.
+        """
         return self.allocate(layout, None, ())
 
     def alloc_workspace(self, size_in_bytes: int) -> Tensor:
+        """Allocate an uninitialised uint8 tensor of `size_in_bytes` elements, as `empty` does."""
         return self.empty(TensorLayout((size_in_bytes,), uint8))
 
     def allocate(self, layout: TensorLayout, stream: object, arrays: Iterable[object]) -> Tensor:
-        """Memory that is safe to drop right after a launch on `arrays` that was given `stream`."""
+        """Like `empty`, but on the stream that `launch_stream(stream, arrays)` gives.
+
+        The tensor may therefore be dropped as soon as the launch that uses it is enqueued on that stream.
+        """
         if not isinstance(layout, TensorLayout):
             raise ArgumentTypeError(f"layout is {layout!r}; it must be a TensorLayout")
         # Negative strides put the first element above the start; it still gets the full alignment.
@@ -120,7 +163,18 @@ class Handle(ABC):
         return Tensor(ptr + before, aligned, self.device, owner, False, home)
 
     def view(self, name: str, array: object, stream: Stream | None = None) -> Tensor:
-        """The argument `name` as a Tensor, which must be on this device."""
+        """Return `array` as a Tensor without copying it.
+
+        Args:
+            name: What error messages call the array.
+            array: Anything that `tensor` takes without a `dtype`.
+            stream: A result of `launch_stream`. For an array of another library than NumPy, CuPy or torch, this stream
+                is made to wait for the array's pending work.
+
+        Raises:
+            DeviceMismatchError: The array is on another device.
+            ArgumentTypeError: It is not an array, or its dtype is unsupported.
+        """
         try:
             tensor = as_tensor(array, None, stream)
         except (ArgumentTypeError, ArgumentError) as error:
@@ -129,20 +183,28 @@ class Handle(ABC):
         return tensor
 
     def require_local(self, name: str, tensor: Tensor) -> None:
+        """Raise `DeviceMismatchError` if `tensor` is on another device. The message calls it `name`."""
         if tensor.device != self.device:
             raise DeviceMismatchError(
                 f"{name} is on {tensor.device}, but the handle is on {self.device}; copy it with handle.tensor()"
             )
 
     def resource(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something made once and kept as long as the handle, such as a vendor library's context."""
+        """Return the object cached under `key`, such as a vendor library's context.
+
+        The first time, it is made by calling `make` with this device current. It lives as long as the handle.
+        """
         if key not in self._resources:
             with self.activate():
                 self._resources[key] = make()
         return cast(T, self._resources[key])
 
     def launch_stream(self, stream: object, arrays: Iterable[object]) -> Stream:
-        """The stream given, else the handle's, else the current one of the library that owns `arrays`."""
+        """Resolve the stream of a call: `stream`, else the handle's, else the current one of the arrays' library.
+
+        That library is torch if any of `arrays` is a torch tensor, and otherwise CuPy. The result can be passed as any
+        `stream` argument, and its `pointer` is the stream's address.
+        """
         return as_stream(stream) if stream is not None else self._stream or self._current_stream(arrays)
 
     def _launcher(self, launch: Launch, follows_torch: bool) -> Callable[[object], None]:
@@ -150,19 +212,31 @@ class Handle(ABC):
         return lambda stream: launch(0 if stream is None else as_stream(stream).pointer)
 
     def activate(self) -> AbstractContextManager[object]:
-        """Make this device current, and restore the caller's afterwards."""
+        """Return a context manager that makes this device current, and restores the previous one on exit."""
         return nullcontext()
 
     @abstractmethod
     def clear(self, tensor: Tensor) -> None:
-        """Zero a contiguous tensor, after all pending work and before any later work."""
+        """Fill a contiguous tensor with zero bytes. It waits for the device before and after."""
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for the device, and raise if a kernel met a bad length or page number since the last call."""
+        """Wait for all work on the device, on every stream.
+
+        Raises:
+            ArgumentError: A kernel of this handle met a bad value in device memory, such as a sequence length or a page
+                number out of range. Raising clears the fault.
+            DeviceError: The driver reported a failure.
+        """
 
     def poll(self) -> None:  # noqa: B027 (on the CPU, the call itself raises)
-        """Raise for a bad length or page number that a kernel has reported by now. It never waits for the device."""
+        """Report the faults that `synchronize` would, as far as kernels have met them yet, without waiting.
+
+        On the CPU it does nothing, because the faulty call itself raises.
+
+        Raises:
+            ArgumentError: A kernel of this handle met a bad value in device memory. Raising clears the fault.
+        """
 
     def _keep_for_launch(self, needed: object, stream: object, follows_torch: bool) -> None:  # noqa: B027
         """Keep something alive until the launch that was just made has run."""

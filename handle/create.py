@@ -63,7 +63,22 @@ def _open_gpu(device: Device, stream: object) -> CudaHandle:
 
 
 def create_handle(device: object = None, *, stream: object = None) -> Handle:
-    """A handle on "cpu", "cuda" or "cuda:N". By default the first GPU if there is one, else the CPU."""
+    """Create a `Handle`, from which operators are made.
+
+    Args:
+        device: "cpu", "cuda" (the first GPU) or "cuda:N", or a `Device` or `torch.device`. By default the first GPU, or
+            the CPU if that cannot be opened and no `stream` is given. That fallback gives a RuntimeWarning if the
+            machine has an NVIDIA driver.
+        stream: The handle's stream: a CuPy or torch stream, or a stream's address. By default each call uses the
+            current stream of its arrays' library.
+
+    Returns:
+        A `CudaHandle` for a GPU. A CPU handle runs the NumPy reference algorithms.
+
+    Raises:
+        DeviceError: The GPU asked for does not exist, is older than sm_80, or lacks its driver or Python packages.
+        ArgumentError: `device` is malformed, or the CPU is given a stream.
+    """
     if device is None and stream is None:
         try:
             return _open_gpu(Device("cuda"), None)

@@ -7,6 +7,13 @@ from .errors import ArgumentError, ArgumentTypeError
 
 
 class Device(NamedTuple):
+    """Where memory lives. It prints as "cpu" or "cuda:N".
+
+    Attributes:
+        kind: "cpu" or "cuda".
+        ordinal: The GPU's index; 0 for the CPU.
+    """
+
     kind: Literal["cpu", "cuda"]
     ordinal: int = 0
 

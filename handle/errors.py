@@ -5,23 +5,23 @@ from collections.abc import Iterable
 
 
 class OprkitError(Exception):
-    """Base of every error that oprkit raises."""
+    """The base of oprkit's exceptions. Each subclass also derives from the built-in exception that fits."""
 
 
 class ArgumentError(OprkitError, ValueError):
-    """An argument or a param has a value that the operator does not take."""
+    """An argument or a Param field has a shape or a value that is not accepted."""
 
 
 class ArgumentTypeError(OprkitError, TypeError):
-    """An argument is missing, unexpected, or of the wrong type or dtype."""
+    """An argument or a Param field is missing, unexpected, or of the wrong type or dtype."""
 
 
 class OutOfRangeError(OprkitError, IndexError):
-    """An index is outside a tensor or a workspace bundle."""
+    """An index is outside a `Tensor` or a `WorkspaceBundle`."""
 
 
 class WorkspaceError(ArgumentError):
-    """The workspace is too small, or is not a contiguous byte array."""
+    """The workspace is missing, too small or not contiguous."""
 
 
 class DeviceMismatchError(ArgumentError):
@@ -33,19 +33,22 @@ class UnknownNameError(OprkitError, ValueError):
 
 
 class NoAlgorithmError(OprkitError, RuntimeError):
-    """No algorithm takes the problem under the given policy, limit and attributes."""
+    """No algorithm can run the problem under the given policy, workspace limit and attributes.
+
+    The message gives each algorithm's reason.
+    """
 
 
 class DeviceError(OprkitError, RuntimeError):
-    """A device is missing, or its driver reported a failure."""
+    """A device or its software is missing, or its driver or a vendor library reported a failure."""
 
 
 class CompileError(OprkitError, RuntimeError):
-    """A kernel did not compile. The message holds NVRTC's log."""
+    """A kernel's source could not be read or compiled. After a failed compile, the message holds NVRTC's log."""
 
 
 class UnsupportedError(OprkitError, NotImplementedError):
-    """A drop-in was asked for something that its original does and oprkit does not."""
+    """A drop-in replacement was asked for a feature that the original has and oprkit lacks."""
 
 
 class TuningCacheError(OprkitError, RuntimeError):

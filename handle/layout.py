@@ -14,18 +14,21 @@ MAX_ALIGNMENT = 256
 MAX_NDIM = 7
 
 Shape = tuple[int, ...]
+"""A tuple with an integer for each axis: lengths or strides."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
+    """Divide integers, rounding up."""
     return -(-value // divisor)
 
 
 def round_up(value: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `value`."""
     return ceil_div(value, multiple) * multiple
 
 
 def alignment_of(*byte_offsets: int) -> int:
-    """The largest power of two, up to MAX_ALIGNMENT, that divides every offset."""
+    """Return the largest power of two, up to 256, that divides every one of these addresses or byte offsets."""
     return gcd(MAX_ALIGNMENT, *byte_offsets)
 
 
@@ -49,10 +52,23 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True, init=False)
 class TensorLayout:
-    """Shape, dtype, strides in elements (row-major by default), and the pointer's alignment in bytes.
+    """A tensor without its memory: shape, dtype, strides and alignment. It is immutable and hashable.
 
-    Strides that address nothing, those of length-1 axes and of empty tensors, are set to their row-major
-    values, so that equal memory gives equal layouts. A tensor without axes is aligned as its element is.
+    Queries and plans need only layouts. Strides that address nothing, those of length-1 axes and of empty tensors, are
+    set to their row-major values, so that equal memory gives equal layouts.
+
+    Attributes:
+        shape: The lengths of at most 7 axes.
+        dtype: The element type.
+        strides: The step along each axis, in elements; row-major by default. They may be zero or negative.
+        alignment: What the first element's address is a multiple of, in bytes: a power of two, at least the element's
+            size, and capped at 256. A layout without axes is aligned as its element is.
+        span: `(low, high)`, the half-open range of bytes that the tensor reaches, relative to its first element.
+
+    Raises:
+        ArgumentError: There are too many axes, a length is negative, the strides do not match the shape, or the
+            alignment is invalid.
+        ArgumentTypeError: `dtype` is not an oprkit dtype, or the shape or strides are not integers.
     """
 
     shape: Shape
@@ -106,6 +122,7 @@ class TensorLayout:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -119,15 +136,20 @@ class TensorLayout:
         return self.span.high - self.span.low
 
     def is_contiguous(self) -> bool:
+        """Whether the strides are row-major, with no gaps."""
         return self.strides == dense_strides(self.shape)
 
     def has_aligned_rows(self, alignment: int) -> bool:
-        """Whether the last axis is dense and each of its rows starts at a multiple of `alignment` bytes."""
+        """Whether the last axis has stride 1, and each row along it starts at a multiple of `alignment` bytes."""
         steps = (step * self.dtype.itemsize for n, step in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
         return self.size == 0 or (self.strides[-1] == 1 and alignment_of(self.alignment, *steps) >= alignment)
 
     def may_overlap_itself(self) -> bool:
-        """False when each axis steps past all that the finer axes reach, as in any slice or permutation."""
+        """Whether two elements might share memory, as after broadcasting.
+
+        The test is conservative: False proves that none do. It is False for any slice or permutation of a contiguous
+        layout.
+        """
         reach = 0
         for step, n in sorted((abs(step), n) for n, step in zip(self.shape, self.strides, strict=True) if n > 1):
             if step <= reach:
@@ -136,24 +158,35 @@ class TensorLayout:
         return False
 
     def permute(self, *axes: int) -> "TensorLayout":
+        """Reorder the axes, so that axis `i` of the result is axis `axes[i]`.
+
+        Raises:
+            ArgumentError: `axes` is not a permutation of `range(ndim)`.
+        """
         if sorted(as_integers("axes", axes)) != list(range(self.ndim)):
             raise ArgumentError(f"axes are {axes}; they must be a permutation of the {self.ndim} axes of {self}")
         shape, strides = ([values[axis] for axis in axes] for values in (self.shape, self.strides))
         return TensorLayout(shape, self.dtype, strides, self.alignment)
 
     def broadcasts_to(self, shape: Shape) -> bool:
+        """Whether it can be broadcast to `shape` by NumPy's rules."""
         shape = as_integers("shape", shape)
         pairs = zip(self.shape[::-1], shape[::-1], strict=False)
         return self.ndim <= len(shape) and all(have in (1, want) for have, want in pairs)
 
     def broadcast_to(self, shape: Shape) -> "TensorLayout":
+        """Broadcast to `shape` by NumPy's rules. Repeated axes get stride 0.
+
+        Raises:
+            ArgumentError: The shapes are incompatible.
+        """
         if not self.broadcasts_to(shape):
             raise ArgumentError(f"{self} does not broadcast to {list(shape)}")
         kept = [step if n > 1 else 0 for n, step in zip(self.shape, self.strides, strict=True)]
         return TensorLayout(shape, self.dtype, [0] * (len(shape) - self.ndim) + kept, self.alignment)
 
     def try_reshape(self, *shape: int) -> "TensorLayout | None":
-        """The same elements in row-major order under another shape, or None if no strides describe that."""
+        """Like `reshape`, but return None where that raises `ArgumentError` for the size or the strides."""
         if math.prod(as_integers("shape", shape)) != self.size or any(n < 0 for n in shape):
             return None
         if self.size == 0:
@@ -174,6 +207,11 @@ class TensorLayout:
         return TensorLayout(shape, self.dtype, strides[::-1], self.alignment)
 
     def reshape(self, *shape: int) -> "TensorLayout":
+        """Give the same elements, in row-major order, another shape. No length may be -1.
+
+        Raises:
+            ArgumentError: The number of elements differs, or the new shape would need a copy.
+        """
         reshaped = self.try_reshape(*shape)
         if reshaped is None:
             raise ArgumentError(f"{self} cannot be viewed as {list(shape)}")
@@ -181,7 +219,11 @@ class TensorLayout:
 
 
 def place_in_order(layouts: Mapping[str, TensorLayout]) -> tuple[dict[str, int], int]:
-    """Fully aligned byte offsets for tensors that share one buffer, and where the last of them ends."""
+    """Lay tensors out one after another in one buffer, each at a multiple of 256 bytes.
+
+    Returns:
+        Each tensor's byte offset by name, and the offset at which the last one ends.
+    """
     offsets, end = {}, 0
     for name, layout in layouts.items():
         offsets[name] = round_up(end, MAX_ALIGNMENT)

@@ -264,8 +264,12 @@ def _examples(operand: Any) -> Any:
 
 
 def lifted(function: F) -> F:
-    """A pure function of numbers and tuples, which the replay calls as it is, so its own branches leave no guards.
-    If it is annotated to return an int, the trace counts on that."""
+    """Decorate a pure function of numbers and tuples, so that a `traceable` algorithm can call it on symbolic sizes.
+
+    The function always receives real values, and a replay calls it again. It may therefore branch and use `math` or
+    NumPy without narrowing the sizes that a trace serves. It takes positional arguments only. If it is annotated to
+    return `int`, it must always do so.
+    """
     gives_ints = getattr(function, "__annotations__", {}).get("return") is int
 
     def call(*operands: Any) -> Any:
@@ -276,6 +280,7 @@ def lifted(function: F) -> F:
             result.is_always_int = True
         return result
 
+    call.__doc__ = function.__doc__
     return cast(F, call)
 
 
@@ -285,7 +290,11 @@ def _cheapest(costs: tuple[float, ...]) -> int:
 
 
 def cheapest_first(options: Sequence[T], cost: Callable[[T], float]) -> list[T]:
-    """Sorted. A trace holds while the first stays first, so the order of the rest must decide nothing."""
+    """Return `options` sorted by `cost`, for a `traceable` algorithm's `configs`.
+
+    Unlike with `sorted`, a trace stays valid for all sizes at which the same option is cheapest. So nothing may depend
+    on the order of the rest.
+    """
     costs = tuple(map(cost, options))
     pinned(_cheapest(costs) if costs else None)
     return [options[index] for index in sorted(range(len(costs)), key=lambda index: example(costs[index]))]
@@ -311,4 +320,14 @@ def _extreme(function: F, sign: str) -> F:
     return cast(F, call)
 
 
-minimum, maximum, gcd = _extreme(min, "<"), _extreme(max, ">"), lifted(math.gcd)
+minimum = _extreme(min, "<")
+"""`min` of numbers, for a `traceable` algorithm: the trace holds whichever is smallest."""
+maximum = _extreme(max, ">")
+"""`max` of numbers, for a `traceable` algorithm: the trace holds whichever is largest."""
+gcd = lifted(math.gcd)
+"""`math.gcd`, for a `traceable` algorithm: the trace holds for any operands."""
+
+# The API reference reads the strings above, and help() these.
+minimum.__doc__ = "`min` of numbers, for a `traceable` algorithm: the trace holds whichever is smallest."
+maximum.__doc__ = "`max` of numbers, for a `traceable` algorithm: the trace holds whichever is largest."
+gcd.__doc__ = "`math.gcd`, for a `traceable` algorithm: the trace holds for any operands."

@@ -15,6 +15,7 @@ from .layout import Shape, TensorLayout, alignment_of
 from .symbols import lifted
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+"""A NumPy array of any dtype."""
 Index: TypeAlias = int | slice | EllipsisType
 
 _OVERLAP_SEARCH_STEPS: Any = 1_000_000
@@ -22,19 +23,42 @@ _OVERLAP_SEARCH_STEPS: Any = 1_000_000
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
-    """A view of memory that `owner` keeps alive. Slicing, `permute` and `reshape` never copy."""
+    """A strided view of CPU or GPU memory.
+
+    Get one from `Handle.tensor`, `Handle.empty` or `Tensor.from_pointer`. Indexing with integers, slices and `...`
+    gives a view, or raises `OutOfRangeError`; no method but `numpy` copies. `cupy.asarray` and `torch.from_dlpack` view
+    it in place. It has no arithmetic, and cannot be pickled or deep-copied.
+
+    Attributes:
+        ptr: The address of the first element.
+        layout: Its shape, dtype, strides and alignment.
+        device: Where the memory is.
+        owner: An object that keeps the memory alive, if any.
+        readonly: Whether operators refuse to write to it.
+        home_stream: The stream on which oprkit allocated the memory, if it did. A library that imports the tensor waits
+            for that stream.
+    """
 
     ptr: int
     layout: TensorLayout
     device: Device
     owner: object = None
     readonly: bool = False
-    # The stream for which oprkit allocated the memory. DLPack consumers are ordered after it.
     home_stream: Stream | None = None
 
     @classmethod
     def from_pointer(cls, ptr: int, layout: TensorLayout, device: object, owner: object = None) -> "Tensor":
-        """Wrap a framework's own memory. The layout's alignment is read from the pointer."""
+        """Wrap memory that the caller manages, without copying it.
+
+        Args:
+            ptr: The address of the first element. Nothing checks that the memory exists.
+            layout: The shape, dtype and strides. Its alignment is replaced by that of `ptr`.
+            device: "cpu", "cuda" or "cuda:N", or a `Device`.
+            owner: An object to keep alive as long as the tensor and its views.
+
+        Raises:
+            ArgumentError: `ptr` is null and the layout has elements, or it is not aligned to the element's size.
+        """
         if not isinstance(ptr, int) or not isinstance(layout, TensorLayout):
             raise ArgumentTypeError(f"ptr and layout are {ptr!r} and {layout!r}; they must be an int and a layout")
         if ptr <= 0 and layout.size:
@@ -54,22 +78,30 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self.layout.shape
 
     @property
     def strides(self) -> Shape:
+        """The step along each axis, in elements."""
         return self.layout.strides
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.layout.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.layout.ndim
 
     def view(self, layout: TensorLayout, byte_offset: int = 0) -> "Tensor":
-        """The memory from `byte_offset` on, under another layout, which must stay within this tensor's span."""
+        """Reinterpret the memory that starts `byte_offset` bytes past `ptr` under another layout, of any dtype.
+
+        Raises:
+            ArgumentError: The view reaches outside this tensor's span, or is not aligned to its element's size.
+        """
         if not isinstance(layout, TensorLayout) or not isinstance(byte_offset, int | np.integer):
             raise ArgumentTypeError(f"a view takes a TensorLayout and an int, not {layout!r} and {byte_offset!r}")
         low, high = self.layout.span
@@ -80,12 +112,15 @@ class Tensor:
         return replace(self, ptr=self.ptr + byte_offset, layout=aligned)
 
     def permute(self, *axes: int) -> "Tensor":
+        """Return a view with the axes reordered, as by `TensorLayout.permute`."""
         return replace(self, layout=self.layout.permute(*axes))
 
     def reshape(self, *shape: int) -> "Tensor":
+        """Return a view with another shape, as by `TensorLayout.reshape`. It raises rather than copy."""
         return replace(self, layout=self.layout.reshape(*shape))
 
     def broadcast_to(self, shape: Shape) -> "Tensor":
+        """Return a view that is broadcast to `shape`, as by `TensorLayout.broadcast_to`."""
         return replace(self, layout=self.layout.broadcast_to(shape))
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> "Tensor":
@@ -106,7 +141,10 @@ class Tensor:
         return self.view(layout, offset * self.dtype.itemsize)
 
     def overlaps(self, other: "Tensor") -> bool:
-        """Whether some byte belongs to both. Interleaved views that only share a span do not overlap."""
+        """Whether the two tensors share a byte. Interleaved views with no byte in common do not.
+
+        Only addresses are compared, not devices. Strides that are too intricate to decide count as overlapping.
+        """
         if not isinstance(other, Tensor):
             raise ArgumentTypeError(f"other is a {type(other).__name__}; wrap it with handle.tensor")
         (low, high), (other_low, other_high), distance = self.layout.span, other.layout.span, other.ptr - self.ptr
@@ -116,7 +154,10 @@ class Tensor:
         return bool(_share_a_byte(distance, *((x.shape, x.strides, x.dtype.itemsize) for x in (self, other))))
 
     def numpy(self) -> Array:
-        """The stored values. A view on the CPU; from a GPU a copy, made once the device is idle."""
+        """Return the stored values as a NumPy array, without applying a quantised dtype's scale.
+
+        On the CPU it is a view. From a GPU it is a copy, made after waiting for the whole device.
+        """
         if self.device.kind == "cpu":
             return self._addressed().view(self.dtype.storage)
         from .cuda.memory import download

@@ -27,7 +27,20 @@ def as_workspace(buffer: object, needed: int) -> Tensor:
 
 
 class WorkspaceBundle:
-    """Chunks of `sizes` bytes, each starting at a multiple of `align`. Without a buffer it only gives sizes."""
+    """Divides one workspace buffer into aligned chunks.
+
+    An algorithm returns a bundle without a buffer from `get_workspace_bundle`, and its binder receives the same chunks
+    over the caller's workspace. A chunk's index may be negative; one out of range raises `OutOfRangeError`.
+
+    Args:
+        buffer: A contiguous array of at least `total_size_in_bytes()`, at any alignment; or None, to compute sizes.
+        sizes: The bytes of each chunk.
+        align: A power of two. Each chunk starts at a multiple of this many bytes.
+
+    Raises:
+        WorkspaceError: The buffer is too small or not contiguous.
+        ArgumentError: A size is negative, or `align` is not a power of two.
+    """
 
     def __init__(self, buffer: object, sizes: Iterable[int], align: int = 512) -> None:
         self._sizes = as_integers("sizes", sizes)
@@ -40,33 +53,35 @@ class WorkspaceBundle:
         self.set(buffer)
 
     def total_size_in_bytes(self) -> int:
-        """Enough for a buffer at any address."""
+        """Return the size that a buffer needs, including the padding to align one at any address."""
         return self._offsets[-1] and self._offsets[-1] + self._align
 
     def nr_workspace(self) -> int:
+        """Return the number of chunks."""
         return len(self._sizes)
 
     def set(self, buffer: object) -> None:
-        """Carve another buffer."""
+        """Replace the buffer, or remove it with None. Raises `WorkspaceError` if it is too small or not contiguous."""
         self._buffer = None if buffer is None else as_workspace(buffer, self.total_size_in_bytes())
 
     def carve(self, buffer: object) -> "WorkspaceBundle":
-        """A new bundle of the same chunks over `buffer`."""
+        """Return a new bundle with the same chunks over `buffer`."""
         return WorkspaceBundle(buffer, self._sizes, self._align)
 
     def ptr(self) -> int:
-        """The buffer's address as given, or 0 without one."""
+        """Return the buffer's address before alignment, or 0 without a buffer."""
         return 0 if self._buffer is None else self._buffer.ptr
 
     def get(self, index: int) -> int:
-        """The address of a chunk; without a buffer, its offset."""
+        """Return a chunk's address, or without a buffer its byte offset."""
         return round_up(self.ptr(), self._align) + self._offsets[self._position(index)]
 
     def get_size(self, index: int) -> int:
+        """Return a chunk's size in bytes, without padding."""
         return self._sizes[self._position(index)]
 
     def get_workspace(self, index: int) -> Tensor:
-        """A chunk as a byte tensor of the size requested."""
+        """Return a chunk as a 1-D uint8 tensor. Raises `WorkspaceError` without a buffer."""
         if self._buffer is None:
             raise WorkspaceError("the bundle has no buffer; give it one with set()")
         alignment = self._align if self._align >= MAX_ALIGNMENT else alignment_of(self.get(index))
@@ -74,7 +89,7 @@ class WorkspaceBundle:
         return Tensor(self.get(index), layout, self._buffer.device, self._buffer.owner)
 
     def get_tensor(self, index: int, layout: TensorLayout) -> Tensor:
-        """A chunk viewed under `layout`."""
+        """Return a chunk viewed under `layout`. Raises `ArgumentError` if the layout does not fit in it."""
         return self.get_workspace(index).view(layout)
 
     def _position(self, index: int) -> int:

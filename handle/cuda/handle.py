@@ -32,20 +32,28 @@ _POLLS_A_SWEEP = 256  # a sweep looks at every graph that is alive
 
 @dataclass(frozen=True)
 class Gpu:
-    """What algorithms may know about the device."""
+    """The properties of a GPU that algorithms may depend on, as in `CudaHandle.gpu`.
+
+    Attributes:
+        name: The model's name.
+        sm: The compute capability, as 90 for 9.0.
+        sm_count: The number of streaming multiprocessors (SMs).
+        shared_bytes: The most shared memory that one block can have.
+        l2_bytes: The size of the L2 cache.
+        unoffered_shared_bytes: On a `PosingHandle` with `real_size`, how much more shared memory the real GPU has than
+            `shared_bytes`. One block cannot use it, but it lets more blocks run at once. Otherwise 0.
+    """
 
     name: str
     sm: int
-    """The compute capability, as 90 for 9.0."""
     sm_count: int
     shared_bytes: int
-    """The most shared memory that one block can have."""
     l2_bytes: int
     unoffered_shared_bytes: int = 0
-    """What an SM has beyond that under a pose. It lets more blocks run at once."""
 
     @property
     def arch(self) -> str:
+        """The architecture that kernels are compiled for, such as "sm_80"; on Hopper "sm_90a"."""
         return "sm_90a" if self.sm == 90 else f"sm_{self.sm}"
 
 
@@ -66,6 +74,14 @@ def _counters(ordinal: int) -> Slots:
 
 
 class CudaHandle(Handle):
+    """The `Handle` of an NVIDIA GPU of sm_80 or newer. It also compiles kernels.
+
+    Get one from `create_handle`. An algorithm finds it in `args.cuda`.
+
+    Attributes:
+        gpu: The GPU's properties, a `Gpu`.
+    """
+
     def __init__(self, device: Device, stream: object = None) -> None:
         super().__init__(device, stream)
         self._context = context_of(device.ordinal)
@@ -115,9 +131,20 @@ class CudaHandle(Handle):
         return int(sys.modules["cupy"].cuda.get_current_stream(self.device.ordinal).ptr)
 
     def load_kernel(self, path: Path, entry: str, **constants: Constant) -> Kernel:
-        """Compile the `extern "C"` kernel `entry` of a `.cuh` file, or fetch it from the cache.
+        """Compile a CUDA kernel with NVRTC, or fetch it from the in-memory or on-disk cache.
 
-        The source sees each constant by name: an int or a bool as a constexpr, a dtype as its element type.
+        In the source, `#include "name"` is relative to the file, and `#include <oprkit/name>` reaches oprkit's headers.
+        CUDA's own headers are not available. Functions are device functions by default.
+
+        Args:
+            path: The source file.
+            entry: The name of an `extern "C"` kernel in it that takes one struct by value.
+            **constants: Compile-time constants. The source sees an int or a bool as a `constexpr`, a `DType` as its
+                element type from `<oprkit/numeric.cuh>`, and a `GeneratedSource` as a macro.
+
+        Raises:
+            CompileError: A file is missing, the kernel's struct cannot be parsed, or compilation fails.
+            ArgumentTypeError: A constant is of another type.
         """
         return self._load_kernel(Path(path), entry, nvrtc.declare(constants))
 
@@ -125,12 +152,19 @@ class CudaHandle(Handle):
         return load_kernel(path, entry, self.gpu.arch, declarations, self.device.ordinal)
 
     def stream_state(self, stream: int) -> StreamState:
-        """For `Kernel.bind`, when the kernel counts work or reports faults."""
+        """Return the addresses of the handle's fault record and of the work counters for a launch on `stream`.
+
+        Pass the method itself to `Kernel.bind`, as `stream_state=handle.stream_state`, for a kernel that uses the
+        counters in its field `ok::StreamState state`.
+        """
         return self._states.for_launch(stream)
 
     @property
     def fault_state(self) -> dict[str, int]:
-        """The value of a kernel's `StreamState` field, when the kernel only reports faults."""
+        """The value for a kernel's `ok::StreamState` field, if it reports faults and uses no work counters.
+
+        Such a kernel is quicker to launch than one that is bound with `stream_state`.
+        """
         return {"faults": self._faults.address, "counters": 0}
 
     def clear(self, tensor: Tensor) -> None:

@@ -15,7 +15,14 @@ from .stream_state import StreamState
 
 
 class Kernel:
-    """Made by `handle.load_kernel`. It takes one struct by value, whose fields `bind` fills by name."""
+    """A compiled CUDA kernel, from `CudaHandle.load_kernel` or `KernelAlgorithm.load`.
+
+    It takes one struct by value. The struct's declaration is parsed from the source, so `bind` fills it by name.
+
+    Attributes:
+        entry: The kernel's name.
+        log: The compiler's report, with register counts and spills.
+    """
 
     _static_shared_bytes = 0
     """Known once it is loaded."""
@@ -54,12 +61,26 @@ class Kernel:
         starts_early: bool = False,
         **fields: object,
     ) -> Launch:
-        """Pack the fields now, and return the launch. An empty grid launches nothing.
+        """Pack the kernel's arguments, and return the `Launch` that enqueues it.
 
-        A pointer takes a Tensor or an address, a TensorRef a Tensor, and another struct a dict. With
-        `stream_state=handle.stream_state`, the field `state` gets the handle's fault record and each launch's work
-        counters; `state=handle.fault_state` gives it the record alone, which is quicker to launch. A kernel
-        that `starts_early` must call `wait_for_previous_kernel` of early_start.cuh.
+        The launch holds addresses only, and does not keep tensors alive.
+
+        Args:
+            grid: The number of blocks, or up to three numbers for x, y and z. An empty grid launches nothing.
+            block: The number of threads in a block.
+            shared_bytes: The dynamic shared memory of a block.
+            stream_state: With `handle.stream_state`, each launch fills the field `state` with the handle's fault record
+                and its own work counters. To report faults alone, pass `state=handle.fault_state` instead.
+            starts_early: Allow programmatic dependent launch, on sm_90 and newer. Every thread must then call
+                `ok::wait_for_previous_kernel()`, from `<oprkit/early_start.cuh>`, before it uses global memory.
+            **fields: A value for every field of the struct. A pointer takes a Tensor or an address, an array a
+                sequence, `ok::TensorRef` a Tensor, `ok::TensorMap` a `TensorMap`, and another struct a dict. None
+                leaves a field zero.
+
+        Raises:
+            ArgumentTypeError: A field is missing or unknown.
+            ArgumentError: A value does not fit its field's type, or `grid`, `block` or `shared_bytes` does not fit an
+                int.
         """
         blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 in blocks:

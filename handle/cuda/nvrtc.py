@@ -21,13 +21,20 @@ logger = logging.getLogger("oprkit.compile")
 
 
 class GeneratedSource(NamedTuple):
-    """Code that a generator wrote, from no caller's text. A kernel gets it as a macro, so it has no directives and no
-    `//` comments. A struct in it stands in for one of the same name in the kernel's files."""
+    """Generated CUDA code, which `load_kernel` takes as a constant and defines as a macro.
+
+    It is compiled as it stands, so never build it from a user's text. A struct that it declares takes the place of one
+    of the same name in the kernel's files, when the kernel's parameter is parsed.
+
+    Attributes:
+        text: The code. As a macro's body, it can have no preprocessor directives and no `//` comments.
+    """
 
     text: str
 
 
 Constant = bool | int | DType | GeneratedSource
+"""What `CudaHandle.load_kernel` takes as a compile-time constant."""
 
 _INCLUDE = re.compile(r'^#include (?:"(.+)"|<oprkit/(.+)>).*$', re.MULTILINE)
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -42,7 +49,7 @@ class Binary(NamedTuple):
 
 
 def add_include_folder(folder: Path) -> None:
-    """Let any kernel reach the headers in `folder` as `#include <oprkit/name.cuh>`."""
+    """Let every kernel include the headers in `folder`, as `#include <oprkit/name.cuh>`. Earlier folders win."""
     _include_folders.append(folder)
 
 

@@ -14,6 +14,7 @@ from .lasting import Slots, lasting_memory
 from .retention import retention_of
 
 COUNTERS = 1024
+"""The number of int32 work counters in a kernel's `state.counters`. They start at zero, and must be left so."""
 _SETS_A_BLOCK = 512
 # Nothing tells when a stream is gone. So past this many, a launch borrows counters until it has run.
 _STREAMS_WITH_OWN_COUNTERS = 1024

@@ -18,7 +18,12 @@ _SMALL_TENSOR_BYTES, _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 128 << 10, 13010
 
 
 class TensorMap(NamedTuple):
-    """The value of a kernel's `ok::TensorMap` field."""
+    """A TMA descriptor, from `encode_tiled` or `encode_im2col`: the value of a kernel's `ok::TensorMap` field.
+
+    Attributes:
+        address: The tensor's address, which is the descriptor's first 8 bytes.
+        rest: The other 120 bytes.
+    """
 
     address: int
     rest: bytes
@@ -40,9 +45,19 @@ def _after_address(result: tuple[Any, ...]) -> bytes:
 def encode_tiled(
     ptr: int, itemsize: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
 ) -> TensorMap:
-    """Describe a tensor, innermost axis first, for boxes swizzled at their own width. Loads past an edge give zeros.
+    """Encode a tiled TMA descriptor, as `cuTensorMapEncodeTiled` does. Loads past an edge give zeros.
 
-    The innermost axis is dense and has no stride.
+    Args:
+        ptr: The tensor's address, a multiple of 16.
+        itemsize: The size of an element in bytes.
+        sizes: The length of each axis, innermost first.
+        byte_strides: The stride of each axis but the innermost, which is contiguous.
+        box: The elements that one copy moves along each axis. Its innermost side must be 32, 64 or 128 bytes, and is
+            also the width of the swizzle.
+
+    Raises:
+        ArgumentError: `ptr` is misaligned.
+        DeviceError: The driver refuses the description.
     """
     return _at(ptr, _tiled(itemsize, tuple(sizes), tuple(byte_strides), tuple(box)))
 
@@ -78,9 +93,21 @@ def encode_im2col(
     channels: int,
     pixels: int,
 ) -> TensorMap:
-    """Describe images of bytes as [C, W, H, N], for swizzled boxes of `pixels` by `channels`.
+    """Encode an im2col TMA descriptor for NHWC images, as `cuTensorMapEncodeIm2col` does for 1-byte elements.
 
-    Windows start every `steps` pixels, from `lower` to `upper` past the last one. Those three are (W, H).
+    Args:
+        ptr: The tensor's address, a multiple of 16.
+        sizes: (C, W, H, N), with C in bytes.
+        strides: The strides of W, H and N, in bytes.
+        lower: For (W, H), the offset of the first window's corner from the first pixel; negative for padding.
+        upper: For (W, H), the offset from the last pixel of the last position that a window's corner may have.
+        steps: For (W, H), the convolution's stride.
+        channels: The bytes that one copy takes of each pixel: 32, 64 or 128. It is also the width of the swizzle.
+        pixels: The pixels that one copy takes.
+
+    Raises:
+        ArgumentError: `ptr` is misaligned.
+        DeviceError: The driver refuses the description.
     """
     return _at(ptr, _im2col(tuple(sizes), tuple(strides), tuple(lower), tuple(upper), tuple(steps), channels, pixels))
 
