@@ -18,14 +18,22 @@ if TYPE_CHECKING:
     from .core.operator import Operator
 
 PREPROCESSED = "preprocessed_filter"
+"""The name of the argument that takes a `PreprocessedFilter`, and of its bytes among a binder's tensors."""
 
 
 @dataclass(frozen=True, eq=False)
 class PreprocessedFilter:
-    """Made by `plan.preprocess`. It owns its memory, and stands for the arguments in `layouts`."""
+    """Constant weights in the form that one algorithm reads, made by `Plan.preprocess`. It owns its memory.
+
+    Pass it as `preprocessed_filter`, in place of the arguments in `layouts`. That pins its algorithm.
+
+    Attributes:
+        policy: The algorithm that can read it, and those of its sub-operators.
+        param: The Param that it was made for. A call with another raises `ArgumentError`.
+        layouts: The arguments that it replaces, by name.
+    """
 
     policy: ExecutionPolicy
-    """The algorithms that can read it."""
     param: Param
     layouts: Layouts
     _data: Tensor = field(repr=False)
@@ -33,10 +41,12 @@ class PreprocessedFilter:
 
     @property
     def algorithm(self) -> str:
+        """The name of the algorithm that can read it."""
         return str(self.policy.algo)
 
     @property
     def size_in_bytes(self) -> int:
+        """The memory that it holds."""
         return self._data.layout.nbytes
 
 
@@ -104,7 +114,7 @@ def run_unconstrained(operator: "Operator[Any]", tensors: "Tensors", stream: obj
 
 
 def store_together(handle: Handle, tensors: "Tensors", stream: object) -> Tensor:
-    """Dense copies of the tensors, in one new buffer."""
+    """Copy tensors into one new uint8 tensor, each contiguous and aligned, on `stream`. `view_stored` finds them."""
     layouts = {name: tensor.layout for name, tensor in tensors.items()}
     data = handle.allocate(TensorLayout((round_up(_offsets(layouts)[1], MAX_ALIGNMENT),), uint8), stream, ())
     for name, copy in view_stored(data, layouts).items():
@@ -113,5 +123,5 @@ def store_together(handle: Handle, tensors: "Tensors", stream: object) -> Tensor
 
 
 def view_stored(data: Tensor, layouts: Mapping[str, TensorLayout]) -> dict[str, Tensor]:
-    """The tensors in a buffer that `store_together` made."""
+    """Return views of the tensors in a result of `store_together`, given all their names, shapes and dtypes."""
     return {name: data.view(dense(layouts[name]), offset) for name, offset in _offsets(layouts)[0].items()}

@@ -44,8 +44,16 @@ class _Call:
 
 
 class Recipe:
-    """Records calls on placeholder tensors. A placeholder's `owner` says which argument or chunk it views, and its
-    `ptr` is the offset within that, so it can be sliced and reshaped like any Tensor."""
+    """Records the operator calls of a `ComposedAlgorithm`, on placeholder tensors.
+
+    A placeholder has a layout and no memory, and can be sliced, permuted and reshaped like any Tensor. Its `owner`
+    identifies the argument or scratch tensor that it views, and its `ptr` is the byte offset within that.
+
+    Attributes:
+        arguments: A placeholder for each argument that is present, by name.
+        chunks: The layouts of the scratch tensors so far.
+        calls: The calls recorded so far.
+    """
 
     def __init__(self, args: Args[Any]) -> None:
         self._handle = args.handle
@@ -58,13 +66,17 @@ class Recipe:
         self._first_sequence = 0
 
     def scratch(self, shape: Shape, dtype: DType) -> Tensor:
-        """A new, uninitialised chunk of the workspace."""
+        """Reserve a contiguous, uninitialised tensor in the workspace, and return its placeholder."""
         layout = TensorLayout(shape, dtype)
         self.chunks.append(layout)
         return Tensor(0, layout, self._handle.device, len(self.chunks) - 1)
 
     def slices(self, length: int, step: int) -> Iterator[slice]:
-        """For a loop over chunks. If the calls of the first show that there will be too many, it ends the recipe."""
+        """Yield the slices that cover `range(length)`, `step` at a time, for a loop that records calls.
+
+        It ends the recipe early, and makes the algorithm unavailable, if the first pass shows that there will be over
+        100,000 calls. So it does if there are several passes and `length` is over 2**28, or the arguments over 256 GiB.
+        """
         if length > max(step, MAX_CHUNKED_LENGTH):
             raise _TooLargeError(f"an axis has length {length:,}; it works in chunks on at most {MAX_CHUNKED_LENGTH:,}")
         size = sum(tensor.layout.nbytes for tensor in self.arguments.values())
@@ -80,7 +92,7 @@ class Recipe:
         self._passes = enclosing
 
     def sequences(self, batch: int, step: int) -> Iterator[slice]:
-        """`slices` of a batch. The faults of the calls in the loop name a sequence by its place in the whole."""
+        """Like `slices`, over a batch. A fault in one of the loop's calls names its sequence's index in the whole."""
         for items in self.slices(batch, step):
             self._first_sequence = items.start
             yield items
@@ -95,7 +107,16 @@ class Recipe:
         /,
         **tensors: Tensor | None,
     ) -> None:
-        """Call `operator` as `exec` would, on the given algorithm or else the heuristic's."""
+        """Record a call of another operator, with the arguments that its `exec` would take, less the workspace.
+
+        Args:
+            role: The call's name in `AlgorithmInfo.parts`. Calls with the same role share one entry of
+                `ExecutionPolicy.sub_policy`. With None, the heuristic always chooses.
+            operator: The operator's class.
+            param: Its Param; by default one with default fields.
+            algorithm: The name of the only algorithm that will do, if there is one. It needs a `role`.
+            **tensors: Placeholders, or views of them. An argument that is None or left out is absent.
+        """
         _limit_calls(len(self.calls) + 1)
         views = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         layouts = dict.fromkeys(operator.outputs) | {name: tensor.layout for name, tensor in views.items()}
@@ -105,7 +126,11 @@ class Recipe:
         self.calls.append(_Call(SubOperator(role, args, algorithm), views, self._first_sequence))
 
     def run_now(self, tensors: Tensors, stream: object) -> list[Tensor]:
-        """Run the calls on `tensors`, with memory of their own for the chunks, which are returned."""
+        """Run the recorded calls on real `tensors` now, as in `Algorithm.preprocess`.
+
+        Returns:
+            The scratch tensors, which are newly allocated, in the order of their `scratch` calls.
+        """
         chunks = [self._handle.allocate(layout, stream, ()) for layout in self.chunks]
         for call in self.calls:
             views = {name: _place(view, tensors, [chunk.ptr for chunk in chunks]) for name, view in call.views.items()}
@@ -121,12 +146,17 @@ def _place(view: Tensor, tensors: Tensors, chunks: list[int]) -> Tensor:
 
 
 class ComposedAlgorithm(Algorithm[P]):
-    """A subclass writes `compose`. Its parts run one after another, so they share one chunk of workspace."""
+    """The base of algorithms that only call other operators. A subclass sets `name` and writes `compose`.
+
+    Its availability, workspace and launches follow from the recorded calls, which run in order and share one chunk of
+    workspace. It keeps `REPRODUCIBLE` or `EXACT` only if all of them have it, and gains their other attributes.
+    """
 
     attribute = Attribute.REPRODUCIBLE
 
     @abstractmethod
-    def compose(self, args: Args[P], recipe: Recipe) -> None: ...
+    def compose(self, args: Args[P], recipe: Recipe) -> None:
+        """Record the computation with `recipe.call`, on `recipe.arguments` and tensors from `recipe.scratch`."""
 
     def get_subopr_list(self, args: Args[P]) -> list[SubOperator] | Unavailable:
         try:

@@ -13,21 +13,28 @@ from .tuning.lookup import Selection
 
 @dataclass(frozen=True)
 class AlgorithmInfo:
-    """An available algorithm, as it would run a problem."""
+    """How an available algorithm would run a problem.
+
+    Attributes:
+        name: The algorithm's name.
+        attribute: Its flags, with those of its sub-operators taken into account.
+        workspace_in_bytes: The workspace that it needs, with that of its sub-operators.
+        config: Its configuration, such as a tile size; None if it has no variants.
+        parts: What its sub-operators would run, by role, in the order of `ExecutionPolicy.sub_policy`.
+    """
 
     name: str
     attribute: Attribute
     workspace_in_bytes: int
     config: Hashable
     parts: Mapping[str, "AlgorithmInfo"]
-    """What its sub-operators would run, by role, in the order of `sub_policy`."""
 
     def __hash__(self) -> int:
         return hash((self.name, self.config))
 
     @property
     def policy(self) -> ExecutionPolicy:
-        """The policy that pins exactly this."""
+        """The `ExecutionPolicy` that pins this algorithm, its configuration and its sub-operators."""
         return ExecutionPolicy(self.name, [part.policy for part in self.parts.values()], self.config)
 
 
@@ -38,17 +45,25 @@ def describe(choice: Choice) -> AlgorithmInfo:
 
 @dataclass(frozen=True)
 class Finding:
+    """One algorithm's row of an `Explanation`.
+
+    Attributes:
+        name: The algorithm's name.
+        info: How it would run the problem, or None if it is unavailable.
+        reason: Why it is unavailable, or excluded by the workspace limit or the attributes; else None.
+        chosen: Whether a call would run it.
+        microseconds: Its best time when this problem, or one with similar lengths, was tuned; else None.
+    """
+
     name: str
     info: AlgorithmInfo | None
-    """None if the algorithm is unavailable."""
     reason: str | None
-    """Why it is unavailable, or outside the limit or attributes."""
     chosen: bool
     microseconds: float | None = None
-    """Its best time when the problem, or one with similar lengths, was tuned."""
 
     @property
     def status(self) -> str:
+        """One of "chosen", "available", "excluded" (by the workspace limit or the attributes) and "unavailable"."""
         if self.info is None:
             return "unavailable"
         return "chosen" if self.chosen else "excluded" if self.reason else "available"
@@ -56,7 +71,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class Explanation:
-    """A finding for each algorithm, the most preferred first. Index it by name, or print it."""
+    """The result of `Operator.explain`: a `Finding` for each algorithm.
+
+    Print it for a table, iterate over it, or index it by an algorithm's name (an unknown one raises KeyError).
+
+    Attributes:
+        problem: The operator, its settings, the device and the layouts, as text.
+        findings: One for each algorithm of the device, the most preferred first.
+        pinned: Whether the operator's `execution_policy` names the algorithm.
+        tuned: Whether the choice comes from a tuned result.
+    """
 
     problem: str
     findings: tuple[Finding, ...]
@@ -65,6 +89,7 @@ class Explanation:
 
     @property
     def chosen(self) -> str | None:
+        """The name of the algorithm that a call would run, or None if there is none."""
         return next((finding.name for finding in self if finding.chosen), None)
 
     def __iter__(self) -> Iterator[Finding]:

@@ -36,7 +36,12 @@ Deduced = dict[str, TensorLayout | None]
 
 
 class Deduction(Deduced):
-    """The outputs' layouts, and what `deduce` learnt on the way. Algorithms find that in `args.problem`."""
+    """A result of `Operator.deduce` that also passes on what it worked out: a dict of the outputs' layouts.
+
+    Args:
+        problem: Any description of the problem, such as its sizes. Algorithms receive it as `args.problem`.
+        **outputs: Each output's layout, or None for one that is not produced.
+    """
 
     def __init__(self, problem: Any, /, **outputs: TensorLayout | None) -> None:
         super().__init__(outputs)
@@ -44,10 +49,47 @@ class Deduction(Deduced):
 
 
 class Operator(ABC, Generic[P]):
-    """A subclass names its arguments and its Param, and writes `deduce`.
+    """The base of every operator. Create one with `Handle.create_operator`.
 
-    Arguments go by keyword, or by position: the inputs, the outputs, and for `exec` the workspace. Queries take
-    layouts or tensors. An output may also be left out, to be deduced; be a dtype; or be None, if it is unwanted.
+    There are three ways to run it. Calling it allocates the outputs and the workspace. `exec` writes into the caller's.
+    `plan(...).bind(...)` does all the host's work ahead, and leaves only the launch.
+
+    Arguments go by keyword, or by position: the inputs, the outputs, then the workspace. The queries (`deduce_layout`,
+    the `get_` methods, `explain`, `tune` and `plan`) take a `TensorLayout` in place of any array. There, and when the
+    operator is called, an output may be left out, to be deduced; be a dtype or a layout; or be None, if it is unwanted.
+
+    A bad shape or value raises `ArgumentError`, and a bad dtype or a missing or unknown argument `ArgumentTypeError`. A
+    valid problem that nothing can run raises `NoAlgorithmError`.
+
+    To define an operator, subclass this, set `inputs`, `outputs` and `Param`, write `deduce`, and decorate the class
+    with `register_operator`. The other class attributes, and the class methods that say "Override", are optional.
+
+    Attributes:
+        handle: The handle that it runs on.
+        name: The name that it is registered under; by default the class's.
+        aliases: Other names that `create_operator` accepts.
+        Param: The class of its settings, a subclass of `oprkit.Param`.
+        inputs: The names of the positional inputs, in order.
+        keyword_inputs: Optional inputs that go by keyword only.
+        outputs: The names of the positional outputs, in order.
+        keyword_outputs: Outputs that go by keyword only, and are produced only if a call names them.
+        groups: Keywords that take a mapping of names to arrays. Each lists the keyword inputs or outputs that the
+            mapping is spread over, in the order of `member_names`.
+        hints: Keyword inputs that affect only speed. Tuning leaves them out.
+        optional: The positional inputs that may be absent, and the outputs that may be unwanted.
+        incidental_outputs: Optional outputs so cheap that one tuned result serves with or without them.
+        reserves: The arguments that are reserve spaces: opaque buffers that carry state to the backward pass.
+        state_output: The reserve space that records the random state, if the operator has dropout.
+        forward: For a backward operator, the class of the operator whose gradients it computes.
+        in_place: `(output, input)` pairs that may be the very same view.
+        preprocesses: Whether calls take the result of `Plan.preprocess`, after the outputs, in place of the
+            `constant_inputs`.
+        fixed_axes: By input, the axes that a model fixes, such as heads. A tuned result needs their exact lengths;
+            along the others, lengths that round up to the same power of two share one.
+        later_dtypes: `(input, dtype name)` pairs that oprkit 0.1.0 did not allow. An algorithm is offered such an input
+            only if its `Takes` names the dtype.
+        has_zero_points: Whether `deduce` handles `Quantized8Asymm` and zero points other than 0. If not, both raise
+            `ArgumentTypeError` before it is called.
     """
 
     name: ClassVar[str]
@@ -55,34 +97,20 @@ class Operator(ABC, Generic[P]):
     Param: ClassVar[type[Any]] = param_module.Param
     inputs: ClassVar[tuple[str, ...]]
     keyword_inputs: ClassVar[tuple[str, ...]] = ()
-    """Optional inputs that have no position."""
     outputs: ClassVar[tuple[str, ...]]
     keyword_outputs: ClassVar[tuple[str, ...]] = ()
-    """Outputs that have no position, and are produced only when a call names them."""
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """Keywords that take a mapping, each with the keyword inputs or outputs that the `member_names` stand for."""
     hints: ClassVar[tuple[str, ...]] = ()
-    """Keyword inputs that only save time. Tuning does without them, as they might not suit inputs that it makes up."""
     optional: ClassVar[tuple[str, ...]] = ()
-    """The inputs that may be absent and the outputs that may be unwanted."""
     incidental_outputs: ClassVar[tuple[str, ...]] = ()
-    """Optional outputs that cost so little that a tuned result serves with or without them."""
     reserves: ClassVar[tuple[str, ...]] = ()
-    """The arguments that are reserve spaces."""
     state_output: ClassVar[str] = ""
-    """The reserve space that records the random state, if the operator has dropout."""
     forward: ClassVar["type[Operator[Any]] | None"] = None
-    """The operator whose gradients this one computes."""
     in_place: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Pairs of an output and an input that may be the very same view."""
     preprocesses: ClassVar[bool] = False
-    """Whether calls take what `plan.preprocess` made, after the outputs, in place of the `constant_inputs`."""
     fixed_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
-    """By input, the axes that a model fixes, such as heads. Along the others, near lengths share a tuned result."""
     later_dtypes: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Pairs of an input and a dtype that it could not have in oprkit 0.1.0. To take one, `Takes` names the dtype."""
     has_zero_points: ClassVar[bool] = False
-    """Whether `deduce` allows for Quantized8Asymm and for zero points other than 0. If not, both are refused."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -112,69 +140,108 @@ class Operator(ABC, Generic[P]):
     @classmethod
     @abstractmethod
     def deduce(cls, param: P, layouts: Layouts, output_dtypes: Mapping[str, DType]) -> Deduced:
-        """Check the inputs, and give each output's layout, or None for one that this Param does not produce.
+        """Validate a problem and deduce its outputs. Every operator implements this; callers use `deduce_layout`.
 
-        `layouts` also holds those outputs that the caller gave in full. Return a Deduction to pass the problem on.
+        It must have no side effects. For a `traceable` algorithm it is also called with symbolic sizes.
+
+        Args:
+            param: The operator's settings.
+            layouts: The inputs that are present, by name, and the outputs that the caller gave as arrays or layouts.
+                Every required input is there.
+            output_dtypes: The dtype of each output that the caller gave as an array, a layout or a dtype.
+
+        Returns:
+            The layout of every name in `outputs`, or None for one that this Param does not produce, and of each
+            requested keyword output. The caller's outputs are then checked against these. Return an
+            `oprkit.extend.Deduction` to give algorithms an `args.problem` too.
+
+        Raises:
+            ArgumentError: A shape or a value is invalid.
+            ArgumentTypeError: A dtype is invalid.
         """
 
     @classmethod
     def simplify(cls, param: P, layouts: Layouts) -> P:
-        """For a valid problem, a Param that means the same and runs faster. Algorithms get that, and no `hints`."""
+        """Override to replace the Param of a valid problem by an equivalent one that runs faster.
+
+        If it returns another object than `param`, algorithms get that, and none of the `hints`.
+        """
         return param
 
     @classmethod
     def all_outputs(cls) -> tuple[str, ...]:
+        """Return `outputs` followed by `keyword_outputs`."""
         return cls.outputs + cls.keyword_outputs if cls.keyword_outputs else cls.outputs
 
     @classmethod
     def member_names(cls, param: P) -> tuple[str, ...]:
-        """The keys of the `groups`, in the order of their arguments."""
+        """Override to give the keys that the mappings of `groups` may have, in the order of each group's arguments."""
         return ()
 
     @classmethod
     def later_forms(cls, args: Args[P]) -> tuple[str, ...]:
-        """Names for the forms of this problem's inputs that oprkit 0.1.0 lacked. To take one, `Takes` names it."""
+        """Override to name the forms of this problem's inputs that oprkit 0.1.0 did not allow.
+
+        An algorithm is offered the problem only if its `Takes.inputs` lists them all.
+        """
         return ()
 
     @classmethod
     def updated_inputs(cls, layouts: Layouts) -> tuple[str, ...]:
-        """The inputs that this problem writes in place."""
+        """Override to name the inputs that this problem writes in place, such as a cache."""
         return ()
 
     @classmethod
     def views(cls, layouts: Layouts) -> Mapping[str, str]:
-        """Inputs that look like views of others, by the names of those. Made-up inputs are such views, and copies of
-        ones that start at the same address stay so."""
+        """Override to map each input that may be a view of another input to the name of that one.
+
+        Tuning and the `Checker` then keep it a view when they generate or copy the inputs.
+        """
         return {}
 
     @classmethod
     def may_share_memory(cls, layouts: Layouts) -> tuple[str, ...]:
-        """Written arguments that may overlap one another."""
+        """Override to name written arguments that may overlap one another. Any other overlap of theirs is an error."""
         return ()
 
     @classmethod
     def constant_inputs(cls, param: P, layouts: Layouts) -> tuple[str, ...]:
-        """The inputs that `plan.preprocess` takes."""
+        """Override to name the inputs that `Plan.preprocess` takes, such as weights."""
         return ()
 
     @classmethod
     def check_values(cls, param: P, tensors: Tensors) -> None:
-        """On the CPU, raise for bad values, such as lengths, before anything is written."""
+        """Override to raise `ArgumentError` for bad contents of the inputs, such as lengths.
+
+        It runs before each call on the CPU, and on any device before tuning and on the constants of `Plan.preprocess`.
+        In a call on a GPU, the kernels must report bad values themselves.
+        """
 
     @classmethod
     def steps_allowed(cls, param: P, layouts: Layouts) -> int:
-        """How far an algorithm that is not EXACT may leave a quantised byte from `naive`'s."""
+        """Override to say by how many steps a quantised byte may differ from `naive`'s, in tuning and the `Checker`.
+
+        The `Checker` allows an `EXACT` algorithm none.
+        """
         return 1
 
     @classmethod
     def sample_values(cls, param: P, layouts: Layouts) -> Mapping[str, Any]:
-        """For tuning on layouts alone, the inputs that random floats or zero integers do not suit, such as lengths.
-        Each is an array that broadcasts, or a function of standard normal values."""
+        """Override to give valid contents to inputs, such as lengths, for tuning on layouts alone.
+
+        Returns:
+            By input, an array that broadcasts to it, or for floats a function that transforms standard normal values.
+            Other inputs get random floats or quantised values, or integer zeros.
+        """
         return {}
 
     @classmethod
     def with_prologue(cls, args: Args[P], bind: BindAll) -> BindAll:
-        """Add what must run before any algorithm."""
+        """Override to add work that precedes every algorithm, such as recording the random state.
+
+        `bind` takes the tensors by name and the workspace, and returns the algorithm's `Launch`. Return a function of
+        the same form.
+        """
         return bind
 
     def _adopt(self, param: P) -> None:
@@ -182,6 +249,7 @@ class Operator(ABC, Generic[P]):
 
     @property
     def param(self) -> P:
+        """The operator's settings, a frozen dataclass. Assign another instance of its `Param` to change them."""
         return self._param
 
     @param.setter
@@ -193,6 +261,11 @@ class Operator(ABC, Generic[P]):
 
     @property
     def execution_policy(self) -> ExecutionPolicy:
+        """Pins the algorithm. Assign an `ExecutionPolicy`, an algorithm's name, or None to unpin.
+
+        A pin overrides tuned results, the workspace limit and the attributes. Assigning a name that the device has no
+        algorithm of raises `UnknownNameError`.
+        """
         return self._policy
 
     @execution_policy.setter
@@ -204,7 +277,11 @@ class Operator(ABC, Generic[P]):
         self._settle(self._param, policy)
 
     def deduce_layout(self, /, *positional: object, **keywords: object) -> Deduced:
-        """The layouts of the inputs given and of every output. Preprocessed constants are handed back as they are."""
+        """Validate the arguments, and return the layouts of the inputs given and of the outputs, by name.
+
+        An output that is unwanted or not produced is None. The result can be passed on to any query as `**layouts`; for
+        that, a preprocessed argument is returned as it is.
+        """
         given = self._named(positional, keywords)
         ready = given.get(PREPROCESSED)
         unfold_preprocessed(self.param, given)
@@ -215,17 +292,21 @@ class Operator(ABC, Generic[P]):
         return dict(layouts)
 
     def get_workspace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
+        """Return the size of the workspace that `exec` needs for these arguments, at any alignment."""
         return self._select_for_query(positional, keywords).choice.workspace_in_bytes
 
     def get_reservespace(self, /, *positional: object, **keywords: object) -> dict[str, int]:
-        """The bytes of each output that carries state to the backward pass."""
+        """Return the bytes of each reserve space, an output that carries state to the backward pass, by name."""
         given = self._named(positional, keywords)
         written = [name for name in self.reserves if name in self.outputs]
         layouts = self.deduce_layout(**{name: value for name, value in given.items() if name not in written})
         return {name: cast(TensorLayout, layouts[name]).nbytes for name in written}
 
     def get_all_algorithms_info(self, /, *positional: object, **keywords: object) -> list[AlgorithmInfo]:
-        """The available algorithms, the most preferred first."""
+        """Return every algorithm that can run the problem, the most preferred first.
+
+        Those outside the handle's workspace limit or attributes are included, and `execution_policy` is ignored.
+        """
         findings = explain(self._query(positional, keywords), UNPINNED, constraints_for(self.handle))
         return [finding.info for finding in findings if finding.info]
 
@@ -238,12 +319,28 @@ class Operator(ABC, Generic[P]):
         negative_attr: Attribute | None = None,
         **keywords: object,
     ) -> AlgorithmInfo:
-        """The most preferred algorithm within the limit that has every positive attribute and no negative one."""
+        """Return the heuristic's choice: the most preferred algorithm within the workspace limit and attributes.
+
+        Tuned results and `execution_policy` are ignored.
+
+        Args:
+            *positional: The operator's arguments, as arrays or layouts.
+            workspace_limit_in_bytes: The most workspace that it may need; by default the handle's limit.
+            positive_attr: The flags that it must all have; by default the handle's.
+            negative_attr: The flags that it must not have; by default the handle's.
+            **keywords: The operator's arguments, by name.
+
+        Raises:
+            NoAlgorithmError: None qualifies.
+        """
         constraints = constraints_for(self.handle, workspace_limit_in_bytes, positive_attr, negative_attr)
         return describe(choose(self._query(positional, keywords), UNPINNED, constraints))
 
     def explain(self, /, *positional: object, **keywords: object) -> Explanation:
-        """Every algorithm: chosen, available, or why not."""
+        """Report which algorithm a call would run, and why each of the others would not. Print it for a table.
+
+        It asks every algorithm, so on a GPU it may take a second or so for cuDNN to plan.
+        """
         explanation = explain(self._query(positional, keywords), self._policy, constraints_for(self.handle))
         if explanation.chosen and (selection := self._select_for_query(positional, keywords)).trials:
             return with_tuning(explanation, selection)
@@ -260,20 +357,60 @@ class Operator(ABC, Generic[P]):
         remember: bool = True,
         **keywords: object,
     ) -> Tuning:
-        """Time the algorithms, their configurations and their sub-operators, on scratch copies of what is written.
-        With `remember` the result is stored, and serves later calls under the same limit and attributes."""
+        """Time the algorithms on this problem, in each configuration and with varied sub-operators, and rank them.
+
+        It measures even if a result is stored, and waits for the device. Arrays are only read: what the operator writes
+        is a scratch copy. A candidate that raises or gives a wrong result is rejected with a warning.
+
+        Args:
+            *positional: The operator's arguments. An input given as a layout gets generated contents.
+            workspace_limit_in_bytes: The most workspace that a candidate may need; by default the handle's limit.
+            positive_attr: The flags that a candidate must all have; by default the handle's.
+            negative_attr: The flags that a candidate must not have; by default the handle's.
+            algorithms: Only the algorithms with these names may win.
+            remember: Store the result in the `TuningCache`, for later calls under the same limit and attributes. That
+                may change the workspace that similar problems need, so query it again.
+            **keywords: The operator's arguments, by name.
+
+        Raises:
+            NoAlgorithmError: No candidate qualifies and gives the right result.
+            UnknownNameError: A name in `algorithms` is unknown.
+            ArgumentError: The problem is invalid, or has no output elements.
+            DeviceError: The handle cannot launch, or a CUDA graph is being captured.
+            MemoryError: The tensors do not fit. It is an `OprkitError` too.
+        """
         constraints = constraints_for(self.handle, workspace_limit_in_bytes, positive_attr, negative_attr)
         names = [algorithms] if isinstance(algorithms, str) else algorithms
         return tune(self._query(positional, keywords), constraints, self._arrays(positional, keywords), names, remember)
 
     def plan(self, /, *positional: object, **keywords: object) -> Plan:
-        """Make every choice and compile every kernel."""
+        """Choose the algorithm for these layouts and compile its kernels, so that `Plan.bind` has neither to do.
+
+        A plan depends on strides and alignment too, so for slices of a larger buffer pass the tensors themselves.
+        """
         choice = self._select_for_query(positional, keywords).choice
         return make_plan(choice, self._own_tensors, self._policy, constraints_for(self.handle))
 
     def exec(self, /, *positional: object, stream: object = None, **keywords: object) -> None:
-        """Compute into the caller's outputs. It allocates no device memory and never waits for the device,
-        unless it is a problem's first call and the handle's strategy is PROFILE."""
+        """Run the operator into the caller's outputs, with the caller's `workspace`.
+
+        It allocates no device memory and does not wait for the device, so it can be captured in a CUDA graph. The
+        exception is a problem's first call under `Strategy.PROFILE`, which tunes. Bad values in GPU memory, such as
+        lengths, are reported later, by `Handle.synchronize` or `Handle.poll`.
+
+        Args:
+            *positional: Arrays on the handle's device: the inputs, the outputs, then the workspace, which is any
+                contiguous array of at least `get_workspace_in_bytes`. An output that is left out is unwanted.
+            stream: A CuPy or torch stream, or a stream's address; by default as `Handle.stream` says.
+            **keywords: The same arguments, by name.
+
+        Raises:
+            ArgumentError: A shape is invalid, or something that is written is read-only or overlaps another argument.
+            ArgumentTypeError: A dtype is invalid, or an argument is missing or unknown.
+            WorkspaceError: The workspace is missing, too small or not contiguous.
+            DeviceMismatchError: An array is on another device.
+            NoAlgorithmError: No algorithm can run the problem.
+        """
         if keywords and not self._groups.isdisjoint(keywords):
             self._with_groups(Operator.exec, positional, stream, keywords)
         else:
@@ -281,8 +418,12 @@ class Operator(ABC, Generic[P]):
             self._dispatcher.call(self._sites[0], self._settings, (*keywords,), values, stream)
 
     def __call__(self, /, *positional: object, stream: object = None, **keywords: object) -> Any:
-        """Like `exec`, but allocate the outputs and workspace not given. Returns a named tuple of the outputs.
-        A keyword output, or a group of them, is an attribute of that and none of its items."""
+        """Like `exec`, but allocate the workspace, and the outputs that are left out or given as dtypes or layouts.
+
+        Returns:
+            A named tuple of the `outputs` as Tensors, with None for any that is unwanted or not produced. A keyword
+            output, or a group of them, is an attribute of the tuple but not one of its items.
+        """
         if keywords and not self._groups.isdisjoint(keywords):
             return self._with_groups(Operator.__call__, positional, stream, keywords)
         values = (*positional, *keywords.values())
@@ -326,7 +467,11 @@ class Operator(ABC, Generic[P]):
     def name_arguments(
         cls, positional: tuple[object, ...], keywords: Mapping[str, object], with_workspace: bool = False
     ) -> dict[str, object]:
-        """Give the positional arguments of a call their names."""
+        """Return a call's arguments in one dict, by name. `with_workspace` allows a last one, "workspace".
+
+        Raises:
+            ArgumentTypeError: There are too many, or one is unknown or given twice.
+        """
         order = (*cls.inputs, *cls.outputs, *[PREPROCESSED] * cls.preprocesses, *["workspace"] * with_workspace)
         if len(positional) > len(order):
             raise ArgumentTypeError(
@@ -343,13 +488,13 @@ class Operator(ABC, Generic[P]):
 
     @classmethod
     def as_grouped(cls, arguments: Iterable[str]) -> tuple[str, ...]:
-        """As callers write them: a group's name stands for all its members."""
+        """Return argument names as callers write them: the members of one of the `groups` become its name."""
         group_of = {member: group for group, members in cls.groups.items() for member in members}
         return tuple(dict.fromkeys(group_of.get(name, name) for name in arguments))
 
     @classmethod
     def view_arguments(cls, handle: Handle, given: Mapping[str, object], stream: object) -> dict[str, Tensor]:
-        """The arrays of a call as Tensors. An empty reserve space is the same as none."""
+        """Return a call's arrays as Tensors, as by `Handle.view`. None and empty reserve spaces are left out."""
         target = handle.launch_stream(stream, given.values())
         tensors = {name: handle.view(name, array, target) for name, array in given.items() if array is not None}
         return {name: tensor for name, tensor in tensors.items() if tensor.layout.size or name not in cls.reserves}
@@ -358,7 +503,14 @@ class Operator(ABC, Generic[P]):
     def make_args(
         cls, handle: Handle, param: P, given: Mapping[str, TensorLayout | DType | None], pinned: Pin | None = None
     ) -> Args[P]:
-        """Check a problem and deduce its outputs, as for a query. Composed algorithms describe their parts with it."""
+        """Validate a problem and deduce its outputs, and return the `Args` that algorithms get, as for a `SubOperator`.
+
+        Args:
+            handle: The handle that it would run on.
+            param: The operator's settings.
+            given: The layouts by name. An output may also be a dtype or None, or be left out.
+            pinned: The `Args.pin` of a problem with preprocessed constants.
+        """
 
         def check() -> Args[P]:
             found = cls._complete(param, given)
@@ -456,6 +608,10 @@ def _result_type(operator: type[Operator[Any]]) -> Any:
 
 
 def register_operator(operator: OperatorClass) -> OperatorClass:
-    """Let handles create an operator by its name."""
+    """A class decorator that lets handles create the operator, by its class, its `name` or its `aliases`.
+
+    Raises:
+        ArgumentError: One of those names is taken.
+    """
     registry.add_operator(operator)
     return operator

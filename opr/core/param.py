@@ -17,6 +17,7 @@ from ...handle.symbols import Symbol
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
+"""The largest value of a kernel's `int`."""
 
 
 def _convert(name: str, value: Any, annotation: Any, may_be_infinite: bool) -> object:
@@ -72,17 +73,31 @@ class _ParamType(type):
 
 @dataclasses.dataclass(frozen=True)
 class Param(metaclass=_ParamType):
-    """Subclass it as a frozen dataclass, and put rules on values in `check`."""
+    """The base of every operator's settings. Subclass it as a frozen dataclass, and validate values in `check`.
+
+    Fields annotated as `bool`, `int`, `float` or an enum, with or without `| None`, are checked and converted on
+    construction. An enum member may be given by value, or by name in any case. The attributes below are class variables
+    that a subclass may set.
+
+    Attributes:
+        aliases: Other names for fields, as `{alias: field}`.
+        may_be_infinite: The float fields that may be infinite. The others must be finite in float32.
+        lengths: The fields that hold a length. Lengths that round up to the same power of two share a tuned result.
+        quantisation_fields: The fields that hold a scale or a zero point. Their values do not affect which tuned result
+            applies.
+        holders: The fields whose values are frozen dataclasses with a tuple `numbers`, which kernels take at run time.
+
+    Raises:
+        ArgumentTypeError: A field is unknown, missing or of the wrong type.
+        ArgumentError: A value is out of range.
+        UnknownNameError: An enum has no such member.
+    """
 
     aliases: ClassVar[Mapping[str, str]] = {}
-    """Other names that fields answer to."""
     may_be_infinite: ClassVar[tuple[str, ...]] = ()
     lengths: ClassVar[tuple[str, ...]] = ()
-    """The fields that hold a length. Problems whose lengths are near share a tuned result."""
     quantisation_fields: ClassVar[tuple[str, ...]] = ()
-    """The fields that hold a quantisation's numbers. Problems that differ only in their values share a tuned result."""
     holders: ClassVar[tuple[str, ...]] = ()
-    """The fields whose values are frozen dataclasses with a tuple `numbers`, which kernels take at run time."""
 
     def __post_init__(self) -> None:
         for name, annotation in _field_types(type(self)).items():
@@ -94,24 +109,26 @@ class Param(metaclass=_ParamType):
         self.check()
 
     def check(self) -> None:
-        """Raise if the values do not fit together."""
+        """Override to raise `ArgumentError` for invalid values. It runs on construction, after fields are converted."""
 
     def require_range(self, names: str, low: int, high: int = INT32_MAX) -> None:
+        """Raise `ArgumentError` unless each field in the space-separated `names` is None or in `[low, high]`."""
         for name in names.split():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
                 raise ArgumentError(f"{name} is {value}; it must be from {low} to {high}")
 
     def require_probability(self, names: str) -> None:
+        """Raise `ArgumentError` unless each field in the space-separated `names` is at least 0 and below 1."""
         for name in names.split():
             if not 0 <= getattr(self, name) < 1:
                 raise ArgumentError(f"{name} is {getattr(self, name)}; it must be at least 0 and below 1")
 
     def fields_of(self, base: type["Param"]) -> dict[str, Any]:
-        """The values of the fields that a base class has, to build another Param from."""
+        """Return this Param's values of the fields that the class `base` has, to build another Param from."""
         return {name: getattr(self, name) for name in _field_types(base)}
 
     def changed_fields(self) -> dict[str, object]:
-        """The fields that differ from their defaults."""
+        """Return the fields that differ from their defaults, with enum members as their names."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {f.name: v.name if isinstance(v, Enum) else v for f, v in values if v != f.default}

@@ -23,7 +23,10 @@ from .slow_paths import warn_if_slow
 
 
 class Step:
-    """A plan bound to its tensors, which it keeps alive. Calling it only launches."""
+    """A plan that is bound to its tensors, from `Plan.bind`. Calling it only launches.
+
+    It keeps the tensors alive, and each call reads their current contents.
+    """
 
     def __init__(self, args: Args[Any], tensors: Tensors, launch: Launch, stream: object, follows_torch: bool) -> None:
         self._handle, self._tensors, self._launch, self._stream = args.handle, tensors, launch, stream
@@ -31,6 +34,7 @@ class Step:
         self._follows_torch, self._holds_loans = follows_torch, any_loan(tensors.values())
 
     def __call__(self, stream: object = None) -> None:
+        """Launch on `stream`; by default on the one given to `bind`, or else as `Handle.stream` says."""
         self._run(stream := self._stream if stream is None else stream)
         if self._holds_loans:
             self._handle._keep_for_launch(self._tensors, stream, self._follows_torch)
@@ -49,7 +53,14 @@ def runner(args: Args[Any], tensors: Tensors, launch: Launch, follows_torch: boo
 
 @dataclass(frozen=True)
 class Plan:
-    """An algorithm, compiled for one Param and one set of layouts."""
+    """An algorithm, chosen and compiled for one Param and one set of layouts by `Operator.plan`.
+
+    Attributes:
+        algorithm: The algorithm's name.
+        workspace_in_bytes: The size of the workspace that `bind` needs.
+        attribute: The algorithm's flags.
+        config: Its configuration, such as a tile size; None if it has no variants.
+    """
 
     algorithm: str
     workspace_in_bytes: int
@@ -61,23 +72,34 @@ class Plan:
 
     @property
     def layouts(self) -> dict[str, TensorLayout]:
-        """The arguments that `bind` needs, apart from preprocessed constants."""
+        """The layouts of the arguments that `bind` needs, by name, apart from preprocessed constants."""
         args = self._choice.args
         held = {PREPROCESSED, *args.pin.constants} if args.pin else ()
         return {name: layout for name, layout in args.layouts.items() if name not in held}
 
     @property
     def policy(self) -> ExecutionPolicy:
-        """The policy that pins exactly this."""
+        """The `ExecutionPolicy` that pins this algorithm, its configuration and its sub-operators."""
         return describe(self._choice).policy
 
     @property
     def all_configs(self) -> list[Hashable]:
-        """The algorithm's configurations for this problem, any of which a policy can pin."""
+        """The algorithm's configurations for this problem, any of which an `ExecutionPolicy` can pin."""
         return [None] if self.config is None else list(self._choice.algorithm.configs(self._choice.args))
 
     def bind(self, /, *positional: object, stream: object = None, **keywords: object) -> Step:
-        """Take the arguments of `exec`. Their layouts must be the plan's, with at least its alignment."""
+        """Bind the plan to the arguments of `Operator.exec`, and return the `Step` that launches it.
+
+        Each array must have the planned shape, dtype and strides, and at least the planned alignment. `stream` is the
+        step's default.
+
+        Raises:
+            ArgumentError: A layout differs from the plan's, or something that is written is read-only or overlaps
+                another argument.
+            ArgumentTypeError: An argument is missing, or is not in the plan.
+            WorkspaceError: The workspace is missing, too small or not contiguous.
+            DeviceMismatchError: An array is on another device.
+        """
         choice, args = self._choice, self._choice.args
         keywords = unfold_groups(args.operator, args.param, keywords)
         given = args.operator.name_arguments(positional, keywords, with_workspace=True)
@@ -99,7 +121,16 @@ class Plan:
         return _bind_step(choice, tensors, workspace, stream)
 
     def preprocess(self, /, *positional: object, stream: object = None, **keywords: object) -> Preprocessed:
-        """Copy the constant inputs into the form that the algorithm reads. It waits for the device."""
+        """Copy the constant inputs, such as weights, into the form that the algorithm reads. It waits for the device.
+
+        It takes the operator's `constant_inputs`, by position or by name, with the planned layouts. Later calls take
+        the result in place of those inputs, which may then be freed.
+
+        Raises:
+            ArgumentError: The plan has nothing to preprocess or no output elements, or a layout differs from the
+                plan's.
+            ArgumentTypeError: A constant is missing, or an argument is not a constant.
+        """
         args, handle, operator = self._choice.args, self._choice.args.handle, self._choice.args.operator
         if not operator.preprocesses or PREPROCESSED in args.layouts:
             raise ArgumentError(f"this plan of {operator.name} has nothing to preprocess")

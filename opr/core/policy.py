@@ -12,9 +12,20 @@ from ...handle.errors import ArgumentError, ArgumentTypeError
 
 @dataclass(frozen=True, init=False)
 class ExecutionPolicy:
-    """Pins an algorithm by name, and optionally its configuration and one policy for each of its sub-operators.
+    """Pins an algorithm, when assigned to `Operator.execution_policy`. What it leaves open is chosen as usual.
 
-    What is None or empty is left to the heuristic.
+    A call raises `NoAlgorithmError` if the pinned algorithm is unavailable, `UnknownNameError` if it has no such
+    `config`, and `ArgumentError` if `sub_policy` has the wrong length.
+
+    Attributes:
+        algo: The algorithm's name, or None to pin nothing.
+        sub_policy: Empty, or an entry for each role in `AlgorithmInfo.parts`, in that order. Each may be given as a
+            policy, an algorithm's name, or None for the heuristic's choice.
+        config: One of `Plan.all_configs`, or its `str`. With None, the first that meets the workspace limit and the
+            attributes.
+
+    Raises:
+        ArgumentError: `sub_policy` or `config` is given without `algo`.
     """
 
     algo: str | None

@@ -8,7 +8,7 @@ from ...handle.layout import Shape, TensorLayout
 from ...handle.tensor import Tensor
 
 Layouts = Mapping[str, TensorLayout]
-"""The arguments that are present, by name."""
+"""The layouts of the arguments that are present, by name."""
 
 
 def require(holds: object, layouts: Layouts, name: str, rule: str) -> None:
@@ -47,6 +47,7 @@ def require_shape(layouts: Layouts, name: str, meaning: str, *allowed: Shape) ->
 
 
 def layouts_of(tensors: Mapping[str, Tensor]) -> Layouts:
+    """Return each tensor's layout, under the same name."""
     return {name: tensor.layout for name, tensor in tensors.items()}
 
 

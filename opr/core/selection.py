@@ -172,7 +172,7 @@ def _may_be_asked(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
 
 
 def availability(algorithm: Algorithm[Any], args: Args[Any]) -> Availability:
-    """Whether the device supports the algorithm, and it takes the problem and is available for it."""
+    """Ask an algorithm whether it can run a problem, as selection does: `is_supported`, `takes`, `is_available`."""
     return _may_be_asked(algorithm, args) and algorithm.is_available(args)
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Names = tuple[str | EllipsisType, ...]
 UNQUANTIZED = ("float32", "float16", "bfloat16", "int32", "int64", "uint8", "bool")
+"""The names of all dtypes without a scale, for `Takes.dtypes`."""
 ZERO_POINT = "zero_point"
 
 
@@ -28,16 +29,25 @@ def _first_release() -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Takes:
-    """In each tuple, `...` stands for what the operator offered in oprkit 0.1.0, or for all that a plugin's offers."""
+    """Declares what an algorithm handles, as its `takes`. Any problem that uses more is declined for it.
+
+    So an argument that the operator gains later is never silently ignored. Each field is a tuple of names, in which
+    `...` stands for all that the operator offered in oprkit 0.1.0, or for all that a plugin's own operator offers.
+    `Takes(inputs=(..., "name"))` adds to that, and `Takes(inputs=())` accepts no optional input.
+
+    Attributes:
+        inputs: The optional inputs, and any of the operator's `later_forms`.
+        outputs: The keyword outputs.
+        params: The Param fields that may differ from their defaults. An enum's members are listed one by one, as in
+            "alignment=TOP_LEFT".
+        dtypes: The names of the dtypes that any argument may have, such as "qint8". "zero_point" allows zero points
+            other than 0.
+    """
 
     inputs: Names = (...,)
-    """The optional ones, and the operator's `later_forms` of them."""
     outputs: Names = (...,)
-    """The keyword outputs."""
     params: Names = (...,)
-    """The fields that may differ from their defaults. An enum's members go one by one, as "alignment=TOP_LEFT"."""
     dtypes: Names = (...,)
-    """Of any argument, by name, as "qint8". With "zero_point", it takes zero points other than 0."""
 
     def __post_init__(self) -> None:
         for kind, names in vars(self).items():
@@ -45,6 +55,7 @@ class Takes:
                 raise ArgumentTypeError(f"{kind} is {names!r}; it must be a tuple of names, with or without `...`")
 
     def complaint(self, args: "Args[Any]") -> str | None:
+        """Return the reason why the problem goes beyond this declaration, or None if it does not."""
         operator, param = args.operator, args.param
         optional = (name for name in (*operator.inputs, *operator.keyword_inputs) if name in args.layouts)
         optional = (name for name in optional if name in operator.optional or name in operator.keyword_inputs)

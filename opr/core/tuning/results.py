@@ -12,28 +12,40 @@ MAX_POLICY_DEPTH = 32
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate."""
+    """The measurement of one candidate in tuning.
+
+    Attributes:
+        label: Its algorithm and configuration, and each sub-operator that is not left to the heuristic, as text.
+        policy: The `ExecutionPolicy` that pins it.
+        workspace_in_bytes: The workspace that it needs.
+        microseconds: The time of one run, or None if it was rejected. On a GPU it is device time, with a cold L2 cache.
+        rejection: Why it was rejected, such as a wrong result; else None.
+    """
 
     label: str
-    """Its algorithm and configuration, and each sub-operator that is not left to the heuristic."""
     policy: ExecutionPolicy
     workspace_in_bytes: int
     microseconds: float | None
-    """None if it was rejected."""
     rejection: str | None = None
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The trials of one problem, the winner first and the rejected last. It prints as a table."""
+    """The result of `Operator.tune`. It prints as a table.
+
+    Attributes:
+        problem: The operator, its settings, the device and the layouts, as text.
+        trials: Every candidate, the winner first and the rejected last.
+        heuristic: The trial of what the heuristic would have chosen.
+    """
 
     problem: str
     trials: tuple[Trial, ...]
     heuristic: Trial
-    """The one that the heuristic would have chosen."""
 
     @property
     def best(self) -> Trial:
+        """The winning trial."""
         return self.trials[0]
 
     def __str__(self) -> str:
@@ -48,7 +60,16 @@ class Tuning:
 
 
 class TuningRecord(NamedTuple):
-    """A row of the tuning cache. All but `trials` is its key."""
+    """One result in a `TuningCache`. All fields but `trials` make up its key.
+
+    Attributes:
+        device: The device that was measured: for a GPU, its name and SM count.
+        operator: The operator's name.
+        problem: The settings and layouts, as text. A length after `~` is rounded up to a power of two.
+        scope: The workspace limit and the attributes; empty if there were none.
+        versions: Digests of the algorithms' sources, and the versions of the driver and the libraries.
+        trials: The candidates that were not rejected, the winner first.
+    """
 
     device: str
     operator: str

@@ -26,7 +26,15 @@ class LockedError(TuningCacheError):
 
 
 class TuningCache:
-    """The results in a file, by default `tuning.sqlite` in the cache folder. Its methods raise TuningCacheError."""
+    """The SQLite file of tuned results, for listing, exporting, importing and deleting them.
+
+    Handles read and write the default file by themselves, and processes can share it. Every method raises
+    `TuningCacheError` if a file cannot be read or written, is damaged or locked, or has an unknown format.
+
+    Attributes:
+        path: The file. By default it is `tuning.sqlite` in `$OPRKIT_CACHE_DIR`, or else in the user's cache folder
+            (`~/.cache/oprkit`).
+    """
 
     _imports = 0  # in this process; each outdates the traces that found no result
     _lock_seconds = 1.0  # a write holds the lock for milliseconds
@@ -38,17 +46,17 @@ class TuningCache:
         return f"TuningCache({str(self.path)!r})"
 
     def records(self) -> list[TuningRecord]:
-        """Every result, less any damaged one."""
+        """Return every result, skipping damaged ones. A file that does not exist has none."""
         return self._select("1")
 
     def clear(self) -> None:
-        """Delete the file, damaged or not. Handles keep the choices that they have made."""
+        """Delete the file, even if it is damaged. Existing handles keep the choices that they have made."""
         with self._reporting(self.path):
             for suffix in ("-journal", ""):
                 Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
     def export_to(self, path: str | PathLike[str]) -> int:
-        """Write every result as JSON. Returns their number. If it fails, an earlier file stays as it was."""
+        """Write every result to a JSON file, and return their number. On failure an existing file is left as it was."""
         path = as_path(path)
         results = list(map(record_to_json, self.records()))
         document = {"format": _EXPORT_FORMAT, "version": FORMAT_VERSION, "results": results}
@@ -59,7 +67,10 @@ class TuningCache:
         return len(results)
 
     def import_from(self, path: str | PathLike[str]) -> int:
-        """Add the results of an exported file, all or none, in place of any with the same key. Returns their number."""
+        """Add the results of a file that `export_to` wrote, of at most 256 MiB, and return their number.
+
+        They replace any with the same key. If one is damaged, none is added.
+        """
         path = as_path(path)
         with self._reporting(path):
             document = json.loads(read_at_most(path, MAX_EXPORT_BYTES))
