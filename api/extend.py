@@ -1,4 +1,7 @@
-"""What the built-in algorithms are made of, beside the names that `oprkit` exports. docs/extending.md is the guide."""
+"""Helpers for writing algorithms and operators: all that the built-in ones use beside the names in `oprkit`.
+
+docs/guides/extending.md is the guide.
+"""
 
 from .algos.toolkit.cudnn_library import (
     BuiltGraph,

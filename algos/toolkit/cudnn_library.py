@@ -25,6 +25,7 @@ _INSTALL = "install oprkit's cudnn12 or cudnn13 extra"
 
 @cache
 def frontend() -> Any:
+    """Import and return the `cudnn` frontend module, and load the CUDA libraries it needs. Check `has_cudnn` first."""
     import cudnn
     from cuda import pathfinder
 
@@ -55,7 +56,7 @@ def _check_versions() -> Availability:
 
 
 def builds_attention_backward() -> Availability:
-    """Frontend 1.26 gives that graph an attribute which older backends reject."""
+    """Whether the installed cuDNN can build attention's backward graph: it needs frontend 1.27 or cuDNN 9.22."""
     if _release(frontend().__version__) < (1, 27) and frontend().backend_version() < 92200:
         return Unavailable("the backward pass needs nvidia-cudnn-frontend 1.27 or cuDNN 9.22; upgrade either")
     return True
@@ -71,20 +72,26 @@ register_library("cuDNN", _version)
 
 
 def has_cudnn(handle: Handle) -> Availability:
+    """Whether the handle has a real GPU, and cuDNN 9.10.2 and its frontend 1.26, or later; for `is_supported`."""
     return has_real_gpu(handle) and check_installation()
 
 
 def library_handle(handle: Handle) -> Any:
-    """Opaque: a number in some releases of the frontend, and an object in others."""
+    """Return the cuDNN handle of this oprkit handle, created on first use. Its type varies with the frontend."""
     return handle.resource("cudnn", frontend().create_handle)
 
 
 def data_type(layout: TensorLayout) -> Any:
+    """Return the `cudnn.data_type` of a float32, float16, bfloat16, qint8 or int32 layout. Others raise KeyError."""
     return getattr(frontend().data_type, _DATA_TYPES[layout.dtype.name])
 
 
 def build_plan(graph: Any, unwanted_notes: Iterable[str] = ()) -> None:
-    """Build the first of the cuDNN library's plans that has none of these numerical notes."""
+    """Validate a `cudnn.pygraph`, and build the first plan that cuDNN's heuristics offer for it.
+
+    Plans with any of `unwanted_notes`, which are names in `cudnn.numerical_note`, are skipped, and so are the
+    frontend's own engines. If none is left, cuDNN's exception propagates.
+    """
     cudnn = frontend()
     graph.validate()
     graph.build_operation_graph()
@@ -96,7 +103,16 @@ def build_plan(graph: Any, unwanted_notes: Iterable[str] = ()) -> None:
 
 
 class BuiltGraph:
-    """A graph with its plan, of which this is the only owner. `uids` numbers its tensors, by name."""
+    """A cuDNN graph that is ready to launch.
+
+    Args:
+        handle: The handle that it runs on.
+        graph: A `cudnn.pygraph` after `build_plan`. Keep no other reference to it, so that its plan is freed safely.
+        uids: The uid of each of the graph's tensors, by name.
+
+    Attributes:
+        workspace_bytes: The workspace that its plan needs.
+    """
 
     def __init__(self, handle: Handle, graph: Any, uids: Mapping[str, int]) -> None:
         self.workspace_bytes: int = graph.get_workspace_size()
@@ -105,6 +121,10 @@ class BuiltGraph:
         gc.collect()  # the frontend leaves a cycle that also holds the plan
 
     def bind(self, addresses: Mapping[str, int], workspace: int) -> Launch:
+        """Return the launch for these addresses of the tensors, by name, and of the workspace.
+
+        The launch raises `DeviceError` if cuDNN fails.
+        """
         set_stream, pointers = frontend().set_stream, {uid: addresses[name] for name, uid in self._uids.items()}
 
         def launch(stream: int) -> None:
@@ -115,7 +135,11 @@ class BuiltGraph:
 
 
 def kept_graph(args: Args[P], build: Callable[[Args[P]], BuiltGraph]) -> BuiltGraph | Unavailable:
-    """What `build` makes, or cuDNN's reason for refusing. Building takes about a second, so the handle keeps either."""
+    """Return `build(args)`, or `Unavailable` with cuDNN's reason if that raises.
+
+    Building takes about a second, so the handle caches either outcome by `build` and the problem, whatever the config.
+    Pass the same function each time.
+    """
 
     def plan() -> BuiltGraph:
         with args.handle.activate():

@@ -1,4 +1,4 @@
-"""The dropout rule, in NumPy and as the fields of dropout.cuh. docs/training.md states it."""
+"""The dropout rule, in NumPy and as the fields of dropout.cuh. The guide to training states it."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,10 @@ def _threshold(probability: float) -> int:
 
 
 def dropout_fields(probability: float, state: Tensor | None) -> dict[str, object]:
+    """Return the value of a kernel's dropout struct, as in dropout.cuh: `state`, `threshold` and `keep_scale`.
+
+    `probability` is that of dropping, below 1. `state` is the int64 tensor `[seed, offset]`, or None without dropout.
+    """
     return {"state": state, "threshold": _threshold(probability) << 16, "keep_scale": 1 / (1 - probability)}
 
 
@@ -40,7 +44,19 @@ def philox2x32(first: Array, second: Array) -> tuple[Array, Array]:
 def dropout_factors(
     probability: float, state: Tensor | None, planes: Sequence[int], rows: range, columns: int
 ) -> Array:
-    """[planes, rows, columns]: 0 for a dropped element, and 1 / (1 - probability) for a kept one."""
+    """Compute in NumPy the dropout mask that the kernels draw, as factors to multiply by.
+
+    Args:
+        probability: The probability of dropping an element.
+        state: The int64 tensor `[seed, offset]`.
+        planes: The numbers of the matrices, such as one for each sequence and head. Each number has its own mask.
+        rows: The rows wanted of each matrix.
+        columns: The number of columns.
+
+    Returns:
+        float64 `[len(planes), len(rows), columns]`, with 0 for a dropped element and `1 / (1 - probability)` for a kept
+        one. If `state` is None or `probability` is 0, a single 1 of shape `[1, 1, 1]`.
+    """
     if state is None or not probability:
         return np.ones((1, 1, 1))
     seed, offset = (word & _ALL_BITS for word in state.numpy().tolist())
@@ -54,6 +70,7 @@ def dropout_factors(
 
 
 def apply_dropout(param: DropoutParam, state: Tensor | None, values: Array) -> Array:
+    """Return `values` after dropout, as `DropoutForward` computes it with this Param and the `[seed, offset]` state."""
     rows, columns = (1, 1, *values.shape)[-2:]
     planes = range(param.first_plane, param.first_plane + math.prod(values.shape[:-2]))
     factors = dropout_factors(param.drop_prob, state, planes, range(rows), columns)

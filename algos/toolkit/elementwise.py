@@ -26,6 +26,10 @@ def _runs_at_once(args: Args[Any]) -> int:
 
 
 def elementwise_constants(args: Args[Any]) -> dict[str, Constant]:
+    """Return the compile-time constants that elementwise.cuh needs: `DstElem`, `RUN` and `AT_ONCE`.
+
+    The problem must have an output named `dst`, and from one to four inputs.
+    """
     return {"DstElem": args.layouts["dst"].dtype, "RUN": _run_length(args), "AT_ONCE": _runs_at_once(args)}
 
 
@@ -37,7 +41,10 @@ def _count_runs(walk: Walk, layouts: Mapping[str, TensorLayout], run: int) -> in
 
 
 def prepare_elementwise(args: Args[Any], kernel: Kernel) -> Binder:
-    """The kernel has `elements`, and for each argument a TensorRef and its Steps, as `dst` and `dst_steps`."""
+    """Return the binder of a kernel that is built on elementwise.cuh, whose inputs broadcast to the output `dst`.
+
+    The kernel's struct has `elements`, and for each argument a `TensorRef` and a `Steps`, as `dst` and `dst_steps`.
+    """
     layouts, run = {"dst": args.layouts["dst"], **args.layouts}, _run_length(args)
     walk = Walk.over_layouts(*layouts.values())
     runs = _count_runs(walk, layouts, run)

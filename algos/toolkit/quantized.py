@@ -5,6 +5,7 @@ from ...handle.symbols import lifted
 from ...opr.core.takes import ZERO_POINT, Takes
 
 WITH_ZERO_POINTS = Takes(dtypes=(..., *QUANTIZED_BYTES, ZERO_POINT))
+"""A `Takes` that adds qint8 and quint8, with any zero point, to the default dtypes."""
 
 
 @lifted
@@ -14,5 +15,8 @@ def _reciprocal(scale: float) -> float:
 
 
 def steps_fields(dtype: DType) -> dict[str, float]:
-    """A kernel's `Steps`."""
+    """Return a kernel's `Steps`, of quantized.cuh, for a dtype: its `scale`, `reciprocal` and `zero_point`.
+
+    A dtype that is not quantised has scale 1. `reciprocal` is 0 for a scale outside 2**-60 to 2**60.
+    """
     return {"scale": dtype.unit, "reciprocal": _reciprocal(dtype.unit), "zero_point": dtype.zero_point}

@@ -20,7 +20,7 @@ def _in_one_line(error: Exception) -> str:
 
 
 def or_unavailable(ask: Callable[[], T], complaint: str, advice: str = "") -> T | Unavailable:
-    """What `ask` returns, or the complaint with whatever it raised."""
+    """Return `ask()`, or if it raises, an `Unavailable` made of `complaint`, the exception's text and `advice`."""
     try:
         return ask()
     except Exception as error:
@@ -28,17 +28,25 @@ def or_unavailable(ask: Callable[[], T], complaint: str, advice: str = "") -> T 
 
 
 def kept_plan(args: Args[Any], build: Callable[[Args[Any]], T], complaint: str) -> T | Unavailable:
-    """What `build` makes of the problem and its config, or why it failed. The handle keeps either."""
+    """Return `build(args)`, a vendor library's plan, or if that raises, an `Unavailable` that starts with `complaint`.
+
+    The handle caches either outcome by `build`, the problem and its config, so pass the same function each time.
+    """
     key = (build, args.key, args.config)
     return memos_of(args.handle).vendor_plans.get(key, lambda: or_unavailable(lambda: build(args), complaint))
 
 
 def register_library(name: str, version: Callable[[], str | Unavailable]) -> None:
-    """Its version is then shown by `oprkit info`, and a tuned result holds only for that version."""
+    """Declare a vendor library that GPU algorithms call, with a function that returns its version or `Unavailable`.
+
+    `oprkit info` shows the version, and a tuned result is used only with the version that it was measured with.
+    """
     registry.libraries[name] = version
 
 
 def raising_device_errors(library: str, launch: Launch) -> Launch:
+    """Wrap a vendor library's launch, so that any exception from it becomes a `DeviceError` that names `library`."""
+
     def checked_launch(stream: int) -> None:
         try:
             launch(stream)

@@ -29,10 +29,22 @@ def _only(names: Iterable[str], values: Mapping[str, T]) -> dict[str, T]:
 
 @dataclass(frozen=True)
 class Case:
-    """One problem, with any sweep expanded.
+    """One test case of a spec file, from `load_specs`. A sweep gives a Case for each combination of its values.
 
-    A backward operator's case describes the forward call too. What that call produces comes from its `naive`, and
-    `diff`, unless the case has one, is random.
+    A backward operator's case describes the forward call too. The inputs that the forward pass produces are computed by
+    its `naive` algorithm, and `diff` is random unless the case describes it.
+
+    Attributes:
+        operator: The operator's class.
+        name: The case's name, followed by its values of any sweep.
+        param: The Param's fields, by name.
+        tensors: Each argument's description (dtype, layout and contents), or None for one that is absent.
+        available: The algorithms that must accept the case.
+        unavailable: For each algorithm that must decline it, text that its reason must contain.
+        refused: For an invalid case, text that its error must contain. No forward pass is run for such a case.
+        tolerance: Replaces the `Checker`'s tolerance for 16-bit floats.
+        devices: The kinds of device that it runs on.
+        needs_shared_bytes: `available` is not enforced on a GPU whose blocks have less shared memory than this.
     """
 
     operator: type[Operator[Any]]
@@ -41,19 +53,16 @@ class Case:
     tensors: Mapping[str, TensorSpec | None]
     available: tuple[str, ...] = ()
     unavailable: Mapping[str, str] = field(default_factory=dict)
-    """For each algorithm that must decline, words of its reason."""
     refused: str | None = None
-    """Words of the error that the case must raise. Such a case's arguments are taken as they stand."""
     tolerance: float | None = None
     devices: tuple[str, ...] = ("cpu", "cuda")
     needs_shared_bytes: int = 0
-    """On a GPU whose blocks have less shared memory, `available` does not hold."""
 
     def __str__(self) -> str:
         return f"{self.operator.name}-{self.name}" if self.name else self.operator.name
 
     def layouts(self) -> dict[str, TensorLayout | DType | None]:
-        """The arguments, for a query."""
+        """Return the arguments as layouts, for a query such as `operator.explain(**case.layouts())`."""
         layouts = _only(argument_names(self.operator), self._described())
         if forward := self._forward():
             produced = self._forward_layouts(forward)
@@ -62,7 +71,10 @@ class Case:
         return layouts
 
     def arguments(self) -> dict[str, Tensor | TensorLayout | DType | None]:
-        """Inputs on the CPU, the same on every call, and the outputs' descriptions."""
+        """Return the arguments for `Checker.check`: the inputs as CPU tensors, and the outputs as described.
+
+        Random contents are seeded by the case's name, so every call gives the same.
+        """
         rng, forward = np.random.default_rng(zlib.crc32(str(self).encode())), self._forward()
         layouts, written = self.layouts(), (*self.operator.all_outputs(), *(forward.outputs if forward else ()))
         require_host_memory((self._described() | layouts).values())
@@ -77,7 +89,7 @@ class Case:
         return {**layouts, **_only(argument_names(self.operator), inputs)}
 
     def stated_inputs(self) -> dict[str, Tensor]:
-        """The inputs whose contents the case describes, on the CPU."""
+        """Return, as CPU tensors, only the inputs whose contents the case specifies, such as sequence lengths."""
         rng, names = np.random.default_rng(0), (*self.operator.inputs, *self.operator.keyword_inputs)
         specs = {name: spec for name, spec in _only(names, self.tensors).items() if spec and spec.has_contents}
         require_host_memory(spec.layout for spec in specs.values())

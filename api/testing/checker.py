@@ -34,19 +34,30 @@ Answer = Mapping[str, Tensor]
 
 
 class CheckError(OprkitError, AssertionError):
-    """An algorithm broke its contract."""
+    """An algorithm failed a check. The message says which one, and how."""
 
 
 class Checker:
-    """Runs algorithms on guarded copies of the inputs, with poisoned outputs and exactly the queried workspace,
-    poisoned and misaligned.
+    """Tests an operator's algorithms against its CPU reference algorithm, `naive`.
 
-    A check fails on a wrong or unwritten element, errors that are too large or too one-sided on average, a write
-    outside an output or the workspace, a changed input, or two runs of a REPRODUCIBLE algorithm that differ.
-    An input that is updated in place must equal `naive`'s exactly.
-    An output of quantised bytes may be one step off unless the algorithm is EXACT. `tolerance` replaces that of the
-    16-bit dtypes. Each run is an operator's first call, so all draw the same dropout mask. Where `naive` has several
-    configurations, each is a right answer.
+    Each algorithm runs twice, on copies of the inputs with guard bytes around them. Outputs are filled with garbage
+    first, and so is the workspace, which is misaligned and of exactly the queried size. A check fails on:
+
+    - an element that is wrong or was never written, or errors that are too large or too one-sided on average;
+    - a write outside an output or the workspace, or a changed input;
+    - two runs of a `REPRODUCIBLE` algorithm that differ.
+
+    The tolerance is 2e-5 for float32, 2**-8 for float16 and 2**-5 for bfloat16, relative to the larger of the element
+    and the root mean square of its row or tensor. Quantised bytes may be off by the operator's `steps_allowed`, usually
+    1, unless the algorithm is `EXACT`. Other dtypes, and inputs that are updated in place, must match exactly. Every
+    run draws the same dropout mask. If `naive` has several configurations, matching any of them passes.
+
+    Args:
+        handle: The handle whose algorithms are tested.
+        operator: The operator's class or name.
+        param: Its Param, as for `Handle.create_operator`.
+        tolerance: Replaces the tolerance for float16 and bfloat16.
+        **fields: Fields of the Param.
     """
 
     def __init__(
@@ -67,10 +78,21 @@ class Checker:
     def check(
         self, algorithm: ExecutionPolicy | str | None = None, /, **arguments: object
     ) -> dict[str, dict[str, Array]]:
-        """Check one algorithm, or every available one in each of its configurations.
+        """Check algorithms on one problem.
 
-        Inputs are arrays on any device; their strides and alignment are kept. An output may be a layout, a dtype
-        or None. Returns each algorithm's outputs, and its copies of the inputs that are updated in place.
+        Args:
+            algorithm: A name, to check that algorithm in each configuration; an `ExecutionPolicy`, to check just that;
+                or None, to check every available algorithm in each configuration.
+            **arguments: The operator's arguments. Inputs are arrays on any device, whose strides and alignment are
+                kept. An output may be a layout, a dtype or None, or be left out.
+
+        Returns:
+            For each algorithm, by name, its outputs and the inputs that it updated in place, as NumPy arrays. They are
+            those of its first configuration.
+
+        Raises:
+            CheckError: An algorithm failed.
+            NoAlgorithmError: The named algorithm is unavailable for the problem.
         """
         if not isinstance(algorithm, ExecutionPolicy | str | None):
             raise ArgumentTypeError(f"algorithm is {algorithm!r}; it must be a name or an ExecutionPolicy")

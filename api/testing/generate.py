@@ -16,12 +16,20 @@ from .specs import BUILTIN_SPECS, SpecError, load_specs
 def generate_tests(
     path: str | PathLike[str] = BUILTIN_SPECS, algorithms: Collection[str] | None = None
 ) -> Callable[..., None]:
-    """A test for each case, device and registered algorithm. Use it as `test_specs = generate_tests(path)`.
+    """Turn a spec file into a pytest test, parametrised by device, case and algorithm.
 
-    `algorithms` keeps only those with these names, such as a plugin's own on the built-in cases.
+    In a test module, write `test_specs = generate_tests(path)`.
 
-    A case that an algorithm declines is skipped, but fails if it declines them all. Unless `algorithms` names it,
-    taking a built-in case is enough.
+    A case that an algorithm declines is skipped. But the tests fail if a plugin's algorithm, or one named in
+    `algorithms`, declines every case, as nothing then checks it. For one that is not named, accepting a built-in case
+    is enough.
+
+    Args:
+        path: The spec file; by default oprkit's own.
+        algorithms: Test only the algorithms with these names, such as a plugin's own on the built-in cases.
+
+    Raises:
+        SpecError: The file is unreadable or invalid, or has no case for these algorithms.
     """
     import pytest
 

@@ -16,10 +16,22 @@ from .posed_kernel import load_posed_kernel
 
 
 class OfflineHandle(CudaHandle):
-    """Answers queries and compiles plans for one of GPUS, with NVRTC alone. It cannot allocate or launch, and
-    algorithms that need a vendor library are unavailable on it. `kernels` collects what was compiled.
+    """A `CudaHandle` that answers queries and compiles plans without a GPU, with NVRTC alone.
 
-    With `posed_by`, another of GPUS, it compiles what `PosingHandle(target, real_size=real_size)` loads on that one.
+    It takes layouts only: allocating or launching raises `DeviceError`. Algorithms that need a vendor library are
+    unavailable on it.
+
+    Args:
+        target: The GPU to compile for: "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120".
+        posed_by: Another of those, to compile what `PosingHandle(target, real_size=real_size)` would load on it.
+        real_size: As for `PosingHandle`. It needs `posed_by`.
+
+    Attributes:
+        kernels: Each `Kernel` loaded so far, with its compile-time constants.
+
+    Raises:
+        UnknownNameError: `target` or `posed_by` is none of those GPUs.
+        ArgumentError: `posed_by` cannot pose as `target`, or `real_size` is set without it.
     """
 
     can_launch = False

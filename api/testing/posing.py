@@ -16,11 +16,22 @@ from .posed_kernel import load_posed_kernel
 
 
 class PosingHandle(CudaHandle):
-    """Chooses, compiles and launches as on `target`, such as "sm_80": that GPU's PTX, within its shared memory, for
-    its SM count and L2 size. With `real_size` those two are the device's own, and so is the number of blocks that
-    an SM holds, so that launches fill it.
+    """A `CudaHandle` that makes the GPU behave as an older model, to test that model's code paths.
 
-    Algorithms that need a vendor library are unavailable on it, as they would run the real GPU's kernels.
+    It chooses algorithms as on `target`, and runs that GPU's PTX within that GPU's shared memory. Algorithms that need
+    a vendor library are unavailable on it, as they would run the real GPU's kernels.
+
+    Args:
+        target: "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120".
+        device: The real GPU.
+        stream: As for `create_handle`.
+        real_size: Keep the real GPU's SM count, L2 size and blocks per SM, so that launches fill it. By default the SM
+            count and L2 size are the target's.
+
+    Raises:
+        UnknownNameError: `target` is none of those GPUs.
+        ArgumentError: The device cannot run the target's PTX, or has less shared memory or fewer SMs than it needs.
+        DeviceError: The GPU cannot be opened, or NVRTC is newer than the driver.
     """
 
     is_posing = True
@@ -40,8 +51,11 @@ class PosingHandle(CudaHandle):
 
 @contextmanager
 def posing_as(target: str, *, real_size: bool = False) -> Iterator[None]:
-    """Within it, in every thread, `create_handle` gives a PosingHandle for a GPU, and `oprkit.functional` and
-    `oprkit.torch` use new ones. Handles that were made before it stay as they are."""
+    """A context manager within which every new GPU handle is a `PosingHandle` for `target`.
+
+    It applies in every thread, to `create_handle` and to the handles of `oprkit.functional` and `oprkit.torch`, which
+    get new ones. Handles that were created before it are unaffected.
+    """
     _check_pose(target, real_size)
 
     def make(device: Device, stream: object) -> PosingHandle:

@@ -1,4 +1,4 @@
-"""Spec files: what operators must do, as cases. The format is in docs/testing.md."""
+"""Spec files: what operators must do, as cases. The format is in docs/reference/testing.md."""
 
 import dataclasses
 import itertools
@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 MAX_SWEEP = 10_000
 MAX_CASES = 50_000
 BUILTIN_SPECS = Path(_opr_init).parent.parent / "opr_specs.yaml"
+"""The path of the spec file that holds the test cases of the built-in operators."""
 
 _CASE_KEYS = ("sweep", "param", "available", "unavailable", "refused", "tolerance", "gpu_only", "needs_shared_bytes")
 _INHERIT_KEYS = ("except", "gpu_only", "available")
@@ -39,11 +40,15 @@ Bodies = Iterator[tuple[object, dict[str, Any]]]
 
 
 class SpecError(ArgumentError):
-    """A spec file has a mistake. The message names the file, the case and the key."""
+    """A spec file is unreadable or has a mistake. The message names the file, and the case and key at fault."""
 
 
 def load_specs(path: str | PathLike[str] = BUILTIN_SPECS) -> list[Case]:
-    """Every case of a spec file."""
+    """Read a YAML spec file, by default oprkit's own, and return its cases with sweeps expanded.
+
+    Raises:
+        SpecError: The file is unreadable, invalid, or over a limit, such as that of 50,000 cases.
+    """
     load_plugins()
     where, text = [str(as_path(path))], b""
     try:
