@@ -213,8 +213,8 @@ class Operator(ABC, Generic[P]):
     def check_values(cls, param: P, tensors: Tensors) -> None:
         """Override to raise `ArgumentError` for bad contents of the inputs, such as lengths.
 
-        It runs before each call on the CPU, and on any device before tuning and on the constants of `Plan.preprocess`.
-        In a call on a GPU, the kernels must report bad values themselves.
+        It runs before each call on the CPU, and on the constants of `Plan.preprocess` on any device. In a call on a
+        GPU, the kernels must report bad values themselves.
         """
 
     @classmethod
