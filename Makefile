@@ -10,7 +10,7 @@ TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0,torch==2.13.0)
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 KERNELS = $(shell find algos examples tests -name '*.cuh' -not -path '*/build/*')
 
-.PHONY: demo test lint
+.PHONY: demo test lint format docs build/installed
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/oprkit demo
@@ -18,15 +18,23 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-tests
 	$(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 16 $(ARGS)
 
-# mypy cannot follow the editable install, so it checks a real one.
-lint: $(VENV)/.installed-tests
-	$(PIP) ruff mypy types-PyYAML 'clang-format==23.1.*'
+lint: $(VENV)/.installed-tools build/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS)
-	rm -rf build
-	$(PIP) --no-deps --target build/installed .
+	@$(VENV)/bin/clang-format --dry-run --Werror $(KERNELS)
 	cd build/installed && $(abspath $(VENV))/bin/mypy --config-file ../../pyproject.toml -p oprkit
+
+format: $(VENV)/.installed-tools
+	$(VENV)/bin/ruff format .
+	@$(VENV)/bin/clang-format -i $(KERNELS)
+
+docs: $(VENV)/.installed-tools build/installed
+	$(VENV)/bin/mkdocs build --strict
+
+# mypy and mkdocstrings cannot follow the editable install, so they read a real one.
+build/installed: $(VENV)/.installed
+	rm -rf build/installed build/lib
+	$(PIP) --no-deps --target $@ .
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -35,4 +43,9 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-tests: $(VENV)/.installed
 	$(PIP) '$(TORCH)' --editable '.[test,examples$(if $(CUDA),$(comma)$(GPU_EXTRAS))]'
+	touch $@
+
+# Another release of clang-format would format differently.
+$(VENV)/.installed-tools: $(VENV)/.installed-tests Makefile
+	$(PIP) ruff mypy types-PyYAML 'clang-format==23.1.*' 'mkdocs>=1.6,<2' mkdocstrings-python
 	touch $@

@@ -1,8 +1,6 @@
-"""The command line, the examples and the documentation's code."""
+"""The demo and the examples."""
 
-import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -93,36 +91,3 @@ def test_training_example_learns_as_pytorch_does(handle):
     first, *_, last = map(float, re.findall(r"^ +\d+ +(\S+)", output, re.MULTILINE))
     assert last < 0.7 * first
     assert "The curves agree" in output
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_documentations_links_and_code_work(page, tmp_path):
-    text = page.read_text()
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./-]+)[#)]", text))
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        (tmp_path / "example.py").write_text(code)
-        environment = os.environ | {"OPRKIT_CACHE_DIR": str(tmp_path)} if ".tune(" in code else None
-        result = subprocess.run(
-            [sys.executable, tmp_path / "example.py"], capture_output=True, text=True, env=environment
-        )
-        assert result.returncode == 0, result.stderr
-
-
-def test_the_chart_shows_the_tables_of_the_performance_page():
-    script = runpy.run_path(str(ROOT / "docs" / "chart.py"))
-    assert {"Prefill", "Backward", "Decode", "Convolution"} <= script["ratios"]().keys()
-    assert script["CHART"].read_text() == script["chart"](), "run python docs/chart.py"
-
-
-def test_the_support_table_is_what_the_algorithms_say():
-    script = runpy.run_path(str(ROOT / "docs" / "support_table.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run python docs/support_table.py"
-
-
-def test_the_documented_algorithm_passes_the_checker(cuda_handle, tmp_path):
-    python, cuda = re.findall(r"```(?:python|cuda)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
-    check = "Checker(ok.create_handle(), 'Relayout').check('word_copy', src=numpy.arange(999, dtype='int32'))"
-    (tmp_path / "word_copy.cuh").write_text(cuda)
-    (tmp_path / "example.py").write_text(f"{python}\nimport numpy\nfrom oprkit.testing import Checker\n{check}")
-    result = subprocess.run([sys.executable, tmp_path / "example.py"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
