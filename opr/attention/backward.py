@@ -22,8 +22,39 @@ def _refuse_serving_inputs(arguments: Mapping[str, object]) -> None:
 
 @register_operator
 class FusedAttnBackward(ScoringOperator):
-    """Takes the gradient of `out` as `diff`, and optionally that of `lse` as `dlse`, with the Param and the arguments
-    of the forward pass. Quantised pages get the gradient of their real values, in q's dtype."""
+    """The gradients of `FusedAttnForward`.
+
+    Create it with the forward operator's Param, as in `create_operator("FusedAttnBackward", forward.param)`.
+    `FusedAttnForward` describes the params and the forward arguments. Any backward algorithm may follow any forward
+    one.
+
+    Inputs, in positional order:
+
+    - `diff`: the gradient of `out`, with its shape and dtype.
+    - `q`, `k`, `v`, and the optional `bias`, `seqlens_q`, `seqlens_k`, `cu_seqlens_q`, `cu_seqlens_k`, `page_table`,
+      `alibi_slopes`, `sinks`, `rng_state`: as in the forward call. `q` must be float, and `rng_state` is not read.
+    - `out`, `lse`, `reservespace`: the forward call's outputs. `reservespace` may be left out without dropout.
+
+    Optional inputs, by keyword only:
+
+    - `key_windows`, `tables`, `block_mask`: as in the forward call.
+    - `dlse`: the gradient of `lse`, with its shape, in float32.
+
+    Outputs, each overwritten, and skipped if it is given as None:
+
+    - `dq`, `dk`, `dv`: the shapes of `q`, `k` and `v`, in the dtype of `q`. A page that sequences share gets their sum,
+      and a quantised one the gradient of its real values.
+    - `dbias`: like a float `bias`. It is produced only with the param `need_dbias`.
+    - `dsinks`: like `sinks`, if those are given.
+    - `dtables` (only if named by keyword): a mapping from the names of float tables that `score_mod` reads to their
+      gradients, each like its table.
+
+    Raises:
+        ArgumentError: As for `FusedAttnForward`; or `lse` is absent, `reservespace` does not match the Param, or
+            `need_dbias` is set without a float `bias`.
+        ArgumentTypeError: An argument is missing or has the wrong dtype, or is one of `k_scale`, `v_scale`,
+            `draft_mask`, `shared_prefix` and `key_slots`, which are for inference.
+    """
 
     forward = FusedAttnForward
     inputs = ("diff", *FusedAttnForward.inputs, *FusedAttnForward.outputs)

@@ -20,9 +20,13 @@ if TYPE_CHECKING:
     from .forward import AttnShape, FusedAttnParam
 
 SIDE = 128
-"""A block's queries, and its keys."""
+"""The side of a block of a block mask, in queries and in keys."""
 WORDS_A_SLOT = SIDE * SIDE // 32
-FULL_BLOCK, BLOCK_WITHOUT_BITS = -1, -2
+"""The 32-bit words of one slot, which has a bit for each score of a partly hidden block."""
+FULL_BLOCK = -1
+"""The slot number of a block that the mask shows whole."""
+BLOCK_WITHOUT_BITS = -2
+"""The slot number of a partly hidden block that got no slot, and so is masked score by score."""
 MOST_SLOTS = 1 << 14
 """The blocks that get bits, unless there is room for all. They take 32 MiB for each kind of list."""
 MOST_ENTRIES = 1 << 27
@@ -30,7 +34,19 @@ _COUNTER_WORDS = 4
 
 
 class Lists(NamedTuple):
-    """Those of the queries' tiles, or of the keys'. The first four are offsets in words."""
+    """Where a block mask keeps the lists of visible blocks for the tiles of queries, or for those of keys.
+
+    A tile is `SIDE` consecutive queries or keys. Offsets are in 32-bit words from the start of the buffer.
+
+    Attributes:
+        bits: The offset of the slots, each of which has the bits of one partly hidden block.
+        entries: The offset of the lists. An entry is two words: a block's index and its slot number.
+        counts: The offset of the lists' lengths, one for each tile.
+        order: The offset of each sequence's tiles, sorted by the lengths of their lists.
+        capacity: The entries that one list has room for.
+        tiles_a_head: The tiles of one head, over all sequences.
+        tiles_a_sequence: The tiles of one sequence, or 0 if the sequences share their lists or are packed.
+    """
 
     bits: int
     entries: int
@@ -39,62 +55,76 @@ class Lists(NamedTuple):
     capacity: int
     tiles_a_head: int
     tiles_a_sequence: int
-    """0 if the sequences share their lists, or are packed."""
 
 
 @dataclass(frozen=True)
 class MaskGeometry:
-    """The buffer has a counter, and then for each kind of list its bits, entries, counts and order."""
+    """The sizes of a block mask, and the layout of its int32 buffer: `args.problem` of `CreateBlockMask`.
+
+    The buffer has a counter, then the `Lists` of the query tiles, then those of the key tiles.
+
+    Attributes:
+        queries: The query sequences.
+        keys: The key sequences.
+        heads: The heads that have lists of their own; 1 if all share them.
+        sequences: The sequences that have lists of their own; 1 if all share them.
+        most_slots: The limit on the number of partly hidden blocks whose bits are stored.
+        has_key_lists: Whether the key tiles have lists too, as the backward pass needs.
+    """
 
     queries: Sequences
     keys: Sequences
     heads: int
-    """That have lists of their own, as the next are sequences."""
     sequences: int
     most_slots: int
     has_key_lists: bool = True
 
     @classmethod
     def of(cls, mask_mod: Function | None, queries: Sequences, keys: Sequences, heads: int) -> "MaskGeometry":
-        """What the function does not tell apart is shared."""
+        """The geometry for a mask function. Heads and sequences that it does not tell apart share their lists."""
         by_batch = queries.is_ragged or keys.is_ragged or (mask_mod is not None and mask_mod.reads("batch"))
         by_head = mask_mod is not None and mask_mod.reads("head")
         return cls(queries, keys, heads if by_head else 1, queries.batch if by_batch else 1, MOST_SLOTS)
 
     @classmethod
     def of_sizes(cls, mask_mod: Function, batch: int, heads: int, queries: int, keys: int) -> "MaskGeometry":
-        """For dense sequences."""
+        """Like `of`, for dense sequences of fixed lengths."""
         rows, columns = (Sequences(Storage.DENSE, batch, count, count) for count in (queries, keys))
         return cls.of(mask_mod, rows, columns, heads)
 
     def tiles(self, rows: Sequences) -> int:
-        """Of one head."""
+        """The number of tiles that `rows` makes in one head."""
         if rows.storage is Storage.PACKED:
             return rows.rows // SIDE + rows.batch
         return self.sequences * ceil_div(rows.rows, SIDE)
 
     @property
     def sides(self) -> list[tuple[Sequences, Sequences]]:
-        """The rows and the columns of each kind of list."""
+        """The rows and columns of each set of lists: queries by keys, then with `has_key_lists` keys by queries."""
         return [(self.queries, self.keys), (self.keys, self.queries)][: 1 + self.has_key_lists]
 
     def entries(self, rows: Sequences, columns: Sequences) -> int:
+        """The number of entries that the lists of one of the `sides` have room for."""
         return self.heads * self.tiles(rows) * _capacity(columns)
 
     @property
     def blocks(self) -> int:
+        """The number of blocks, hidden ones included."""
         return self.entries(self.queries, self.keys)
 
     @property
     def slots(self) -> int:
+        """The number of blocks whose bits there is room for."""
         return minimum(self.blocks, self.most_slots)
 
     @property
     def may_lack_bits(self) -> bool:
+        """Whether there are more blocks than slots, so that some may be `BLOCK_WITHOUT_BITS`."""
         return bool(self.blocks > self.most_slots)
 
     @property
     def fits(self) -> bool:
+        """Whether each set of lists is within the limit of 2^27 entries."""
         return all(self.entries(*side) <= MOST_ENTRIES for side in self.sides)
 
     def _parts(self, rows: Sequences, columns: Sequences) -> list[int]:
@@ -104,10 +134,11 @@ class MaskGeometry:
 
     @property
     def words(self) -> int:
-        """Unlike `lay_out`, it takes sizes that are torch's symbols."""
+        """The length of the buffer, in 32-bit words. Unlike `lay_out`, it works on torch's symbolic sizes."""
         return _COUNTER_WORDS + sum(words for side in self.sides for words in self._parts(*side))
 
     def lay_out(self) -> tuple[list[Lists], TensorLayout]:
+        """The `Lists` of each of the `sides`, and the layout of the whole buffer."""
         found, end = [], _COUNTER_WORDS
         for rows, columns in self.sides:
             tiles, offsets = self.tiles(rows), []
@@ -170,8 +201,30 @@ class CreateBlockMaskParam(Param):
 
 @register_operator
 class CreateBlockMask(TableOperator[CreateBlockMaskParam]):
-    """Which blocks of 128 queries and keys a `mask_mod` hides, shows, or shows in part, and how. Attention builds this
-    itself unless it is given one, so it is for a mask that several calls share."""
+    """Evaluates a mask function once, for several attention calls to share.
+
+    It records which blocks of 128 queries and 128 keys the function hides, shows whole or shows in part. Attention does
+    that by itself in every call, unless it gets this operator's output as `block_mask`. It then still needs the same
+    `mask_mod` and `tables`.
+
+    Inputs:
+
+    - `tables` (by keyword only): a mapping from names to the arrays that `mask_mod` reads, if it reads any.
+
+    Outputs:
+
+    - `block_mask`: an opaque int32 vector, contiguous and aligned to 16 bytes.
+
+    Parameters of `create_operator`:
+
+    - `mask_mod` (required): a function `(b, h, i, j, ...)`, as for `FusedAttnForward`.
+    - `batch=1`, `heads=1`, `queries=0`, `keys=0`: the sizes of the calls that it will serve, which must have dense
+      sequences without lengths.
+
+    Raises:
+        ArgumentError: `mask_mod` is None or cannot be traced, or the mask has over 2^27 blocks.
+        ArgumentTypeError: `tables` does not have exactly the names that `mask_mod` takes.
+    """
 
     Param = CreateBlockMaskParam
     inputs = ()

@@ -11,10 +11,13 @@ from ..core.rules import Layouts, require, require_dtype, require_shape
 
 QUANTIZED_CACHES = ("qint8", "qfloat8")
 SCALE_OF = {"k": "k_scale", "v": "v_scale", "k_cache": "k_scale", "v_cache": "v_scale", "src": "src_scale"}
+"""Maps the name of an argument that may be quantised, such as `"k_cache"`, to that of its array of scales."""
 SCALES = ("k_scale", "v_scale")
+"""The names of the inputs that hold the scales of quantised keys and values."""
 
 
 def is_by_token(arguments: Layouts | Tensors, scale: str) -> bool:
+    """Whether the argument named `scale` is given, and has a value for each cached token and head."""
     return scale in arguments and arguments[scale].ndim == 3
 
 

@@ -21,9 +21,20 @@ from .sequences import MAX_TOKENS
 
 @dataclass(frozen=True, kw_only=True)
 class CacheWindowParam(KVCacheParam):
+    """The params that say which cached tokens a query sees. `DecodeAttn` and `KVCacheRead` share them.
+
+    Attributes:
+        causal: Whether a new token is hidden from the new tokens before it.
+        window_left: A query sees so many tokens before its own, and the sink tokens; -1 is unbounded.
+        sink_tokens: The first tokens of a sequence, which no window hides and a cyclic cache never overwrites.
+        cyclic: Whether tokens past the capacity overwrite the oldest ones after the sink tokens. It needs
+            `window_left`.
+        rotary_interleaved: Whether rotary embedding pairs adjacent channels, and not the two halves.
+        allow_idle: Whether a negative length marks an idle row of the batch, and is no error.
+    """
+
     causal: bool = True
     window_left: int = -1
-    """A query sees this many tokens before its own, and the sink tokens; -1 is unbounded."""
 
     def check(self) -> None:
         super().check()
@@ -34,43 +45,61 @@ class CacheWindowParam(KVCacheParam):
 
 @dataclass(frozen=True)
 class SeenTokens:
-    """The tokens of one sequence that at least one of its queries sees."""
+    """The cached tokens of one sequence that at least one of its queries sees, from `CacheWindow.read`.
+
+    Attributes:
+        sequence: The sequence's index in the batch.
+        length: Its length, new tokens included.
+        positions: The positions of the tokens that are seen.
+        slots: Their slots, which differ from their positions only in a cyclic cache.
+        places: For `"k_cache"` and `"v_cache"`, a NumPy index of those tokens in the cache's first two axes.
+    """
 
     sequence: int
     length: int
     positions: Array
     slots: Array
     places: dict[str, tuple[Array | int, Array]]
-    """For "k_cache" and "v_cache", the tokens' index."""
 
 
 @dataclass(frozen=True)
 class CacheWindow:
-    """The sizes of a valid problem."""
+    """The sizes of a checked decoding step: `args.problem` of `DecodeAttn` and `KVCacheRead`.
+
+    Attributes:
+        param: The rules for which tokens a query sees.
+        cache: The sizes of the KV cache.
+        queries: The number of queries in each sequence.
+        heads: The number of query heads.
+        appended: The new tokens of each sequence, which `cache_seqlens` does not count yet.
+    """
 
     param: CacheWindowParam
     cache: KVCache
     queries: int
     heads: int
     appended: int
-    """The tokens that `cache_seqlens` does not count yet."""
 
     @property
     def group_size(self) -> int:
+        """The number of query heads that share a KV head."""
         return self.heads // self.cache.kv_heads
 
     @property
     def rows_a_head(self) -> int:
-        """The queries and heads that share a KV head."""
+        """The rows of scores that one sequence has for each KV head: `queries * group_size`."""
         return self.queries * self.group_size
 
     @property
     def scores(self) -> Shape:
+        """The shape of the scores by slot, `[batch, heads, queries, capacity]`."""
         return self.cache.batch, self.heads, self.queries, self.cache.capacity
 
     def read(self, tensors: Tensors) -> Iterator[SeenTokens]:
-        """On the CPU, each sequence that is not idle. With `key_slots`, it has only its new tokens. Raises for a bad
-        length, beam or page."""
+        """From CPU tensors, the `SeenTokens` of each sequence that is not idle.
+
+        With `key_slots` they are only the new tokens. A bad length, beam or page number raises `ArgumentError`.
+        """
         for sequence, length in enumerate(self.cache.lengths(tensors, self.appended)):
             if length is not None:
                 begin = max(length - self.queries - self.param.window_left, 0) if self.param.window_left >= 0 else 0
@@ -82,6 +111,7 @@ class CacheWindow:
                 yield SeenTokens(sequence, length, positions, slots, places)
 
     def check_values(self, tensors: Tensors) -> None:
+        """Raise `ArgumentError` if these CPU tensors hold a bad length, beam, page, position, slot or scale."""
         for seen in self.read(tensors):
             check_positions(tensors, seen.sequence)
             for name, places in seen.places.items():

@@ -27,7 +27,7 @@ from .shared_prefix import check_prefix_holds, check_shared_prefix
 from .tables import FUNCTION_INPUTS, TableOperator, check_tables
 
 SERVING_INPUTS = (*SCALES, "draft_mask", "shared_prefix")
-"""Those of the forward pass that have no backward pass."""
+"""The names of the inputs of `FusedAttnForward` for serving, which `FusedAttnBackward` refuses."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +57,20 @@ class FusedAttnParam(ScoreParam, SeededParam):
 
 @dataclass(frozen=True)
 class AttnShape:
-    """The sizes of a valid problem."""
+    """The sizes of a checked attention problem: `args.problem` of `FusedAttnForward` and its backward pass.
+
+    Attributes:
+        queries: Where the query sequences lie in `q`.
+        keys: Where the key sequences lie in `k` and `v`. With `key_slots`, it describes the keys of one query.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which divides `heads`.
+        head_size: The channels of a query or key head.
+        value_size: The channels of a value head.
+        scale: The factor of the scores, with its default filled in.
+    """
 
     queries: Sequences
     keys: Sequences
-    """With `key_slots`, those of one query."""
     heads: int
     kv_heads: int
     head_size: int
@@ -70,26 +79,30 @@ class AttnShape:
 
     @property
     def batch(self) -> int:
+        """The number of sequences."""
         return self.queries.batch
 
     @property
     def group_size(self) -> int:
-        """The query heads that share a KV head."""
+        """The number of query heads that share a KV head."""
         return self.heads // self.kv_heads
 
     @property
     def scores(self) -> Shape:
-        """The shape of the weights, were they stored densely."""
+        """`[batch, heads, queries, keys]`, the shape that the weights would have if they were stored densely."""
         return self.batch, self.heads, self.queries.padded_length, self.keys.padded_length
 
 
 def keys_in_use(param: ScoreParam, queries: int, keys: int) -> range:
-    """Of a paged sequence. The pages that hold none of them may have been freed."""
+    """The positions of the keys that attention may read in a paged sequence with these lengths.
+
+    It leaves out those behind the sliding window. Pages that hold none of the rest may have been freed.
+    """
     return range(param.window_start(queries, keys) if queries else keys, keys)
 
 
 def windows_are_by_token(param: FusedAttnParam, shape: AttnShape, layouts: Layouts) -> bool:
-    """Whether `key_windows` is present, and indexed by the rows of a packed `q`."""
+    """Whether `key_windows` is given and is indexed by the rows of a packed `q`, not by position in a sequence."""
     return has_windows_by_token(layouts, shape.queries, param.max_seqlen_q)
 
 
@@ -208,7 +221,87 @@ class ScoringOperator(AttentionOperator[FusedAttnParam], TableOperator[FusedAttn
 
 @register_operator
 class FusedAttnForward(ScoringOperator, RandomOperator[FusedAttnParam]):
-    """softmax(scale * q·kᵀ + bias) · v for each head, without storing the weights."""
+    """Scaled dot-product attention that does not store its weights.
+
+    It computes `out = softmax(scale * q @ k.T + bias) @ v` for each head. `kv_heads` must divide `heads`, which gives
+    grouped-query attention (GQA). Queries and keys each have their own layout, with any strides:
+
+    - dense, `[batch, length, heads, head_size]`, padded if lengths are given;
+    - packed, `[tokens, heads, head_size]`, with `cu_seqlens_q` or `cu_seqlens_k`;
+    - for keys and values, a paged KV cache, `[pages, page_size, kv_heads, head_size]`, with `page_table` and
+      `seqlens_k`.
+
+    A score passes through a pre-scale bias, the scale, the softcap, ALiBi, a post-scale bias, `score_mod` and the
+    masks, in that order. A query that sees no key, or is padding, gets zeros and an `lse` of -inf.
+
+    Inputs, in positional order; all after `v` are optional:
+
+    - `q`: dense or packed; float32, float16 or bfloat16. Over pages it may be `QuantizedF8`.
+    - `k`, `v`: dense, packed or paged, with `kv_heads` heads, in the dtype of `out`. The last axis of `v`,
+      `value_size`, may differ from `head_size`. Pages may be `QuantizedS8` or `QuantizedF8`.
+    - `bias`: broadcasts to `[batch, heads, queries, keys]`, by position within a sequence. A float one, of any float
+      dtype, is added to the scores; a boolean one keeps the keys where it is true.
+    - `seqlens_q`, `seqlens_k`: int32 `[batch]`, the sequences' lengths.
+    - `cu_seqlens_q`, `cu_seqlens_k`: int32 `[batch + 1]`, cumulative lengths, in place of the above.
+    - `page_table`: int32 `[batch, max_pages]`. Key `j` of sequence `b` is in page `page_table[b, j // page_size]`.
+    - `alibi_slopes`: float32 `[heads]` or `[batch, heads]`. Adds `-slope * abs(distance from the diagonal)`.
+    - `sinks`: float32 `[heads]`. Attention sinks: one more logit in each softmax, which has no value.
+    - `rng_state`: int64 `[2]`, the seed and offset of dropout. Without it they are the param `seed` and a count of this
+      operator's calls.
+
+    Optional inputs, by keyword only:
+
+    - `key_windows`: int32 `[2, queries]`, `[2, batch, queries]` or, for a packed `q`, `[2, tokens]`. The first key that
+      each query sees, and the one past its last.
+    - `k_scale`, `v_scale`: float32 `[]`, `[kv_heads]` or `[pages, page_size, kv_heads]`. They multiply the scale of
+      quantised pages' dtype.
+    - `draft_mask`: bool `[batch, T, T]`, T at most 64, for speculative decoding. It replaces `causal`: in a sequence of
+      n <= T queries, query `i` sees key `j` of the last n if `draft_mask[b, i, j]`, and all the earlier keys. A
+      sequence with more queries is causal.
+    - `shared_prefix`: int32 `[1]`. A promise that all sequences have so many leading tokens in the same pages, and that
+      every query sees them. It changes only the speed.
+    - `tables`: a mapping from names to the arrays that `score_mod` and `mask_mod` read, at most 8.
+    - `block_mask`: the output of `CreateBlockMask` for the same `mask_mod`, tables and sizes. It only saves time, and
+      is refused with lengths.
+    - `key_slots`: int32 `[batch, queries, n]` or `[tokens, n]`, for top-k sparse attention. The only keys that each
+      query sees, as `page * page_size + offset` into `k` and `v`, or -1 for none. `causal` then hides nothing, and
+      biases, windows, functions and dropout are refused.
+
+    Outputs:
+
+    - `out`: the shape of `q` with `value_size` channels, in its dtype. For a `QuantizedF8` `q` it is bfloat16, unless
+      it is given as float16.
+    - `lse` (optional): float32 `[batch, heads, queries]` or `[heads, tokens]`. The natural log-sum-exp of each row's
+      logits, sinks included.
+    - `reservespace`: uint8 `[16]` with dropout, else empty. It carries the random state to `FusedAttnBackward`.
+    - `max_logits` (only if named by keyword): like `lse`, each row's largest logit. It needs `key_slots` and a dense
+      `q`.
+
+    Parameters of `create_operator`:
+
+    - `scale=None`: multiplies the scores. None is `1 / sqrt(head_size)`.
+    - `causal=False`: hides the keys after the diagonal.
+    - `alignment="BOTTOM_RIGHT"`: an `Alignment`, which places the diagonal. PyTorch's is `"TOP_LEFT"`.
+    - `window_left=-1`, `window_right=-1`: a sliding window of so many keys before and after the diagonal; -1 is
+      unbounded.
+    - `softcap=0.0`: if positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+    - `bias_type="POST_SCALE_BIAS"`: a `BiasType`, which says when a float `bias` is added.
+    - `score_mod=None`: a function `(score, b, h, i, j, ...)` that gives the logit of query `i` and key `j`, in sequence
+      `b` and head `h`. It is written with NumPy's operations, and traced when the Param is made. Its further arguments
+      name entries of `tables`.
+    - `mask_mod=None`: likewise `(b, h, i, j, ...)`, true where the query sees the key.
+    - `dropout_prob=0.0`, `seed=0`: dropout of the weights. The probability must be below 1.
+    - `max_seqlen_q=None`, `max_seqlen_k=None`: promises that no sequence is longer, which save some algorithms work.
+    - `need_dbias=False`: whether `FusedAttnBackward`, which shares this Param, gives the gradient of `bias`.
+
+    Values in arrays, such as lengths and page numbers, are checked before the call on the CPU. On a GPU a bad one makes
+    the results that depend on it NaN, and the handle's next `poll()` or `synchronize()` raises.
+
+    Raises:
+        ArgumentError: Shapes disagree, inputs do not combine, a function cannot be traced, or a param, length, page
+            number or scale is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     aliases = ("FusedAttn",)
     inputs = (

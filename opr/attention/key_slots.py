@@ -23,7 +23,7 @@ _NEED_POSITIONS = (
 
 
 def pool_shape(pool: TensorLayout) -> tuple[int, int]:
-    """Its pages, and the slots of each. A packed tensor is one page."""
+    """The `(pages, page_size)` of the keys or values that `key_slots` indexes. A tensor of three axes is one page."""
     pages, page_size = (1, *pool.shape[:-2])[-2:]
     return pages, page_size
 
@@ -43,7 +43,10 @@ def check_key_slots(param: Param, layouts: Layouts, pool: str) -> None:
 
 
 def locate_key_slots(tensors: Tensors, pool: str, token: tuple[int, ...]) -> tuple[Array, ...]:
-    """On the CPU, an index into `pool` of the keys that a token of q sees. Raises for a bad slot."""
+    """From CPU tensors, a NumPy index into the argument `pool` of the keys that `key_slots` lists for a query.
+
+    `token` is the query's index in the leading axes of `q`. A slot outside the pool raises `ArgumentError`.
+    """
     slots, (pages, page_size) = tensors["key_slots"].numpy()[token], pool_shape(tensors[pool].layout)
     for bad in np.flatnonzero((slots < -1) | (slots >= pages * page_size)):
         raise ArgumentError(f"key_slots{[*token, int(bad)]} is {slots[bad]}; {pool} has {pages * page_size} slots")

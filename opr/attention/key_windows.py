@@ -4,7 +4,7 @@ from ..core.rules import Layouts
 from .sequences import Sequences, Storage
 
 WINDOW_FORMS = BY_SEQUENCE, BY_TOKEN = "key_windows by sequence", "key_windows by token"
-"""Names for `Takes`, of the forms that oprkit 0.1.0 lacked."""
+"""The names by which `Takes` accepts `key_windows` as `[2, batch, queries]` and as `[2, tokens]`."""
 
 
 def spans_all_tokens(layouts: Layouts, queries: Sequences) -> bool:
@@ -18,9 +18,10 @@ def spans_all_tokens(layouts: Layouts, queries: Sequences) -> bool:
 
 
 def has_windows_by_token(layouts: Layouts, queries: Sequences, max_seqlen_q: int | None) -> bool:
-    """Whether a query finds its window at its row of a packed `q`, and not at its position in its sequence.
+    """Whether `key_windows` is indexed by the rows of a packed `q`, and not by position within a sequence.
 
-    A hint that one sequence may have all the tokens says that so many positions are meant, as it did in 0.1.0.
+    That holds if it is `[2, tokens]` over several packed sequences, unless `max_seqlen_q` says that one sequence may
+    have all the tokens.
     """
     return spans_all_tokens(layouts, queries) and (max_seqlen_q is None or max_seqlen_q < queries.rows)
 

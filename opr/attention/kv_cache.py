@@ -21,6 +21,7 @@ from .operator import AttentionOperator
 from .sequences import MAX_TOKENS, Storage
 
 CACHE_OF = {"k": "k_cache", "v": "v_cache"}
+"""Maps the name of the new keys or values to that of their cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +41,23 @@ class KVCacheParam(Param):
 
 @dataclass(frozen=True)
 class KVCache:
-    """The sizes of a valid cache."""
+    """The sizes and rules of a checked KV cache, linear or paged.
+
+    Attributes:
+        batch: The number of sequences.
+        capacity: The slots of one sequence.
+        longest: The greatest length, new tokens included, that the cache and the rotary tables allow.
+        kv_heads: The number of key and value heads.
+        head_size: The channels of a key head.
+        value_size: The channels of a value head.
+        sink_tokens: The first tokens of a sequence, which a cyclic cache never overwrites.
+        cyclic: Whether tokens past the capacity overwrite the oldest ones after the sink tokens.
+        allow_idle: Whether a negative length marks an idle row, and is no error.
+    """
 
     batch: int
     capacity: int
-    """The slots of one sequence."""
     longest: int
-    """No sequence may be longer, its new tokens included."""
     kv_heads: int
     head_size: int
     value_size: int
@@ -55,7 +66,10 @@ class KVCache:
     allow_idle: bool
 
     def lengths(self, tensors: Tensors, appended: Array | int) -> list[int | None]:
-        """On the CPU, each sequence's length after the call, or None if it is idle. Raises for a bad one."""
+        """From CPU tensors, each sequence's length once `appended` tokens are added, or None if it is idle.
+
+        A bad length raises `ArgumentError`.
+        """
         before = tensors["cache_seqlens"].numpy().astype(np.int64)
         after = before + appended
         for index in np.flatnonzero((before < 0) & (not self.allow_idle)):
@@ -70,24 +84,28 @@ class KVCache:
         return [None if old < 0 else int(new) for old, new in zip(before, after, strict=True)]
 
     def slots(self, positions: Array) -> Array:
+        """The slots of the tokens at these positions. The two differ only in a cyclic cache."""
         if not self.cyclic:
             return positions
         ring = self.sink_tokens + (positions - self.sink_tokens) % (self.capacity - self.sink_tokens)
         return np.where(positions < self.sink_tokens, positions, ring)
 
     def kept(self, length: int, appended: int) -> Array:
-        """The positions of the last `appended` tokens, without those that the later ones overwrite."""
+        """The positions of the last `appended` of `length` tokens, without those that later ones overwrite."""
         positions = np.arange(length - appended, length)
         return positions[(positions < self.sink_tokens) | (positions >= length - self.capacity + self.sink_tokens)]
 
 
 def table_of(layouts: Layouts | Tensors, cache: str) -> str:
-    """The name of the page table that serves "k_cache" or "v_cache", if they are paged."""
+    """The name of the page table that serves `cache`, which is `"k_cache"` or `"v_cache"`, if it is paged."""
     return "v_page_table" if cache == "v_cache" and "v_page_table" in layouts else "page_table"
 
 
 def locate_slots(tensors: Tensors, cache: str, rows: Array | int, slots: Array) -> tuple[Array | int, Array]:
-    """On the CPU, an index into the first two axes of `cache`. Raises for a page outside the pool."""
+    """From CPU tensors, a NumPy index into the first two axes of `cache` for these `slots` of the batch's `rows`.
+
+    It follows the page table, if there is one. A page outside the pool raises `ArgumentError`.
+    """
     if "page_table" not in tensors:
         return rows, slots
     table, (count, page_size) = table_of(tensors, cache), tensors[cache].shape[:2]

@@ -36,12 +36,18 @@ def _check_given_scales(tensors: Tensors, cache: str, places: tuple[Any, ...]) -
 
 
 class Append(NamedTuple):
-    """The sizes of a valid problem."""
+    """The sizes of a checked `KVCacheAppend` with `cache_seqlens`: its `args.problem`.
+
+    Attributes:
+        cache: The sizes of the KV cache.
+        tokens: Where each sequence's new tokens lie in `q`, `k` and `v`.
+    """
 
     cache: KVCache
     tokens: Sequences
 
     def check_values(self, tensors: Tensors) -> None:
+        """Raise `ArgumentError` if these CPU tensors hold a bad length, page number, position or scale."""
         cache, spans = self.cache, self.tokens.read(tensors)
         appended = np.array([len(span) * ("k" in tensors) for span in spans], np.int64)
         for sequence, length in enumerate(cache.lengths(tensors, appended)):
@@ -52,19 +58,27 @@ class Append(NamedTuple):
                     _check_given_scales(tensors, name, locate_slots(tensors, name, sequence, slots))
 
     def rows_of(self, sequence: int, span: range) -> tuple[Any, ...]:
-        """An index of a sequence's new tokens."""
+        """A NumPy index of a sequence's new tokens, whose rows along the token axis are `span`."""
         rows = slice(span.start, span.stop)
         return (rows,) if self.tokens.storage is Storage.PACKED else (sequence, rows)
 
 
 class SlotAppend(NamedTuple):
-    """The sizes of a valid problem with `slots`. The cache is described as a linear one, with a row for each page."""
+    """The sizes of a checked `KVCacheAppend` with `slots`: its `args.problem`.
+
+    Attributes:
+        cache: The cache, described as a linear one with a row for each page.
+        tokens: The number of new tokens in all.
+    """
 
     cache: KVCache
     tokens: int
 
     def locate(self, tensors: Tensors) -> tuple[Array, tuple[Array, Array]]:
-        """On the CPU, which of k's tokens are stored, and their index in the caches. Raises for a bad slot."""
+        """From CPU tensors, a boolean array of the new tokens that are stored, and their NumPy index in the caches.
+
+        A slot outside the cache raises `ArgumentError`.
+        """
         slots = tensors["slots"].numpy().astype(np.int64).reshape(tensors["k"].shape[:-2])
         count = self.cache.batch * self.cache.capacity
         for token in np.flatnonzero((slots < -1) | (slots >= count)):
@@ -72,6 +86,7 @@ class SlotAppend(NamedTuple):
         return slots >= 0, np.divmod(slots[slots >= 0], self.cache.capacity)
 
     def check_values(self, tensors: Tensors) -> None:
+        """Raise `ArgumentError` if these CPU tensors hold a bad slot, position or scale."""
         is_stored, places = self.locate(tensors)
         check_positions(tensors, ... if "out" in tensors else is_stored)
         for name in CACHE_OF.values():
@@ -108,10 +123,46 @@ def _find_slots(param: KVCacheParam, layouts: Layouts, lead: str) -> SlotAppend:
 
 @register_operator
 class KVCacheAppend(AppendingOperator[KVCacheParam]):
-    """Writes k and v, biased and rotated, into the caches, exactly as DecodeAttn would. `out` is the biased and
-    rotated q, and `seqlens_k` the lengths after the call, for FusedAttnForward unless the cache is cyclic.
+    """Writes new keys and values into a KV cache, without attending.
 
-    `slots` names each token's place in the caches, instead of lengths and page tables, and leaves no `seqlens_k`."""
+    It biases, rotates, quantises and stores them exactly as `DecodeAttn` does, and `DecodeAttn` describes the arguments
+    that the two share. Use it for prompts, before `FusedAttnForward`. Tokens go after each sequence's `cache_seqlens`,
+    or to the places that `slots` names.
+
+    Inputs, in positional order; the caches are required, with `q` or `k`, and `cache_seqlens` or `slots`:
+
+    - `q`: queries to bias and rotate, dense, `[batch, length, heads, head_size]`, or packed,
+      `[tokens, heads, head_size]`; float32, float16 or bfloat16.
+    - `k_cache`, `v_cache`, `cache_seqlens`: as for `DecodeAttn`. The caches are written in place.
+    - `k`, `v`: the new tokens, dense or packed like `q` and in its dtype, with the caches' heads and channels. A latent
+      cache takes `k` alone.
+    - `page_table`, `v_page_table`, `q_bias`, `k_bias`, `v_bias`, `rotary_cos`, `rotary_sin`: as for `DecodeAttn`.
+    - `seqlens`: int32 `[batch]`, the number of new tokens in each sequence, if dense ones are padded.
+    - `cu_seqlens`: int32 `[batch + 1]`, their cumulative numbers, which packed tokens need unless there are `slots`.
+
+    Optional inputs, by keyword only:
+
+    - `k_scale`, `v_scale`: as for `DecodeAttn`.
+    - `positions`: int32 or int64, with the new tokens' leading axes: their rows of the rotary tables.
+    - `slots`: int32 or int64, `[tokens]` or with the leading axes of `k`. Each is `page * page_size + offset`, or -1 to
+      skip the token, and no two may be the same. It replaces all lengths and page tables, takes no cyclic cache, and
+      needs `positions` for rotation.
+
+    Outputs, both optional:
+
+    - `out`: the biased and rotated `q`, if that is given.
+    - `seqlens_k`: int32 `[batch]`, the lengths after the call, with 0 for an idle row. `FusedAttnForward` takes it,
+      unless the cache is cyclic. There is none with `slots`.
+
+    Parameters of `create_operator`:
+
+    - `sink_tokens=0`, `cyclic=False`, `rotary_interleaved=False`, `allow_idle=True`: as for `DecodeAttn`.
+
+    Raises:
+        ArgumentError: Shapes disagree, inputs do not combine, or a length, page number, slot, position or scale is out
+            of range. On a GPU, the handle's next `poll()` or `synchronize()` reports such a value.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = KVCacheParam
     inputs = (

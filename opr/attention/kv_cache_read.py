@@ -24,9 +24,33 @@ class KVCacheReadParam(CacheWindowParam):
 
 @register_operator
 class KVCacheRead(AttentionOperator[KVCacheReadParam]):
-    """`k` and `v` are [batch, capacity, kv_heads, head_size] by slot, in the dtype of `q`, with zeros in the slots
-    that no query sees. `mask` is [batch, heads, queries, capacity]: ALiBi plus the bias, and -inf where hidden.
-    Only the layout of `q` is used."""
+    """Copies what `DecodeAttn` attends to out of a KV cache, as dense tensors and a mask.
+
+    It is a building block for decoding that is not fused. `DecodeAttn` describes the arguments that the two share.
+
+    Inputs, in positional order; all after `cache_seqlens` are optional:
+
+    - `q`: `[batch, queries, heads, head_size]`, float. Only its shape and dtype are used.
+    - `k_cache`, `v_cache`, `cache_seqlens`, `page_table`, `v_page_table`, `alibi_slopes`, `bias`, `cache_indirection`,
+      and by keyword `k_scale`, `v_scale`, `draft_mask`: as for `DecodeAttn`.
+
+    Outputs:
+
+    - `k`, `v`: `[batch, capacity, kv_heads, head_size]` (`value_size` for `v`), by slot, in the dtype of `q`. They are
+      dequantised, with zeros in the slots that no query sees.
+    - `mask`: float32 `[batch, heads, queries, capacity]`: ALiBi plus the bias, and -inf where a key is hidden.
+
+    Parameters of `create_operator`:
+
+    - `causal=True`, `window_left=-1`, `sink_tokens=0`, `cyclic=False`, `allow_idle=True`: as for `DecodeAttn`.
+      `rotary_interleaved=False` has no effect.
+    - `appended=False`: the queries' own tokens are in the caches, though `cache_seqlens` does not count them yet.
+    - `widen=False`: `k` and `v` are float32, whatever `q` is.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a param, length, page number, beam or scale is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = KVCacheReadParam
     inputs = (
@@ -56,5 +80,6 @@ class KVCacheRead(AttentionOperator[KVCacheReadParam]):
 
     @classmethod
     def window(cls, param: KVCacheReadParam, layouts: Layouts) -> CacheWindow:
+        """Check the inputs' layouts, and give the sizes of the problem."""
         inputs = {name: layout for name, layout in layouts.items() if name not in cls.outputs}
         return find_window(param, inputs, param.appended)

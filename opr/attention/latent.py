@@ -8,11 +8,14 @@ from ..core.rules import Layouts, require
 from .cache_scales import SCALES, is_by_token
 
 K_ALONE = "k without v"
-"""The form of an append to a latent cache, for `Takes`."""
+"""The name by which `Takes` accepts an append of `k` without `v`, as to a latent (MLA) cache."""
 
 
 def may_be_latent(layouts: Layouts, keys: str, values: str) -> bool:
-    """Whether such a view would have this layout. Only its address can tell that it is one."""
+    """Whether the argument named `values` has the layout of a view of the first channels of `keys`.
+
+    Latent attention (MLA) passes such a view. Only the addresses can tell that it is one.
+    """
     k, v = layouts.get(keys), layouts.get(values)
     if k is None or v is None or not k.ndim or k.shape[:-1] != v.shape[:-1] or k.ndim != v.ndim:
         return False

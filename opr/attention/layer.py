@@ -18,11 +18,12 @@ from .layer_param import AttnMaskType, MultiHeadAttnParam
 from .sequences import MAX_TOKENS
 
 INPUT_OF = {"q": "queries", "k": "keys", "v": "values"}
+"""Maps `"q"`, `"k"` and `"v"` to the inputs of `MultiHeadAttnForward` that they are projected from."""
 T = TypeVar("T")
 
 
 def with_keys_and_values(arguments: Mapping[str, T]) -> dict[str, T]:
-    """Without `keys` and `values` the layer is self-attention: `queries` stands for all three."""
+    """The layer's arguments, with `queries` standing for absent `keys` and `values`, as in self-attention."""
     return {"keys": arguments["queries"], "values": arguments["queries"], **arguments}
 
 
@@ -33,6 +34,10 @@ class CudnnStyleMask(NamedTuple):
 
 
 def split_cudnn_mask(mask: Tensor, batch: int, length: int) -> CudnnStyleMask:
+    """Views of the parts of a `CUDNN_STYLE_MASK` for `length` queries, named as `FusedAttnForward`'s inputs.
+
+    They are `key_windows`, `[2, length]`, then `seqlens_q` and `seqlens_k`, each `[batch]`.
+    """
     lengths = mask[2 * length :]
     return CudnnStyleMask(mask[: 2 * length].reshape(2, length), lengths[:batch], lengths[batch:])
 
@@ -43,13 +48,16 @@ def _time_major(layout: TensorLayout) -> TensorLayout:
 
 
 def in_input_order(param: MultiHeadAttnParam, tensor: Tensor) -> Tensor:
-    """With a time-major `input_order`, a contiguous tensor labelled (N, L, width) holds [L, N, width] in memory."""
+    """A view of one of the layer's `[batch, length, width]` tensors whose strides tell its true order in memory.
+
+    It differs from `tensor` only if that is contiguous and `input_order` is time-major.
+    """
     relabelled = param.is_time_major and tensor.layout.is_contiguous()
     return replace(tensor, layout=_time_major(tensor.layout)) if relabelled else tensor
 
 
 def is_relabelled(param: MultiHeadAttnParam, queries: Tensor) -> bool:
-    """Whether `queries`, and so `out` and its gradient, are labelled (N, L, width) and hold [L, N, width]."""
+    """Whether `queries`, and so `out` and its gradient, look contiguous but hold `[length, batch, width]`."""
     return param.is_time_major and queries.layout.is_contiguous()
 
 
@@ -60,8 +68,11 @@ def ordered_like(param: MultiHeadAttnParam, source: TensorLayout, width: int) ->
 
 
 def saved_layouts(param: MultiHeadAttnParam, layouts: Layouts) -> dict[str, TensorLayout]:
-    """What training keeps, in the order of `othr_reservespace`: "q", "k" and "v" where they differ from the
-    inputs, the heads' "context", and "lse". Three projections of one shape lie side by side as "qkv"."""
+    """The layouts of what the layer keeps for its backward pass, in their order in `othr_reservespace`.
+
+    They are `"q"`, `"k"` and `"v"` where those differ from the inputs, the heads' output `"context"`, and `"lse"`.
+    Three projections of one shape lie side by side as `"qkv"`.
+    """
     layouts = with_keys_and_values(layouts)
     (batch, length, _), dtype = layouts["queries"].shape, layouts["queries"].dtype
     saved = {}
@@ -77,7 +88,7 @@ def saved_layouts(param: MultiHeadAttnParam, layouts: Layouts) -> dict[str, Tens
 
 
 def split_reserve(param: MultiHeadAttnParam, tensors: Tensors) -> dict[str, Tensor]:
-    """Views of the pieces of `othr_reservespace`."""
+    """Views of the pieces of `othr_reservespace`, by the names of `saved_layouts` and `with_parts_of_qkv`."""
     saved = saved_layouts(param, layouts_of(tensors))
     offsets, _ = place_in_order(saved)
     reserve = tensors["othr_reservespace"]
@@ -85,6 +96,7 @@ def split_reserve(param: MultiHeadAttnParam, tensors: Tensors) -> dict[str, Tens
 
 
 def with_parts_of_qkv(pieces: Tensors) -> dict[str, Tensor]:
+    """A copy of `pieces` that also has the views `"q"`, `"k"` and `"v"` of `"qkv"`, if that is among them."""
     if "qkv" not in pieces:
         return dict(pieces)
     width = pieces["qkv"].shape[2] // 3
@@ -116,7 +128,52 @@ def deduce_results(param: MultiHeadAttnParam, layouts: Layouts) -> Deduced:
 
 @register_operator
 class MultiHeadAttnForward(RandomOperator[MultiHeadAttnParam]):
-    """Projects queries, keys and values, attends with each head, and projects the result."""
+    """A whole multi-head attention layer, with MegDNN's arguments.
+
+    It projects queries, keys and values, attends with each head, and projects the result. The data has one dtype:
+    float32, float16 or bfloat16. `L` and `S` are the lengths of the queries and keys, and `S'` is `S` plus the appended
+    keys: one for `bias_k`, then one for `add_zero_attn`.
+
+    Inputs, in positional order; all after `queries` are optional:
+
+    - `queries`: `[batch, L, embedding_size]`.
+    - `keys`, `values`: `[batch, S, k_size]` and `[batch, S, v_size]`. Leave both out for self-attention.
+    - `qkvo_weight_bias`: `param.weight_count()` elements: Wq, Wk, Wv, Wo, bq, bk, bv and bo in that order, less those
+      that the Param turns off. A matrix is row-major `[input, output]`, the transpose of a `torch.nn.Linear` weight.
+      `param.weight_shapes()` lists the pieces.
+    - `attn_mask`: its shape and dtype depend on the `AttnMaskType`.
+    - `bias_k`, `bias_v`: `[1, 1, width after projection]`, a key and a value that are appended to each sequence.
+    - `rng_state` (by keyword only): int64 `[2]`, the seed and offset of dropout.
+
+    Outputs:
+
+    - `out`: `[batch, L, oproj_size]`, or the heads side by side if `oproj_size` is 0.
+    - `attn_weight`: `[batch * num_heads, L, S']`, the weights after dropout. It is produced only with `need_weights`.
+    - `mask_reservespace`: uint8 `[16]` with dropout, else empty.
+    - `othr_reservespace`: a vector of what `MultiHeadAttnBackward` needs, which is empty without `training`.
+
+    Parameters of `create_operator`:
+
+    - `num_heads=1`.
+    - `embedding_size`, `k_size`, `v_size`: the inputs' widths. All three must be set.
+    - `qproj_size=0`, `kproj_size=0`, `vproj_size=0`, `oproj_size=0`: the projected widths, over all heads. With 0 there
+      is no projection, and every head sees the whole input.
+    - `qbias=False`, `kbias=False`, `vbias=False`, `obias=False`: whether that projection has a bias.
+    - `sm_scaler=1.0`: multiplies the scores. There is no implicit `1 / sqrt(head_size)`.
+    - `input_order=0`: 0 to 2 are batch-major. With 3 to 5, a contiguous input or output of the shape
+      `[batch, length, width]` holds `[length, batch, width]` in memory.
+    - `attn_mask_type="NO_MASK"`: an `AttnMaskType`.
+    - `tensor_combination_type="NONE"`: a `TensorCombinationType`, which declares `attn_mask`, `bias_k` and `bias_v`.
+    - `add_zero_attn=False`: appends a key and a value of zeros.
+    - `need_weights=False`: produces `attn_weight`.
+    - `reslink=False`: adds `queries` to the output, as a residual connection.
+    - `training=True`: fills the reserve spaces, and turns dropout on.
+    - `attn_prob=0.0`, `out_prob=0.0`, `seed=0`: dropout of the weights, and of the output before `reslink`.
+
+    Raises:
+        ArgumentError: The params contradict one another, or the inputs' shapes or presence do not match them.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     aliases = ("MultiHeadAttn",)
     Param = MultiHeadAttnParam
@@ -128,9 +185,11 @@ class MultiHeadAttnForward(RandomOperator[MultiHeadAttnParam]):
     state_output = "mask_reservespace"
 
     def get_mask_reservespace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
+        """The size of `mask_reservespace` for a call with these arguments, which may be layouts or tensors."""
         return self.get_reservespace(*positional, **keywords)["mask_reservespace"]
 
     def get_othr_reservespace_in_bytes(self, /, *positional: object, **keywords: object) -> int:
+        """The size of `othr_reservespace` for a call with these arguments, which may be layouts or tensors."""
         return self.get_reservespace(*positional, **keywords)["othr_reservespace"]
 
     @classmethod

@@ -17,8 +17,29 @@ from .layer_param import MultiHeadAttnParam
 
 @register_operator
 class MultiHeadAttnBackward(Operator[MultiHeadAttnParam]):
-    """Takes the gradient of `out` as `diff`, with the Param, the inputs and the reserve spaces of the forward pass.
-    `attn_weight` is never read. In self-attention, `dqueries` is the whole gradient of the one input."""
+    """The gradients of `MultiHeadAttnForward`.
+
+    Create it with the forward operator's Param, which must have `training=True`. `MultiHeadAttnForward` describes the
+    params and the forward arguments. No gradient flows from `attn_weight`, or to `attn_mask`.
+
+    Inputs, in positional order:
+
+    - `diff`: the gradient of `out`, with its shape and dtype.
+    - `queries`, `keys`, `values`, `qkvo_weight_bias`, `attn_mask`: those that the forward call had.
+    - `attn_weight` (optional): never read.
+    - `mask_reservespace`, `othr_reservespace`: as the forward call wrote them. An empty one may be left out.
+
+    Outputs, each like its forward input, and skipped if it is given as None:
+
+    - `dqueries`: includes the share of `reslink`. In self-attention it is the whole gradient of the one input.
+    - `dkeys`, `dvalues`, `dqkvo_weight_bias`: produced if those inputs are given.
+    - `dbias_k`, `dbias_v`: produced if the Param declares `bias_k` and `bias_v`.
+
+    Raises:
+        ArgumentError: As for `MultiHeadAttnForward`; or `training` is False, or a reserve space is missing or has the
+            wrong size.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = MultiHeadAttnParam
     forward = MultiHeadAttnForward

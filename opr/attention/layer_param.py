@@ -12,17 +12,33 @@ from ..basic.random_state import SeededParam
 
 
 class AttnMaskType(Enum):
+    """The kind of mask that `MultiHeadAttnForward` applies. `L` is the number of queries in a sequence.
+
+    Attributes:
+        NO_MASK: Every query sees every key.
+        DEFAULT_MASK: Causal, aligned at the top left. `attn_mask` is not read.
+        CUDNN_STYLE_MASK: `attn_mask` is one int32 vector of `lo[L]`, `hi[L]`, `q_len[batch]` and `k_len[batch]`. Query
+            `i` of sequence `n` sees the keys from `lo[i]` up to but not including `min(hi[i], k_len[n])`, and the rows
+            of `out` from `q_len[n]` on are zeros.
+        USER_DEFINED_MASK: `attn_mask` is added to the scaled scores. It is `[L, keys]` or
+            `[batch * num_heads, L, keys]`, appended keys included, in the data's dtype or float32.
+    """
+
     NO_MASK = 0
     DEFAULT_MASK = 1
-    """Causal, anchored top-left. It needs no tensor, and reads none."""
     CUDNN_STYLE_MASK = 2
-    """int32 `lo[L], hi[L], q_len[N], k_len[N]`."""
     USER_DEFINED_MASK = 3
-    """Floats, (L, S') or (N * H, L, S'), added to the scaled scores."""
 
 
 class TensorCombinationType(Enum):
-    """Which of `attn_mask` and the pair `bias_k`, `bias_v` are given."""
+    """Declares which optional inputs `MultiHeadAttnForward` is given.
+
+    Attributes:
+        NONE: Neither `attn_mask` nor `bias_k` and `bias_v`.
+        ONLY_MASK: `attn_mask`.
+        ONLY_BIASKV: `bias_k` and `bias_v`.
+        ALL: All three.
+    """
 
     NONE = 0
     ONLY_MASK = 1

@@ -12,8 +12,27 @@ from .sequences import Storage
 
 @register_operator
 class MergeAttn(Operator[Param]):
-    """Each side is an `out` and an `lse` of FusedAttnForward, dense or packed. Where an `lse` is -inf, that side is
-    empty and its `out` has no effect. The results may be written over the first side."""
+    """Merges attention over two disjoint sets of keys into attention over their union.
+
+    Each part is the `out` and `lse` (log-sum-exp) of a `FusedAttnForward` or `DecodeAttn` with the same queries. Where
+    an `lse` is -inf, that part is empty and its `out` has no effect. Two empty parts give zeros and -inf. It has no
+    params.
+
+    Inputs, in the positional order `out_a`, `lse_a`, `out_b`, `lse_b`:
+
+    - `out_a`, `out_b`: `[batch, queries, heads, value_size]` or `[tokens, heads, value_size]`, in one of float32,
+      float16 and bfloat16.
+    - `lse_a`, `lse_b`: float32 `[batch, heads, queries]` or `[heads, tokens]`.
+
+    Outputs:
+
+    - `out`: like `out_a`, which it may overwrite.
+    - `lse` (optional): like `lse_a`, which it may overwrite.
+
+    Raises:
+        ArgumentError: The shapes disagree.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     inputs = ("out_a", "lse_a", "out_b", "lse_b")
     outputs = ("out", "lse")

@@ -12,14 +12,19 @@ from ...handle.tensor import Tensor
 
 
 class MHALayout(Enum):
+    """How queries, keys and values share one buffer, for `split_qkv`.
+
+    Attributes:
+        NOT_INTERLEAVED: `[3, batch, seqlen, heads, head_size]`: q, k and v one after another.
+        QKV_INTERLEAVED: `[batch, seqlen, 3, heads, head_size]`.
+        KV_INTERLEAVED: `[batch, seqlen, 2, heads, head_size]`: k and v, with q elsewhere.
+        SBH_INTERLEAVED: `[seqlen, batch, heads, 3, head_size]`.
+    """
+
     NOT_INTERLEAVED = 0
-    """q, k and v one after another, each [B, S, H, D]."""
     QKV_INTERLEAVED = 1
-    """[B, S, 3, H, D]"""
     KV_INTERLEAVED = 2
-    """[B, S, 2, H, D], with q elsewhere."""
     SBH_INTERLEAVED = 3
-    """[S, B, H, 3, D]"""
 
 
 class QKV(NamedTuple):
@@ -45,9 +50,25 @@ def split_qkv(
     heads: int | None = None,
     head_size: int | None = None,
 ) -> QKV:
-    """q, k and v as [B, S, H, D] views of `buffer`. With KV_INTERLEAVED, q is None.
+    """Views of the queries, keys and values in one buffer. Nothing is copied.
 
-    The buffer has the layout's five axes, or any shape of as many elements if all four sizes are given.
+    The four sizes may be left out if the buffer has the layout's five axes.
+
+    Args:
+        buffer: A `Tensor` or another array, with the layout's five axes, or any shape of as many elements.
+        layout: An `MHALayout`, or its name.
+        batch: The number of sequences.
+        seqlen: The tokens of each sequence.
+        heads: The number of heads.
+        head_size: The channels of a head.
+
+    Returns:
+        A named tuple `(q, k, v)` of `Tensor` views, each `[batch, seqlen, heads, head_size]`. With `KV_INTERLEAVED`,
+            `q` is None.
+
+    Raises:
+        ArgumentError: The buffer does not match the layout and the sizes.
+        UnknownNameError: `layout` names no `MHALayout`.
     """
     tensor, kind = as_tensor(buffer), as_enum("layout", layout, MHALayout)
     axes, parts = _AXES[kind], 2 if kind is MHALayout.KV_INTERLEAVED else 3

@@ -16,24 +16,33 @@ T = TypeVar("T")
 
 MAX_DRAFT_TOKENS = 64
 FUNCTION_PARAMS = ("score_mod", "mask_mod")
+"""The names of the params that hold traced functions."""
 TABLES = tuple(f"table{index}" for index in range(MAX_TABLES))
-"""The arguments that a Param's `table_names` stand for."""
+"""The names of the inputs that carry `tables`, `"table0"` to `"table7"`, in the order of a Param's `table_names`."""
 
 
 class Alignment(Enum):
-    """Which key is level with a query, for `causal`, windows and ALiBi."""
+    """Where the diagonal lies if queries and keys differ in number. `causal`, windows and ALiBi count from it.
+
+    Attributes:
+        BOTTOM_RIGHT: The last query lines up with the last key, as when a KV cache is continued.
+        TOP_LEFT: The first query lines up with the first key, as in PyTorch's `is_causal`.
+    """
 
     BOTTOM_RIGHT = 0
-    """The last query is level with the last key, as when a cache is continued."""
     TOP_LEFT = 1
-    """The first query is level with the first key, as in PyTorch."""
 
 
 class BiasType(Enum):
+    """When a float `bias` is added to attention's scores. A boolean one is a mask, and always acts last.
+
+    Attributes:
+        PRE_SCALE_BIAS: `scale * (q @ k.T + bias)`, before the softcap.
+        POST_SCALE_BIAS: `scale * (q @ k.T) + bias`, after the softcap.
+    """
+
     PRE_SCALE_BIAS = 1
-    """scale * (q·k + bias)"""
     POST_SCALE_BIAS = 2
-    """scale * q·k + bias"""
 
 
 def check_softcap(softcap: float) -> None:
@@ -43,22 +52,34 @@ def check_softcap(softcap: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreParam(Param):
+    """The params that turn `q @ k.T` into logits and masks. `FusedAttnForward` and `AttnSoftmax` share them.
+
+    Attributes:
+        scale: Multiplies the scores. None is the operator's default.
+        causal: Whether the keys after the diagonal are hidden.
+        alignment: Where the diagonal lies.
+        window_left: A query sees so many keys before the diagonal; -1 is unbounded.
+        window_right: A query sees so many keys after the diagonal; -1 is unbounded. `causal` overrides it with 0.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`, before ALiBi and a post-scale
+            bias.
+        bias_type: When a float bias is added.
+        score_mod: Gives the logit, after the scale, softcap, ALiBi and bias. It is passed as a Python function
+            `(score, b, h, i, j, ...)`, and stored traced.
+        mask_mod: Says whether query `i` sees key `j`, if no other rule hides that. It is passed as a Python function
+            `(b, h, i, j, ...)`, and stored traced.
+    """
+
     holders = FUNCTION_PARAMS
 
     scale: float | None = None
     causal: bool = False
     alignment: Alignment = Alignment.BOTTOM_RIGHT
     window_left: int = -1
-    """A query sees this many keys before the level one; -1 is unbounded."""
     window_right: int = -1
-    """A query sees this many keys after the level one; -1 is unbounded. `causal` makes it 0."""
     softcap: float = 0.0
-    """If not 0, a scaled score x becomes softcap * tanh(x / softcap), before ALiBi and a post-scale bias."""
     bias_type: BiasType = BiasType.POST_SCALE_BIAS
     score_mod: Function | None = None
-    """Given as `f(score, b, h, i, j, **tables)`, which is traced once. It gives the logit, after the rules above."""
     mask_mod: Function | None = None
-    """Given as `f(b, h, i, j, **tables)`: whether query i sees key j, if no other rule hides that."""
 
     def __post_init__(self) -> None:
         if self.score_mod is not None:
@@ -75,29 +96,31 @@ class ScoreParam(Param):
 
     @property
     def has_functions(self) -> bool:
+        """Whether there is a `score_mod` or a `mask_mod`."""
         return self.score_mod is not None or self.mask_mod is not None
 
     @property
     def table_names(self) -> tuple[str, ...]:
-        """Those of both functions, in order of first appearance."""
+        """The names of the tables that the functions read: those of `score_mod`, then any others of `mask_mod`."""
         scored, masked = self.score_mod.tables if self.score_mod else (), self.mask_mod.tables if self.mask_mod else ()
         return tuple(dict.fromkeys(scored + masked)) if scored and masked else scored or masked
 
     @property
     def keys_after(self) -> int:
+        """The keys that a query sees after the diagonal: 0 with `causal`, else `window_right`."""
         return 0 if self.causal else self.window_right
 
     def level_key(self, queries: int, keys: int) -> int:
-        """That of a sequence's first query."""
+        """The key on the diagonal of the first query, in a sequence with these lengths. It may be negative."""
         return keys - queries if self.alignment is Alignment.BOTTOM_RIGHT else 0
 
     def window_start(self, queries: int, keys: int) -> int:
-        """The window hides the keys before this one from all of a sequence's queries."""
+        """The first key that `window_left` shows to any query of a sequence with these lengths."""
         return max(self.level_key(queries, keys) - self.window_left, 0) if self.window_left >= 0 else 0
 
 
 def tables_of(param: Any, function: Function, arguments: Mapping[str, T]) -> dict[str, T]:
-    """Of one of the Param's functions, by its own names for them. `arguments` are an operator's."""
+    """The tables that `function`, one of the Param's, reads from an operator's `arguments`, by its names for them."""
     names = param.table_names
     return {name: arguments[TABLES[names.index(name)]] for name in function.tables}
 
@@ -110,6 +133,7 @@ def check_draft_alignment(param: ScoreParam, layouts: Layouts) -> None:
 
 
 def has_float_bias(layouts: Layouts) -> bool:
+    """Whether `bias` is given and is added to the scores, unlike a boolean mask."""
     return "bias" in layouts and layouts["bias"].dtype != bool_
 
 

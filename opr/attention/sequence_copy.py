@@ -18,7 +18,7 @@ from .sequences import Sequences, Storage, find_sequences, locate_tokens
 
 
 def tokens_in_use(sequences: Sequences, tensors: Tensors) -> list[range]:
-    """On the CPU, each sequence's rows from its entry in `starts` on."""
+    """From CPU tensors, each sequence's rows along the token axis, less those before its entry in any `starts`."""
     spans = sequences.read(tensors)
     if "starts" not in tensors:
         return spans
@@ -47,11 +47,35 @@ class SequenceGatherParam(Param):
 
 @register_operator
 class SequenceGather(Operator[SequenceGatherParam]):
-    """Copies dense, packed or paged sequences to `dst`, [batch, length, heads, head_size], with zeros past each
-    length. Quantised input becomes real values, in float32 unless `dst` has another float dtype.
+    """Copies dense, packed or paged sequences to a dense batch, padded with zeros.
 
-    Pages may have a `src_scale`, like FusedAttnForward's `k_scale`, and `starts`: a sequence's earlier tokens become
-    zeros, and neither they nor their entries in the table are read."""
+    Inputs, in positional order; all after `src` are optional:
+
+    - `src`: dense, `[batch, length, heads, head_size]`; packed, `[tokens, heads, head_size]`; or paged,
+      `[pages, page_size, heads, head_size]`. It is float, `QuantizedS8` or `QuantizedF8`.
+    - `seqlens`: int32 `[batch]`, the lengths, which pages need.
+    - `cu_seqlens`: int32 `[batch + 1]`, cumulative lengths, which packed sequences need.
+    - `page_table`: int32 `[batch, max_pages]`.
+    - `src_scale` (by keyword, for quantised pages): float32 `[]`, `[heads]` or `[pages, page_size, heads]`.
+    - `starts` (by keyword, for pages): int32 `[batch]`. A sequence's earlier tokens become zeros, and neither they nor
+      their entries in the table are read.
+
+    Outputs:
+
+    - `dst`: `[batch, length, heads * repeat_heads, head_size]`, in the dtype of a float `src`. A quantised one is
+      dequantised, to float32 unless `dst` is given another float dtype.
+
+    Parameters of `create_operator`:
+
+    - `max_seqlen=None`: a promise that no sequence is longer. For packed or paged input, the length of `dst` is the
+      lesser of this and what `src`, or a row of the table, holds.
+    - `repeat_heads=1`: each head is written so many times in a row, as when GQA's KV heads are expanded.
+    - `widen=False`: `dst` is float32, whatever `src` is.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a length, page number or scale is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = SequenceGatherParam
     inputs = ("src", "seqlens", "cu_seqlens", "page_table")
@@ -61,6 +85,7 @@ class SequenceGather(Operator[SequenceGatherParam]):
 
     @staticmethod
     def sequences(param: SequenceGatherParam, layouts: Layouts) -> Sequences:
+        """Where the sequences lie in `src`."""
         return find_sequences(layouts, "src", "", param.max_seqlen, may_be_paged=True)
 
     @classmethod
@@ -92,13 +117,29 @@ class SequenceGather(Operator[SequenceGatherParam]):
 
 @register_operator
 class SequenceScatter(Operator[Param]):
-    """Copies dense `src` to the packed `dst`. Rows of `dst` that belong to no sequence keep their contents."""
+    """Packs a dense, padded batch of sequences. It has no params.
+
+    Inputs:
+
+    - `src`: `[batch, length, heads, head_size]`; float32, float16 or bfloat16.
+    - `cu_seqlens`: int32 `[batch + 1]`, where each sequence starts and ends in `dst`.
+
+    Outputs:
+
+    - `dst` (must be given): `[tokens, heads, head_size]`, in the dtype of `src`. Rows that belong to no sequence keep
+      their contents.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a sequence does not fit in `src` or `dst`.
+        ArgumentTypeError: An argument, `dst` included, is missing or has the wrong dtype.
+    """
 
     inputs = ("src", "cu_seqlens")
     outputs = ("dst",)
 
     @staticmethod
     def sequences(layouts: Layouts) -> Sequences:
+        """Where the sequences lie in `dst`."""
         return find_sequences(layouts, "dst", "", layouts["src"].shape[1], may_be_paged=False)
 
     @classmethod
@@ -120,9 +161,24 @@ class SequenceScatter(Operator[Param]):
 
 @register_operator
 class PageScatter(Operator[Param]):
-    """The gradient of gathering pages: each slot of the pool `dst` gets the sum of the tokens of dense `src` that the
-    table puts there, which is zero for an unused one. The two may have different float dtypes. A sequence's
-    tokens before its entry in `starts` are left out."""
+    """Sums a dense batch into a pool of pages: the gradient of gathering them. It has no params.
+
+    Inputs:
+
+    - `src`: `[batch, length, heads, head_size]`; float32, float16 or bfloat16.
+    - `seqlens`: int32 `[batch]`, the lengths.
+    - `page_table`: int32 `[batch, max_pages]`.
+    - `starts` (optional, by keyword): int32 `[batch]`. A sequence's earlier tokens are left out.
+
+    Outputs:
+
+    - `dst` (must be given): `[pages, page_size, heads, head_size]`, in any float dtype. Each slot gets the sum of the
+      tokens that the table puts there, which is zero for an unused one.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a length or page number is out of range.
+        ArgumentTypeError: An argument, `dst` included, is missing or has the wrong dtype.
+    """
 
     inputs = ("src", "seqlens", "page_table")
     keyword_inputs = ("starts",)
@@ -130,6 +186,7 @@ class PageScatter(Operator[Param]):
 
     @staticmethod
     def sequences(layouts: Layouts) -> Sequences:
+        """Where the sequences lie in `dst`."""
         return find_sequences(layouts, "dst", "", layouts["src"].shape[1], may_be_paged=True)
 
     @classmethod

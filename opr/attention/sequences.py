@@ -13,10 +13,18 @@ from ..core.algorithm import Tensors
 from ..core.rules import Layouts, require, require_dtype, require_shape
 
 MAX_TOKENS = 1 << 29
-"""Keeps sums of positions and windows within 32 bits."""
+"""The most tokens in a sequence or a packed tensor. It keeps sums of positions and windows within 32 bits."""
 
 
 class Storage(Enum):
+    """How a tensor holds a batch of sequences. A member's value spells its shape.
+
+    Attributes:
+        DENSE: `[batch, length, heads, head_size]`, with or without padding.
+        PACKED: `[tokens, heads, head_size]`, one sequence after another.
+        PAGED: `[pages, page_size, heads, head_size]`, reached through a page table.
+    """
+
     DENSE = "[batch, length, heads, head_size]"
     PACKED = "[tokens, heads, head_size]"
     PAGED = "[pages, page_size, heads, head_size]"
@@ -24,54 +32,63 @@ class Storage(Enum):
 
 @dataclass(frozen=True)
 class Sequences:
+    """Where a batch of sequences lies in a tensor, as far as layouts tell. The lengths stay on the device.
+
+    Attributes:
+        storage: Whether the tensor is dense, packed or paged.
+        batch: The number of sequences.
+        rows: A dense tensor's length, all the tokens of a packed one, or those that a row of the page table holds.
+        bound: The greatest length that a sequence may have.
+        seqlens: The name of the argument that has the lengths, if there is one.
+        cu_seqlens: The name of the argument that has the cumulative lengths, if there is one.
+        of_cache: Whether the lengths are `DecodeAttn`'s `cache_seqlens`, which an error then names.
+        allows_idle: Whether a kernel takes a negative length as 0.
+    """
+
     storage: Storage
     batch: int
     rows: int
-    """Dense: the tensor's length. Packed: all its tokens. Paged: the tokens that a row of the table can hold."""
     bound: int
-    """No sequence may be longer."""
     seqlens: str | None = None
-    """The name of the argument with the lengths, if there is one."""
     cu_seqlens: str | None = None
-    """The name of the argument with their running sums, if there is one."""
     of_cache: bool = False
-    """Whether the lengths are DecodeAttn's `cache_seqlens`, which a fault then names."""
     allows_idle: bool = False
-    """Whether a kernel takes a negative length as 0."""
 
     @property
     def is_ragged(self) -> bool:
+        """Whether an argument gives the lengths, so that they may differ."""
         return bool(self.seqlens or self.cu_seqlens)
 
     @property
     def padded_length(self) -> int:
-        """The length of a dense tensor that stands for these sequences."""
+        """The length of a dense, padded tensor that holds these sequences."""
         return self.rows if self.storage is Storage.DENSE else self.bound
 
     @property
     def even_length(self) -> int:
-        """Each sequence's length if all are equal, and as long as they can be."""
+        """The length of each sequence if all are equal and as long as they can be."""
         return (
             minimum(self.bound, self.rows // maximum(self.batch, 1)) if self.storage is Storage.PACKED else self.bound
         )
 
     def bounded_by(self, bound: int | None) -> "Sequences":
+        """The same sequences, with their `bound` lowered to this one if it is given and smaller."""
         return self if bound is None else replace(self, bound=minimum(self.bound, bound))
 
     def full_lengths(self) -> dict[str, Array]:
-        """Values for the argument that holds the lengths, with every sequence at `even_length`."""
+        """Values for the argument that has the lengths, by its name, that put every sequence at `even_length`."""
         length = self.even_length
         if self.cu_seqlens:
             return {self.cu_seqlens: length * np.arange(self.batch + 1)}
         return {self.seqlens: np.array(length)} if self.seqlens else {}
 
     def tokens(self, tensors: Tensors) -> list[tuple[int, ...]]:
-        """On the CPU, the index of each token of each sequence."""
+        """From CPU tensors, the index of every token: `(row,)` if they are packed, else `(sequence, row)`."""
         pairs = ((index, row) for index, rows in enumerate(self.read(tensors)) for row in rows)
         return [pair[self.storage is Storage.PACKED :] for pair in pairs]
 
     def read(self, tensors: Tensors) -> list[range]:
-        """On the CPU, each sequence's rows along the token axis. Raises for a bad length."""
+        """From CPU tensors, each sequence's rows along the token axis. A bad length raises `ArgumentError`."""
         name = self.seqlens or self.cu_seqlens
         if name is None:
             return [range(self.rows)] * self.batch
@@ -125,8 +142,10 @@ def find_sequences(layouts: Layouts, name: str, suffix: str, hint: int | None, m
 
 
 def locate_tokens(tensors: Tensors, pool: str, sequence: int, tokens: range) -> tuple[Array, Array]:
-    """On the CPU, an index of these tokens into the first two axes of `pool`. Raises if a page that holds one is
-    outside the pool. The table's other entries may hold anything."""
+    """From CPU tensors, a NumPy index of a paged sequence's `tokens` into the first two axes of the argument `pool`.
+
+    It raises `ArgumentError` if one of their pages is outside the pool. The table's other entries may hold anything.
+    """
     count, page_size = tensors[pool].shape[:2]
     entries, within = np.divmod(np.arange(tokens.start, tokens.stop), page_size)
     pages = tensors["page_table"].numpy()[sequence, entries]

@@ -46,8 +46,37 @@ class _SoftmaxOperator(TableOperator[AttnSoftmaxParam]):
 
 @register_operator
 class AttnSoftmax(_SoftmaxOperator):
-    """Scales, caps, biases, masks, normalises and drops float32 `scores`, [batch, heads, queries, keys], by the rules
-    of FusedAttnForward. A `scale` of None is 1. `weights` may be given any float dtype."""
+    """Turns attention's raw scores into weights: the step between its two matrix products.
+
+    It scales, caps, biases, masks, normalises and drops by the rules of `FusedAttnForward`, which describes the
+    arguments that the two share. It is a building block for attention that is not fused, and can work in chunks.
+
+    Inputs, in positional order; all after `scores` are optional:
+
+    - `scores`: float32 `[batch, heads, queries, keys]`, the products `q @ k.T`.
+    - `bias`, `seqlens_q`, `seqlens_k`, `cu_seqlens_q`, `cu_seqlens_k`, `alibi_slopes`, `sinks`, and by keyword
+      `key_windows`, `rng_state`, `draft_mask`, `tables`: as for `FusedAttnForward`. Dropout needs `rng_state`.
+
+    Outputs:
+
+    - `weights`: the shape of `scores`, in float32 unless it is given another float dtype.
+    - `lse` (optional): float32 `[batch, heads, queries]`, the log-sum-exp of each row.
+
+    Parameters of `create_operator`:
+
+    - `scale=None`: multiplies the scores. Here None is 1.
+    - `causal`, `alignment`, `window_left`, `window_right`, `softcap`, `bias_type`, `score_mod`, `mask_mod`,
+      `dropout_prob`: as for `FusedAttnForward`, with its defaults.
+    - `queries_before=0`, `queries_after=0`: the rows of each sequence that lie before and after this chunk.
+    - `sequences_before=0`: the sequences before this chunk. Only dropout and the functions depend on it.
+    - `appended_keys=0`: so many last keys are never hidden by lengths, `causal` or windows.
+    - `windows_by_token=False`: `key_windows` is `[2, tokens]`, and `cu_seqlens_q` says where each sequence starts in
+      it.
+
+    Raises:
+        ArgumentError: Shapes disagree, dropout has no `rng_state`, or a param or length is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     inputs = ("scores", "bias", "seqlens_q", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
     keyword_inputs = ("key_windows", "rng_state", "draft_mask", *TABLES)
@@ -57,7 +86,7 @@ class AttnSoftmax(_SoftmaxOperator):
 
     @staticmethod
     def sequences(param: AttnSoftmaxParam, layouts: Layouts) -> tuple[Sequences, Sequences]:
-        """The queries and the keys."""
+        """The sequences of the queries and of the keys, of which `scores` may be a chunk."""
         batch, _, rows, columns = layouts["scores"].shape
         queries, keys = param.queries_before + rows + param.queries_after, columns - param.appended_keys
         storage, tokens = Storage.DENSE, queries
@@ -97,9 +126,27 @@ class AttnSoftmax(_SoftmaxOperator):
 
 @register_operator
 class AttnSoftmaxBackward(_SoftmaxOperator):
-    """From the float32 gradients of AttnSoftmax's outputs to `dscores`, and to each score's share of `dbias` and each
-    row's share of `dsinks`. It also gives `weights` again. Those and `dscores` may be given any one float dtype.
-    `dtables` are float32."""
+    """The gradients of `AttnSoftmax`, whose params it shares. It computes the weights again from the scores.
+
+    Inputs, in positional order:
+
+    - `diff`: the gradient of `weights`, float32 `[batch, heads, queries, keys]`.
+    - `scores` and the optional inputs of `AttnSoftmax`, except `draft_mask`: as in the forward call.
+    - `dlse` (optional, by keyword): the gradient of `lse`, float32 `[batch, heads, queries]`.
+
+    Outputs; all after `dscores` are optional:
+
+    - `dscores`: the shape of `scores`, in float32 unless it is given another float dtype.
+    - `weights`: the forward pass's, in the dtype of `dscores`.
+    - `dbias`: with a float `bias`, each score's share of its gradient, float32 `[batch, heads, queries, keys]`.
+    - `dsinks`: with `sinks`, each row's share of their gradient, float32 `[batch, heads, queries]`.
+    - `dtables` (only if named by keyword): a mapping from the names of float tables that `score_mod` reads to their
+      gradients, in float32.
+
+    Raises:
+        ArgumentError: Shapes disagree, dropout has no `rng_state`, or a param or length is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     forward = AttnSoftmax
     inputs = ("diff", *AttnSoftmax.inputs)

@@ -12,7 +12,9 @@ from ..core.rules import Layouts
 from .scores import FUNCTION_PARAMS, TABLES, ScoreParam, tables_of
 
 DTABLES = tuple(f"d{name}" for name in TABLES)
+"""The names of the outputs that carry `dtables`: the gradients of the `TABLES`, in their order."""
 FUNCTION_INPUTS = (*TABLES, "block_mask")
+"""The names of the inputs that go with `score_mod` and `mask_mod`: the `TABLES` and `block_mask`."""
 
 
 class TableOperator(Operator[P]):

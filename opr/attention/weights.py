@@ -15,14 +15,32 @@ T = TypeVar("T")
 
 
 def as_attention(arguments: Mapping[str, T]) -> dict[str, T]:
-    """Named as FusedAttnForward's, with `k` standing in for the values, which nothing reads."""
+    """The arguments of `AttnWeights` as those of `FusedAttnForward`, with `k` standing in for the unread values."""
     state = {"reservespace": arguments["rng_state"]} if "rng_state" in arguments else {}
     return {**arguments, "v": arguments["k"], **state}
 
 
 @register_operator
 class AttnWeights(ScoringOperator):
-    """[batch, heads, queries, keys], after dropout, for dense or padded q and k."""
+    """The attention weights that `FusedAttnForward` applies and does not store.
+
+    It shares the Param of `FusedAttnForward`, which describes the params and the optional inputs.
+
+    Inputs, in positional order; all after `k` are optional:
+
+    - `q`: `[batch, queries, heads, head_size]`; float32, float16 or bfloat16.
+    - `k`: `[batch, keys, kv_heads, head_size]`, in the dtype of `q`. Neither may be packed or paged.
+    - `bias`, `seqlens_q`, `seqlens_k`, `alibi_slopes`, `sinks`, `rng_state`, and by keyword `key_windows`, `tables`: as
+      for `FusedAttnForward`. Dropout needs a contiguous `rng_state`.
+
+    Outputs:
+
+    - `weights`: `[batch, heads, queries, keys]`, after dropout, in the dtype of `q`.
+
+    Raises:
+        ArgumentError: Shapes disagree, dropout has no `rng_state`, or a param or length is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     inputs = ("q", "k", "bias", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks", "rng_state")
     keyword_inputs = ("key_windows", *TABLES)

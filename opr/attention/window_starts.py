@@ -27,8 +27,29 @@ class WindowStartsParam(Param):
 
 @register_operator
 class WindowStarts(Operator[WindowStartsParam]):
-    """The first key that any query of each sequence sees, if its last query is level with its last key. For a sequence
-    with no query, that is its length."""
+    """Finds the first key that a sliding window shows to any query of each sequence.
+
+    The last query lines up with the last key. The result suits the `starts` of `SequenceGather` and `PageScatter`.
+
+    Inputs:
+
+    - `seqlens_k`: int32 `[batch]`, the numbers of keys.
+    - `seqlens_q` or `cu_seqlens_q` (optional): int32 `[batch]` or `[batch + 1]`, the numbers of queries, plain or
+      cumulative.
+
+    Outputs:
+
+    - `starts`: int32 `[batch]`. A sequence with no query gets its number of keys.
+
+    Parameters of `create_operator`:
+
+    - `window_left=-1`: the keys that a query sees before the diagonal; -1 is unbounded.
+    - `queries=MAX_TOKENS`: the queries of each sequence, or the most if an input gives their numbers.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a length is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = WindowStartsParam
     inputs = ("seqlens_k", "seqlens_q", "cu_seqlens_q")
@@ -37,7 +58,7 @@ class WindowStarts(Operator[WindowStartsParam]):
 
     @staticmethod
     def sequences(param: WindowStartsParam, layouts: Layouts) -> tuple[Sequences, Sequences]:
-        """The queries and the keys."""
+        """The sequences of the queries and of the keys."""
         batch = layouts["seqlens_k"].size
         return (
             Sequences(Storage.DENSE, batch, param.queries, param.queries, *find_lengths(layouts, "_q", batch)),

@@ -34,29 +34,41 @@ def plain_float(number: Number) -> float:
 
 @dataclass(frozen=True, repr=False)
 class Function:
-    """Only the graph reaches a kernel's source. The numbers and the tables are its run-time arguments."""
+    """A traced `score_mod` or `mask_mod`, as a Param stores it.
+
+    Only the graph is compiled into a kernel. The numbers and the tables are arguments at run time.
+
+    Attributes:
+        graph: The operations in order, each a tuple of a name and integers such as its operands' positions. The last
+            gives the result.
+        numbers: The numbers that it uses, one for each use, so that the graph is the same whether or not two are equal.
+        tables: The names of the arrays that it reads.
+        is_mask: Whether it is a mask function.
+        origin: The file and line where it was defined, for messages.
+        lines: The same for each operation, or an empty string. A decoded function has none.
+    """
 
     graph: Graph
     numbers: tuple[Number, ...] = ()
-    """One for each use, so that the graph is the same whether or not two are equal."""
     tables: tuple[str, ...] = ()
     is_mask: bool = False
     origin: str = field(default="", compare=False)
-    """The file and line where it was defined, for messages."""
     lines: tuple[str, ...] = field(default=(), compare=False)
-    """Likewise for each node, or an empty string. A decoded function has none."""
 
     def reads(self, argument: str) -> bool:
-        """One of score, batch, head, query and key."""
+        """Whether it uses `argument`, which is `"score"`, `"batch"`, `"head"`, `"query"` or `"key"`."""
         return (argument,) in self.graph
 
     @property
     def band(self) -> tuple[int, int] | None:
-        """The `window_left` and `window_right` that it amounts to, aligned top-left, if it is such a mask."""
+        """For a mask that is a sliding window aligned at the top left, `(window_left, window_right)`; else None."""
         return band_of(self.graph, self.numbers) if self.is_mask and not self.tables else None
 
     def typed(self, layouts: Mapping[str, TensorLayout]) -> Program:
-        """Raises if the function makes no sense for tables of these dtypes and numbers of axes."""
+        """The `Program` for tables with these layouts, by name.
+
+        It raises `ArgumentError` if the function makes no sense for their dtypes and numbers of axes.
+        """
         try:
             return program_for(self.graph, self.is_mask, self.tables, layouts)
         except ArgumentError as error:
@@ -65,13 +77,16 @@ class Function:
             raise ArgumentError(f"{role}{line and f' ({line})'}: {error}") from None
 
     def encode(self) -> str:
-        """All but the numbers and the tables' names."""
+        """The graph as text, without the numbers and the tables' names."""
         nodes = [",".join([str(part) for part in node]) for node in self.graph]
         return " ".join(["mask" if self.is_mask else "score", *nodes])
 
     @staticmethod
     def decode(text: str, numbers: Iterable[Number] = (), tables: Iterable[str] = ()) -> "Function":
-        """Integers may come as floats that hold them exactly."""
+        """Rebuild a function from the text of `encode`, its numbers and its tables' names.
+
+        Integers may come as floats that hold them exactly. It raises `ArgumentError` if the three do not match.
+        """
         graph, is_mask, kinds, table_count = _parse(text)
         numbers, tables = tuple(numbers), tuple(tables)
         if len(numbers) != len(kinds) or len(tables) < table_count:

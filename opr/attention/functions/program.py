@@ -40,42 +40,55 @@ class TableType(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Its methods take the function's numbers, its tables by name, and positions and scores that broadcast together."""
+    """A `Function` with types and derivatives, from which kernels are generated. It can also run in NumPy.
+
+    The methods that run it take the function's `numbers`, its `tables` as NumPy arrays by name, and the sequence `b`,
+    head `h`, query `i`, key `j` and `score` as arrays that broadcast together.
+
+    Attributes:
+        steps: The typed operations in order. Each names its operands by their positions here.
+        tables: The name, dtype and number of axes of each table.
+        result: The position of the step that gives the result.
+        slope: The position of the step that gives its derivative with respect to the score.
+        load_slopes: For each step that reads a table and has a derivative, the position of that derivative.
+        exact: The float steps that do not depend on the score and lead to a discontinuity, as in `floor(i / 3)`. The
+            last bit matters there, so both NumPy and the kernels round each of them to float32.
+    """
 
     steps: tuple[Step, ...]
     tables: tuple[TableType, ...]
     result: int
     slope: int
-    """The step of the derivative by the score."""
     load_slopes: Mapping[int, int]
-    """That of the derivative by each load that has one."""
     exact: frozenset[int]
-    """Floats that do not depend on the score and lead to a jump, as in `floor(i / 3)`. A last bit matters there, so
-    both NumPy and the kernels round each of these steps to float32."""
 
     @property
     def only_adds(self) -> bool:
-        """Whether the slope is always 1."""
+        """Whether the derivative with respect to the score is always 1, as for an additive bias."""
         return self.steps[self.slope] == Step("literal", Kind.FLOAT32, detail=1.0)
 
     def needed_for(self, *results: int) -> list[int]:
+        """The positions of these steps and of all that they are computed from, in order."""
         return needed_for(self.steps, results)
 
     def evaluate(self, numbers: Numbers, tables: Arrays, b: Any, h: Any, i: Any, j: Any, score: Any = None) -> Any:
-        """A read-only array of the arguments' common shape."""
+        """The function's value, as a read-only array of the arguments' common shape. A mask needs no `score`."""
         return self._run([self.result], numbers, tables, (score, b, h, i, j))[0]
 
     def differentiate(
         self, numbers: Numbers, tables: Arrays, b: Any, h: Any, i: Any, j: Any, score: Any
     ) -> tuple[Any, Any]:
-        """The value, and its slope by the score."""
+        """The function's value, and its derivative with respect to the score."""
         value, slope = self._run([self.result, self.slope], numbers, tables, (score, b, h, i, j))
         return value, slope
 
     def add_table_gradients(
         self, numbers: Numbers, tables: Arrays, b: Any, h: Any, i: Any, j: Any, score: Any, dlogits: Any, sums: Arrays
     ) -> None:
-        """Add to `sums`, float64 arrays for some of the tables. Where `dlogits` is 0, a score adds nothing."""
+        """Add the tables' gradients to `sums`, which has float64 arrays for those that are wanted, by name.
+
+        `dlogits` is the gradient of the function's value. Where it is 0, a score adds nothing.
+        """
         for load, load_slope in self.load_slopes.items():
             step = self.steps[load]
             if (total := sums.get(self.tables[step.detail].name)) is not None:

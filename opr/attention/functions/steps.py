@@ -11,7 +11,14 @@ _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and", "maximum": "bitwise
 
 
 class Kind(IntEnum):
-    """In the order of promotion, which is that of CASTS."""
+    """The type of a value in a `Program`. Mixed operands are promoted to the greater member.
+
+    Attributes:
+        BOOL: A truth value.
+        INT32: A 32-bit integer, such as a position.
+        INT64: A 64-bit integer.
+        FLOAT32: Any float.
+    """
 
     BOOL = 0
     INT32 = 1
