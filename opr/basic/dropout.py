@@ -39,7 +39,32 @@ def _same_shape(layouts: Layouts, name: str) -> TensorLayout:
 
 @register_operator
 class DropoutForward(RandomOperator[DropoutParam]):
-    """Zeroes each element with the probability `drop_prob`, and divides the rest by 1 - drop_prob."""
+    """Zeroes each element with the probability `drop_prob`, and divides the rest by `1 - drop_prob`.
+
+    No mask is stored. It is a function of a seed, an offset and the position, and is the same on every device.
+
+    Inputs:
+
+    - `src`: any shape; float32, float16 or bfloat16.
+    - `rng_state` (optional, by keyword): int64 `[2]`, the seed and offset. Without it they are the param `seed` and a
+      count of this operator's calls.
+
+    Outputs:
+
+    - `dst`: like `src`.
+    - `reservespace`: uint8 `[16]`, the seed and offset for `DropoutBackward`. It is empty if `drop_prob` is 0.
+
+    Parameters of `create_operator`:
+
+    - `drop_prob=0.0`: at least 0, and below 1.
+    - `seed=0`: from 0 to 2^64 - 1.
+    - `first_plane=0`: the matrices in the last two axes are numbered from this, and each number has its own mask. With
+      it, a chunk of a tensor gets the mask that it would have in the whole.
+
+    Raises:
+        ArgumentError: A param is out of range, or a shape is wrong.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     aliases = ("Dropout",)
     Param = DropoutParam
@@ -57,7 +82,21 @@ class DropoutForward(RandomOperator[DropoutParam]):
 
 @register_operator
 class DropoutBackward(Operator[DropoutParam]):
-    """Applies the forward pass's mask to `diff`."""
+    """The gradient of `DropoutForward`, whose params it shares: the same mask and factor, applied to `diff`.
+
+    Inputs:
+
+    - `diff`: the gradient of `dst`; float32, float16 or bfloat16.
+    - `reservespace`: as the forward call wrote it. It may be left out if `drop_prob` is 0.
+
+    Outputs:
+
+    - `grad`: like `diff`.
+
+    Raises:
+        ArgumentError: `reservespace` is missing, or does not match `drop_prob`.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = DropoutParam
     forward = DropoutForward

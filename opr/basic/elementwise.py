@@ -15,7 +15,20 @@ _CONVERTIBLE = (*FLOAT_NAMES, *QUANTIZED_BYTES, "qint32")
 
 @register_operator
 class Relayout(Operator[Param]):
-    """Copies `src` to `dst`, which has the same shape and dtype and any strides."""
+    """Copies a tensor to one with other strides. It has no params.
+
+    Inputs:
+
+    - `src`: any shape, dtype and strides.
+
+    Outputs:
+
+    - `dst`: the shape and dtype of `src`. It is contiguous, unless it is given with other strides.
+
+    Raises:
+        ArgumentError: `dst` has another shape, or overlaps itself or `src`.
+        ArgumentTypeError: `dst` has another dtype.
+    """
 
     inputs = ("src",)
     outputs = ("dst",)
@@ -28,8 +41,24 @@ class Relayout(Operator[Param]):
 
 @register_operator
 class TypeCvt(Operator[Param]):
-    """Converts `src` to the dtype that is given for `dst`: it quantises, dequantises, requantises or changes a float's
-    precision. `dst` may be the very same view as `src`, if their elements are of one size."""
+    """Converts between dtypes: it quantises, dequantises, requantises or changes a float's precision.
+
+    Quantising divides by the scale, rounds ties away from zero, adds the zero point and saturates. NaN becomes the zero
+    point. It has no params.
+
+    Inputs:
+
+    - `src`: any shape; float32, float16, bfloat16, `QuantizedS8`, `Quantized8Asymm` or `QuantizedS32`.
+
+    Outputs:
+
+    - `dst` (must be given, at least as a dtype): the shape of `src`, in any of those dtypes. It may be the very same
+      view as `src`, if their elements have one size.
+
+    Raises:
+        ArgumentError: `dst` has another shape.
+        ArgumentTypeError: `dst` is missing, or a dtype is none of the above.
+    """
 
     inputs = ("src",)
     outputs = ("dst",)
@@ -47,8 +76,23 @@ class TypeCvt(Operator[Param]):
 
 @register_operator
 class Add(Operator[Param]):
-    """`dst = a + b`. `b` broadcasts to `a`, and `dst` may be `a`. Floats are of one dtype. Quantised bytes each have
-    their own scale and zero point, and `dst` has those of `a` unless it is given."""
+    """Computes `dst = a + b`, in floats or quantised 8-bit integers. It has no params.
+
+    Inputs:
+
+    - `a`: any shape; float32, float16, bfloat16, `QuantizedS8` or `Quantized8Asymm`.
+    - `b`: broadcasts to `a`. It has the dtype of a float `a`, or else either quantised dtype, with its own scale and
+      zero point.
+
+    Outputs:
+
+    - `dst`: like `a`, which it may overwrite. A quantised one may be given either quantised dtype, with its own scale
+      and zero point.
+
+    Raises:
+        ArgumentError: `b` does not broadcast to `a`.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     inputs = ("a", "b")
     outputs = ("dst",)
@@ -78,7 +122,20 @@ class FillParam(Param):
 
 @register_operator
 class Fill(Operator[FillParam]):
-    """Sets every element of the float tensor `dst`."""
+    """Sets every element of a float tensor to one value. It has no inputs.
+
+    Outputs:
+
+    - `dst` (must be given): any shape; float32, float16 or bfloat16.
+
+    Parameters of `create_operator`:
+
+    - `value=0.0`: it may be infinite, but not NaN.
+
+    Raises:
+        ArgumentError: `value` is NaN, or finite and too large for float32.
+        ArgumentTypeError: `dst` is missing, or is not float.
+    """
 
     Param = FillParam
     inputs = ()

@@ -14,17 +14,30 @@ from ..core.rules import Layouts, require, require_dtype
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """With its last two axes swapped."""
+    """A view of `tensor` with its last two axes swapped."""
     *batch, rows, columns = range(tensor.ndim)
     return tensor.permute(*batch, columns, rows)
 
 
 @register_operator
 class MatrixMul(Operator[Param]):
-    """`c = a @ b + bias`, summed in float32. Leading axes are batches and broadcast; transposes are strides.
+    """Batched matrix multiplication, `c = a @ b + bias`, summed in float32.
 
-    `c` has the inputs' dtype, or float32 if it is given so. `bias` has the dtype of `c`. It is [N], or [..., 1, N]
-    for a row of its own in each batch.
+    Leading axes are batches, and broadcast. It has no params: to transpose an operand, pass a transposed view.
+
+    Inputs:
+
+    - `a`: `[..., M, K]`; float32, float16 or bfloat16.
+    - `b`: `[..., K, N]`, in the dtype of `a`.
+    - `bias` (optional, by keyword): `[N]`, or `[..., 1, N]` for a row of its own in each batch, in the dtype of `c`.
+
+    Outputs:
+
+    - `c`: `[..., M, N]`, in the dtype of `a`, or float32 if it is given so.
+
+    Raises:
+        ArgumentError: The shapes disagree.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
     """
 
     aliases = ("MatrixMulForward", "BatchedMatrixMul")

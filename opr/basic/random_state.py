@@ -18,6 +18,7 @@ from ..core.selection import UNPINNED, BindAll, choose
 from .elementwise import Relayout
 
 RNG_STATE = TensorLayout((2,), int64)
+"""The layout of an `rng_state`: int64 `[2]`, the seed and the offset of dropout."""
 
 
 class SeededParam(Param):
@@ -47,7 +48,7 @@ def check_rng_state(layouts: Layouts) -> None:
 
 
 def recorded_state(reserve: Tensor | None) -> Tensor | None:
-    """The seed and offset in a reserve space, which is where algorithms read them, going forward and backward."""
+    """A view of the seed and offset in a dropout reserve space, or None without one. Both passes read them there."""
     return reserve and reserve.view(RNG_STATE)
 
 
@@ -61,7 +62,24 @@ class NextRngStateParam(Param):
 
 @register_operator
 class NextRngState(Operator[NextRngStateParam]):
-    """`rng_state = [seed, counter]`, and adds 1 to the int64 scalar `counter`."""
+    """Makes the random state for one call with dropout, and advances a counter on the device.
+
+    Inputs:
+
+    - `counter`: an int64 scalar, to which it adds 1 in place.
+
+    Outputs:
+
+    - `rng_state`: int64 `[2]`: the seed, and the counter's value before the call.
+
+    Parameters of `create_operator`:
+
+    - `seed=0`: from 0 to 2^64 - 1.
+
+    Raises:
+        ArgumentError: `counter` is no scalar, or `seed` is out of range.
+        ArgumentTypeError: `counter` is not int64.
+    """
 
     Param = NextRngStateParam
     inputs = ("counter",)

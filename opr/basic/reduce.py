@@ -11,8 +11,23 @@ from ..core.rules import Layouts, require, require_dtype
 
 @register_operator
 class ReduceSum(Operator[Param]):
-    """The gradient of broadcasting: sums `src`, in float32, along the axes on which `dst` would be broadcast to it.
-    The two may have different float dtypes."""
+    """Sums a tensor down to a shape that broadcasts to it: the gradient of broadcasting.
+
+    It sums in float32, and has no params.
+
+    Inputs:
+
+    - `src`: any shape; float32, float16 or bfloat16.
+
+    Outputs:
+
+    - `dst` (must be given): any shape that broadcasts to that of `src`, in any float dtype. The axes that it lacks, or
+      in which it has the length 1, are summed.
+
+    Raises:
+        ArgumentError: `dst` does not broadcast to `src`.
+        ArgumentTypeError: `dst` is missing, or a tensor is not float.
+    """
 
     inputs = ("src",)
     outputs = ("dst",)

@@ -24,7 +24,24 @@ def _same_shape(param: SoftmaxParam, layouts: Layouts, name: str) -> TensorLayou
 
 @register_operator
 class SoftmaxForward(Operator[SoftmaxParam]):
-    """Softmax along one axis. A row that is all -inf gives zeros."""
+    """Softmax along one axis. A row that is all -inf gives zeros.
+
+    Inputs:
+
+    - `src`: at least one axis; float32, float16 or bfloat16.
+
+    Outputs:
+
+    - `dst`: like `src`.
+
+    Parameters of `create_operator`:
+
+    - `axis=-1`: a negative one counts from the end.
+
+    Raises:
+        ArgumentError: `src` has no such axis.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     aliases = ("Softmax",)
     Param = SoftmaxParam
@@ -38,7 +55,25 @@ class SoftmaxForward(Operator[SoftmaxParam]):
 
 @register_operator
 class SoftmaxBackward(Operator[SoftmaxParam]):
-    """`grad = dst * (diff - sum(dst * diff))`, from the forward pass's `dst`."""
+    """The gradient of `SoftmaxForward`: `grad = dst * (diff - sum(dst * diff, axis))`.
+
+    Inputs:
+
+    - `dst`: the forward pass's output; float32, float16 or bfloat16.
+    - `diff`: its gradient, with the same shape and dtype.
+
+    Outputs:
+
+    - `grad`: the gradient of the forward pass's `src`, like `dst`.
+
+    Parameters of `create_operator`:
+
+    - `axis=-1`: that of the forward pass.
+
+    Raises:
+        ArgumentError: The shapes differ, or have no such axis.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     Param = SoftmaxParam
     forward = SoftmaxForward

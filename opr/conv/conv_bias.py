@@ -25,31 +25,39 @@ _STEEPEST = 1.5  # slope of a nonlinearity
 
 @dataclass(frozen=True)
 class ConvShape:
-    """The sizes of a valid problem. Pairs are (height, width)."""
+    """The sizes of a checked convolution, in any format: `args.problem` of `ConvBiasForward`.
+
+    Attributes:
+        batch: The number of images.
+        groups: The number of groups; 1 for a dense convolution.
+        inputs: The input channels of one group.
+        outputs: The output channels of one group.
+        image: The height and width of `src`, without padding.
+        taps: The height and width of the filter, without dilation.
+        result: The height and width of `dst`.
+    """
 
     batch: int
     groups: int
     inputs: int
-    """The input channels of one group."""
     outputs: int
-    """The output channels of one group."""
     image: Shape
     taps: Shape
     result: Shape
 
     @property
     def channels(self) -> int:
-        """Of `dst`."""
+        """The output channels of all groups together."""
         return self.groups * self.outputs
 
     @property
     def terms(self) -> int:
-        """The products in one sum."""
+        """The number of products that are summed for one element of `dst`."""
         return self.inputs * math.prod(self.taps)
 
     @property
     def pixels(self) -> int:
-        """Of `dst`, over the batch."""
+        """The number of pixels of `dst`, over the whole batch."""
         return self.batch * math.prod(self.result)
 
 
@@ -84,7 +92,10 @@ def conv_shape(param: ConvBiasParam, layouts: Layouts) -> ConvShape:
 
 
 def sum_scale(layouts: Layouts) -> float:
-    """The unit of an integer sum, before `filter_scale`. It is 1 for floats."""
+    """The scale of a convolution's integer sum: that of `src` times that of `filter`, in float32.
+
+    It leaves out `filter_scale`, and is 1 for floats.
+    """
     return to_float32(layouts["src"].dtype.unit * layouts["filter"].dtype.unit)
 
 
@@ -93,7 +104,7 @@ def _is_same_scale(dtype: DType, scale: float) -> bool:
 
 
 def stays_integer(param: ConvBiasParam, layouts: Layouts) -> bool:
-    """Whether `dst` is the int32 sum itself, which float32 could not carry."""
+    """Whether a convolution's `dst` is the int32 sum itself, and so must not pass through float32."""
     alike = (layouts[name].dtype for name in ("dst", "z") if name in layouts)
     return (
         all(dtype.name == "qint32" and _is_same_scale(dtype, sum_scale(layouts)) for dtype in alike)
@@ -103,7 +114,7 @@ def stays_integer(param: ConvBiasParam, layouts: Layouts) -> bool:
 
 
 def has_full_bias(param: ConvBiasParam, layouts: Layouts) -> bool:
-    """Whether the bias has a value for each element of `dst`, and not for each channel."""
+    """Whether a convolution's bias has a value for each element of `dst`, and not one for each channel."""
     if "bias" not in layouts:
         return False
     batch, _, height, width, _ = param.format.in_blocks(layouts["bias"]).shape
@@ -137,8 +148,50 @@ def _deduce_dtype(layouts: Layouts, wanted: DType | None) -> DType:
 
 @register_operator
 class ConvBiasForward(Operator[ConvBiasParam]):
-    """A 2-D convolution with a bias, a residual `z` and a nonlinearity, in floats or quantised bytes. Padding is real
-    zero. `dst` may be `z` itself."""
+    """2-D convolution fused with a bias, a residual and an activation, in floats or quantised 8-bit integers.
+
+    It computes `dst = nonlinearity(conv(src, filter) + bias + z)`. A quantised element stands for
+    `(stored - zero_point) * scale`, and padding for a real zero. Floats are summed in float32. The shapes below are
+    those of NCHW; `Format` has the others. There is no backward pass.
+
+    Inputs, in positional order:
+
+    - `src`: `[N, IC, H, W]`; float32, float16, bfloat16, `QuantizedS8` or `Quantized8Asymm`.
+    - `filter`: `[OC, IC, FH, FW]`, or `[G, OC / G, IC / G, FH, FW]` in G groups. It has the dtype of a float `src`, or
+      else `QuantizedS8` with no zero point.
+    - `bias` (optional): `[1, OC, 1, 1]` or the shape of `dst`. It has the dtype of a float `dst`, or else
+      `QuantizedS32` with the scale of `src` times that of `filter`.
+    - `z` (optional): the residual, with the shape and kind of dtype of `dst`. A quantised one has its own scale and
+      zero point, and an 8-bit one either sign.
+    - `filter_scale` (optional, by keyword): float32 `[OC]`, for per-channel quantisation. It multiplies the scales of
+      the filter and of an int32 bias.
+    - `preprocessed_filter` (optional, after `dst`): the result of `plan.preprocess`, in place of `filter`,
+      `filter_scale` and a per-channel `bias`.
+
+    Outputs:
+
+    - `dst`: `[N, OC, OH, OW]`, which may be `z` itself. It has the dtype of a float `src`. From a quantised one it is
+      `QuantizedS32`, unless it is given as `QuantizedS8`, `Quantized8Asymm` or float32.
+
+    Parameters of `create_operator`:
+
+    - `nonline_mode="IDENTITY"`: the activation, a `NonlineMode`.
+    - `mode="CROSS_CORRELATION"`: a `ConvMode`.
+    - `sparse="DENSE"`: `"GROUP"` makes it a grouped or depthwise convolution.
+    - `format="NCHW"`: the `Format` of every tensor.
+    - `pad_h=0`, `pad_w=0`: the padding at the top and on the left.
+    - `pad_bottom=None`, `pad_right=None`: None is the same as `pad_h` and `pad_w`.
+    - `stride_h=1`, `stride_w=1`, `dilate_h=1`, `dilate_w=1`.
+    - `compute_mode="DEFAULT"`: a `ComputeMode`, which has no effect.
+    - `inner_scale=None`, `inner_zero_point=0`: if given, the sum and its bias are rounded and saturated as
+      `QuantizedS8(inner_scale, inner_zero_point)` before `z` is added, as in a model whose residual or activation is a
+      node of its own. `dst` must then have 8 bits.
+
+    Raises:
+        ArgumentError: Shapes disagree, the filter does not fit in the padded image or has a zero point, the bias has
+            the wrong scale, or a param or a value of `filter_scale` is out of range.
+        ArgumentTypeError: An argument is missing or unknown, or the dtypes do not combine.
+    """
 
     aliases = ("ConvBias",)
     Param = ConvBiasParam

@@ -15,10 +15,22 @@ from ..core.param import Param
 View = TypeVar("View", Tensor, TensorLayout)
 
 MAX_EXTENT = 1 << 30
-"""Of a padded image's side, a stride or a dilation. It keeps coordinates within 32 bits."""
+"""The limit on a padded image's side, a stride or a dilation. It keeps coordinates within 32 bits."""
 
 
 class NonlineMode(Enum):
+    """The activation that `ConvBiasForward` applies last.
+
+    Attributes:
+        IDENTITY: No activation.
+        RELU: `max(x, 0)`.
+        SIGMOID: `1 / (1 + exp(-x))`.
+        H_SWISH: Hard swish, `x * min(max(x + 3, 0), 6) / 6`.
+        RELU6: `min(max(x, 0), 6)`.
+        SILU: `x * sigmoid(x)`.
+        GELU: The exact form, with erf, and not the tanh approximation.
+    """
+
     IDENTITY = 0
     RELU = 1
     SIGMOID = 2
@@ -29,22 +41,54 @@ class NonlineMode(Enum):
 
 
 class ConvMode(Enum):
+    """Whether a convolution flips its filter.
+
+    Attributes:
+        CROSS_CORRELATION: The filter is applied as it is stored, as in `torch.nn.Conv2d`.
+        CONVOLUTION: It is reversed along its height and width.
+    """
+
     CROSS_CORRELATION = 0
     CONVOLUTION = 1
 
 
 class Sparse(Enum):
+    """Whether a convolution has groups.
+
+    Attributes:
+        DENSE: Every output channel reads every input channel.
+        GROUP: The filter has a further first axis, of groups. A depthwise convolution has one for each input channel.
+    """
+
     DENSE = 0
     GROUP = 1
 
 
 class ComputeMode(Enum):
+    """MegDNN's choice of a convolution's accumulator. Here floats are summed in float32 under both.
+
+    Attributes:
+        DEFAULT: Sums in float32.
+        FLOAT32: The same.
+    """
+
     DEFAULT = 0
     FLOAT32 = 1
 
 
 class Format(Enum):
-    """Its name spells the axes of an image; those of a filter follow with N as OC and C as IC."""
+    """The order of the axes in convolution and pooling.
+
+    The shapes are those of an image. A filter has its output channels in place of N and its input channels in place of
+    C, and a per-channel bias has 1 for N, H and W.
+
+    Attributes:
+        NCHW: `[N, C, H, W]`.
+        NHWC: `[N, H, W, C]`.
+        NCHW4: `[N, C / 4, H, W, 4]`.
+        NCHW32: `[N, C / 32, H, W, 32]`.
+        CHWN4: `[C / 4, H, W, N, 4]`.
+    """
 
     NCHW = 0
     NHWC = 1
@@ -54,27 +98,29 @@ class Format(Enum):
 
     @property
     def lanes(self) -> int:
-        """The channels that share the last axis of a packed format, else 1."""
+        """The channels that a blocked format keeps in its last axis, 4 or 32; 1 for NCHW and NHWC."""
         return int(self.name[4:] or 1)
 
     @property
     def ndim(self) -> int:
+        """The number of axes of an image: 5 in a blocked format, else 4."""
         return 4 if self.lanes == 1 else 5
 
     def __str__(self) -> str:
         return self.name
 
     def axes(self, outer: str, channels: str, height: str, width: str) -> str:
-        """The shape in words, for messages."""
+        """The shape in words, for messages, from names for N, C, H and W."""
         words = {"N": outer, "C": channels if self.lanes == 1 else f"{channels}/{self.lanes}", "H": height, "W": width}
         return ", ".join([*(words[letter] for letter in self.name[:4]), str(self.lanes)][: self.ndim])
 
     def shape(self, outer: int, channels: int, height: int, width: int) -> Shape:
+        """The shape of a tensor with these N, C, H and W. `channels` must be a multiple of `lanes`."""
         sizes = {"N": outer, "C": channels // self.lanes, "H": height, "W": width}
         return (*(sizes[letter] for letter in self.name[:4]), self.lanes)[: self.ndim]
 
     def in_blocks(self, x: View, groups: int = 0) -> View:
-        """As [N, C / lanes, H, W, lanes], after the `groups` leading axes."""
+        """A view of a tensor or layout in this format as `[N, C / lanes, H, W, lanes]`, after `groups` leading axes."""
         x = x if self.lanes > 1 else x.reshape(*x.shape, 1)
         return x.permute(*range(groups), *(groups + self.name.index(letter) for letter in "NCHW"), groups + 4)
 

@@ -16,6 +16,14 @@ MAX_WINDOW = 1 << 23
 
 
 class PoolingMode(Enum):
+    """What `PoolingForward` computes of each window.
+
+    Attributes:
+        MAX: The maximum. It ignores padding, and passes NaN on.
+        AVERAGE: The mean, with padding counted as real zeros.
+        AVERAGE_COUNT_EXCLUDE_PADDING: The mean of the pixels that lie inside the image.
+    """
+
     MAX = 0
     AVERAGE = 1
     AVERAGE_COUNT_EXCLUDE_PADDING = 2
@@ -60,8 +68,32 @@ def _result_of(param: PoolingParam, layouts: Layouts, image: list[int]) -> list[
 
 @register_operator
 class PoolingForward(Operator[PoolingParam]):
-    """The maximum or the average of each window, in floats or quantised bytes. `dst` has the dtype of `src`, but a
-    quantised average may be given another scale, zero point and kind of byte."""
+    """2-D max or average pooling, in floats or quantised 8-bit integers.
+
+    Inputs:
+
+    - `src`: `[N, C, H, W]`, or the same in another `Format`; float32, float16, bfloat16, `QuantizedS8` or
+      `Quantized8Asymm`.
+
+    Outputs:
+
+    - `dst`: `[N, C, OH, OW]` in that format, where a side is `(padded side - window) // stride + 1`. It has the dtype
+      of `src`, but a quantised average may be given either quantised dtype, with its own scale and zero point.
+
+    Parameters of `create_operator`:
+
+    - `mode="MAX"`: a `PoolingMode`.
+    - `window_h=2`, `window_w=2`: at most 2^23 pixels together.
+    - `stride_h=2`, `stride_w=2`.
+    - `pad_h=0`, `pad_w=0`: the padding at the top and on the left.
+    - `pad_bottom=None`, `pad_right=None`: None is the same as `pad_h` and `pad_w`.
+    - `format="NCHW"`: a `Format`.
+
+    Raises:
+        ArgumentError: `src` does not match the format, the window is larger than the padded image, or, except with
+            `AVERAGE`, a window lies wholly in the padding.
+        ArgumentTypeError: An argument is missing or unknown, or has the wrong dtype.
+    """
 
     aliases = ("Pooling",)
     Param = PoolingParam

@@ -13,6 +13,19 @@ from ..core.rules import Layouts, require
 
 
 class RelayoutMode(Enum):
+    """The conversion that `RelayoutFormat` makes, named by its source and its target `Format`.
+
+    Attributes:
+        NCHW4_CHWN4: `[N, C / 4, H, W, 4]` to `[C / 4, H, W, N, 4]`.
+        CHWN4_NCHW4: The reverse.
+        NCHW_NCHW4: `[N, C, H, W]` to `[N, C / 4, H, W, 4]`, with each group's channels padded to a multiple of 4.
+        NCHW4_NCHW: The reverse. The param `oc` drops the padding.
+        NCHW_NCHW4_WEIGHT: A filter `[OC, IC, FH, FW]` to `[OC, IC / 4, FH, FW, 4]`, with both OC and IC padded to a
+            multiple of 4. It may have a first axis of groups.
+        NCHW_NHWC: `[N, C, H, W]` to `[N, H, W, C]`.
+        NHWC_NCHW: The reverse.
+    """
+
     NCHW4_CHWN4 = 15
     CHWN4_NCHW4 = 16
     NCHW_NCHW4 = 24
@@ -28,7 +41,7 @@ PERMUTATIONS = {
     RelayoutMode.NCHW_NHWC: (0, 2, 3, 1),
     RelayoutMode.NHWC_NCHW: (0, 3, 1, 2),
 }
-"""The modes that only reorder axes."""
+"""For each `RelayoutMode` that only reorders axes, the axes of `src` in the order of `dst`."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,27 @@ def _converted_shape(param: RelayoutFormatParam, layouts: Layouts) -> Shape:
 
 @register_operator
 class RelayoutFormat(Operator[RelayoutFormatParam]):
-    """Copies `src` to another format, with real zeros in any padding. A quantised integer `dst` may have another
-    scale, and one of bytes another zero point and sign."""
+    """Copies an image or a filter to another of convolution's formats.
+
+    Inputs:
+
+    - `src`: in the source format of `mode`, with any dtype.
+
+    Outputs:
+
+    - `dst`: in the target format, with real zeros in any padding. It has the dtype of `src`. A quantised integer one
+      may be given another scale, and an 8-bit one another zero point and sign; the values are then requantised.
+
+    Parameters of `create_operator`:
+
+    - `mode` (required): a `RelayoutMode`, which gives the shapes.
+    - `oc=0`: for `NCHW4_NCHW`, the channels to keep, over all groups; 0 keeps all.
+    - `group=1`: for `NCHW_NCHW4` and `NCHW4_NCHW`, the groups of channels, each of which is padded by itself.
+
+    Raises:
+        ArgumentError: The shape of `src` does not match `mode`, `group` or `oc`.
+        ArgumentTypeError: `mode` is missing, or `dst` has a dtype that the copy cannot give.
+    """
 
     Param = RelayoutFormatParam
     inputs = ("src",)
