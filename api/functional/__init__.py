@@ -1,7 +1,9 @@
 """The operators as plain functions on NumPy, CuPy and torch arrays.
 
-Each follows the device and the current stream of its first argument, and returns that kind of array. Arguments have the
-meanings of the operator's. Nothing here records gradients; `oprkit.torch` does.
+A function runs on the device and the current stream of its first array, and returns that library's kind of array; other
+libraries' arrays give an `oprkit.Tensor`. Arguments mean what the operator's of the same names do.
+
+Nothing here records gradients, so a torch tensor that needs one raises `ArgumentError`. `oprkit.torch` has autograd.
 """
 
 from .attention import append_kv, attention, decode_attention, merge_attention, multi_head_attention

@@ -27,8 +27,21 @@ _dropout_counters: dict[tuple[Device, int], Tensors] = {}
 
 
 def shared_handle(device: object) -> Handle:
-    """The handle that these functions and `oprkit.torch` use on a device. Set its strategy, limit and attributes to
-    steer them. On a GPU, their calls raise for a bad length that an earlier one met, as its `poll` does."""
+    """The handle that `oprkit.functional` and `oprkit.torch` use on a device.
+
+    Set its strategy, workspace limit or attributes to steer their choice of algorithms. On a GPU, its `synchronize()`
+    waits for their calls, and raises if one met a bad length or page number.
+
+    Args:
+        device: `"cpu"`, `"cuda"`, `"cuda:N"`, or an object that prints so, such as a `torch.device`. `"cuda"` is GPU 0.
+
+    Returns:
+        The device's one shared handle, which is made at its first use.
+
+    Raises:
+        ArgumentError: `device` is none of those.
+        DeviceError: That GPU is not available.
+    """
     wanted = parse_device(device)
     with _lock:
         if wanted not in _handles:

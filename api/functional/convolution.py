@@ -154,12 +154,45 @@ def conv_bias(
     z_zero_point: int = 0,
     dst_zero_point: int = 0,
 ) -> A:
-    """ConvBiasForward. `padding` is one number, (height, width) or (top, left, bottom, right). An NCHW `src` whose
-    channels are last in memory gives such a `dst`.
+    """2-D convolution, `nonlinearity(conv(src, filter) + bias + z)`, in floats or quantised 8-bit integers.
 
-    int8 and uint8 arrays need their scales, and stand for `(stored - zero_point) * scale`. The filter is int8 with no
-    zero point, and its scale may be an array, by output channel. An int32 bias is in units of `src_scale *
-    filter_scale`. With `dst_scale`, `dst` has the integer type of `src`; without, it and the bias are float32."""
+    It runs `ConvBiasForward`, and records no gradient. The result is the same kind of array as `src`.
+
+    The shapes are those of NCHW; `Format` has the others. An NCHW `src` whose channels are last in memory gives such a
+    result. An int8 or uint8 element stands for `(stored - zero_point) * scale`. The filter is repacked on every call;
+    `ConvBiasForward` can do that once.
+
+    Args:
+        src: `[N, IC, H, W]`; float32, float16, bfloat16, int8 or uint8.
+        filter: `[OC, IC, FH, FW]`, or `[G, OC / G, IC / G, FH, FW]` in G groups. It has the dtype of a float `src`, or
+            else is int8 with no zero point.
+        bias: `[1, OC, 1, 1]` or the result's shape. It has the dtype of a float result, or else is int32 in units of
+            `src_scale * filter_scale`.
+        z: A residual with the result's shape. It has the dtype of a float result, or else is int8 or uint8.
+        stride: One number, or `(height, width)`.
+        padding: One number, `(height, width)` or `(top, left, bottom, right)`. It stands for real zeros.
+        dilation: One number, or `(height, width)`.
+        format: The `Format` of every array, such as `"NHWC"`.
+        sparse: `"GROUP"` makes it a grouped or depthwise convolution.
+        mode: A `ConvMode`. `"CONVOLUTION"` flips the filter.
+        nonline_mode: The activation, a `NonlineMode` such as `"RELU"`.
+        src_scale: The scale that an integer `src` needs.
+        filter_scale: The scale that an int8 filter needs: a number, or float32 `[OC]` for one by output channel.
+        z_scale: The scale that an integer `z` needs.
+        dst_scale: The scale of the result, which then has the integer dtype of `src`. Without it, an integer `src`
+            gives float32.
+        src_zero_point: The zero point of `src`.
+        z_zero_point: The zero point of `z`.
+        dst_zero_point: The zero point of the result.
+
+    Returns:
+        The result, `[N, OC, OH, OW]`. It has the dtype of a float `src`; otherwise `dst_scale` decides.
+
+    Raises:
+        ArgumentError: Shapes disagree, the filter does not fit in the padded image, or an integer array or a zero point
+            has no scale.
+        ArgumentTypeError: The dtypes do not combine.
+    """
     operands = (src, filter, bias, z)
     scales = (src_scale, filter_scale, z_scale, dst_scale, src_zero_point, z_zero_point, dst_zero_point)
     fields = {"format": format, "sparse": sparse, "mode": mode, "nonline_mode": nonline_mode}
@@ -168,6 +201,23 @@ def conv_bias(
 
 
 def relayout(src: A, mode: RelayoutMode | str, *, oc: int = 0, group: int = 1) -> A:
-    """RelayoutFormat. Values are copied as they are, so int8 needs no scale."""
+    """Copy an image or a filter to another of convolution's formats.
+
+    It runs `RelayoutFormat`, and records no gradient. Values are copied as they are, so int8 needs no scale, and
+    channels are padded with stored zeros.
+
+    Args:
+        src: An array in the source format of `mode`.
+        mode: A `RelayoutMode` or its name, such as `"NCHW_NHWC"`, which gives the shapes.
+        oc: For `NCHW4_NCHW`, the channels to keep; 0 keeps all.
+        group: For `NCHW_NCHW4` and `NCHW4_NCHW`, the groups of channels, each of which is padded by itself.
+
+    Returns:
+        A new array in the target format, with the dtype of `src`.
+
+    Raises:
+        ArgumentError: The shape of `src` does not match `mode`, `group` or `oc`.
+        UnknownNameError: `mode` names no `RelayoutMode`.
+    """
     arrays = {"src": with_scale(src, 1 if _is_plain(src, "int8") else None)}
     return cast(A, call(RelayoutFormat, src, arrays, {}, {"mode": mode, "oc": oc, "group": group})["dst"])

@@ -39,8 +39,24 @@ def call(
 
 
 def run(operator: str | type[Operator[Any]], /, *inputs: object, **keywords: Any) -> dict[str, Any]:
-    """Any operator, a plugin's too, with its outputs by name. Keywords are inputs, fields of the Param, and outputs as
-    None or a dtype."""
+    """Run any operator once, a plugin's too, and allocate its outputs. It records no gradient.
+
+    Args:
+        operator: The operator's class or its name, such as `"MatrixMul"`. Its docstring has the shapes and dtypes.
+        *inputs: Its inputs, in positional order. Quantised ones must be `oprkit.Tensor`s, which carry their scales.
+        **keywords: Further inputs, fields of its Param, and outputs. An output is given as a dtype or a layout, or as
+            None if it is unwanted, and never as an array.
+
+    Returns:
+        The outputs by name, with None for those that are not produced. They are of the same kind as the first input,
+            and on its device.
+
+    Raises:
+        UnknownNameError: No operator has this name.
+        ArgumentError: The operator refuses a shape or a value.
+        ArgumentTypeError: There is no input, an output is an array, or an argument is missing, unknown or of the wrong
+            dtype.
+    """
     load_plugins()
     kind = registry.operator(operator)
     if len(inputs) > len(kind.inputs):
