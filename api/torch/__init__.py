@@ -1,6 +1,12 @@
 """oprkit in PyTorch: custom ops with autograd, and drop-ins built on them.
 
-`oprkit.torch.flash_attn`, `flash_attn_3`, `vllm_flash_attn` and `flash_mla` have the functions of those packages.
+The functions take CPU and CUDA tensors, use torch's current stream and allocator, and work under autocast,
+`torch.compile` and CUDA graphs. Second derivatives and forward-mode differentiation raise. On a GPU, a bad length or
+page number gives NaN, and a later call raises `ArgumentError`.
+
+The modules `flash_attn`, `flash_attn_3`, `vllm_flash_attn` and `flash_mla` stand in for those packages. `AuxOutput`,
+`AuxRequest`, `BlockMask`, `and_masks`, `or_masks`, `create_mask` and `noop_mask` are torch's own, from
+`torch.nn.attention.flex_attention`.
 """
 
 from . import flash_attn, flash_attn_3, flash_mla, vllm_flash_attn
@@ -28,7 +34,18 @@ from .weights_op import attention_weights
 
 
 def register_with_transformers(name: str = "oprkit") -> None:
-    """From here on, Transformers takes `attn_implementation=name`."""
+    """Let Hugging Face Transformers models take `attn_implementation=name`.
+
+    Call it before the model is made or loaded. It also wraps `PreTrainedModel`'s `get_correct_attn_implementation` and
+    `post_init`, and the `forward` of each model class that asks for `name`, so that packed batches are seen. Models
+    with another attention run as before.
+
+    Args:
+        name: The name under which oprkit's attention is registered.
+
+    Raises:
+        ImportError: Transformers is not installed.
+    """
     from .transformers import register
 
     register(name)

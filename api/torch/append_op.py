@@ -54,7 +54,30 @@ def append_kv(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
 ) -> None:
-    """`oprkit.functional.append_kv` as an op. It has no gradient, and raises if an argument needs one."""
+    """Write new keys and values to the given slots of a KV cache, in place.
+
+    It is `oprkit.functional.append_kv` as a torch op, and has no gradient.
+
+    Args:
+        k: The new keys, `[tokens, kv_heads, head_size]` or `[batch, length, kv_heads, head_size]`; float32, float16 or
+            bfloat16.
+        v: The new values, like `k` but with the channels of `v_cache`. It is None if `v_cache` is a view of the first
+            channels of `k_cache` (MLA).
+        k_cache: `[pages, page_size, kv_heads, head_size]`, in the dtype of `k`, int8 or float8 (e4m3). A row of a
+            linear cache counts as a page.
+        v_cache: Like `k_cache`, but its last axis may differ.
+        slots: int32 or int64, `[tokens]` or with the leading axes of `k`. Each is `page * page_size + offset`, or -1 to
+            skip the token. No two tokens may have the same slot.
+        k_scale: The scale that an int8 or float8 `k_cache` needs, by which the keys are divided: a number, or float32
+            `[]` or `[kv_heads]`. If it is float32 `[pages, page_size, kv_heads]`, the call chooses a scale for each
+            token and head, and writes it there.
+        v_scale: The same for `v_cache`.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a slot or scale is out of range. On a GPU, a later call reports such a value.
+        ArgumentTypeError: A dtype is wrong, or a quantised cache has no scale.
+        UnsupportedError: An argument requires grad, and grad mode is on.
+    """
     refuse_forward_mode()
     tensors = present_tensors(4, _OP.tensors[:5], (k, k_cache, v_cache, slots, v))
     if torch._C._is_any_autocast_enabled() and k_cache.dtype != torch.float32:  # as in decode_attention

@@ -230,10 +230,67 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """FusedAttnForward's `out`, or `out, lse`, with gradients for q, k, v, `bias` and `sinks`. A call with
-    quantised pages, `draft_mask`, `shared_prefix`, `key_slots` or `out` is for inference, and has none.
+    """Scaled dot-product attention with autograd, on tensors that have their tokens before their heads.
 
-    `score_mod` and `mask_mod` are functions as `flex_attention` takes them, and apply after the other rules."""
+    It runs `FusedAttnForward`, which has the rules in full. Gradients flow from `out` and `lse` to `q`, `k`, `v`,
+    `bias`, `sinks` and the tensors that `score_mod` reads. A call with quantised pages, `draft_mask`, `shared_prefix`,
+    `key_slots` or `out` is for inference: it has no gradient, and takes no `score_mod` or `mask_mod`.
+
+    Args:
+        q: Dense, `[batch, queries, heads, head_size]`, or packed, `[tokens, heads, head_size]`; float32, float16 or
+            bfloat16. Over pages it may be float8 (e4m3), with the scale 1.
+        k: Dense, packed, or a paged KV cache, `[pages, page_size, kv_heads, head_size]`, in the dtype of the result.
+            `kv_heads` must divide `heads` (GQA). Pages may be int8 or float8.
+        v: Like `k`, but its last axis, `value_size`, may differ.
+        bias: Broadcasts to `[batch, heads, queries, keys]`. A float one is added to the scores; a boolean one keeps the
+            keys where it is true.
+        scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Hide the keys after the diagonal.
+        alignment: Where the diagonal lies: `"BOTTOM_RIGHT"` lines up the last query and key, and `"TOP_LEFT"`, as in
+            PyTorch, the first.
+        window_left: The keys that a query sees before the diagonal; -1 is unbounded.
+        window_right: Likewise after it.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+        dropout_prob: The probability of dropping a weight, below 1.
+        rng_state: int64 `[2]`, a seed and an offset that fix the dropout mask. By default they come from torch's
+            generator.
+        seqlens_q: int32 `[batch]`, the lengths of padded queries.
+        seqlens_k: int32 `[batch]`, the lengths of padded or paged keys.
+        cu_seqlens_q: int32 `[batch + 1]`, cumulative lengths, which packed queries need.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: A promise that no query sequence is longer, which saves some algorithms work.
+        max_seqlen_k: The same for the keys.
+        page_table: int32 `[batch, max_pages]`, each sequence's pages. It needs `seqlens_k`.
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`.
+        sinks: float32 `[heads]`, one more logit in each softmax, which has no value.
+        k_scale: The scale that int8 or float8 keys need: a number, or float32 `[]`, `[kv_heads]` or
+            `[pages, page_size, kv_heads]`.
+        v_scale: The same for the values.
+        draft_mask: bool `[batch, T, T]`, T at most 64. In a sequence of n <= T queries, which of the last n keys each
+            sees, in place of `causal`.
+        shared_prefix: int32 `[1]`, a promise that all sequences have so many leading tokens in the same pages, and that
+            every query sees them.
+        key_slots: int32 `[batch, queries, n]` or `[tokens, n]`, the only keys that each query sees, as
+            `page * page_size + offset`, or -1 for none.
+        score_mod: A function `(score, b, h, i, j)` that gives the logit, as for `flex_attention`. It applies after the
+            scale, the softcap, ALiBi and the bias.
+        mask_mod: A function `(b, h, i, j)`, true where query `i` sees key `j`, if no other mask hides that.
+        out: Where to write the result. By default it is allocated.
+        deterministic: Require an algorithm whose bits repeat, as `torch.use_deterministic_algorithms` does.
+        return_lse: Also return the log-sum-exp of each row's logits.
+
+    Returns:
+        `out`, with the shape of `q` but `value_size` channels, in its dtype; a float8 `q` gives bfloat16 by default.
+            With `return_lse`, the pair `(out, lse)`, where `lse` is float32 `[batch, heads, queries]` or
+            `[heads, tokens]`. A query that sees no key gets zeros and -inf.
+
+    Raises:
+        ArgumentError: Shapes disagree, arguments do not combine, a function cannot be traced, or a value is out of
+            range. On a GPU, a bad length, page number or scale gives NaN, and a later call raises.
+        ArgumentTypeError: A dtype is wrong, or quantised pages have no scale.
+        UnsupportedError: An inference call has a function or is asked for a gradient, or a gradient of `alibi_slopes`
+            or `scale` is needed.
+    """
     lengths = seqlens_q, seqlens_k, cu_seqlens_q, cu_seqlens_k
     given = present_tensors(3, _OP.tensors, (q, k, v, bias, *lengths, page_table, alibi_slopes, sinks, rng_state))
     scores = _OP.check_settings(scale, causal, alignment, window_left, window_right, softcap, dropout_prob)

@@ -145,7 +145,46 @@ def conv_bias(
     z_zero_point: int = 0,
     dst_zero_point: int = 0,
 ) -> Tensor:
-    """`oprkit.functional.conv_bias` as an op. It has no gradient, and a backward pass through it raises."""
+    """2-D convolution for inference, `nonlinearity(conv(src, filter) + bias + z)`, in floats or 8-bit integers.
+
+    It is `oprkit.functional.conv_bias` as a torch op. It takes tensors that require grad, but has no gradient.
+
+    The shapes are those of NCHW; `Format` has the others. An NCHW `src` whose channels are last in memory gives such a
+    result. An int8 or uint8 element stands for `(stored - zero_point) * scale`. The filter is repacked on every call;
+    `ConvBiasForward` can do that once.
+
+    Args:
+        src: `[N, IC, H, W]`; float32, float16, bfloat16, int8 or uint8.
+        filter: `[OC, IC, FH, FW]`, or `[G, OC / G, IC / G, FH, FW]` in G groups. It has the dtype of a float `src`, or
+            else is int8 with no zero point.
+        bias: `[1, OC, 1, 1]` or the result's shape. It has the dtype of a float result, or else is int32 in units of
+            `src_scale * filter_scale`.
+        z: A residual with the result's shape. It has the dtype of a float result, or else is int8 or uint8.
+        stride: One number, or `(height, width)`.
+        padding: One number, `(height, width)` or `(top, left, bottom, right)`. It stands for real zeros.
+        dilation: One number, or `(height, width)`.
+        format: The `Format` of every array, such as `"NHWC"`.
+        sparse: `"GROUP"` makes it a grouped or depthwise convolution.
+        mode: A `ConvMode`. `"CONVOLUTION"` flips the filter.
+        nonline_mode: The activation, a `NonlineMode` such as `"RELU"`.
+        src_scale: The scale that an integer `src` needs.
+        filter_scale: The scale that an int8 filter needs: a number, or float32 `[OC]` for one by output channel.
+        z_scale: The scale that an integer `z` needs.
+        dst_scale: The scale of the result, which then has the integer dtype of `src`. Without it, an integer `src`
+            gives float32.
+        src_zero_point: The zero point of `src`.
+        z_zero_point: The zero point of `z`.
+        dst_zero_point: The zero point of the result.
+
+    Returns:
+        The result, `[N, OC, OH, OW]`. It has the dtype of a float `src`; otherwise `dst_scale` decides.
+
+    Raises:
+        ArgumentError: Shapes disagree, the filter does not fit in the padded image, or an integer array or a zero point
+            has no scale.
+        ArgumentTypeError: The dtypes do not combine.
+        UnsupportedError: A backward pass reaches it.
+    """
     refuse_forward_mode()
     require_tensors(2, src=src, filter=filter, bias=bias, z=z)
     # Decided out here, since a compiler may change the strides that the op sees.

@@ -126,7 +126,61 @@ def decode_attention(
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`oprkit.functional.decode_attention` as an op. It has no gradient."""
+    """One generation step: append the new keys and values to a KV cache in place, and attend to it.
+
+    It is `oprkit.functional.decode_attention` as a torch op, and has no gradient. `DecodeAttn` has the rules in full.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`; float32, float16 or bfloat16. `queries` is 1, or a few draft tokens.
+        k_cache: Linear, `[batch, capacity, kv_heads, head_size]`, or paged, `[pages, page_size, kv_heads, head_size]`,
+            in the dtype of `q`, int8 or float8 (e4m3). `kv_heads` must divide `heads` (GQA).
+        v_cache: Like `k_cache`, but its last axis, `value_size`, may differ.
+        cache_seqlens: int32 `[batch]`, the lengths before this call, which does not advance them. A negative one marks
+            an idle row, which gets zeros.
+        k: The new keys, `[batch, queries, kv_heads, head_size]`, in the dtype of `q`. Without them nothing is written,
+            and the queries are the cache's last tokens.
+        v: The new values, likewise. Leave them out if `v_cache` is a view of the first channels of `k_cache` (MLA).
+        page_table: int32 `[batch, max_pages]`, each sequence's pages. `capacity` is then `max_pages * page_size`.
+        v_page_table: Like `page_table`, if the values have their own.
+        q_bias: `[heads, head_size]` or flat, in the dtype of `q`, added before the rotation.
+        k_bias: The same for `k`.
+        v_bias: The same for `v`.
+        rotary_cos: Float `[max_positions, R / 2]`, for rotary embedding of the first R channels of `q` and `k`.
+        rotary_sin: Like `rotary_cos`.
+        rotary_interleaved: Rotate adjacent channels as pairs, as GPT-J does, and not the two halves, as Llama does.
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`.
+        bias: Broadcasts to `[batch, heads, queries, capacity]`, by slot. A float one is added to the scores; a boolean
+            one keeps the keys where it is true.
+        sinks: float32 `[heads]`, one more logit in each softmax, which has no value.
+        cache_indirection: int32 `[batch / beams, beams, capacity]`, the beam whose cache holds each slot.
+        scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Hide later tokens from each query.
+        window_left: The tokens that a query sees before its own; -1 is unbounded.
+        sink_tokens: The first tokens of a sequence, which no window hides and a cyclic cache never overwrites.
+        cyclic: Let tokens past the capacity overwrite the oldest ones. It needs `window_left`.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+        k_scale: The scale that an int8 or float8 `k_cache` needs: a number, or float32 `[]`, `[kv_heads]` or with the
+            cache's first three axes. An append writes the last form, and reads the others.
+        v_scale: The same for `v_cache`.
+        draft_mask: bool `[batch, T, T]`, T at most 64. If `queries <= T`, which of the last `queries` tokens each query
+            sees, in place of `causal`.
+        positions: int32 or int64 `[batch, queries]`, the new tokens' rows of the rotary tables, if those are not their
+            positions in the sequence.
+        key_slots: int32 `[batch, queries, n]`, the only slots that each query sees, as `page * page_size + offset`, or
+            -1 for none.
+        out: Where to write the result. By default it is allocated.
+        return_lse: Also return the log-sum-exp of each row's logits.
+
+    Returns:
+        `out`, `[batch, queries, heads, value_size]` in the dtype of `q`. With `return_lse`, the pair `(out, lse)`,
+            where `lse` is float32 `[batch, heads, queries]`.
+
+    Raises:
+        ArgumentError: Shapes disagree, arguments do not combine, or a value is out of range. On a GPU, a bad length,
+            page number or scale gives NaN, and a later call raises.
+        ArgumentTypeError: A dtype is wrong, or a quantised cache has no scale.
+        UnsupportedError: A backward pass reaches it, or `out` is given while an argument needs a gradient.
+    """
     refuse_forward_mode()
     given = (q, k_cache, v_cache, cache_seqlens, k, v, page_table, v_page_table, q_bias, k_bias, v_bias)
     more = (rotary_cos, rotary_sin, alibi_slopes, bias, sinks, cache_indirection, draft_mask, positions, key_slots, out)

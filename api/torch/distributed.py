@@ -39,10 +39,29 @@ def sequence_parallel_attention(
     shard_lengths: Sequence[int] | None = None,
     **options: Any,
 ) -> Tensor:
-    """Self-attention where each rank has a run of the tokens, [B, S / ranks, heads, D], in the order of the ranks.
+    """Self-attention over sequences whose tokens are sharded across ranks, with autograd.
 
-    An all-to-all gives each rank all tokens of some heads, and another brings the result back. `shard_lengths` has
-    each rank's tokens, if they differ. `bias` and the `options` of `attention` describe the whole problem.
+    Each rank has a run of consecutive tokens, in the order of the ranks, and all ranks must call it. An all-to-all
+    gives each rank all the tokens of some heads, and another brings the result back. The gradients of `bias` and
+    `sinks` are each rank's share, to be summed.
+
+    Args:
+        q: This rank's queries, `[batch, tokens, heads, head_size]`; float32, float16 or bfloat16. `heads` must be a
+            multiple of the number of ranks.
+        k: Its keys, `[batch, tokens, kv_heads, head_size]`, in the dtype of `q`. `kv_heads` must divide `heads`.
+        v: Its values, `[batch, tokens, kv_heads, value_size]`.
+        bias: That of the whole problem, which broadcasts to `[batch, heads, all tokens, all tokens]`.
+        group: The process group. None is the default one.
+        shard_lengths: The number of tokens on each rank, if they differ.
+        **options: Keywords of `attention`, such as `causal`, which describe the whole problem. The exception is the `h`
+            that `score_mod` and `mask_mod` get, which counts the heads of one rank.
+
+    Returns:
+        This rank's part of the result, `[batch, tokens, heads, value_size]`.
+
+    Raises:
+        ArgumentError: The shapes or `shard_lengths` disagree, or the ranks do not divide the heads.
+        UnsupportedError: `options` has `return_lse` or `page_table`.
     """
     require_tensors(3, q=q, k=k, v=v, bias=bias)
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)

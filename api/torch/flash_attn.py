@@ -1,4 +1,8 @@
-"""FlashAttention-2's functions. Their arguments have its meanings."""
+"""Drop-ins for the functions of FlashAttention-2, the package `flash_attn`.
+
+Their signatures and meanings are the original's. They also take float32, CPU tensors and pages of any size. A query
+that sees no key gets zeros and a log-sum-exp of -inf. A tensor in place of a number is read, which waits for a GPU.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +79,31 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    """FlashAttention-2's `flash_attn_func`: attention over a dense batch, with gradients for `q`, `k` and `v`.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`; float16, bfloat16 or float32.
+        k: `[batch, keys, kv_heads, head_size]`, in the same dtype. `kv_heads` must divide `heads` (GQA).
+        v: `[batch, keys, kv_heads, value_size]`, likewise.
+        dropout_p: The probability of dropping a weight, below 1. The masks are not the original's.
+        softmax_scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Apply a causal mask, aligned at the bottom right.
+        window_size: The keys that a query sees before and after the diagonal; -1 is unbounded.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`.
+        deterministic: Require an algorithm whose bits repeat, as the default ones do.
+        return_attn_probs: Also return the log-sum-exp and, with dropout, the weights.
+
+    Returns:
+        `out`, `[batch, queries, heads, value_size]`, or with `return_attn_probs` the triple `(out, lse, S)`. `lse` is
+            float32 `[batch, heads, queries]`. `S` is None without dropout. With it, `S` holds the normalised weights,
+            negated where they were dropped, as `[batch, heads, queries, keys]` with both lengths rounded up to a
+            multiple of 128.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a value is out of range.
+        ArgumentTypeError: A dtype is wrong.
+    """
     return _attend(
         (q, k, v),
         (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs),
@@ -92,6 +121,11 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    """FlashAttention-2's `flash_attn_qkvpacked_func`: `flash_attn_func` on one tensor.
+
+    `qkv` is `[batch, tokens, 3, heads, head_size]`. The other arguments, the results, the gradients and the errors are
+    those of `flash_attn_func`.
+    """
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return _attend(_unpack("qkv", qkv), options)
 
@@ -108,6 +142,11 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    """FlashAttention-2's `flash_attn_kvpacked_func`: `flash_attn_func` with keys and values in one tensor.
+
+    `q` is `[batch, queries, heads, head_size]`, and `kv` is `[batch, keys, 2, kv_heads, head_size]`. The other
+    arguments, the results, the gradients and the errors are those of `flash_attn_func`.
+    """
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return _attend((q, *_unpack("kv", kv)), options)
 
@@ -130,6 +169,28 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
+    """FlashAttention-2's `flash_attn_varlen_func`: attention over packed sequences, with gradients.
+
+    The arguments that are not listed are those of `flash_attn_func`.
+
+    Args:
+        q: `[query tokens, heads, head_size]`; float16, bfloat16 or float32.
+        k: `[key tokens, kv_heads, head_size]`, or with `block_table` `[pages, page_size, kv_heads, head_size]`.
+        v: Like `k`, but its last axis, `value_size`, may differ.
+        cu_seqlens_q: int32 `[batch + 1]`, the cumulative lengths of the queries.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: The longest query sequence. A length past it, once rounded up to a multiple of 128, is an error.
+        max_seqlen_k: The same for the keys.
+        block_table: int32 `[batch, max_pages]`, for a paged KV cache with any page size.
+
+    Returns:
+        `out`, `[query tokens, heads, value_size]`, or with `return_attn_probs` the triple `(out, lse, S)`. `lse` is
+            float32 `[heads, query tokens]`, and `S` is as in `flash_attn_func`, for the longest lengths.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a value is out of range.
+        ArgumentTypeError: A dtype is wrong.
+    """
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     require_tensors(2, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, block_table=block_table)
     if cu_seqlens_k.ndim != 1:
@@ -162,6 +223,11 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    """FlashAttention-2's `flash_attn_varlen_qkvpacked_func`: `flash_attn_varlen_func` on one tensor.
+
+    `qkv` is `[tokens, 3, heads, head_size]`. `cu_seqlens`, int32 `[batch + 1]`, and `max_seqlen` serve both queries and
+    keys. The other arguments, the results, the gradients and the errors are those of `flash_attn_varlen_func`.
+    """
     q, k, v = _unpack("qkv", qkv)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
@@ -183,6 +249,11 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    """FlashAttention-2's `flash_attn_varlen_kvpacked_func`: `flash_attn_varlen_func` with k and v in one tensor.
+
+    `q` is `[query tokens, heads, head_size]`, and `kv` is `[key tokens, 2, kv_heads, head_size]`. The other arguments,
+    the results, the gradients and the errors are those of `flash_attn_varlen_func`.
+    """
     k, v = _unpack("kv", kv)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
@@ -209,7 +280,41 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """`num_splits` is a hint that is not needed: the kernel splits the keys by their lengths, on the device."""
+    """FlashAttention-2's `flash_attn_with_kvcache`: append to a KV cache in place, and attend to it.
+
+    It has no gradient, never waits for the device, and can be captured in a CUDA graph. The arguments that are not
+    listed are those of `flash_attn_func`.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`; float16, bfloat16 or float32.
+        k_cache: `[rows, capacity, kv_heads, head_size]` with at least `batch` rows, or with `block_table`
+            `[pages, page_size, kv_heads, head_size]`, in the dtype of `q`.
+        v_cache: Like `k_cache`, but its last axis, `value_size`, may differ.
+        k: New keys, `[batch, new tokens, kv_heads, head_size]`, which are stored from `cache_seqlens` on.
+        v: New values, likewise.
+        rotary_cos: `[max_positions, R / 2]`, for rotary embedding of the first R channels of `q` and `k`. Without
+            `causal` or a window, every query is rotated as the first is. It needs `k`.
+        rotary_sin: Like `rotary_cos`.
+        cache_seqlens: The lengths before the call: a number, or int32 `[batch]`. A negative one marks an idle row,
+            which gets zeros. None is the whole cache, and takes no `k`.
+        cache_batch_idx: int32 `[batch]`, each sequence's row of the cache. It excludes `block_table`.
+        cache_leftpad: int32 `[batch]`, the slots at the start of each sequence that are never read. The lengths count
+            them.
+        block_table: int32 `[batch, max_pages]`, for a paged KV cache with any page size.
+        rotary_interleaved: Rotate adjacent channels as pairs, and not the two halves.
+        num_splits: Ignored, as the kernels split the keys by their lengths.
+        return_softmax_lse: Also return the log-sum-exp of each row's logits.
+
+    Returns:
+        `out`, `[batch, queries, heads, value_size]`, or with `return_softmax_lse` the pair `(out, lse)`, where `lse` is
+            float32 `[batch, heads, queries]`.
+
+    Raises:
+        ArgumentError: Shapes disagree, arguments do not combine, or a sequence outgrows the cache or the rotary tables.
+            On a GPU, a bad length or page number gives NaN, and a later call raises.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: A backward pass reaches it.
+    """
     # Decoding is bound by the host, so only what is looked at here is checked here.
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", q if k is None else k)):
         if not isinstance(tensor, Tensor) or tensor.ndim != 4:

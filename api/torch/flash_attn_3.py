@@ -1,7 +1,8 @@
-"""FlashAttention-3's functions, those of its `flash_attn_interface`. Their arguments have its meanings.
+"""Drop-ins for the functions of FlashAttention-3, the module `flash_attn_interface`.
 
-`pack_gqa`, `sm_margin` and `scheduler_metadata` are hints that are not needed. So is `num_splits`, except that 1 in
-`flash_attn_with_kvcache`, where it is not the default, gives a token the same bits in any batch.
+Their signatures and meanings are the original's. They also take float32, CPU tensors and GPUs from sm_80 on. `qv` and
+`attention_chunk` raise `UnsupportedError`. `pack_gqa`, `sm_margin` and `scheduler_metadata` are ignored. So is
+`num_splits`, except that 1 in `flash_attn_with_kvcache` gives a token the same bits in any batch.
 """
 
 from collections.abc import Sequence
@@ -72,7 +73,35 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`out`, or `out, lse` with `return_attn_probs`."""
+    """FlashAttention-3's `flash_attn_func`: attention over a dense batch, with gradients for `q`, `k` and `v`.
+
+    `num_splits`, `pack_gqa` and `sm_margin` are ignored. fp8 inputs are widened first, so they are slower than bfloat16
+    ones.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`; float16, bfloat16, float32 or `float8_e4m3fn`.
+        k: `[batch, keys, kv_heads, head_size]`, in the same dtype or fp8. `kv_heads` must divide `heads` (GQA).
+        v: `[batch, keys, kv_heads, value_size]`, likewise.
+        softmax_scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Apply a causal mask, aligned at the bottom right.
+        q_descale: float32 `[batch, kv_heads]`, which multiplies an fp8 `q`. It is ignored for other dtypes.
+        k_descale: The same for `k`.
+        v_descale: The same for `v`.
+        window_size: The keys that a query sees before and after the diagonal; -1 is unbounded.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+        deterministic: Require an algorithm whose bits repeat, as the default ones do.
+        return_attn_probs: Also return the log-sum-exp of each row's logits.
+
+    Returns:
+        `out`, `[batch, queries, heads, value_size]`, which is bfloat16 if all three inputs are fp8. With
+            `return_attn_probs`, the pair `(out, lse)`, where `lse` is float32 `[batch, heads, queries]`, and -inf for a
+            query that sees no key.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a value is out of range.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: `qv` or `attention_chunk` is given.
+    """
     _refuse_unsupported(qv, attention_chunk)
     tensors = widened(present_tensors(3, ("q", "k", "v"), (q, k, v)), (q_descale, k_descale, v_descale))
     scores = score_fields(softmax_scale, causal, window_size, softcap)
@@ -94,7 +123,12 @@ def flash_attn_qkvpacked_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`qkv` is [batch, tokens, 3, heads, head_size], or has `num_heads_q` heads of q and then those of k and of v."""
+    """FlashAttention-3's `flash_attn_qkvpacked_func`: `flash_attn_func` on one tensor.
+
+    `qkv` is `[batch, tokens, 3, heads, head_size]`, or for GQA
+    `[batch, tokens, num_heads_q + 2 * kv_heads, head_size]`, with the heads of q, then of k, then of v. The other
+    arguments, the results, the gradients and the errors are those of `flash_attn_func`.
+    """
     require_tensors(1, qkv=qkv)
     heads = as_optional_int("num_heads_q", num_heads_q)
     if qkv.ndim == 5 and qkv.shape[2] == 3:
@@ -155,7 +189,32 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`out`, or `out, lse` with `return_attn_probs`. A side without its `cu_seqlens` is dense."""
+    """FlashAttention-3's `flash_attn_varlen_func`: attention over packed or padded sequences, with gradients.
+
+    The arguments that are not listed are those of `flash_attn_func`.
+
+    Args:
+        q: `[query tokens, heads, head_size]`, or without `cu_seqlens_q` `[batch, queries, heads, head_size]`.
+        k: `[key tokens, kv_heads, head_size]`, or without `cu_seqlens_k` `[batch, keys, kv_heads, head_size]`.
+        v: Like `k`, but its last axis, `value_size`, may differ.
+        cu_seqlens_q: int32 `[batch + 1]`, the cumulative lengths of packed queries.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: The longest query sequence. A length past it, once rounded up to a multiple of 128, is an error.
+        max_seqlen_k: The same for the keys.
+        seqused_q: int32 `[batch]`, the leading queries of each sequence that are used. The others get zeros, also as
+            gradients.
+        seqused_k: The same for the keys.
+
+    Returns:
+        `out`, with the shape of `q` but `value_size` channels. With `return_attn_probs`, the pair `(out, lse)`, where
+            `lse` is float32 `[heads, query tokens]` or `[batch, heads, queries]`.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a value is out of range.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: `qv` or `attention_chunk` is given; or a `seqused` comes with its `cu_seqlens`, and `q` and
+            `k` are not both packed.
+    """
     _refuse_unsupported(qv, attention_chunk)
     names, given = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"), (q, k, v, cu_seqlens_q, cu_seqlens_k)
     tensors = present_tensors(
@@ -174,7 +233,24 @@ def flash_attn_varlen_func(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`out, lse` over all the splits. Here each `lse` has its tokens before its heads."""
+    """FlashAttention-3's `flash_attn_combine`: merge attention over disjoint splits of the keys.
+
+    It takes one launch for each split after the first, and has gradients unless `out` is given.
+
+    Args:
+        out_partial: `[splits, batch, queries, heads, value_size]`; float32, float16 or bfloat16.
+        lse_partial: float32 `[splits, batch, queries, heads]`, the log-sum-exp of each split, or -inf for an empty one.
+        out: Where to write the result. By default it is allocated.
+        out_dtype: The result's dtype. None is that of `out_partial`.
+
+    Returns:
+        The pair `(out, lse)`, with the shapes of the two inputs less their first axis.
+
+    Raises:
+        ArgumentError: The shapes disagree, there is no split, or `out` does not match the result.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: `out` is given while an argument needs a gradient.
+    """
     require_axes("out_partial", out_partial, "splits", *_DENSE)
     require_tensors(1, lse_partial=lse_partial, out=out)
     if lse_partial.shape != out_partial.shape[:-1] or not out_partial.shape[0]:
@@ -240,8 +316,46 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """`out`, or with `return_softmax_lse` four tensors: `out`, `lse`, and two empty ones where the original has its
-    partial results. It has no gradient."""
+    """FlashAttention-3's `flash_attn_with_kvcache`: append to a KV cache in place, and attend to it.
+
+    It has no gradient. `scheduler_metadata`, `pack_gqa` and `sm_margin` are ignored. The other arguments that are not
+    listed are those of `flash_attn_func`.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`, or with `cu_seqlens_q` `[tokens, heads, head_size]`.
+        k_cache: `[rows, capacity, kv_heads, head_size]` with at least `batch` rows, or with `page_table`
+            `[pages, page_size, kv_heads, head_size]`, in the dtype of `q` or fp8.
+        v_cache: Like `k_cache`, but its last axis, `value_size`, may differ.
+        k: New keys, `[batch, new tokens, kv_heads, head_size]`, or packed with `cu_seqlens_k_new`. They have the
+            cache's dtype, and fp8 ones are stored as they are.
+        v: New values, likewise.
+        rotary_cos: `[max_positions, R / 2]`, for rotary embedding of the first R channels of `q` and `k`. It needs `k`.
+        rotary_sin: Like `rotary_cos`.
+        cache_seqlens: The lengths before the call: a number, or int32 `[batch]`. None is the whole cache, and takes no
+            `k`.
+        cache_batch_idx: int32 `[batch]`, each sequence's row of the cache. It excludes `page_table`.
+        cache_leftpad: int32 `[batch]`, the slots at the start of each sequence that are never read. The lengths count
+            them.
+        page_table: int32 `[batch, max_pages]`, for a paged KV cache with any page size.
+        cu_seqlens_q: int32 `[batch + 1]`, the cumulative lengths of packed queries.
+        cu_seqlens_k_new: The same for the new keys and values.
+        max_seqlen_q: A promise that no packed query sequence is longer.
+        rotary_seqlens: int32 `[batch]`, the first position for rotation, in place of `cache_seqlens`.
+        rotary_interleaved: Rotate adjacent channels as pairs, and not the two halves.
+        num_splits: 1 gives a token the same bits in any batch. Other numbers are ignored.
+        return_softmax_lse: Also return the log-sum-exp of each row's logits.
+
+    Returns:
+        `out`, with the shape of `q` but `value_size` channels. With `return_softmax_lse`, four tensors: `out`, a
+            float32 `lse` of `[batch, heads, queries]` or `[heads, tokens]`, and two empty ones where the original has
+            its partial results.
+
+    Raises:
+        ArgumentError: Shapes disagree, arguments do not combine, or a sequence outgrows the cache or the rotary tables.
+            On a GPU, a bad length or page number gives NaN, and a later call raises.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: `qv` or `attention_chunk` is given, or a backward pass reaches it.
+    """
     _refuse_unsupported(qv, attention_chunk)
     require_axes("q", q, *(_DENSE if cu_seqlens_q is None else _PACKED))
     require_axes("k_cache", k_cache, *_DENSE)
@@ -317,5 +431,12 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
-    """An empty int32 tensor, as every call plans for itself."""
+    """FlashAttention-3's `get_scheduler_metadata`, which has nothing to do here, as the kernels plan on the device.
+
+    Returns:
+        An empty int32 tensor on the device of `cache_seqlens`. The other arguments are ignored.
+
+    Raises:
+        ArgumentTypeError: `cache_seqlens` is not a tensor.
+    """
     return no_schedule(cache_seqlens)

@@ -1,7 +1,7 @@
-"""FlashMLA's functions for a latent cache: dense decoding, and sparse attention over 16-bit keys.
+"""Drop-ins for FlashMLA's functions: decoding and sparse attention over a latent (MLA) cache.
 
-They work on any GPU and on the CPU, with any page size, in float16 too. The metadata is not needed, as the kernel
-shares out its work as it starts.
+Their signatures and meanings are the original's. They also take float16, any page size and number of heads, CPU tensors
+and GPUs from sm_80 on. They record no gradients.
 """
 
 from typing import Any
@@ -20,10 +20,15 @@ __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache"
 
 
 class FlashMLASchedMeta:
-    """It holds nothing, so one serves every shape and length."""
+    """Stands in for FlashMLA's scheduling metadata. It holds nothing, so one serves every shape and length."""
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """FlashMLA's `get_mla_metadata`, which has nothing to do here, as the kernels plan on the device.
+
+    Returns:
+        The pair `(FlashMLASchedMeta(), None)`, whatever the arguments.
+    """
     return FlashMLASchedMeta(), None
 
 
@@ -76,8 +81,37 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`out, lse`. The values are the first `head_dim_v` channels of `k_cache`. A query with no key has an `lse` of
-    -inf."""
+    """FlashMLA's `flash_mla_with_kvcache`: attention over a paged latent cache. It records no gradient.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`; bfloat16, float16 or float32.
+        k_cache: `[pages, page_size, kv_heads, head_size]`, in the dtype of `q`.
+        block_table: int32 `[batch, max_pages]`. It is not used with `indices`.
+        cache_seqlens: int32 `[batch]`, the lengths. It is not used with `indices`.
+        head_dim_v: The values are so many first channels of `k_cache`.
+        tile_scheduler_metadata: Ignored.
+        num_splits: Ignored.
+        softmax_scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Apply a causal mask, aligned at the bottom right. It is not used with `indices`.
+        is_fp8_kvcache: Must be False. For an 8-bit cache, use `oprkit.torch.attention` with its scales.
+        indices: int32 or int64 `[batch, queries, topk]`, the only keys that each query sees, as
+            `page * page_size + offset`. One outside the cache stands for no key.
+        attn_sink: Float `[heads]`, a logit that takes its share of each softmax, but is not part of `lse`.
+        extra_k_cache: Must be None.
+        extra_indices_in_kvcache: Must be None.
+        topk_length: Integer `[batch]`, the leading `indices` of each query that count.
+        extra_topk_length: Must be None.
+
+    Returns:
+        The pair `(out, lse)`, of `[batch, queries, heads, head_dim_v]` and float32 `[batch, heads, queries]`. A query
+            with no key gets zeros and an `lse` of -inf, where FlashMLA gives +inf.
+
+    Raises:
+        ArgumentError: Shapes disagree; or without `indices`, `block_table` or `cache_seqlens` is missing or
+            `topk_length` is given.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: `is_fp8_kvcache` is set, or an `extra_` argument is given.
+    """
     require_tensors(2, q=q, k_cache=k_cache, indices=indices, attn_sink=attn_sink, topk_length=topk_length)
     if is_fp8_kvcache:
         raise UnsupportedError(
@@ -108,7 +142,26 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`out, max_logits, lse`, the last two as [tokens, heads]. A query with no key has an `lse` of +inf."""
+    """FlashMLA's `flash_mla_sparse_fwd`: prefill in which each query sees its top-k keys. It records no gradient.
+
+    Args:
+        q: `[tokens, heads, head_size]`; bfloat16, float16 or float32.
+        kv: `[keys, kv_heads, head_size]`, in the dtype of `q`.
+        indices: int32 or int64 `[tokens, 1, topk]`, the rows of `kv` that each query sees. One outside `kv` stands for
+            no key.
+        sm_scale: Multiplies the scores.
+        d_v: The values are so many first channels of `kv`.
+        attn_sink: Float `[heads]`, a logit that takes its share of each softmax, but is not part of `lse`.
+        topk_length: Integer `[tokens]`, the leading `indices` of each query that count.
+
+    Returns:
+        The triple `(out, max_logits, lse)`. `out` is `[tokens, heads, d_v]`. The others, each row's largest logit and
+            its natural log-sum-exp, are float32 `[tokens, heads]`. A query with no key gets zeros and an `lse` of +inf.
+
+    Raises:
+        ArgumentError: Shapes disagree, or a value is out of range.
+        ArgumentTypeError: A dtype is wrong.
+    """
     require_tensors(3, q=q, kv=kv, indices=indices, attn_sink=attn_sink, topk_length=topk_length)
     if not (q.ndim == kv.ndim == indices.ndim == 3 and indices.shape[1] == 1):
         shapes = [list(each.shape) for each in (q, kv, indices)]

@@ -95,7 +95,32 @@ def multi_head_attention(
     *,
     param: MultiHeadAttnParam,
 ) -> Any:
-    """MultiHeadAttnForward's `out`, or with `need_weights` the pair `out, attn_weight`. Gradients flow from `out`."""
+    """A whole multi-head attention layer with MegDNN's packed weights, and autograd.
+
+    It runs `MultiHeadAttnForward`, which describes the Param's fields. Gradients flow from `out` to every tensor but
+    `attn_mask`, and none from `attn_weight`. Dropout applies if `param.training` is set, and draws from torch's
+    generator.
+
+    Args:
+        queries: `[batch, L, embedding_size]`; float32, float16 or bfloat16, which the other data shares.
+        keys: `[batch, S, k_size]`. Leave out `keys` and `values` for self-attention.
+        values: `[batch, S, v_size]`.
+        qkvo_weight_bias: `param.weight_count()` elements: Wq, Wk, Wv, Wo, each `[input, output]`, then bq, bk, bv, bo,
+            less those that the Param turns off.
+        attn_mask: Its shape and dtype depend on the Param's `AttnMaskType`.
+        bias_k: `[1, 1, width after projection]`, a key that is appended to each sequence.
+        bias_v: The same for the values.
+        param: A `MultiHeadAttnForward.Param`.
+
+    Returns:
+        `out`, `[batch, L, oproj_size]`, or the heads side by side if `oproj_size` is 0. With `need_weights`, the pair
+            `(out, attn_weight)`, where the weights are `[batch * num_heads, L, S + appended keys]`.
+
+    Raises:
+        ArgumentError: The Param's fields contradict one another, or the arguments do not match them.
+        ArgumentTypeError: A dtype is wrong, or `param` is no such Param.
+        UnsupportedError: The backward pass needs the gradient of `attn_mask`.
+    """
     refuse_forward_mode()
     given = (queries, keys, values, qkvo_weight_bias, attn_mask, bias_k, bias_v)
     require_tensors(1, **dict(zip(MultiHeadAttnForward.inputs, given, strict=True)))

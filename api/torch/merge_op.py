@@ -55,7 +55,25 @@ _merge.register_autograd(_differentiate, setup_context=_keep)
 
 
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """MergeAttn's `out, lse`, with gradients for all four arguments. A part whose `lse` is -inf gets zeros."""
+    """Merge attention over two disjoint sets of keys into attention over their union, with autograd.
+
+    Gradients flow from both results to all four arguments. Where an `lse` is -inf, that part is empty: it has no
+    effect, and its gradients are zeros.
+
+    Args:
+        out_a: Attention over the first set, `[batch, queries, heads, value_size]` or `[tokens, heads, value_size]`;
+            float32, float16 or bfloat16.
+        lse_a: Its log-sum-exp, float32 `[batch, heads, queries]` or `[heads, tokens]`.
+        out_b: Attention of the same queries over the second set, like `out_a`.
+        lse_b: Its log-sum-exp, like `lse_a`.
+
+    Returns:
+        The pair `(out, lse)`, like `out_a` and `lse_a`.
+
+    Raises:
+        ArgumentError: The shapes disagree.
+        ArgumentTypeError: A dtype is wrong.
+    """
     refuse_forward_mode()
     require_tensors(4, out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
     return (_run if is_unwatched(out_a, lse_a, out_b, lse_b) else _merge)(out_a, lse_a, out_b, lse_b)

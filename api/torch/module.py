@@ -43,7 +43,15 @@ def _padded(nested: Tensor) -> tuple[Tensor, list[int], Tensor]:
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
-    """The constructor, call and `state_dict` are torch's. A query with every key hidden gets zero weights, not NaN."""
+    """A drop-in for `torch.nn.MultiheadAttention`, with the same constructor, call and `state_dict`.
+
+    It takes float32, float16 and bfloat16, and differs from torch's in these ways:
+
+    - A query with every key hidden gets zero weights, not NaN.
+    - `is_causal` needs no `attn_mask`, and never hides `bias_k` or the zero key.
+    - `dropout` must be below 1, and its masks are not torch's.
+    - It carries an empty forward pre-hook, so that `TransformerEncoderLayer` does not bypass it in evaluation.
+    """
 
     def forward(
         self,
@@ -56,6 +64,33 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """Project the inputs, attend, and project the result, with autograd.
+
+        The shapes are those of `batch_first=True`. Without it the inputs and the output have their first two axes
+        swapped, and unbatched ones have no batch axis. Nested tensors need `batch_first=True`, and take no masks.
+
+        Args:
+            query: `[batch, queries, embed_dim]`.
+            key: `[batch, keys, kdim]`.
+            value: `[batch, keys, vdim]`.
+            key_padding_mask: `[batch, keys]`. A boolean one hides the keys where it is true; a float one is added to
+                the scores.
+            need_weights: Also return the weights, which costs a second pass and memory for all of them.
+            attn_mask: `[queries, keys]` or `[batch * num_heads, queries, keys]`, boolean or float like
+                `key_padding_mask`.
+            average_attn_weights: Average the weights over the heads.
+            is_causal: Apply a causal mask, aligned at the top left. With `attn_mask`, it promises that this is that
+                mask.
+
+        Returns:
+            The pair `(output, weights)`. The output is like `query`. The weights are `[batch, queries, keys]` if
+                averaged, else `[batch, num_heads, queries, keys]`, appended keys included; or None without
+                `need_weights`.
+
+        Raises:
+            ArgumentError: The inputs' axes or a mask's shape are wrong, or nested tensors come with a mask.
+            ArgumentTypeError: A dtype is wrong.
+        """
         require_tensors(3, query=query, key=key, value=value, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if query.is_nested:
             if not (key.is_nested and value.is_nested and self.batch_first):
@@ -98,8 +133,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return out, weights if is_batched else weights[0]
 
     def named_modules(self, *positional: Any, **keywords: Any) -> Any:
-        """In evaluation, TransformerEncoderLayer runs its own kernel on these weights unless it finds a hook among its
-        modules. Adding one as it looks also covers an instance that was unpickled, or given this class afterwards."""
+        """As `torch.nn.Module.named_modules`, but it first gives this module an empty forward pre-hook.
+
+        In evaluation, `TransformerEncoderLayer` runs its own kernel on these weights unless it finds a hook among its
+        modules. Adding one as it looks also covers an instance that was unpickled, or given this class afterwards.
+        """
         if -1 not in self._forward_pre_hooks:
             self._forward_pre_hooks[-1] = _do_nothing
         return super().named_modules(*positional, **keywords)

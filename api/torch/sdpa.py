@@ -51,7 +51,30 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """On [..., heads, tokens, channels]. The causal mask is anchored top-left, and may be combined with `attn_mask`."""
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`, with autograd.
+
+    Unlike torch's, it takes `is_causal` together with `attn_mask`, and its result lies token by token in memory, so
+    `reshape` it where you would `view` it. Dropout draws from torch's generator, but its masks are not torch's.
+
+    Args:
+        query: `[..., heads, queries, head_size]`; float32, float16 or bfloat16.
+        key: `[..., kv_heads, keys, head_size]`, in the same dtype. The leading axes broadcast.
+        value: `[..., kv_heads, keys, value_size]`, likewise.
+        attn_mask: Broadcasts to `[..., heads, queries, keys]`. A float one is added to the scores, and gets a gradient;
+            a boolean one keeps the keys where it is true. It may also be torch's `CausalBias`.
+        dropout_p: The probability of dropping a weight.
+        is_causal: Apply a causal mask, aligned at the top left.
+        scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        enable_gqa: Allow any `kv_heads` that divides `heads`.
+
+    Returns:
+        The result, `[..., heads, queries, value_size]`. A query that sees no key gets zeros.
+
+    Raises:
+        ArgumentError: The shapes do not broadcast.
+        ArgumentTypeError: A tensor is nested, or has another dtype, such as float64.
+        UnsupportedError: `scale` requires grad.
+    """
     if not (_is_usual(query, key, value, enable_gqa) and (attn_mask is None or type(attn_mask) is Tensor)):
         return _attend_broadcasting(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, "TOP_LEFT")

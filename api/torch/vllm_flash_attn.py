@@ -1,4 +1,7 @@
-"""The functions of `vllm_flash_attn`, vLLM's fork of FlashAttention. Their arguments have its meanings."""
+"""Drop-ins for the functions of `vllm_flash_attn`, vLLM's fork of FlashAttention.
+
+Their signatures and meanings are the original's. They have no gradients, and the sparse functions are absent.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,19 +23,45 @@ __all__ = [
     "is_fa_version_supported",
 ]
 
-FA2_AVAILABLE = FA3_AVAILABLE = True
+FA2_AVAILABLE = True
+"""Always True: `fa_version=2` runs on every device."""
+FA3_AVAILABLE = True
+"""Always True: `fa_version=3` runs the same kernels as 2."""
 _TENSORS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table", "alibi_slopes", "sinks", "out")
 _THEIR_NAMES = (*_TENSORS[:5], "seqused_k", "block_table", "alibi_slopes", "s_aux", "out")
 
 
 def fa_version_unsupported_reason(fa_version: int, device: object = None) -> str | None:
-    """None for 2 and 3, which run the same kernels here, on every device."""
+    """Why `flash_attn_varlen_func` would refuse this `fa_version`.
+
+    Args:
+        fa_version: 2, 3 or 4.
+        device: Ignored, as the answer is the same on every device.
+
+    Returns:
+        None for 2 and 3, which run the same kernels here, and a sentence for 4.
+
+    Raises:
+        ArgumentError: `fa_version` is another number.
+    """
     if fa_version not in (2, 3, 4):
         raise ArgumentError(f"fa_version is {fa_version!r}; it must be 2, 3 or 4")
     return "oprkit has the arguments of FlashAttention 2 and 3, and not those of 4" if fa_version == 4 else None
 
 
 def is_fa_version_supported(fa_version: int, device: object = None) -> bool:
+    """Whether `flash_attn_varlen_func` takes this `fa_version`.
+
+    Args:
+        fa_version: 2, 3 or 4.
+        device: Ignored, as the answer is the same on every device.
+
+    Returns:
+        True for 2 and 3, and False for 4.
+
+    Raises:
+        ArgumentError: `fa_version` is another number.
+    """
     return fa_version_unsupported_reason(fa_version, device) is None
 
 
@@ -58,7 +87,14 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
-    """An empty int32 tensor, as every call plans for itself."""
+    """vLLM's `get_scheduler_metadata`, which has nothing to do here, as the kernels plan on the device.
+
+    Returns:
+        An empty int32 tensor on the device of `cache_seqlens`. The other arguments are ignored.
+
+    Raises:
+        ArgumentTypeError: `cache_seqlens` is not a tensor.
+    """
     return no_schedule(cache_seqlens)
 
 
@@ -101,8 +137,49 @@ def flash_attn_varlen_func(
     aux_tensor_leading_dims: object = None,
     dynamic_causal: Tensor | None = None,
 ) -> Any:
-    """`out`, or `out, lse` with `return_softmax_lse`. It has no gradient. `num_splits=1` gives a token the same bits in
-    any batch. As in the original, `return_attn_probs` changes nothing."""
+    """vLLM's `flash_attn_varlen_func`: packed queries attend to packed keys or a paged KV cache, with no gradient.
+
+    `scheduler_metadata` and `return_attn_probs` are ignored. `q_v`, context parallelism (the `cp_` arguments) and the
+    keyword-only arguments, which are FlashAttention-4's, are refused.
+
+    Args:
+        q: `[tokens, heads, head_size]`; float16, bfloat16, float32 or `float8_e4m3fn`.
+        k: `[key tokens, kv_heads, head_size]`, or with `block_table` `[pages, page_size, kv_heads, head_size]`, in the
+            dtype of `q` or fp8.
+        v: Like `k`, but its last axis, `value_size`, may differ.
+        max_seqlen_q: The longest query sequence. A longer one is an error, so capture a CUDA graph with the largest
+            that it will meet.
+        cu_seqlens_q: int32 `[batch + 1]`, the cumulative lengths of the queries.
+        max_seqlen_k: The longest key sequence. A length past it, once rounded up to a multiple of 128, is an error.
+        cu_seqlens_k: int32 `[batch + 1]`, the cumulative lengths of packed keys.
+        seqused_k: int32 `[batch]`, the lengths of paged keys. Give exactly one of this and `cu_seqlens_k`.
+        dropout_p: The probability of dropping a weight, below 1.
+        softmax_scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Apply a causal mask, aligned at the bottom right.
+        window_size: The keys that a query sees before and after the diagonal; -1 or None is unbounded.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`.
+        deterministic: Require an algorithm whose bits repeat, as the default ones do.
+        block_table: int32 `[batch, max_pages]`, with any page size. It needs `seqused_k`.
+        return_softmax_lse: Also return the log-sum-exp of each row's logits.
+        out: Where to write the result. By default it is allocated.
+        q_descale: float32 `[batch, kv_heads]`, which multiplies an fp8 `q`. It is ignored for other dtypes.
+        k_descale: The same for `k`.
+        v_descale: The same for `v`.
+        num_splits: 1 gives a token the same bits in any batch. Other numbers are ignored.
+        fa_version: 2 or 3, which run the same kernels and take the same arguments.
+        s_aux: Float `[heads]`, the attention sinks.
+
+    Returns:
+        `out`, `[tokens, heads, value_size]`, by default in bfloat16 if all three inputs are fp8. With
+            `return_softmax_lse`, the pair `(out, lse)`, where `lse` is float32 `[heads, tokens]`.
+
+    Raises:
+        ArgumentError: Shapes disagree, the keys' lengths are given twice or not at all, or a value is out of range. On
+            a GPU, a bad length or page number gives NaN, and a later call raises.
+        ArgumentTypeError: A dtype is wrong.
+        UnsupportedError: A refused argument is given, `fa_version` is 4, or a gradient is needed.
+    """
     if reason := fa_version_unsupported_reason(fa_version):
         raise UnsupportedError(f"fa_version is {fa_version}; {reason}")
     if cp_world_size != 1 or cp_rank != 0:

@@ -80,7 +80,33 @@ def attention_weights(
     seqlens_k: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The [B, H, Sq, Sk] weights that `attention` applies with the same arguments, `rng_state` among them."""
+    """The weights that `attention` applies with the same arguments, and does not store.
+
+    Gradients flow to `q`, `k`, `bias` and `sinks`.
+
+    Args:
+        q: `[batch, queries, heads, head_size]`; float32, float16 or bfloat16.
+        k: `[batch, keys, kv_heads, head_size]`, in the dtype of `q`. `kv_heads` must divide `heads`.
+        bias: Broadcasts to `[batch, heads, queries, keys]`. A float one is added to the scores; a boolean one keeps the
+            keys where it is true.
+        scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        causal: Hide the keys after the diagonal.
+        alignment: Where the diagonal lies: `"BOTTOM_RIGHT"` or `"TOP_LEFT"`.
+        window_left: The keys that a query sees before the diagonal; -1 is unbounded.
+        window_right: Likewise after it.
+        softcap: If positive, a scaled score x becomes `softcap * tanh(x / softcap)`.
+        dropout_prob: The probability of dropping a weight, below 1.
+        rng_state: int64 `[2]`, the seed and offset that dropout needs. Give `attention` the same one.
+        seqlens_k: int32 `[batch]`, the lengths of padded keys.
+        sinks: float32 `[heads]`, one more logit in each softmax, whose weight is not returned.
+
+    Returns:
+        The weights after dropout, `[batch, heads, queries, keys]`, in the dtype of `q`.
+
+    Raises:
+        ArgumentError: Shapes disagree, dropout has no `rng_state`, or a value is out of range.
+        ArgumentTypeError: A dtype is wrong.
+    """
     refuse_forward_mode()
     _OP.check_tensors(q, k, bias, sinks, seqlens_k, rng_state)
     if q.ndim != 4 or k.ndim != 4:

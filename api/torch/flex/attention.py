@@ -55,8 +55,36 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
 ) -> Any:
-    """On [batch, heads, tokens, channels], with gradients for the three and for the tensors that `score_mod` reads.
-    `kernel_options` are hints for Triton, and change nothing here. `max_scores` costs a second pass."""
+    """A drop-in for `torch.nn.attention.flex_attention.flex_attention` that needs no `torch.compile`.
+
+    The functions are traced and compiled into the attention kernels. Gradients flow to `query`, `key`, `value` and the
+    tensors that `score_mod` reads, on the CPU too.
+
+    Args:
+        query: `[batch, heads, queries, head_size]`; float32, float16 or bfloat16.
+        key: `[batch, kv_heads, keys, head_size]`, in the same dtype. A batch of 1 broadcasts.
+        value: `[batch, kv_heads, keys, value_size]`, likewise.
+        score_mod: A function `(score, b, h, i, j)` that gives the logit of query `i` and key `j` from their scaled
+            score. It may use torch's elementwise operations and index captured tensors, but not branch on a value. With
+            the mask's function, it may capture 8 tensors.
+        block_mask: From `create_block_mask`, oprkit's or torch's, for these lengths.
+        scale: Multiplies the scores. None is `1 / sqrt(head_size)`.
+        enable_gqa: Allow any `kv_heads` that divides `heads`.
+        return_lse: Also return the natural log-sum-exp of each row's logits.
+        kernel_options: Ignored.
+        return_aux: An `AuxRequest` for `lse` or `max_scores`, in place of `return_lse`. `max_scores` costs a second
+            forward pass.
+
+    Returns:
+        `out`, `[batch, heads, queries, value_size]`; or `(out, lse)` with `return_lse`; or `(out, AuxOutput)` with
+            `return_aux`. `lse` and `max_scores` are float32 `[batch, heads, queries]`. A query that sees no key gets
+            zeros and an `lse` of -inf.
+
+    Raises:
+        ArgumentError: Shapes disagree, `block_mask` was made for other sizes, `score_mod` cannot be traced, or both
+            `return_lse` and `return_aux` are given.
+        ArgumentTypeError: A tensor is nested, or has another dtype, such as float64 or float8.
+    """
     _check_tensors(query, key, value, enable_gqa)
     if not (return_aux is None or isinstance(return_aux, AuxRequest)):
         raise ArgumentTypeError(f"return_aux is {return_aux!r}; it must be an AuxRequest")

@@ -128,8 +128,33 @@ def create_block_mask(
     compute_dq_write_order: bool = False,
     dq_kv_order: bool = True,
 ) -> BlockMask:
-    """The blocks that `mask_mod(b, h, q_idx, kv_idx)` hides, found on the device without storing the mask.
-    `BLOCK_SIZE` is that of torch's lists, should they be read. The later arguments change nothing."""
+    """A drop-in for FlexAttention's `create_block_mask`: find the blocks that a mask function hides.
+
+    It runs on the device, and neither waits for it nor stores the dense mask. If a tensor that the function captured
+    changes in place, the next eager `flex_attention` builds the mask again. Under `torch.compile`, in a CUDA graph or
+    for an inference tensor, call this again yourself.
+
+    Args:
+        mask_mod: A function `(b, h, i, j)`, true where query `i` of sequence `b` and head `h` sees key `j`.
+        B: The batch size, or None if the function does not read `b`.
+        H: The number of query heads, or None if it does not read `h`.
+        Q_LEN: The number of queries.
+        KV_LEN: The number of keys.
+        device: That of the queries. None is the current GPU if there is one, else the CPU.
+        BLOCK_SIZE: The block size of torch's lists, such as `kv_indices`, which are made only if they are read. The
+            kernels always use 128.
+        _compile: Ignored.
+        separate_full_blocks: Ignored.
+        compute_dq_write_order: Ignored.
+        dq_kv_order: Ignored.
+
+    Returns:
+        A `BlockMask` for `flex_attention`.
+
+    Raises:
+        ArgumentError: A size is negative, or `mask_mod` cannot be traced.
+        ArgumentTypeError: `mask_mod` is no function of four arguments.
+    """
     require_mask_mod(mask_mod)
     given = {"B": 1 if B is None else B, "H": 1 if H is None else H, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN}
     sizes: Any = tuple([as_number(name, size, int) for name, size in given.items()])
