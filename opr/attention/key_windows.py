@@ -3,7 +3,8 @@
 from ..core.rules import Layouts
 from .sequences import Sequences, Storage
 
-WINDOW_FORMS = BY_SEQUENCE, BY_TOKEN = "key_windows by sequence", "key_windows by token"
+BY_SEQUENCE, BY_TOKEN = "key_windows by sequence", "key_windows by token"
+WINDOW_FORMS = BY_SEQUENCE, BY_TOKEN
 """The names by which `Takes` accepts `key_windows` as `[2, batch, queries]` and as `[2, tokens]`."""
 
 
