@@ -17,6 +17,6 @@ def _reciprocal(scale: float) -> float:
 def steps_fields(dtype: DType) -> dict[str, float]:
     """Return a kernel's `Steps`, of quantized.cuh, for a dtype: its `scale`, `reciprocal` and `zero_point`.
 
-    A dtype that is not quantised has scale 1. `reciprocal` is 0 for a scale outside 2**-60 to 2**60.
+    A dtype that is not quantised has scale 1. `reciprocal` is 0 for a scale outside 2^-60 to 2^60.
     """
     return {"scale": dtype.unit, "reciprocal": _reciprocal(dtype.unit), "zero_point": dtype.zero_point}

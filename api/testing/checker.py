@@ -47,7 +47,7 @@ class Checker:
     - a write outside an output or the workspace, or a changed input;
     - two runs of a `REPRODUCIBLE` algorithm that differ.
 
-    The tolerance is 2e-5 for float32, 2**-8 for float16 and 2**-5 for bfloat16, relative to the larger of the element
+    The tolerance is 2e-5 for float32, 2^-8 for float16 and 2^-5 for bfloat16, relative to the larger of the element
     and the root mean square of its row or tensor. Quantised bytes may be off by the operator's `steps_allowed`, usually
     1, unless the algorithm is `EXACT`. Other dtypes, and inputs that are updated in place, must match exactly. Every
     run draws the same dropout mask. If `naive` has several configurations, matching any of them passes.

@@ -75,7 +75,7 @@ class Recipe:
         """Yield the slices that cover `range(length)`, `step` at a time, for a loop that records calls.
 
         It ends the recipe early, and makes the algorithm unavailable, if the first pass shows that there will be over
-        100,000 calls. So it does if there are several passes and `length` is over 2**28, or the arguments over 256 GiB.
+        100,000 calls. So it does if there are several passes and `length` is over 2^28, or the arguments over 256 GiB.
         """
         if length > max(step, MAX_CHUNKED_LENGTH):
             raise _TooLargeError(f"an axis has length {length:,}; it works in chunks on at most {MAX_CHUNKED_LENGTH:,}")
