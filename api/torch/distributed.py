@@ -53,8 +53,7 @@ def sequence_parallel_attention(
         bias: That of the whole problem, which broadcasts to `[batch, heads, all tokens, all tokens]`.
         group: The process group. None is the default one.
         shard_lengths: The number of tokens on each rank, if they differ.
-        **options: Keywords of `attention`, such as `causal`, which describe the whole problem. The exception is the `h`
-            that `score_mod` and `mask_mod` get, which counts the heads of one rank.
+        **options: Keywords of `attention`, such as `causal`, which describe the whole problem.
 
     Returns:
         This rank's part of the result, `[batch, tokens, heads, value_size]`.
@@ -90,6 +89,11 @@ def sequence_parallel_attention(
         return tensor if tensor is None or is_shared else tensor.chunk(ranks, axis)[rank]
 
     options |= {name: own_heads(options.get(name), -1) for name in ("alibi_slopes", "sinks")}
+    first_head = rank * heads // ranks
+    if score_mod := options.get("score_mod"):
+        options["score_mod"] = lambda score, b, h, i, j: score_mod(score, b, h + first_head, i, j)
+    if mask_mod := options.get("mask_mod"):
+        options["mask_mod"] = lambda b, h, i, j: mask_mod(b, h + first_head, i, j)
     if options.get("dropout_prob"):  # ranks that share a seed must not share a mask
         options["rng_state"] = (draw_rng_state(q) if options.get("rng_state") is None else options["rng_state"]) + rank
     queries, keys, values = map(to_head_shards, autocast(q, k, v))

@@ -40,6 +40,16 @@ def check_sequence_parallel(rank, lengths, heads, kv_heads):
     torch.testing.assert_close(gradients, torch.autograd.grad(whole, (q, k, v, bias, sinks), diff))
 
 
+def check_functions_see_the_whole_problems_heads(rank):
+    q, slopes = torch.randn(1, 12, 4, 8), torch.rand(4)
+    functions = {
+        "score_mod": lambda score, b, h, i, j: score - slopes[h] * abs(i - j),
+        "mask_mod": lambda b, h, i, j: abs(i - j) <= 2 * h,
+    }
+    own, expected = (x.chunk(2, 1)[rank] for x in (q, okt.attention(q, q, q, **functions)))
+    torch.testing.assert_close(okt.sequence_parallel_attention(own, own, own, **functions), expected)
+
+
 def check_dropout_differs_between_ranks():
     q = torch.randn(1, 20, 1, 8).expand(-1, -1, 2, -1)
     out = okt.sequence_parallel_attention(q, q, q, dropout_prob=0.5)
@@ -79,6 +89,7 @@ def run_rank(rank, folder, device, backend, ranks):
         check_data_parallel(rank)
         for problem in (((5, 5), 4, 2), ((3, 8), 4, 1), ((4, 0), 6, 3)):
             check_sequence_parallel(rank, *problem)
+        check_functions_see_the_whole_problems_heads(rank)
         check_dropout_differs_between_ranks()
     dist.destroy_process_group()
     (folder / f"passed-{rank}").touch()
