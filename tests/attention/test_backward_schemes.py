@@ -133,3 +133,15 @@ def test_a_workspace_of_two_floats_a_query_still_serves_and_warns(monkeypatch):
     tensors["workspace"] = gpu.place(ok.TensorLayout((plan.workspace_in_bytes,), ok.uint8))
     with pytest.warns(UserWarning, match=r"wgmma \(batch-invariant\) for want of workspace; wgmma \(five-products\)"):
         assert gpu.recorded(partial(backward.exec, **tensors)) == gpu.recorded(plan.bind(**tensors))
+
+
+@pytest.mark.parametrize("algorithm", ["wgmma", "mma"])
+def test_a_smaller_batch_compiles_nothing(monkeypatch, algorithm):
+    gpu = RecordingGpu(monkeypatch)
+    backward = gpu.create_operator("FusedAttnBackward", causal=True)
+    backward.execution_policy = algorithm
+    backward.plan(**layouts(8, 4096, 32, 8))
+    compiled = set(gpu.kernels)
+    for batch, length in [(1, 128), (1, 2000), (3, 77)]:
+        backward.plan(**layouts(batch, length, 32, 8))
+    assert set(gpu.kernels) == compiled != set()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ....handle.base import Launch
+from ....handle.cuda.kernel import Kernel
 from ....handle.dtype import float32, int32
 from ....handle.layout import TensorLayout
 from ....handle.workspace import WorkspaceBundle
@@ -52,12 +53,13 @@ def _has_blind_queries(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
     return is_banded(args.param) and shape.queries.rows > shape.keys.rows
 
 
+def _load_small_kernel(args: Args[FusedAttnParam], shape: AttnShape, entry: str) -> Kernel:
+    constants = {"Elem": args.layouts["q"].dtype, "HEAD_SIZE": shape.head_size, "VALUE_SIZE": shape.value_size}
+    return args.cuda.load_kernel(Path(__file__).with_name("row_sums.cuh"), entry, **constants, **score_constants({}))
+
+
 def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: Grids) -> BindKernels:
-    q = args.layouts["q"]
-    constants = {"Elem": q.dtype, "HEAD_SIZE": shape.head_size, "VALUE_SIZE": shape.value_size, **score_constants({})}
-    kernels = {
-        entry: args.cuda.load_kernel(Path(__file__).with_name("row_sums.cuh"), entry, **constants) for entry in grids
-    }
+    q, kernels = args.layouts["q"], {entry: _load_small_kernel(args, shape, entry) for entry in grids}
     return lambda tensors: in_sequence(
         *(
             kernel.bind(
@@ -115,6 +117,8 @@ class PassesAlgorithm(StagingAlgorithm, KernelAlgorithm[FusedAttnParam]):
         steps = self.prepare_copies(args) + self._prepare_passes(args, masking)
         if "dbias" in args.layouts:
             steps.append(BiasGradient(args, shape).prepare())
+        for entry in ("attention_merge_key_parts", "attention_tend_gradients"):  # a later size may need them
+            _load_small_kernel(args, shape, entry)
         steps.append(_prepare_small_kernels(args, shape, _grids_after(args, shape, chunks)))
 
         def bind(tensors: Tensors, bundle: WorkspaceBundle) -> Launch:
