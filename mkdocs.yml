@@ -23,7 +23,8 @@ plugins:
             show_root_heading: true
             show_source: false
             members_order: source
-            filters: ["!^_"]
+            merge_init_into_class: true
+            filters: ["!^_", "^__call__$"]
 
 nav:
   - Overview: index.md

@@ -6,3 +6,4 @@ from ..handle.cuda.nvrtc import add_include_folder
 from . import attention, basic, conv
 
 add_include_folder(Path(__file__).with_name("include"))
+add_include_folder(Path(__file__).with_name("toolkit"))

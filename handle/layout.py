@@ -142,7 +142,8 @@ class TensorLayout:
     def has_aligned_rows(self, alignment: int) -> bool:
         """Whether the last axis has stride 1, and each row along it starts at a multiple of `alignment` bytes."""
         steps = (step * self.dtype.itemsize for n, step in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
-        return self.size == 0 or (self.strides[-1] == 1 and alignment_of(self.alignment, *steps) >= alignment)
+        is_dense = self.strides[-1:] in ((), (1,))
+        return self.size == 0 or (is_dense and alignment_of(self.alignment, *steps) >= alignment)
 
     def may_overlap_itself(self) -> bool:
         """Whether two elements might share memory, as after broadcasting.

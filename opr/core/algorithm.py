@@ -134,9 +134,9 @@ class SubOperator:
 
     Attributes:
         role: The call's name in `AlgorithmInfo.parts`. Calls with the same role share one entry of
-            `ExecutionPolicy.sub_policy`. With None, the heuristic always chooses.
+            `ExecutionPolicy.sub_policy`. With None, the call has no entry there.
         args: The call's problem, from that operator's `make_args`.
-        algorithm: The name of the only algorithm that will do, if there is one. It needs a `role`.
+        algorithm: The name of the only algorithm that will do, if there is one.
     """
 
     role: str | None

@@ -111,10 +111,10 @@ class Recipe:
 
         Args:
             role: The call's name in `AlgorithmInfo.parts`. Calls with the same role share one entry of
-                `ExecutionPolicy.sub_policy`. With None, the heuristic always chooses.
+                `ExecutionPolicy.sub_policy`. With None, the call has no entry there.
             operator: The operator's class.
             param: Its Param; by default one with default fields.
-            algorithm: The name of the only algorithm that will do, if there is one. It needs a `role`.
+            algorithm: The name of the only algorithm that will do, if there is one.
             **tensors: Placeholders, or views of them. An argument that is None or left out is absent.
         """
         _limit_calls(len(self.calls) + 1)

@@ -554,7 +554,7 @@ class Operator(ABC, Generic[P]):
                 raise ArgumentTypeError(f"{name} is missing; {cls.name} writes {deduced} there")
             return None
         if deduced is None:
-            raise ArgumentError(f"{name} is {given}, but with this Param {cls.name} does not produce it; pass None")
+            raise ArgumentError(f"{name} is {given}, but {cls.name} does not produce it here; pass None")
         if getattr(given, "dtype", given) != deduced.dtype:
             raise ArgumentTypeError(f"{name} is {given}; its dtype must be {deduced.dtype}")
         if isinstance(given, DType):

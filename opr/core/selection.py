@@ -251,7 +251,8 @@ def _configure(algorithm: Algorithm[Any], args: Args[Any], policy: ExecutionPoli
         for_parts = Constraints(limit, limits.positive & _NEEDS_ALL_PARTS, limits.negative & ~_NEEDS_ALL_PARTS)
         attribute, parts = algorithm.get_attribute(args), []
         for sub in subs:
-            part = _nearest(sub.args, policies.get(sub.role, UNPINNED), for_parts, memos_of(args.handle).part_choices)
+            own = ExecutionPolicy(sub.algorithm) if sub.algorithm else UNPINNED
+            part = _nearest(sub.args, policies.get(sub.role, own), for_parts, memos_of(args.handle).part_choices)
             if isinstance(part, Unavailable):
                 return Unavailable(f"its {sub.role or 'part'} ({sub.args.operator.name}) cannot run: {part.reason}")
             shared = attribute & part.attribute & _NEEDS_ALL_PARTS

@@ -67,3 +67,8 @@ def test_other_elements_fail_to_compile(compile_with, instruction, dtype):
     message = rf'static assertion failed with "{instruction.partition("-")[0]} \w+ float16 or bfloat16'
     with pytest.raises(ok.CompileError, match=message):
         compile_with(*INSTRUCTIONS[instruction], Elem=dtype)
+
+
+@pytest.mark.parametrize("header", ["dropout.cuh", "quantized.cuh", "elementwise.cuh"])
+def test_a_plugin_reaches_the_headers_that_go_with_the_toolkit(compile_with, header):
+    compile_with(header, DstElem=ok.float32, RUN=4, AT_ONCE=1)

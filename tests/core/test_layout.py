@@ -80,3 +80,8 @@ def test_alignment_and_scale_are_part_of_a_layout():
 def test_bad_layouts_and_scales_are_refused(make, words):
     with pytest.raises(ok.OprkitError, match=words):
         make()
+
+
+def test_a_layout_without_axes_is_one_row():
+    scalar = ok.TensorLayout((), ok.float32)
+    assert scalar.has_aligned_rows(4) and not scalar.has_aligned_rows(16)

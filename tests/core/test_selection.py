@@ -29,6 +29,20 @@ class Twice(ok.ComposedAlgorithm):
         recipe.call("second", Pick, src=between, dst=recipe.arguments["dst"])
 
 
+def test_a_call_without_a_role_keeps_the_algorithm_that_it_names(cpu_handle):
+    named = define("NamesItsPart")
+
+    @ok.register_algorithm(named, device="cpu")
+    class Once(ok.ComposedAlgorithm):
+        name = "once"
+
+        def compose(self, args, recipe):
+            recipe.call(None, Pick, None, "fussy", **recipe.arguments)
+
+    with pytest.raises(ok.NoAlgorithmError, match="it is Tuesday"):
+        cpu_handle.create_operator(named)(SRC)
+
+
 @pytest.fixture
 def pick(cpu_handle):
     return cpu_handle.create_operator(Pick)
