@@ -70,7 +70,7 @@ def test_exact_algorithms_round_ties_away_from_zero(handle):
     src = CPU.tensor(np.int8([1, 3, 5, -1, -5]).reshape(1, 1, 5, 1), ONE)
     arguments = on(handle, {"src": src, "filter": full((16, 1, 1, 1), 1)}) | {"dst": ok.QuantizedS8(2)}
     for policy in each_policy(operator, **arguments):
-        folds = policy.algo in ("wgmma", "mma") and "exact" not in str(policy.config)
+        folds = policy.algo in ("sliding", "wgmma", "mma") and "exact" not in str(policy.config)
         assert operator(**arguments).dst.numpy()[0, 0, :, 0].tolist() == (
             [0, 2, 2, 0, -2] if folds else [1, 2, 3, -1, -3]
         )
