@@ -54,8 +54,9 @@ def _has_blind_queries(args: Args[FusedAttnParam], shape: AttnShape) -> bool:
 
 
 def _load_small_kernel(args: Args[FusedAttnParam], shape: AttnShape, entry: str) -> Kernel:
-    constants = {"Elem": args.layouts["q"].dtype, "HEAD_SIZE": shape.head_size, "VALUE_SIZE": shape.value_size}
-    return args.cuda.load_kernel(Path(__file__).with_name("row_sums.cuh"), entry, **constants, **score_constants({}))
+    constants = {"HEAD_SIZE": shape.head_size, "VALUE_SIZE": shape.value_size, **score_constants({})}
+    path = Path(__file__).with_name("row_sums.cuh")
+    return args.cuda.load_kernel(path, entry, Elem=args.layouts["q"].dtype, **constants)
 
 
 def _prepare_small_kernels(args: Args[FusedAttnParam], shape: AttnShape, grids: Grids) -> BindKernels:
