@@ -11,6 +11,7 @@ from torch import Tensor
 from ..handle.errors import ArgumentError, UnsupportedError
 from .attention_op import attention
 from .common import autocast, draw_rng_state
+from .flex.values import require_functions
 from .plain_values import require_tensors
 
 
@@ -89,6 +90,7 @@ def sequence_parallel_attention(
         return tensor if tensor is None or is_shared else tensor.chunk(ranks, axis)[rank]
 
     options |= {name: own_heads(options.get(name), -1) for name in ("alibi_slopes", "sinks")}
+    require_functions(options.get("score_mod"), options.get("mask_mod"))
     first_head = rank * heads // ranks
     if score_mod := options.get("score_mod"):
         options["score_mod"] = lambda score, b, h, i, j: score_mod(score, b, h + first_head, i, j)

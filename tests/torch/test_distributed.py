@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import oprkit as ok
 import oprkit.torch as okt
 from oprkit.testing.pytest_plugin import handle_for
 
@@ -48,6 +49,8 @@ def check_functions_see_the_whole_problems_heads(rank):
     }
     own, expected = (x.chunk(2, 1)[rank] for x in (q, okt.attention(q, q, q, **functions)))
     torch.testing.assert_close(okt.sequence_parallel_attention(own, own, own, **functions), expected)
+    with pytest.raises(ok.ArgumentTypeError, match="mask_mod"):
+        okt.sequence_parallel_attention(own, own, own, mask_mod=lambda i, j: j <= i)
 
 
 def check_dropout_differs_between_ranks():
