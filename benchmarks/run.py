@@ -5,6 +5,7 @@ import importlib
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from checkout import import_checkout
 from lineup import DEFAULT_PEERS, GROUPS, PEERS, VARIANTS, cases_of
 from measuring import compile_ahead, measure
@@ -52,6 +53,8 @@ def read_options() -> argparse.Namespace:
         import_checkout(options.baseline)
         if options.pose_as and not (options.baseline / "api" / "testing" / "posing.py").is_file():
             parser.error(f"--baseline {options.baseline} is of an oprkit that cannot pose")
+    if not torch.version.cuda:
+        parser.error("it needs a GPU, and a build of torch for CUDA")
     options.cases = {name: suite[name] for name in options.cases or suite}
     return options
 

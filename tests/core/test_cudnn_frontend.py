@@ -81,6 +81,8 @@ PROBLEMS = {
 def stand_in(tmp_path_factory):
     built = tmp_path_factory.mktemp("stand_in") / "libcuda.so.1"
     real = Path(sysconfig.get_path("purelib"), "nvidia/cudnn/lib/libcudnn.so.9")
+    if not real.exists():
+        pytest.skip("needs the cudnn12 or cudnn13 extra")
     source = Path(__file__).with_name("stand_in_gpu.c")
     linking = f"-Wl,-soname,{built.name},--no-as-needed,-Bsymbolic"
     subprocess.run(["cc", "-shared", "-fPIC", linking, source, real, "-o", built], check=True)
