@@ -44,10 +44,8 @@ def check_layers(network: Network, reference: dict[str, np.ndarray]) -> list[str
     print("Fed ONNX Runtime's inputs:")
     for kind, rounds_twice in (("layers", False), ("fused layers, which round twice,", True)):
         if some := [each for each in found if ("inner_scale" in each.layer.param) == rounds_twice]:
-            steps, share = max(each.steps for each in some), max(each.share for each in some)
-            print(
-                f"{len(some):6}  {kind} differ from it in up to {100 * share:.2g}% of their values, by {steps:.0f} at most"
-            )
+            steps, percent = max(each.steps for each in some), 100 * max(each.share for each in some)
+            print(f"{len(some):6}  {kind} differ in up to {percent:.2g}% of their values, by {steps:.0f} at most")
     return [f"{x.layer.nodes[0]} is off by {x.steps:.0f} steps." for x in found if not x.steps <= x.allowed]
 
 
