@@ -3191,6 +3191,18 @@ ConvBiasForward:
       src: "float16[2,17,19,C]"
       filter: "float16[O,R,R,C]"
       available: [wgmma, mma]
+    halves-few-strips:
+      sweep: {T C R S U V: [[float16, 4, 7, 8, 2, 2], [bfloat16, 1, 3, 7, 1, 2], [float16, 7, 11, 4, 2, 1], [float16, 3, 1, 7, 2, 2]]}
+      param: {<<: *nhwc, stride_h: U, stride_w: V, pad_h: 1, pad_w: 3, pad_right: 1}
+      src: "T[3,21,26,C]"
+      filter: "T[64,R,S,C]"
+      available: [wgmma]
+    halves-few-strips-many:
+      param: {<<: *nhwc, stride_h: 2, stride_w: 2, pad_h: 3, pad_w: 3, nonline_mode: RELU}
+      src: "float16[24,160,150,3]"
+      filter: "float16[8,7,7,3]"
+      available: [wgmma]
+      gpu_only: true
     halves-groups:
       sweep: {I C O: [[8, 24, 40], [2, 6, 2]]}
       param: {<<: *nhwc, sparse: GROUP}

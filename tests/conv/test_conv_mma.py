@@ -138,6 +138,16 @@ def test_an_infinity_reaches_only_the_sums_that_hold_it(handle, groups, inputs, 
         assert (~np.isfinite(dst)).sum() == np.isinf(dst).sum() == 8 * (9 if stride == 1 else 1), name
 
 
+@pytest.mark.parametrize("place", [6, 7])
+def test_an_infinity_just_past_seven_taps_stays_out_of_their_sum(hopper, place):
+    """Two pixels share a word, so a row of 7 taps ends in the middle of one."""
+    src, filter = np.ones((1, 21, 21, 3), np.float16), np.ones((8, 7, 7, 3), np.float16)
+    src[0, place, place] = np.inf
+    checker = Checker(hopper, "ConvBias", format="NHWC", stride_h=2, stride_w=2)
+    dst = checker.check("wgmma", src=src, filter=filter)["wgmma"]["dst"]
+    assert (~np.isfinite(dst)).sum() == np.isinf(dst).sum() == 8 * (4 if place == 6 else 3) ** 2
+
+
 def test_a_bias_that_cancels_the_longest_sums_leaves_every_unit(handle):
     """Beyond 2^16 terms such a bias is too large to be added in int32."""
     cpu, terms = ok.create_handle("cpu"), 2**16 + 2**15

@@ -298,6 +298,15 @@ def test_convolution_tilings_neither_spill_nor_serialise(dtype):
         assert "Performance Loss" not in compiled.log, (constants, compiled.log)
 
 
+def test_the_first_convolution_in_floats_neither_spills_nor_serialises():
+    handle = OfflineHandle()
+    src, filter = ok.TensorLayout((64, 224, 224, 3), ok.float16), ok.TensorLayout((64, 7, 7, 3), ok.float16)
+    operator = handle.create_operator("ConvBias", format="NHWC", stride_h=2, stride_w=2, pad_h=3, pad_w=3)
+    compile_all_configs(operator, src=src, filter=filter)
+    assert any(constants.get("IN_STRIPS") for constants in handle.kernels.values())
+    assert_tuned(handle)
+
+
 @pytest.mark.parametrize(
     ("target", "format", "dtype"),
     [("sm_80", "NHWC", ok.QuantizedS8(1)), ("sm_86", "NCHW4", ok.QuantizedS8(1)), ("sm_90", "NHWC", ok.bfloat16)],

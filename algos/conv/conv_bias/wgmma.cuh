@@ -37,6 +37,7 @@ struct Params {
   TensorMap image;
   TensorMap filter;
   const uint4* staged;
+  long long plane_words;  // of float strips
   ConvProblem problem;
   Window window;
   Walk walk;  // over dst, or where taps share a tile, the padded image; windows that hang over its edge are dropped
@@ -54,7 +55,7 @@ constexpr bool ASSIGNS_SUMS = __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__
 constexpr int IMAGES_A_STAGE = SHARES_ROWS ? 1 : STEPS_A_STAGE;
 constexpr bool WALKS_PADDING = IN_STRIPS || SHARES_ROWS;
 
-using ImageTile = Choose<IN_STRIPS, Strip<BLOCK_PIXELS, STEP_BYTES>,
+using ImageTile = Choose<IN_STRIPS, Choose<IS_QUANTIZED, Strip<BLOCK_PIXELS, STEP_BYTES>, CutStrip<BLOCK_PIXELS>>,
                          SwizzledTile<BLOCK_PIXELS + SHARES_ROWS * 1024 / STEP_BYTES, STEP_BYTES, STEP_BYTES>>;
 using FilterTile = SwizzledTile<BLOCK_CHANNELS, STEP_BYTES, STEP_BYTES>;
 
@@ -92,14 +93,28 @@ __forceinline__ OwnPixels find_own_pixels(const Params& params, int first, int (
   return own;
 }
 
-// Starts the loads of one step of the tile whose first pixel is `first`.
-__forceinline__ void load_image(ImageTile& tile, const Params& params, int first_byte, int first, int step,
+template <int M, int BYTES>
+__forceinline__ void load_strip(Strip<M, BYTES>& tile, const Params& params, int first, int tap, int part,
                                 Barrier& full) {
+  load_bytes(&tile, params.staged + first + tap * params.walk.width.value + part * BYTES / 16, sizeof(tile), full);
+}
+
+// At a stride of 2, even and odd rows are planes of their own. The planes of last words follow those.
+template <int M>
+__forceinline__ void load_strip(CutStrip<M>& tile, const Params& params, int first, int tap, int, Barrier& full) {
+  const int planes = params.window.stride.h, plane = tap & (planes - 1), row = tap >> (planes - 1);
+  const uint4* const words = params.staged + plane * params.plane_words + first + row * params.walk.width.value;
+  load_bytes(&tile.first, words, sizeof(tile.first), full);
+  load_bytes(tile.last, words + planes * params.plane_words + 3, sizeof(tile.last), full);
+}
+
+// Starts the loads of one step of the tile whose first pixel is `first`.
+template <class Tile>
+__forceinline__ void load_image(Tile& tile, const Params& params, int first_byte, int first, int step, Barrier& full) {
   const Window& window = params.window;
   const auto [tap, part] = divide(step, window.steps_a_tap);
   if constexpr (IN_STRIPS) {
-    load_bytes(&tile, params.staged + first + tap * params.walk.width.value + part * STEP_BYTES / 16, sizeof(tile),
-               full);
+    load_strip(tile, params, first, tap, part, full);
   } else {
     const int own_pixel = blockIdx.x % CLUSTER * BLOCK_PIXELS / CLUSTER, channel = first_byte + part * STEP_BYTES;
     const Pixel at = find_pixel(params.walk, first + own_pixel);

@@ -136,6 +136,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
                 filter=encode_tiled(filter.packed, 1, (depth, rows, 1, 1), (depth, depth * rows, depth * rows), box),
                 problem=problem_fields(args, filter.tensors),
                 staged=staged,
+                plane_words=operands.plane_words,
                 window=window.fields(),
                 walk=walk.fields(),
                 pitches={"z": None} | {name: rows and rows.strides[0] for name, rows in pitches.items()},

@@ -1,5 +1,5 @@
 // The image in the form that the wgmma kernel reads; wgmma_operands.py describes it.
-// Constants: those of folding.cuh, and ELEMENT_BYTES.
+// Constants: those of folding.cuh, ELEMENT_BYTES, and for strips of floats ROW_PLANES and LAST_ELEMENTS.
 #include <oprkit/early_start.cuh>
 #include <oprkit/numeric.cuh>
 #include <oprkit/params.cuh>
@@ -14,7 +14,8 @@ constexpr int WORD = elements_a_word<Bits>;
 struct StageParams {
   TensorRef src;  // NHWC
   void* staged;
-  long long words;
+  long long words;  // without the cut copies
+  long long batch;
   int channels;
   Pair image;
   Pair pad;
@@ -40,6 +41,14 @@ __forceinline__ uint4 gather_word(const StageParams& p, long long batch, int top
   return {bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+// With zeros after its first LAST_ELEMENTS floats.
+__forceinline__ uint4 cut_short(const uint4& word) {
+  const auto kept = [](int pair) {
+    return LAST_ELEMENTS > 2 * pair + 1 ? ~0u : LAST_ELEMENTS > 2 * pair ? 0xffffu : 0u;
+  };
+  return {word.x & kept(0), word.y & kept(1), word.z & kept(2), word.w & kept(3)};
+}
+
 extern "C" __global__ void conv_stage_image(const __grid_constant__ StageParams p) {
   const int words_a_pixel = ceil_div(FEW_CHANNELS ? FEW_CHANNELS * FOLD_H * FOLD_W : p.channels, WORD);
   const bool is_dense = FEW_CHANNELS && p.src.stride[2] == FEW_CHANNELS && (FEW_CHANNELS == 1 || p.src.stride[3] == 1);
@@ -47,10 +56,14 @@ extern "C" __global__ void conv_stage_image(const __grid_constant__ StageParams 
   for (long long word = thread_in_grid(); word < p.words; word += threads_in_grid()) {
     const long long index = word / words_a_pixel;
     const Pixel pixel = index >> 32 ? find_pixel(p.extent, index) : find_pixel(p.extent, unsigned(index));
-    const int top = pixel.h * FOLD_H - p.pad.h, left = pixel.w * FOLD_W - p.pad.w, first = word % words_a_pixel * WORD;
+    const int plane = ROW_PLANES > 1 && pixel.batch >= p.batch, first = word % words_a_pixel * WORD;
+    const int top = pixel.h * FOLD_H * ROW_PLANES + plane - p.pad.h, left = pixel.w * FOLD_W - p.pad.w;
+    const long long batch = pixel.batch - plane * p.batch;
     const bool is_plain =
         is_dense && is_inside(p.image, top, left) && is_inside(p.image, top + FOLD_H - 1, left + FOLD_W - 1);
-    static_cast<uint4*>(p.staged)[word] = is_plain ? gather_word<true>(p, pixel.batch, top, left, first)
-                                                   : gather_word<false>(p, pixel.batch, top, left, first);
+    const uint4 whole =
+        is_plain ? gather_word<true>(p, batch, top, left, first) : gather_word<false>(p, batch, top, left, first);
+    static_cast<uint4*>(p.staged)[word] = whole;
+    if (LAST_ELEMENTS) static_cast<uint4*>(p.staged)[p.words + word] = cut_short(whole);
   }
 }

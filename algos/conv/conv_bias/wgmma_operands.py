@@ -23,6 +23,7 @@ from .tap_sums import TapSums
 _WIDEST_FOLDED_PIXEL = 64
 MOST_STRIP_BYTES = 8 << 10
 _MOST_SHARING_TAPS = 7
+_CUT_STRIP_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class Operands:
     folded: each stride's worth of padded pixels becomes one, and a whole row of taps is read as that pixel's channels.
 
     Floats may be infinite, so none may meet a zero weight that is no part of its sum. They are folded only along rows,
-    and TMA cuts each row of taps off where it ends.
+    and TMA cuts each row of taps off where it ends. TMA is slow over such short rows, so where a row is four words, as
+    for 7 taps of RGB at a stride of 2, floats are read in strips too. The copy then has a plane for each row of a
+    stride, and all those again with the words cut short. A row of taps takes its last word from there.
     """
 
     def __init__(self, args: Args[ConvBiasParam]) -> None:
@@ -81,13 +84,18 @@ class Operands:
         self._is_folded = is_narrow and param.dilation == (1, 1)
         self._fold = fold if self._is_folded else UNFOLDED
         staged: Shape
+        self._row_planes, self._last_elements = 1, 0
         if self._is_folded:
             (rows, columns), down = map(ceil_div, shape.taps, fold), param.stride_h // fold[0]
-            pixel_bytes = round_up(folded_bytes, WORD_BYTES)
-            staged = ((shape.result[0] - 1) * down + rows, shape.result[1] + columns - 1, pixel_bytes)
+            pixel_bytes, width = round_up(folded_bytes, WORD_BYTES), shape.result[1] + columns - 1
             whole, rest = (columns, 0) if dtype.is_quantized else divmod(shape.taps[1], fold[1])
-            in_strips = dtype.is_quantized and pixel_bytes == WORD_BYTES
-            in_strips = in_strips and shape.batch * staged[0] * staged[1] <= MAX_EXTENT
+            strip_rows = shape.result[0] + ceil_div(rows, down) - 1
+            is_cut = not dtype.is_quantized and columns == _CUT_STRIP_WORDS and down <= 2
+            in_strips = pixel_bytes == WORD_BYTES and (dtype.is_quantized or is_cut)
+            in_strips = in_strips and shape.batch * strip_rows * width <= MAX_EXTENT
+            if in_strips and is_cut:
+                self._row_planes, self._last_elements = down, (rest or fold[1]) * shape.inputs
+            staged = (strip_rows if in_strips else (shape.result[0] - 1) * down + rows, width, pixel_bytes)
             row_bytes = whole * pixel_bytes + rest * input_bytes
             self.window = Window(row_bytes, (rows, 1), (0, 0), (0, 0), (down, 1), (1, 1), in_strips)
         else:
@@ -95,7 +103,8 @@ class Operands:
             pixel_bytes = round_up(input_bytes, self.window.step_bytes)
             staged = (*shape.image, round_up(shape.groups * input_bytes, WORD_BYTES))
         needs_copy = self._is_folded or not _tma_can_read(args.layouts["src"])
-        self.staged = TensorLayout((shape.batch * needs_copy, *staged), uint8)
+        self._copies = 2 if self._last_elements else 1
+        self.staged = TensorLayout((self._copies * self._row_planes * shape.batch * needs_copy, *staged), uint8)
         """The copy of src; empty if TMA reads src itself."""
         self.staging_bytes = self.staged.nbytes + self.window.in_strips * MOST_STRIP_BYTES
         """The last strips run past the copy, into bytes whose products are dropped."""
@@ -117,17 +126,20 @@ class Operands:
 
     def load_stage_kernel(self) -> Kernel:
         constants = folding_constants(self._fold, self._shape.inputs * self._is_folded)
+        constants |= {"ROW_PLANES": self._row_planes, "LAST_ELEMENTS": self._last_elements}
         path, size = Path(__file__).with_suffix(".cuh"), self._args.layouts["src"].dtype.itemsize
         return self._args.cuda.load_kernel(path, "conv_stage_image", **constants, ELEMENT_BYTES=size)
 
     def stage(self, kernel: Kernel, src: Tensor, staged: Tensor) -> Launch:
+        words = self.staged.size // (WORD_BYTES * self._copies)
         return kernel.bind(
-            grid_for(self.staged.size // WORD_BYTES, self._args.cuda.gpu),
+            grid_for(words, self._args.cuda.gpu),
             THREADS,
             starts_early=True,
             src=src,
             staged=staged,
-            words=self.staged.size // WORD_BYTES,
+            words=words,
+            batch=self._shape.batch,
             channels=src.shape[3],
             image=pair(self._shape.image),
             pad=pair(self._args.param.pad if self._is_folded else (0, 0)),
@@ -135,11 +147,15 @@ class Operands:
             padding=padding_word(self._args.layouts),
         )
 
+    @property
+    def plane_words(self) -> int:
+        return self._shape.batch * self.staged.shape[1] * self.staged.shape[2] if self._last_elements else 0
+
     def walk(self, shares_rows: bool) -> PixelWalk:
         (height, width), shape = self._shape.result, self._shape
         if self.window.in_strips:
-            batch, rows, columns, _ = self.staged.shape
-            return PixelWalk(rows, columns, (batch * rows - self.window.taps[0]) * columns + width)
+            rows, columns = self.staged.shape[1:3]
+            return PixelWalk(rows, columns, ((shape.batch - 1) * rows + height - 1) * columns + width)
         if shares_rows:
             # One row's padding on the left also serves as that on the right of the row before.
             width = shape.image[1] + max(self.window.pad[1], self.window.pad_end[1])

@@ -52,6 +52,19 @@ __forceinline__ unsigned long long describe_rows(const Strip<M, BYTES>& a, int f
          next_eight_rows << 32;
 }
 
+// A strip whose rows have four words, the last of which comes from another run.
+template <int ROWS> struct alignas(128) CutStrip {
+  Strip<ROWS, 48> first;
+  uint4 last[ROWS];
+};
+
+// The second product of a row has its third word, and then that of `last`.
+template <int M>
+__forceinline__ unsigned long long describe_rows(const CutStrip<M>& a, int first_row, int more_rows, int byte) {
+  constexpr unsigned long long further = sizeof(a.first) / 16 - 3;  // than the word after the third
+  return describe_rows(a.first, first_row, more_rows, byte) + (byte % sizeof(a) == 32 ? further << 16 : 0);
+}
+
 template <int M, int BYTES>
 __forceinline__ unsigned long long describe_rows(const SwizzledTile<M, BYTES, BYTES>& a, int first_row, int more_rows,
                                                  int byte) {

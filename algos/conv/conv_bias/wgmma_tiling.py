@@ -14,6 +14,7 @@ from .wgmma_operands import MOST_STRIP_BYTES, Operands, Window
 # The barriers and the channels' factors.
 _SMALL_PARTS_BYTES = 3 << 10
 _MOST_STAGES = 12
+_MOST_CUT_STRIPS = 7
 # One thread cannot issue small steps as fast as they are used.
 MOST_LOADERS = 4
 _IMAGE_BYTES_IN_FLIGHT = 72 << 10
@@ -69,8 +70,12 @@ class Tiling:
         """What one block loads of a tile. A shared tile has one more swizzled kilobyte, for the later taps."""
         return self.pixels // self.cluster + self.shares_rows * 1024 // window.step_bytes
 
-    def _stage(self, window: Window) -> tuple[int, int]:
+    def _stage(self, operands: Operands) -> tuple[int, int]:
         """Its steps, and its bytes of the image. The small steps of a strip share a stage, which spares barriers."""
+        window = operands.window
+        if window.in_strips and not operands.is_quantized:
+            steps = max(n for n in range(1, _MOST_CUT_STRIPS + 1) if window.steps % n == 0)
+            return steps, steps * (2 * self.pixels * WORD_BYTES + 128)
         if window.in_strips:
             steps = math.gcd(window.steps, 4)
             return steps, steps * (self.pixels * WORD_BYTES + 128)
@@ -82,7 +87,7 @@ class Tiling:
     def buffers(self, operands: Operands, gpu: Gpu) -> Buffers:
         small_parts = _SMALL_PARTS_BYTES + self.trades_rows(operands) * 4 * self.consumers * TRADING_BYTES
         window, room = operands.window, gpu.shared_bytes - small_parts
-        (steps, image), filter = self._stage(window), self.channels * window.step_bytes
+        (steps, image), filter = self._stage(operands), self.channels * window.step_bytes
         stages = min(max(ceil_div(_IMAGE_BYTES_IN_FLIGHT, image), 3), _MOST_STAGES)
         if self.shares_rows:  # a shorter ring will do, if that lets the filter stay
             stages = min(stages, max((room - window.steps * filter) // image, 3))
@@ -107,7 +112,7 @@ class Tiling:
         (columns, rows), buffers = self.grid(shape, walk, gpu), self.buffers(operands, gpu)
         turns, depth = ceil_div(ceil_div(walk.pixels, self.pixels), rows), window.steps * window.step_bytes
         stages = turns * window.steps // buffers.steps_a_stage
-        image = stages * self._stage(window)[1]
+        image = stages * self._stage(operands)[1]
         filter = (1 if buffers.filter_stays else turns) * self.channels * depth
         from_l2 = (image / self.cluster + filter) * minimum(columns * rows, gpu.sm_count)
         loading = from_l2 / _BYTES_FROM_L2
