@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
 from ..handle.dtype import DType, Quantized8Asymm, QuantizedS8, QuantizedS32, float32
@@ -39,6 +39,8 @@ def _as_quantized(name: str, array: Any, scale: float | None, zero_point: int = 
 
 
 def _refuse_lone_zero_point(name: str, zero_point: int) -> None:
+    if not isinstance(zero_point, Integral):
+        raise ArgumentTypeError(f"{name}_zero_point is {zero_point!r}; it must be an int")
     if zero_point != 0:
         raise ArgumentError(f"{name}_zero_point is {zero_point!r}, so it needs {name}_scale")
 

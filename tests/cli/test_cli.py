@@ -45,7 +45,8 @@ def test_info_says_what_to_install(monkeypatch, driver, extra):
 
 def test_list_has_operators_params_and_algorithms():
     conv = next(each for each in oprkit("list", "--json") if each["name"] == "ConvBiasForward")
-    assert (conv["algorithms"]["cuda"][0], conv["param"]["pad_h"]) == ("wgmma", {"default": 0})
+    assert conv["algorithms"]["cuda"][:4] == ["sliding", "sliding_mma", "wgmma", "mma"]
+    assert conv["param"]["pad_h"] == {"default": 0}
     assert "nonline_mode = IDENTITY  (IDENTITY, RELU" in oprkit("list", "ConvBias")
     assert "latent_mma, cudnn, simt, proxy" in oprkit("list")
 
