@@ -16,7 +16,7 @@ from .mma_operands import MOST_BYTES, NARROWEST_TILE, MmaOperands
 from .mma_tiling import TINY, Tiling, Tilings
 from .problem import (
     EVERY_CONVOLUTION,
-    EXACTLY,
+    attribute_of_tiling,
     epilogue_constants,
     is_deep,
     largest_sum,
@@ -76,7 +76,7 @@ class MmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return _tilings(args, MmaOperands(args)).ranked(args.problem.pixels, args.cuda.gpu)
 
     def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
-        return EXACTLY if args.config.is_exact or not args.layouts["src"].dtype.is_quantized else self.attribute
+        return attribute_of_tiling(args)
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         operands = MmaOperands(args)

@@ -52,6 +52,11 @@ def too_deep(args: Args[ConvBiasParam]) -> Unavailable:
     return Unavailable(f"a sum has over {INT32_MAX // _largest_product(args)} terms, which could overflow its int32")
 
 
+def attribute_of_tiling(args: Args[ConvBiasParam]) -> Attribute:
+    """Of a kernel with a quick and an exact epilogue. Floats have no integer result for the quick one to spoil."""
+    return EXACTLY if args.config.is_exact or not args.layouts["src"].dtype.is_quantized else Attribute.REPRODUCIBLE
+
+
 def may_fold_scales(args: Args[ConvBiasParam]) -> bool:
     """Whether quantised sums have a quick epilogue."""
     return args.layouts["dst"].dtype.name in QUANTIZED_BYTES and not has_full_bias(args.param, args.layouts)

@@ -14,7 +14,14 @@ from ....opr.core.param import INT32_MAX
 from ...toolkit.divisor import divisor_fields
 from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..pixels import WORD_BYTES, widest_piece, widest_run
-from .problem import EVERY_CONVOLUTION, EXACTLY, dst_piece, epilogue_constants, may_fold_scales, problem_fields
+from .problem import (
+    EVERY_CONVOLUTION,
+    attribute_of_tiling,
+    dst_piece,
+    epilogue_constants,
+    may_fold_scales,
+    problem_fields,
+)
 from .sliding_tiling import SLAB_BYTES, THREADS, Tiling, count_strips_down, depthwise_tilings, group_tilings
 
 _FARTHEST_STEP = 1 << 16  # which keeps coordinates within 32 bits
@@ -82,7 +89,7 @@ class _SlidingConvBias(KernelAlgorithm[ConvBiasParam]):
         return [*tilings * may_fold_scales(args), tilings[0].exactly()]
 
     def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
-        return EXACTLY if args.config.is_exact or not args.layouts["src"].dtype.is_quantized else self.attribute
+        return attribute_of_tiling(args)
 
     def prepare(self, args: Args[ConvBiasParam], config: Tiling) -> Binder:
         param, shape, src, filter = args.param, args.problem, args.layouts["src"], args.layouts["filter"]

@@ -14,7 +14,7 @@ from ...toolkit.kernel_algorithm import KernelAlgorithm
 from ..pixels import WORD_BYTES
 from .problem import (
     EVERY_CONVOLUTION,
-    EXACTLY,
+    attribute_of_tiling,
     epilogue_constants,
     is_deep,
     may_fold_scales,
@@ -82,7 +82,7 @@ class WgmmaConvBias(KernelAlgorithm[ConvBiasParam]):
         return tilings(args.problem, Operands(args), _may_be_quick(args), args.cuda.gpu)
 
     def get_attribute(self, args: Args[ConvBiasParam]) -> Attribute:
-        return EXACTLY if args.config.is_exact or not args.layouts["src"].dtype.is_quantized else self.attribute
+        return attribute_of_tiling(args)
 
     def get_workspace_bundle(self, args: Args[ConvBiasParam]) -> WorkspaceBundle:
         operands = Operands(args)
