@@ -45,6 +45,12 @@ class Handover {
     });
   }
 
+  // A pair with nothing to hand over meets too. Otherwise racecheck overlooks the block's barrier, and reports the
+  // pair's next copies as racing with the others' last reads.
+  template <Role ROLE> __forceinline__ void sit_out() const {
+    ROLE == WEIGHS ? named_barrier_arrive<64>(1 + own_pair()) : named_barrier_sync<64>(1 + own_pair());
+  }
+
  private:
   static __forceinline__ int own_pair() { return warp_first_row() / WARP_ROWS; }
 
@@ -115,6 +121,13 @@ __forceinline__ void add_block(Gradients& sums, ByStrip<Gradient>& gradients, Ro
   }
 }
 
+// In place of add_block, for a warp whose rows see nothing of the block.
+template <Role ROLE, class Room> __forceinline__ void sit_out_block(Room& shared) {
+  shared.scores.sit_out();
+  if (FOR_SCORES) shared.dweights.sit_out();
+  if constexpr (ROLE != DOES_ALL) shared.handover.template sit_out<ROLE>();
+}
+
 // What the tile's rows get from the columns of one query head.
 template <Role ROLE, bool CAREFUL>
 __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, const Tile& tile, int head) {
@@ -154,8 +167,7 @@ __forceinline__ void add_head(Gradients& sums, Shared& shared, const Params& p, 
     if (block.first_key < own.end && block.first_key + BLOCK_COLUMNS > own.begin) {
       add_block<ROLE>(sums, gradients, shared, shared.columns[stage], block, load_next);
     } else {
-      load_next(), shared.scores.sit_out();
-      if (FOR_SCORES) shared.dweights.sit_out();
+      load_next(), sit_out_block<ROLE>(shared);
     }
     if (STAGES == 1) __syncthreads();
     if (ROLE == WEIGHS) continue;
