@@ -103,13 +103,17 @@ def _quantized(name: str, storage: type, scale: float, zero_point: int = 0) -> D
     return DType(name, np.dtype(storage), rounded, zero_point)
 
 
-def _as_zero_point(name: str, value: Any, low: int) -> Any:
+def as_whole_zero_point(name: str, value: Any) -> Any:
     is_symbol, value = type(value) is Symbol, value[()] if isinstance(value, np.ndarray) else value
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise ArgumentTypeError(f"the zero point of {name} is {value!r}; it must be an integer")
-    whole: Any = value if is_symbol else int(value)
+    return value if is_symbol else int(value)
+
+
+def _as_zero_point(name: str, value: Any, low: int) -> Any:
+    whole = as_whole_zero_point(name, value)
     if not low <= whole <= low + 255:
-        raise ArgumentError(f"the zero point of {name} is {value}; it must be from {low} to {low + 255}")
+        raise ArgumentError(f"the zero point of {name} is {whole}; it must be from {low} to {low + 255}")
     return whole
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeVar, cast
 
-from ..handle.dtype import DType, Quantized8Asymm, QuantizedS8, QuantizedS32, float32
+from ..handle.dtype import DType, Quantized8Asymm, QuantizedS8, QuantizedS32, as_whole_zero_point, float32
 from ..handle.enums import as_enum
 from ..handle.errors import ArgumentError, ArgumentTypeError
 from ..handle.interop import as_tensor, device_of, is_torch_tensor
@@ -39,10 +39,8 @@ def _as_quantized(name: str, array: Any, scale: float | None, zero_point: int = 
 
 
 def _refuse_lone_zero_point(name: str, zero_point: int) -> None:
-    if not isinstance(zero_point, Integral):
-        raise ArgumentTypeError(f"{name}_zero_point is {zero_point!r}; it must be an int")
-    if zero_point != 0:
-        raise ArgumentError(f"{name}_zero_point is {zero_point!r}, so it needs {name}_scale")
+    if as_whole_zero_point(name, zero_point) != 0:
+        raise ArgumentError(f"{name}_zero_point is {zero_point}, so it needs {name}_scale")
 
 
 def _by_axis(name: str, field: str, value: int | Sequence[int]) -> dict[str, int]:

@@ -118,12 +118,28 @@ def test_zero_points_and_uneven_padding(make, front, dtype, middle, format):
         ({"src_zero_point": 1.5}, "1.5"),
         ({"z_zero_point": 3}, "z_zero_point is 3, so it needs z_scale"),
         ({"dst_zero_point": 3}, "dst_zero_point is 3, so it needs dst_scale"),
+        ({"dst_zero_point": np.array(3)}, "dst_zero_point is 3, so it needs dst_scale"),
     ],
 )
 def test_a_zero_point_is_never_dropped(conv_bias, change, message):
     ones = torch.ones(1, 1, 1, 1)
     with pytest.raises(ok.OprkitError, match=message):
         conv_bias(**{"src": ones.byte(), "filter": ones.char(), "src_scale": 1, "filter_scale": 1} | change)
+
+
+@EAGER
+@pytest.mark.parametrize("zero", [np.uint8(0), np.array(0)], ids=["scalar", "array"])
+def test_a_numpy_zero_point_of_nothing_is_taken_with_or_without_a_scale(conv_bias, zero):
+    twos = torch.full((1, 1, 1, 1), 2)
+    zero_points = {"src_zero_point": zero, "z_zero_point": zero, "dst_zero_point": zero}
+    assert conv_bias(twos.byte(), twos.char(), src_scale=1, filter_scale=1, **zero_points).item() == 4
+
+
+@pytest.mark.parametrize("name", ["src_zero_point", "z_zero_point", "dst_zero_point"])
+def test_a_bool_is_no_zero_point_with_or_without_a_scale(name):
+    ones = np.ones((1, 1, 1, 1), np.int8)
+    with pytest.raises(ok.ArgumentTypeError, match="is False; it must be an integer"):
+        functional.conv_bias(ones, ones, src_scale=1, filter_scale=1, **{name: False})
 
 
 def test_the_operator_says_how_to_label_uint8(cpu_handle):
